@@ -1,0 +1,153 @@
+//! `cordon setup`: a config, a certificate and a first token. What is there already is kept.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use secrecy::ExposeSecret;
+use serde::Serialize;
+use toml_edit::{Array, DocumentMut, Item, Table, value};
+
+use super::{certificates, write_atomically};
+use crate::mcp::http::certificate_names;
+use crate::policy::config::Listen;
+use crate::policy::{AccessLevel, Account, Config, Document, Host, Roots};
+use crate::store::{Grant, Store};
+use crate::wire::{Code, Context, Result};
+
+const DEFAULT_ROOT: &str = "~/Work";
+const FIRST_TOKEN: &str = "default";
+const CERTIFICATE: &str = "tls/server.pem";
+
+pub struct Setup {
+    pub config: Option<PathBuf>,
+    /// Absolute.
+    pub root: Option<PathBuf>,
+    pub names: Vec<String>,
+    pub listen: Option<Listen>,
+}
+
+#[derive(Serialize)]
+pub struct Prepared {
+    pub config: PathBuf,
+    /// What clients must trust, unless the operator brought a certificate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca: Option<PathBuf>,
+    pub listen: SocketAddr,
+    pub url: String,
+    /// Only when there was none before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+}
+
+impl Setup {
+    pub fn run(self) -> Result<Prepared> {
+        let account = Account::current()?;
+        for name in &self.names {
+            name.parse::<Host>().map_err(|error| Code::InvalidArgument.because(error))?;
+        }
+        let before = match &self.config {
+            Some(path) if !path.exists() => {
+                let path = std::path::absolute(path).cannot(format_args!("find {}", path.display()))?;
+                Config::parse(Document { path, text: String::new() })?
+            }
+            explicit => Config::load(explicit.as_deref(), &account)?,
+        };
+        let config = Config::parse(Document { text: self.edit(&before)?, path: before.document.path.clone() })?;
+
+        let roots: Vec<_> = config.roots.iter().map(|root| config.path(root, &account)).collect();
+        for root in &roots {
+            fs::create_dir_all(root).cannot(format_args!("create {}", root.display()))?;
+        }
+        Roots::new(&roots, &account)?;
+
+        let certificate = config.folder().join(CERTIFICATE);
+        let is_ours = config.http.cert.as_ref().is_some_and(|path| config.path(path, &account) == certificate);
+        let tls = config.folder().join("tls");
+        if is_ours {
+            certificates::issue(&tls, &self.all_names(&config, &certificate))?;
+        }
+        if config.document.text != before.document.text {
+            write_atomically(&config.document.path, &config.document.text, 0o600)?;
+        }
+
+        let store = Store::open(&account.state_folder)?;
+        let first =
+            store.tokens()?.is_empty().then(|| store.add_token(FIRST_TOKEN, &Grant::whole(AccessLevel::Exec), None));
+        let listen = config.http.listen.0;
+        Ok(Prepared {
+            token: first.transpose()?.map(|token| token.expose_secret().to_owned()),
+            url: format!("https://{}/mcp", self.authority(listen)),
+            ca: is_ours.then(|| tls.join("ca.pem")),
+            config: config.document.path,
+            listen,
+        })
+    }
+
+    /// The config's text with the flags applied and the gaps filled. Its comments stay.
+    fn edit(&self, config: &Config) -> Result<String> {
+        let mut document: DocumentMut =
+            config.document.text.parse().map_err(|error| Code::InvalidArgument.because(error))?;
+        let root = self.root.as_ref().map(|root| root.to_string_lossy().into_owned());
+        if let Some(root) = root.or_else(|| config.roots.is_empty().then(|| DEFAULT_ROOT.to_owned()))
+            && !config.roots.contains(&root)
+        {
+            append(&mut document["roots"], &root);
+        }
+
+        let http = document.entry("http").or_insert(Item::Table(Table::new()));
+        // Naming the machine says that clients come from elsewhere.
+        let is_remote =
+            self.names.iter().any(|name| !matches!(name.parse(), Ok(Host::Address(address)) if address.is_loopback()));
+        let everywhere = Listen(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), config.http.listen.0.port()));
+        let default = if is_remote { everywhere } else { config.http.listen };
+        if let Some(Listen(address)) = self.listen.or_else(|| http.get("listen").is_none().then_some(default)) {
+            http["listen"] = value(address.to_string());
+        }
+        if config.http.cert.is_none() {
+            http["cert"] = value(CERTIFICATE);
+            http["key"] = value("tls/server.key");
+        }
+        if !config.http.names.is_empty() {
+            self.names
+                .iter()
+                .filter(|name| !config.http.names.contains(name))
+                .for_each(|name| append(&mut http["names"], name));
+        }
+        Ok(document.to_string())
+    }
+
+    /// The new names, the old certificate's, and those that the machine has anyway.
+    fn all_names(&self, config: &Config, certificate: &Path) -> Vec<String> {
+        let listen = config.http.listen.0.ip();
+        let own = ["localhost", "127.0.0.1", "::1"].map(String::from).into_iter().chain(hostname());
+        let addresses = if listen.is_unspecified() { interface_addresses() } else { vec![listen] };
+        let names = own.chain(addresses.iter().map(IpAddr::to_string)).chain(self.names.clone());
+        let names = names.chain(certificate_names(certificate).unwrap_or_default());
+        names.map(|name| name.trim_matches(['[', ']']).to_lowercase()).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    fn authority(&self, listen: SocketAddr) -> String {
+        match self.names.first().cloned().or_else(|| hostname().filter(|_| listen.ip().is_unspecified())) {
+            Some(name) => name.parse().map_or_else(
+                |_| format!("{name}:{}", listen.port()),
+                |ip| SocketAddr::new(ip, listen.port()).to_string(),
+            ),
+            None => listen.to_string(),
+        }
+    }
+}
+
+fn append(list: &mut Item, text: &str) {
+    list.or_insert(value(Array::new())).as_array_mut().into_iter().for_each(|list| list.push(text));
+}
+
+fn hostname() -> Option<String> {
+    nix::unistd::gethostname().ok()?.into_string().ok().filter(|name| name.parse::<Host>().is_ok())
+}
+
+fn interface_addresses() -> Vec<IpAddr> {
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    interfaces.filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip().into())).collect()
+}

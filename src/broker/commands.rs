@@ -1,0 +1,147 @@
+//! Turns `exec` and `system_run` calls into jobs.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::Call;
+use super::job::{Launch, Timing};
+use super::site::Site;
+use crate::plan::{Access, Attach, Program};
+use crate::policy::{Environment, Planned, Purpose, Resolved, VariableName, split_words};
+use crate::wire::{Code, Result, Run, Span};
+
+const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
+
+pub struct Exec {
+    pub work: Work,
+    pub stdin: Option<String>,
+    pub cwd: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub profile: Option<String>,
+    pub timing: Timing,
+}
+
+pub enum Work {
+    /// Never empty.
+    Argv(Vec<String>),
+    Script(String),
+}
+
+impl Call {
+    pub async fn exec(&mut self, Exec { work, stdin, cwd, env, profile, timing }: Exec) -> Result<Run> {
+        let settings = Arc::clone(&self.settings);
+        let profile = self.choose_profile(&settings, profile.as_deref())?;
+        let site = Site::at(&settings, profile, self.roots()?, cwd.as_deref())?;
+        let (summary, argv) = match work {
+            Work::Argv(argv) => (quoted(&argv)?, argv),
+            Work::Script(script) => {
+                reject_nul("`script`", &script)?;
+                let shell = ["/bin/bash", "/usr/bin/bash"].into_iter().find(|shell| Path::new(shell).exists());
+                (script.clone(), vec![shell.unwrap_or("/bin/sh").into(), "-c".into(), "--".into(), script])
+            }
+        };
+        let mut variables = Vec::new();
+        for (name, value) in env {
+            reject_nul("`env`", &value)?;
+            variables
+                .push((name.parse::<VariableName>().map_err(|error| Code::InvalidArgument.because(error))?, value));
+        }
+
+        self.confirm(|| {
+            let variables: String =
+                variables.iter().map(|(name, value)| format!("Variable: {:?} = {value:?}\n", name.as_str())).collect();
+            let input = stdin.as_ref().map(|stdin| format!("Input: {stdin:?}\n")).unwrap_or_default();
+            format!("Folder: {:?}\n{variables}{input}Command: {summary}", site.workspace.cwd)
+        })
+        .await?;
+
+        let planned = site.plan(Purpose::Program)?;
+        let mut environment = Environment::new(&site.planner(), &planned);
+        for (name, value) in variables {
+            environment.set(name.as_str(), value);
+        }
+        let argv = argv.into_iter().map(OsString::from).collect();
+        self.run_job(&site, launch(&site, planned, argv, environment, stdin, summary), timing).await
+    }
+
+    pub async fn system_run(&mut self, line: &str, cwd: Option<&str>, timeout: Option<Span>) -> Result<Run> {
+        let settings = Arc::clone(&self.settings);
+        let profile = self.choose_profile(&settings, None)?;
+        reject_nul("`command`", line)?;
+        let argv = split_words(line)?;
+        let rule = settings.commands.check(&argv[0], &argv[1..])?;
+
+        let mut roots = self.roots()?;
+        if let Some(paths) = &rule.paths {
+            let paths: Vec<_> =
+                paths.iter().map(|path| settings.account.absolute(path.trim(), settings.roots.first())).collect();
+            roots = roots.narrowed(&paths, &settings.account).ok_or_else(|| {
+                Code::NotAllowed.because(format_args!(
+                    "none of the paths that `{}` is held to is a folder within the roots",
+                    argv[0]
+                ))
+            })?;
+        }
+        let site = Site { only_roots: rule.paths.is_some(), ..Site::at(&settings, profile, roots, cwd)? };
+        let summary = quoted(&argv)?;
+        self.confirm(|| format!("Folder: {:?}\nCommand: {summary}", site.workspace.cwd)).await?;
+
+        let planned = site.plan(Purpose::Program)?;
+        let mut environment = Environment::new(&site.planner(), &planned);
+        let mut path = environment.path();
+        path.retain(|folder| {
+            site.planner().is_trusted_folder(folder)
+                && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
+        });
+        environment.set_path(path);
+
+        let default = profile
+            .limits
+            .timeout()
+            .into_iter()
+            .chain(profile.limits.max_timeout())
+            .map(Span)
+            .fold(SYSTEM_RUN_TIMEOUT, Span::min);
+        let timing = Timing { timeout: timeout.or(Some(default)), wait: None };
+        let argv = argv.into_iter().map(OsString::from).collect();
+        self.run_job(&site, launch(&site, planned, argv, environment, None, summary), timing).await
+    }
+}
+
+/// `argv` is never empty.
+pub(super) fn launch(
+    site: &Site<'_>,
+    planned: Planned,
+    mut argv: Vec<OsString>,
+    environment: Environment,
+    stdin: Option<String>,
+    summary: String,
+) -> Launch {
+    // An empty pipe would not do for no input: `rg` takes any pipe for the text to search.
+    let input = if stdin.is_some() { Attach::Directly } else { Attach::Null };
+    let program = Program {
+        name: argv.remove(0),
+        args: argv,
+        env: environment.into_pairs(),
+        cwd: site.workspace.cwd.clone(),
+        streams: [input, Attach::Directly, Attach::Directly],
+    };
+    Launch { planned, program, stdin: stdin.unwrap_or_default().into_bytes(), summary, relay: None, transcript: None }
+}
+
+/// As it would be typed into a shell.
+fn quoted(argv: &[String]) -> Result<String> {
+    argv.iter().try_for_each(|word| reject_nul("an argument", word))?;
+    shlex::try_join(argv.iter().map(String::as_str)).map_err(|error| Code::InvalidArgument.because(error))
+}
+
+pub(super) fn reject_nul(what: &str, text: &str) -> Result<()> {
+    if text.contains('\0') {
+        return Err(
+            Code::InvalidArgument.because(format_args!("{what} holds a NUL character, which no program can be given"))
+        );
+    }
+    Ok(())
+}

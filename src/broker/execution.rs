@@ -1,0 +1,149 @@
+//! One command in one sandbox, with its way out to the network. Jobs and `cordon run` are both this.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use crate::egress::{Egress, Relay, Traffic};
+use crate::plan::{Command, Limits, Program};
+use crate::policy::{GitWatch, Planned, Profile};
+use crate::sandbox::{Cgroups, Change, Ending, Exit, Sandbox, StartError, Unconfined, Whom};
+use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
+
+/// How long processes get between TERM and KILL.
+const GRACE: Duration = Duration::from_secs(2);
+/// How long init gets to do the killing, which lets it report the usage.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+pub struct Execution {
+    pub sandbox: Sandbox,
+    egress: Egress,
+    git_watch: GitWatch,
+    profile: String,
+    limits: Limits,
+    started: Instant,
+}
+
+/// Without a cgroup, only a run that asked for no limit may go on.
+pub fn admit_limits(cgroups: &Result<Cgroups>, profile: &Profile, required: bool) -> Result<()> {
+    let Err(reason) = cgroups else { return Ok(()) };
+    let demand = match profile.limits.needing_cgroup() {
+        Some(limit) => format!("the {limit} limit"),
+        None if required => "--require-limits".to_owned(),
+        None => {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!("memory and CPU are not limited, for want of a cgroup: {reason}"));
+            return Ok(());
+        }
+    };
+    let error = Code::Unavailable.because(format_args!("{demand} needs a cgroup, and there is none: {reason}"));
+    Err(error.fix("run cordon in a systemd user session or in a unit with Delegate=yes, or drop the limit"))
+}
+
+impl Execution {
+    pub async fn prepare(init: Unconfined, planned: Planned, profile: &Profile, relay: Option<Relay>) -> Result<Self> {
+        let (sandbox, listeners) = init.confine(&planned.plan).await?;
+        Ok(Self {
+            sandbox,
+            egress: Egress::start(listeners, &profile.network.allow, relay).cannot("start the proxy")?,
+            git_watch: planned.git_watch,
+            profile: profile.name.clone(),
+            limits: planned.plan.limits,
+            started: Instant::now(),
+        })
+    }
+
+    /// Returns the master side of the command's terminal, if it asked for one.
+    pub async fn start(
+        &mut self,
+        program: Program,
+        streams: [BorrowedFd<'_>; 3],
+    ) -> Result<Option<OwnedFd>, StartError> {
+        self.started = Instant::now();
+        self.sandbox.start(Command::Program(program), streams).await
+    }
+
+    /// Safe to cancel.
+    pub async fn ended(&self) -> Ending {
+        loop {
+            if let Change::Ended(ending) = self.sandbox.changed().await {
+                return ending;
+            }
+        }
+    }
+
+    /// Sends `signal` to every process, and after the grace period KILL.
+    pub async fn stop(&self, signal: Signal) -> Ending {
+        for (signal, patience) in [(signal, GRACE), (Signal::SIGKILL, LAST_WORDS)] {
+            self.sandbox.signal(signal, Whom::Everyone);
+            // A stopped process would not act on it.
+            self.sandbox.signal(Signal::SIGCONT, Whom::Everyone);
+            if let Ok(ending) = tokio::time::timeout(patience, self.ended()).await {
+                return ending;
+            }
+        }
+        self.sandbox.kill();
+        self.ended().await
+    }
+
+    pub fn confinement(&self) -> Confinement {
+        Confinement {
+            profile: self.profile.clone(),
+            enforced: self.sandbox.layers(),
+            landlock_abi: self.sandbox.landlock_abi,
+        }
+    }
+
+    /// The result but for its output. `stopped_as` is the state if the supervisor ended the command.
+    pub fn conclude(self, ending: &Ending, stopped_as: Option<State>) -> (Run, Traffic) {
+        let traffic = self.egress.traffic();
+        let mut run = Run {
+            duration_ms: self.started.elapsed().as_millis() as u64,
+            usage: Some(ending.usage),
+            sandbox: self.confinement(),
+            denials: traffic.refused.values().cloned().chain(self.limit_denials(ending)).collect(),
+            notes: self.git_watch.report().collect(),
+            ..Run::default()
+        };
+        let own_end = match ending.exit {
+            Exit::Code(code) => {
+                run.exit_code = Some(code);
+                State::Exited
+            }
+            Exit::Signal(number) => {
+                run.signal =
+                    Some(Signal::try_from(number).map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string()));
+                State::Killed
+            }
+        };
+        let out_of_memory = ending.hit_memory_limit && ending.exit != Exit::Code(0);
+        run.state = stopped_as.unwrap_or(if out_of_memory { State::OutOfMemory } else { own_end });
+        if ending.abrupt && run.state == State::Killed && stopped_as.is_none() {
+            run.notes.push("the whole sandbox was killed from outside".to_owned());
+        }
+        (run, traffic)
+    }
+
+    fn limit_denials(&self, ending: &Ending) -> impl Iterator<Item = Denial> {
+        let Limits { memory_bytes, pids, .. } = self.limits;
+        let limits = [
+            (
+                ending.hit_memory_limit,
+                "memory",
+                format!("a process was killed at the limit of {}", ByteSize(memory_bytes)),
+            ),
+            (
+                ending.hit_process_limit,
+                "pids",
+                format!("a fork was refused at the limit of {pids} processes and threads"),
+            ),
+        ];
+        limits.into_iter().filter(|(hit, ..)| *hit).map(|(_, limit, what)| Denial {
+            kind: DenialKind::Limit,
+            target: limit.to_owned(),
+            hint: format!("{what}; the operator can raise `{limit}` under [limits] in the profile, or pass --{limit}"),
+        })
+    }
+}

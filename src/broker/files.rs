@@ -1,0 +1,197 @@
+//! The file tools. Each runs in a sandbox; the checks here only make the refusals clearer.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
+
+use super::execution::admit_limits;
+use super::job::pipes;
+use super::site::{Site, absolute};
+use super::{Call, Settings};
+use crate::plan::{Access, Command, MountKind, Plan};
+use crate::policy::{Purpose, Resolved};
+use crate::redact::MARKER;
+use crate::wire::files::{Entry, FileAction, FileOp, Listing, Page, WriteMode};
+use crate::wire::text::abridged;
+use crate::wire::{Code, Context, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// How much of what is to be written a person is shown.
+const SHOWN_BYTES: usize = 4000;
+
+#[derive(Serialize, JsonSchema)]
+pub struct FileContent {
+    /// Absent for an image, which comes as an image block.
+    pub content: String,
+    /// "base64" if the content is not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<String>,
+    /// image/png or image/jpeg.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub media_type: Option<String>,
+    /// Absent for a file of more than 256 MiB.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total_lines: Option<u64>,
+    pub offset: u64,
+    pub returned_lines: u64,
+    /// Whether more follows. Ask again with offset + returned_lines.
+    pub truncated: bool,
+}
+
+/// A path that a file tool has been given, with the sandbox in which it is to be used.
+struct Target {
+    path: PathBuf,
+    plan: Plan,
+}
+
+impl Call {
+    pub async fn read_file(&mut self, path: &str, offset: u64, limit: u64) -> Result<FileContent> {
+        let target = self.target(path, Access::Read, true, String::new).await?;
+        let page: Page = self.operate(&target, FileAction::Read { offset, limit }).await?;
+        let bytes = self.settings.redactor.part(&page.window, page.lines);
+        let (content, encoding) = match String::from_utf8(bytes) {
+            Ok(text) => (text, None),
+            Err(binary) => (BASE64_STANDARD.encode(binary.as_bytes()), Some("base64".to_owned())),
+        };
+        let Page { image: media_type, total_lines, returned_lines, truncated, .. } = page;
+        Ok(FileContent { content, encoding, media_type, total_lines, offset, returned_lines, truncated })
+    }
+
+    pub async fn list_folder(&mut self, path: &str, offset: usize) -> Result<Listing> {
+        let target = self.target(path, Access::Read, true, String::new).await?;
+        self.operate(&target, FileAction::List { offset }).await
+    }
+
+    pub async fn stat_file(&mut self, path: &str) -> Result<Entry> {
+        let target = self.target(path, Access::Read, false, String::new).await?;
+        self.operate(&target, FileAction::Stat).await
+    }
+
+    /// Returns the path that was written, with links resolved.
+    pub async fn write_file(&mut self, path: &str, content: Vec<u8>, mode: WriteMode) -> Result<PathBuf> {
+        let describe = || format!("{mode:?} with: {:?}", abridged(&String::from_utf8_lossy(&content), SHOWN_BYTES));
+        let target = self.target(path, Access::Write, true, describe).await?;
+        if mode == WriteMode::Overwrite {
+            self.spare_secrets(&target, &content).await?;
+        }
+        self.operate::<()>(&target, FileAction::Write { content, mode }).await?;
+        Ok(target.path)
+    }
+
+    /// Returns the number of replacements.
+    pub async fn edit_file(&mut self, path: &str, old: String, new: String, all: bool) -> Result<usize> {
+        let which = if all { "every" } else { "one" };
+        let describe =
+            || format!("Replace {which}: {:?}\nWith: {:?}", abridged(&old, SHOWN_BYTES), abridged(&new, SHOWN_BYTES));
+        let target = self.target(path, Access::Write, true, describe).await?;
+        self.spare_secrets(&target, new.as_bytes()).await?;
+        self.operate(&target, FileAction::Edit { old, new, all }).await
+    }
+
+    /// A client that read the file redacted must not write the marker back in a secret's place.
+    async fn spare_secrets(&self, target: &Target, content: &[u8]) -> Result<()> {
+        if memchr::memmem::find(content, MARKER.as_bytes()).is_none() {
+            return Ok(());
+        }
+        match self.operate::<Vec<u8>>(target, FileAction::Load).await {
+            Ok(present) if self.settings.redactor.finds_any(&present) => {
+                let path = target.path.display();
+                let error = format!(
+                    "{path} holds a secret that was shown to you as {MARKER}, and writing that would destroy it"
+                );
+                Err(Code::Conflict
+                    .because(error)
+                    .fix("use file_edit, with `old` and `new` that leave the redacted part out"))
+            }
+            Err(error) if error.code != Code::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn target(
+        &mut self,
+        given: &str,
+        access: Access,
+        follow: bool,
+        describe: impl FnOnce() -> String,
+    ) -> Result<Target> {
+        let settings = Arc::clone(&self.settings);
+        let profile = self.choose_profile(&settings, None)?;
+        admit_limits(&self.broker.cgroups, profile, settings.require_limits)?;
+        let roots = self.roots()?;
+        let given = absolute(&settings, &roots, given)?;
+        let mut path = Resolved::new(&given).path;
+        if !follow
+            && let (Some(parent), Some(name)) = (given.parent(), given.file_name())
+            && let unfollowed = Resolved::new(parent).path.join(name)
+            && roots.holding(&unfollowed, &settings.account).is_some()
+        {
+            path = unfollowed;
+        }
+
+        let site = Site::of_file(&settings, profile, roots, &path)?;
+        let purpose = if access == Access::Write { Purpose::WriteFile(&path) } else { Purpose::ReadFile };
+        let plan = site.plan(purpose)?.plan;
+        check(&site, &plan, &given, &path, access)?;
+        self.confirm(|| format!("Path: {path:?}\n{}", describe())).await?;
+        Ok(Target { path, plan })
+    }
+
+    async fn operate<T: DeserializeOwned>(&self, target: &Target, action: FileAction) -> Result<T> {
+        let path = target.path.display();
+        let operation = async {
+            let _slot = self.broker.file_slots.acquire().await;
+            let (sandbox, _) = self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?;
+            let ((_, mut output, _), inside) = pipes().cannot("make a pipe")?;
+            let command = Command::File(FileOp::new(&target.path, action));
+            sandbox
+                .start(command, inside.each_ref().map(AsFd::as_fd))
+                .await
+                .map_err(|error| error.explain("the file operation"))?;
+            drop(inside);
+            let mut answer = Vec::new();
+            output.read_to_end(&mut answer).await.cannot("read the file operation's answer")?;
+            postcard::from_bytes(&answer).unwrap_or_else(|_| {
+                Err(Code::Unavailable.because(format_args!(
+                    "the sandbox was killed while it worked on {path}, perhaps at its memory limit"
+                )))
+            })
+        };
+        // Once begun it is not cancelled: a write that is cut short would leave its draft behind.
+        tokio::time::timeout(TIMEOUT, operation).await.unwrap_or_else(|_| {
+            Err(Code::Unavailable
+                .because(format_args!("the work on {path} took more than {TIMEOUT:?}"))
+                .fix("use exec"))
+        })
+    }
+}
+
+fn check(site: &Site<'_>, plan: &Plan, given: &Path, path: &Path, access: Access) -> Result<()> {
+    let Settings { account, .. } = site.settings;
+    let in_roots = site.roots.holding(path, account).is_some();
+    let (name, profile) = (given.display(), &site.profile.name);
+    let is_in_git = path.iter().any(|part| part.eq_ignore_ascii_case(".git"));
+    match plan.covering(path).map(|mount| &mount.kind) {
+        Some(MountKind::Host(..)) if access == Access::Write && is_in_git => Err(Code::NotAllowed
+            .because(format_args!("{name} is under .git, which file tools don't write"))
+            .fix("use git, through exec")),
+        Some(MountKind::Host(_, granted)) if *granted >= access => Ok(()),
+        Some(MountKind::Host(..)) => {
+            Err(Code::AccessDenied.because(format_args!("{name} is read-only in the profile {profile}")))
+        }
+        Some(MountKind::Mask { .. }) if in_roots => {
+            Err(Code::AccessDenied.because(format_args!("{name} is hidden from the profile {profile}")))
+        }
+        // The top of a home folder that is a root. What is there to see, the sandbox shows.
+        _ if in_roots && access == Access::Read => Ok(()),
+        _ if in_roots => Err(Code::AccessDenied.because(format_args!("the profile {profile} can't write {name}"))),
+        _ => Err(site.roots.outside(given)),
+    }
+}

@@ -1,0 +1,151 @@
+//! The job table, and the one path that every call takes: admit, record, plan, run, redact.
+//!
+//! A tool can act only through a [`Call`], and only [`Broker::call`] makes one.
+
+mod agent;
+mod call;
+mod caller;
+mod capture;
+mod commands;
+mod execution;
+mod files;
+mod history;
+mod job;
+mod rate;
+mod settings;
+mod site;
+mod slots;
+mod status;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::{Notify, OnceCell, Semaphore};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use agent::Prompt;
+pub use call::{Answer, Call, Client, ToolSpec};
+pub use caller::Caller;
+pub use capture::Excerpt;
+pub use commands::{Exec, Work};
+pub use execution::{Execution, admit_limits};
+pub use files::FileContent;
+pub use history::{History, parse_signal};
+pub use job::{Timing, sleep_for};
+pub use settings::{Overrides, Settings};
+pub use status::Status;
+
+use crate::sandbox::{Cgroups, Launcher};
+use crate::store::{Notice, Presence, ServerId, Store};
+use crate::wire::{Confinement, Result};
+
+/// File operations are short, so they queue apart from jobs, which may hold their places for hours.
+const PARALLEL_FILE_OPERATIONS: usize = 32;
+
+pub struct Broker {
+    settings: Mutex<Arc<Settings>>,
+    store: Store,
+    id: ServerId,
+    /// The reason, if there are none.
+    cgroups: Result<Cgroups>,
+    launcher: Launcher,
+    jobs: job::Table,
+    slots: Arc<slots::Slots>,
+    file_slots: Semaphore,
+    rates: rate::Rates,
+    logins: caller::Logins,
+    /// What a trial sandbox enforced.
+    probe: OnceCell<Confinement>,
+    /// Bytes that jobs have stored since the last pruning.
+    growth: AtomicU64,
+    prune_now: Notify,
+    /// Calls and jobs, which a shutdown waits for.
+    work: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Broker {
+    pub fn start(settings: Settings, cgroups: Result<Cgroups>) -> Result<Arc<Self>> {
+        let store = Store::open(&settings.account.state_folder)?;
+        let presence = store.announce()?;
+        let broker = Arc::new(Self {
+            settings: Mutex::new(Arc::new(settings)),
+            store,
+            id: presence.id,
+            launcher: Launcher::start(cgroups.clone().ok())?,
+            cgroups,
+            jobs: job::Table::default(),
+            slots: Arc::default(),
+            file_slots: Semaphore::new(PARALLEL_FILE_OPERATIONS),
+            rates: rate::Rates::default(),
+            logins: caller::Logins::default(),
+            probe: OnceCell::new(),
+            growth: AtomicU64::new(0),
+            prune_now: Notify::new(),
+            work: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+        });
+        tokio::spawn(Arc::clone(&broker).take_notices(presence));
+        tokio::spawn(Arc::clone(&broker).keep_pruned());
+        Ok(broker)
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        Arc::clone(&lock(&self.settings))
+    }
+
+    /// Running jobs keep the settings that they started with.
+    pub fn reload(&self, settings: Settings) {
+        *lock(&self.settings) = Arc::new(settings);
+        self.prune_now.notify_one();
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Ends every job, and returns when nothing of them is left.
+    pub async fn shut_down(&self) {
+        self.stopping.cancel();
+        self.work.close();
+        self.work.wait().await;
+        self.launcher.stop().await;
+        self.store.withdraw(self.id);
+    }
+
+    async fn take_notices(self: Arc<Self>, mut presence: Presence) {
+        while let Ok(notice) = presence.next_notice().await {
+            match notice {
+                Notice::Signal(id, signal) => self.jobs.signal(id, signal),
+                Notice::TokensChanged => self.logins.end_revoked(&self.store),
+            }
+        }
+    }
+
+    async fn keep_pruned(self: Arc<Self>) {
+        loop {
+            let (broker, settings) = (Arc::clone(&self), self.settings());
+            let keep = settings.config.jobs.keep.unless_zero().unwrap_or(Duration::MAX);
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || broker.store.prune(&settings.config)).await {
+                tracing::warn!("{error}");
+            }
+            let interval = (keep / 4).clamp(Duration::from_millis(250), Duration::from_secs(3600));
+            let _ = tokio::time::timeout(interval, self.prune_now.notified()).await;
+        }
+    }
+
+    /// Pruning reads every record, so it waits until there is a sixteenth of the allowance to gain.
+    fn note_growth(&self, bytes: u64) {
+        if self.growth.fetch_add(bytes, Ordering::Relaxed) + bytes > self.settings().config.jobs.max_bytes.0 / 16 {
+            self.growth.store(0, Ordering::Relaxed);
+            self.prune_now.notify_one();
+        }
+    }
+}
+
+/// A panic in one call must not take the others down, and no lock here is held across a broken invariant.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

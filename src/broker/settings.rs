@@ -1,0 +1,104 @@
+//! Everything that the operator has set, read and checked as a whole. A reload replaces all of it or none.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::policy::{AccessLevel, Account, Catalog, Commands, Config, HostRule, Profile, Roots, Secrets, nearest};
+use crate::redact::Redactor;
+use crate::wire::{Code, Context, Result};
+
+/// What the command line says, which counts for more than the config.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub config: Option<PathBuf>,
+    /// Absolute.
+    pub roots: Vec<PathBuf>,
+    pub allow_hosts: Vec<HostRule>,
+    pub require_limits: bool,
+    pub access: Option<AccessLevel>,
+}
+
+pub struct Settings {
+    pub account: Account,
+    pub config: Config,
+    pub catalog: Catalog,
+    pub profiles: BTreeMap<String, Profile>,
+    pub roots: Roots,
+    pub commands: Commands,
+    pub secrets: Secrets,
+    /// From `CORDON_SERVE_TOKEN`.
+    pub serve_token: Option<SecretString>,
+    pub redactor: std::sync::Arc<Redactor>,
+    pub require_limits: bool,
+    /// No token gets more than this.
+    pub max_access: AccessLevel,
+}
+
+impl Settings {
+    pub fn load(overrides: &Overrides) -> Result<Self> {
+        let account = Account::current()?;
+        let config = Config::load(overrides.config.as_deref(), &account)?;
+        let catalog = config.catalog()?;
+        let mut profiles = BTreeMap::new();
+        for name in catalog.names() {
+            let mut profile = catalog.get(name)?;
+            profile.network.allow.extend(overrides.allow_hosts.iter().cloned());
+            profiles.insert(name.to_owned(), profile);
+        }
+
+        let roots = match (&overrides.roots[..], &config.roots[..]) {
+            ([], []) => vec![std::env::current_dir().cannot("find the current folder")?],
+            ([], roots) => roots.iter().map(|root| config.path(root, &account)).collect(),
+            (roots, _) => roots.to_vec(),
+        };
+        let apis = profiles.values().filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
+        let secrets = Secrets::load(&config, &account, apis.flat_map(|api| &api.keys).map(|key| &key.secret))?;
+        let serve_token = std::env::var("CORDON_SERVE_TOKEN").ok().filter(|token| !token.trim().is_empty());
+        let serve_token = serve_token.map(|token| SecretString::from(token.trim()));
+
+        let settings = Self {
+            redactor: Redactor::new(secrets.values().chain(&serve_token).map(ExposeSecret::expose_secret)).into(),
+            roots: Roots::new(&roots, &account)?,
+            commands: Commands::new(&config)?,
+            require_limits: overrides.require_limits,
+            max_access: overrides.access.unwrap_or(AccessLevel::Exec),
+            account,
+            config,
+            catalog,
+            profiles,
+            secrets,
+            serve_token,
+        };
+        settings.check_names()?;
+        Ok(settings)
+    }
+
+    pub fn profile(&self, name: &str) -> Result<&Profile> {
+        self.profiles.get(&name.trim().to_lowercase()).ok_or_else(|| self.catalog.unknown(name))
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = &Profile> {
+        self.profiles.values().filter(|profile| profile.agent.is_some())
+    }
+
+    /// Every profile and agent that the config names must exist.
+    fn check_names(&self) -> Result<()> {
+        let document = &self.config.document;
+        for (tool, settings) in &self.config.tools {
+            for name in settings.profile.iter().chain(&settings.profiles) {
+                self.profile(name).map_err(|error| document.error_at(tool.span().start, error))?;
+            }
+        }
+        for name in self.config.agents.keys() {
+            let agents = || self.agents().map(|profile| profile.name.as_str());
+            if !agents().any(|agent| agent == name.get_ref()) {
+                let nearest = nearest(name.get_ref(), agents()).unwrap_or_default();
+                let error = Code::NotFound.because(format_args!("unknown agent `{name}`; the nearest is `{nearest}`"));
+                return Err(document.error_at(name.span().start, error));
+            }
+        }
+        Ok(())
+    }
+}

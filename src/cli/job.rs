@@ -1,0 +1,151 @@
+//! `cordon job`: the operator's view of every server's jobs.
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use super::{open_store, print, small_runtime};
+use crate::broker::{History, parse_signal};
+use crate::fileops::{PAGE_BYTES, fitting};
+use crate::wire::text::{name_of, printable};
+use crate::wire::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List jobs, newest first
+    List {
+        /// Pass over this many
+        #[arg(long, default_value_t = 0)]
+        offset: usize,
+    },
+    /// Show a job's state, and the start and end of its output
+    Show { job: JobId },
+    /// Wait for a job to end, and show it. Exits with 124 if it is still running
+    Wait {
+        job: JobId,
+        /// Give up after this many seconds
+        #[arg(long, value_name = "S")]
+        wait: Option<Span>,
+    },
+    /// Print a job's output. With --json, one page of it
+    Output {
+        job: JobId,
+        #[arg(long, default_value = "stdout", ignore_case = true)]
+        stream: Stream,
+        /// Start at this byte
+        #[arg(long, default_value_t = 0)]
+        offset: u64,
+        /// Go on until the job ends
+        #[arg(long, short, conflicts_with = "json")]
+        follow: bool,
+    },
+    /// End a job, or send it a signal
+    Kill {
+        job: JobId,
+        #[arg(long, default_value = "TERM")]
+        signal: String,
+    },
+}
+
+impl Args {
+    pub fn run(self) -> Result<ExitCode> {
+        let store = open_store()?;
+        let history = History::whole(&store);
+        match self.action {
+            Action::List { offset } if self.json => print::json(&history.list(offset)?),
+            Action::List { offset } => {
+                let list = history.list(offset)?;
+                print::table(["JOB", "STATE", "STARTED", "CLIENT", "TOOL", "COMMAND"], list.jobs.iter().map(row));
+                if list.truncated {
+                    print::remark(format_args!("there are more; pass --offset {}", offset + list.jobs.len()));
+                }
+            }
+            Action::Show { job } => self.show(&history.status(job)?),
+            Action::Wait { job, wait } => {
+                let run = small_runtime()?.block_on(history.wait(job, wait.map(|Span(wait)| wait)))?;
+                self.show(&run);
+                return Ok(ExitCode::from(if run.state == State::Running { 124 } else { 0 }));
+            }
+            Action::Output { job, stream, offset, .. } if self.json => {
+                print::json(&history.output(job, stream, offset, PAGE_BYTES)?)
+            }
+            Action::Output { job, stream, offset, follow } => copy_output(&history, job, stream, offset, follow)?,
+            Action::Kill { job, ref signal } => {
+                self.show(&small_runtime()?.block_on(history.kill(job, parse_signal(signal)?))?)
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn show(&self, run: &Run) {
+        if self.json {
+            return print::json(run);
+        }
+        let (id, profile) = (run.job_id.map(String::from).unwrap_or_default(), &run.sandbox.profile);
+        let seconds = run.duration_ms as f64 / 1000.0;
+        print::line(format_args!("{id}: {}, {seconds:.1} s, profile {profile}", state(run.state, run.exit_code)));
+        let answer = run.agent.as_ref().map_or("", |agent| &agent.answer);
+        for (heading, text) in [("stdout", &*run.stdout), ("stderr", &run.stderr), ("answer", answer)] {
+            if !text.is_empty() {
+                print::line(format_args!("--- {heading}\n{}", text.trim_end()));
+            }
+        }
+        print::aftermath(run);
+    }
+}
+
+fn copy_output(history: &History<'_>, job: JobId, stream: Stream, mut offset: u64, follow: bool) -> Result<()> {
+    loop {
+        let (stored, state) = history.raw_output(job, stream)?;
+        while offset < stored.size() {
+            let (start, mut bytes) =
+                stored.read(offset, PAGE_BYTES + 1).cannot(format_args!("read the output of {job}"))?;
+            bytes.truncate(fitting(&bytes, PAGE_BYTES));
+            if start > offset {
+                print::remark(format_args!(
+                    "{} bytes were dropped here, at the profile's output limit",
+                    start - offset
+                ));
+            }
+            offset = start + bytes.len().max(1) as u64;
+            if std::io::stdout().is_terminal() {
+                bytes = printable(&String::from_utf8_lossy(&bytes), true).into_bytes();
+            }
+            print::bytes(&bytes);
+        }
+        if !follow || state != State::Running {
+            return Ok(());
+        }
+        std::thread::sleep(FOLLOW_INTERVAL);
+    }
+}
+
+fn row(job: &JobSummary) -> [String; 6] {
+    let JobSummary { job_id, started, client, tool, command, .. } = job;
+    [
+        job_id.to_string(),
+        state(job.state, job.exit_code),
+        started.to_string(),
+        client.clone(),
+        tool.clone(),
+        command.clone(),
+    ]
+}
+
+fn state(state: State, exit_code: Option<i32>) -> String {
+    match (state, exit_code) {
+        (State::Exited, Some(code)) => format!("exited {code}"),
+        _ => name_of(state),
+    }
+}

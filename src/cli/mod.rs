@@ -1,0 +1,98 @@
+//! The command line. Each subcommand has a file that parses, calls and prints.
+
+mod audit;
+mod job;
+mod log;
+mod print;
+mod profile;
+mod run;
+mod serve;
+mod setup;
+mod terminal;
+mod token;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::policy::Account;
+use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
+use crate::store::Store;
+use crate::wire::{Context, Result};
+
+/// The exit code for a failure of cordon's own, where other codes are the command's.
+const OWN_FAILURE: u8 = 125;
+
+/// Runs commands and coding agents for MCP clients, each in a fresh sandbox.
+#[derive(Parser)]
+#[command(name = "cordon", version)]
+struct Cli {
+    /// Use this config instead of ~/.config/cordon/config.toml
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program in a fresh sandbox
+    Run(run::Args),
+    /// Serve MCP on standard input and output, or over HTTP
+    Serve(serve::Args),
+    /// Write a config, a TLS certificate and a first token
+    Setup(setup::Args),
+    /// Add, list and revoke bearer tokens
+    Token(token::Args),
+    /// List, follow and end the jobs of any server
+    Job(job::Args),
+    /// List, show and check sandbox profiles
+    Profile(profile::Args),
+    /// Show who called what
+    Audit(audit::Args),
+}
+
+pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|argument| argument == LAUNCHER_ARGUMENT) {
+        return serve_launcher()
+            .cannot("go on as the launcher")
+            .map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS);
+    }
+    let Cli { config, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            let runs = std::env::args_os().any(|argument| argument == "run");
+            return ExitCode::from(if error.use_stderr() && runs { OWN_FAILURE } else { error.exit_code() as u8 });
+        }
+    };
+    log::start(matches!(command, Command::Serve(_)));
+
+    let outcome = match command {
+        Command::Run(args) => return args.run(config.as_deref()),
+        Command::Job(args) => return args.run().unwrap_or_else(|error| print::failure(&error, 1)),
+        Command::Serve(args) => args.run(config),
+        Command::Setup(args) => args.run(config),
+        Command::Token(args) => args.run(config),
+        Command::Profile(args) => args.run(config.as_deref()),
+        Command::Audit(args) => args.run(),
+    };
+    outcome.map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS)
+}
+
+fn open_store() -> Result<Store> {
+    Store::open(&Account::current()?.state_folder)
+}
+
+/// Makes a path from the command line absolute.
+fn absolute(text: &str) -> Result<PathBuf> {
+    let current = std::env::current_dir().cannot("find the current folder");
+    let base = if text.starts_with(['/', '~']) { Path::new("/").to_owned() } else { current? };
+    Ok(Account::current()?.absolute(text, &base))
+}
+
+/// A runtime that starts no thread of its own.
+fn small_runtime() -> Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start the event loop")
+}

@@ -1,0 +1,69 @@
+//! Printing. Text that others wrote never reaches a terminal raw.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::{self, ExitCode};
+
+use serde::Serialize;
+
+use crate::wire::text::{is_unprintable, name_of, printable};
+use crate::wire::{Error, Run, State};
+
+/// Writes to standard output. A reader that has had enough, like `head`, ends the program quietly.
+pub fn bytes(bytes: &[u8]) {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => process::exit(0),
+        Err(error) => {
+            remark(Error::from_io(&error, "write to standard output"));
+            process::exit(1)
+        }
+    }
+}
+
+pub fn line(text: impl Display) {
+    bytes(format!("{}\n", printable(&text.to_string(), true)).as_bytes());
+}
+
+/// One line of JSON. serde leaves some control characters as they are; here all are escaped.
+pub fn json(value: &impl Serialize) {
+    let text = serde_json::to_string(value)
+        .unwrap_or_else(|error| serde_json::json!({ "error": error.to_string() }).to_string());
+    let escape = |character| {
+        if is_unprintable(character) { format!("\\u{:04x}", character as u32) } else { String::from(character) }
+    };
+    line(text.chars().map(escape).collect::<String>());
+}
+
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell, false)));
+    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    for row in &rows {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        line(cells.join("  ").trim_end());
+    }
+}
+
+/// Says something on standard error, in cordon's own name.
+pub fn remark(text: impl Display) {
+    let _ = writeln!(io::stderr(), "cordon: {}", printable(&text.to_string(), true));
+}
+
+pub fn failure(error: &Error, code: u8) -> ExitCode {
+    remark(error);
+    ExitCode::from(code)
+}
+
+/// What the sandbox had to do with how a run went.
+pub fn aftermath(run: &Run) {
+    for denial in &run.denials {
+        remark(format_args!("{} denial: {}", name_of(denial.kind), denial.hint));
+    }
+    run.notes.iter().for_each(remark);
+    if run.state == State::TimedOut {
+        remark("the command was ended at its time-out");
+    }
+}

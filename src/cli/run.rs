@@ -1,0 +1,203 @@
+//! `cordon run`: one program in one sandbox. It is its own launcher, and keeps no record.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::num::NonZeroU32;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use super::terminal::{Foreground, attachment};
+use super::{OWN_FAILURE, absolute, print, small_runtime};
+use crate::broker::{Excerpt, Execution, admit_limits};
+use crate::plan::{Access, Attach, Program};
+use crate::policy::{
+    Account, Config, Cpus, Environment, HostRule, Planned, Planner, Profile, Purpose, Resolved, Roots, VariableName,
+};
+use crate::sandbox::{Cgroups, Child, Exit, StartError, Unconfined};
+use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
+
+const TIMED_OUT: u8 = 124;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for a failure of \
+    cordon's own, and 126 or 127 if the program can't be run or found.")]
+pub struct Args {
+    /// The sandbox profile
+    #[arg(long, default_value = "command", value_name = "P")]
+    profile: String,
+    /// Start here. Its repository, or else the folder itself, is the workspace
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    cwd: Option<PathBuf>,
+    /// End the program after this many seconds
+    #[arg(long, value_name = "S")]
+    timeout: Option<Span>,
+    /// Let it read this too
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    read: Vec<PathBuf>,
+    /// Let it write this too
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    write: Vec<PathBuf>,
+    /// Let it reach this host, on port 443 unless given
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_host: Vec<HostRule>,
+    /// Set a variable, or pass on your own
+    #[arg(long, value_name = "K[=V]")]
+    env: Vec<String>,
+    /// Limit its memory, as in 512M
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// Limit its processes and threads
+    #[arg(long, value_name = "N")]
+    pids: Option<NonZeroU32>,
+    /// Limit its CPU time to that of this many cores
+    #[arg(long, value_name = "N")]
+    cpus: Option<Cpus>,
+    /// Capture its output, and print the result as JSON
+    #[arg(long)]
+    json: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    argv: Vec<OsString>,
+}
+
+impl Args {
+    pub fn run(self, config: Option<&Path>) -> ExitCode {
+        let error = match self.launch(config) {
+            Ok((run, exit)) => {
+                if self.json {
+                    print::json(&run)
+                } else {
+                    print::aftermath(&run)
+                }
+                return exit_code(&run, exit);
+            }
+            Err(error) => error,
+        };
+        let code = match &error {
+            StartError::Program(cause) if cause.kind() == ErrorKind::NotFound => NOT_FOUND,
+            StartError::Program(_) => CANNOT_EXECUTE,
+            StartError::Sandbox(_) => OWN_FAILURE,
+        };
+        let error = error.explain(&self.argv[0].to_string_lossy());
+        if self.json {
+            print::json(&json!({ "error": error }));
+        }
+        print::failure(&error, code)
+    }
+
+    fn launch(&self, config: Option<&Path>) -> Result<(Run, Exit), StartError> {
+        let account = Account::current()?;
+        let config = Config::load(config, &account)?;
+        let catalog = config.catalog()?;
+        let profile = self.adjust(catalog.get(&self.profile)?)?;
+        let cgroups = Cgroups::discover();
+        admit_limits(&cgroups, &profile, false)?;
+
+        // Init makes its namespaces while this process plans.
+        let (_child, init) = Child::launch(cgroups.as_ref().ok(), &profile.limits.for_cgroup())?;
+        cgroups.iter().for_each(Cgroups::sweep);
+        let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
+        let roots = Roots::around(&cwd, &account)?;
+        let workspace = roots.workspace(&cwd, &account)?;
+        let planner = Planner {
+            account: &account,
+            config: &config,
+            catalog: &catalog,
+            all_roots: &roots,
+            roots: &roots,
+            workspace: &workspace,
+            profile: &profile,
+            extra: &self.grants()?,
+            only_roots: false,
+        };
+        let planned = planner.plan(Purpose::Program)?;
+        let program = Program {
+            name: self.argv[0].clone(),
+            args: self.argv[1..].to_vec(),
+            env: Environment::new(&planner, &planned).into_pairs(),
+            cwd: workspace.cwd.clone(),
+            streams: [Attach::Directly; 3],
+        };
+
+        let runtime = small_runtime()?;
+        let outcome = runtime.block_on(self.supervise(init, planned, &profile, program));
+        // A name look-up that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    }
+
+    fn adjust(&self, mut profile: Profile) -> Result<Profile> {
+        let limits = &mut profile.limits;
+        (limits.memory, limits.pids, limits.cpus) =
+            (self.memory.or(limits.memory), self.pids.or(limits.pids), self.cpus.or(limits.cpus));
+        profile.network.allow.extend(self.allow_host.iter().cloned());
+        for setting in &self.env {
+            let (name, value) =
+                setting.split_once('=').map_or((setting.as_str(), None), |(name, value)| (name, Some(value)));
+            let name: VariableName =
+                name.parse().map_err(|error| Code::InvalidArgument.because(format_args!("--env: {error}")))?;
+            profile.env.set.remove(&name);
+            match value {
+                Some(value) => drop(profile.env.set.insert(name, value.to_owned())),
+                None => profile.env.pass.push(name),
+            }
+        }
+        Ok(profile)
+    }
+
+    fn grants(&self) -> Result<Vec<(Resolved, Access)>> {
+        let (reads, writes) =
+            (self.read.iter().map(|path| (path, Access::Read)), self.write.iter().map(|path| (path, Access::Write)));
+        let grant = |(path, access): (&PathBuf, _)| {
+            path.metadata().cannot(format_args!("grant {}", path.display()))?;
+            Ok((Resolved::new(path), access))
+        };
+        reads.chain(writes).map(grant).collect()
+    }
+
+    async fn supervise(
+        &self,
+        init: Unconfined,
+        planned: Planned,
+        profile: &Profile,
+        mut program: Program,
+    ) -> Result<(Run, Exit), StartError> {
+        let foreground = Foreground::new()?;
+        let mut execution = Execution::prepare(init, planned, profile, None).await?;
+        let timeout = self.timeout.and_then(Span::unless_zero);
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+
+        if !self.json {
+            let streams = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
+            program.streams = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
+            let attached = program.streams;
+            let terminal = execution.start(program, streams).await?;
+            return Ok(foreground.attend(execution, terminal, attached, timeout).await?);
+        }
+
+        let ((out, out_inside), (err, err_inside)) =
+            (io::pipe().cannot("make a pipe")?, io::pipe().cannot("make a pipe")?);
+        program.streams[0] = attachment(stdin.as_fd())?;
+        let attached = program.streams;
+        let terminal = execution.start(program, [stdin.as_fd(), out_inside.as_fd(), err_inside.as_fd()]).await?;
+        drop((out_inside, err_inside));
+        let attendance = foreground.attend(execution, terminal, attached, timeout);
+        let (outcome, out, err) = tokio::join!(attendance, Excerpt::of_pipe(out.into()), Excerpt::of_pipe(err.into()));
+        let (mut run, exit) = outcome?;
+        Excerpt::fill(&mut run, &out.cannot("read the output")?, &err.cannot("read the output")?);
+        Ok((run, exit))
+    }
+}
+
+pub fn exit_code(run: &Run, exit: Exit) -> ExitCode {
+    ExitCode::from(match exit {
+        _ if run.state == State::TimedOut => TIMED_OUT,
+        Exit::Code(code) => code as u8,
+        Exit::Signal(signal) => 128 + signal as u8,
+    })
+}

@@ -1,0 +1,119 @@
+//! Makes a sandboxed program behave like one that the shell started: signals, job control, the terminal.
+
+mod relay;
+
+use std::io::IsTerminal;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::task::Poll;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, raise};
+use rustix::fs::FileType;
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::broker::{Execution, sleep_for};
+use crate::plan::Attach;
+use crate::sandbox::{Change, Exit, Whom};
+use crate::wire::{Code, Context, Result, Run, State};
+use relay::Relay;
+
+const HANDLED: [Signal; 9] = [
+    Signal::SIGINT,
+    Signal::SIGTERM,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGTSTP,
+    Signal::SIGCONT,
+    Signal::SIGWINCH,
+];
+
+/// How one of this process's standard streams is to reach the command.
+pub fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
+    let stat = rustix::fs::fstat(stream).cannot("inspect a standard stream")?;
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Directory => {
+            Err(Code::InvalidArgument.because("a standard stream is a folder, which would lead out of the sandbox"))
+        }
+        FileType::CharacterDevice if stream.is_terminal() => Ok(Attach::Terminal),
+        FileType::CharacterDevice if stat.st_rdev == rustix::fs::makedev(1, 3) => Ok(Attach::Null),
+        _ => Ok(Attach::Directly),
+    }
+}
+
+/// Catches signals from its creation on, so that none ends this process with the terminal raw.
+pub struct Foreground(Vec<(Signal, unix::Signal)>);
+
+impl Foreground {
+    pub fn new() -> Result<Self> {
+        // Under nohup, or in a script's background, the caller has asked for some signals to be ignored.
+        let ignored = ignored_signals();
+        let wanted = HANDLED
+            .into_iter()
+            .filter(|signal| ignored & (1 << (*signal as u32 - 1)) == 0 || *signal == Signal::SIGTERM);
+        let listen = |signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32)).cannot("handle signals")?));
+        wanted.map(listen).collect::<Result<_>>().map(Self)
+    }
+
+    /// Stays with the command until it ends. `terminal` is the master side of its terminal.
+    pub async fn attend(
+        mut self,
+        execution: Execution,
+        terminal: Option<OwnedFd>,
+        attached: [Attach; 3],
+        timeout: Option<Duration>,
+    ) -> Result<(Run, Exit)> {
+        let relay = terminal.map(|master| Relay::start(master, attached)).transpose().cannot("relay the terminal")?;
+        let mut deadline = std::pin::pin!(sleep_for(timeout));
+        // Without a terminal or a request, a command that stops itself must not be able to stop cordon.
+        let mut may_suspend = relay.is_some();
+        let (ending, stopped_as) = loop {
+            tokio::select! {
+                change = execution.sandbox.changed() => match change {
+                    Change::Ended(ending) => break (ending, None),
+                    Change::Suspended if may_suspend => {
+                        suspend(&execution, relay.as_ref());
+                        may_suspend = relay.is_some();
+                    }
+                    Change::Suspended => {}
+                },
+                () = &mut deadline => break (execution.stop(Signal::SIGTERM).await, Some(State::TimedOut)),
+                signal = self.next_signal() => match signal {
+                    Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP => break (execution.stop(signal).await, Some(State::Cancelled)),
+                    Signal::SIGWINCH | Signal::SIGCONT => relay.iter().for_each(Relay::refresh),
+                    _ => {
+                        may_suspend |= signal == Signal::SIGTSTP;
+                        execution.sandbox.signal(signal, Whom::Command);
+                    }
+                },
+            }
+        };
+        drop(relay);
+        Ok((execution.conclude(&ending, stopped_as).0, ending.exit))
+    }
+
+    async fn next_signal(&mut self) -> Signal {
+        std::future::poll_fn(|context| {
+            let ready =
+                self.0.iter_mut().find_map(|(signal, stream)| stream.poll_recv(context).is_ready().then_some(*signal));
+            ready.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+/// Stops this process as the command has stopped, and returns when the shell continues it.
+fn suspend(execution: &Execution, relay: Option<&Relay>) {
+    // Nothing may run on while nobody watches the time-out.
+    execution.sandbox.signal(Signal::SIGSTOP, Whom::Everyone);
+    relay.inspect(|relay| relay.restore());
+    let _ = raise(Signal::SIGSTOP);
+    relay.inspect(|relay| relay.refresh());
+    execution.sandbox.signal(Signal::SIGCONT, Whom::Everyone);
+}
+
+fn ignored_signals() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok()).unwrap_or(0)
+}

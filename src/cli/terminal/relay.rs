@@ -1,0 +1,144 @@
+//! Copies between the caller's terminal and the sandbox's own.
+//!
+//! The command never holds the caller's terminal, so it can't type into it or read it after the run.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::termios::{self, OptionalActions, SpecialCodeIndex, Termios};
+
+use crate::broker::lock;
+use crate::plan::Attach;
+
+/// A shell tells a running job nothing when it brings it to the foreground.
+const BACKGROUND_CHECK: Duration = Duration::from_millis(100);
+
+/// Dropping it waits for the last output, and restores the terminal.
+pub struct Relay {
+    shared: Arc<Shared>,
+    output: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    outer: File,
+    master: File,
+    mode: Mutex<Mode>,
+}
+
+enum Mode {
+    /// Part of a pipeline, or finished: the caller's terminal is left as it is.
+    Untouched,
+    /// To be made raw when this process is in the foreground.
+    Cooked,
+    /// Holds the settings to go back to.
+    Raw(Termios),
+}
+
+impl Relay {
+    pub fn start(master: OwnedFd, attached: [Attach; 3]) -> io::Result<Self> {
+        let [input, output, errors] = attached.map(|attach| attach == Attach::Terminal);
+        let outer = match (output, errors) {
+            (true, _) => io::stdout().as_fd().try_clone_to_owned(),
+            (_, true) => io::stderr().as_fd().try_clone_to_owned(),
+            _ => io::stdin().as_fd().try_clone_to_owned(),
+        };
+        let mode = Mutex::new(if input && output { Mode::Cooked } else { Mode::Untouched });
+        let shared = Arc::new(Shared { outer: outer?.into(), master: master.into(), mode });
+        shared.refresh();
+
+        if input {
+            let shared = Arc::clone(&shared);
+            thread::Builder::new().spawn(move || shared.copy_input())?;
+        }
+        let copier = Arc::clone(&shared);
+        Ok(Self { output: Some(thread::Builder::new().spawn(move || copier.copy_output())?), shared })
+    }
+
+    /// Follows the caller's terminal in size, and takes it over if it is ours.
+    pub fn refresh(&self) {
+        self.shared.refresh();
+    }
+
+    pub fn restore(&self) {
+        self.shared.restore(Mode::Cooked);
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.output.take().map(JoinHandle::join);
+        self.shared.restore(Mode::Untouched);
+    }
+}
+
+impl Shared {
+    /// A terminal that is not the controlling one has no foreground, and is always ours.
+    fn is_foreground(&self) -> bool {
+        termios::tcgetpgrp(&self.outer).map_or(true, |group| group == rustix::process::getpgrp())
+    }
+
+    fn refresh(&self) {
+        let _ = termios::tcgetwinsize(&self.outer).and_then(|size| termios::tcsetwinsize(&self.master, size));
+        let mut mode = lock(&self.mode);
+        if let (Mode::Cooked, true, Ok(saved)) = (&*mode, self.is_foreground(), termios::tcgetattr(&self.outer)) {
+            let mut raw = saved.clone();
+            raw.make_raw();
+            if termios::tcsetattr(&self.outer, OptionalActions::Drain, &raw).is_ok() {
+                *mode = Mode::Raw(saved);
+            }
+        }
+    }
+
+    fn restore(&self, next: Mode) {
+        let mut mode = lock(&self.mode);
+        if let Mode::Raw(saved) = &*mode {
+            let _ = termios::tcsetattr(&self.outer, OptionalActions::Drain, saved);
+        }
+        if !matches!(*mode, Mode::Untouched) {
+            *mode = next;
+        }
+    }
+
+    /// Ends when the sandbox has closed its side.
+    fn copy_output(&self) {
+        if io::copy(&mut &self.master, &mut &self.outer).is_err() {
+            // If it was the caller's terminal that failed, the command must not block on a full buffer.
+            let _ = io::copy(&mut &self.master, &mut io::sink());
+        }
+    }
+
+    fn copy_input(&self) -> io::Result<()> {
+        let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let mut buffer = [0; 4096];
+        loop {
+            // A read from the background would stop the whole job.
+            while !self.is_foreground() {
+                thread::sleep(BACKGROUND_CHECK);
+                self.refresh();
+            }
+            let mut sources =
+                [PollFd::new(input.as_fd(), PollFlags::POLLIN), PollFd::new(self.master.as_fd(), PollFlags::empty())];
+            let _ = poll(&mut sources, PollTimeout::NONE);
+            let [typed, sandbox_gone] = sources.map(|source| source.revents().unwrap_or(PollFlags::POLLERR));
+            if !sandbox_gone.is_empty() {
+                return Ok(());
+            }
+            if typed.is_empty() || !self.is_foreground() {
+                continue;
+            }
+            match input.read(&mut buffer)? {
+                0 => (&self.master)
+                    .write_all(&[termios::tcgetattr(&self.master)?.special_codes[SpecialCodeIndex::VEOF]])?,
+                length => (&self.master).write_all(&buffer[..length])?,
+            }
+            if typed.contains(PollFlags::POLLHUP) {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Decides whether a connection may leave a sandbox, makes it, and keeps count.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+
+use crate::policy::{Host, HostRule, Target};
+use crate::wire::{Denial, DenialKind};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many hosts of each kind are remembered. A run can name any number.
+const MAX_REMEMBERED: usize = 64;
+
+pub struct Gate {
+    rules: Vec<HostRule>,
+    traffic: Mutex<Traffic>,
+}
+
+/// The hosts that one sandbox reached, and those that it was refused.
+#[derive(Clone, Debug, Default)]
+pub struct Traffic {
+    pub reached: BTreeSet<String>,
+    pub refused: BTreeMap<String, Denial>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    /// Holds the hint on how to allow it.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Unreachable(#[from] io::Error),
+}
+
+impl Gate {
+    pub fn new(rules: &[HostRule]) -> Self {
+        Self { rules: rules.to_vec(), traffic: Mutex::default() }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.traffic.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Connects to `target` if the rules allow it.
+    pub async fn dial(&self, target: &Target) -> Result<TcpStream, DialError> {
+        match vet(&self.rules, target, resolve(target)).await {
+            Ok(addresses) => Ok(self.connect(target, &addresses).await?),
+            Err(DialError::Refused(hint)) => {
+                let mut traffic = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
+                if traffic.refused.len() < MAX_REMEMBERED {
+                    let denial = Denial { kind: DenialKind::Network, target: target.to_string(), hint: hint.clone() };
+                    traffic.refused.insert(target.to_string(), denial);
+                }
+                Err(DialError::Refused(hint))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Connects to a host that the operator chose, rather than the sandbox.
+    pub async fn dial_trusted(&self, target: &Target) -> io::Result<TcpStream> {
+        self.connect(target, &resolve(target).await?).await
+    }
+
+    async fn connect(&self, target: &Target, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+        // Each address gets its share of the time, so a dead IPv6 route leaves IPv4 a chance.
+        let patience = CONNECT_TIMEOUT / addresses.len().clamp(1, 4) as u32;
+        let mut outcome = Err(io::Error::other("the name has no address"));
+        for address in addresses {
+            outcome = tokio::time::timeout(patience, TcpStream::connect(address))
+                .await
+                .unwrap_or_else(|late| Err(late.into()));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        let stream = outcome?;
+        stream.set_nodelay(true)?;
+        let mut traffic = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
+        if traffic.reached.len() >= MAX_REMEMBERED || traffic.reached.insert(target.to_string()) {
+            tracing::info!("a sandbox reached {target}");
+        }
+        Ok(stream)
+    }
+}
+
+async fn resolve(target: &Target) -> io::Result<Vec<SocketAddr>> {
+    match &target.host {
+        Host::Address(address) => Ok(vec![SocketAddr::new(*address, target.port)]),
+        Host::Name(name) => Ok(tokio::net::lookup_host((name.as_str(), target.port)).await?.collect()),
+    }
+}
+
+/// The addresses of `target` that may be dialled. A name is resolved once, and only if it is allowed:
+/// a look-up would carry data out.
+async fn vet(
+    rules: &[HostRule],
+    target: &Target,
+    resolution: impl Future<Output = io::Result<Vec<SocketAddr>>>,
+) -> Result<Vec<SocketAddr>, DialError> {
+    let how = |what: &dyn std::fmt::Display| {
+        format!(
+            "the operator can add \"{what}\" to `allow` under [network] in the profile, or pass --allow-host {what}"
+        )
+    };
+    if !rules.iter().any(|rule| rule.matches(target)) {
+        return Err(DialError::Refused(format!("{target} is not on the allow-list; {}", how(target))));
+    }
+    let resolved =
+        resolution.await?.into_iter().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
+    let (allowed, refused): (Vec<_>, Vec<_>) = resolved
+        .partition(|address| is_public(address.ip()) || rules.iter().any(|rule| rule.address() == Some(*address)));
+    match refused.first() {
+        Some(address) if allowed.is_empty() => Err(DialError::Refused(format!(
+            "{address} is not a public address, so it must itself be listed; {}",
+            how(address)
+        ))),
+        _ => Ok(allowed),
+    }
+}
+
+fn is_public(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => is_public_v4(address),
+        IpAddr::V6(address) => is_public_v6(address),
+    }
+}
+
+fn is_public_v4(address: Ipv4Addr) -> bool {
+    let special = matches!(
+        address.octets(),
+        [0 | 224.., ..]             // this host; multicast and reserved
+        | [100, 64..=127, ..]       // carrier NAT, and many VPNs
+        | [192, 0, 0, _]            // protocol assignments
+        | [198, 18 | 19, ..]        // benchmarks
+        | [168, 63, 129, 16] // one cloud's host services
+    );
+    !(special || address.is_private() || address.is_loopback() || address.is_link_local())
+}
+
+fn is_public_v6(address: Ipv6Addr) -> bool {
+    let embedded = |high: u16, low: u16| is_public_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
+    match address.segments() {
+        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low), // NAT64 and 6to4
+        [0x2001, 0, ..] => false,                                                               // Teredo
+        [first, ..] => (0x2000..0x4000).contains(&first),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Vets `target` as if it resolved to `answers`. Nothing is dialled.
+    async fn vetted(rules: &[&str], target: &str, answers: &[&str]) -> Result<Vec<String>, String> {
+        let rules: Vec<HostRule> = rules.iter().map(|rule| rule.parse().unwrap()).collect();
+        let resolution = async { Ok(answers.iter().map(|answer| answer.parse().unwrap()).collect()) };
+        let addresses = vet(&rules, &Target::parse(target, 443).unwrap(), resolution).await;
+        addresses
+            .map(|addresses| addresses.iter().map(SocketAddr::to_string).collect())
+            .map_err(|error| error.to_string())
+    }
+
+    #[tokio::test]
+    async fn a_name_that_is_not_allowed_is_never_resolved() {
+        let target = Target::parse("example.org", 443).unwrap();
+        let refusal = vet(&["example.com".parse().unwrap()], &target, async { panic!("resolved") }).await;
+        assert!(refusal.unwrap_err().to_string().contains("--allow-host example.org:443"));
+    }
+
+    #[tokio::test]
+    async fn a_private_address_must_itself_be_listed() {
+        let private = ["10.1.2.3:443"];
+        assert!(vetted(&["example.com"], "example.com", &private).await.unwrap_err().contains("not a public address"));
+        assert!(vetted(&["*", "10.1.2.3:80"], "example.com", &private).await.is_err());
+        assert_eq!(vetted(&["example.com", "10.1.2.3"], "example.com", &private).await.unwrap(), private);
+    }
+
+    #[tokio::test]
+    async fn only_the_public_answers_of_a_mixed_set_are_dialled() {
+        let answers = ["[::ffff:127.0.0.1]:443", "203.0.113.7:443", "169.254.169.254:443"];
+        assert_eq!(vetted(&["*"], "example.com", &answers).await.unwrap(), ["203.0.113.7:443"]);
+    }
+
+    #[test]
+    fn special_addresses_are_not_public() {
+        let special = "0.0.0.0 127.8.8.8 10.0.0.1 172.31.0.1 192.168.0.1 169.254.169.254 100.100.100.200 224.0.0.1 \
+            255.255.255.255 198.18.0.1 :: ::1 ::7f00:1 fe80::1 fd00:ec2::254 ff02::1 64:ff9b::a00:1 2002:7f00:1:: 2001::1";
+        for address in special.split_whitespace() {
+            assert!(!is_public(address.parse().unwrap()), "{address}");
+        }
+        for address in ["203.0.113.7", "172.32.0.1", "2001:db8::1", "64:ff9b::cb00:7107"] {
+            assert!(is_public(address.parse().unwrap()), "{address}");
+        }
+    }
+}

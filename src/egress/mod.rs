@@ -1,0 +1,91 @@
+//! A sandbox's only ways out: the proxy, listed loopback ports, and the relay to an agent's API.
+//!
+//! Each is a socket that listens inside the sandbox and is served from outside it.
+
+mod forward;
+mod gate;
+mod proxy;
+mod relay;
+
+use std::future::Future;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use gate::Gate;
+pub use gate::Traffic;
+pub use relay::Relay;
+
+use crate::policy::{Host, HostRule, Target};
+
+/// For each listening socket. More wait in its backlog, so one sandbox can't use up the broker's descriptors.
+const MAX_CONNECTIONS: usize = 256;
+
+/// Serves one sandbox. Dropping it closes every connection.
+pub struct Egress {
+    gate: Arc<Gate>,
+    _services: JoinSet<()>,
+}
+
+impl Egress {
+    /// `listeners` are in the plan's order: the proxy, the relay, then the listed loopback ports.
+    pub fn start(
+        listeners: Vec<std::net::TcpListener>,
+        rules: &[HostRule],
+        mut relay: Option<Relay>,
+    ) -> io::Result<Self> {
+        let gate = Arc::new(Gate::new(rules));
+        let mut services = JoinSet::new();
+        for (position, listener) in listeners.into_iter().enumerate() {
+            listener.set_nonblocking(true)?;
+            let (address, gate) = (listener.local_addr()?, Arc::clone(&gate));
+            match position {
+                0 => services.spawn(accept(TcpListener::from_std(listener)?, move |inside| {
+                    proxy::serve(inside, Arc::clone(&gate))
+                })),
+                1 => {
+                    let Some(relay) = relay.take().map(Arc::new) else { continue };
+                    let serve = move |inside| Arc::clone(&relay).serve(inside, Arc::clone(&gate));
+                    services.spawn(accept(TcpListener::from_std(listener)?, serve))
+                }
+                _ => services.spawn(accept(TcpListener::from_std(listener)?, move |inside| {
+                    mirror(inside, address, Arc::clone(&gate))
+                })),
+            };
+        }
+        Ok(Self { gate, _services: services })
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.gate.traffic()
+    }
+}
+
+async fn accept<F: Future<Output = ()> + Send + 'static>(listener: TcpListener, serve: impl Fn(TcpStream) -> F) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok((inside, _)) => {
+                    let _ = inside.set_nodelay(true);
+                    connections.spawn(serve(inside));
+                }
+                // Most likely out of descriptors, which takes a while to pass.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            },
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}
+
+/// Joins a connection to a listed loopback port inside to the same address outside.
+async fn mirror(mut inside: TcpStream, address: SocketAddr, gate: Arc<Gate>) {
+    let target = Target { host: Host::Address(address.ip()), port: address.port() };
+    if let Ok(mut outside) = gate.dial(&target).await {
+        forward::splice(&mut inside, &mut outside).await;
+    }
+}

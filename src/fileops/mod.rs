@@ -1,0 +1,55 @@
+//! The file operations that init runs once it is confined.
+//!
+//! The kernel decides what they can reach. They only see to it that no link is followed, that nothing
+//! blocks, and that a write is whole or absent.
+
+mod list;
+mod read;
+mod write;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use serde::Serialize;
+
+pub use read::{MARGIN_BYTES, PAGE_BYTES, fitting};
+
+use crate::wire::files::{FileAction, FileOp};
+use crate::wire::{Code, Context, Result};
+
+/// Carries out `op` and writes a `Result` of its answer to `output`.
+pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
+    let path = &op.path;
+    match &op.action {
+        FileAction::Read { offset, limit } => answer(output, read::page(path, *offset, *limit)),
+        FileAction::Load => answer(output, read::whole(path)),
+        FileAction::List { offset } => answer(output, list::folder(path, *offset)),
+        FileAction::Stat => answer(output, list::stat(path)),
+        FileAction::Write { content, mode } => answer(output, write::store(path, content, *mode)),
+        FileAction::Edit { old, new, all } => answer(output, write::edit(path, old, new, *all)),
+    }
+}
+
+fn answer(mut output: impl Write, result: Result<impl Serialize>) -> io::Result<()> {
+    output.write_all(&postcard::to_stdvec(&result).map_err(io::Error::other)?)
+}
+
+/// Opens `path` unless a link is on the way. `NONBLOCK` keeps a FIFO from stalling the open.
+fn open(path: &Path, flags: OFlags) -> io::Result<File> {
+    let flags = if flags.contains(OFlags::PATH) { flags } else { flags | OFlags::NONBLOCK | OFlags::NOCTTY };
+    Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?.into())
+}
+
+fn require_regular(file: &File, path: &Path) -> Result<std::fs::Metadata> {
+    let name = path.display();
+    let metadata = file.metadata().cannot(format_args!("inspect {name}"))?;
+    if metadata.is_dir() {
+        Err(Code::InvalidArgument.because(format_args!("{name} is a folder")).fix("use file_list"))
+    } else if !metadata.is_file() {
+        Err(Code::InvalidArgument.because(format_args!("{name} is not a regular file but a FIFO, socket or device")))
+    } else {
+        Ok(metadata)
+    }
+}

@@ -1,0 +1,191 @@
+//! Answers MCP requests, by passing each to the broker.
+
+use std::sync::{Arc, Mutex};
+
+use futures_util::FutureExt;
+use rmcp::model::{
+    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse,
+    ReadResourceResult, Resource, ResourceContents, ServerCapabilities, ServerConfig,
+};
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, RoleServer, ServerHandler};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::consent::{Consent, Tickets};
+use super::http::Exchange;
+use super::{Toolbox, progress};
+use crate::broker::{Broker, Caller, Client, Settings, ToolSpec, lock};
+use crate::policy::AccessLevel;
+use crate::wire::text::abridged;
+use crate::wire::{Code, Result};
+
+const INSTRUCTIONS: &str = "cordon runs commands and coding agents on a Linux machine, each call in a fresh sandbox. \
+    Call status first: it names the roots, the only folders that you can work in. \
+    Files in the workspace last from call to call. Processes, variables, $HOME and /tmp do not. \
+    For long work, pass wait: 0 and follow it with job_wait and job_output.";
+const AUDIT_URI: &str = "audit://log";
+const AUDIT_RECORDS: u32 = 200;
+
+#[derive(Clone)]
+pub struct Server {
+    pub broker: Arc<Broker>,
+    toolbox: Arc<Mutex<Arc<Toolbox>>>,
+    tickets: Arc<Tickets>,
+    /// Over HTTP there is none, and each request brings its own.
+    stdio_caller: Option<Arc<Caller>>,
+}
+
+impl Server {
+    pub fn new(broker: Arc<Broker>, toolbox: Toolbox, stdio_caller: Option<Caller>) -> Self {
+        let toolbox = Arc::new(Mutex::new(Arc::new(toolbox)));
+        Self { broker, toolbox, tickets: Arc::default(), stdio_caller: stdio_caller.map(Arc::new) }
+    }
+
+    pub fn reload(&self, settings: Settings, toolbox: Toolbox) {
+        self.broker.reload(settings);
+        *lock(&self.toolbox) = Arc::new(toolbox);
+    }
+
+    fn toolbox(&self) -> Arc<Toolbox> {
+        Arc::clone(&lock(&self.toolbox))
+    }
+
+    fn caller(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Caller>, ErrorData> {
+        let caller = exchange(context).map(|exchange| &exchange.caller).or(self.stdio_caller.as_ref());
+        caller.cloned().ok_or_else(|| ErrorData::internal_error("the request has no caller", None))
+    }
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build())
+            .with_server_info(Implementation::new("cordon", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
+        let usable = toolbox.iter().filter(|tool| caller.may_use(&tool.spec, &settings).is_ok());
+        let mut result = ListToolsResult::with_all_items(usable.map(|tool| tool.definition()).collect());
+        result.cache_scope = Some(CacheScope::Private);
+        Ok(result)
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
+        let Some(tool) = toolbox.get(&request.name) else {
+            let unknown =
+                ToolSpec { name: abridged(&request.name, 100).into(), level: AccessLevel::None, profile: None };
+            let refusal =
+                Code::NotFound.because(format_args!("there is no tool {:?}", unknown.name)).fix("see tools/list");
+            let (client, arguments) = (Client::unattended(caller), request.arguments.unwrap_or_default());
+            let outcome = self.broker.call(client, &unknown, arguments, |_, _| async { Err(refusal) }.boxed()).await;
+            return Err(ErrorData::invalid_params(outcome.err().map(|error| error.message).unwrap_or_default(), None));
+        };
+
+        let (progress, steps) = mpsc::channel(64);
+        let mut client = Client { progress, ..Client::unattended(Arc::clone(&caller)) };
+        let consent = settings
+            .config
+            .tool(&request.name)
+            .confirm
+            .then(|| Arc::new(Consent::new(&self.tickets, &caller, &request, &context)));
+        if let Some(consent) = consent.clone() {
+            client.ask = Box::new(move |question, patience| Arc::clone(&consent).ask(question, patience));
+        }
+        let cancel = client.cancel.clone();
+        exchange(&context).inspect(|exchange| exchange.begun.notify_one());
+
+        // The call itself is never dropped: it has a sandbox to end and a record to complete.
+        let outcome = tokio::select! {
+            biased;
+            never = relay_cancellation(&context, cancel) => match never {},
+            outcome = self.broker.call(client, &tool.spec, request.arguments.unwrap_or_default(), tool.act) => outcome,
+            never = progress::report(&context, steps, &settings.redactor) => match never {},
+        };
+        Ok(match consent.and_then(|consent| consent.take_question()) {
+            Some(question) => CallToolResponse::InputRequired(question),
+            None => CallToolResponse::Complete(tool_result(outcome)),
+        })
+    }
+
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        let log = Resource::new(AUDIT_URI, "audit log")
+            .with_description("This client's latest calls, one JSON object a line");
+        Ok(ListResourcesResult::with_all_items(vec![log.with_mime_type("application/x-ndjson")]))
+    }
+
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        if request.uri != AUDIT_URI {
+            return Err(ErrorData::resource_not_found(
+                format!("the only resource is {AUDIT_URI}"),
+                Some(json!({ "uri": request.uri })),
+            ));
+        }
+        // Every client may read its own calls, whichever tools its token names.
+        let mut caller = Caller::clone(&*self.caller(&context)?);
+        caller.grant.tools.clear();
+        let spec = ToolSpec { name: AUDIT_URI.to_owned(), level: AccessLevel::None, profile: None };
+        let records =
+            self.broker.call(Client::unattended(caller.into()), &spec, [].into_iter().collect(), |call, _| {
+                async { call.own_audit_records(AUDIT_RECORDS).map(|records| json!(records)) }.boxed()
+            });
+        let records = records.await.map_err(|error| ErrorData::internal_error(error.message, None))?;
+        let lines: String = records.as_array().into_iter().flatten().map(|record| format!("{record}\n")).collect();
+        let contents = ResourceContents::text(lines, AUDIT_URI).with_mime_type("application/x-ndjson");
+        Ok(ReadResourceResponse::Complete(
+            ReadResourceResult::new(vec![contents]).with_cache_scope(CacheScope::Private),
+        ))
+    }
+}
+
+fn exchange(context: &RequestContext<RoleServer>) -> Option<&Exchange> {
+    context.extensions.get::<http::request::Parts>()?.extensions.get()
+}
+
+/// rmcp reports an explicit cancel, but not a connection that drops under a session.
+async fn relay_cancellation(
+    context: &RequestContext<RoleServer>,
+    cancel: CancellationToken,
+) -> std::convert::Infallible {
+    match exchange(context) {
+        Some(exchange) => drop(exchange.closed.run_until_cancelled(context.ct.cancelled()).await),
+        None => context.ct.cancelled().await,
+    }
+    cancel.cancel();
+    std::future::pending().await
+}
+
+fn tool_result(outcome: Result<Value>) -> CallToolResult {
+    let mut value = match outcome {
+        Ok(value) => value,
+        Err(error) => return CallToolResult::structured_error(json!({ "error": error })),
+    };
+    let image = value.as_object_mut().and_then(|fields| {
+        let media_type = fields.get("media_type")?.as_str()?.to_owned();
+        fields.shift_remove("encoding")?;
+        Some(ContentBlock::image(fields.shift_remove("content")?.as_str()?, media_type))
+    });
+    let mut result = CallToolResult::structured(value);
+    result.content.extend(image);
+    result
+}

@@ -1,0 +1,121 @@
+//! MCP over standard input and output.
+//!
+//! rmcp's own transport passes over a malformed line in silence, and takes seconds to report the end of input.
+
+use std::io;
+use std::sync::Arc;
+
+use rmcp::model::{ClientJsonRpcMessage, ErrorData, RequestId, ServerJsonRpcMessage};
+use rmcp::service::ServerInitializeError;
+use rmcp::transport::Transport;
+use rmcp::transport::io::{StdioReader, StdioWriter, stdio_pipes};
+use rmcp::{RoleServer, ServiceExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{Mutex, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use super::{MAX_MESSAGE_BYTES, Server};
+
+/// How much of each end of an oversized message is searched for its id.
+const ID_SEARCH_BYTES: usize = 128;
+
+#[derive(Clone)]
+struct Pipes {
+    incoming: Arc<Mutex<mpsc::Receiver<ClientJsonRpcMessage>>>,
+    output: Arc<Mutex<StdioWriter>>,
+}
+
+/// Cancels `closed` as soon as input ends, and returns when the last answer is written.
+pub async fn serve(server: Server, closed: CancellationToken) {
+    let (input, output) = stdio_pipes();
+    let (sender, incoming) = mpsc::channel(16);
+    let pipes = Pipes { incoming: Arc::new(incoming.into()), output: Arc::new(output.into()) };
+    let reader = read_messages(input, sender, pipes.clone());
+    tokio::spawn(async move {
+        let _ = closed.run_until_cancelled(reader).await;
+        closed.cancel();
+    });
+    loop {
+        match server.clone().serve(pipes.clone()).await {
+            Ok(session) => return drop(session.waiting().await),
+            Err(ServerInitializeError::ConnectionClosed(_)) => return,
+            // The client may yet begin properly.
+            Err(error) => tracing::warn!("the client's first message did not start a session: {error}"),
+        }
+    }
+}
+
+async fn read_messages(
+    input: StdioReader,
+    messages: mpsc::Sender<ClientJsonRpcMessage>,
+    mut pipes: Pipes,
+) -> io::Result<()> {
+    let mut input = BufReader::with_capacity(64 << 10, input);
+    loop {
+        let mut line = Vec::new();
+        if (&mut input).take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
+            return Ok(());
+        }
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        let (error, id) = if line.len() > MAX_MESSAGE_BYTES && !line.ends_with(b"\n") {
+            let error = ErrorData::invalid_request("the message is larger than the limit of 16 MiB", None);
+            (error, skip_rest(&mut input, line).await?)
+        } else if text.is_empty() {
+            continue;
+        } else {
+            match serde_json::from_slice(text) {
+                Ok(message) => {
+                    messages.send(message).await.map_err(io::Error::other)?;
+                    continue;
+                }
+                Err(error) if error.is_data() => {
+                    (ErrorData::invalid_request("this is not a JSON-RPC message of MCP", None), id_of(text))
+                }
+                Err(error) => (ErrorData::parse_error(format!("this line is not JSON: {error}"), None), None),
+            }
+        };
+        pipes.send(ServerJsonRpcMessage::error(error, id)).await?;
+    }
+}
+
+fn id_of(message: &[u8]) -> Option<RequestId> {
+    serde_json::from_value(serde_json::from_slice::<serde_json::Value>(message).ok()?.get("id")?.clone()).ok()
+}
+
+/// Discards the rest of an oversized line. Returns its id if that stands before or after its parameters.
+async fn skip_rest(input: &mut BufReader<StdioReader>, mut line: Vec<u8>) -> io::Result<Option<RequestId>> {
+    let start = String::from_utf8_lossy(&line[..ID_SEARCH_BYTES]).into_owned();
+    loop {
+        line.drain(..line.len().saturating_sub(ID_SEARCH_BYTES));
+        if line.ends_with(b"\n") || input.take(1 << 20).read_until(b'\n', &mut line).await? == 0 {
+            break;
+        }
+    }
+    let end = String::from_utf8_lossy(&line);
+    let before =
+        start.split_once("\"params\"").and_then(|(before, _)| id_of(format!("{before}\"params\":0}}").as_bytes()));
+    Ok(before.or_else(|| id_of(format!("{{{}", &end[end.rfind("\"id\"")?..]).as_bytes())))
+}
+
+impl Transport<RoleServer> for Pipes {
+    type Error = io::Error;
+
+    fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let output = Arc::clone(&self.output);
+        async move {
+            let mut line = serde_json::to_vec(&message)?;
+            line.push(b'\n');
+            let mut output = output.lock().await;
+            output.write_all(&line).await?;
+            output.flush().await
+        }
+    }
+
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        self.incoming.lock().await.recv().await
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        self.output.lock().await.flush().await
+    }
+}

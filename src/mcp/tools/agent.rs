@@ -1,0 +1,41 @@
+//! `NAME_execute`, one for each profile that has an `[agent]` table.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Effect, Tool};
+use crate::broker::{Call, Prompt, Timing};
+use crate::policy::AccessLevel;
+use crate::wire::{Result, Run, Span};
+
+/// Gives this coding agent a task, which it works on unattended in a fresh sandbox. It can change its workspace
+/// (the git work tree that holds cwd, else cwd). $HOME, /tmp and /dev/shm are scratch and are lost when it ends.
+///
+/// The reply is in agent.answer; check agent.failed. Tasks often take minutes: if state is "running", the job goes
+/// on, so follow it with job_wait. job_output has the full transcript.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Execute {
+    /// The whole task, since the agent sees nothing of your conversation. At most 1 MiB.
+    prompt: String,
+    /// The project's folder, within the roots. Default, and start of a relative path: the first root.
+    cwd: Option<String>,
+    /// Seconds until the work is ended. Default 1800, or the profile's maximum with wait: 0.
+    timeout: Option<Span>,
+    /// A model name that the agent knows. Default: the agent's own choice.
+    model: Option<String>,
+    /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a background job.
+    wait: Option<Span>,
+}
+
+impl Tool for Execute {
+    type Output = Run;
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Runs;
+
+    async fn act(self, call: &mut Call) -> Result<Run> {
+        let Self { prompt, cwd, timeout, model, wait } = self;
+        let timing = Timing { timeout, wait: Some(call.patience(wait)) };
+        call.prompt_agent(Prompt { text: prompt, cwd, model: model.filter(|model| !model.is_empty()), timing }).await
+    }
+}

@@ -1,0 +1,147 @@
+//! Plain data that describes one sandbox: a [`Plan`] says what is allowed, a [`Command`] what runs.
+//!
+//! The two travel separately, so a sandbox can be built before its command is known.
+
+use std::ffi::OsString;
+use std::fs::Metadata;
+use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::wire::files::FileOp;
+
+/// Everything that a sandbox allows. Mounts and Landlock rules both derive from it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// Sorted by path, so a folder comes before what is mounted in it.
+    pub mounts: Vec<Mount>,
+    /// Addresses on the sandbox's own loopback whose listening sockets go to the supervisor.
+    pub listen: Vec<SocketAddr>,
+    pub limits: Limits,
+    pub allow_ptrace: bool,
+}
+
+impl Plan {
+    /// How the sandbox may use the host's file at `path`, which holds no links. `None`: not at all.
+    pub fn access(&self, path: &Path) -> Option<Access> {
+        self.covering(path)?.kind.access()
+    }
+
+    /// The mount at `path`, or else the nearest above it.
+    pub fn covering(&self, path: &Path) -> Option<&Mount> {
+        self.mounts.iter().rfind(|mount| path.starts_with(&mount.path))
+    }
+}
+
+/// One entry of the sandbox's file tree. A host file has the same path inside as outside.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    #[serde(with = "any_path")]
+    pub path: PathBuf,
+    pub kind: MountKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MountKind {
+    /// The host's file or folder, provided that it is still the one that was planned.
+    Host(Inode, Access),
+    /// A symbolic link to this target.
+    Link(#[serde(with = "any_path")] PathBuf),
+    /// An empty, writable folder that goes away with the sandbox.
+    Scratch { bytes: u64 },
+    /// A read-only folder that holds nothing but the way down to deeper mounts.
+    Passage,
+    /// Covers a host file or folder with one that can't be opened.
+    Mask { folder: bool },
+    /// A read-only `/proc` that shows the sandbox's own processes.
+    Proc,
+    /// The harmless devices and a private set of pseudo-terminals.
+    Devices,
+}
+
+impl MountKind {
+    /// How the host's files show through this mount, if they do.
+    pub fn access(&self) -> Option<Access> {
+        match self {
+            Self::Host(_, access) => Some(*access),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// Which file a path named when the plan was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inode {
+    pub device: u64,
+    pub number: u64,
+    pub folder: bool,
+}
+
+impl From<&Metadata> for Inode {
+    fn from(metadata: &Metadata) -> Self {
+        Self { device: metadata.dev(), number: metadata.ino(), folder: metadata.is_dir() }
+    }
+}
+
+/// What the sandbox's cgroup holds it to.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory_bytes: u64,
+    /// Processes and threads, not counting init.
+    pub pids: u32,
+    pub cpus: Option<f64>,
+}
+
+/// The one piece of work that a sandbox does.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    Program(Program),
+    /// Carried out by init itself, which writes the answer to standard output.
+    File(FileOp),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Program {
+    /// Looked up on the `PATH` of `env`, unless it holds a slash.
+    pub name: OsString,
+    pub args: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    #[serde(with = "any_path")]
+    pub cwd: PathBuf,
+    /// Standard input, output and error.
+    pub streams: [Attach; 3],
+}
+
+/// What becomes of the descriptor that the supervisor sends for a standard stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Attach {
+    Directly,
+    /// It is the caller's terminal. The command gets the sandbox's own, with the same settings.
+    Terminal,
+    /// The command gets the sandbox's `/dev/null`. Through the host's, root could change its mode.
+    Null,
+}
+
+/// serde refuses a path that is not UTF-8, though the kernel does not.
+pub(crate) mod any_path {
+    use std::ffi::OsString;
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        path.as_os_str().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+        OsString::deserialize(deserializer).map(PathBuf::from)
+    }
+}

@@ -1,0 +1,121 @@
+//! The variables of a run. Nothing of cordon's own environment gets in unless it is named.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::{Planned, Planner, Resolved};
+
+/// Hold a bearer token, so no profile or flag can pass them on.
+const NEVER_PASSED: [&str; 2] = ["CORDON_SERVE_TOKEN", "CORDON_TOKEN"];
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct VariableName(String);
+
+#[derive(Debug)]
+pub struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn new(planner: &Planner<'_>, planned: &Planned) -> Self {
+        let settings = &planner.profile.env;
+        let mut this = Self(BTreeMap::new());
+        this.set("TERM", "dumb");
+        this.set("LANG", "C.UTF-8");
+        for (name, value) in env::vars_os() {
+            let Some(text) = name.to_str() else { continue };
+            let usual = matches!(text, "TERM" | "LANG" | "TZ") || text.starts_with("LC_");
+            let listed = settings.pass.iter().any(|listed| listed.0 == text) && !NEVER_PASSED.contains(&text);
+            if usual || listed {
+                this.set(name, value);
+            }
+        }
+        this.set("USER", planner.account.name());
+        this.set("HOME", &planned.home);
+
+        this.set_path(planner.search_path());
+
+        // Set even when no host is allowed, so that a refusal is quick and has a name.
+        for name in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
+            this.set(name, format!("http://{}", planned.proxy()));
+        }
+        for name in ["NO_PROXY", "no_proxy"] {
+            this.set(name, "localhost,127.0.0.1,::1");
+        }
+        this.set("NODE_USE_ENV_PROXY", "1");
+
+        for (name, value) in &settings.set {
+            this.set(name.as_str(), value);
+        }
+        this
+    }
+
+    pub fn set(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub fn path(&self) -> Vec<PathBuf> {
+        self.0.get(OsStr::new("PATH")).into_iter().flat_map(env::split_paths).collect()
+    }
+
+    pub fn set_path(&mut self, mut folders: Vec<PathBuf>) {
+        folders.retain(|folder| env::join_paths([folder]).is_ok());
+        // An empty PATH would stand for the working folder.
+        let path = env::join_paths(folders).ok().filter(|path| !path.is_empty());
+        self.set("PATH", path.unwrap_or_else(|| "/usr/bin:/bin".into()));
+    }
+
+    pub fn into_pairs(self) -> Vec<(OsString, OsString)> {
+        self.0.into_iter().collect()
+    }
+}
+
+impl Planner<'_> {
+    /// cordon's own `PATH`, followed by the profile's additions.
+    pub fn search_path(&self) -> Vec<PathBuf> {
+        let mut path: Vec<PathBuf> = env::var_os("PATH").iter().flat_map(env::split_paths).collect();
+        for folder in self.profile.env.path.iter().flat_map(|spec| self.expand(spec)) {
+            if !path.contains(&folder) && folder.is_dir() {
+                path.push(folder);
+            }
+        }
+        path
+    }
+
+    /// Whether programs in this `PATH` entry can be trusted not to come from a workspace.
+    pub fn is_trusted_folder(&self, folder: &Path) -> bool {
+        folder.is_absolute() && {
+            let Resolved { path, links, .. } = Resolved::new(folder);
+            !links.iter().map(|(link, _)| link).chain([&path]).any(|place| self.is_in_a_root(place))
+        }
+    }
+}
+
+impl VariableName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for VariableName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            name if name.is_empty() || name.contains(['=', '\0']) => {
+                Err(format!("{text:?} is not the name of a variable"))
+            }
+            name => Ok(Self(name.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for VariableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+super::serde_as_text!(VariableName);

@@ -1,0 +1,54 @@
+//! What the operator allows: config, profiles, command rules and levels, which yield a plan.
+
+mod account;
+mod agent;
+mod catalog;
+mod commands;
+pub mod config;
+mod document;
+mod environment;
+mod git;
+mod hosts;
+mod layout;
+mod level;
+mod paths;
+mod planner;
+mod profile;
+mod roots;
+mod secrets;
+mod words;
+
+pub use account::Account;
+pub use agent::{Agent, Api, ApiKey, Origin, OutputFormat};
+pub use catalog::Catalog;
+pub use commands::{CommandRule, Commands};
+pub use config::Config;
+pub use document::{Document, nearest};
+pub use environment::{Environment, VariableName};
+pub use git::GitWatch;
+pub use hosts::{Host, HostRule, Target};
+pub use level::AccessLevel;
+pub use paths::{PathSpec, Resolved};
+pub use planner::{Planned, Planner, Purpose};
+pub use profile::{Cpus, Profile};
+pub use roots::{Roots, Workspace};
+pub use secrets::Secrets;
+pub use words::split_words;
+
+/// Has serde read a type through its `FromStr`, and write it through its `Display`.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                $crate::wire::parse_scalar(deserializer)
+            }
+        }
+    };
+}
+use serde_as_text;

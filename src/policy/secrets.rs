@@ -1,0 +1,59 @@
+//! Fetches the secrets that the config names. They live in the broker and nowhere else.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::process::{Command, Stdio};
+
+use secrecy::SecretString;
+
+use super::config::SecretSource;
+use super::{Account, Config, Document, VariableName};
+use crate::wire::{Code, Context, Result};
+
+#[derive(Default)]
+pub struct Secrets(BTreeMap<VariableName, SecretString>);
+
+impl Secrets {
+    /// Fetches all of `[secrets]`, and takes each other name in `wanted` from the environment if it is there.
+    pub fn load<'a>(
+        config: &Config,
+        account: &Account,
+        wanted: impl Iterator<Item = &'a VariableName>,
+    ) -> Result<Self> {
+        let mut values: BTreeMap<_, _> =
+            wanted.map(|name| (name, env::var(name.as_str()).unwrap_or_default())).collect();
+        for (name, source) in &config.secrets {
+            let value = fetch(source, config, account);
+            values.insert(name, value.map_err(|error| error.code.because(format_args!("the secret {name}: {error}")))?);
+        }
+        let trimmed = values.iter().map(|(name, value)| (*name, value.trim())).filter(|(_, value)| !value.is_empty());
+        Ok(Self(trimmed.map(|(name, value)| (name.clone(), value.into())).collect()))
+    }
+
+    pub fn get(&self, name: &VariableName) -> Option<&SecretString> {
+        self.0.get(name)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &SecretString> {
+        self.0.values()
+    }
+}
+
+fn fetch(source: &SecretSource, config: &Config, account: &Account) -> Result<String> {
+    match source {
+        SecretSource::Env(name) => Ok(env::var(name.as_str()).unwrap_or_default()),
+        SecretSource::File(path) => Ok(Document::read(&config.path(path, account))?.text),
+        SecretSource::Command(words) => {
+            let (program, args) =
+                words.split_first().ok_or_else(|| Code::InvalidArgument.because("its command is empty"))?;
+            // Away from any workspace, whose files a program might take for its config.
+            let mut command = Command::new(account.absolute(program, "".as_ref()));
+            command.args(args).current_dir("/").stdin(Stdio::null()).stderr(Stdio::inherit());
+            let output = command.output().cannot(format_args!("run {program}"))?;
+            if !output.status.success() {
+                return Err(Code::Unavailable.because(format_args!("{program} ended with {}", output.status)));
+            }
+            Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+        }
+    }
+}

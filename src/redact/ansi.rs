@@ -1,0 +1,56 @@
+//! Takes terminal escape sequences out of a stream, and leaves every other byte alone.
+//!
+//! This comes before redaction: a colour code in the middle of a secret would hide it.
+
+use std::borrow::Cow;
+
+use anstyle_parse::state::{State, state_change};
+
+const ESCAPE: u8 = 0x1b;
+
+pub struct AnsiStripper(State);
+
+impl Default for AnsiStripper {
+    fn default() -> Self {
+        Self(State::Ground)
+    }
+}
+
+impl AnsiStripper {
+    pub fn push<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
+        if self.0 == State::Ground && memchr::memchr(ESCAPE, chunk).is_none() {
+            return chunk.into();
+        }
+        let mut plain = Vec::with_capacity(chunk.len());
+        for &byte in chunk {
+            // A sequence that is never finished must not swallow the rest of the output.
+            if byte == b'\n' {
+                self.0 = State::Ground;
+            }
+            if self.0 == State::Ground && byte != ESCAPE {
+                plain.push(byte);
+            } else if byte.is_ascii() {
+                self.0 = match state_change(self.0, byte).0 {
+                    State::Anywhere => self.0,
+                    next => next,
+                };
+            }
+        }
+        plain.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequences_go_even_when_split_and_other_bytes_stay() {
+        let input = b"\x1b[1;31mred\x1b[0m\0\xff\t\x1b]0;title\x07\xc3\xa9\x1b]8;;x\x1b\\link\x1b]never ends\nnext";
+        for size in 1..input.len() {
+            let mut stripper = AnsiStripper::default();
+            let output: Vec<u8> = input.chunks(size).flat_map(|chunk| stripper.push(chunk).into_owned()).collect();
+            assert_eq!(output, b"red\0\xff\t\xc3\xa9link\nnext");
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Takes secrets out of text: the configured ones, and whatever has the shape of a well-known key.
+
+mod ansi;
+mod shapes;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use aho_corasick::{AhoCorasick, Input, MatchKind};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use ansi::AnsiStripper;
+pub use shapes::TOKEN_PREFIX;
+use shapes::{SHAPES, Verdict};
+
+pub const MARKER: &str = "[REDACTED]";
+/// Anything shorter is in too many innocent words.
+const SHORTEST_SECRET: usize = 4;
+/// A shape looks this far back, to see whether it starts a word.
+const LOOKBEHIND: usize = 2;
+
+pub struct Redactor {
+    secrets: Vec<Vec<u8>>,
+    secret_finder: AhoCorasick,
+    prefix_finder: AhoCorasick,
+}
+
+struct Scan {
+    /// In order, and not overlapping.
+    secrets: Vec<Range<usize>>,
+    /// From here on, more input could change the outcome.
+    undecided: usize,
+}
+
+impl Redactor {
+    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut spellings = Vec::new();
+        for secret in secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
+            let in_json = Value::from(secret).to_string();
+            spellings.extend([secret, &in_json[1..in_json.len() - 1]].map(|spelling| spelling.as_bytes().to_vec()));
+        }
+        spellings.dedup();
+        Self {
+            secret_finder: finder(&spellings),
+            prefix_finder: finder(SHAPES.iter().map(|shape| shape.prefix)),
+            secrets: spellings,
+        }
+    }
+
+    pub fn finds_any(&self, bytes: &[u8]) -> bool {
+        !self.scan(bytes, 0).secrets.is_empty()
+    }
+
+    pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        match self.scan(text.as_bytes(), 0).secrets {
+            secrets if secrets.is_empty() => text.into(),
+            secrets => String::from_utf8_lossy(&replace(text.as_bytes(), &secrets, 0..text.len())).into_owned().into(),
+        }
+    }
+
+    /// Redacts `window[part]`, including its share of a secret that begins or ends outside it.
+    pub fn part(&self, window: &[u8], part: Range<usize>) -> Vec<u8> {
+        replace(window, &self.scan(window, 0).secrets, part)
+    }
+
+    /// Redacts every string in `value`, keys included.
+    pub fn json(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => {
+                if let Cow::Owned(redacted) = self.text(text) {
+                    *text = redacted;
+                }
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
+            Value::Object(fields) => {
+                fields.values_mut().for_each(|field| self.json(field));
+                if fields.keys().any(|key| self.finds_any(key.as_bytes())) {
+                    *fields = std::mem::take(fields)
+                        .into_iter()
+                        .map(|(key, field)| (self.text(&key).into(), field))
+                        .collect();
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Redacts every string in a value that survives a trip through JSON.
+    pub fn value<T: Serialize + DeserializeOwned>(&self, value: T) -> T {
+        let Ok(mut json) = serde_json::to_value(&value) else { return value };
+        self.json(&mut json);
+        serde_json::from_value(json).unwrap_or(value)
+    }
+
+    fn scan(&self, bytes: &[u8], start: usize) -> Scan {
+        let mut found = Vec::new();
+        let mut undecided = bytes.len() - self.unfinished_needle(&bytes[start..]);
+
+        // Going on from just after each start finds secrets that overlap.
+        let mut position = start;
+        while let Some(hit) =
+            self.secrets.first().and_then(|_| self.secret_finder.find(Input::new(bytes).range(position..)))
+        {
+            found.push(hit.range());
+            position = hit.start() + 1;
+        }
+        let mut position = start;
+        while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
+            let Verdict { end, is_key, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start());
+            if could_grow {
+                undecided = undecided.min(hit.start());
+            }
+            found.extend(is_key.then_some(hit.start()..end));
+            position = if is_key { end } else { hit.start() + 1 };
+        }
+
+        found.sort_unstable_by_key(|range| range.start);
+        found.dedup_by(|next, kept| {
+            let overlaps = next.start < kept.end;
+            if overlaps {
+                kept.end = kept.end.max(next.end);
+            }
+            overlaps
+        });
+        Scan { secrets: found, undecided }
+    }
+
+    /// The length of the longest end of `bytes` that is the beginning of a secret or a prefix.
+    fn unfinished_needle(&self, bytes: &[u8]) -> usize {
+        let needles = self.secrets.iter().map(Vec::as_slice).chain(SHAPES.iter().map(|shape| shape.prefix.as_bytes()));
+        let overlap = |needle: &[u8]| (1..needle.len()).rev().find(|&length| bytes.ends_with(&needle[..length]));
+        needles.filter_map(overlap).max().unwrap_or(0)
+    }
+}
+
+fn finder(needles: impl IntoIterator<Item: AsRef<[u8]>>) -> AhoCorasick {
+    let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(needles);
+    finder.expect("secrets are far smaller than an automaton's limit")
+}
+
+fn replace(bytes: &[u8], secrets: &[Range<usize>], part: Range<usize>) -> Vec<u8> {
+    let mut output = Vec::with_capacity(part.len());
+    let mut position = part.start;
+    for secret in secrets.iter().filter(|secret| secret.start < part.end && secret.end > part.start) {
+        output.extend_from_slice(&bytes[position..secret.start.max(position)]);
+        output.extend_from_slice(MARKER.as_bytes());
+        position = secret.end.min(part.end);
+    }
+    output.extend_from_slice(&bytes[position..part.end]);
+    output
+}
+
+/// Redacts a stream. It holds back only what might be the beginning of a secret.
+#[derive(Default)]
+pub struct StreamRedactor {
+    /// A little of what was passed on already, then what is held back.
+    buffer: Vec<u8>,
+    passed: usize,
+}
+
+impl StreamRedactor {
+    pub fn push(&mut self, redactor: &Redactor, chunk: &[u8]) -> Vec<u8> {
+        /// A secret that overlaps itself can be repeated without end. Past this it is passed on in pieces.
+        const MOST_HELD: usize = 1 << 20;
+        self.buffer.extend_from_slice(chunk);
+        let Scan { secrets, undecided } = redactor.scan(&self.buffer, self.passed);
+        let straddling = secrets.iter().find(|secret| secret.contains(&undecided) && secret.len() < MOST_HELD);
+        let decided = straddling.map_or(undecided, |secret| secret.start);
+        let output = replace(&self.buffer, &secrets, self.passed..decided);
+        self.passed = decided.min(LOOKBEHIND);
+        self.buffer.drain(..decided - self.passed);
+        output
+    }
+
+    pub fn finish(&mut self, redactor: &Redactor) -> Vec<u8> {
+        let Self { buffer, passed } = std::mem::take(self);
+        replace(&buffer, &redactor.scan(&buffer, passed).secrets, passed..buffer.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn redactor() -> Redactor {
+        Redactor::new(["hunter2 \"two\"", "abcabc", "bcxy"])
+    }
+
+    #[test]
+    fn secrets_and_key_shapes_go_and_ordinary_words_stay() {
+        let body = "A1".repeat(40);
+        let pem = format!("-----BEGIN RSA PRIVATE KEY-----\n{body}\n{body}\n");
+        for key in [
+            format!("sk-ant-{body}"),
+            format!("ghp_{body}"),
+            format!("sk-{body}"),
+            pem,
+            "abcabcxy".into(),
+            r#"hunter2 \"two\""#.into(),
+        ] {
+            assert_eq!(redactor().text(&format!("<{key}>")), "<[REDACTED]>", "{key}");
+        }
+        for text in [
+            format!("task-{body}"),
+            "sk-ant-short".into(),
+            "npm_config_cache".into(),
+            "\"-----BEGIN PRIVATE KEY-----\"".into(),
+        ] {
+            assert_eq!(redactor().text(&text), text);
+        }
+    }
+
+    #[test]
+    fn a_page_that_holds_part_of_a_secret_shows_none_of_it() {
+        assert_eq!(redactor().part(b"one abcabc two", 0..6), b"one [REDACTED]");
+        assert_eq!(redactor().part(b"one abcabc two", 6..14), b"[REDACTED] two");
+    }
+
+    #[test]
+    fn harmless_output_is_not_held_back() {
+        assert_eq!(StreamRedactor::default().push(&redactor(), b"Continue? "), b"Continue? ");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_stream_is_redacted_like_the_whole_however_it_is_cut(
+            text in "(abc|xy|a|\\\\n| |sk-|ant-|ghp_|AKIA|[A-Z0-9]{16}){0,24}",
+            size in 1_usize..40,
+        ) {
+            let (redactor, mut stream) = (redactor(), StreamRedactor::default());
+            let mut output: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| stream.push(&redactor, chunk)).collect();
+            output.extend(stream.finish(&redactor));
+            prop_assert_eq!(String::from_utf8(output).unwrap(), redactor.text(&text));
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Giving up the powers that came with the user namespace.
+
+use std::io;
+
+use caps::CapSet;
+use nix::sys::prctl;
+
+use crate::wire::{Context, Result};
+
+pub fn drop_all() -> Result<()> {
+    // With the bounding set empty, `execve` gives uid 0 nothing back. Emptying it needs a capability,
+    // so it goes first. A new user namespace starts with no ambient or inheritable ones.
+    for set in [CapSet::Bounding, CapSet::Permitted] {
+        caps::clear(None, set).map_err(io::Error::other).cannot("drop capabilities")?;
+    }
+    prctl::set_no_new_privs().cannot("set no_new_privs")?;
+    // The command has init's uid. This keeps it out of init's memory, environment and descriptors.
+    prctl::set_dumpable(false).cannot("make init untraceable")
+}

@@ -1,0 +1,180 @@
+//! Memory, process and CPU limits: one cgroup for each sandbox, beneath the one that cordon was given.
+
+mod discover;
+mod systemd;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::Limits;
+use crate::wire::{Code, Context, Result};
+
+const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
+
+/// Where cordon may make cgroups.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cgroups(Folders);
+
+/// The cgroup of one sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cgroup(Folders);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+enum Folders {
+    V2(PathBuf),
+    /// Each controller has a hierarchy of its own.
+    V1 {
+        memory: PathBuf,
+        pids: PathBuf,
+        cpu: Option<PathBuf>,
+    },
+}
+
+#[derive(Default)]
+pub struct Reading {
+    pub peak_bytes: Option<u64>,
+    pub oom_kills: u64,
+    pub refused_forks: u64,
+}
+
+impl Folders {
+    fn all(&self) -> Vec<&PathBuf> {
+        match self {
+            Self::V2(folder) => vec![folder],
+            Self::V1 { memory, pids, cpu } => [memory, pids].into_iter().chain(cpu).collect(),
+        }
+    }
+}
+
+impl Cgroups {
+    pub(super) fn create(&self, limits: &Limits) -> Result<Cgroup> {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let name = format!("cordon-{}-{}", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
+        let cgroup = Cgroup(match &self.0 {
+            Folders::V2(parent) => Folders::V2(parent.join(name)),
+            Folders::V1 { memory, pids, cpu } => Folders::V1 {
+                memory: memory.join(&name),
+                pids: pids.join(&name),
+                cpu: limits.cpus.and(cpu.as_ref()).map(|cpu| cpu.join(&name)),
+            },
+        });
+        cgroup.make(limits).inspect_err(|_| cgroup.remove())?;
+        Ok(cgroup)
+    }
+
+    /// Removes the cgroups of launchers that were killed. The kernel keeps any that is still in use.
+    pub fn sweep(&self) {
+        let abandoned = |name: &str| {
+            let owner = name.strip_prefix("cordon-")?.split_once('-')?.0.parse().ok()?;
+            Some(nix::sys::signal::kill(Pid::from_raw(owner), None) == Err(Errno::ESRCH))
+        };
+        for entry in self.0.all().into_iter().flat_map(fs::read_dir).flatten().flatten() {
+            if entry.file_name().to_str().and_then(abandoned) == Some(true) {
+                let _ = fs::remove_dir(entry.path());
+            }
+        }
+    }
+}
+
+impl Cgroup {
+    fn make(&self, limits: &Limits) -> Result<()> {
+        for folder in self.0.all() {
+            match fs::create_dir(folder) {
+                // Left by a killed launcher that had this pid. Its counters must not carry over.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    fs::remove_dir(folder).and_then(|()| fs::create_dir(folder))
+                }
+                other => other,
+            }
+            .cannot(format_args!("create the cgroup {}", folder.display()))?;
+        }
+
+        let (memory, pids) = (limits.memory_bytes, u64::from(limits.pids) + 1);
+        let quota = limits.cpus.map(|cpus| (cpus * CPU_PERIOD_MICROSECONDS as f64) as u64);
+        let no_cpu_controller = || {
+            let error = Code::Unavailable.because("can't limit CPU: cordon's cgroup has no cpu controller");
+            error.fix("delegate it to cordon, or drop the cpus limit")
+        };
+        match &self.0 {
+            Folders::V2(folder) => {
+                set(folder, "memory.max", memory)?;
+                set_if_offered(folder, "memory.swap.max", 0)?;
+                set(folder, "memory.oom.group", 1)?;
+                set(folder, "pids.max", pids)?;
+                if let Some(quota) = quota
+                    && !set_if_offered(folder, "cpu.max", format!("{quota} {CPU_PERIOD_MICROSECONDS}"))?
+                {
+                    return Err(no_cpu_controller());
+                }
+            }
+            Folders::V1 { memory: memory_folder, pids: pids_folder, cpu } => {
+                set(memory_folder, "memory.limit_in_bytes", memory)?;
+                if !set_if_offered(memory_folder, "memory.memsw.limit_in_bytes", memory)? {
+                    set(memory_folder, "memory.swappiness", 0)?;
+                }
+                set(pids_folder, "pids.max", pids)?;
+                if let Some(quota) = quota {
+                    set(cpu.as_ref().ok_or_else(no_cpu_controller)?, "cpu.cfs_quota_us", quota)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// On v2, the folder to clone init into.
+    pub(super) fn entrance(&self) -> Result<Option<File>> {
+        let Folders::V2(folder) = &self.0 else { return Ok(None) };
+        File::open(folder).map(Some).cannot(format_args!("open the cgroup {}", folder.display()))
+    }
+
+    /// On v1, moves the calling thread in. `cgroup.procs` would take a global lock that can stall.
+    pub(super) fn join(&self) -> Result<()> {
+        match &self.0 {
+            Folders::V2(_) => Ok(()),
+            Folders::V1 { .. } => self.0.all().into_iter().try_for_each(|folder| set(folder, "tasks", 0)),
+        }
+    }
+
+    pub(super) fn read(&self) -> Reading {
+        let (memory, peak, events, pids) = match &self.0 {
+            Folders::V2(folder) => (folder, "memory.peak", "memory.events", folder),
+            Folders::V1 { memory, pids, .. } => (memory, "memory.max_usage_in_bytes", "memory.oom_control", pids),
+        };
+        Reading {
+            peak_bytes: counter(&memory.join(peak), ""),
+            oom_kills: counter(&memory.join(events), "oom_kill ").unwrap_or(0),
+            refused_forks: counter(&pids.join("pids.events"), "max ").unwrap_or(0),
+        }
+    }
+
+    pub(super) fn remove(&self) {
+        for folder in self.0.all() {
+            // Whatever stays is swept by a later start.
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+fn set(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
+    let (path, value) = (folder.join(file), value.to_string());
+    let written = File::options().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));
+    written.cannot(format_args!("write {value} to {}", path.display()))
+}
+
+/// For the files that depend on the kernel's configuration. Returns whether this one exists.
+fn set_if_offered(folder: &Path, file: &str, value: impl ToString) -> Result<bool> {
+    match set(folder, file, value) {
+        Err(error) if error.code == Code::NotFound => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+fn counter(path: &Path, label: &str) -> Option<u64> {
+    fs::read_to_string(path).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
+}

@@ -1,0 +1,156 @@
+//! A sandbox as its supervisor sees it. The types put the steps in order: confine, start, wait.
+
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use nix::sys::signal::Signal;
+
+use super::cgroup::{Cgroup, Reading};
+use super::channel::{AsyncChannel, Event, Exit, Order, Whom};
+use super::launcher::Lease;
+use crate::plan::{Command, Plan};
+use crate::wire::{Code, Context, Error, Layer, Result, Usage};
+
+/// An init that waits for its plan.
+pub struct Unconfined {
+    pub(super) stream: UnixStream,
+    pub(super) lease: Option<Lease>,
+}
+
+/// A confined sandbox. It runs one command, and dropping it ends whatever is still running.
+pub struct Sandbox {
+    channel: AsyncChannel,
+    init: OwnedFd,
+    cgroup: Option<Cgroup>,
+    pub landlock_abi: u32,
+    _lease: Option<Lease>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Sandbox(#[from] Error),
+    /// The program is absent or can't be executed.
+    #[error(transparent)]
+    Program(io::Error),
+}
+
+impl StartError {
+    /// Says in words what `execve` meant.
+    pub fn explain(self, program: &str) -> Error {
+        let cause = match self {
+            Self::Sandbox(error) => return error,
+            Self::Program(cause) => cause,
+        };
+        let error = Error::from_io(&cause, format_args!("run {program}"));
+        match error.code {
+            Code::NotFound => error.fix("check the name; if it or its interpreter lies outside the sandbox's view, add that folder with --read, or to `read` under [files]"),
+            Code::TooLarge => error.fix("keep each argument below 128 KiB, and pass longer text in a file or on stdin"),
+            _ => error,
+        }
+    }
+}
+
+pub enum Change {
+    Suspended,
+    Ended(Ending),
+}
+
+/// How a command ended. By now no process of its sandbox is left.
+#[derive(Debug)]
+pub struct Ending {
+    pub exit: Exit,
+    pub usage: Usage,
+    pub hit_memory_limit: bool,
+    pub hit_process_limit: bool,
+    /// Init was killed before it could say how the command ended.
+    pub abrupt: bool,
+}
+
+impl Unconfined {
+    /// Builds the sandbox. Returns it with a listener for each of the plan's addresses.
+    pub async fn confine(self, plan: &Plan) -> Result<(Sandbox, Vec<TcpListener>)> {
+        let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
+        // If init is gone already, its last event says why.
+        let _ = channel.send(&Order::Confine(plan.clone()), &[]).await;
+        let (cgroup, init) = match channel.receive().await {
+            Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
+            other => return Err(failure(other, None)),
+        };
+        match channel.receive().await {
+            Ok((Event::Confined { landlock_abi }, listeners)) => {
+                let sandbox = Sandbox { channel, init, cgroup, landlock_abi, _lease: self.lease };
+                Ok((sandbox, listeners.into_iter().map(TcpListener::from).collect()))
+            }
+            other => Err(failure(other, cgroup.as_ref())),
+        }
+    }
+}
+
+impl Sandbox {
+    pub fn layers(&self) -> Vec<Layer> {
+        let cgroup = self.cgroup.as_ref().map(|_| Layer::Cgroup);
+        [Layer::Namespaces, Layer::Landlock, Layer::Seccomp].into_iter().chain(cgroup).collect()
+    }
+
+    /// Starts `command` on these streams. Returns the master side of its terminal, if it asked for one.
+    pub async fn start(&self, command: Command, streams: [BorrowedFd<'_>; 3]) -> Result<Option<OwnedFd>, StartError> {
+        let _ = self.channel.send(&Order::Run(command), &streams).await;
+        match self.channel.receive().await {
+            Ok((Event::Running, mut terminal)) => Ok(terminal.pop()),
+            Ok((Event::CannotExecute(errno), _)) => Err(StartError::Program(io::Error::from_raw_os_error(errno))),
+            other => Err(failure(other, self.cgroup.as_ref()).into()),
+        }
+    }
+
+    /// Waits for the command to stop or end. Safe to cancel.
+    pub async fn changed(&self) -> Change {
+        let (exit, cpu_ms, largest_process_bytes, abrupt) = match self.channel.receive().await {
+            Ok((Event::Suspended, _)) => return Change::Suspended,
+            Ok((Event::Ended { exit, cpu_ms, largest_process_bytes }, _)) => {
+                (exit, cpu_ms, largest_process_bytes, false)
+            }
+            _ => {
+                self.kill();
+                // The channel closes early in init's exit. The pidfd is readable once all the others are gone.
+                if let Ok(init) = self.init.try_clone().and_then(super::sys::register) {
+                    let _ = init.readable().await;
+                }
+                (Exit::Signal(Signal::SIGKILL as i32), 0, 0, true)
+            }
+        };
+        let reading = self.cgroup.as_ref().map_or_else(Reading::default, Cgroup::read);
+        Change::Ended(Ending {
+            exit,
+            usage: Usage { cpu_ms, peak_memory_bytes: reading.peak_bytes.unwrap_or(largest_process_bytes) },
+            hit_memory_limit: reading.oom_kills > 0,
+            hit_process_limit: reading.refused_forks > 0,
+            abrupt,
+        })
+    }
+
+    pub fn signal(&self, signal: Signal, whom: Whom) {
+        // A sandbox that has ended needs no signal.
+        let _ = self.channel.try_send(&Order::Signal(signal as i32, whom));
+    }
+
+    /// Ends every process at once, without any help from init.
+    pub fn kill(&self) {
+        let _ = rustix::process::pidfd_send_signal(&self.init, rustix::process::Signal::KILL);
+    }
+}
+
+fn failure(received: io::Result<(Event, Vec<OwnedFd>)>, cgroup: Option<&Cgroup>) -> Error {
+    match received {
+        _ if cgroup.is_some_and(|cgroup| cgroup.read().oom_kills > 0) => {
+            Code::Unavailable.because("the memory limit is too low for the sandbox to start").fix("raise it")
+        }
+        Ok((Event::Failed(error), _)) => error,
+        Ok((event, _)) => Code::Internal.because(format_args!("the sandbox reported {event:?} out of turn")),
+        Err(error) => Code::Unavailable
+            .because(format_args!("the sandbox went away while it was starting: {error}"))
+            .fix("try again"),
+    }
+}

@@ -1,0 +1,149 @@
+//! PID 1 of a sandbox. It lives only as long as its channel to the supervisor.
+
+use std::fs::File;
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::time::TimeValLike;
+use nix::unistd::{self, Pid};
+use rustix::process::{PidfdFlags, WaitOptions};
+
+use super::cgroup::Cgroup;
+use super::channel::{Channel, Event, Exit, Order, Whom};
+use super::namespaces::{self, Caller};
+use super::{capabilities, command, landlock, network, root, seccomp, sys};
+use crate::fileops;
+use crate::plan::{Command, Plan};
+use crate::wire::{Code, Context, Error, Result};
+
+const EVERYONE: Pid = Pid::from_raw(-1);
+
+pub fn main(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>) {
+    let last_word = serve(channel, caller, cgroup).unwrap_or_else(Event::Failed);
+    let _ = channel.send(&last_word, &[]);
+}
+
+fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>) -> Result<Event> {
+    let report = |event, descriptors: &[_]| channel.send(&event, descriptors).cannot("reach the supervisor");
+    let next_order = || channel.receive().cannot("reach the supervisor");
+
+    let pidfd = leave_parent().cannot("start init")?;
+    report(Event::Born(cgroup.cloned()), &[pidfd.as_fd()])?;
+    // The cgroup namespace takes its root from the cgroup that the process is in by then.
+    cgroup.map(Cgroup::join).transpose()?;
+    namespaces::enter(caller)?;
+    network::bring_up_loopback()?;
+
+    let (Order::Confine(plan), _) = next_order()? else { return Err(out_of_turn()) };
+    if cgroup.is_none() {
+        limit_processes(plan.limits.pids).cannot("limit the number of processes")?;
+    }
+    let (listeners, landlock_abi) = confine(&plan)?;
+    let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
+    channel.send(&Event::Confined { landlock_abi }, &descriptors).cannot("reach the supervisor")?;
+    drop(listeners);
+
+    let (Order::Run(command), streams) = next_order()? else { return Err(out_of_turn()) };
+    let streams: [OwnedFd; 3] = streams.try_into().map_err(|_| out_of_turn())?;
+    let exit = match command {
+        Command::File(op) => {
+            report(Event::Running, &[])?;
+            let [_, output, _] = streams;
+            fileops::run(&op, File::from(output)).cannot("hand back the result")?;
+            Exit::Code(0)
+        }
+        Command::Program(program) => match command::spawn(program, streams, landlock_abi)? {
+            Ok((pid, terminal)) => {
+                let descriptors: Vec<_> = terminal.iter().map(AsFd::as_fd).collect();
+                channel.send(&Event::Running, &descriptors).cannot("reach the supervisor")?;
+                drop(terminal);
+                attend(channel, pid).cannot("wait for the command")?
+            }
+            Err(errno) => return Ok(Event::CannotExecute(errno)),
+        },
+    };
+    clear_out(exit)
+}
+
+/// Turns this process into the sandbox's init. Each step needs a right that a later one takes away.
+fn confine(plan: &Plan) -> Result<(Vec<TcpListener>, u32)> {
+    let listeners = network::listen(&plan.listen)?;
+    root::build(&plan.mounts)?.pivot()?;
+    let landlock_abi = landlock::restrict(&plan.mounts)?;
+    capabilities::drop_all()?;
+    seccomp::install(plan.allow_ptrace)?;
+    Ok((listeners, landlock_abi))
+}
+
+/// Sheds the parent's terminal, streams and signal settings. Returns a pidfd for this process.
+fn leave_parent() -> io::Result<OwnedFd> {
+    // A second tie beside the channel, which init does not watch during a file operation.
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    unistd::setsid()?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    unistd::dup2_stdin(&null)?;
+    unistd::dup2_stdout(&null)?;
+    unistd::dup2_stderr(&null)?;
+    // The kernel drops any signal from inside for which PID 1 has the default action.
+    sys::reset_signal_actions();
+    SigSet::from(Signal::SIGCHLD).thread_set_mask()?;
+    Ok(rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?)
+}
+
+/// Stands in for a missing cgroup. The kernel counts per user namespace, but exempts root.
+fn limit_processes(pids: u32) -> nix::Result<()> {
+    let limit = getrlimit(Resource::RLIMIT_NPROC)?.1.min(u64::from(pids) + 1);
+    setrlimit(Resource::RLIMIT_NPROC, limit, limit)
+}
+
+/// Reaps orphans and relays signals until `command` ends.
+fn attend(channel: &Channel, command: Pid) -> io::Result<Exit> {
+    let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
+    loop {
+        let mut sources = [channel.as_fd(), children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        poll(&mut sources, PollTimeout::NONE)?;
+        let [ordered, child_changed] = sources.map(|source| source.any() != Some(false));
+
+        if ordered && let (Order::Signal(signal, whom), _) = channel.receive()? {
+            let target = match whom {
+                Whom::Command => Pid::from_raw(-command.as_raw()),
+                Whom::Everyone => EVERYONE,
+            };
+            let _ = kill(target, Signal::try_from(signal)?);
+        }
+        if !child_changed {
+            continue;
+        }
+        children.read_signal()?;
+        while let Some((pid, status)) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)? {
+            if pid.as_raw_pid() != command.as_raw() {
+                continue;
+            }
+            match status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal)) {
+                Some(exit) => return Ok(exit),
+                None => channel.send(&Event::Suspended, &[])?,
+            }
+        }
+    }
+}
+
+/// Ends what the command left behind. Init's own exit would too, but the answer need not wait for that.
+fn clear_out(exit: Exit) -> Result<Event> {
+    let _ = kill(EVERYONE, Signal::SIGKILL);
+    while rustix::process::wait(WaitOptions::from_bits_retain(libc::__WALL as u32)).is_ok() {}
+    let usage = getrusage(UsageWho::RUSAGE_CHILDREN).cannot("read the command's usage")?;
+    Ok(Event::Ended {
+        exit,
+        cpu_ms: (usage.user_time() + usage.system_time()).num_milliseconds() as u64,
+        largest_process_bytes: usage.max_rss() as u64 * 1024,
+    })
+}
+
+fn out_of_turn() -> Error {
+    Code::Internal.because("init got an order out of turn")
+}

@@ -1,0 +1,92 @@
+//! Landlock rules that say again what the mounts say, so that either layer holds without the other.
+
+use std::io;
+use std::path::Path;
+
+use landlock::{
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, Scope,
+};
+use rustix::fs::CWD;
+
+use super::{root, sys};
+use crate::plan::{Access, Mount, MountKind};
+use crate::wire::{Code, Context, Result};
+
+/// The first ABI that governs truncation.
+const MINIMUM_ABI: u32 = 3;
+
+/// Restricts this process to `mounts`, with every right that the kernel has. Returns the kernel's ABI.
+///
+/// Network rights are left alone: the namespace has only its own loopback, where any port may be used.
+pub fn restrict(mounts: &[Mount]) -> Result<u32> {
+    let version = kernel_abi()?;
+    let abi = ABI::from(version as i32);
+    let mut ruleset = create(abi, AccessFs::from_all(abi))?;
+
+    // The folders that lead down to a mount can be listed.
+    allow(&mut ruleset, Path::new("/"), AccessFs::ReadDir.into())?;
+    for mount in mounts {
+        if let Some(rights) = rights(&mount.kind, abi) {
+            allow(&mut ruleset, &mount.path, rights)?;
+        }
+    }
+    ruleset.restrict_self().map_err(io::Error::other).cannot("enforce the Landlock ruleset")?;
+    Ok(version)
+}
+
+/// A ruleset that puts the command in a domain beneath init's, from which it can't signal init.
+///
+/// Before ABI 6 there is none, and such a signal is merely without effect, as for any PID 1.
+pub fn command_domain(version: u32) -> Result<Option<RulesetCreated>> {
+    let abi = ABI::from(version as i32);
+    if abi < ABI::V6 {
+        return Ok(None);
+    }
+    // On some kernels every layer forbids renaming between folders, unless it says otherwise.
+    let mut ruleset = create(abi, AccessFs::Refer.into())?;
+    allow(&mut ruleset, Path::new("/"), AccessFs::Refer.into())?;
+    Ok(Some(ruleset))
+}
+
+fn kernel_abi() -> Result<u32> {
+    let refusal = match sys::landlock_abi() {
+        Ok(version) if version >= MINIMUM_ABI => return Ok(version),
+        Ok(version) => format!("this kernel has Landlock ABI {version}, and cordon needs {MINIMUM_ABI}"),
+        Err(error) => format!("this kernel offers no Landlock: {error}"),
+    };
+    Err(Code::Unavailable.because(refusal).fix("boot Linux 6.2 or later, with landlock in its lsm= list"))
+}
+
+fn create(abi: ABI, handled: BitFlags<AccessFs>) -> Result<RulesetCreated> {
+    // The crate's default is to drop, in silence, whatever it can't enforce.
+    let mut ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(handled);
+    if abi >= ABI::V6 {
+        ruleset = ruleset.and_then(|ruleset| ruleset.scope(Scope::from_all(abi)));
+    }
+    ruleset.and_then(Ruleset::create).map_err(io::Error::other).cannot("create a Landlock ruleset")
+}
+
+fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
+    let read = AccessFs::from_read(abi);
+    // ResolveUnix concerns only sockets that were made outside the sandbox, so nothing gets it.
+    let never = AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock;
+    let device = AccessFs::from_file(abi) & !never & !AccessFs::Execute;
+    let write = AccessFs::from_all(abi) & !never & !AccessFs::IoctlDev;
+    match kind {
+        MountKind::Host(inode, access) => {
+            let rights = if *access == Access::Write { write } else { read };
+            Some(if inode.folder { rights } else { rights & AccessFs::from_file(abi) })
+        }
+        MountKind::Scratch { .. } => Some(write),
+        MountKind::Proc => Some(AccessFs::ReadFile.into()),
+        MountKind::Devices => Some(device),
+        MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,
+    }
+}
+
+fn allow(ruleset: &mut RulesetCreated, path: &Path, rights: BitFlags<AccessFs>) -> Result<()> {
+    root::open_without_links(CWD, path)
+        .and_then(|file| ruleset.add_rule(PathBeneath::new(file, rights)).map(drop).map_err(io::Error::other))
+        .cannot(format_args!("add a Landlock rule for {}", path.display()))
+}

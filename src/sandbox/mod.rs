@@ -1,0 +1,31 @@
+//! From a [`Plan`](crate::plan::Plan) to a confined process.
+//!
+//! ```text
+//! supervisor   holds a `Sandbox`; the broker, or `cordon run`
+//!   launcher   one thread: makes the cgroup, clones init, cleans up after it
+//!     init     PID 1: confines itself, starts the command, relays signals, reaps
+//! ```
+//!
+//! This is the only folder with `unsafe`, and all of it is in [`sys`].
+
+mod capabilities;
+mod cgroup;
+mod channel;
+mod child;
+mod command;
+mod handle;
+mod init;
+mod landlock;
+mod launcher;
+mod namespaces;
+mod network;
+mod root;
+mod seccomp;
+#[allow(unsafe_code)]
+mod sys;
+
+pub use cgroup::Cgroups;
+pub use channel::{Exit, Whom};
+pub use child::Child;
+pub use handle::{Change, Ending, Sandbox, StartError, Unconfined};
+pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};

@@ -1,0 +1,201 @@
+//! Builds the sandbox's file tree on an empty root, and moves into it.
+//!
+//! Every mount goes from descriptor to descriptor, and no path is resolved through a link. So a
+//! process that changes the workspace meanwhile can make set-up fail, but can't redirect it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
+
+use super::sys;
+use crate::plan::{Access, Inode, Mount, MountKind};
+use crate::wire::{Code, Context, Result};
+
+const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
+/// Devices work on a read-only mount. It keeps root from changing the mode of the host's nodes.
+const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
+const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+
+/// Nobody can open these. A mask that was merely empty would be read, and committed, as the truth.
+const FOLDER_MASK: &str = "run/.hidden-folder";
+const FILE_MASK: &str = "run/.hidden-file";
+
+/// The new root, while the host's is still in reach.
+pub struct Root {
+    top: OwnedFd,
+    /// Writable only for as long as mount points are being made in them.
+    passages: Vec<OwnedFd>,
+}
+
+pub fn build(mounts: &[Mount]) -> Result<Root> {
+    let mut root = Root::empty().cannot("create the sandbox's root")?;
+    let mut enclosing: Vec<&Mount> = Vec::new();
+    for mount in mounts {
+        enclosing.retain(|outer| mount.path.starts_with(&outer.path));
+        // A mount point that is made inside a host folder would stay there.
+        let on_host = enclosing.last().is_some_and(|outer| outer.kind.access().is_some());
+        root.add(mount, on_host)
+            .cannot(format_args!("mount {} in the sandbox", mount.path.display()))
+            .map_err(|error| Code::Unavailable.because(error))?;
+        enclosing.push(mount);
+    }
+    Ok(root)
+}
+
+impl Root {
+    fn empty() -> io::Result<Self> {
+        // From here on no mount event travels between the host and the sandbox, either way.
+        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        let top = new_filesystem("tmpfs", &[("mode", "755")], INERT)?;
+        // Stacked on `/`, it hides nothing: an absolute path starts beneath such a mount.
+        move_mount(&top, open_without_links(CWD, Path::new("/"))?)?;
+        rustix::fs::mkdirat(&top, "run", Mode::from(0o755))?;
+        rustix::fs::mkdirat(&top, FOLDER_MASK, Mode::empty())?;
+        rustix::fs::mknodat(&top, FILE_MASK, FileType::RegularFile, Mode::empty(), 0)?;
+        Ok(Self { top, passages: Vec::new() })
+    }
+
+    fn add(&mut self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<()> {
+        let (tree, folder) = match kind {
+            MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
+            MountKind::Scratch { bytes } => {
+                (new_filesystem("tmpfs", &[("mode", "755"), ("size", &bytes.to_string())], INERT)?, true)
+            }
+            MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
+            MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
+            MountKind::Proc => {
+                // All of it is read-only: as root, `sys` and `sysrq-trigger` need no capability.
+                let attributes = INERT | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
+                (new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, true)
+            }
+            MountKind::Link(_) | MountKind::Devices if on_host => return Err(Errno::EXIST.into()),
+            MountKind::Link(target) => return self.link(path, target),
+            MountKind::Devices => return self.devices(path),
+        };
+        if !on_host {
+            self.make(path, folder)?;
+        }
+        self.attach(&tree, path)?;
+        if *kind == MountKind::Passage {
+            self.passages.push(tree);
+        }
+        Ok(())
+    }
+
+    fn devices(&self, folder: &Path) -> io::Result<()> {
+        for name in DEVICES {
+            let device = clone_tree(open_without_links(CWD, &Path::new("/dev").join(name))?, DEVICE)?;
+            self.make(&folder.join(name), false)?;
+            self.attach(&device, &folder.join(name))?;
+        }
+        for (name, target) in DEVICE_LINKS {
+            self.link(&folder.join(name), Path::new(target))?;
+        }
+        let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "256")];
+        self.make(&folder.join("pts"), true)?;
+        self.attach(&new_filesystem("devpts", &options, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC)?, &folder.join("pts"))
+    }
+
+    fn mask(&self, folder: bool) -> io::Result<OwnedFd> {
+        let mask = Path::new(if folder { FOLDER_MASK } else { FILE_MASK });
+        clone_tree(open_without_links(&self.top, mask)?, INERT | MOUNT_ATTR_RDONLY)
+    }
+
+    fn attach(&self, tree: &OwnedFd, path: &Path) -> io::Result<()> {
+        move_mount(tree, open_without_links(&self.top, relative(path))?)
+    }
+
+    fn link(&self, path: &Path, target: &Path) -> io::Result<()> {
+        self.with_parents(path, |path| rustix::fs::symlinkat(target, &self.top, path))
+    }
+
+    fn make(&self, path: &Path, folder: bool) -> io::Result<()> {
+        self.with_parents(path, |path| match folder {
+            true => rustix::fs::mkdirat(&self.top, path, Mode::from(0o755)),
+            false => rustix::fs::mknodat(&self.top, path, FileType::RegularFile, Mode::from(0o644), 0),
+        })
+    }
+
+    fn with_parents(&self, path: &Path, create: impl Fn(&Path) -> rustix::io::Result<()>) -> io::Result<()> {
+        match (create(relative(path)), path.parent()) {
+            (Ok(()) | Err(Errno::EXIST), _) => Ok(()),
+            (Err(Errno::NOENT), Some(parent)) => {
+                self.make(parent, true)?;
+                Ok(create(relative(path))?)
+            }
+            (Err(error), _) => Err(error.into()),
+        }
+    }
+
+    /// Makes the new root the only one.
+    pub fn pivot(self) -> Result<()> {
+        let pivot = || -> io::Result<()> {
+            for tree in self.passages.iter().chain([&self.top]) {
+                sys::set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY, false)?;
+            }
+            rustix::process::fchdir(&self.top)?;
+            // With both arguments the same, the old root ends up on top of the new one, ready to be detached.
+            rustix::process::pivot_root(".", ".")?;
+            Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
+        };
+        pivot().cannot("enter the sandbox's root")
+    }
+}
+
+pub fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat2(folder, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+}
+
+fn relative(path: &Path) -> &Path {
+    path.strip_prefix("/").unwrap_or(path)
+}
+
+/// The path is opened anew because a descriptor from another mount namespace can't be mounted.
+fn host_tree(path: &Path, planned: Inode, access: Access) -> io::Result<OwnedFd> {
+    let file = File::from(open_without_links(CWD, path)?);
+    if Inode::from(&file.metadata()?) != planned {
+        return Err(io::Error::other("it was replaced while the sandbox was starting; try again"));
+    }
+    clone_tree(file, if access == Access::Write { INERT } else { INERT | MOUNT_ATTR_RDONLY })
+}
+
+fn clone_tree(source: impl AsFd, attributes: u64) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    let tree = rustix::mount::open_tree(source, "", flags)?;
+    sys::set_mount_attributes(tree.as_fd(), attributes, true)?;
+    Ok(tree)
+}
+
+fn new_filesystem(kind: &str, options: &[(&str, &str)], attributes: u64) -> io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in [("source", kind)].iter().chain(options) {
+        rustix::mount::fsconfig_set_string(&context, *key, *value)?;
+    }
+    rustix::mount::fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::from_bits_retain(attributes as u32);
+    Ok(rustix::mount::fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+fn move_mount(tree: &OwnedFd, target: OwnedFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
+}

@@ -1,0 +1,123 @@
+//! The few system calls that no crate offers safely.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use nix::unistd::Pid;
+use tokio::io::unix::AsyncFd;
+
+/// Runs `init` in a copy of this process, in new namespaces and optionally in a cgroup v2.
+///
+/// The copy keeps only `channel` and the standard streams of this process's descriptors.
+///
+/// # Panics
+///
+/// If this process has more than one thread. The copy would inherit locks that nobody releases.
+pub fn clone(
+    namespaces: CloneFlags,
+    cgroup: Option<BorrowedFd<'_>>,
+    channel: BorrowedFd<'_>,
+    init: impl FnOnce(),
+) -> io::Result<Pid> {
+    // The kernel allows this no-op only in a process that shares its memory with no other thread.
+    let alone = nix::sched::unshare(CloneFlags::CLONE_VM) != Err(Errno::EINVAL);
+    assert!(alone, "a sandbox must be cloned from a process with one thread");
+
+    let flags = namespaces.bits() as u64;
+    let pid = Errno::result(match cgroup {
+        Some(cgroup) => clone_into(flags, cgroup),
+        // Container runtimes often refuse clone3, so it is used only where it is needed.
+        // SAFETY: without CLONE_VM or a stack this is a fork, and there is no other thread.
+        None => unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD as u64, 0, 0, 0, 0) },
+    })?;
+    if pid != 0 {
+        return Ok(Pid::from_raw(pid as libc::pid_t));
+    }
+
+    // The caller's frames own the descriptors that are closed here, so control must never return to them.
+    let channel = channel.as_raw_fd() as u32;
+    if close_range(3, channel - 1) && close_range(channel + 1, u32::MAX) {
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(init));
+    }
+    // SAFETY: `_exit` has no precondition. Unlike `exit`, it runs none of the parent's handlers.
+    unsafe { libc::_exit(0) }
+}
+
+fn clone_into(flags: u64, cgroup: BorrowedFd<'_>) -> libc::c_long {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let arguments = libc::clone_args {
+        flags: flags | CLONE_INTO_CGROUP,
+        exit_signal: libc::SIGCHLD as u64,
+        cgroup: cgroup.as_raw_fd() as u64,
+        pidfd: 0,
+        child_tid: 0,
+        parent_tid: 0,
+        stack: 0,
+        stack_size: 0,
+        tls: 0,
+        set_tid: 0,
+        set_tid_size: 0,
+    };
+    // SAFETY: without CLONE_VM or a stack this is a fork, and `clone` found no other thread.
+    unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) }
+}
+
+fn close_range(first: u32, last: u32) -> bool {
+    // SAFETY: called only in a fresh copy that never again runs the code that owns these descriptors.
+    first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
+}
+
+/// Gives every signal its default action. An ignored one would otherwise survive `execve`.
+pub fn reset_signal_actions() {
+    // All zeroes is SIG_DFL with no flags. The raw call also reaches the two signals that libc reserves.
+    let default = [0_u64; 4];
+    for signal in 1..=64 {
+        // SAFETY: `default` is as large as the kernel's `sigaction`, and installs no handler.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0, 8) };
+    }
+}
+
+/// Sets `MOUNT_ATTR_*` flags on a mount, and with `recursive` on all that are beneath it.
+pub fn set_mount_attributes(mount: BorrowedFd<'_>, attributes: u64, recursive: bool) -> io::Result<()> {
+    let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let (mount, size) = (mount.as_raw_fd(), size_of_val(&change));
+    // SAFETY: the path is a C string and `change` is `size` bytes long. The kernel only reads them.
+    let result = unsafe { libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const change, size) };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+/// Brings up the loopback interface of the network namespace that `socket` belongs to.
+pub fn bring_up_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    (ifr_name[0], ifr_name[1]) = (b'l' as _, b'o' as _);
+    let request =
+        libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short } };
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, and of its union only the flags.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+/// The kernel's Landlock ABI version.
+pub fn landlock_abi() -> io::Result<u32> {
+    const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no memory and creates no descriptor.
+    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, LANDLOCK_CREATE_RULESET_VERSION) };
+    Ok(Errno::result(version)? as u32)
+}
+
+/// Has `command` run `prepare` between `fork` and `execve`. For init alone.
+pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+    // SAFETY: init has one thread, so no lock is held across the fork and `prepare` may do anything.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Registers a descriptor with tokio. Callers must not swap the value out through `get_mut`.
+pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T) -> io::Result<AsyncFd<T>> {
+    // SAFETY: `owner` owns its descriptor, which therefore stays open and the same until it is dropped.
+    Ok(unsafe { AsyncFd::register(owner) }?)
+}

@@ -1,0 +1,91 @@
+//! Which servers are alive, and how another process gets word to one.
+//!
+//! Each server holds a FIFO open under `servers/`. Opening it to write succeeds for exactly as long as
+//! that server lives, whatever ends it, and a line written there arrives whole.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use nix::sys::stat::Mode;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::net::unix::pipe;
+
+use super::Store;
+use crate::wire::{Context, JobId, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServerId(pub(super) i64);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Signal(JobId, i32),
+    TokensChanged,
+}
+
+pub struct Presence {
+    pub id: ServerId,
+    notices: Lines<BufReader<pipe::Receiver>>,
+}
+
+impl Presence {
+    pub async fn next_notice(&mut self) -> io::Result<Notice> {
+        loop {
+            let line = self.notices.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+            // A newer cordon may send what this one does not know.
+            if let Ok(notice) = serde_json::from_str(&line) {
+                return Ok(notice);
+            }
+        }
+    }
+}
+
+impl Store {
+    pub fn announce(&self) -> Result<Presence> {
+        let announce = || -> io::Result<Presence> {
+            let id = ServerId((getrandom::u64()? >> 1) as i64);
+            // Under its real name it must never be seen without a reader.
+            let draft = self.fifo(id).with_extension("new");
+            nix::unistd::mkfifo(&draft, Mode::S_IRUSR | Mode::S_IWUSR)?;
+            let receiver = pipe::OpenOptions::new().read_write(true).open_receiver(&draft)?;
+            fs::rename(draft, self.fifo(id))?;
+            Ok(Presence { id, notices: BufReader::new(receiver).lines() })
+        };
+        announce().cannot(format_args!("register this server in {}", self.folder.display()))
+    }
+
+    pub fn withdraw(&self, server: ServerId) {
+        let _ = fs::remove_file(self.fifo(server));
+    }
+
+    pub fn notify(&self, server: ServerId, notice: Notice) -> io::Result<()> {
+        let line = serde_json::to_string(&notice)? + "\n";
+        self.open_fifo(server)?.write_all(line.as_bytes())
+    }
+
+    pub(super) fn notify_all(&self, notice: Notice) {
+        for server in self.announced() {
+            // One that is dead has no need to know.
+            let _ = self.notify(server, notice);
+        }
+    }
+
+    pub(super) fn is_dead(&self, server: ServerId) -> bool {
+        self.open_fifo(server).is_err_and(|error| matches!(error.raw_os_error(), Some(libc::ENXIO | libc::ENOENT)))
+    }
+
+    pub(super) fn announced(&self) -> impl Iterator<Item = ServerId> {
+        let entries = fs::read_dir(self.folder.join("servers")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(ServerId))
+    }
+
+    fn open_fifo(&self, server: ServerId) -> io::Result<File> {
+        File::options().write(true).custom_flags(libc::O_NONBLOCK).open(self.fifo(server))
+    }
+
+    fn fifo(&self, server: ServerId) -> PathBuf {
+        self.folder.join("servers").join(server.0.to_string())
+    }
+}

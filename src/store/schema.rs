@@ -1,0 +1,86 @@
+//! The database's layout. Its version is the number of migrations that it has had.
+
+use std::path::Path;
+
+use rusqlite::{Connection, TransactionBehavior};
+
+use crate::wire::{Code, Result};
+
+/// A released entry never changes. A change of layout is a new entry.
+pub const MIGRATIONS: &[&str] = &["
+    CREATE TABLE tokens (
+        name    TEXT PRIMARY KEY,
+        hash    BLOB NOT NULL,      -- SHA-256 of the token
+        created INTEGER NOT NULL,   -- every time is in milliseconds since 1970
+        expires INTEGER,
+        grant   TEXT NOT NULL       -- JSON: access, roots, tools, all_jobs
+    ) STRICT;
+
+    CREATE TABLE jobs (
+        serial  INTEGER PRIMARY KEY,
+        id      INTEGER NOT NULL UNIQUE,
+        owner   TEXT NOT NULL,
+        client  TEXT NOT NULL,
+        tool    TEXT NOT NULL,
+        command TEXT NOT NULL,
+        cwd     TEXT NOT NULL,
+        server  INTEGER,            -- the process that runs it; NULL once it has ended
+        started INTEGER NOT NULL,
+        ended   INTEGER,
+        bytes   INTEGER NOT NULL DEFAULT 0,
+        run     TEXT NOT NULL       -- JSON: a Run
+    ) STRICT;
+    CREATE INDEX jobs_by_owner ON jobs (owner);
+    CREATE INDEX jobs_running ON jobs (server) WHERE server IS NOT NULL;
+
+    CREATE TABLE audit (
+        id        INTEGER PRIMARY KEY,
+        time      INTEGER NOT NULL,
+        owner     TEXT NOT NULL,
+        client    TEXT NOT NULL,
+        tool      TEXT NOT NULL,
+        arguments TEXT NOT NULL,    -- JSON
+        server    INTEGER,          -- NULL once the record is complete
+        detail    TEXT NOT NULL     -- JSON: outcome, profile, hosts
+    ) STRICT;
+    CREATE INDEX audit_by_owner ON audit (owner);
+    CREATE INDEX audit_open ON audit (server) WHERE server IS NOT NULL;
+"];
+
+/// Applies the migrations that the database lacks: all of them, or none.
+pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) -> Result<()> {
+    let failure = |error| super::failure(folder, &error);
+    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failure)?;
+    let Some(missing) = migrations.get(version as usize..) else {
+        let error = format!("the state in {} has format {version}, from a newer cordon", folder.display());
+        return Err(Code::Unavailable.because(error).fix("upgrade cordon"));
+    };
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failure)?;
+    missing.iter().try_for_each(|migration| transaction.execute_batch(migration)).map_err(failure)?;
+    transaction.pragma_update(None, "user_version", migrations.len() as u32).map_err(failure)?;
+    transaction.commit().map_err(failure)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn migrations_keep_the_data_and_happen_whole_or_not_at_all() {
+        let mut database = Connection::open_in_memory().unwrap();
+        let mut apply = |extra: &[&str]| migrate(&mut database, &[MIGRATIONS, extra].concat(), Path::new("state"));
+        let (fill, widen) =
+            ("INSERT INTO tokens VALUES ('a', x'00', 1, NULL, '{}')", "ALTER TABLE tokens ADD note TEXT DEFAULT 'n'");
+
+        apply(&[fill]).unwrap();
+        assert!(apply(&[fill, "DELETE FROM tokens", "NONSENSE"]).is_err());
+        apply(&[fill, widen]).unwrap();
+        assert!(apply(&[]).unwrap_err().message.contains("newer cordon"));
+
+        let row: String = database.query_row("SELECT name || note FROM tokens", [], |row| row.get(0)).unwrap();
+        assert_eq!(row, "an");
+    }
+}

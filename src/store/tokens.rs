@@ -1,0 +1,123 @@
+//! Bearer tokens. Only their hashes are kept.
+
+use std::path::PathBuf;
+
+use rusqlite::params;
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::{Notice, Store, json_column, to_json};
+use crate::policy::AccessLevel;
+use crate::redact::TOKEN_PREFIX;
+use crate::wire::{Code, Context, Result, Timestamp};
+
+/// What a client may do. An empty list does not narrow.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Grant {
+    pub access: AccessLevel,
+    pub roots: Vec<PathBuf>,
+    pub tools: Vec<String>,
+    pub all_jobs: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Token {
+    pub name: String,
+    #[serde(skip)]
+    pub hash: TokenHash,
+    #[serde(flatten)]
+    pub grant: Grant,
+    pub created: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<Timestamp>,
+}
+
+/// A token is 256 random bits, so a plain hash is as good as a slow one.
+#[derive(Clone, Copy, Debug)]
+pub struct TokenHash([u8; 32]);
+
+impl Grant {
+    pub fn whole(access: AccessLevel) -> Self {
+        Self { access, roots: Vec::new(), tools: Vec::new(), all_jobs: false }
+    }
+}
+
+impl TokenHash {
+    pub fn of(token: &str) -> Self {
+        Self(Sha256::digest(token).into())
+    }
+
+    pub fn matches(&self, other: &Self) -> bool {
+        self.0.ct_eq(&other.0).into()
+    }
+}
+
+impl Token {
+    /// Whom its jobs belong to. A later token of the same name is someone else.
+    pub fn owner(&self) -> String {
+        format!("token:{}", hex(&self.hash.0[..8]))
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|expires| expires <= Timestamp::now())
+    }
+}
+
+impl Store {
+    /// Returns the token itself, which can't be had again.
+    pub fn add_token(&self, name: &str, grant: &Grant, expires: Option<Timestamp>) -> Result<SecretString> {
+        let mut random = [0; 32];
+        getrandom::fill(&mut random).cannot("get random bytes")?;
+        let token = format!("{TOKEN_PREFIX}{}", hex(&random));
+        let added = self.durably(|db| {
+            let values = params![name, TokenHash::of(&token).0, Timestamp::now(), expires, to_json(grant)?];
+            db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", values)
+        })?;
+        if added == 0 {
+            let error = Code::Conflict.because(format_args!("there is a token named {name} already"));
+            return Err(error.fix(format_args!("choose another name, or first run `cordon token revoke {name}`")));
+        }
+        Ok(token.into())
+    }
+
+    pub fn revoke_token(&self, name: &str) -> Result<()> {
+        if self.durably(|db| db.execute("DELETE FROM tokens WHERE name = ?", [name]))? == 0 {
+            return Err(Code::NotFound
+                .because(format_args!("there is no token named {name}"))
+                .fix("see `cordon token list`"));
+        }
+        self.notify_all(Notice::TokensChanged);
+        Ok(())
+    }
+
+    pub fn tokens(&self) -> Result<Vec<Token>> {
+        self.with(|db| {
+            let mut query = db.prepare_cached("SELECT * FROM tokens ORDER BY name")?;
+            let tokens = query.query_map([], |row| {
+                Ok(Token {
+                    name: row.get("name")?,
+                    hash: TokenHash(row.get("hash")?),
+                    grant: json_column(row, "grant")?,
+                    created: row.get("created")?,
+                    expires: row.get("expires")?,
+                })
+            });
+            tokens?.collect()
+        })
+    }
+
+    /// A power cut must not bring a revoked token back.
+    fn durably<T>(&self, change: impl FnOnce(&rusqlite::Connection) -> rusqlite::Result<T>) -> Result<T> {
+        self.with(|db| {
+            db.pragma_update(None, "synchronous", "FULL")?;
+            let outcome = change(db);
+            db.pragma_update(None, "synchronous", "NORMAL").and(outcome)
+        })
+    }
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

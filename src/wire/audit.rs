@@ -1,0 +1,37 @@
+//! The audit record of one call.
+
+use serde::{Deserialize, Serialize};
+
+use super::{JobId, Timestamp};
+
+#[derive(Debug, Serialize)]
+pub struct AuditRecord {
+    pub id: i64,
+    pub time: Timestamp,
+    pub client: String,
+    pub tool: String,
+    /// Redacted, and cut short where long.
+    pub arguments: serde_json::Value,
+    #[serde(flatten)]
+    pub detail: AuditDetail,
+}
+
+/// What becomes known as the call goes on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AuditDetail {
+    /// `running`, `ok`, `asked`, the final state of the call's job, or an error code.
+    pub outcome: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job_id: Option<JobId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hosts_reached: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hosts_refused: Vec<String>,
+}

@@ -1,0 +1,90 @@
+//! The file operations that init can run, and what they answer.
+
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::plan::any_path;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileOp {
+    /// Absolute, with every link already resolved. A link met on the way is an error.
+    #[serde(with = "any_path")]
+    pub path: PathBuf,
+    pub action: FileAction,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileAction {
+    /// Answers with a [`Page`].
+    Read { offset: u64, limit: u64 },
+    /// Answers with the whole of a file that is small enough to edit.
+    Load,
+    /// Answers with a [`Listing`].
+    List { offset: usize },
+    /// Answers with an [`Entry`].
+    Stat,
+    /// Answers with nothing.
+    Write { content: Vec<u8>, mode: WriteMode },
+    /// Answers with the number of replacements.
+    Edit { old: String, new: String, all: bool },
+}
+
+impl FileOp {
+    pub fn new(path: &Path, action: FileAction) -> Self {
+        let path = path.to_owned();
+        Self { path, action }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum WriteMode {
+    #[default]
+    Overwrite,
+    Append,
+}
+
+/// Some lines of a file, with the bytes around them: a secret can start or end beyond the page.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub window: Vec<u8>,
+    /// Where the lines lie in `window`.
+    pub lines: std::ops::Range<usize>,
+    pub returned_lines: u64,
+    pub total_lines: Option<u64>,
+    pub truncated: bool,
+    /// The media type, if the page is a whole image.
+    pub image: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Listing {
+    pub entries: Vec<Entry>,
+    /// How many entries this page holds.
+    pub count: usize,
+    /// Whether more follow. Ask again with offset + count.
+    pub truncated: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Entry {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: EntryKind,
+    pub size: u64,
+    /// Permission bits in octal, such as 0644.
+    pub mode: String,
+    /// Seconds since 1970.
+    pub mtime: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum EntryKind {
+    File,
+    Dir,
+    Symlink,
+    Other,
+}

@@ -1,0 +1,17 @@
+//! Plain data that leaves cordon. MCP results and `--json` output are these same types.
+
+mod audit;
+mod error;
+pub mod files;
+mod job;
+mod run;
+pub mod text;
+mod time;
+mod units;
+
+pub use audit::{AuditDetail, AuditRecord};
+pub use error::{Code, Context, Error, Result};
+pub use job::*;
+pub use run::*;
+pub use time::Timestamp;
+pub use units::{ByteSize, Span, parse_scalar};

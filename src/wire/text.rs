@@ -1,0 +1,35 @@
+//! Making other people's text fit to show.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+
+/// Spells out whatever a terminal or a dialog would act on, or that reorders text. Keeps `\n` if `multiline`.
+pub fn printable(text: &str, multiline: bool) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\n' | '\t' if multiline => shown.push(character),
+            _ if is_unprintable(character) => shown.extend(character.escape_default()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Cuts `text` to about `most` bytes, and says how long it was.
+pub fn abridged(text: &str, most: usize) -> Cow<'_, str> {
+    if text.len() <= most {
+        return text.into();
+    }
+    format!("{}… ({} bytes)", &text[..text.floor_char_boundary(most)], text.len()).into()
+}
+
+/// The name that a plain enum has in JSON.
+pub fn name_of(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+}
