@@ -67,10 +67,10 @@ impl Layout {
     /// Where `path` lies deep in a scratch folder, makes the folders that lead to it read-only.
     /// A file written beside a workspace would otherwise seem saved, and vanish.
     pub fn seal_way_to(&mut self, path: &Path) {
-        if let Some((scratch, MountKind::Scratch { .. })) = path.parent().and_then(|parent| self.covering(parent))
-            && let Some(first_step) = path.ancestors().find(|ancestor| ancestor.parent() == Some(scratch))
-        {
-            self.furnish(first_step, MountKind::Passage);
+        for step in path.ancestors() {
+            if let Some(MountKind::Scratch { .. }) = step.parent().and_then(|parent| self.0.get(parent)) {
+                self.furnish(step, MountKind::Passage);
+            }
         }
     }
 

@@ -1,0 +1,176 @@
+"""A model API on loopback. In each turn it asks for one shell command, and then gives its answer.
+
+It speaks Anthropic Messages, OpenAI Responses and OpenAI Chat Completions, and refuses any key but its own.
+"""
+
+import json
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+KEY = "made-up-model-key-0123456789"
+ANSWER = "MOCK_FINAL_ANSWER"
+SHELL_TOOLS = ["Bash", "exec_command", "terminal", "run_terminal_command"]
+
+
+class MockModel(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.command = "echo hello > proof.txt"
+        self.keys = {KEY}
+        self.requests = []
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def secure(self, context):
+        self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.url = self.url.replace("http:", "https:")
+
+    def handle_error(self, *_):
+        """An agent that is killed drops its connections."""
+
+
+def identifier(prefix):
+    return prefix + uuid.uuid4().hex[:20]
+
+
+def declared_tools(body):
+    tools = list(body.get("tools") or [])
+    for item in body.get("input") or []:
+        tools += item.get("tools") or [] if isinstance(item, dict) else []
+    for tool in tools:
+        yield from tool.get("tools", []) if tool.get("type") == "namespace" else [tool.get("function", tool)]
+
+
+def shell_call(body, command):
+    """The name and arguments for the agent's own shell tool, or None if it declares none."""
+    tools = {tool.get("name"): tool for tool in declared_tools(body)}
+    for name in filter(tools.__contains__, SHELL_TOOLS):
+        schema = tools[name].get("input_schema") or tools[name]["parameters"]
+        fillers = {"boolean": False, "integer": 30, "number": 30}
+        arguments = {key: fillers.get(str(schema["properties"][key].get("type")), "mock") for key in schema["required"]}
+        return name, arguments | {"cmd" if "cmd" in schema["properties"] else "command": command}
+    # Codex's default model has a tool that takes JavaScript, which a separate program runs.
+    if tools.get("exec", {}).get("type") == "custom":
+        return "exec", f"text(await tools.exec_command({json.dumps({'cmd': command})}));"
+    return None
+
+
+def has_tool_result(items):
+    for item in reversed(items):
+        blocks = item["content"] if isinstance(item.get("content"), list) else []
+        if item.get("role") == "tool" or str(item.get("type")).endswith("call_output"):
+            return True
+        if any(block.get("type") == "tool_result" for block in blocks):
+            return True
+        if item.get("role") == "assistant":
+            break
+    return False
+
+
+def messages(body, call):
+    message = {"id": identifier("msg_"), "type": "message", "role": "assistant", "model": body["model"], "content": []}
+    if call:
+        block = {"type": "tool_use", "id": identifier("toolu_"), "name": call[0], "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
+    else:
+        block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": ANSWER}
+    stop = {"stop_reason": "tool_use" if call else "end_turn"}
+    return [
+        {"type": "message_start", "message": message | {"usage": {"input_tokens": 100, "output_tokens": 0}}},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        {"type": "content_block_delta", "index": 0, "delta": delta},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": stop, "usage": {"output_tokens": 20}},
+        {"type": "message_stop"},
+    ]
+
+
+def responses(body, call):
+    item = {"id": identifier("it_"), "status": "completed"}
+    response = {"id": identifier("resp_"), "object": "response", "created_at": 1, "model": body["model"], "output": []}
+    events = [{"type": "response.created", "response": response | {"status": "in_progress"}}]
+    if call and isinstance(call[1], str):
+        item |= {"type": "custom_tool_call", "call_id": identifier("call_"), "name": call[0], "input": call[1]}
+    elif call:
+        arguments = json.dumps(call[1])
+        item |= {"type": "function_call", "call_id": identifier("call_"), "name": call[0], "arguments": arguments}
+    else:
+        content = [{"type": "output_text", "text": ANSWER, "annotations": []}]
+        item |= {"type": "message", "role": "assistant", "content": content}
+        place = {"item_id": item["id"], "output_index": 0, "content_index": 0, "logprobs": []}
+        events.append({"type": "response.output_item.added", "output_index": 0, "item": item | {"content": []}})
+        events.append({"type": "response.output_text.delta", "delta": ANSWER} | place)
+    usage = {"input_tokens": 100, "output_tokens": 20, "total_tokens": 120}
+    usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+    done = response | {"status": "completed", "output": [item], "usage": usage}
+    events.append({"type": "response.output_item.done", "output_index": 0, "item": item})
+    events.append({"type": "response.completed", "response": done})
+    return [event | {"sequence_number": number} for number, event in enumerate(events)]
+
+
+def chat(body, call):
+    delta = {"role": "assistant", "content": None if call else ANSWER}
+    if call:
+        function = {"name": call[0], "arguments": json.dumps(call[1])}
+        delta["tool_calls"] = [{"index": 0, "id": identifier("call_"), "type": "function", "function": function}]
+    chunk = {"id": identifier("chatcmpl-"), "created": 1, "model": body["model"], "object": "chat.completion.chunk"}
+    usage = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
+    end = {"index": 0, "delta": {}, "finish_reason": "tool_calls" if call else "stop"}
+    if not body.get("stream"):
+        return chunk | {"object": "chat.completion", "usage": usage, "choices": [end | {"message": delta}]}
+    first = {"index": 0, "delta": delta, "finish_reason": None}
+    return [chunk | {"choices": [first]}, chunk | {"choices": [end], "usage": usage}, "[DONE]"]
+
+
+ROUTES = {"/v1/messages": messages, "/responses": responses, "/v1/chat/completions": chat}
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, content):
+        """A list is sent as a stream of events."""
+        kind, text = "application/json", json.dumps(content)
+        if isinstance(content, list):
+            kind, text = "text/event-stream", ""
+            for event in content:
+                text += f"event: {event['type']}\n" if "type" in event else ""
+                text += f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.send_header("content-length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_POST(self):
+        raw = self.rfile.read(int(self.headers.get("content-length") or 0))
+        path = self.path.split("?")[0]
+        key = self.headers.get("x-api-key") or self.headers.get("authorization", "").removeprefix("Bearer ")
+        if key not in self.server.keys:
+            error = {"type": "authentication_error", "code": "invalid_api_key", "message": "invalid key"}
+            return self.reply(401, {"type": "error", "error": error})
+        if path.endswith("/v1/models"):
+            model = {"id": "mock-model", "object": "model", "context_length": 2_000_000}
+            return self.reply(200, {"object": "list", "models": [], "data": [model]})
+        route = next((route for suffix, route in ROUTES.items() if path.endswith(suffix)), None)
+        if self.command != "POST" or not route:
+            return self.reply(404, {"error": {"message": "not found"}})
+        body = json.loads(raw)
+        self.server.requests.append(body)
+        items = body.get("messages") or body["input"]
+        # Grok asks for a summary after each turn.
+        is_done = has_tool_result(items) or "dashboard line" in json.dumps(items[-1])
+        return self.reply(200, route(body, None if is_done else shell_call(body, self.server.command)))
+
+    do_GET = do_POST

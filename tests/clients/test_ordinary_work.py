@@ -1,0 +1,54 @@
+"""Python, Node and curl behave in a sandbox as they do outside."""
+
+import json
+import os
+
+import pytest
+
+from harness import TOOLS
+
+NODE = TOOLS / "node/bin/node"
+
+
+def test_python_can_use_several_processes(machine):
+    script = "import multiprocessing as m; m.Lock(); print(m.Pool(2).map(abs, [-1, -2]))"
+    assert machine.cordon("run", "python3", "-c", script) == "[1, 2]"
+
+
+def test_node_starts_under_a_memory_limit(machine):
+    script = "new WebAssembly.Memory({initial: 1}); console.log('ok')"
+    done = machine.run("run", "--memory", "512M", "--read", TOOLS, NODE, "-e", script)
+    if os.environ["CORDON_TEST_CGROUP"] == "yes":
+        assert done.stdout == "ok\n", done.stderr
+    else:
+        assert "needs a cgroup" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "fetch",
+    [
+        [NODE, "-e", "fetch(process.argv[1]).catch(() => {})"],
+        ["python3", "-c", "import sys, urllib.request as r; r.urlopen(sys.argv[1])"],
+        ["curl"],
+        ["git", "ls-remote"],
+    ],
+)
+def test_programs_use_the_proxy_so_a_refusal_has_a_name(machine, fetch):
+    run = json.loads(machine.run("run", "--json", "--read", TOOLS, *fetch, "https://example.com/").stdout)
+    assert [denial["target"] for denial in run["denials"]] == ["example.com:443"]
+
+
+def test_a_name_that_leads_to_loopback_works_only_when_that_is_listed(machine, model):
+    # The resolver takes this for a name, and answers 127.0.0.1 without asking anyone.
+    url = f"http://127.1:{model.server_port}/"
+    script = f"import urllib.request as r\ntry: r.urlopen('{url}')\nexcept r.HTTPError as e: print(e.code)"
+    name = ["--allow-host", f"127.1:{model.server_port}"]
+    assert machine.cordon("run", *name, "python3", "-c", script) == "403"
+    assert (
+        machine.cordon("run", *name, "--allow-host", f"localhost:{model.server_port}", "python3", "-c", script) == "401"
+    )
+
+
+def test_a_nested_sandbox_is_refused_with_a_reason(machine):
+    done = machine.run("run", "bwrap", "--unshare-user", "--ro-bind", "/", "/", "true")
+    assert done.returncode == 1 and "namespace" in done.stderr

@@ -1,0 +1,16 @@
+//! Black-box tests of the real binary on the real kernel. They need only a C compiler and git.
+#![allow(clippy::unwrap_used)]
+
+mod confinement;
+mod file_tools;
+mod git;
+mod http;
+mod jobs;
+mod lifetime;
+mod limits;
+mod network;
+mod profiles;
+mod run;
+mod server;
+mod support;
+mod terminal;

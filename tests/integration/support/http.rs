@@ -1,0 +1,107 @@
+//! `cordon serve --http` on loopback, and bare HTTP requests to it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+
+use super::{Host, PATIENCE, Process, eventually, modern_meta};
+
+pub struct HttpServer {
+    pub process: Process,
+    pub address: String,
+    pub token: String,
+}
+
+/// Dropping it drops the connection.
+pub struct Response {
+    pub status: u16,
+    headers: Vec<String>,
+    body: BufReader<TcpStream>,
+}
+
+impl Host {
+    pub fn serve_http(&self) -> HttpServer {
+        let token = self.cli(["token", "add", "test", "--access", "exec"]).succeeds().to_owned();
+        let log = self.path("/server.log");
+        let mut command = self.cordon(["serve", "--root", &self.root, "--http", "127.0.0.1:0"]);
+        let process = Process::spawn(command.stderr(File::create(&log).unwrap()));
+        let address = || Some(fs::read_to_string(&log).unwrap().split_once("://")?.1.split_once("/mcp")?.0.to_owned());
+        eventually("the server listens", || address().is_some());
+        HttpServer { process, address: address().unwrap(), token }
+    }
+}
+
+impl HttpServer {
+    /// Each of `headers` replaces the usual one of its name. An empty value leaves that out.
+    pub fn send(&self, method: &str, headers: &[(&str, &str)], body: &str) -> Response {
+        let (bearer, length) = (format!("Bearer {}", self.token), body.len().to_string());
+        let usual = [
+            ("Host", self.address.as_str()),
+            ("Authorization", &bearer),
+            ("Content-Type", "application/json"),
+            ("Accept", "application/json, text/event-stream"),
+            ("Content-Length", &length),
+        ];
+        let all = usual.iter().filter(|(name, _)| headers.iter().all(|(given, _)| given != name)).chain(headers);
+        let head: String =
+            all.filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        // The server may answer and close before it has read a body that it refuses.
+        let _ = stream.write_all(format!("{method} /mcp HTTP/1.1\r\n{head}\r\n{body}").as_bytes());
+
+        let mut body = BufReader::new(stream);
+        let headers: Vec<_> = (&mut body).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        Response { status: headers[0].split(' ').nth(1).unwrap().parse().unwrap(), headers, body }
+    }
+
+    pub fn call_modern(&self, headers: &[(&str, &str)], tool: &str, arguments: Value) -> Response {
+        let own = [("MCP-Protocol-Version", "2026-07-28"), ("Mcp-Method", "tools/call"), ("Mcp-Name", tool)];
+        let params = json!({ "name": tool, "arguments": arguments, "_meta": modern_meta() });
+        self.send("POST", &[&own, headers].concat(), &request("tools/call", params))
+    }
+
+    /// Returns the session's id.
+    pub fn initialize(&self, version: &str) -> String {
+        let params =
+            json!({ "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "0" } });
+        let mut response = self.send("POST", &[], &request("initialize", params));
+        assert_eq!(response.result()["protocolVersion"], version);
+        let session = response.header("mcp-session-id").to_owned();
+        self.notify(&session, "notifications/initialized", json!({}));
+        session
+    }
+
+    pub fn notify(&self, session: &str, method: &str, params: Value) {
+        let message = json!({ "jsonrpc": "2.0", "method": method, "params": params });
+        assert_eq!(self.send("POST", &[("Mcp-Session-Id", session)], &message.to_string()).status, 202);
+    }
+
+    /// The request's id is 1.
+    pub fn call_in_session(&self, headers: &[(&str, &str)], session: &str, tool: &str, arguments: Value) -> Response {
+        let headers = [&[("Mcp-Session-Id", session)], headers].concat();
+        self.send("POST", &headers, &request("tools/call", json!({ "name": tool, "arguments": arguments })))
+    }
+}
+
+fn request(method: &str, params: Value) -> String {
+    json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }).to_string()
+}
+
+impl Response {
+    #[track_caller]
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap()
+    }
+
+    /// Reads events up to the one that holds a result.
+    #[track_caller]
+    pub fn result(&mut self) -> Value {
+        assert_eq!(self.status, 200);
+        let lines = (&mut self.body).lines().map(Result::unwrap);
+        let mut messages = lines.filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data:")?).ok());
+        messages.find_map(|message| message.get("result").cloned()).unwrap()
+    }
+}

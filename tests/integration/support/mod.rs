@@ -1,0 +1,31 @@
+//! What the tests share: a scratch machine, MCP clients, and mocks on loopback.
+
+mod host;
+mod http;
+mod mcp;
+mod pty;
+mod web;
+
+use std::time::{Duration, Instant};
+
+pub use host::{Host, Outcome, Process, has_cgroup};
+pub use mcp::{Client, modern_meta};
+pub use pty::Terminal;
+pub use web::WebServer;
+
+/// Generous, because the guest emulates its processor. Nothing waits this long unless it is failing.
+pub const PATIENCE: Duration = Duration::from_secs(45);
+
+/// Waits for something that sends no word when it happens.
+#[track_caller]
+pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !happened() {
+        assert!(start.elapsed() < PATIENCE, "it never happened that {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}

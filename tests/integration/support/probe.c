@@ -1,0 +1,115 @@
+/* Tries one thing, and prints exactly what the kernel said. Every load is small and ends by itself. */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/ptrace.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define IS(name) (strcmp(argv[1], name) == 0)
+
+static int report(long result) {
+    puts(result < 0 ? strerrorname_np(errno) : "ok");
+    return result < 0;
+}
+
+/* Sends standard input to a loopback port, and prints the reply. */
+static int talk(int port) {
+    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+    int peer = socket(AF_INET, SOCK_STREAM, 0);
+    if (connect(peer, (void *)&address, sizeof address) < 0) return report(-1);
+    char buffer[65536];
+    for (ssize_t n; (n = read(0, buffer, sizeof buffer)) > 0;)
+        if (write(peer, buffer, n) != n) return report(-1);
+    for (ssize_t n; (n = read(peer, buffer, sizeof buffer)) > 0;) fwrite(buffer, 1, n, stdout);
+    return 0;
+}
+
+/* Leaves a child in its own session that ignores TERM and holds a lock. Then writes to the locked file. */
+static int linger(const char *path, int parent_waits) {
+    int file = open(path, O_WRONLY | O_CREAT, 0644), started[2];
+    char byte;
+    if (file < 0 || flock(file, LOCK_EX) < 0 || pipe(started) < 0) return report(-1);
+    if (fork() == 0) {
+        setsid();
+        signal(SIGTERM, SIG_IGN);
+        signal(SIGINT, SIG_IGN);
+        close(started[1]);
+        return sleep(60);
+    }
+    close(started[1]);
+    if (parent_waits) signal(SIGTERM, SIG_IGN), signal(SIGINT, SIG_IGN);
+    if (read(started[0], &byte, 1) != 0 || puts("lingering") < 0 || fflush(stdout) || write(file, "up", 2) != 2) return 1;
+    return parent_waits ? wait(NULL) < 0 : 0;
+}
+
+static double seconds(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2) return 2;
+    long number = argc > 2 ? atol(argv[2]) : 0;
+    if (IS("talk")) return talk(number);
+    if (IS("linger") || IS("abandon")) return linger(argv[2], IS("linger"));
+    if (IS("unix")) {
+        struct sockaddr_un address = {AF_UNIX, {0}};
+        strncpy(address.sun_path, argv[2], sizeof address.sun_path - 1);
+        if (argc > 3) {
+            int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+            if (bind(listener, (void *)&address, sizeof address) < 0 || listen(listener, 1) < 0) return report(-1);
+        }
+        return report(connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, sizeof address));
+    }
+    if (IS("touch-megabytes") || IS("reserve-gigabytes")) {
+        int touch = IS("touch-megabytes");
+        size_t size = (size_t)number << (touch ? 20 : 30);
+        char *memory = mmap(NULL, size, touch ? PROT_WRITE : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (memory != MAP_FAILED && touch) memset(memory, 1, size);
+        return report(memory == MAP_FAILED ? -1 : 0);
+    }
+    if (IS("fork")) {
+        for (long count = 0; count < number; count++) {
+            pid_t child = fork();
+            if (child == 0) close(1), close(2), _exit(sleep(20));
+            if (child < 0) return printf("%ld ", count), report(-1);
+        }
+        return report(0);
+    }
+    if (IS("spin-milliseconds")) {
+        double start = seconds(CLOCK_MONOTONIC), used = seconds(CLOCK_PROCESS_CPUTIME_ID);
+        while (seconds(CLOCK_PROCESS_CPUTIME_ID) - used < number / 1e3) {}
+        return printf("%.0f\n", (seconds(CLOCK_MONOTONIC) - start) * 1e3) < 0;
+    }
+    if (IS("rename")) return report(rename(argv[2], argv[3]));
+    if (IS("socket")) return report(socket(number, SOCK_DGRAM, atoi(argv[3])));
+    if (IS("unshare")) return report(unshare(CLONE_NEWUSER));
+    if (IS("clone")) {
+        long child = syscall(SYS_clone, CLONE_NEWUSER | SIGCHLD, 0, 0, 0, 0);
+        return child == 0 ? 0 : report(child);
+    }
+    if (IS("ptrace")) return report(ptrace(PTRACE_TRACEME, 0, 0, 0));
+    if (IS("trace-init")) return report(ptrace(PTRACE_SEIZE, 1, 0, 0));
+    /* The rest pass arguments that the kernel itself would refuse, with another error than the filter's. */
+    if (IS("clone3")) return report(syscall(SYS_clone3, NULL, 0));
+    if (IS("keyctl")) return report(syscall(SYS_keyctl, -1, 0, 0, 0, 0));
+    if (IS("mount")) return report(syscall(SYS_mount, NULL, NULL, NULL, 0, NULL));
+    if (IS("setns")) return report(setns(-1, 0));
+    if (IS("tiocsti")) return report(syscall(SYS_ioctl, -1, TIOCSTI | 1UL << 32, "x"));
+    return 2;
+}

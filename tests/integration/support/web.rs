@@ -1,0 +1,33 @@
+//! A web server on loopback that remembers what it was asked.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+
+pub struct WebServer {
+    pub port: u16,
+    pub address: String,
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl WebServer {
+    /// Answers every request with "hello".
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, requests) = (listener.local_addr().unwrap(), Arc::new(Mutex::new(Vec::new())));
+        let seen = Arc::clone(&requests);
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().map(Result::unwrap) {
+                let head = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+                seen.lock().unwrap().push(head.collect::<Vec<_>>().join("\n").to_lowercase());
+                let _ = stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\nConnection: close\r\n\r\nhello");
+            }
+        });
+        Self { port: address.port(), address: address.to_string(), requests }
+    }
+
+    /// The head of each request, in lower case.
+    pub fn requests(&self) -> Vec<String> {
+        self.requests.lock().unwrap().clone()
+    }
+}
