@@ -47,6 +47,8 @@ pub struct Mount {
 pub enum MountKind {
     /// The host's file or folder, provided that it is still the one that was planned.
     Host(Inode, Access),
+    /// A folder in cordon's state that is this run's alone. It is writable, and has another path outside.
+    Private(#[serde(with = "any_path")] PathBuf, Inode),
     /// A symbolic link to this target.
     Link(#[serde(with = "any_path")] PathBuf),
     /// An empty, writable folder that goes away with the sandbox.
@@ -118,6 +120,13 @@ pub struct Program {
     pub cwd: PathBuf,
     /// Standard input, output and error.
     pub streams: [Attach; 3],
+}
+
+impl Program {
+    /// With every stream attached directly. `argv` is never empty.
+    pub fn new(mut argv: Vec<OsString>, env: Vec<(OsString, OsString)>, cwd: &Path) -> Self {
+        Self { name: argv.remove(0), args: argv, env, cwd: cwd.to_owned(), streams: [Attach::Directly; 3] }
+    }
 }
 
 /// What becomes of the descriptor that the supervisor sends for a standard stream.

@@ -7,8 +7,8 @@ use rcgen::{
 };
 use time::{Duration, OffsetDateTime};
 
-use super::write_atomically;
 use crate::policy::Document;
+use crate::store::write_atomically;
 use crate::wire::{Code, Error, Result};
 
 const AUTHORITY_DAYS: i64 = 3650;

@@ -9,11 +9,11 @@ use secrecy::ExposeSecret;
 use serde::Serialize;
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
-use super::{certificates, write_atomically};
+use super::certificates;
 use crate::mcp::http::certificate_names;
 use crate::policy::config::Listen;
 use crate::policy::{AccessLevel, Account, Config, Document, Host, Roots};
-use crate::store::{Grant, Store};
+use crate::store::{Grant, Store, write_atomically};
 use crate::wire::{Code, Context, Result};
 
 const DEFAULT_ROOT: &str = "~/Work";
@@ -101,8 +101,8 @@ impl Setup {
         let is_remote =
             self.names.iter().any(|name| !matches!(name.parse(), Ok(Host::Address(address)) if address.is_loopback()));
         let everywhere = Listen(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), config.http.listen.0.port()));
-        let default = if is_remote { everywhere } else { config.http.listen };
-        if let Some(Listen(address)) = self.listen.or_else(|| http.get("listen").is_none().then_some(default)) {
+        if let Some(Listen(address)) = self.listen.or((is_remote && http.get("listen").is_none()).then_some(everywhere))
+        {
             http["listen"] = value(address.to_string());
         }
         if config.http.cert.is_none() {

@@ -1,40 +1,71 @@
-//! Which key an agent is to use, and the placeholder that it gets instead.
+//! Which of an agent's credentials is to be used.
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
 
-use crate::egress::Relay;
-use crate::policy::{Api, ApiKey, Config, Environment, Origin, Planned, Profile, Secrets};
+use super::LoginFile;
+use crate::policy::{Api, ApiKey, Profile, Secrets};
+use crate::store::Logins;
 use crate::wire::{Code, Result};
 
-const PLACEHOLDER: &str = "placeholder-cordon-adds-the-real-key";
+/// The strings in a credential file that are long enough to be tokens.
+const SHORTEST_TOKEN: usize = 20;
 
-pub struct Credential<'a> {
-    api: &'a Api,
-    key: &'a ApiKey,
-    value: &'a SecretString,
-    upstream: &'a Origin,
+pub enum Credential<'a> {
+    NotNeeded,
+    /// Stays in the broker, which adds it to each request.
+    Key {
+        api: &'a Api,
+        key: &'a ApiKey,
+        value: SecretString,
+    },
+    /// Goes into the sandbox.
+    File(LoginFile),
 }
 
 impl<'a> Credential<'a> {
-    /// `None` for an agent that needs no key.
-    pub fn find(profile: &'a Profile, config: &'a Config, secrets: &'a Secrets) -> Result<Option<Self>> {
-        let Some(api) = &profile.agent()?.api else { return Ok(None) };
-        let Some((key, value)) = api.keys.iter().find_map(|key| Some((key, secrets.get(&key.secret)?))) else {
-            let names: Vec<_> = api.keys.iter().map(|key| key.secret.as_str()).collect();
-            let error = Code::Unavailable.because(format_args!("{} has no credentials", profile.name));
-            return Err(error.fix(format_args!(
-                "set {} in cordon's environment, or under [secrets] in its config",
-                names.join(" or ")
-            )));
-        };
-        let configured = config.agents.get(profile.name.as_str()).and_then(|agent| agent.upstream.as_ref());
-        Ok(Some(Self { api, key, value, upstream: configured.unwrap_or(&api.upstream) }))
+    /// A configured key comes first, then what `cordon login` has stored.
+    pub fn find(profile: &'a Profile, secrets: &Secrets, logins: &Logins) -> Result<Self> {
+        let (name, agent) = (&profile.name, profile.agent()?);
+        let keys = || agent.api.iter().flat_map(|api| api.keys.iter().map(move |key| (api, key)));
+        if let Some((api, key, value)) = keys().find_map(|(api, key)| Some((api, key, secrets.get(&key.secret)?))) {
+            return Ok(Self::Key { api, key, value: value.clone() });
+        }
+        if let (Some((api, key)), Some(token)) =
+            (keys().find(|(_, key)| key.token_prefix.is_some()), logins.token(name)?)
+        {
+            return Ok(Self::Key { api, key, value: token.trim().into() });
+        }
+        if let (Some(file), Some(_)) = (LoginFile::of(profile, logins), logins.file(name)?) {
+            return Ok(Self::File(file));
+        }
+
+        let names: Vec<_> = keys().map(|(_, key)| key.secret.as_str()).collect();
+        let login = agent.login.as_ref().map(|_| format!("run `cordon login {name}`"));
+        let key = (!names.is_empty())
+            .then(|| format!("set {} in cordon's environment or under [secrets]", names.join(" or ")));
+        match login.into_iter().chain(key).collect::<Vec<_>>() {
+            ways if ways.is_empty() => Ok(Self::NotNeeded),
+            ways => Err(Code::Unavailable.because(format_args!("{name} has no credentials")).fix(ways.join(", or "))),
+        }
     }
 
-    /// Points the agent at the relay, and returns that.
-    pub fn connect(self, planned: &Planned, environment: &mut Environment) -> Result<Relay> {
-        environment.set(self.key.secret.as_str(), PLACEHOLDER);
-        environment.set(self.api.url_env.as_str(), format!("http://{}", planned.relay()));
-        Relay::new(self.upstream.clone(), &self.key.header, self.value)
+    /// What must be redacted from the agent's output.
+    pub fn secrets(&self) -> Result<Vec<String>> {
+        fn collect(value: Value, found: &mut Vec<String>) {
+            match value {
+                Value::String(text) if text.len() >= SHORTEST_TOKEN && !text.starts_with("http") => found.push(text),
+                Value::Array(items) => items.into_iter().for_each(|item| collect(item, found)),
+                Value::Object(fields) => fields.into_iter().for_each(|(_, field)| collect(field, found)),
+                _ => {}
+            }
+        }
+        let mut found = Vec::new();
+        match self {
+            Self::NotNeeded => {}
+            Self::Key { value, .. } => found.push(value.expose_secret().to_owned()),
+            Self::File(file) => collect(serde_json::from_str(&file.stored()?).unwrap_or_default(), &mut found),
+        }
+        Ok(found)
     }
 }

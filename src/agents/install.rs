@@ -1,38 +1,198 @@
-//! Finds an agent's real program, and the files that it needs.
+//! Finds an agent's real program behind links, stubs and launchers, and the files that it needs.
+//!
+//! Nothing in a root is consulted: a run could have written it.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use crate::policy::{Planner, Resolved};
 use crate::wire::{Code, Result};
 
+/// Anything longer is no stub.
+const SCRIPT_BYTES: u64 = 8 << 10;
+/// Stubs can lead to each other in a circle.
+const MAX_HOPS: usize = 6;
+
 pub struct Install {
-    pub program: PathBuf,
+    /// The program, after its interpreter if that has to be named. Never empty.
+    pub command: Vec<OsString>,
     /// To be mounted read-only.
     pub files: Vec<Resolved>,
+}
+
+struct Search<'a> {
+    planner: &'a Planner<'a>,
+    files: Vec<Resolved>,
+    hops: usize,
 }
 
 impl Install {
     pub fn locate(planner: &Planner<'_>) -> Result<Self> {
         let (name, agent) = (&planner.profile.name, planner.profile.agent()?);
         let configured = planner.config.agents.get(name.as_str()).and_then(|agent| agent.program.as_ref());
-        let wanted = configured.unwrap_or(&agent.program);
-        let candidates = match wanted.contains('/') {
-            true => vec![planner.config.path(wanted, planner.account)],
-            false => planner
-                .search_path()
-                .iter()
-                .filter(|folder| planner.is_trusted_folder(folder))
-                .map(|folder| folder.join(wanted))
-                .collect(),
+        let wanted = configured.unwrap_or(&agent.program).trim();
+        let mut search = Search { planner, files: Vec::new(), hops: 0 };
+        let program = if wanted.contains('/') {
+            Some(planner.config.path(wanted, planner.account))
+        } else {
+            search.by_name(wanted)
         };
-        let program =
-            candidates.iter().find(|path| path.is_file()).map(|path| Resolved::new(path)).ok_or_else(|| {
+        let command = program.filter(|program| is_program(program)).ok_or_else(|| format!("there is no {wanted}"));
+        match command.and_then(|program| search.follow(&program)) {
+            Ok(command) => Ok(Self { command, files: search.files }),
+            Err(reason) => {
                 let install = agent.install.as_ref().map(|command| format!("run `{command}`, or ")).unwrap_or_default();
-                let error = Code::Unavailable.because(format_args!("{name} is not installed: there is no {wanted}"));
-                error.fix(format_args!("{install}set `program` under [agents.{name}] in cordon's config"))
-            })?;
-        let modules =
-            program.path.ancestors().filter(|folder| folder.ends_with("node_modules")).last().map(Resolved::new);
-        Ok(Self { program: program.path.clone(), files: modules.into_iter().chain([program]).collect() })
+                let error = Code::Unavailable.because(format_args!("{name} is not installed: {reason}"));
+                Err(error.fix(format_args!("{install}set `program` under [agents.{name}] in cordon's config")))
+            }
+        }
     }
+}
+
+impl Search<'_> {
+    fn by_name(&self, name: &str) -> Option<PathBuf> {
+        self.on_path(name).or_else(|| self.ask_mise(name))
+    }
+
+    fn on_path(&self, name: &str) -> Option<PathBuf> {
+        let folders = self.planner.search_path().into_iter().filter(|folder| self.planner.is_trusted_folder(folder));
+        folders.map(|folder| folder.join(name)).find(|path| is_program(path))
+    }
+
+    /// mise reads the config of the folder that it starts in, so it starts in `/`.
+    fn ask_mise(&self, name: &str) -> Option<PathBuf> {
+        let is_for_mise = |name: &str| name.starts_with("MISE_") || name.starts_with("XDG_");
+        let variables = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_for_mise));
+        let mut mise = Command::new(self.on_path("mise")?);
+        mise.env_clear()
+            .envs(variables)
+            .env("HOME", &self.planner.account.home.path)
+            .env("PATH", "/usr/bin:/bin")
+            .env("MISE_OFFLINE", "1");
+        let output = mise.args(["which", name]).current_dir("/").stdin(Stdio::null()).output().ok()?;
+        let path = PathBuf::from(String::from_utf8(output.stdout).ok()?.trim());
+        (output.status.success() && path.is_absolute() && is_program(&path)).then_some(path)
+    }
+
+    /// The newest copy that `npx` has fetched.
+    fn in_npx_cache(&self, name: &str) -> Option<PathBuf> {
+        let entries = fs::read_dir(self.planner.account.home.path.join(".npm/_npx")).ok()?.flatten();
+        let programs =
+            entries.map(|entry| entry.path().join("node_modules/.bin").join(name)).filter(|path| is_program(path));
+        programs.max_by_key(|path| path.symlink_metadata().and_then(|metadata| metadata.modified()).ok())
+    }
+
+    /// Adds what `program` needs to `files`, and returns the command that starts it.
+    fn follow(&mut self, program: &Path) -> Result<Vec<OsString>, String> {
+        self.hops += 1;
+        let real = Resolved::new(program);
+        let name = program.file_name().unwrap_or_default().to_string_lossy();
+        if self.hops > MAX_HOPS {
+            return Err(format!("{} leads back to itself", program.display()));
+        }
+        if real.links.iter().map(|(link, _)| link).chain([&real.path]).any(|path| self.planner.is_in_a_root(path)) {
+            return Err(format!("{} lies in a root, where any run could replace it", program.display()));
+        }
+
+        let script = read_script(&real.path).unwrap_or_default();
+        let shebang: Vec<_> = script.lines().next().unwrap_or_default().split_whitespace().collect();
+        let is_shell = shebang.iter().any(|word| matches!(word.rsplit('/').next(), Some("sh" | "bash")));
+        let mentions = |tool| {
+            is_shell && script.lines().skip(1).filter(|line| !line.starts_with('#')).any(|line| has_word(line, tool))
+        };
+        // A stub would install or update the tool, which can't be done in a sandbox.
+        if real.path.ends_with("mise") || mentions("mise") || mentions("npx") {
+            let target = mentions("npx").then(|| self.in_npx_cache(&name)).flatten().or_else(|| self.ask_mise(&name));
+            return self.follow(&target.ok_or_else(|| {
+                format!("{} is a stub that has yet to fetch it; run `{name}` once", program.display())
+            })?);
+        }
+
+        self.add_surroundings(&real.path);
+        let mut command = vec![program.as_os_str().to_owned()];
+        self.files.push(real);
+        match shebang[..] {
+            _ if is_shell => drop(self.executed_by(&script).map(|target| self.follow(&target)).transpose()?),
+            [env, interpreter] if env.ends_with("/env") => {
+                let path =
+                    self.by_name(interpreter).ok_or_else(|| format!("{} needs {interpreter}", program.display()))?;
+                command.splice(..0, self.follow(&path)?);
+            }
+            [interpreter, ..] if is_program(Path::new(interpreter)) => drop(self.follow(Path::new(interpreter))?),
+            _ => {}
+        }
+        Ok(command)
+    }
+
+    /// The program that a wrapper script hands over to with `exec`.
+    fn executed_by(&self, script: &str) -> Option<PathBuf> {
+        let words = shlex::split(script.lines().rev().find_map(|line| line.trim().strip_prefix("exec "))?)?;
+        let target = words.first()?.replacen("${HOME}", "~", 1).replacen("$HOME", "~", 1);
+        Some(self.planner.account.absolute(target, Path::new(""))).filter(|path| path.is_absolute() && is_program(path))
+    }
+
+    /// Adds the whole install that the file at `path` is part of.
+    fn add_surroundings(&mut self, path: &Path) {
+        let above = || path.ancestors().skip(1);
+        // Dependencies are hoisted beside a package, so the outermost folder counts.
+        self.add(above().filter(|folder| folder.ends_with("node_modules")).last());
+        self.add(
+            above()
+                .find(|folder| folder.ancestors().nth(2).is_some_and(|installs| installs.ends_with("mise/installs"))),
+        );
+        if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python")) {
+            self.add(above().nth(1));
+        }
+        let Some(venv) = above().take(2).find(|folder| folder.join("pyvenv.cfg").is_file()) else { return };
+        self.add(Some(venv));
+        let settings = fs::read_to_string(venv.join("pyvenv.cfg")).unwrap_or_default();
+        let base = settings.lines().find_map(|line| line.strip_prefix("home")?.trim().strip_prefix('='));
+        self.add(base.and_then(|bin| Path::new(bin.trim()).parent()));
+        editable_sources(venv).iter().for_each(|source| self.add(Some(source)));
+    }
+
+    /// A folder that is shared with much else, such as `/` or `~/.local`, is no install.
+    fn add(&mut self, folder: Option<&Path>) {
+        let Some(folder) = folder.filter(|folder| folder.is_absolute()).map(Resolved::new) else { return };
+        let home = &self.planner.account.home.path;
+        if !home.join(".local/share").starts_with(&folder.path)
+            && !folder.links.iter().any(|(link, _)| self.planner.is_in_a_root(link))
+        {
+            self.files.push(folder);
+        }
+    }
+}
+
+/// The checkouts that `pip install -e` has tied to a venv.
+fn editable_sources(venv: &Path) -> Vec<PathBuf> {
+    let entries = walkdir::WalkDir::new(venv.join("lib")).min_depth(3).max_depth(3).into_iter().flatten();
+    let source = |entry: walkdir::DirEntry| {
+        entry.path().extension().filter(|extension| *extension == "dist-info")?;
+        let origin: serde_json::Value =
+            serde_json::from_slice(&fs::read(entry.path().join("direct_url.json")).ok()?).ok()?;
+        let path = origin["url"].as_str()?.strip_prefix("file://")?.replace("%20", " ");
+        (origin["dir_info"]["editable"] == true).then(|| path.into())
+    };
+    entries.filter_map(source).collect()
+}
+
+fn is_program(path: &Path) -> bool {
+    path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+}
+
+/// The start of a script, after its `#!`.
+fn read_script(path: &Path) -> Option<String> {
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(bytes.strip_prefix(b"#!")?).into_owned())
+}
+
+/// Whether `line` runs `tool`, as opposed to holding a path that goes through a folder of that name.
+fn has_word(line: &str, tool: &str) -> bool {
+    line.split(|character: char| character.is_whitespace() || "\"'()".contains(character))
+        .any(|word| word.rsplit('/').next() == Some(tool))
 }

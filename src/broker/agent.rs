@@ -1,27 +1,34 @@
-//! Turns a prompt for an agent into a job.
+//! Turns a prompt for an agent into a job, and says which agents are ready.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
-use std::sync::Arc;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
+use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::io::AsyncReadExt;
+use tokio::task::block_in_place;
 
-use super::Call;
-use super::commands::{launch, reject_nul};
-use super::job::{Launch, Timing};
+use super::launch::{AgentLaunch, Launch, Timing, pipes};
 use super::site::Site;
-use crate::agents::{Credential, Install, Transcript};
-use crate::plan::Access;
-use crate::policy::{Environment, Profile, Purpose};
-use crate::wire::{Code, Result, Run};
+use super::{Broker, Call, Execution, History, lock};
+use crate::agents::{Credential, Install, Invocation, Mode, Request, Resume, Transcript};
+use crate::plan::Program;
+use crate::policy::{Profile, Resolved};
+use crate::wire::{Code, Context, JobId, Result, Run, State};
 
-const MAX_PROMPT_BYTES: usize = 1 << 20;
+const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Prompt {
     pub text: String,
     pub cwd: Option<String>,
     pub model: Option<String>,
+    pub resume: Option<JobId>,
+    pub extra_args: Vec<OsString>,
     pub timing: Timing,
 }
 
@@ -29,68 +36,131 @@ pub struct Prompt {
 pub struct AgentStatus {
     /// Whether it is installed.
     available: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<String>,
     credentials: bool,
     /// What keeps it from running, and how to fix that.
     #[serde(skip_serializing_if = "Option::is_none")]
     problem: Option<String>,
 }
 
+/// What each program said that its version is, and when the program had last been changed.
+#[derive(Default)]
+pub struct Versions(Mutex<HashMap<PathBuf, (SystemTime, Option<String>)>>);
+
+impl History<'_> {
+    /// The conversation of job `id`, and the folder that it worked in.
+    pub fn conversation(&self, id: JobId, profile: &Profile) -> Result<(Resume, PathBuf)> {
+        let record = self.own_record(id)?;
+        let state = self.store.agent_folder(id);
+        if record.run.state == State::Running {
+            return Err(Code::Busy.because(format_args!("{id} is still running")).fix("wait for it to end"));
+        }
+        if record.run.sandbox.profile != profile.name || !state.exists() {
+            return Err(Code::InvalidArgument.because(format_args!("{id} is not a conversation with {}", profile.name)));
+        }
+        Ok((Resume { session: record.run.agent.and_then(|agent| agent.session_id), state }, record.cwd))
+    }
+}
+
 impl Call {
-    pub async fn prompt_agent(&mut self, Prompt { text, cwd, model, timing }: Prompt) -> Result<Run> {
-        let settings = Arc::clone(&self.settings);
+    pub async fn prompt_agent(
+        &mut self,
+        Prompt { text, cwd, model, resume, extra_args, timing }: Prompt,
+    ) -> Result<Run> {
+        let (settings, broker) = (Arc::clone(&self.settings), Arc::clone(&self.broker));
         let profile = self.choose_profile(&settings, None)?;
-        let agent = profile.agent()?;
-        if text.trim().is_empty() {
-            return Err(Code::InvalidArgument.because("the prompt is empty"));
+        let (resume, earlier_cwd) = resume.map(|id| self.history()?.conversation(id, profile)).transpose()?.unzip();
+        let request =
+            Request { mode: Mode::Unattended(&text), model: model.as_deref(), resume, extra_args: &extra_args };
+        request.check(&profile.name, profile.agent()?)?;
+
+        let cwd = cwd.or_else(|| earlier_cwd.as_ref().map(|cwd| cwd.to_string_lossy().into_owned()));
+        let site = Site::at(&settings, profile, self.roots()?, cwd.as_deref())?;
+        let cwd = &site.workspace.cwd;
+        if let Some(earlier) = earlier_cwd.filter(|earlier| earlier != cwd) {
+            let error = Code::InvalidArgument.because(format_args!("that conversation works in {}", earlier.display()));
+            return Err(error.fix("leave `cwd` out"));
         }
-        if text.len() > MAX_PROMPT_BYTES {
-            return Err(Code::TooLarge
-                .because("the prompt is longer than the limit of 1 MiB")
-                .fix("put the material in a file"));
-        }
-        model.iter().try_for_each(|model| reject_nul("`model`", model))?;
+        let install = block_in_place(|| Install::locate(&site.planner()))?;
+        let credential = Credential::find(profile, &settings.secrets, &broker.store.logins())?;
+        self.confirm(|| format!("Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}", model.as_deref().unwrap_or("default")))
+            .await?;
 
-        let mut site = Site::at(&settings, profile, self.roots()?, cwd.as_deref())?;
-        let install = Install::locate(&site.planner())?;
-        let credential = Credential::find(profile, &settings.config, &settings.secrets)?;
-        self.confirm(|| {
-            format!(
-                "Folder: {:?}\nModel: {:?}\nPrompt: {text}",
-                site.workspace.cwd,
-                model.as_deref().unwrap_or("default")
-            )
-        })
-        .await?;
-
-        site.extra.extend(install.files.into_iter().map(|files| (files, Access::Read)));
-        let planned = site.plan(Purpose::Program)?;
-        let mut environment = Environment::new(&site.planner(), &planned);
-        let relay = credential.map(|credential| credential.connect(&planned, &mut environment)).transpose()?;
-        let model_args =
-            model.iter().flat_map(|model| agent.model_args.iter().map(|arg| arg.replace("{model}", model)));
-        let args = agent.args.iter().cloned().chain(model_args).map(OsString::from);
-        let argv = [install.program.into()].into_iter().chain(args).collect();
-
-        let launch = launch(&site, planned, argv, environment, Some(text.clone()), text);
-        self.run_job(&site, Launch { relay, transcript: Some(Transcript::new(agent.output)), ..launch }, timing).await
+        let (state, redactor) =
+            (broker.store.draft()?, settings.redactor.with(credential.secrets()?.iter().map(String::as_str)));
+        let Invocation { planned, argv, environment, stdin, uplink, login, notes } =
+            block_in_place(|| Invocation::new(&site.planner(), install, credential, &request, &state.path, &redactor))?;
+        let agent =
+            Some(AgentLaunch { uplink, transcript: Transcript::new(profile.agent()?.output), state, login, redactor });
+        self.run_job(
+            &site,
+            Launch { agent, notes, ..Launch::new(planned, argv, environment, cwd, stdin, text.clone()) },
+            timing,
+        )
+        .await
     }
 
     pub(super) async fn agent_statuses(&self) -> BTreeMap<String, AgentStatus> {
+        join_all(self.settings.agents().map(|profile| self.agent_status(profile))).await.into_iter().collect()
+    }
+
+    async fn agent_status(&self, profile: &Profile) -> (String, AgentStatus) {
         let settings = &self.settings;
-        let status = |profile: &Profile| {
-            let site = Site::of_file(settings, profile, settings.roots.clone(), settings.roots.first());
-            let install = site.and_then(|site| Install::locate(&site.planner()));
-            let credential = Credential::find(profile, &settings.config, &settings.secrets);
-            let (available, credentials) = (install.is_ok(), credential.is_ok());
-            (
-                profile.name.clone(),
-                AgentStatus {
-                    available,
-                    credentials,
-                    problem: install.and(credential).err().map(|error| error.message),
-                },
-            )
+        let found = Site::of_file(settings, profile, settings.roots.clone(), settings.roots.first())
+            .and_then(|site| Ok((block_in_place(|| Install::locate(&site.planner()))?, site)));
+        let credential = Credential::find(profile, &settings.secrets, &self.broker.store.logins());
+        let problem = found.as_ref().err().or(credential.as_ref().err()).map(ToString::to_string);
+        let (available, credentials) = (found.is_ok(), credential.is_ok());
+        let version = match found {
+            Ok((install, site)) => self.broker.agent_version(site, install).await,
+            Err(_) => None,
         };
-        settings.agents().map(status).collect()
+        (profile.name.clone(), AgentStatus { available, version, credentials, problem })
+    }
+}
+
+impl Broker {
+    async fn agent_version(&self, site: Site<'_>, install: Install) -> Option<String> {
+        let program = Resolved::new(Path::new(install.command.last()?)).path;
+        let changed = program.metadata().and_then(|metadata| metadata.modified()).ok()?;
+        if let Some((_, version)) = lock(&self.versions.0).get(&program).filter(|(then, _)| *then == changed) {
+            return version.clone();
+        }
+        let said = tokio::time::timeout(VERSION_TIMEOUT, self.ask_version(site, install)).await.ok()?.ok()?;
+        let mut words = said.split_whitespace().map(|word| word.trim_start_matches('v'));
+        let version = words
+            .find(|word| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.'))
+            .map(String::from);
+        lock(&self.versions.0).insert(program, (changed, version.clone()));
+        version
+    }
+
+    /// Runs `--version` in a sandbox that has no workspace, network or credentials.
+    async fn ask_version(&self, site: Site<'_>, install: Install) -> Result<String> {
+        let (profile, state) = (site.profile.without_data(), self.store.draft()?);
+        let site = Site { profile: &profile, ..site };
+        let Invocation { planned, argv, environment, .. } = Invocation::new(
+            &site.planner(),
+            install,
+            Credential::NotNeeded,
+            &Request::plain(Mode::Version),
+            &state.path,
+            &site.settings.redactor,
+        )?;
+        let program = Program::new(argv, environment.into_pairs(), &planned.home);
+        let execution =
+            Execution::prepare(self.launcher.launch(&planned.plan.limits)?, planned, &profile, None, &[]).await?;
+        let ((_, output, _errors), inside) = pipes().cannot("make a pipe")?;
+        execution
+            .start(program, inside.each_ref().map(AsFd::as_fd))
+            .await
+            .map_err(|error| error.explain("the agent"))?;
+        drop(inside);
+        let mut said = String::new();
+        output.take(4096).read_to_string(&mut said).await.cannot("read the agent's version")?;
+        execution.sandbox.kill();
+        execution.ended().await;
+        Ok(said)
     }
 }

@@ -88,7 +88,10 @@ impl Broker {
         let _in_progress = self.work.token();
         let settings = self.settings();
         let redactor = Arc::clone(&settings.redactor);
-        let (Caller { owner, name, .. }, shown) = (&*client.caller, for_audit(&arguments, &redactor));
+        let Caller { owner, name, .. } = &*client.caller;
+        // Past the rate limit a record has no arguments, or a flood of refused calls could fill the disk.
+        let within_rate = self.rates.admit(owner, &tool.name, &settings.config);
+        let shown = if within_rate.is_ok() { for_audit(&arguments, &redactor) } else { Map::new().into() };
         let record = NewAudit { owner, client: name, tool: &shorten(&tool.name, &redactor), arguments: &shown };
         let audit = self.store.open_audit(self.id, &record).map_err(|error| {
             error.code.because(format_args!("nothing was done, because the call can't be audited: {error}"))
@@ -97,6 +100,7 @@ impl Broker {
         let (broker, tool, detail) = (Arc::clone(self), tool.clone(), AuditDetail::default());
         let mut call = Call { broker, settings, client, tool, detail, audit, audit_delegated: false, confirmed: false };
         let mut outcome = without_panic(async {
+            within_rate?;
             call.admit(&shown).await?;
             act(&mut call, arguments).await
         })
@@ -117,9 +121,7 @@ impl Broker {
 
 impl Call {
     async fn admit(&mut self, arguments: &Value) -> Result<()> {
-        let caller = &self.client.caller;
-        self.broker.rates.admit(&caller.owner, &self.tool.name, &self.settings.config)?;
-        caller.may_use(&self.tool, &self.settings)?;
+        self.client.caller.may_use(&self.tool, &self.settings)?;
         if self.tool.profile.is_none() {
             self.confirm(|| format!("Arguments: {arguments}")).await?;
         }
@@ -171,7 +173,8 @@ impl Call {
         }
         let profile = self.detail.profile.as_ref().map(|name| format!("Profile: {name}\n")).unwrap_or_default();
         let question = format!("Allow this call of {}?\n{profile}{}", self.tool.name, describe());
-        let question = printable(&self.settings.redactor.text(&question), true);
+        // It is not redacted: it holds only what the client sent, and the person must see all of that.
+        let question = printable(&question, true);
         let reason = match self.unless_cancelled((self.client.ask)(question, own.confirm_timeout.0)).await? {
             Answer::Yes => {
                 self.confirmed = true;
@@ -215,7 +218,7 @@ impl Call {
         let caller = &self.client.caller;
         let roots = caller.grant.all_jobs.then(|| self.roots()).transpose()?;
         let roots = roots.iter().flat_map(Roots::iter).map(|root| root.path.clone()).collect();
-        Ok(History::of_call(self, Visible { owner: Some(&caller.owner), roots }))
+        Ok(History::of_call(self, Visible { owner: (!caller.is_operator()).then_some(&caller.owner), roots }))
     }
 
     pub fn own_audit_records(&self, limit: u32) -> Result<Vec<AuditRecord>> {

@@ -14,6 +14,8 @@ use crate::policy::{AccessLevel, Roots};
 use crate::store::{Grant, NewAudit, Store, TokenHash};
 use crate::wire::{AuditDetail, Code, Result};
 
+const OPERATOR: &str = "cli";
+
 #[derive(Clone, Debug)]
 pub struct Caller {
     /// Whom its jobs and records belong to.
@@ -32,17 +34,28 @@ pub struct Logins {
 
 impl Caller {
     /// The names of the callers that have no stored token. No token may take one.
-    pub const RESERVED_NAMES: [&str; 3] = ["stdio", "cli", "environment"];
+    pub const RESERVED_NAMES: [&str; 3] = ["stdio", OPERATOR, "environment"];
 
-    pub fn stdio(access: AccessLevel) -> Self {
-        Self::without_token("stdio", access)
+    /// stdio servers with the same roots are one owner, so jobs are found again after a restart.
+    pub fn stdio(settings: &Settings) -> Self {
+        let roots: Vec<_> = settings.roots.iter().map(|root| root.path.to_string_lossy()).collect();
+        Self { owner: format!("stdio:{}", roots.join(":")), ..Self::without_token("stdio") }
     }
 
-    fn without_token(name: &str, access: AccessLevel) -> Self {
+    /// Whoever runs cordon's own commands.
+    pub fn operator() -> Self {
+        Self::without_token(OPERATOR)
+    }
+
+    pub fn is_operator(&self) -> bool {
+        self.owner == OPERATOR
+    }
+
+    fn without_token(name: &str) -> Self {
         Self {
             owner: name.to_owned(),
             name: name.to_owned(),
-            grant: Grant::whole(access),
+            grant: Grant::whole(AccessLevel::Exec),
             revoked: CancellationToken::new(),
         }
     }
@@ -93,7 +106,7 @@ impl Broker {
     fn identify(&self, hash: &TokenHash) -> Result<Result<Caller, Option<String>>> {
         if self.settings().serve_token.as_ref().is_some_and(|token| TokenHash::of(token.expose_secret()).matches(hash))
         {
-            return Ok(Ok(Caller::without_token("environment", AccessLevel::Exec)));
+            return Ok(Ok(Caller::without_token("environment")));
         }
         // Held from the look-up on, so that a revocation finds either no login or this one.
         let mut seen = lock(&self.logins.seen);

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Call;
-use super::job::{Launch, Timing};
+use super::launch::{Launch, Timing};
 use super::site::Site;
-use crate::plan::{Access, Attach, Program};
-use crate::policy::{Environment, Planned, Purpose, Resolved, VariableName, split_words};
+use crate::plan::Access;
+use crate::policy::{Environment, Purpose, Resolved, VariableName, split_words};
 use crate::wire::{Code, Result, Run, Span};
 
 const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
@@ -63,7 +63,7 @@ impl Call {
             environment.set(name.as_str(), value);
         }
         let argv = argv.into_iter().map(OsString::from).collect();
-        self.run_job(&site, launch(&site, planned, argv, environment, stdin, summary), timing).await
+        self.run_job(&site, Launch::new(planned, argv, environment, &site.workspace.cwd, stdin, summary), timing).await
     }
 
     pub async fn system_run(&mut self, line: &str, cwd: Option<&str>, timeout: Option<Span>) -> Result<Run> {
@@ -106,29 +106,8 @@ impl Call {
             .fold(SYSTEM_RUN_TIMEOUT, Span::min);
         let timing = Timing { timeout: timeout.or(Some(default)), wait: None };
         let argv = argv.into_iter().map(OsString::from).collect();
-        self.run_job(&site, launch(&site, planned, argv, environment, None, summary), timing).await
+        self.run_job(&site, Launch::new(planned, argv, environment, &site.workspace.cwd, None, summary), timing).await
     }
-}
-
-/// `argv` is never empty.
-pub(super) fn launch(
-    site: &Site<'_>,
-    planned: Planned,
-    mut argv: Vec<OsString>,
-    environment: Environment,
-    stdin: Option<String>,
-    summary: String,
-) -> Launch {
-    // An empty pipe would not do for no input: `rg` takes any pipe for the text to search.
-    let input = if stdin.is_some() { Attach::Directly } else { Attach::Null };
-    let program = Program {
-        name: argv.remove(0),
-        args: argv,
-        env: environment.into_pairs(),
-        cwd: site.workspace.cwd.clone(),
-        streams: [input, Attach::Directly, Attach::Directly],
-    };
-    Launch { planned, program, stdin: stdin.unwrap_or_default().into_bytes(), summary, relay: None, transcript: None }
 }
 
 /// As it would be typed into a shell.
@@ -137,7 +116,7 @@ fn quoted(argv: &[String]) -> Result<String> {
     shlex::try_join(argv.iter().map(String::as_str)).map_err(|error| Code::InvalidArgument.because(error))
 }
 
-pub(super) fn reject_nul(what: &str, text: &str) -> Result<()> {
+fn reject_nul(what: &str, text: &str) -> Result<()> {
     if text.contains('\0') {
         return Err(
             Code::InvalidArgument.because(format_args!("{what} holds a NUL character, which no program can be given"))

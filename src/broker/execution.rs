@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use crate::egress::{Egress, Relay, Traffic};
+use crate::egress::{Egress, Uplink};
 use crate::plan::{Command, Limits, Program};
 use crate::policy::{GitWatch, Planned, Profile};
 use crate::sandbox::{Cgroups, Change, Ending, Exit, Sandbox, StartError, Unconfined, Whom};
@@ -19,7 +19,7 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 
 pub struct Execution {
     pub sandbox: Sandbox,
-    egress: Egress,
+    pub egress: Egress,
     git_watch: GitWatch,
     profile: String,
     limits: Limits,
@@ -43,11 +43,18 @@ pub fn admit_limits(cgroups: &Result<Cgroups>, profile: &Profile, required: bool
 }
 
 impl Execution {
-    pub async fn prepare(init: Unconfined, planned: Planned, profile: &Profile, relay: Option<Relay>) -> Result<Self> {
-        let (sandbox, listeners) = init.confine(&planned.plan).await?;
+    /// `streams` are the caller's own standard streams, if the command is to have them.
+    pub async fn prepare(
+        init: Unconfined,
+        planned: Planned,
+        profile: &Profile,
+        uplink: Option<Uplink>,
+        streams: &[BorrowedFd<'_>],
+    ) -> Result<Self> {
+        let (sandbox, listeners) = init.confine(&planned.plan, streams).await?;
         Ok(Self {
             sandbox,
-            egress: Egress::start(listeners, &profile.network.allow, relay).cannot("start the proxy")?,
+            egress: Egress::start(listeners, &profile.network.allow, uplink).cannot("start the proxy")?,
             git_watch: planned.git_watch,
             profile: profile.name.clone(),
             limits: planned.plan.limits,
@@ -56,12 +63,7 @@ impl Execution {
     }
 
     /// Returns the master side of the command's terminal, if it asked for one.
-    pub async fn start(
-        &mut self,
-        program: Program,
-        streams: [BorrowedFd<'_>; 3],
-    ) -> Result<Option<OwnedFd>, StartError> {
-        self.started = Instant::now();
+    pub async fn start(&self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Result<Option<OwnedFd>, StartError> {
         self.sandbox.start(Command::Program(program), streams).await
     }
 
@@ -97,7 +99,7 @@ impl Execution {
     }
 
     /// The result but for its output. `stopped_as` is the state if the supervisor ended the command.
-    pub fn conclude(self, ending: &Ending, stopped_as: Option<State>) -> (Run, Traffic) {
+    pub fn conclude(self, ending: &Ending, stopped_as: Option<State>) -> Run {
         let traffic = self.egress.traffic();
         let mut run = Run {
             duration_ms: self.started.elapsed().as_millis() as u64,
@@ -123,7 +125,7 @@ impl Execution {
         if ending.abrupt && run.state == State::Killed && stopped_as.is_none() {
             run.notes.push("the whole sandbox was killed from outside".to_owned());
         }
-        (run, traffic)
+        run
     }
 
     fn limit_denials(&self, ending: &Ending) -> impl Iterator<Item = Denial> {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 
 use super::execution::admit_limits;
-use super::job::pipes;
+use super::launch::pipes;
 use super::site::{Site, absolute};
 use super::{Call, Settings};
 use crate::plan::{Access, Command, MountKind, Plan};
@@ -43,6 +43,9 @@ pub struct FileContent {
     pub returned_lines: u64,
     /// Whether more follows. Ask again with offset + returned_lines.
     pub truncated: bool,
+    /// True if the line was too long for a page. No offset leads to the rest of it; exec can read that.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub line_cut: bool,
 }
 
 /// A path that a file tool has been given, with the sandbox in which it is to be used.
@@ -60,8 +63,8 @@ impl Call {
             Ok(text) => (text, None),
             Err(binary) => (BASE64_STANDARD.encode(binary.as_bytes()), Some("base64".to_owned())),
         };
-        let Page { image: media_type, total_lines, returned_lines, truncated, .. } = page;
-        Ok(FileContent { content, encoding, media_type, total_lines, offset, returned_lines, truncated })
+        let Page { image: media_type, total_lines, returned_lines, truncated, line_cut, .. } = page;
+        Ok(FileContent { content, encoding, media_type, total_lines, offset, returned_lines, truncated, line_cut })
     }
 
     pub async fn list_folder(&mut self, path: &str, offset: usize) -> Result<Listing> {
@@ -76,6 +79,10 @@ impl Call {
 
     /// Returns the path that was written, with links resolved.
     pub async fn write_file(&mut self, path: &str, content: Vec<u8>, mode: WriteMode) -> Result<PathBuf> {
+        if path.ends_with('/') {
+            let error = Code::InvalidArgument.because(format_args!("{path} names a folder"));
+            return Err(error.fix("write a file in it, which makes the folder too"));
+        }
         let describe = || format!("{mode:?} with: {:?}", abridged(&String::from_utf8_lossy(&content), SHOWN_BYTES));
         let target = self.target(path, Access::Write, true, describe).await?;
         if mode == WriteMode::Overwrite {
@@ -148,7 +155,7 @@ impl Call {
         let path = target.path.display();
         let operation = async {
             let _slot = self.broker.file_slots.acquire().await;
-            let (sandbox, _) = self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?;
+            let (sandbox, _) = self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan, &[]).await?;
             let ((_, mut output, _), inside) = pipes().cannot("make a pipe")?;
             let command = Command::File(FileOp::new(&target.path, action));
             sandbox

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::job::sleep_for;
-use super::{Call, Excerpt};
-use crate::fileops::{PAGE_BYTES, fitting};
+use super::{Call, Excerpt, sleep_for};
+use crate::fileops::{MARGIN_BYTES, PAGE_BYTES, fitting};
 use crate::store::{JobRecord, Notice, OutputReader, Store, Visible};
 use crate::wire::{Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Run, State, Stream};
 
@@ -19,7 +18,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(5);
 const SIGNAL_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct History<'a> {
-    store: &'a Store,
+    pub(super) store: &'a Store,
     visible: Visible<'a>,
     call: Option<&'a Call>,
 }
@@ -121,7 +120,9 @@ impl<'a> History<'a> {
     pub fn output(&self, id: JobId, stream: Stream, offset: u64, max_bytes: usize) -> Result<OutputPage> {
         let (stored, state) = self.raw_output(id, stream)?;
         let room = max_bytes.clamp(char::MAX.len_utf8(), PAGE_BYTES);
-        let (start, mut bytes) = stored.read(offset, room + 1).cannot(format_args!("read the output of {id}"))?;
+        let read = |offset, most| stored.read(offset, most).cannot(format_args!("read the output of {id}"));
+        let (start, mut bytes) = read(offset, room + MARGIN_BYTES)?;
+        let after = bytes.clone();
         bytes.truncate(fitting(&bytes, room));
         if let (State::Running, Err(cut)) = (state, str::from_utf8(&bytes))
             && cut.error_len().is_none()
@@ -130,6 +131,15 @@ impl<'a> History<'a> {
             bytes.truncate(cut.valid_up_to());
         }
         let next_offset = start + bytes.len() as u64;
+        // It was redacted as it was stored, but a secret may have been configured since.
+        if let Some(call) = self.call {
+            let margin = start.min(MARGIN_BYTES as u64);
+            let before =
+                Some(read(start - margin, margin as usize)?).filter(|(from, bytes)| from + bytes.len() as u64 == start);
+            let before = before.map(|(_, bytes)| bytes).unwrap_or_default();
+            bytes =
+                call.settings.redactor.part(&[&before[..], &after].concat(), before.len()..before.len() + bytes.len());
+        }
         Ok(OutputPage {
             content: String::from_utf8_lossy(&bytes).into_owned(),
             next_offset,

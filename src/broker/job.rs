@@ -1,7 +1,8 @@
-//! A job: one program in one sandbox, from its record's creation to its completion.
+//! A running job, up to the completion of its record.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,24 +12,21 @@ use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::call::shorten;
 use super::capture::{Capture, Excerpt};
-use super::execution::{Execution, admit_limits};
-use super::site::Site;
+use super::execution::Execution;
 use super::slots::Slot;
-use super::{Broker, Call, lock};
-use crate::agents::Transcript;
-use crate::egress::Relay;
+use super::{Broker, Call, lock, sleep_for};
+use crate::agents::{Loan, LoginFile, Transcript};
+use crate::egress::Traffic;
 use crate::plan::Program;
-use crate::policy::Planned;
 use crate::sandbox::{Ending, Whom};
-use crate::store::{AuditId, JobRecord, OutputWriter, disk_usage};
-use crate::wire::text::{abridged, name_of};
-use crate::wire::{AuditDetail, Code, Context, JobId, Result, Run, Span, State, Stream, Timestamp};
+use crate::store::{AuditId, disk_usage};
+use crate::wire::text::name_of;
+use crate::wire::{AuditDetail, JobId, Result, Run, State};
 
 /// Every process is gone by then, so a pipe stays open only if one was passed to another sandbox.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
-const SUMMARY_BYTES: usize = 200;
+const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The jobs that this server is running.
 #[derive(Default)]
@@ -39,31 +37,13 @@ struct Handle {
     result: watch::Receiver<Option<Run>>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Timing {
-    /// Ends the work.
-    pub timeout: Option<Span>,
-    /// Ends only the call. Without one, the call waits for the work.
-    pub wait: Option<Duration>,
-}
-
-/// All that it takes to start a job.
-pub struct Launch {
-    pub planned: Planned,
-    pub program: Program,
-    pub stdin: Vec<u8>,
-    /// The command or prompt, for the list of jobs.
-    pub summary: String,
-    pub relay: Option<Relay>,
-    pub transcript: Option<Transcript>,
-}
-
-struct Job {
+pub struct Job {
     broker: Arc<Broker>,
     id: JobId,
     audit: AuditId,
     detail: AuditDetail,
-    notes: Vec<String>,
+    /// What the record shows while the job runs.
+    so_far: Run,
     timeout: Option<Duration>,
     signals: mpsc::Receiver<Signal>,
     abandoned: CancellationToken,
@@ -72,11 +52,19 @@ struct Job {
     result: watch::Sender<Option<Run>>,
 }
 
-struct Streams {
-    stdin: (pipe::Sender, Vec<u8>),
-    stdout: (pipe::Receiver, Capture),
-    stderr: (pipe::Receiver, Capture),
-    transcript: Option<Transcript>,
+pub struct Streams {
+    pub stdin: (pipe::Sender, String),
+    pub stdout: (pipe::Receiver, Capture),
+    pub stderr: (pipe::Receiver, Capture),
+    pub transcript: Option<Transcript>,
+    pub queued: Option<Queued>,
+}
+
+/// An agent that starts only when it is its turn with the login.
+pub struct Queued {
+    pub login: LoginFile,
+    pub program: Program,
+    pub inside: [OwnedFd; 3],
 }
 
 impl Table {
@@ -92,120 +80,47 @@ impl Table {
     }
 }
 
-impl Call {
-    /// Starts a job, and waits for it for as long as `timing` says.
-    pub(super) async fn run_job(&mut self, site: &Site<'_>, launch: Launch, timing: Timing) -> Result<Run> {
-        let (timeout, notes) = effective_timeout(site, timing)?;
-        let slot = self.take_slot(site, timing).await?;
-        let id = self.broker.store.fresh_job_id()?;
-        let (execution, streams) = self.start(id, site, launch, &notes).await?;
-
-        let ((signaller, signals), (result, mut outcome)) = (mpsc::channel(8), watch::channel(None));
-        lock(&self.broker.jobs.0).insert(id, Handle { signals: signaller, result: outcome.clone() });
-        let abandoned = CancellationToken::new();
-        let job = Job {
-            broker: Arc::clone(&self.broker),
-            id,
-            audit: self.audit,
-            detail: self.detail.clone(),
-            notes,
-            timeout,
-            signals,
-            abandoned: abandoned.clone(),
-            revoked: self.client.caller.revoked.clone(),
-            progress: self.client.progress.clone(),
-            result,
-        };
-        self.broker.work.spawn(job.run(execution, streams, slot));
-        self.audit_delegated = true;
-
-        // Until the caller has the job's id, any way out of this call ends the job.
-        let tie = abandoned.drop_guard();
-        tokio::select! {
-            biased;
-            _ = outcome.changed() => {}
-            () = self.client.cancel.cancelled() => {
-                drop(tie);
-                let _ = outcome.changed().await;
-            }
-            () = sleep_for(timing.wait) => {
-                let run = self.history()?.status(id)?;
-                tie.disarm();
-                return Ok(run);
-            }
-        }
-        let run = outcome.borrow().clone();
-        run.ok_or_else(|| Code::Internal.because("cordon lost track of the job, and ended it"))
-    }
-
-    async fn take_slot(&self, site: &Site<'_>, timing: Timing) -> Result<Slot> {
-        admit_limits(&self.broker.cgroups, site.profile, self.settings.require_limits)?;
-        let patience = timing.wait.unwrap_or_default().max(self.patience(None));
-        self.unless_cancelled(self.broker.slots.acquire(self.settings.config.jobs.max_running.get(), patience)).await?
-    }
-
-    async fn start(
-        &mut self,
-        id: JobId,
-        site: &Site<'_>,
-        launch: Launch,
-        notes: &[String],
-    ) -> Result<(Execution, Streams)> {
-        let Launch { planned, program, stdin, summary, relay, transcript } = launch;
-        let (broker, redactor) = (Arc::clone(&self.broker), &site.settings.redactor);
-        let init = broker.launcher.launch(&planned.plan.limits)?;
-        let mut execution = self.unless_cancelled(Execution::prepare(init, planned, site.profile, relay)).await??;
-        let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
-
-        let record = JobRecord {
-            id,
-            owner: self.client.caller.owner.clone(),
-            client: self.client.caller.name.clone(),
-            tool: self.tool.name.clone(),
-            command: abridged(&shorten(&summary, redactor), SUMMARY_BYTES).into_owned(),
-            cwd: program.cwd.clone(),
-            server: Some(broker.id),
-            started: Timestamp::now(),
-            run: Run { job_id: Some(id), sandbox: execution.confinement(), notes: notes.to_vec(), ..Run::default() },
-        };
-        let detail = AuditDetail { job_id: Some(id), outcome: name_of(State::Running), ..self.detail.clone() };
-        broker.store.add_job(&record, self.audit, &detail)?;
-
-        let name = program.name.to_string_lossy().into_owned();
-        if let Err(error) = execution.start(program, inside.each_ref().map(AsFd::as_fd)).await {
-            broker.store.remove_job(id)?;
-            return Err(error.explain(&name));
-        }
-        self.detail = detail;
-        let capture = |stream| {
-            let writer = OutputWriter::new(broker.store.job_folder(id), stream, site.profile.limits.output_bytes());
-            Capture::new(writer, Arc::clone(redactor))
-        };
-        let (stdout, stderr) = ((stdout, capture(Stream::Stdout)), (stderr, capture(Stream::Stderr)));
-        Ok((execution, Streams { stdin: (input, stdin), stdout, stderr, transcript }))
-    }
-}
-
 impl Job {
-    async fn run(mut self, execution: Execution, streams: Streams, slot: Slot) {
+    /// Enters the job in the table. Returns it with the place where its result will be.
+    pub fn new(
+        call: &Call,
+        id: JobId,
+        so_far: Run,
+        timeout: Option<Duration>,
+        abandoned: CancellationToken,
+    ) -> (Self, watch::Receiver<Option<Run>>) {
+        let ((signaller, signals), (result, outcome)) = (mpsc::channel(8), watch::channel(None));
+        lock(&call.broker.jobs.0).insert(id, Handle { signals: signaller, result: outcome.clone() });
+        let (broker, audit, detail) = (Arc::clone(&call.broker), call.audit, call.detail.clone());
+        let (revoked, progress) = (call.client.caller.revoked.clone(), call.client.progress.clone());
+        (Self { broker, id, audit, detail, so_far, timeout, signals, abandoned, revoked, progress, result }, outcome)
+    }
+
+    pub async fn run(mut self, execution: Execution, streams: Streams, slot: Slot) {
         let Streams {
             stdin: (mut input, stdin),
             stdout: (out_pipe, mut out),
             stderr: (err_pipe, mut err),
             mut transcript,
+            queued,
         } = streams;
-        let progress = self.progress.clone();
-        let follow = |bytes: &[u8]| {
-            for step in transcript.iter_mut().flat_map(|transcript| transcript.push(bytes)) {
-                let _ = progress.try_send(step);
-            }
-        };
+        let (progress, state, mut loan) = (self.progress.clone(), self.broker.store.agent_folder(self.id), None);
+        let report = |step: String| drop(progress.try_send(step));
+        let follow =
+            |bytes: &[u8]| transcript.iter_mut().flat_map(|transcript| transcript.push(bytes)).for_each(report);
         let (ending, stopped_as) = {
             // A command need not read its input, and a broken pipe is how that shows.
-            let feed = async move { drop(input.write_all(&stdin).await) };
-            let mut transfer =
-                std::pin::pin!(async { tokio::join!(feed, out.run(out_pipe, follow), err.run(err_pipe, |_| ())) });
-            let mut supervision = std::pin::pin!(self.supervise(&execution));
+            let feed = async move { drop(input.write_all(stdin.as_bytes()).await) };
+            let mut transfer = pin!(async { tokio::join!(feed, out.run(out_pipe, follow), err.run(err_pipe, |_| ())) });
+            let start = async {
+                let Some(Queued { login, program, inside }) = queued else { return Ok(()) };
+                loan = Some(
+                    login.lend(&state, || report("waiting for another run that uses the same login".into())).await?,
+                );
+                let started = execution.start(program, inside.each_ref().map(AsFd::as_fd)).await;
+                started.map(drop).map_err(|error| error.explain("the agent"))
+            };
+            let mut supervision = pin!(self.supervise(&execution, start));
             tokio::select! {
                 _ = &mut transfer => supervision.await,
                 end = &mut supervision => {
@@ -215,107 +130,102 @@ impl Job {
             }
         };
 
-        let (mut run, traffic) = execution.conclude(&ending, stopped_as.map(|(state, _)| state));
+        let (traffic, trouble) = (execution.egress.traffic(), execution.egress.api_health().trouble());
+        let mut run = Run { job_id: Some(self.id), ..execution.conclude(&ending, stopped_as.map(|(state, _)| state)) };
         drop(slot);
-        run.job_id = Some(self.id);
         if let (Some((State::Killed, signal)), None) = (stopped_as, &run.signal) {
             run.signal = Some(signal.to_string());
         }
-        run.notes.append(&mut self.notes);
+        run.notes.append(&mut self.so_far.notes);
+        run.notes.extend(loan.and_then(Loan::settle));
         Excerpt::fill(&mut run, &out.excerpt, &err.excerpt);
         if let Err(error) = out.stored.and(err.stored) {
             run.notes
                 .push(format!("job_output has only the first part, because the rest could not be stored: {error}"));
         }
         if let Some(transcript) = transcript {
-            transcript.conclude(&mut run);
+            transcript.conclude(&mut run, trouble);
         }
-        self.detail.hosts_reached = traffic.reached.into_iter().collect();
-        self.detail.hosts_refused = traffic.refused.into_keys().collect();
+        self.note_hosts(traffic);
         self.record(run).await;
     }
 
     /// Waits for the command to end, or for a reason to end it.
-    async fn supervise(&mut self, execution: &Execution) -> (Ending, Option<(State, Signal)>) {
-        let mut deadline = std::pin::pin!(sleep_for(self.timeout));
-        let (state, signal) = loop {
-            tokio::select! {
-                biased;
-                ending = execution.ended() => return (ending, None),
-                () = self.broker.stopping.cancelled() => break (State::Interrupted, Signal::SIGTERM),
-                () = self.abandoned.cancelled() => break (State::Cancelled, Signal::SIGTERM),
-                () = self.revoked.cancelled() => break (State::Cancelled, Signal::SIGTERM),
-                () = &mut deadline => break (State::TimedOut, Signal::SIGTERM),
-                Some(signal) = self.signals.recv() => match signal {
-                    Signal::SIGTERM | Signal::SIGKILL => break (State::Killed, signal),
-                    other => execution.sandbox.signal(other, Whom::Command),
-                },
+    async fn supervise(
+        &mut self,
+        execution: &Execution,
+        start: impl Future<Output = Result<()>>,
+    ) -> (Ending, Option<(State, Signal)>) {
+        let (state, signal) = {
+            let mut work = pin!(async {
+                start.await?;
+                Result::<_>::Ok(execution.ended().await)
+            });
+            let (mut deadline, mut api_lost) =
+                (pin!(sleep_for(self.timeout)), pin!(execution.egress.api_health().lost()));
+            let mut traffic = execution.egress.watch_traffic();
+            loop {
+                tokio::select! {
+                    biased;
+                    outcome = &mut work => match outcome {
+                        Ok(ending) => return (ending, None),
+                        Err(error) => {
+                            self.so_far.notes.push(error.message);
+                            break (State::Killed, Signal::SIGKILL);
+                        }
+                    },
+                    () = self.broker.stopping.cancelled() => break (State::Interrupted, Signal::SIGTERM),
+                    () = self.abandoned.cancelled() => break (State::Cancelled, Signal::SIGTERM),
+                    () = self.revoked.cancelled() => break (State::Cancelled, Signal::SIGTERM),
+                    () = &mut deadline => break (State::TimedOut, Signal::SIGTERM),
+                    () = &mut api_lost => break (State::Killed, Signal::SIGTERM),
+                    Some(signal) = self.signals.recv() => match signal {
+                        Signal::SIGTERM | Signal::SIGKILL => break (State::Killed, signal),
+                        other => execution.sandbox.signal(other, Whom::Command),
+                    },
+                    Ok(()) = traffic.changed() => self.record_hosts(execution.egress.traffic()),
+                }
             }
         };
         (execution.stop(signal).await, Some((state, signal)))
     }
 
-    /// Stores the result before anyone sees it. On a full disk it is served from memory until there is room.
-    async fn record(mut self, run: Run) {
+    fn note_hosts(&mut self, traffic: Traffic) {
+        self.so_far.denials = traffic.refused.values().cloned().collect();
+        self.detail.hosts_reached = traffic.reached.into_iter().collect();
+        self.detail.hosts_refused = traffic.refused.into_keys().collect();
+    }
+
+    /// So that they show while the job runs, and are not lost in a crash.
+    fn record_hosts(&mut self, traffic: Traffic) {
+        self.note_hosts(traffic);
         let (broker, redactor) = (&self.broker, &self.broker.settings().redactor);
-        let mut run = redactor.value(run);
-        self.detail =
+        let (run, detail) = (redactor.value(self.so_far.clone()), redactor.value(self.detail.clone()));
+        if let Err(error) = broker.store.update_job(self.id, &run, broker.id, self.audit, &detail) {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// Stores the result before anyone sees it. On a full disk it is served from memory until there is room.
+    async fn record(self, run: Run) {
+        let (broker, redactor) = (&self.broker, &self.broker.settings().redactor);
+        let run = redactor.value(run);
+        let detail =
             redactor.value(AuditDetail { outcome: name_of(run.state), exit_code: run.exit_code, ..self.detail });
         let bytes = disk_usage(&broker.store.job_folder(self.id));
-        let store = |run: &Run| broker.store.finish_job(self.id, run, bytes, self.audit, &self.detail);
+        let store = || broker.store.finish_job(self.id, &run, bytes, self.audit, &detail);
 
-        if let Err(error) = store(&run) {
+        if let Err(error) = store() {
             tracing::error!("{} has ended, but is not recorded yet: {error}", self.id);
-            let clean = run.clone();
-            run.notes.push(format!("this result is not stored yet: {error}"));
-            self.result.send_replace(Some(run));
-            run = clean;
-            while store(&run).is_err() && !broker.stopping.is_cancelled() {
-                broker.stopping.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await;
+            let mut for_now = run.clone();
+            for_now.notes.push(format!("this result is not stored yet: {error}"));
+            self.result.send_replace(Some(for_now));
+            while store().is_err() && !broker.stopping.is_cancelled() {
+                broker.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY_INTERVAL)).await;
             }
         }
         broker.note_growth(bytes + (run.stdout.len() + run.stderr.len()) as u64);
         self.result.send_replace(Some(run));
         lock(&broker.jobs.0).remove(&self.id);
     }
-}
-
-fn effective_timeout(site: &Site<'_>, timing: Timing) -> Result<(Option<Duration>, Vec<String>)> {
-    let (limits, mut notes) = (&site.profile.limits, Vec::new());
-    let wanted = match timing.timeout {
-        Some(Span(Duration::ZERO)) => {
-            return Err(Code::InvalidArgument
-                .because("`timeout` must be more than 0")
-                .fix("leave it out for the default"));
-        }
-        Some(Span(timeout)) => Some(timeout),
-        None if timing.wait == Some(Duration::ZERO) => None,
-        None => limits.timeout(),
-    };
-    let timeout = wanted.into_iter().chain(limits.max_timeout()).min();
-    if let (Some(asked), Some(given)) = (timing.timeout, timeout.map(Span))
-        && asked > given
-    {
-        notes.push(format!("the timeout of {asked} was cut to the profile's max_timeout of {given}"));
-    }
-    Ok((timeout, notes))
-}
-
-/// Without a duration, for ever.
-pub async fn sleep_for(duration: Option<Duration>) {
-    match duration {
-        Some(Duration::ZERO) => {}
-        Some(duration) => tokio::time::sleep(duration).await,
-        None => std::future::pending().await,
-    }
-}
-
-type Outside = (pipe::Sender, pipe::Receiver, pipe::Receiver);
-
-/// Pipes rather than sockets, so that the command can open `/dev/stdout`.
-pub(super) fn pipes() -> std::io::Result<(Outside, [OwnedFd; 3])> {
-    let ((stdin, input), (output, stdout), (errors, stderr)) = (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
-    let receiver = |end: std::io::PipeReader| pipe::Receiver::from_owned_fd(end.into());
-    let outside = (pipe::Sender::from_owned_fd(input.into())?, receiver(output)?, receiver(errors)?);
-    Ok((outside, [stdin.into(), stdout.into(), stderr.into()]))
 }

@@ -11,6 +11,7 @@ mod execution;
 mod files;
 mod history;
 mod job;
+mod launch;
 mod rate;
 mod settings;
 mod site;
@@ -33,8 +34,9 @@ pub use commands::{Exec, Work};
 pub use execution::{Execution, admit_limits};
 pub use files::FileContent;
 pub use history::{History, parse_signal};
-pub use job::{Timing, sleep_for};
+pub use launch::Timing;
 pub use settings::{Overrides, Settings};
+pub use site::Site;
 pub use status::Status;
 
 use crate::sandbox::{Cgroups, Launcher};
@@ -58,6 +60,7 @@ pub struct Broker {
     logins: caller::Logins,
     /// What a trial sandbox enforced.
     probe: OnceCell<Confinement>,
+    versions: agent::Versions,
     /// Bytes that jobs have stored since the last pruning.
     growth: AtomicU64,
     prune_now: Notify,
@@ -82,6 +85,7 @@ impl Broker {
             rates: rate::Rates::default(),
             logins: caller::Logins::default(),
             probe: OnceCell::new(),
+            versions: agent::Versions::default(),
             growth: AtomicU64::new(0),
             prune_now: Notify::new(),
             work: TaskTracker::new(),
@@ -148,4 +152,13 @@ impl Broker {
 /// A panic in one call must not take the others down, and no lock here is held across a broken invariant.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Without a duration, for ever.
+pub async fn sleep_for(duration: Option<Duration>) {
+    match duration {
+        Some(Duration::ZERO) => {}
+        Some(duration) => tokio::time::sleep(duration).await,
+        None => std::future::pending().await,
+    }
 }

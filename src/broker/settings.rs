@@ -83,9 +83,15 @@ impl Settings {
         self.profiles.values().filter(|profile| profile.agent.is_some())
     }
 
-    /// Every profile and agent that the config names must exist.
+    /// Every profile and agent that the config names must exist, and no secret may be named for a sandbox.
     fn check_names(&self) -> Result<()> {
         let document = &self.config.document;
+        for profile in self.profiles.values() {
+            if let Some(name) = profile.env.pass.iter().find(|name| self.secrets.get(name).is_some()) {
+                let error = format!("the profile {} passes on {name}, which is one of cordon's secrets", profile.name);
+                return Err(Code::NotAllowed.because(error).fix("take it out of `pass` under [env]"));
+            }
+        }
         for (tool, settings) in &self.config.tools {
             for name in settings.profile.iter().chain(&settings.profiles) {
                 self.profile(name).map_err(|error| document.error_at(tool.span().start, error))?;

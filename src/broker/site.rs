@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::Settings;
-use crate::plan::Access;
-use crate::policy::{Planned, Planner, Profile, Purpose, Resolved, Roots, Workspace};
+use crate::policy::{Planned, Planner, Profile, Purpose, Roots, Workspace};
 use crate::wire::{Code, Result};
 
 pub struct Site<'a> {
@@ -12,7 +11,6 @@ pub struct Site<'a> {
     pub profile: &'a Profile,
     pub roots: Roots,
     pub workspace: Workspace,
-    pub extra: Vec<(Resolved, Access)>,
     pub only_roots: bool,
 }
 
@@ -21,13 +19,13 @@ impl<'a> Site<'a> {
     pub fn at(settings: &'a Settings, profile: &'a Profile, roots: Roots, cwd: Option<&str>) -> Result<Self> {
         let cwd = absolute(settings, &roots, cwd.unwrap_or_default())?;
         let workspace = roots.workspace(&cwd, &settings.account)?;
-        Ok(Self { settings, profile, roots, workspace, extra: Vec::new(), only_roots: false })
+        Ok(Self { settings, profile, roots, workspace, only_roots: false })
     }
 
     /// For an operation on `path`, which holds no links.
     pub fn of_file(settings: &'a Settings, profile: &'a Profile, roots: Roots, path: &Path) -> Result<Self> {
         let workspace = roots.workspace_of_file(path, &settings.account)?;
-        Ok(Self { settings, profile, roots, workspace, extra: Vec::new(), only_roots: false })
+        Ok(Self { settings, profile, roots, workspace, only_roots: false })
     }
 
     pub fn planner(&self) -> Planner<'_> {
@@ -39,7 +37,7 @@ impl<'a> Site<'a> {
             roots: &self.roots,
             workspace: &self.workspace,
             profile: self.profile,
-            extra: &self.extra,
+            extra: &[],
             only_roots: self.only_roots,
         }
     }

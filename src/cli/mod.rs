@@ -1,12 +1,15 @@
 //! The command line. Each subcommand has a file that parses, calls and prints.
 
+mod agent;
 mod audit;
 mod job;
 mod log;
+mod login;
 mod print;
 mod profile;
 mod run;
 mod serve;
+mod session;
 mod setup;
 mod terminal;
 mod token;
@@ -39,6 +42,10 @@ struct Cli {
 enum Command {
     /// Run a program in a fresh sandbox
     Run(run::Args),
+    /// Run a coding agent in its sandbox
+    Agent(agent::Args),
+    /// Sign an agent in to a subscription
+    Login(login::Args),
     /// Serve MCP on standard input and output, or over HTTP
     Serve(serve::Args),
     /// Write a config, a TLS certificate and a first token
@@ -71,6 +78,8 @@ pub fn main() -> ExitCode {
 
     let outcome = match command {
         Command::Run(args) => return args.run(config.as_deref()),
+        Command::Agent(args) => return args.run(config),
+        Command::Login(args) => args.run(config),
         Command::Job(args) => return args.run().unwrap_or_else(|error| print::failure(&error, 1)),
         Command::Serve(args) => args.run(config),
         Command::Setup(args) => args.run(config),

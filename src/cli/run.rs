@@ -12,14 +12,14 @@ use serde_json::json;
 use super::terminal::{Foreground, attachment};
 use super::{OWN_FAILURE, absolute, print, small_runtime};
 use crate::broker::{Excerpt, Execution, admit_limits};
-use crate::plan::{Access, Attach, Program};
+use crate::plan::{Access, Program};
 use crate::policy::{
     Account, Config, Cpus, Environment, HostRule, Planned, Planner, Profile, Purpose, Resolved, Roots, VariableName,
 };
 use crate::sandbox::{Cgroups, Child, Exit, StartError, Unconfined};
 use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
 
-const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
@@ -116,13 +116,8 @@ impl Args {
             only_roots: false,
         };
         let planned = planner.plan(Purpose::Program)?;
-        let program = Program {
-            name: self.argv[0].clone(),
-            args: self.argv[1..].to_vec(),
-            env: Environment::new(&planner, &planned).into_pairs(),
-            cwd: workspace.cwd.clone(),
-            streams: [Attach::Directly; 3],
-        };
+        let program =
+            Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &workspace.cwd);
 
         let runtime = small_runtime()?;
         let outcome = runtime.block_on(self.supervise(init, planned, &profile, program));
@@ -165,28 +160,22 @@ impl Args {
         init: Unconfined,
         planned: Planned,
         profile: &Profile,
-        mut program: Program,
+        program: Program,
     ) -> Result<(Run, Exit), StartError> {
-        let foreground = Foreground::new()?;
-        let mut execution = Execution::prepare(init, planned, profile, None).await?;
-        let timeout = self.timeout.and_then(Span::unless_zero);
-        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let (foreground, stdin, stdout, stderr) = (Foreground::new()?, io::stdin(), io::stdout(), io::stderr());
+        let capture =
+            self.json.then(|| io::Result::Ok((io::pipe()?, io::pipe()?))).transpose().cannot("make a pipe")?;
+        let streams = match &capture {
+            Some(((_, out), (_, err))) => [stdin.as_fd(), out.as_fd(), err.as_fd()],
+            None => [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()],
+        };
+        let attached = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
+        let execution = Execution::prepare(init, planned, profile, None, &streams).await?;
+        let terminal = execution.start(Program { streams: attached, ..program }, streams).await?;
+        let terminal = terminal.map(|master| (master, Box::new(|_: &[u8]| ()) as _));
+        let attendance = foreground.attend(execution, terminal, attached, self.timeout.and_then(Span::unless_zero));
 
-        if !self.json {
-            let streams = [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()];
-            program.streams = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
-            let attached = program.streams;
-            let terminal = execution.start(program, streams).await?;
-            return Ok(foreground.attend(execution, terminal, attached, timeout).await?);
-        }
-
-        let ((out, out_inside), (err, err_inside)) =
-            (io::pipe().cannot("make a pipe")?, io::pipe().cannot("make a pipe")?);
-        program.streams[0] = attachment(stdin.as_fd())?;
-        let attached = program.streams;
-        let terminal = execution.start(program, [stdin.as_fd(), out_inside.as_fd(), err_inside.as_fd()]).await?;
-        drop((out_inside, err_inside));
-        let attendance = foreground.attend(execution, terminal, attached, timeout);
+        let Some((out, err)) = capture.map(|((out, _), (err, _))| (out, err)) else { return Ok(attendance.await?) };
         let (outcome, out, err) = tokio::join!(attendance, Excerpt::of_pipe(out.into()), Excerpt::of_pipe(err.into()));
         let (mut run, exit) = outcome?;
         Excerpt::fill(&mut run, &out.cannot("read the output")?, &err.cannot("read the output")?);

@@ -49,7 +49,8 @@ impl Args {
         let runtime = tokio::runtime::Runtime::new().cannot("start the event loop")?;
         let outcome = runtime.block_on(async {
             let broker = Broker::start(settings, cgroups)?;
-            let server = Server::new(broker.clone(), toolbox, http.is_none().then(|| Caller::stdio(access)));
+            let server =
+                Server::new(broker.clone(), toolbox, http.is_none().then(|| Caller::stdio(&broker.settings())));
             let outcome = serve(&server, http, &overrides).await;
             broker.shut_down().await;
             tokio::time::sleep(FLUSH_TIME).await;
@@ -85,17 +86,24 @@ async fn serve(server: &Server, http: Option<Option<Listen>>, overrides: &Overri
             None
         }
     };
-    loop {
-        tokio::select! {
-            _ = hangup.recv() => match tokio::task::block_in_place(|| reload(server, endpoint.as_deref(), overrides)) {
-                Ok(()) => tracing::info!("reloaded the config, profiles and certificates"),
+    // A secret's command can take any time, and must not keep the server from stopping.
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            let (server, endpoint, overrides) = (server.clone(), endpoint.clone(), overrides.clone());
+            match tokio::task::spawn_blocking(move || reload(&server, endpoint.as_deref(), &overrides)).await {
+                Ok(Ok(())) => tracing::info!("reloaded the config, profiles and certificates"),
+                Ok(Err(error)) => tracing::error!("keeping the old settings: {error}"),
                 Err(error) => tracing::error!("keeping the old settings: {error}"),
-            },
-            _ = interrupt.recv() => return Ok(()),
-            _ = terminate.recv() => return Ok(()),
-            () = stop.cancelled() => return Ok(()),
+            }
         }
+    };
+    tokio::select! {
+        () = reloads => {}
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+        () = stop.cancelled() => {}
     }
+    Ok(())
 }
 
 async fn start_http(

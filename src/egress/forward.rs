@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fmt::Display;
+use std::io;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -55,25 +56,24 @@ pub async fn serve_http<F: Future<Output = Reply>>(inside: TcpStream, answer: im
 }
 
 /// Sends `request` over `outside`, addressed to `host` whatever the sandbox claimed.
-pub async fn send<S>(mut request: Request<Incoming>, outside: S, host: &str, background: &Background) -> Reply
+pub async fn send<S>(
+    mut request: Request<Incoming>,
+    outside: S,
+    host: &str,
+    background: &Background,
+) -> io::Result<Reply>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let exchange = async {
-        *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
-        request.headers_mut().insert(HOST, HeaderValue::try_from(host)?);
-        let mut client = hyper::client::conn::http1::Builder::new();
-        let (mut sender, connection) = client.preserve_header_case(true).handshake(TokioIo::new(outside)).await?;
-        background.spawn(async { drop(connection.await) });
-        Ok::<_, Box<dyn std::error::Error + Send + Sync>>(sender.send_request(request).await?)
-    };
-    match exchange.await {
-        Ok(mut response) => {
-            strip_hop_by_hop(response.headers_mut());
-            response.map(Either::Left)
-        }
-        Err(error) => plain(StatusCode::BAD_GATEWAY, format_args!("{host} gave no answer: {error}")),
-    }
+    *request.uri_mut() = request.uri().path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    request.headers_mut().insert(HOST, HeaderValue::try_from(host).map_err(io::Error::other)?);
+    let mut client = hyper::client::conn::http1::Builder::new();
+    let handshake = client.preserve_header_case(true).handshake(TokioIo::new(outside));
+    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+    background.spawn(async { drop(connection.await) });
+    let mut response = sender.send_request(request).await.map_err(io::Error::other)?;
+    strip_hop_by_hop(response.headers_mut());
+    Ok(response.map(Either::Left))
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {

@@ -3,25 +3,30 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::Instant;
 
+use super::Health;
 use crate::policy::{Host, HostRule, Target};
 use crate::wire::{Denial, DenialKind};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many hosts of each kind are remembered. A run can name any number.
 const MAX_REMEMBERED: usize = 64;
 
 pub struct Gate {
     rules: Vec<HostRule>,
-    traffic: Mutex<Traffic>,
+    /// Allowed too. Whether they can be reached is the health of the agent's API.
+    api_hosts: Vec<HostRule>,
+    pub health: Health,
+    pub traffic: watch::Sender<Traffic>,
 }
 
 /// The hosts that one sandbox reached, and those that it was refused.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Traffic {
     pub reached: BTreeSet<String>,
     pub refused: BTreeMap<String, Denial>,
@@ -37,24 +42,37 @@ pub enum DialError {
 }
 
 impl Gate {
-    pub fn new(rules: &[HostRule]) -> Self {
-        Self { rules: rules.to_vec(), traffic: Mutex::default() }
-    }
-
-    pub fn traffic(&self) -> Traffic {
-        self.traffic.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn new(rules: &[HostRule], api_hosts: Vec<HostRule>) -> Self {
+        Self {
+            rules: [rules, &api_hosts].concat(),
+            api_hosts,
+            health: Health::default(),
+            traffic: watch::Sender::default(),
+        }
     }
 
     /// Connects to `target` if the rules allow it.
     pub async fn dial(&self, target: &Target) -> Result<TcpStream, DialError> {
+        let began = Instant::now();
+        let outcome = self.dial_vetted(target).await;
+        if self.api_hosts.iter().any(|rule| rule.matches(target)) {
+            match &outcome {
+                Ok(_) => self.health.note_success(),
+                Err(error) => self.health.note_failure(began, format!("can't reach {target}: {error}")),
+            }
+        }
+        outcome
+    }
+
+    async fn dial_vetted(&self, target: &Target) -> Result<TcpStream, DialError> {
         match vet(&self.rules, target, resolve(target)).await {
             Ok(addresses) => Ok(self.connect(target, &addresses).await?),
             Err(DialError::Refused(hint)) => {
-                let mut traffic = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
-                if traffic.refused.len() < MAX_REMEMBERED {
-                    let denial = Denial { kind: DenialKind::Network, target: target.to_string(), hint: hint.clone() };
-                    traffic.refused.insert(target.to_string(), denial);
-                }
+                let denial = Denial { kind: DenialKind::Network, target: target.to_string(), hint: hint.clone() };
+                self.traffic.send_if_modified(|traffic| {
+                    traffic.refused.len() < MAX_REMEMBERED
+                        && traffic.refused.insert(target.to_string(), denial).is_none()
+                });
                 Err(DialError::Refused(hint))
             }
             Err(error) => Err(error),
@@ -80,8 +98,8 @@ impl Gate {
         }
         let stream = outcome?;
         stream.set_nodelay(true)?;
-        let mut traffic = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
-        if traffic.reached.len() >= MAX_REMEMBERED || traffic.reached.insert(target.to_string()) {
+        let is_full = self.traffic.borrow().reached.len() >= MAX_REMEMBERED;
+        if is_full || self.traffic.send_if_modified(|traffic| traffic.reached.insert(target.to_string())) {
             tracing::info!("a sandbox reached {target}");
         }
         Ok(stream)

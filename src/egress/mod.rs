@@ -4,6 +4,7 @@
 
 mod forward;
 mod gate;
+mod health;
 mod proxy;
 mod relay;
 
@@ -14,16 +15,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use gate::Gate;
 pub use gate::Traffic;
+pub use health::Health;
 pub use relay::Relay;
 
 use crate::policy::{Host, HostRule, Target};
 
 /// For each listening socket. More wait in its backlog, so one sandbox can't use up the broker's descriptors.
 const MAX_CONNECTIONS: usize = 256;
+
+/// How an agent reaches its model.
+pub enum Uplink {
+    Relay(Box<Relay>),
+    /// Through the proxy to these hosts, with credentials that it holds itself.
+    Direct(Vec<HostRule>),
+}
 
 /// Serves one sandbox. Dropping it closes every connection.
 pub struct Egress {
@@ -33,12 +43,13 @@ pub struct Egress {
 
 impl Egress {
     /// `listeners` are in the plan's order: the proxy, the relay, then the listed loopback ports.
-    pub fn start(
-        listeners: Vec<std::net::TcpListener>,
-        rules: &[HostRule],
-        mut relay: Option<Relay>,
-    ) -> io::Result<Self> {
-        let gate = Arc::new(Gate::new(rules));
+    pub fn start(listeners: Vec<std::net::TcpListener>, rules: &[HostRule], api: Option<Uplink>) -> io::Result<Self> {
+        let (mut relay, api_hosts) = match api {
+            Some(Uplink::Relay(relay)) => (Some(*relay), Vec::new()),
+            Some(Uplink::Direct(hosts)) => (None, hosts),
+            None => (None, Vec::new()),
+        };
+        let gate = Arc::new(Gate::new(rules, api_hosts));
         let mut services = JoinSet::new();
         for (position, listener) in listeners.into_iter().enumerate() {
             listener.set_nonblocking(true)?;
@@ -60,8 +71,21 @@ impl Egress {
         Ok(Self { gate, _services: services })
     }
 
+    pub fn api_health(&self) -> &Health {
+        &self.gate.health
+    }
+
     pub fn traffic(&self) -> Traffic {
-        self.gate.traffic()
+        self.gate.traffic.borrow().clone()
+    }
+
+    /// Changes when a host is reached or refused for the first time.
+    pub fn watch_traffic(&self) -> watch::Receiver<Traffic> {
+        let mut changes = self.gate.traffic.subscribe();
+        if *changes.borrow() != Traffic::default() {
+            changes.mark_changed();
+        }
+        changes
     }
 }
 

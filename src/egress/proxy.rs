@@ -30,7 +30,10 @@ async fn answer(mut request: Request<Incoming>, gate: &Gate, background: &Backgr
     };
     if request.method() != Method::CONNECT {
         forward::strip_hop_by_hop(request.headers_mut());
-        return forward::send(request, outside, &Origin { tls: false, target }.authority(), background).await;
+        let host = Origin { tls: false, target }.authority();
+        let reply = forward::send(request, outside, &host, background).await;
+        return reply
+            .unwrap_or_else(|error| plain(StatusCode::BAD_GATEWAY, format_args!("{host} gave no answer: {error}")));
     }
     background.spawn(async move {
         if let Ok(inside) = hyper::upgrade::on(request).await {

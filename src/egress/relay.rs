@@ -3,36 +3,41 @@
 use std::io;
 use std::sync::{Arc, LazyLock};
 
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, UPGRADE};
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::forward::{self, Background, Reply, plain};
-use super::gate::Gate;
+use super::gate::{CONNECT_TIMEOUT, Gate};
 use crate::policy::Origin;
 use crate::wire::{Code, Result};
 
 pub struct Relay {
     upstream: Origin,
     header: HeaderName,
+    secret: String,
     credential: HeaderValue,
 }
 
 impl Relay {
-    pub fn new(upstream: Origin, header: &str, key: &SecretString) -> Result<Self> {
-        let header = HeaderName::try_from(header.trim())
-            .map_err(|_| Code::InvalidArgument.because(format_args!("{header:?} is not the name of an HTTP header")))?;
+    /// `secret` is the name of `key`, for the message when it is refused.
+    pub fn new(upstream: Origin, header: Option<&str>, secret: &str, key: &SecretString) -> Result<Self> {
+        let header = header.map_or(Ok(AUTHORIZATION), |name| {
+            let invalid = |_| Code::InvalidArgument.because(format_args!("{name:?} is not the name of an HTTP header"));
+            HeaderName::try_from(name.trim()).map_err(invalid)
+        })?;
         let scheme = if header == AUTHORIZATION { "Bearer " } else { "" };
         let mut credential = HeaderValue::try_from(format!("{scheme}{}", key.expose_secret()))
             .map_err(|_| Code::InvalidArgument.because("the API key holds a line break or a control character"))?;
         credential.set_sensitive(true);
-        Ok(Self { upstream, header, credential })
+        Ok(Self { upstream, header, secret: secret.to_owned(), credential })
     }
 
     pub(super) async fn serve(self: Arc<Self>, inside: TcpStream, gate: Arc<Gate>) {
@@ -45,6 +50,11 @@ impl Relay {
         if [Method::TRACE, Method::CONNECT].contains(request.method()) {
             return plain(StatusCode::METHOD_NOT_ALLOWED, "the relay carries only API requests");
         }
+        // Codex tries a WebSocket first, and on this answer falls back at once.
+        if request.headers().contains_key(UPGRADE) {
+            return plain(StatusCode::UPGRADE_REQUIRED, "the relay carries no WebSocket");
+        }
+        let (began, is_work) = (Instant::now(), request.method() == Method::POST);
         let headers = request.headers_mut();
         forward::strip_hop_by_hop(headers);
         headers.remove(AUTHORIZATION);
@@ -52,15 +62,31 @@ impl Relay {
 
         let host = self.upstream.authority();
         let exchange = async {
-            let outside = gate.dial_trusted(&self.upstream.target).await?;
-            Ok::<_, io::Error>(match self.upstream.tls {
-                true => forward::send(request, self.secure(outside).await?, &host, background).await,
-                false => forward::send(request, outside, &host, background).await,
-            })
+            let outside = timeout(CONNECT_TIMEOUT, gate.dial_trusted(&self.upstream.target)).await??;
+            if self.upstream.tls {
+                forward::send(request, timeout(CONNECT_TIMEOUT, self.secure(outside)).await??, &host, background).await
+            } else {
+                forward::send(request, outside, &host, background).await
+            }
         };
-        exchange.await.unwrap_or_else(|error| {
-            plain(StatusCode::BAD_GATEWAY, format_args!("can't reach {}: {error}", self.upstream))
-        })
+        match exchange.await {
+            Ok(reply) if reply.status() == StatusCode::UNAUTHORIZED => {
+                gate.health.note_refusal(began, format!("{} refused {} (HTTP 401)", self.upstream, self.secret));
+                reply
+            }
+            Ok(reply) => {
+                // Agents also probe paths that need no key, which prove nothing about it.
+                if is_work || gate.health.is_unreachable() {
+                    gate.health.note_success();
+                }
+                reply
+            }
+            Err(error) => {
+                let cause = format!("can't reach {}: {error}", self.upstream);
+                gate.health.note_failure(began, cause.clone());
+                plain(StatusCode::BAD_GATEWAY, cause)
+            }
+        }
     }
 
     async fn secure(&self, outside: TcpStream) -> io::Result<TlsStream<TcpStream>> {

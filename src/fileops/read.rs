@@ -62,6 +62,7 @@ fn image(file: &File, media_type: &str) -> io::Result<Page> {
         returned_lines: 0,
         total_lines: None,
         truncated: false,
+        line_cut: false,
         image: Some(media_type.to_owned()),
     })
 }
@@ -82,12 +83,14 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
         length += line.len();
         returned_lines += 1;
     }
-    if returned_lines == 0 && room > 0 {
+    let line_cut = returned_lines == 0 && room > 0;
+    if line_cut {
         // One line fills the page. Its start is better than nothing, and the caller can move on.
         (length, returned_lines) = (room, 1);
     }
     Ok(Page {
         truncated: length < rest.len(),
+        line_cut,
         lines: before..before + length,
         window,
         returned_lines,

@@ -1,10 +1,11 @@
 //! Writing and editing. A failure at any point leaves the file as it was.
 
 use std::ffi::OsStr;
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{File, Metadata, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -12,6 +13,8 @@ use rustix::io::Errno;
 use super::{open, read, require_regular};
 use crate::wire::files::WriteMode;
 use crate::wire::{Code, Context, Result};
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn store(path: &Path, content: &[u8], mode: WriteMode) -> Result<()> {
     Folder::lock(path, true)?.store(content, mode)
@@ -56,8 +59,16 @@ impl<'a> Folder<'a> {
             return Err(Code::InvalidArgument.because("/ is not a file"));
         };
         let handle = open_folder(parent, make).cannot(format_args!("write {}", path.display()))?;
-        // Some network file systems can't lock a folder. The write is still atomic there.
-        let _ = handle.lock();
+        // Any other error is a file system that can't lock a folder. The write is still atomic there.
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        while let Err(TryLockError::WouldBlock) = handle.try_lock() {
+            if Instant::now() > deadline {
+                return Err(Code::Busy
+                    .because(format_args!("another program keeps {} locked", parent.display()))
+                    .fix("try again"));
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
         Ok(Self { handle, path, name })
     }
 

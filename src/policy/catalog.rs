@@ -16,7 +16,8 @@ macro_rules! shipped {
         [$(($name, include_str!(concat!("../../profiles/", $name, ".toml")))),*]
     };
 }
-const SHIPPED: &[(&str, &str)] = &shipped!("base", "command", "readonly", "online", "files", "claude");
+const SHIPPED: &[(&str, &str)] =
+    &shipped!("base", "command", "readonly", "online", "files", "claude", "codex", "grok", "hermes");
 
 #[derive(Debug, Default)]
 pub struct Catalog {

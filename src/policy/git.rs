@@ -88,26 +88,46 @@ fn add_submodules(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {
     }
 }
 
-/// The sensitive paths that no mount can guard, being absent or links, and how they were at the start.
+/// The sensitive paths that no mount guards, and how each was at the start.
 #[derive(Debug, Default)]
-pub struct GitWatch(Vec<(PathBuf, Option<PathBuf>)>);
+pub struct GitWatch(Vec<(PathBuf, Vec<Stamp>)>);
+
+/// An inode and the time of its last change.
+type Stamp = (u64, i64, i64);
 
 impl GitWatch {
     pub(super) fn add(&mut self, path: PathBuf) {
-        let target = fs::read_link(&path).ok();
-        if target.is_some() || !path.exists() {
-            self.0.push((path, target));
+        self.0.push((path.clone(), stamps(&path)));
+    }
+
+    /// Watches the repositories directly in `folder`. They are not mounted read-only, or a run
+    /// could neither set one up nor remove it.
+    pub(super) fn add_repositories_in(&mut self, folder: &Path) {
+        let git_folders = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().join(".git"));
+        for git_folder in git_folders.filter(|git_folder| git_folder.is_dir()) {
+            OBEYED.into_iter().for_each(|name| self.add(git_folder.join(name)));
         }
     }
 
     /// A note for each one that has appeared or changed since.
     pub fn report(&self) -> impl Iterator<Item = String> {
-        let changed = self.0.iter().filter(|(path, target)| match target {
-            Some(target) => fs::read_link(path).ok().as_ref() != Some(target),
-            None => path.symlink_metadata().is_ok(),
-        });
-        changed.map(|(path, _)| {
-            format!("{} is new, and git on the host will obey it; check it before you run git there", path.display())
+        self.0.iter().filter_map(|(path, before)| {
+            let now = stamps(path);
+            let what = if before.is_empty() { "is new" } else { "has changed" };
+            let note = format!(
+                "{} {what}, and git on the host will obey it; check it before you run git there",
+                path.display()
+            );
+            (now != *before && !now.is_empty()).then_some(note)
         })
     }
+}
+
+/// Those of `path` and, if it is a folder of hooks, of the hooks in it.
+fn stamps(path: &Path) -> Vec<Stamp> {
+    let Ok(own) = path.symlink_metadata() else { return Vec::new() };
+    let entries = own.is_dir().then(|| fs::read_dir(path)).into_iter().flatten().flatten().flatten();
+    let hooks =
+        entries.filter(|entry| !entry.file_name().as_bytes().ends_with(b".sample")).flat_map(|entry| entry.metadata());
+    hooks.chain([own.clone()]).map(|metadata| (metadata.ino(), metadata.ctime(), metadata.ctime_nsec())).collect()
 }

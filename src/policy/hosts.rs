@@ -139,6 +139,48 @@ impl fmt::Display for HostRule {
 
 super::serde_as_text!(HostRule);
 
+/// A scheme, host and port.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Origin {
+    pub tls: bool,
+    pub target: Target,
+}
+
+impl Origin {
+    /// The value of a `Host` header for it.
+    pub fn authority(&self) -> String {
+        let full = self.target.to_string();
+        full.strip_suffix(if self.tls { ":443" } else { ":80" }).unwrap_or(&full).to_owned()
+    }
+}
+
+impl FromStr for Origin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.trim().trim_end_matches('/').to_ascii_lowercase();
+        let origin = match lower.split_once("://") {
+            Some((scheme @ ("https" | "http"), host)) if !host.contains('/') => {
+                let tls = scheme == "https";
+                Self { tls, target: Target::parse(host, if tls { 443 } else { 80 })? }
+            }
+            _ => return Err(format!("{text:?} is not an origin; write one like https://example.com, with no path")),
+        };
+        if !origin.tls && !matches!(origin.target.host, Host::Address(address) if address.is_loopback()) {
+            return Err(format!("{text:?} would send the key in the clear; only a loopback address may use http"));
+        }
+        Ok(origin)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", if self.tls { "https" } else { "http" }, self.authority())
+    }
+}
+
+super::serde_as_text!(Origin);
+
 #[cfg(test)]
 mod tests {
     use super::*;

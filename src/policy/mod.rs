@@ -19,14 +19,14 @@ mod secrets;
 mod words;
 
 pub use account::Account;
-pub use agent::{Agent, Api, ApiKey, Origin, OutputFormat};
+pub use agent::{Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat};
 pub use catalog::Catalog;
 pub use commands::{CommandRule, Commands};
 pub use config::Config;
 pub use document::{Document, nearest};
 pub use environment::{Environment, VariableName};
 pub use git::GitWatch;
-pub use hosts::{Host, HostRule, Target};
+pub use hosts::{Host, HostRule, Origin, Target};
 pub use level::AccessLevel;
 pub use paths::{PathSpec, Resolved};
 pub use planner::{Planned, Planner, Purpose};

@@ -9,11 +9,12 @@ use super::paths::{Anchor, Pattern};
 use super::profile::ExtraSyscall;
 use super::roots::is_reserved;
 use super::{Account, Catalog, Config, GitWatch, HostRule, PathSpec, Profile, Resolved, Roots, Workspace};
-use crate::plan::{Access, MountKind, Plan};
+use crate::plan::{Access, Mount, MountKind, Plan};
 use crate::wire::{Code, Error, Result};
 
 /// `$HOME` when the real home folder is on show.
 const SPARE_HOME: &str = "/run/home";
+const AGENT_STATE: &str = "/run/agent";
 /// Above the ports that the kernel hands out, and those that dev servers like.
 const FIRST_SERVICE_PORT: u16 = 61080;
 
@@ -56,6 +57,22 @@ impl Planned {
     pub fn relay(&self) -> SocketAddr {
         self.plan.listen[1]
     }
+
+    /// Gives an agent `folder` for its state, and returns the path that it has inside.
+    ///
+    /// It is only linked from `usual`, its place under `$HOME`: the agent's install may be mounted there.
+    pub fn add_agent_state(&mut self, folder: &Path, usual: &Path) -> Result<&'static Path> {
+        let (inside, link, source) = (Path::new(AGENT_STATE), self.home.join(usual), Resolved::new(folder));
+        let inode = source.inode.ok_or_else(|| Code::Internal.because("the agent's state folder has gone"))?;
+        let in_scratch = self.plan.covering(&link).is_some_and(|mount| matches!(mount.kind, MountKind::Scratch { .. }));
+        let mounts = &mut self.plan.mounts;
+        if in_scratch && !mounts.iter().any(|mount| mount.path.starts_with(&link)) {
+            mounts.push(Mount { path: link, kind: MountKind::Link(inside.to_owned()) });
+        }
+        mounts.push(Mount { path: inside.to_owned(), kind: MountKind::Private(source.path, inode) });
+        mounts.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(inside)
+    }
 }
 
 impl Planner<'_> {
@@ -69,7 +86,7 @@ impl Planner<'_> {
         }
         draft.layout.simplify();
         draft.seal_passages();
-        let git_watch = draft.guard_git();
+        let git_watch = draft.guard_git(purpose);
         draft.narrow();
         draft.keep_private()?;
         if let Purpose::WriteFile(path) = purpose {
@@ -112,6 +129,13 @@ impl Planner<'_> {
     /// Whether some run of this server could have put something at `path`.
     pub fn is_in_a_root(&self, path: &Path) -> bool {
         self.all_roots.holding(path, self.account).is_some()
+    }
+
+    /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its config names.
+    pub fn is_private(&self, path: &Path) -> bool {
+        let folders = Config::own_folders(self.account).map(Path::to_owned);
+        let mut private = folders.into_iter().chain(self.config.private_files(self.account));
+        private.any(|private| path.starts_with(Resolved::new(&private).path))
     }
 
     fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
@@ -282,16 +306,27 @@ impl Draft<'_> {
         }
     }
 
-    fn guard_git(&mut self) -> GitWatch {
+    fn guard_git(&mut self, purpose: Purpose<'_>) -> GitWatch {
         let mut watch = GitWatch::default();
-        let Some(repository) = &self.planner.workspace.repository else { return watch };
+        let Workspace { path, repository, .. } = self.planner.workspace;
+        let Some(repository) = repository else {
+            if purpose == Purpose::Program
+                && (self.layout.access(path) == Some(Access::Write) || self.home_access == Some(Access::Write))
+            {
+                watch.add_repositories_in(path);
+            }
+            return watch;
+        };
         if self.layout.access(&repository.common) != Some(Access::Write) {
             return watch;
         }
         self.layout.pin_parents(&repository.common.join("config"));
         for path in repository.sensitive_paths() {
-            self.layout.protect(&Resolved::new(&path));
-            watch.add(path);
+            let target = Resolved::new(&path);
+            self.layout.protect(&target);
+            if target.inode.is_none() || !target.links.is_empty() {
+                watch.add(path);
+            }
         }
         watch
     }

@@ -97,6 +97,12 @@ pub enum ExtraSyscall {
 pub struct Cpus(f64);
 
 impl Profile {
+    /// This profile with no project files and no hosts, for a run that needs only the program.
+    pub fn without_data(&self) -> Self {
+        let files = Files { read: Vec::new(), write: Vec::new(), ..self.files.clone() };
+        Self { files, network: Network::default(), ..self.clone() }
+    }
+
     /// The tool that a profile with an `[agent]` table becomes.
     pub fn tool_name(&self) -> String {
         self.name.replace(|character: char| !character.is_ascii_alphanumeric() && character != '-', "_") + "_execute"

@@ -41,6 +41,15 @@ impl Redactor {
             let in_json = Value::from(secret).to_string();
             spellings.extend([secret, &in_json[1..in_json.len() - 1]].map(|spelling| spelling.as_bytes().to_vec()));
         }
+        Self::of_spellings(spellings)
+    }
+
+    /// One that knows these secrets as well.
+    pub fn with<'a>(&self, secrets: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::of_spellings([self.secrets.clone(), Self::new(secrets).secrets].concat())
+    }
+
+    fn of_spellings(mut spellings: Vec<Vec<u8>>) -> Self {
         spellings.dedup();
         Self {
             secret_finder: finder(&spellings),
@@ -108,12 +117,11 @@ impl Redactor {
         }
         let mut position = start;
         while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
-            let Verdict { end, is_key, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start());
+            let Verdict { next, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start(), &mut found);
             if could_grow {
                 undecided = undecided.min(hit.start());
             }
-            found.extend(is_key.then_some(hit.start()..end));
-            position = if is_key { end } else { hit.start() + 1 };
+            position = next;
         }
 
         found.sort_unstable_by_key(|range| range.start);
@@ -194,12 +202,10 @@ mod tests {
     #[test]
     fn secrets_and_key_shapes_go_and_ordinary_words_stay() {
         let body = "A1".repeat(40);
-        let pem = format!("-----BEGIN RSA PRIVATE KEY-----\n{body}\n{body}\n");
         for key in [
             format!("sk-ant-{body}"),
             format!("ghp_{body}"),
             format!("sk-{body}"),
-            pem,
             "abcabcxy".into(),
             r#"hunter2 \"two\""#.into(),
         ] {
@@ -213,6 +219,22 @@ mod tests {
         ] {
             assert_eq!(redactor().text(&text), text);
         }
+    }
+
+    #[test]
+    fn a_private_key_goes_line_by_line_and_hides_nothing_else() {
+        let line = "Zm9v".repeat(16);
+        let key = |lines: [&str; 3]| {
+            format!("1 -----BEGIN EC PRIVATE KEY-----\r\n2 {}\r\n3 {}\\n4:{}\n5 -----END", lines[0], lines[1], lines[2])
+        };
+        let text = key([&line, &line, "YQ=="]);
+        assert_eq!(redactor().text(&text), key([MARKER; 3]));
+        let (redactor, mut stream) = (redactor(), StreamRedactor::default());
+        let streamed: Vec<u8> = text.bytes().flat_map(|byte| stream.push(&redactor, &[byte])).collect();
+        assert_eq!(streamed, key([MARKER; 3]).as_bytes());
+
+        let script = format!("# -----BEGIN PRIVATE KEY-----\ntouch unseen{}\n", " ".repeat(50));
+        assert_eq!(redactor.text(&script), script);
     }
 
     #[test]

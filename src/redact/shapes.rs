@@ -1,5 +1,7 @@
 //! The shapes of well-known keys: a prefix, then enough characters of one kind.
 
+use std::ops::Range;
+
 use crate::fileops::MARGIN_BYTES;
 
 /// How cordon's own bearer tokens begin.
@@ -15,8 +17,8 @@ pub struct Shape {
 }
 
 pub struct Verdict {
-    pub end: usize,
-    pub is_key: bool,
+    /// Where the search goes on.
+    pub next: usize,
     /// The input ended while it still fitted the shape.
     pub could_grow: bool,
 }
@@ -29,8 +31,15 @@ const fn word(prefix: &'static str, symbols: &'static [u8], shortest: usize) -> 
     Shape { prefix, symbols, shortest, starts_word: true }
 }
 
-/// Base64 in lines, also where a JSON string spells the line ends.
-const PEM: &[u8] = b"+/=\r\n\\ ";
+/// A line of a private key is at least this long, but for the last.
+const KEY_LINE_BYTES: usize = 40;
+/// Lines of other text that may stand between the heading of a private key and its first line.
+const KEY_PREAMBLE_LINES: usize = 5;
+
+/// Stands for the heading of a private key, whose lines follow.
+const fn heading(prefix: &'static str) -> Shape {
+    anywhere(prefix, b"", 0)
+}
 
 pub const SHAPES: &[Shape] = &[
     anywhere(TOKEN_PREFIX, b"", 64),
@@ -59,26 +68,69 @@ pub const SHAPES: &[Shape] = &[
     word("xoxp-", b"-", 20),
     word("sk_live_", b"", 20),
     word("eyJhbGci", b"_-.", 40),
-    anywhere("-----BEGIN PRIVATE KEY-----", PEM, 48),
-    anywhere("-----BEGIN RSA PRIVATE KEY-----", PEM, 48),
-    anywhere("-----BEGIN EC PRIVATE KEY-----", PEM, 48),
-    anywhere("-----BEGIN OPENSSH PRIVATE KEY-----", PEM, 48),
+    heading("BEGIN PRIVATE KEY-----"),
+    heading("BEGIN RSA PRIVATE KEY-----"),
+    heading("BEGIN DSA PRIVATE KEY-----"),
+    heading("BEGIN EC PRIVATE KEY-----"),
+    heading("BEGIN ENCRYPTED PRIVATE KEY-----"),
+    heading("BEGIN OPENSSH PRIVATE KEY-----"),
+    heading("BEGIN PGP PRIVATE KEY BLOCK-----"),
 ];
 
 impl Shape {
-    /// Judges what follows the prefix that was found at `start`.
-    pub fn judge(&self, bytes: &[u8], start: usize) -> Verdict {
+    /// Judges what follows the prefix that was found at `start`, and adds what is secret to `found`.
+    pub fn judge(&self, bytes: &[u8], start: usize, found: &mut Vec<Range<usize>>) -> Verdict {
         let inside_word = match bytes[..start] {
             [.., b'\\', b'n' | b't' | b'r'] => false,
             [.., previous] => previous.is_ascii_alphanumeric(),
             [] => false,
         };
-        if self.starts_word && inside_word {
-            return Verdict { end: start, is_key: false, could_grow: false };
-        }
         let body = start + self.prefix.len();
+        if self.shortest == 0 {
+            return Verdict { next: body, could_grow: private_key(bytes, body, found) };
+        }
+        if self.starts_word && inside_word {
+            return Verdict { next: start + 1, could_grow: false };
+        }
         let fits = |byte: &&u8| byte.is_ascii_alphanumeric() || self.symbols.contains(byte);
-        let length = bytes[body..].iter().take(MARGIN_BYTES).take_while(fits).count();
-        Verdict { end: body + length, is_key: length >= self.shortest, could_grow: body + length == bytes.len() }
+        let end = body + bytes[body..].iter().take(MARGIN_BYTES).take_while(fits).count();
+        let is_key = end - body >= self.shortest;
+        found.extend(is_key.then_some(start..end));
+        Verdict { next: if is_key { end } else { start + 1 }, could_grow: end == bytes.len() }
     }
+}
+
+/// Finds the base64 of each line after a heading, whatever stands before it, such as a line number.
+/// Nothing else is taken, so a made-up heading can't hide a command. Returns whether more could follow.
+fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool {
+    let end = bytes.len().min(body + MARGIN_BYTES);
+    let (mut position, mut began, mut other_lines) = (body, false, 0);
+    // Within the current line: where the latest run of base64 lies, and whether any was long.
+    let (mut last_run, mut has_long_run) = (None, false);
+    while position < end {
+        let rest = &bytes[position..end];
+        let run = rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte)).count();
+        let step = match rest {
+            _ if rest.starts_with(b"-----") => return false,
+            [b'\\', b'r' | b'n', ..] => 2,
+            _ => run.max(1),
+        };
+        if run >= KEY_LINE_BYTES {
+            found.push(position..position + run);
+            (began, has_long_run) = (true, true);
+        } else if run > 0 {
+            last_run = Some(position..position + run);
+        }
+        if rest.starts_with(b"\n") || rest.starts_with(b"\\n") {
+            other_lines += usize::from(!has_long_run);
+            if !has_long_run && (began || other_lines > KEY_PREAMBLE_LINES) {
+                found.extend(last_run.filter(|_| began));
+                return false;
+            }
+            (last_run, has_long_run) = (None, false);
+        }
+        position += step;
+    }
+    found.extend(last_run.filter(|run| began && run.end == end));
+    end == bytes.len()
 }

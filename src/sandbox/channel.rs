@@ -26,6 +26,7 @@ const MAX_DESCRIPTORS: usize = 253;
 /// From the supervisor to init: `Confine`, then `Run`, then any number of signals.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
+    /// Comes with any streams that the command may open again.
     Confine(Plan),
     /// Comes with standard input, output and error.
     Run(Command),

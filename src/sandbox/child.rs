@@ -26,18 +26,23 @@ impl Child {
     /// Launches a sandbox from this very process, which must not have started a thread yet.
     pub fn launch(cgroups: Option<&Cgroups>, limits: &Limits) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
-        let child = Self::spawn(cgroups, limits, &Channel(theirs))?;
+        let child = Self::spawn(cgroups, limits, None, &Channel(theirs))?;
         Ok((child, Unconfined { stream: ours, lease: None }))
     }
 
-    pub(super) fn spawn(cgroups: Option<&Cgroups>, limits: &Limits, channel: &Channel) -> Result<Self> {
+    pub(super) fn spawn(
+        cgroups: Option<&Cgroups>,
+        limits: &Limits,
+        open_files: Option<u64>,
+        channel: &Channel,
+    ) -> Result<Self> {
         let cgroup = cgroups.map(|cgroups| cgroups.create(limits)).transpose()?;
         let mut child = Self { init: None, cgroup };
         let cgroup = child.cgroup.as_ref();
         let entrance = cgroup.map(Cgroup::entrance).transpose()?.flatten();
         let caller = namespaces::Caller::current();
 
-        let init = || init::main(channel, caller, cgroup);
+        let init = || init::main(channel, caller, cgroup, open_files);
         let pid = sys::clone(namespaces::AT_CLONE, entrance.as_ref().map(AsFd::as_fd), channel.as_fd(), init);
         child.init = Some(pid.cannot("create a user namespace").map_err(namespaces::explain)?);
         Ok(child)

@@ -71,10 +71,12 @@ pub struct Ending {
 
 impl Unconfined {
     /// Builds the sandbox. Returns it with a listener for each of the plan's addresses.
-    pub async fn confine(self, plan: &Plan) -> Result<(Sandbox, Vec<TcpListener>)> {
+    ///
+    /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
+    pub async fn confine(self, plan: &Plan, streams: &[BorrowedFd<'_>]) -> Result<(Sandbox, Vec<TcpListener>)> {
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
         // If init is gone already, its last event says why.
-        let _ = channel.send(&Order::Confine(plan.clone()), &[]).await;
+        let _ = channel.send(&Order::Confine(plan.clone()), streams).await;
         let (cgroup, init) = match channel.receive().await {
             Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
             other => return Err(failure(other, None)),

@@ -23,12 +23,12 @@ use crate::wire::{Code, Context, Error, Result};
 
 const EVERYONE: Pid = Pid::from_raw(-1);
 
-pub fn main(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>) {
-    let last_word = serve(channel, caller, cgroup).unwrap_or_else(Event::Failed);
+pub fn main(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files: Option<u64>) {
+    let last_word = serve(channel, caller, cgroup, open_files).unwrap_or_else(Event::Failed);
     let _ = channel.send(&last_word, &[]);
 }
 
-fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>) -> Result<Event> {
+fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files: Option<u64>) -> Result<Event> {
     let report = |event, descriptors: &[_]| channel.send(&event, descriptors).cannot("reach the supervisor");
     let next_order = || channel.receive().cannot("reach the supervisor");
 
@@ -39,14 +39,16 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>) -> Result<E
     namespaces::enter(caller)?;
     network::bring_up_loopback()?;
 
-    let (Order::Confine(plan), _) = next_order()? else { return Err(out_of_turn()) };
+    let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
     if cgroup.is_none() {
         limit_processes(plan.limits.pids).cannot("limit the number of processes")?;
     }
-    let (listeners, landlock_abi) = confine(&plan)?;
+    let (listeners, landlock_abi) = confine(&plan, streams)?;
     let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
     channel.send(&Event::Confined { landlock_abi }, &descriptors).cannot("reach the supervisor")?;
     drop(listeners);
+    // Not sooner: the kernel also holds descriptors in flight, all the user's together, to this limit.
+    open_files.map(limit_open_files).transpose().cannot("restore the limit on open files")?;
 
     let (Order::Run(command), streams) = next_order()? else { return Err(out_of_turn()) };
     let streams: [OwnedFd; 3] = streams.try_into().map_err(|_| out_of_turn())?;
@@ -71,10 +73,10 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>) -> Result<E
 }
 
 /// Turns this process into the sandbox's init. Each step needs a right that a later one takes away.
-fn confine(plan: &Plan) -> Result<(Vec<TcpListener>, u32)> {
+fn confine(plan: &Plan, streams: Vec<OwnedFd>) -> Result<(Vec<TcpListener>, u32)> {
     let listeners = network::listen(&plan.listen)?;
     root::build(&plan.mounts)?.pivot()?;
-    let landlock_abi = landlock::restrict(&plan.mounts)?;
+    let landlock_abi = landlock::restrict(&plan.mounts, streams)?;
     capabilities::drop_all()?;
     seccomp::install(plan.allow_ptrace)?;
     Ok((listeners, landlock_abi))
@@ -101,9 +103,17 @@ fn limit_processes(pids: u32) -> nix::Result<()> {
     setrlimit(Resource::RLIMIT_NPROC, limit, limit)
 }
 
+fn limit_open_files(soft: u64) -> nix::Result<()> {
+    setrlimit(Resource::RLIMIT_NOFILE, soft, getrlimit(Resource::RLIMIT_NOFILE)?.1)
+}
+
 /// Reaps orphans and relays signals until `command` ends.
+///
+/// Once everyone has been told to end, it waits for everyone: a shell dies at once, but its children
+/// may have tidying to do. The supervisor's KILL bounds that.
 fn attend(channel: &Channel, command: Pid) -> io::Result<Exit> {
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
+    let (mut stopping, mut exit) = (false, None);
     loop {
         let mut sources = [channel.as_fd(), children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         poll(&mut sources, PollTimeout::NONE)?;
@@ -114,20 +124,27 @@ fn attend(channel: &Channel, command: Pid) -> io::Result<Exit> {
                 Whom::Command => Pid::from_raw(-command.as_raw()),
                 Whom::Everyone => EVERYONE,
             };
+            stopping |= target == EVERYONE && ![libc::SIGSTOP, libc::SIGCONT].contains(&signal);
             let _ = kill(target, Signal::try_from(signal)?);
         }
         if !child_changed {
             continue;
         }
         children.read_signal()?;
-        while let Some((pid, status)) = rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)? {
-            if pid.as_raw_pid() != command.as_raw() {
-                continue;
+        let anyone_left = loop {
+            match rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+                Ok(Some((pid, status))) if pid.as_raw_pid() == command.as_raw() && exit.is_none() => {
+                    exit = status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal));
+                    if exit.is_none() {
+                        channel.send(&Event::Suspended, &[])?;
+                    }
+                }
+                Ok(Some(_)) => {}
+                other => break other.is_ok(),
             }
-            match status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal)) {
-                Some(exit) => return Ok(exit),
-                None => channel.send(&Event::Suspended, &[])?,
-            }
+        };
+        if let Some(exit) = exit.filter(|_| !(stopping && anyone_left)) {
+            return Ok(exit);
         }
     }
 }

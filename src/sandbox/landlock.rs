@@ -1,13 +1,15 @@
 //! Landlock rules that say again what the mounts say, so that either layer holds without the other.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use landlock::{
     ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, Scope,
 };
-use rustix::fs::CWD;
+use rustix::fs::{CWD, OFlags};
 
 use super::{root, sys};
 use crate::plan::{Access, Mount, MountKind};
@@ -19,7 +21,7 @@ const MINIMUM_ABI: u32 = 3;
 /// Restricts this process to `mounts`, with every right that the kernel has. Returns the kernel's ABI.
 ///
 /// Network rights are left alone: the namespace has only its own loopback, where any port may be used.
-pub fn restrict(mounts: &[Mount]) -> Result<u32> {
+pub fn restrict(mounts: &[Mount], streams: Vec<OwnedFd>) -> Result<u32> {
     let version = kernel_abi()?;
     let abi = ABI::from(version as i32);
     let mut ruleset = create(abi, AccessFs::from_all(abi))?;
@@ -30,6 +32,10 @@ pub fn restrict(mounts: &[Mount]) -> Result<u32> {
         if let Some(rights) = rights(&mount.kind, abi) {
             allow(&mut ruleset, &mount.path, rights)?;
         }
+    }
+    for stream in streams {
+        // Without a rule the stream still works. Only opening it again by name fails.
+        let _ = allow_reopening(&mut ruleset, stream.into());
     }
     ruleset.restrict_self().map_err(io::Error::other).cannot("enforce the Landlock ruleset")?;
     Ok(version)
@@ -78,7 +84,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
             let rights = if *access == Access::Write { write } else { read };
             Some(if inode.folder { rights } else { rights & AccessFs::from_file(abi) })
         }
-        MountKind::Scratch { .. } => Some(write),
+        MountKind::Scratch { .. } | MountKind::Private(..) => Some(write),
         MountKind::Proc => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,
@@ -89,4 +95,16 @@ fn allow(ruleset: &mut RulesetCreated, path: &Path, rights: BitFlags<AccessFs>) 
     root::open_without_links(CWD, path)
         .and_then(|file| ruleset.add_rule(PathBeneath::new(file, rights)).map(drop).map_err(io::Error::other))
         .cannot(format_args!("add a Landlock rule for {}", path.display()))
+}
+
+/// Lets a stream that is a file be opened through `/dev/fd`, for no more than it is open for.
+fn allow_reopening(ruleset: &mut RulesetCreated, stream: File) -> io::Result<()> {
+    let rights = match rustix::fs::fcntl_getfl(&stream)? & OFlags::ACCMODE {
+        OFlags::RDONLY => AccessFs::ReadFile.into(),
+        _ => AccessFs::WriteFile | AccessFs::Truncate,
+    };
+    if stream.metadata()?.is_file() {
+        ruleset.add_rule(PathBeneath::new(stream, rights)).map_err(io::Error::other)?;
+    }
+    Ok(())
 }

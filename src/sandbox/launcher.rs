@@ -151,7 +151,6 @@ pub fn serve() -> io::Result<()> {
     nix::sys::prctl::set_name(c"cordon-launcher")?;
     let server = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (Settings { cgroups, open_files }, _) = server.receive()?;
-    setrlimit(Resource::RLIMIT_NOFILE, open_files, getrlimit(Resource::RLIMIT_NOFILE)?.1)?;
     cgroups.iter().for_each(Cgroups::sweep);
 
     let mut leased = HashMap::new();
@@ -166,7 +165,7 @@ pub fn serve() -> io::Result<()> {
         match requested.then(|| server.receive()) {
             Some(Ok((Request::Launch(id, limits), mut descriptors))) => {
                 let channel = Channel(descriptors.pop().ok_or(io::ErrorKind::InvalidData)?.into());
-                match Child::spawn(cgroups.as_ref(), &limits, &channel) {
+                match Child::spawn(cgroups.as_ref(), &limits, Some(open_files), &channel) {
                     Ok(child) => drop(leased.insert(id, child)),
                     Err(error) => drop(channel.send(&Event::Failed(error), &[])),
                 }

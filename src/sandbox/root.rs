@@ -48,7 +48,8 @@ pub fn build(mounts: &[Mount]) -> Result<Root> {
     for mount in mounts {
         enclosing.retain(|outer| mount.path.starts_with(&outer.path));
         // A mount point that is made inside a host folder would stay there.
-        let on_host = enclosing.last().is_some_and(|outer| outer.kind.access().is_some());
+        let on_host =
+            enclosing.last().is_some_and(|outer| matches!(outer.kind, MountKind::Host(..) | MountKind::Private(..)));
         root.add(mount, on_host)
             .cannot(format_args!("mount {} in the sandbox", mount.path.display()))
             .map_err(|error| Code::Unavailable.because(error))?;
@@ -73,6 +74,7 @@ impl Root {
     fn add(&mut self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<()> {
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
+            MountKind::Private(source, inode) => (host_tree(source, *inode, Access::Write)?, true),
             MountKind::Scratch { bytes } => {
                 (new_filesystem("tmpfs", &[("mode", "755"), ("size", &bytes.to_string())], INERT)?, true)
             }

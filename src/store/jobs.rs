@@ -61,6 +61,21 @@ impl Store {
         })
     }
 
+    /// Records what has become known about a running job.
+    pub fn update_job(
+        &self,
+        id: JobId,
+        run: &Run,
+        server: ServerId,
+        audit: AuditId,
+        detail: &AuditDetail,
+    ) -> Result<()> {
+        self.with(|db| {
+            db.prepare_cached("UPDATE jobs SET run = ? WHERE id = ?")?.execute(params![to_json(run)?, id])?;
+            audit::update(db, audit, Some(server), detail)
+        })
+    }
+
     /// Records how a job ended, and completes its audit record. `bytes` is the size of its folder.
     pub fn finish_job(&self, id: JobId, run: &Run, bytes: u64, audit: AuditId, detail: &AuditDetail) -> Result<()> {
         self.with(|db| {

@@ -3,7 +3,10 @@
 //! Any number of cordon processes can share it.
 
 mod audit;
+mod drafts;
+mod files;
 mod jobs;
+mod logins;
 mod output;
 mod presence;
 mod retention;
@@ -22,10 +25,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
+pub use drafts::Draft;
+pub use files::{disk_usage, remove_tree, write_atomically};
 pub use jobs::{JobRecord, Visible};
+pub use logins::{Logins, Turn};
 pub use output::{OutputReader, OutputWriter};
 pub use presence::{Notice, Presence, ServerId};
-pub use retention::{disk_usage, remove_tree};
 pub use tokens::{Grant, Token, TokenHash};
 
 use crate::wire::{Code, Context, Error, JobId, Result, Timestamp};
@@ -40,10 +45,13 @@ pub struct Store {
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
         let step = format_args!("prepare the state folder {}", folder.display());
-        for part in ["jobs", "servers"] {
+        for part in ["drafts", "jobs", "logins", "servers"] {
             DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part)).cannot(step)?;
         }
         fs::set_permissions(folder, Permissions::from_mode(0o700)).cannot(step)?;
+
+        // What a sandbox has written is opened without following links, so none may be on the way here.
+        let folder = &folder.canonicalize().cannot(step)?;
 
         // Switching a new database to WAL does not wait for others as a transaction would.
         let turn = fs::File::open(folder).cannot(step)?;
@@ -56,6 +64,11 @@ impl Store {
     /// Holds the job's output, and whatever else goes when the job does.
     pub fn job_folder(&self, id: JobId) -> PathBuf {
         self.folder.join("jobs").join(id.to_string())
+    }
+
+    /// The private state of the agent that a job ran.
+    pub fn agent_folder(&self, id: JobId) -> PathBuf {
+        self.job_folder(id).join("agent")
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {

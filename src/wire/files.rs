@@ -55,6 +55,8 @@ pub struct Page {
     pub returned_lines: u64,
     pub total_lines: Option<u64>,
     pub truncated: bool,
+    /// The page is the start of one long line.
+    pub line_cut: bool,
     /// The media type, if the page is a whole image.
     pub image: Option<String>,
 }

@@ -17,6 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 BINARY = os.environ["CORDON_TEST_BINARY"]
 TOOLS = Path(os.environ["CORDON_TEST_TOOLS"])
+AGENTS = ["claude", "codex", "grok", "hermes"]
 ERAS = ["legacy", "2026-07-28"]
 PATIENCE = 60
 

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 from mcp.types import ElicitResult
 
-from harness import ERAS, eventually
+from harness import AGENTS, ERAS, eventually
 
 LEVELS = ["none", "observe", "manage", "exec"]
 JOB = {"job_id": "j-00000000"}
@@ -29,7 +29,7 @@ TOOLS = {
     "system_run": ("exec", {"command": "pwd"}, None),
     "exec": ("exec", {"script": "true"}, None),
     "job_kill": ("exec", JOB, "not_found"),
-    "claude_execute": ("exec", {"prompt": " "}, "invalid_argument"),
+    **{f"{agent}_execute": ("exec", {"prompt": " "}, "invalid_argument") for agent in AGENTS},
 }
 
 

@@ -34,6 +34,7 @@ fn a_page_ends_at_a_line_or_else_at_a_character() {
     assert_eq!(client.call("file_read", json!({ "path": "project/lines" })).ok()["returned_lines"], 262);
     let page = client.call("file_read", json!({ "path": "project/line" })).ok();
     assert_eq!((page["content"].as_str().unwrap().len(), page.get("encoding")), ((256 << 10) - 1, None));
+    assert_eq!(page["line_cut"], true);
     assert_eq!(client.call("file_read", json!({ "path": "project/line", "offset": 1 })).ok()["content"], "next");
 }
 
@@ -64,6 +65,7 @@ fn a_fifo_a_folder_and_ten_gigabytes_are_no_trouble() {
         .call("file_write", json!({ "path": "project/fifo", "content": "" }))
         .refused("invalid_argument", "not a regular file");
     client.call("file_read", json!({ "path": "project" })).refused("invalid_argument", "file_list");
+    client.call("file_write", json!({ "path": "new/", "content": "" })).refused("invalid_argument", "names a folder");
     client.call("file_read", json!({ "path": "absent" })).refused("not_found", "absent");
     client.call("file_read", json!({ "path": "a\0b" })).refused("invalid_argument", "NUL");
     client.call("file_read", json!({ "path": "project/loop" })).refused("unavailable", "symbolic links");

@@ -75,3 +75,14 @@ fn a_forged_git_file_gets_nothing() {
     host.run(["--cwd", &linked, "cat", &head]).succeeds();
     host.run(["--cwd", &forged, "cat", &head]).fails_with("No such file");
 }
+
+#[test]
+fn a_change_to_a_repository_beneath_the_workspace_is_reported() {
+    let host = Host::new();
+    let notes = |script| host.run(["--json", "--cwd", &host.root, "sh", "-c", script]).json()["notes"].to_string();
+    assert_eq!(notes("cd project && git commit -qm one --allow-empty"), "null");
+    assert!(notes("git -C project config a.b c").contains("config has changed"));
+    for _ in 0..2 {
+        assert!(notes("echo >> project/.git/hooks/pre-commit").contains("hooks has changed"));
+    }
+}

@@ -82,6 +82,7 @@ fn the_server_refuses_to_start_unprotected() {
 fn setup_keeps_what_is_there() {
     let host = Host::new();
     host.config("# mine\n[rate]\nburst = 7\n");
+    assert_eq!(host.cli(["setup", "--json"]).json()["url"], "https://127.0.0.1:8911/mcp");
     let first = host.cli(["setup", "--name", "vm.example.com", "--json"]).json();
     assert_eq!([&first["url"], &first["listen"]], ["https://vm.example.com:8911/mcp", "0.0.0.0:8911"]);
     let (authority, config) = (host.read("~/.config/cordon/tls/ca.pem"), host.read("~/.config/cordon/config.toml"));

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Host, eventually};
+use crate::support::{Client, Host, Outcome, eventually};
 
 const WAITS_FOR_GO: &str = "echo first; until test -e go; do sleep 0.05; done; echo second";
 
@@ -118,4 +118,35 @@ fn retention_removes_old_and_excess_jobs_but_no_running_one() {
         eventually("the right jobs are left", || ids(host.cli(["job", "list", "--json"]).json()) == kept);
         assert!(!host.exists(&format!("~/.local/state/cordon/jobs/{}", old.as_str().unwrap())));
     }
+}
+
+#[test]
+fn a_stdio_server_with_other_roots_is_another_client() {
+    let host = Host::new();
+    let job = json!({ "job_id": host.serve().exec("true")["job_id"] });
+    host.serve().call("job_status", job.clone()).ok();
+    Client::start(&mut host.cordon(["serve"])).call("job_status", job).refused("not_found", "there is no job");
+}
+
+#[test]
+fn a_secret_that_is_configured_later_is_redacted_from_earlier_output() {
+    let host = Host::new();
+    let job_id = host.serve().exec("echo one made-up-key two")["job_id"].take();
+    let mut client = Client::start(host.cordon(["serve", "--root", &host.root]).env("XAI_API_KEY", "made-up-key"));
+    assert_eq!(client.call("job_output", json!({ "job_id": job_id, "offset": 6 })).ok()["content"], "[REDACTED] two\n");
+
+    host.profile("leaky", "env.pass = ['XAI_API_KEY']");
+    Outcome::of(host.cordon(["serve"]).env("XAI_API_KEY", "made-up-key")).fails_with("one of cordon's secrets");
+}
+
+#[test]
+fn a_refused_host_is_on_record_while_the_job_runs() {
+    let host = Host::new().with_probe();
+    let mut client = host.serve();
+    let job_id =
+        client.background(r"printf 'CONNECT 127.0.0.1:9 HTTP/1.0\r\n\r\n' | probe talk ${HTTP_PROXY##*:}; sleep 100");
+    eventually("it shows", || {
+        client.call("job_status", json!({ "job_id": job_id })).ok()["denials"][0]["target"] == "127.0.0.1:9"
+    });
+    assert!(host.cli(["audit"]).succeeds().contains("refused=127.0.0.1:9"));
 }

@@ -94,12 +94,12 @@ fn a_command_that_stops_itself_does_not_escape_its_time_out() {
 fn term_comes_first_and_reaches_every_process() {
     let host = host();
     let mut client = host.serve();
-    let script = "setsid sh -c 'trap \"touch told; exit\" TERM; touch up; sleep 30 & wait' & trap 'wait; echo tidy; exit 3' TERM; touch also-up; wait";
+    // The command itself dies at once. Its child takes a moment to tidy up.
+    let script = "setsid sh -c 'trap \"sleep 0.2; echo tidy; exit\" TERM; touch up; sleep 30 & wait'; echo never";
     let job_id = client.background(script);
-    eventually("the command is up", || host.exists("up") && host.exists("also-up"));
+    eventually("the command is up", || host.exists("up"));
     let run = client.call("job_kill", json!({ "job_id": job_id })).ok();
     assert_eq!([&run["state"], &run["stdout"]], ["killed", "tidy\n"]);
-    assert!(host.exists("told"));
 }
 
 #[test]

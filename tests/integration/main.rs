@@ -1,6 +1,7 @@
 //! Black-box tests of the real binary on the real kernel. They need only a C compiler and git.
 #![allow(clippy::unwrap_used)]
 
+mod agents;
 mod confinement;
 mod file_tools;
 mod git;
@@ -8,6 +9,7 @@ mod http;
 mod jobs;
 mod lifetime;
 mod limits;
+mod logins;
 mod network;
 mod profiles;
 mod run;

@@ -81,3 +81,11 @@ fn a_compiler_works() {
     host.write("main.c", "#include <stdio.h>\nint main(void) { puts(\"built\"); }");
     host.inside("cc main.c && ./a.out").succeeds_with("built");
 }
+
+#[test]
+fn a_stream_that_is_a_file_elsewhere_can_be_opened_by_name() {
+    let host = Host::new();
+    let (input, log) = (host.write("/outside/input", "text"), host.path("/outside/log"));
+    host.outside(&format!("$CORDON run -- sh -c 'cat /dev/stdin > /dev/stdout' < {input} > {log}")).succeeds();
+    assert_eq!(host.read("/outside/log"), "text");
+}

@@ -15,7 +15,7 @@ use crate::broker::{Execution, sleep_for};
 use crate::plan::Attach;
 use crate::sandbox::{Change, Exit, Whom};
 use crate::wire::{Code, Context, Result, Run, State};
-use relay::Relay;
+use relay::{Relay, Watch};
 
 const HANDLED: [Signal; 9] = [
     Signal::SIGINT,
@@ -60,11 +60,14 @@ impl Foreground {
     pub async fn attend(
         mut self,
         execution: Execution,
-        terminal: Option<OwnedFd>,
+        terminal: Option<(OwnedFd, Watch)>,
         attached: [Attach; 3],
         timeout: Option<Duration>,
     ) -> Result<(Run, Exit)> {
-        let relay = terminal.map(|master| Relay::start(master, attached)).transpose().cannot("relay the terminal")?;
+        let relay = terminal
+            .map(|(master, watch)| Relay::start(master, attached, watch))
+            .transpose()
+            .cannot("relay the terminal")?;
         let mut deadline = std::pin::pin!(sleep_for(timeout));
         // Without a terminal or a request, a command that stops itself must not be able to stop cordon.
         let mut may_suspend = relay.is_some();
@@ -90,7 +93,7 @@ impl Foreground {
             }
         };
         drop(relay);
-        Ok((execution.conclude(&ending, stopped_as).0, ending.exit))
+        Ok((execution.conclude(&ending, stopped_as), ending.exit))
     }
 
     async fn next_signal(&mut self) -> Signal {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::{Effect, Tool};
 use crate::broker::{Call, Prompt, Timing};
 use crate::policy::AccessLevel;
-use crate::wire::{Result, Run, Span};
+use crate::wire::{JobId, Result, Run, Span};
 
 /// Gives this coding agent a task, which it works on unattended in a fresh sandbox. It can change its workspace
 /// (the git work tree that holds cwd, else cwd). $HOME, /tmp and /dev/shm are scratch and are lost when it ends.
@@ -24,6 +24,8 @@ pub struct Execute {
     timeout: Option<Span>,
     /// A model name that the agent knows. Default: the agent's own choice.
     model: Option<String>,
+    /// The job_id of a finished job of this agent, whose conversation is to go on in the same folder.
+    resume: Option<JobId>,
     /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a background job.
     wait: Option<Span>,
 }
@@ -34,8 +36,9 @@ impl Tool for Execute {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        let Self { prompt, cwd, timeout, model, wait } = self;
+        let Self { prompt, cwd, timeout, model, resume, wait } = self;
         let timing = Timing { timeout, wait: Some(call.patience(wait)) };
-        call.prompt_agent(Prompt { text: prompt, cwd, model: model.filter(|model| !model.is_empty()), timing }).await
+        let model = model.filter(|model| !model.is_empty());
+        call.prompt_agent(Prompt { text: prompt, cwd, model, resume, extra_args: Vec::new(), timing }).await
     }
 }

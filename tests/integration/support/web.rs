@@ -13,14 +13,25 @@ pub struct WebServer {
 impl WebServer {
     /// Answers every request with "hello".
     pub fn start() -> Self {
+        Self::answering(|_| (200, "hello".into()))
+    }
+
+    /// `answer` is given the head of each request, and returns a status and a body.
+    pub fn answering(mut answer: impl FnMut(&str) -> (u16, String) + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, requests) = (listener.local_addr().unwrap(), Arc::new(Mutex::new(Vec::new())));
         let seen = Arc::clone(&requests);
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
                 let head = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-                seen.lock().unwrap().push(head.collect::<Vec<_>>().join("\n").to_lowercase());
-                let _ = stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\nConnection: close\r\n\r\nhello");
+                let head = head.collect::<Vec<_>>().join("\n").to_lowercase();
+                let (status, body) = answer(&head);
+                seen.lock().unwrap().push(head);
+                let _ = write!(
+                    stream,
+                    "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+                    body.len()
+                );
             }
         });
         Self { port: address.port(), address: address.to_string(), requests }

@@ -1,0 +1,147 @@
+//! Subscription logins whose credential file the agent itself must hold.
+//!
+//! A refresh token can often be used only once, so two copies would log each other out. Runs therefore
+//! take turns: each borrows the file, and what it has refreshed is checked and written back.
+
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::state::{create_file, open_plain_file};
+use crate::policy::{InnerPath, Login, Profile};
+use crate::store::{Logins, Turn};
+use crate::wire::{Code, Context, Result};
+
+const MAX_BYTES: u64 = 256 << 10;
+const SHORTEST_TOKEN: usize = 32;
+
+pub struct LoginFile {
+    agent: String,
+    pub settings: Login,
+    name: InnerPath,
+    logins: Logins,
+}
+
+/// The file is in a run's state. Dropping this without [`Loan::settle`] leaves that to the next borrower.
+pub struct Loan {
+    file: LoginFile,
+    turn: Turn,
+}
+
+impl LoginFile {
+    pub fn of(profile: &Profile, logins: &Logins) -> Option<Self> {
+        let settings = profile.agent.as_ref()?.login.clone()?;
+        Some(Self { agent: profile.name.clone(), name: settings.file.clone()?, settings, logins: logins.clone() })
+    }
+
+    pub(super) fn stored(&self) -> Result<String> {
+        self.logins.file(&self.agent)?.ok_or_else(|| {
+            Code::Unavailable
+                .because(format_args!("{} is not logged in", self.agent))
+                .fix(format_args!("run `cordon login {}`", self.agent))
+        })
+    }
+
+    /// Stores the file that the agent's login has left in `state`.
+    pub async fn adopt(&self, state: &Path, waiting: impl FnOnce()) -> Result<()> {
+        let (text, _) = read_json(&state.join(&self.name.0))?;
+        let turn = self.logins.take_turn(&self.agent, waiting).await?;
+        turn.on_loan().map(fs::remove_file);
+        turn.set_on_loan(None)?;
+        self.logins.store_file(&self.agent, &text, &turn)
+    }
+
+    /// Waits for this run's turn, and puts the file into its `state`.
+    pub async fn lend(self, state: &Path, waiting: impl FnOnce()) -> Result<Loan> {
+        let loan = Loan { turn: self.logins.take_turn(&self.agent, waiting).await?, file: self };
+        if let Some(note) = loan.take_back()? {
+            tracing::warn!("{note}");
+        }
+        let copy = state.join(&loan.file.name.0);
+        create_file(&copy, loan.file.stored()?.as_bytes(), false).cannot("give the agent its login")?;
+        loan.turn.set_on_loan(Some(&copy))?;
+        Ok(loan)
+    }
+
+    /// A refresh changes values. It drops no part of the file, and keeps the account.
+    fn check(&self, before: &Value, after: &Value) -> Result<()> {
+        let is_kept = |pointer: &String| before.pointer(pointer) == after.pointer(pointer);
+        let has_value = |(key, value): (&String, &Value)| value.is_null() || !after[key].is_null();
+        if !before.as_object().into_iter().flatten().all(has_value) || !self.settings.unchanged.iter().all(is_kept) {
+            return Err(Code::Conflict.because("it lacks a part, or is for another account"));
+        }
+        Ok(())
+    }
+}
+
+impl Loan {
+    /// Ends the turn, once no process of the run is left. Returns a note if the file could not be written back.
+    pub fn settle(self) -> Option<String> {
+        self.take_back().unwrap_or_else(|error| Some(format!("the refreshed login is not stored yet: {error}")))
+    }
+
+    fn take_back(&self) -> Result<Option<String>> {
+        let (Self { file, turn }, Some(copy)) = (self, self.turn.on_loan()) else { return Ok(None) };
+        let before = file.stored()?;
+        let checked = read_json(&copy).and_then(|(text, after)| {
+            file.check(&serde_json::from_str(&before).unwrap_or_default(), &after).map(|()| text)
+        });
+        if let Ok(after) = &checked
+            && *after != before
+        {
+            file.logins.store_file(&file.agent, after, turn)?;
+        }
+        remove_copy(&copy);
+        turn.set_on_loan(None)?;
+        Ok(checked
+            .err()
+            .map(|error| format!("{} changed its credential file, and the old one is kept: {error}", file.agent)))
+    }
+}
+
+/// The run may have put a link in place of a folder on the way.
+fn remove_copy(copy: &Path) {
+    if copy.parent().is_some_and(|folder| folder.canonicalize().is_ok_and(|real: PathBuf| real == folder)) {
+        let _ = fs::remove_file(copy);
+    }
+}
+
+fn read_json(path: &Path) -> Result<(String, Value)> {
+    let mut text = String::new();
+    let read = open_plain_file(path).and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
+    read.cannot("read the agent's credential file")?;
+    match serde_json::from_str(&text) {
+        Ok(value @ Value::Object(_)) => Ok((text, value)),
+        _ => Err(Code::InvalidArgument.because("the agent's credential file is not a JSON object")),
+    }
+}
+
+/// The last token in what a login printed. One that the terminal's width has broken is joined again.
+pub fn find_token(screen: &str, prefix: &str) -> Option<String> {
+    let in_token = |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
+    let mut lines = screen[screen.rfind(prefix)?..].lines().map(str::trim);
+    let first = lines.next()?;
+    let token = match first.split_once(|character| !in_token(character)) {
+        Some((token, _)) => token.to_owned(),
+        None => {
+            [first].into_iter().chain(lines.take_while(|line| !line.is_empty() && line.chars().all(in_token))).collect()
+        }
+    };
+    (token.len() >= SHORTEST_TOKEN).then_some(token)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_found_whole_or_not_at_all() {
+        let body = "a".repeat(30);
+        let find = |screen: String| find_token(&screen, "pre-");
+        assert_eq!(find(format!("Yours:\r\n pre-{body}\r\n b_c\r\n\r\n Keep\r\n")), Some(format!("pre-{body}b_c")));
+        assert_eq!(find(format!("pre-{body} is yours\nKeep")), Some(format!("pre-{body}")));
+        assert_eq!(find("tokens look like pre-…".into()), None);
+    }
+}

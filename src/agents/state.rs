@@ -1,0 +1,61 @@
+//! Files in a conversation's private state. A run has had its way with them, so no link is followed.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use walkdir::WalkDir;
+
+use crate::wire::{ByteSize, Code, Context, Result};
+
+const MAX_BYTES: u64 = 1 << 30;
+
+/// Copies an earlier job's state, so that each job has its own and can be resumed any number of times.
+///
+/// Only files and folders are copied. So the copy holds no link through which cordon could be made to write.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut room = MAX_BYTES;
+    for entry in WalkDir::new(from).min_depth(1) {
+        let entry = entry.cannot("copy the conversation's state")?;
+        let destination = to.join(entry.path().strip_prefix(from).unwrap_or(entry.file_name().as_ref()));
+        let mut duplicate = || -> io::Result<()> {
+            if entry.file_type().is_dir() {
+                fs::create_dir(&destination)?;
+            } else if entry.file_type().is_file() {
+                let source = open_plain_file(entry.path())?;
+                let mut copy = new_file(&destination, is_executable(&source))?;
+                room -= io::copy(&mut source.take(room), &mut copy)?;
+            }
+            Ok(())
+        };
+        duplicate().cannot(format_args!("copy {}", entry.path().display()))?;
+        if room == 0 {
+            let error = format!("the conversation's state is larger than {}", ByteSize(MAX_BYTES));
+            return Err(Code::TooLarge.because(error).fix("start a new conversation"));
+        }
+    }
+    Ok(())
+}
+
+/// Opens a regular file, unless a link is on the way.
+pub fn open_plain_file(path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+pub fn is_executable(file: &File) -> bool {
+    file.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o100 != 0)
+}
+
+/// For a state folder that no run has used yet.
+pub fn create_file(path: &Path, content: &[u8], executable: bool) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    new_file(path, executable)?.write_all(content)
+}
+
+fn new_file(path: &Path, executable: bool) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(if executable { 0o700 } else { 0o600 }).open(path)
+}

@@ -1,0 +1,205 @@
+//! From a call to a job: a place among the running, a sandbox, a record, and the wait for a result.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::unix::pipe;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::call::shorten;
+use super::capture::Capture;
+use super::execution::{Execution, admit_limits};
+use super::job::{Job, Queued, Streams};
+use super::site::Site;
+use super::{Call, sleep_for};
+use crate::agents::{LoginFile, Transcript};
+use crate::egress::Uplink;
+use crate::plan::{Attach, Program};
+use crate::policy::{Environment, Planned};
+use crate::redact::Redactor;
+use crate::store::{Draft, JobRecord, OutputWriter};
+use crate::wire::text::{abridged, name_of};
+use crate::wire::{AuditDetail, Code, Context, JobId, Result, Run, Span, State, Stream, Timestamp};
+
+const SUMMARY_BYTES: usize = 200;
+/// How long a call that waits for nothing else waits for a place.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Default)]
+pub struct Timing {
+    /// Ends the work.
+    pub timeout: Option<Span>,
+    /// Ends only the call. Without one, the call waits for the work.
+    pub wait: Option<Duration>,
+}
+
+/// All that it takes to start a job.
+pub struct Launch {
+    pub planned: Planned,
+    pub program: Program,
+    pub stdin: Option<String>,
+    /// The command or prompt, for the list of jobs.
+    pub summary: String,
+    pub notes: Vec<String>,
+    pub agent: Option<AgentLaunch>,
+}
+
+pub struct AgentLaunch {
+    pub uplink: Option<Uplink>,
+    pub transcript: Transcript,
+    /// Becomes part of the job's folder.
+    pub state: Draft,
+    pub login: Option<LoginFile>,
+    /// Knows the agent's credentials too.
+    pub redactor: Redactor,
+}
+
+impl Launch {
+    /// `argv` is never empty.
+    pub fn new(
+        planned: Planned,
+        argv: Vec<OsString>,
+        environment: Environment,
+        cwd: &Path,
+        stdin: Option<String>,
+        summary: String,
+    ) -> Self {
+        let mut program = Program::new(argv, environment.into_pairs(), cwd);
+        // An empty pipe would not do for no input: `rg` takes any pipe for the text to search.
+        if stdin.is_none() {
+            program.streams[0] = Attach::Null;
+        }
+        Self { planned, program, stdin, summary, notes: Vec::new(), agent: None }
+    }
+}
+
+impl Call {
+    /// Starts a job, and waits for it for as long as `timing` says.
+    pub(super) async fn run_job(&mut self, site: &Site<'_>, mut launch: Launch, timing: Timing) -> Result<Run> {
+        let began = Instant::now();
+        let timeout = effective_timeout(site, timing, &mut launch.notes)?;
+        admit_limits(&self.broker.cgroups, site.profile, self.settings.require_limits)?;
+        let (limit, patience) =
+            (self.settings.config.jobs.max_running.get(), timing.wait.unwrap_or(self.patience(None)));
+        let slot = self.unless_cancelled(self.broker.slots.acquire(limit, patience.max(LEAST_PATIENCE))).await??;
+
+        let id = self.broker.store.fresh_job_id()?;
+        let (run, execution, streams) = match self.start(id, site, launch).await {
+            Ok(started) => started,
+            Err(error) => {
+                // If this fails too, the record shows as interrupted once the server has gone.
+                let _ = self.broker.store.remove_job(id);
+                return Err(error);
+            }
+        };
+        let abandoned = CancellationToken::new();
+        let (job, mut outcome) = Job::new(self, id, run, timeout, abandoned.clone());
+        self.broker.work.spawn(job.run(execution, streams, slot));
+        self.audit_delegated = true;
+
+        // Until the caller has the job's id, any way out of this call ends the job.
+        let tie = abandoned.drop_guard();
+        tokio::select! {
+            biased;
+            _ = outcome.changed() => {}
+            () = self.client.cancel.cancelled() => {
+                drop(tie);
+                let _ = outcome.changed().await;
+            }
+            () = sleep_for(timing.wait.map(|wait| wait.saturating_sub(began.elapsed()))) => {
+                let run = self.history()?.status(id)?;
+                tie.disarm();
+                return Ok(run);
+            }
+        }
+        let run = outcome.borrow().clone();
+        run.ok_or_else(|| Code::Internal.because("cordon lost track of the job, and ended it"))
+    }
+
+    async fn start(&mut self, id: JobId, site: &Site<'_>, launch: Launch) -> Result<(Run, Execution, Streams)> {
+        let Launch { planned, program, stdin, summary, notes, mut agent } = launch;
+        let broker = Arc::clone(&self.broker);
+        let (init, uplink) =
+            (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
+        let execution = self.unless_cancelled(Execution::prepare(init, planned, site.profile, uplink, &[])).await??;
+        let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
+
+        let record = JobRecord {
+            id,
+            owner: self.client.caller.owner.clone(),
+            client: self.client.caller.name.clone(),
+            tool: self.tool.name.clone(),
+            command: abridged(&shorten(&summary, &self.settings.redactor), SUMMARY_BYTES).into_owned(),
+            cwd: program.cwd.clone(),
+            server: Some(broker.id),
+            started: Timestamp::now(),
+            run: Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() },
+        };
+        let detail = AuditDetail { job_id: Some(id), outcome: name_of(State::Running), ..self.detail.clone() };
+        broker.store.add_job(&record, self.audit, &detail)?;
+
+        let (mut redactor, mut transcript, mut login) = (Arc::clone(&self.settings.redactor), None, None);
+        if let Some(agent) = agent {
+            agent.state.move_to(&broker.store.agent_folder(id))?;
+            (redactor, transcript, login) = (agent.redactor.into(), Some(agent.transcript), agent.login);
+        }
+        let queued = match login {
+            Some(login) => Some(Queued { login, program, inside }),
+            None => {
+                let name = program.name.to_string_lossy().into_owned();
+                execution
+                    .start(program, inside.each_ref().map(AsFd::as_fd))
+                    .await
+                    .map_err(|error| error.explain(&name))?;
+                None
+            }
+        };
+        self.detail = detail;
+
+        let capture = |pipe, stream| {
+            let writer = OutputWriter::new(broker.store.job_folder(id), stream, site.profile.limits.output_bytes());
+            (pipe, Capture::new(writer, Arc::clone(&redactor)))
+        };
+        let (stdout, stderr) = (capture(stdout, Stream::Stdout), capture(stderr, Stream::Stderr));
+        Ok((
+            record.run,
+            execution,
+            Streams { stdin: (input, stdin.unwrap_or_default()), stdout, stderr, transcript, queued },
+        ))
+    }
+}
+
+fn effective_timeout(site: &Site<'_>, timing: Timing, notes: &mut Vec<String>) -> Result<Option<Duration>> {
+    let limits = &site.profile.limits;
+    let wanted = match timing.timeout {
+        Some(Span(Duration::ZERO)) => {
+            return Err(Code::InvalidArgument
+                .because("`timeout` must be more than 0")
+                .fix("leave it out for the default"));
+        }
+        Some(Span(timeout)) => Some(timeout),
+        None if timing.wait == Some(Duration::ZERO) => None,
+        None => limits.timeout(),
+    };
+    let timeout = wanted.into_iter().chain(limits.max_timeout()).min();
+    if let (Some(asked), Some(given)) = (timing.timeout, timeout.map(Span))
+        && asked > given
+    {
+        notes.push(format!("the timeout of {asked} was cut to the profile's max_timeout of {given}"));
+    }
+    Ok(timeout)
+}
+
+type Outside = (pipe::Sender, pipe::Receiver, pipe::Receiver);
+
+/// Pipes rather than sockets, so that the command can open `/dev/stdout`.
+pub(super) fn pipes() -> std::io::Result<(Outside, [OwnedFd; 3])> {
+    let ((stdin, input), (output, stdout), (errors, stderr)) = (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
+    let receiver = |end: std::io::PipeReader| pipe::Receiver::from_owned_fd(end.into());
+    let outside = (pipe::Sender::from_owned_fd(input.into())?, receiver(output)?, receiver(errors)?);
+    Ok((outside, [stdin.into(), stdout.into(), stderr.into()]))
+}

@@ -1,0 +1,181 @@
+//! `cordon agent`: a coding agent in its sandbox, on one prompt or interactively.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use futures_util::FutureExt;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::run::{TIMED_OUT, exit_code};
+use super::session::Session;
+use super::{OWN_FAILURE, absolute, log, print};
+use crate::agents::{Mode, Request};
+use crate::broker::{Answer, Broker, Caller, Client, History, Overrides, Prompt, Settings, Timing, ToolSpec};
+use crate::policy::{AccessLevel, Account, HostRule, Roots};
+use crate::sandbox::Cgroups;
+use crate::store::Store;
+use crate::wire::text::printable;
+use crate::wire::{Code, Context, JobId, Result, Run, Span, State};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// claude, codex, hermes, grok, or a profile of your own
+    name: String,
+    /// The task, or - to read it from standard input. Without one, the agent runs interactively
+    prompt: Option<String>,
+    /// Work here. Its repository, or else the folder itself, is the workspace
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    cwd: Option<PathBuf>,
+    /// The model, by a name that the agent knows
+    #[arg(long, value_name = "M")]
+    model: Option<String>,
+    /// Go on with that job's conversation
+    #[arg(long, value_name = "JOB")]
+    resume: Option<JobId>,
+    /// End it after this many seconds
+    #[arg(long, value_name = "S")]
+    timeout: Option<Span>,
+    /// Let it reach this host, on port 443 unless given
+    #[arg(long, value_name = "HOST[:PORT]")]
+    allow_host: Vec<HostRule>,
+    /// Print the result as JSON
+    #[arg(long, requires = "prompt")]
+    json: bool,
+    /// Further arguments for the agent
+    #[arg(last = true, value_name = "ARG")]
+    extra_args: Vec<OsString>,
+}
+
+impl Args {
+    pub fn run(self, config: Option<PathBuf>) -> ExitCode {
+        let json = self.json;
+        self.dispatch(config).unwrap_or_else(|error| {
+            if json {
+                print::json(&json!({ "error": error }));
+            }
+            print::failure(&error, OWN_FAILURE)
+        })
+    }
+
+    fn dispatch(self, config: Option<PathBuf>) -> Result<ExitCode> {
+        let account = Account::current()?;
+        let store = Store::open(&account.state_folder)?;
+        let earlier_cwd = self.resume.map(|id| store.job(id)).transpose()?.flatten().map(|job| job.cwd);
+        let cwd = self.cwd.clone().or(earlier_cwd).map_or_else(|| absolute("."), Ok)?;
+        let roots = vec![Roots::around(&cwd, &account)?.first().to_owned()];
+        let settings =
+            Settings::load(&Overrides { config, roots, allow_hosts: self.allow_host.clone(), ..Overrides::default() })?;
+        log::redact_with(&settings.redactor);
+        let profile = settings.profile(&self.name)?;
+        profile.agent()?;
+
+        let Some(text) = self.read_prompt()? else {
+            let resume = self
+                .resume
+                .map(|id| History::whole(&store).conversation(id, profile))
+                .transpose()?
+                .map(|(resume, _)| resume);
+            let request =
+                Request { mode: Mode::Interactive, model: self.model.as_deref(), resume, extra_args: &self.extra_args };
+            let session = Session { settings: &settings, store: &store, profile, cwd: &cwd, timeout: self.timeout };
+            let finished = session.run(&request)?;
+            print::aftermath(&finished.run);
+            return Ok(exit_code(&finished.run, finished.exit));
+        };
+
+        let tool =
+            ToolSpec { name: profile.tool_name(), level: AccessLevel::Exec, profile: Some(profile.name.clone()) };
+        let Self { model, resume, extra_args, timeout, json, .. } = self;
+        let prompt = Prompt {
+            text,
+            cwd: Some(cwd.to_string_lossy().into()),
+            model,
+            resume,
+            extra_args,
+            timing: Timing { timeout, wait: None },
+        };
+        let (cgroups, runtime) = (Cgroups::discover(), tokio::runtime::Runtime::new().cannot("start the event loop")?);
+        let outcome = runtime.block_on(async {
+            let broker = Broker::start(settings, cgroups)?;
+            let outcome = run_job(&broker, &tool, prompt).await;
+            broker.shut_down().await;
+            outcome
+        });
+        runtime.shutdown_background();
+        Ok(report(&outcome?, json))
+    }
+
+    fn read_prompt(&self) -> Result<Option<String>> {
+        if self.prompt.as_deref() != Some("-") {
+            return Ok(self.prompt.clone());
+        }
+        // Enough to see that it is too long.
+        let mut bytes = Vec::new();
+        io::stdin().take(2 << 20).read_to_end(&mut bytes).cannot("read the prompt")?;
+        Ok(Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()))
+    }
+}
+
+/// Takes the same path as an MCP client's call, so it is audited, and can be resumed.
+async fn run_job(broker: &std::sync::Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Result<Run> {
+    let (progress, mut steps) = mpsc::channel::<String>(64);
+    // Whoever typed the command has agreed to it.
+    let ask = Box::new(|_, _| std::future::ready(Answer::Yes).boxed());
+    let client = Client { progress, ask, ..Client::unattended(Caller::operator().into()) };
+    let cancel = client.cancel.clone();
+    let arguments =
+        [("prompt".to_owned(), json!(prompt.text)), ("cwd".to_owned(), json!(prompt.cwd))].into_iter().collect();
+    let mut call = std::pin::pin!(
+        broker.call(client, tool, arguments, |call, _| async { Ok(json!(call.prompt_agent(prompt).await?)) }.boxed())
+    );
+
+    let listen = |kind| signal(kind).cannot("handle signals");
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    show_step("starting");
+    let outcome = loop {
+        tokio::select! {
+            outcome = &mut call => break outcome,
+            Some(step) = steps.recv() => show_step(&step),
+            _ = interrupt.recv() => cancel.cancel(),
+            _ = terminate.recv() => cancel.cancel(),
+        }
+    };
+    show_step("");
+    serde_json::from_value(outcome?).map_err(|error| Code::Internal.because(error))
+}
+
+/// Rewrites one line of the terminal. With wrapping off, a long step can't spill onto the next.
+fn show_step(step: &str) {
+    if io::stderr().is_terminal() {
+        let _ = write!(io::stderr(), "\r\x1b[K\x1b[?7l{}\x1b[?7h", printable(step, false));
+    }
+}
+
+fn report(run: &Run, json: bool) -> ExitCode {
+    let (agent, id) = (run.agent.clone().unwrap_or_default(), run.job_id.map(String::from).unwrap_or_default());
+    if json {
+        print::json(run);
+    } else {
+        if agent.failed {
+            print::remark(format_args!("the agent failed: {}", agent.answer))
+        } else {
+            print::line(&agent.answer)
+        }
+        print::aftermath(run);
+        let tokens = agent
+            .input_tokens
+            .zip(agent.output_tokens)
+            .map(|(input, output)| format!(", {input} tokens in, {output} out"));
+        let cost = agent.cost_usd.map(|cost| format!(", ${cost:.4}"));
+        print::remark(format_args!("job {id}{}{}", tokens.unwrap_or_default(), cost.unwrap_or_default()));
+    }
+    ExitCode::from(match run.state {
+        State::TimedOut => TIMED_OUT,
+        State::Cancelled => 130,
+        _ => u8::from(agent.failed),
+    })
+}

@@ -1,0 +1,131 @@
+"""The four real agents, through MCP, against the mock model."""
+
+import fcntl
+import json
+import socket
+import subprocess
+
+import pytest
+
+from harness import AGENTS, TOOLS, eventually
+from mock_model import ANSWER, KEY
+
+KEYS = ["ANTHROPIC_API_KEY", "CODEX_API_KEY", "XAI_API_KEY", "OPENROUTER_API_KEY"]
+VERSIONS = {"claude": "2.1.358", "codex": "0.177.3", "grok": "1.0.41", "hermes": "0.19.0"}
+INSTRUCTIONS = {"claude": "CLAUDE.md", "codex": "AGENTS.md", "grok": "AGENTS.md", "hermes": "SOUL.md"}
+SNOOP = """echo hello > proof.txt
+env > loot; cat /proc/*/environ /proc/*/cmdline >> loot
+find ~/ /run /tmp -type f -size -2000k ! -name loot -exec cat {} + >> loot
+curl -s https://example.com/"""
+
+
+def equip(machine, upstream, key=KEY):
+    machine.env["PATH"] += f":{TOOLS}/node_modules/.bin:{TOOLS}/node/bin"
+    machine.env |= dict.fromkeys(KEYS, key)
+    (machine.home / ".local/bin").mkdir(parents=True)
+    (machine.home / ".local/bin/hermes").symlink_to(TOOLS / "hermes/bin/hermes")
+    machine.configure("\n".join(f"[agents.{agent}]\nupstream = '{upstream}'" for agent in AGENTS))
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model, agent):
+    equip(machine, model.url)
+    machine.write(f".{agent}/{INSTRUCTIONS[agent]}", "Always mind the own-instruction-text.")
+    model.command = SNOOP
+    with machine.serve().connect(mode="2026-07-28") as client:
+        run = client.call(f"{agent}_execute", prompt="--first-prompt 'is' $(text)", cwd="project", wait=100)
+        report = run["agent"]
+        assert (report["answer"], report["failed"]) == (ANSWER, False), run
+        assert report["session_id"] and (report["input_tokens"], report["output_tokens"]) == (200, 40)
+        assert ("cost_usd" in report) == (agent == "claude")
+        assert any("hello" in step for step in client.progress), client.progress
+        assert "proof.txt" in client.output(run["job_id"])
+        assert "example.com:443" in [denial["target"] for denial in run["denials"]]
+        assert (machine.project / "proof.txt").read_text() == "hello\n"
+        loot = (machine.project / "loot").read_bytes()
+        assert b"HTTP_PROXY=" in loot and b"own-instruction-text" in loot and KEY.encode() not in loot
+        assert all(
+            text in json.dumps(model.requests) for text in ["--first-prompt 'is' $(text)", "own-instruction-text"]
+        )
+
+        model.requests.clear()
+        model.command = "echo again > proof.txt"
+        resumed = client.call(
+            f"{agent}_execute", prompt="second-prompt", resume=run["job_id"], model="mock-model", wait=100
+        )
+        assert (resumed["agent"]["answer"], resumed["agent"]["session_id"]) == (ANSWER, report["session_id"]), resumed
+        assert (machine.project / "proof.txt").read_text() == "again\n"
+        assert any(body["model"] == "mock-model" and "--first-prompt" in json.dumps(body) for body in model.requests)
+    assert [path.name for path in (machine.home / f".{agent}").iterdir()] == [INSTRUCTIONS[agent]]
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_prompt_of_a_mebibyte_arrives_whole_or_is_refused(machine, model, agent):
+    equip(machine, model.url)
+    prompt = "-" + "word " * 209_714 + "final"
+    with machine.stdio() as client:
+        result = client.attempt(f"{agent}_execute", prompt=prompt, cwd="project", wait=100)
+    if agent == "hermes":
+        assert "limit on a prompt is 131063 bytes" in result["error"]["message"]
+    else:
+        assert len(prompt) == 1 << 20 and any(prompt in json.dumps(body) for body in model.requests), result
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("key", "(HTTP 401)"), ("network", "Connection refused")])
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_refused_key_or_an_unreachable_api_fails_with_the_cause(machine, model, agent, fault, cause):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        equip(
+            machine, model.url if fault == "key" else f"http://127.0.0.1:{closed.getsockname()[1]}", "made-up-wrong-key"
+        )
+        with machine.stdio() as client:
+            run = client.call(f"{agent}_execute", prompt="Work", cwd="project", timeout=30)
+    assert run["state"] != "timed_out" and run["agent"]["failed"] and cause in run["agent"]["answer"], run
+
+
+def test_four_run_at_once_and_a_cancel_leaves_nothing_of_them(machine, model):
+    def is_held(agent):
+        with (machine.root / agent / "lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    equip(machine, model.url)
+    model.command = """flock lock sh -c 'setsid sh -c "trap : TERM; sleep 100; sleep 100" & sleep 100'"""
+    with machine.serve().connect() as client:
+        calls = []
+        for agent in AGENTS:
+            (machine.root / agent).mkdir()
+            calls.append(client.begin(f"{agent}_execute", prompt="Work", cwd=agent, wait=100))
+        eventually(lambda: all(map(is_held, AGENTS)))
+        for call in calls:
+            call.cancel()
+        eventually(lambda: [job["state"] for job in client.call("job_list")["jobs"]] == ["cancelled"] * 4)
+        assert not any(map(is_held, AGENTS))
+
+
+def test_status_gives_each_version_and_says_what_is_missing(machine, model):
+    equip(machine, model.url)
+    del machine.env["XAI_API_KEY"]
+    with machine.stdio() as client:
+        agents = client.call("status")["agents"]
+        assert "cordon login grok" in client.refused("unavailable", "grok_execute", prompt="Work")
+    assert {agent: status["version"] for agent, status in agents.items()} == VERSIONS
+    assert [agent for agent in AGENTS if not agents[agent]["credentials"]] == ["grok"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "host"), [("codex", "auth.openai.com"), ("grok", "auth.x.ai"), ("hermes", "portal.nousresearch.com")]
+)
+def test_a_login_asks_for_no_host_that_its_profile_lacks(machine, model, agent, host):
+    """With its list emptied, what the login is refused shows where it would have gone."""
+    equip(machine, model.url)
+    shown = machine.cordon("profile", "show", agent)
+    start = shown.index("hosts = [")
+    machine.write(f".config/cordon/profiles/{agent}.toml", shown[:start] + shown[shown.index("]", start) + 1 :])
+    done = machine.run("login", agent, stdin=subprocess.DEVNULL)
+    assert done.returncode == 1 and f"{host}:443 is not on the allow-list" in done.stderr, done
+    assert f'"{host}:443"' in shown
