@@ -91,16 +91,15 @@ impl Args {
     }
 
     fn launch(&self, config: Option<&Path>) -> Result<(Run, Exit), StartError> {
+        let cgroups = Cgroups::discover();
+        let (child, init) = Child::launch(cgroups.as_ref().ok())?;
         let account = Account::current()?;
         let config = Config::load(config, &account)?;
         let catalog = config.catalog()?;
         let profile = self.adjust(catalog.get(&self.profile)?)?;
-        let cgroups = Cgroups::discover();
         admit_limits(&cgroups, &profile, false)?;
+        child.limit(&profile.limits.for_cgroup())?;
 
-        // Init makes its namespaces while this process plans.
-        let (_child, init) = Child::launch(cgroups.as_ref().ok(), &profile.limits.for_cgroup())?;
-        cgroups.iter().for_each(Cgroups::sweep);
         let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
         let roots = Roots::around(&cwd, &account)?;
         let workspace = roots.workspace(&cwd, &account)?;
@@ -120,7 +119,10 @@ impl Args {
             Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &workspace.cwd);
 
         let runtime = small_runtime()?;
-        let outcome = runtime.block_on(self.supervise(init, planned, &profile, program));
+        // The sweep happens while init is at its mounts.
+        let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };
+        let (outcome, ()) =
+            runtime.block_on(async { tokio::join!(biased; self.supervise(init, planned, &profile, program), sweep) });
         // A name look-up that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome

@@ -59,7 +59,8 @@ impl Session<'_> {
 
         let cgroups = Cgroups::discover();
         admit_limits(&cgroups, profile, false)?;
-        let (_child, init) = Child::launch(cgroups.as_ref().ok(), &planned.plan.limits)?;
+        let (child, init) = Child::launch(cgroups.as_ref().ok())?;
+        child.limit(&planned.plan.limits)?;
         let (runtime, screen) = (small_runtime()?, Screen::default());
         let outcome: Result<_> = runtime.block_on(async {
             let loan = match login {

@@ -25,29 +25,38 @@ pub struct Resolved {
 impl Resolved {
     /// Resolves an absolute path. Whatever part of it does not exist is taken as written.
     pub fn new(path: &Path) -> Self {
-        let mut resolved = Self { path: PathBuf::from("/"), links: Vec::new(), inode: None };
-        resolved.walk(path);
-        resolved.inode = resolved.inode.or_else(|| inode(&resolved.path));
+        Self::beneath(Path::new("/"), path)
+    }
+
+    /// Resolves `rest` from `folder`, which holds no links.
+    pub fn beneath(folder: &Path, rest: &Path) -> Self {
+        let mut resolved = Self { path: folder.to_owned(), links: Vec::new(), inode: None };
+        if resolved.walk(rest) && resolved.inode.is_none() {
+            resolved.inode = inode(&resolved.path);
+        }
         resolved
     }
 
-    fn walk(&mut self, path: &Path) {
+    /// Returns false if the end is known not to exist.
+    fn walk(&mut self, path: &Path) -> bool {
+        let mut exists = true;
         for component in path.components() {
             self.inode = None;
             match component {
-                Component::ParentDir => drop(self.path.pop()),
+                Component::ParentDir => exists = self.path.pop() || exists,
                 Component::RootDir => self.path = PathBuf::from("/"),
                 Component::Normal(name) => {
                     self.path.push(name);
-                    self.follow();
+                    exists = exists && self.follow();
                 }
                 Component::CurDir | Component::Prefix(_) => {}
             }
         }
+        exists
     }
 
-    fn follow(&mut self) {
-        let Ok(metadata) = fs::symlink_metadata(&self.path) else { return };
+    fn follow(&mut self) -> bool {
+        let Ok(metadata) = fs::symlink_metadata(&self.path) else { return false };
         if !metadata.is_symlink() {
             self.inode = Some(Inode::from(&metadata));
         } else if self.links.len() < MAX_LINKS
@@ -55,8 +64,9 @@ impl Resolved {
         {
             self.links.push((self.path.clone(), target.clone()));
             self.path.pop();
-            self.walk(&target);
+            return self.walk(&target);
         }
+        true
     }
 
     pub fn is_folder(&self) -> bool {

@@ -118,11 +118,16 @@ impl Planner<'_> {
 
     /// The paths that `spec` stands for in this call.
     pub fn expand(&self, spec: &PathSpec) -> Vec<PathBuf> {
+        self.anchors(spec).into_iter().map(|anchor| anchor.join(&spec.rest)).collect()
+    }
+
+    /// These hold no links.
+    fn anchors(&self, spec: &PathSpec) -> Vec<&Path> {
         match spec.anchor {
-            Anchor::Top => vec![Path::new("/").join(&spec.rest)],
-            Anchor::Home => vec![self.account.home.path.join(&spec.rest)],
-            Anchor::Workspace => vec![self.workspace.path.join(&spec.rest)],
-            Anchor::Roots => self.roots.iter().map(|root| root.path.join(&spec.rest)).collect(),
+            Anchor::Top => vec![Path::new("/")],
+            Anchor::Home => vec![&self.account.home.path],
+            Anchor::Workspace => vec![&self.workspace.path],
+            Anchor::Roots => self.roots.iter().map(|root| root.path.as_path()).collect(),
         }
     }
 
@@ -139,7 +144,10 @@ impl Planner<'_> {
     }
 
     fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
-        specs.iter().flat_map(|spec| self.expand(spec)).map(|path| Resolved::new(&path)).collect()
+        specs
+            .iter()
+            .flat_map(|spec| self.anchors(spec).into_iter().map(|anchor| Resolved::beneath(anchor, &spec.rest)))
+            .collect()
     }
 
     fn matches(&self, patterns: &[Pattern]) -> Vec<Resolved> {
@@ -230,7 +238,7 @@ impl Draft<'_> {
         }
         self.layout.link(&target.links);
         if account.uid.is_root() && path == Path::new("/etc") {
-            let listed = self.planner.profile.files.etc_for_root.iter().map(|name| Resolved::new(&path.join(name)));
+            let listed = self.planner.profile.files.etc_for_root.iter().map(|name| Resolved::beneath(path, name));
             return listed.filter(|entry| entry.path != *path).try_for_each(|entry| self.grant(&entry, Access::Read));
         }
         if *path != account.home.path {

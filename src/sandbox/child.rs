@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
+use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -24,20 +25,27 @@ pub struct Child {
 
 impl Child {
     /// Launches a sandbox from this very process, which must not have started a thread yet.
-    pub fn launch(cgroups: Option<&Cgroups>, limits: &Limits) -> Result<(Self, Unconfined)> {
+    ///
+    /// Init makes its namespaces meanwhile. It must be given no plan before [`Self::limit`] has returned.
+    pub fn launch(cgroups: Option<&Cgroups>) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
-        let child = Self::spawn(cgroups, limits, None, &Channel(theirs))?;
+        let child = Self::spawn(cgroups, None, None, &Channel(theirs))?;
+        child.init.map(run_elsewhere);
         Ok((child, Unconfined { stream: ours, lease: None }))
+    }
+
+    pub fn limit(&self, limits: &Limits) -> Result<()> {
+        self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(limits))
     }
 
     pub(super) fn spawn(
         cgroups: Option<&Cgroups>,
-        limits: &Limits,
+        limits: Option<&Limits>,
         open_files: Option<u64>,
         channel: &Channel,
     ) -> Result<Self> {
-        let cgroup = cgroups.map(|cgroups| cgroups.create(limits)).transpose()?;
-        let mut child = Self { init: None, cgroup };
+        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()? };
+        limits.map(|limits| child.limit(limits)).transpose()?;
         let cgroup = child.cgroup.as_ref();
         let entrance = cgroup.map(Cgroup::entrance).transpose()?.flatten();
         let caller = namespaces::Caller::current();
@@ -70,4 +78,13 @@ impl Drop for Child {
             cgroup.remove();
         }
     }
+}
+
+/// Has `process` start on another core. The scheduler would often make it wait for this one.
+fn run_elsewhere(process: Pid) -> nix::Result<()> {
+    let allowed = sched_getaffinity(process)?;
+    let mut others = allowed;
+    others.unset(sched_getcpu()?)?;
+    sched_setaffinity(process, &others)?;
+    sched_setaffinity(process, &allowed)
 }

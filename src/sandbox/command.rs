@@ -1,12 +1,13 @@
 //! How init starts the command: in its own process group and Landlock domain, perhaps on a terminal.
 
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use landlock::RulesetCreated;
+use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{self, Pid};
 use rustix::pty::OpenptFlags;
@@ -14,13 +15,10 @@ use rustix::termios::{self, OptionalActions};
 
 use super::sys;
 use crate::plan::{Attach, Program};
-use crate::wire::{Code, Context, Result};
+use crate::wire::{Context, Result};
 
-/// Tells a failure of the last set-up steps from one of `execve`, which never gives this.
-const SET_UP_FAILED: i32 = libc::ECANCELED;
-
-/// The command's pid and its terminal's master side, or the `errno` of `execve`.
-type Spawned = Result<(Pid, Option<OwnedFd>), i32>;
+/// The command's pid and its terminal's master side, or what `execve` said.
+type Spawned = Result<(Pid, Option<OwnedFd>), Errno>;
 
 pub fn spawn(program: Program, mut streams: [OwnedFd; 3], landlock_abi: u32) -> Result<Spawned> {
     unistd::chdir(&program.cwd).cannot(format_args!("enter {} in the sandbox", program.cwd.display()))?;
@@ -28,31 +26,30 @@ pub fn spawn(program: Program, mut streams: [OwnedFd; 3], landlock_abi: u32) -> 
         *stream = File::options().read(true).write(true).open("/dev/null").cannot("open /dev/null")?.into();
     }
     let wanted = program.streams.map(|attach| attach == Attach::Terminal);
-    let terminal = replace_terminal(&mut streams, wanted).cannot("open a terminal in the sandbox")?;
-    let (master, slave) = terminal.unzip();
+    let (master, slave) = replace_terminal(&mut streams, wanted).cannot("open a terminal in the sandbox")?.unzip();
     let mut domain = super::landlock::command_domain(landlock_abi)?;
+    let image = Image::new(program).cannot("pass the command its arguments")?;
 
-    let [stdin, stdout, stderr] = streams;
-    let mut command = Command::new(program.name);
-    command.args(program.args).env_clear().envs(program.env);
-    command.stdin(stdin).stdout(stdout).stderr(stderr).process_group(0);
-    sys::before_exec(&mut command, move || {
-        prepare(slave.as_ref(), domain.take()).map_err(|_| io::Error::from_raw_os_error(SET_UP_FAILED))
+    let mut failure = None;
+    let pid = sys::vfork(|| {
+        failure = Some(prepare(&streams, slave.as_ref(), domain.take()).map(|()| image.execute()));
+        1
     });
-
-    match command.spawn() {
-        Ok(child) => Ok(Ok((Pid::from_raw(child.id() as i32), master))),
-        Err(error) => match error.raw_os_error() {
-            Some(SET_UP_FAILED) => {
-                Err(Code::Unavailable.because("can't give the command its terminal and Landlock domain"))
-            }
-            Some(libc::EAGAIN | libc::ENOMEM) | None => Err(error).cannot("start the command"),
-            Some(errno) => Ok(Err(errno)),
-        },
+    match failure.transpose().cannot("give the command its streams and Landlock domain")? {
+        Some(errno) => Ok(Err(errno)),
+        None => Ok(Ok((pid.cannot("start the command")?, master))),
     }
 }
 
-fn prepare(terminal: Option<&OwnedFd>, domain: Option<RulesetCreated>) -> io::Result<()> {
+fn prepare(
+    [stdin, stdout, stderr]: &[OwnedFd; 3],
+    terminal: Option<&OwnedFd>,
+    domain: Option<RulesetCreated>,
+) -> io::Result<()> {
+    unistd::dup2_stdin(stdin)?;
+    unistd::dup2_stdout(stdout)?;
+    unistd::dup2_stderr(stderr)?;
+    rustix::process::setpgid(None, None)?;
     if let Some(terminal) = terminal {
         // A background process that takes the terminal is stopped, unless it blocks this signal.
         SigSet::from(Signal::SIGTTOU).thread_block()?;
@@ -60,6 +57,54 @@ fn prepare(terminal: Option<&OwnedFd>, domain: Option<RulesetCreated>) -> io::Re
     }
     domain.map(RulesetCreated::restrict_self).transpose().map_err(io::Error::other)?;
     Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// A program as `execve` takes it. libc's own search would use init's `PATH` instead of the command's.
+struct Image {
+    candidates: Vec<CString>,
+    argv: Vec<CString>,
+    env: Vec<CString>,
+}
+
+impl Image {
+    fn new(Program { name, args, env, .. }: Program) -> io::Result<Self> {
+        let path = env.iter().find(|(key, _)| key == "PATH").map_or(OsStr::new(""), |(_, path)| path);
+        let candidates = match name.is_empty() || name.as_bytes().contains(&b'/') {
+            true => vec![name.clone()],
+            false => std::env::split_paths(path).map(|folder| folder.join(&name).into()).collect(),
+        };
+        let env = env.iter().map(|(key, value)| [key.as_os_str(), value].join(OsStr::new("="))).collect();
+        let terminated = |texts: Vec<OsString>| {
+            texts.into_iter().map(|text| CString::new(text.into_vec())).collect::<Result<_, _>>()
+        };
+        Ok(Self {
+            candidates: terminated(candidates)?,
+            argv: terminated([vec![name], args].concat())?,
+            env: terminated(env)?,
+        })
+    }
+
+    /// Returns only if there is nothing to execute.
+    fn execute(&self) -> Errno {
+        let mut outcome = Errno::ENOENT;
+        for candidate in &self.candidates {
+            match unistd::execve(candidate, &self.argv, &self.env) {
+                Err(Errno::ENOENT | Errno::ENOTDIR) => {}
+                Err(Errno::EACCES) => outcome = Errno::EACCES,
+                // Shells take such a file for a script without a `#!` line.
+                Err(Errno::ENOEXEC) => {
+                    let argv: Vec<_> = [c"/bin/sh", candidate]
+                        .into_iter()
+                        .chain(self.argv[1..].iter().map(CString::as_c_str))
+                        .collect();
+                    let _ = unistd::execve(argv[0], &argv, &self.env);
+                    return Errno::ENOEXEC;
+                }
+                Err(other) => return other,
+            }
+        }
+        outcome
+    }
 }
 
 /// Swaps each stream that is the caller's terminal for a new one with the same settings.

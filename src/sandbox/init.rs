@@ -16,7 +16,8 @@ use rustix::process::{PidfdFlags, WaitOptions};
 use super::cgroup::Cgroup;
 use super::channel::{Channel, Event, Exit, Order, Whom};
 use super::namespaces::{self, Caller};
-use super::{capabilities, command, landlock, network, root, seccomp, sys};
+use super::root::Root;
+use super::{capabilities, command, landlock, network, seccomp, sys};
 use crate::fileops;
 use crate::plan::{Command, Plan};
 use crate::wire::{Code, Context, Error, Result};
@@ -34,16 +35,16 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
 
     let pidfd = leave_parent().cannot("start init")?;
     report(Event::Born(cgroup.cloned()), &[pidfd.as_fd()])?;
-    // The cgroup namespace takes its root from the cgroup that the process is in by then.
-    cgroup.map(Cgroup::join).transpose()?;
     namespaces::enter(caller)?;
     network::bring_up_loopback()?;
+    let root = Root::empty()?;
 
     let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
-    if cgroup.is_none() {
-        limit_processes(plan.limits.pids).cannot("limit the number of processes")?;
+    match cgroup {
+        Some(cgroup) => cgroup.join(&plan.limits)?,
+        None => limit_processes(plan.limits.pids).cannot("limit the number of processes")?,
     }
-    let (listeners, landlock_abi) = confine(&plan, streams)?;
+    let (listeners, landlock_abi) = confine(root, &plan, streams)?;
     let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
     channel.send(&Event::Confined { landlock_abi }, &descriptors).cannot("reach the supervisor")?;
     drop(listeners);
@@ -66,17 +67,19 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
                 drop(terminal);
                 attend(channel, pid).cannot("wait for the command")?
             }
-            Err(errno) => return Ok(Event::CannotExecute(errno)),
+            Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
         },
     };
     clear_out(exit)
 }
 
 /// Turns this process into the sandbox's init. Each step needs a right that a later one takes away.
-fn confine(plan: &Plan, streams: Vec<OwnedFd>) -> Result<(Vec<TcpListener>, u32)> {
+fn confine(root: Root, plan: &Plan, streams: Vec<OwnedFd>) -> Result<(Vec<TcpListener>, u32)> {
+    namespaces::enter_cgroup()?;
     let listeners = network::listen(&plan.listen)?;
-    root::build(&plan.mounts)?.pivot()?;
-    let landlock_abi = landlock::restrict(&plan.mounts, streams)?;
+    let mut rules = landlock::Rules::new(streams)?;
+    root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?.pivot()?;
+    let landlock_abi = rules.enforce()?;
     capabilities::drop_all()?;
     seccomp::install(plan.allow_ptrace)?;
     Ok((listeners, landlock_abi))

@@ -2,43 +2,52 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::os::fd::{AsFd, OwnedFd};
 
 use landlock::{
     ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
     RulesetCreatedAttr, Scope,
 };
-use rustix::fs::{CWD, OFlags};
+use rustix::fs::OFlags;
 
-use super::{root, sys};
-use crate::plan::{Access, Mount, MountKind};
+use super::sys;
+use crate::plan::{Access, MountKind};
 use crate::wire::{Code, Context, Result};
 
 /// The first ABI that governs truncation.
 const MINIMUM_ABI: u32 = 3;
 
-/// Restricts this process to `mounts`, with every right that the kernel has. Returns the kernel's ABI.
-///
-/// Network rights are left alone: the namespace has only its own loopback, where any port may be used.
-pub fn restrict(mounts: &[Mount], streams: Vec<OwnedFd>) -> Result<u32> {
-    let version = kernel_abi()?;
-    let abi = ABI::from(version as i32);
-    let mut ruleset = create(abi, AccessFs::from_all(abi))?;
+/// Uses every right that the kernel has, but those for the network: the namespace has only its own
+/// loopback, where any port may be used.
+pub struct Rules {
+    ruleset: RulesetCreated,
+    version: u32,
+}
 
-    // The folders that lead down to a mount can be listed.
-    allow(&mut ruleset, Path::new("/"), AccessFs::ReadDir.into())?;
-    for mount in mounts {
-        if let Some(rights) = rights(&mount.kind, abi) {
-            allow(&mut ruleset, &mount.path, rights)?;
+impl Rules {
+    /// Those of `streams` that are files can be opened again.
+    pub fn new(streams: Vec<OwnedFd>) -> Result<Self> {
+        let version = kernel_abi()?;
+        let abi = ABI::from(version as i32);
+        let mut ruleset = create(abi, AccessFs::from_all(abi))?;
+        for stream in streams {
+            // Without a rule the stream still works. Only opening it again by name fails.
+            let _ = allow_reopening(&mut ruleset, stream.into());
         }
+        Ok(Self { ruleset, version })
     }
-    for stream in streams {
-        // Without a rule the stream still works. Only opening it again by name fails.
-        let _ = allow_reopening(&mut ruleset, stream.into());
+
+    pub fn allow(&mut self, kind: &MountKind, tree: &OwnedFd) -> io::Result<()> {
+        rights(kind, ABI::from(self.version as i32)).map_or(Ok(()), |rights| add_rule(&mut self.ruleset, tree, rights))
     }
-    ruleset.restrict_self().map_err(io::Error::other).cannot("enforce the Landlock ruleset")?;
-    Ok(version)
+
+    /// Restricts this process, once it is in its new root. Returns the kernel's ABI.
+    pub fn enforce(mut self) -> Result<u32> {
+        // The folders that lead down to a mount can be listed.
+        allow_everywhere(&mut self.ruleset, AccessFs::ReadDir)?;
+        self.ruleset.restrict_self().map_err(io::Error::other).cannot("enforce the Landlock ruleset")?;
+        Ok(self.version)
+    }
 }
 
 /// A ruleset that puts the command in a domain beneath init's, from which it can't signal init.
@@ -51,7 +60,7 @@ pub fn command_domain(version: u32) -> Result<Option<RulesetCreated>> {
     }
     // On some kernels every layer forbids renaming between folders, unless it says otherwise.
     let mut ruleset = create(abi, AccessFs::Refer.into())?;
-    allow(&mut ruleset, Path::new("/"), AccessFs::Refer.into())?;
+    allow_everywhere(&mut ruleset, AccessFs::Refer)?;
     Ok(Some(ruleset))
 }
 
@@ -91,10 +100,12 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     }
 }
 
-fn allow(ruleset: &mut RulesetCreated, path: &Path, rights: BitFlags<AccessFs>) -> Result<()> {
-    root::open_without_links(CWD, path)
-        .and_then(|file| ruleset.add_rule(PathBeneath::new(file, rights)).map(drop).map_err(io::Error::other))
-        .cannot(format_args!("add a Landlock rule for {}", path.display()))
+fn add_rule(ruleset: &mut RulesetCreated, file: impl AsFd, rights: BitFlags<AccessFs>) -> io::Result<()> {
+    ruleset.add_rule(PathBeneath::new(file, rights)).map(drop).map_err(io::Error::other)
+}
+
+fn allow_everywhere(ruleset: &mut RulesetCreated, right: AccessFs) -> Result<()> {
+    File::open("/").and_then(|root| add_rule(ruleset, root, right.into())).cannot("add a Landlock rule for /")
 }
 
 /// Lets a stream that is a file be opened through `/dev/fd`, for no more than it is open for.
@@ -104,7 +115,7 @@ fn allow_reopening(ruleset: &mut RulesetCreated, stream: File) -> io::Result<()>
         _ => AccessFs::WriteFile | AccessFs::Truncate,
     };
     if stream.metadata()?.is_file() {
-        ruleset.add_rule(PathBeneath::new(stream, rights)).map_err(io::Error::other)?;
+        add_rule(ruleset, stream, rights)?;
     }
     Ok(())
 }

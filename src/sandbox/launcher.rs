@@ -165,7 +165,7 @@ pub fn serve() -> io::Result<()> {
         match requested.then(|| server.receive()) {
             Some(Ok((Request::Launch(id, limits), mut descriptors))) => {
                 let channel = Channel(descriptors.pop().ok_or(io::ErrorKind::InvalidData)?.into());
-                match Child::spawn(cgroups.as_ref(), &limits, Some(open_files), &channel) {
+                match Child::spawn(cgroups.as_ref(), Some(&limits), Some(open_files), &channel) {
                     Ok(child) => drop(leased.insert(id, child)),
                     Err(error) => drop(channel.send(&Event::Failed(error), &[])),
                 }

@@ -14,8 +14,7 @@ pub const AT_CLONE: CloneFlags = CloneFlags::CLONE_NEWUSER.union(CloneFlags::CLO
 const IN_INIT: CloneFlags = CloneFlags::CLONE_NEWNS
     .union(CloneFlags::CLONE_NEWNET)
     .union(CloneFlags::CLONE_NEWIPC)
-    .union(CloneFlags::CLONE_NEWUTS)
-    .union(CloneFlags::CLONE_NEWCGROUP);
+    .union(CloneFlags::CLONE_NEWUTS);
 
 /// The caller's ids. They must be read before the clone: an unmapped process is `nobody`.
 #[derive(Clone, Copy)]
@@ -37,6 +36,11 @@ pub fn enter(Caller(uid, gid): Caller) -> Result<()> {
     };
     map().cannot("map the user into a user namespace").map_err(explain)?;
     unshare(IN_INIT).cannot("create the sandbox's namespaces").map_err(explain)
+}
+
+/// Its root is the cgroup that the process is in, so this comes after joining the sandbox's.
+pub fn enter_cgroup() -> Result<()> {
+    unshare(CloneFlags::CLONE_NEWCGROUP).cannot("create a cgroup namespace")
 }
 
 /// Adds the setting that is to blame when namespaces are refused or powerless.

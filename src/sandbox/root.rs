@@ -42,24 +42,37 @@ pub struct Root {
     passages: Vec<OwnedFd>,
 }
 
-pub fn build(mounts: &[Mount]) -> Result<Root> {
-    let mut root = Root::empty().cannot("create the sandbox's root")?;
-    let mut enclosing: Vec<&Mount> = Vec::new();
-    for mount in mounts {
-        enclosing.retain(|outer| mount.path.starts_with(&outer.path));
-        // A mount point that is made inside a host folder would stay there.
-        let on_host =
-            enclosing.last().is_some_and(|outer| matches!(outer.kind, MountKind::Host(..) | MountKind::Private(..)));
-        root.add(mount, on_host)
-            .cannot(format_args!("mount {} in the sandbox", mount.path.display()))
-            .map_err(|error| Code::Unavailable.because(error))?;
-        enclosing.push(mount);
-    }
-    Ok(root)
-}
-
 impl Root {
-    fn empty() -> io::Result<Self> {
+    pub fn empty() -> Result<Self> {
+        Self::create().cannot("create the sandbox's root")
+    }
+
+    /// Shows `mounted` each mount as it is made.
+    pub fn build(
+        mut self,
+        mounts: &[Mount],
+        mut mounted: impl FnMut(&MountKind, &OwnedFd) -> io::Result<()>,
+    ) -> Result<Self> {
+        let mut enclosing: Vec<&Mount> = Vec::new();
+        for mount in mounts {
+            enclosing.retain(|outer| mount.path.starts_with(&outer.path));
+            // A mount point that is made inside a host folder would stay there.
+            let on_host = enclosing
+                .last()
+                .is_some_and(|outer| matches!(outer.kind, MountKind::Host(..) | MountKind::Private(..)));
+            let tree = self
+                .add(mount, on_host)
+                .and_then(|tree| tree.map(|tree| mounted(&mount.kind, &tree).map(|()| tree)).transpose());
+            let tree = tree.cannot(format_args!("mount {} in the sandbox", mount.path.display()));
+            self.passages.extend(
+                tree.map_err(|error| Code::Unavailable.because(error))?.filter(|_| mount.kind == MountKind::Passage),
+            );
+            enclosing.push(mount);
+        }
+        Ok(self)
+    }
+
+    fn create() -> io::Result<Self> {
         // From here on no mount event travels between the host and the sandbox, either way.
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
         let top = new_filesystem("tmpfs", &[("mode", "755")], INERT)?;
@@ -71,7 +84,7 @@ impl Root {
         Ok(Self { top, passages: Vec::new() })
     }
 
-    fn add(&mut self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<()> {
+    fn add(&self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<Option<OwnedFd>> {
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
             MountKind::Private(source, inode) => (host_tree(source, *inode, Access::Write)?, true),
@@ -86,17 +99,16 @@ impl Root {
                 (new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, true)
             }
             MountKind::Link(_) | MountKind::Devices if on_host => return Err(Errno::EXIST.into()),
-            MountKind::Link(target) => return self.link(path, target),
-            MountKind::Devices => return self.devices(path),
+            MountKind::Link(target) => return self.link(path, target).map(|()| None),
+            MountKind::Devices => {
+                return self.devices(path).and_then(|()| open_without_links(&self.top, relative(path))).map(Some);
+            }
         };
         if !on_host {
             self.make(path, folder)?;
         }
         self.attach(&tree, path)?;
-        if *kind == MountKind::Passage {
-            self.passages.push(tree);
-        }
-        Ok(())
+        Ok(Some(tree))
     }
 
     fn devices(&self, folder: &Path) -> io::Result<()> {
@@ -159,7 +171,7 @@ impl Root {
     }
 }
 
-pub fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
+fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     Ok(rustix::fs::openat2(folder, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }

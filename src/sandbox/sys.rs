@@ -2,8 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
@@ -110,10 +108,14 @@ pub fn landlock_abi() -> io::Result<u32> {
     Ok(Errno::result(version)? as u32)
 }
 
-/// Has `command` run `prepare` between `fork` and `execve`. For init alone.
-pub fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
-    // SAFETY: init has one thread, so no lock is held across the fork and `prepare` may do anything.
-    unsafe { command.pre_exec(prepare) };
+/// Runs `child` in a new process that borrows this one's memory, and returns once that has called
+/// `execve` or ended. Unlike `fork`, this copies no page tables. For init alone.
+pub fn vfork(child: impl FnMut() -> isize) -> nix::Result<Pid> {
+    let mut stack = vec![0; 256 << 10];
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    // SAFETY: init has one thread and no signal handler, and is suspended meanwhile. So `child` has the
+    // memory to itself, as a plain call would. It does not recurse, so the stack is ample.
+    unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
 }
 
 /// Registers a descriptor with tokio. Callers must not swap the value out through `get_mut`.

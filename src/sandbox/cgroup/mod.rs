@@ -53,19 +53,18 @@ impl Folders {
 }
 
 impl Cgroups {
-    pub(super) fn create(&self, limits: &Limits) -> Result<Cgroup> {
+    /// Names a new cgroup. On v2 it is made at once, since init is cloned into it.
+    pub(super) fn reserve(&self) -> Result<Cgroup> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let name = format!("cordon-{}-{}", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
-        let cgroup = Cgroup(match &self.0 {
-            Folders::V2(parent) => Folders::V2(parent.join(name)),
+        Ok(Cgroup(match &self.0 {
+            Folders::V2(parent) => make(&parent.join(&name)).map(|()| Folders::V2(parent.join(name)))?,
             Folders::V1 { memory, pids, cpu } => Folders::V1 {
                 memory: memory.join(&name),
                 pids: pids.join(&name),
-                cpu: limits.cpus.and(cpu.as_ref()).map(|cpu| cpu.join(&name)),
+                cpu: cpu.as_ref().map(|cpu| cpu.join(name)),
             },
-        });
-        cgroup.make(limits).inspect_err(|_| cgroup.remove())?;
-        Ok(cgroup)
+        }))
     }
 
     /// Removes the cgroups of launchers that were killed. The kernel keeps any that is still in use.
@@ -83,18 +82,7 @@ impl Cgroups {
 }
 
 impl Cgroup {
-    fn make(&self, limits: &Limits) -> Result<()> {
-        for folder in self.0.all() {
-            match fs::create_dir(folder) {
-                // Left by a killed launcher that had this pid. Its counters must not carry over.
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    fs::remove_dir(folder).and_then(|()| fs::create_dir(folder))
-                }
-                other => other,
-            }
-            .cannot(format_args!("create the cgroup {}", folder.display()))?;
-        }
-
+    pub(super) fn limit(&self, limits: &Limits) -> Result<()> {
         let (memory, pids) = (limits.memory_bytes, u64::from(limits.pids) + 1);
         let quota = limits.cpus.map(|cpus| (cpus * CPU_PERIOD_MICROSECONDS as f64) as u64);
         let no_cpu_controller = || {
@@ -114,6 +102,7 @@ impl Cgroup {
                 }
             }
             Folders::V1 { memory: memory_folder, pids: pids_folder, cpu } => {
+                self.to_join(limits).into_iter().try_for_each(|folder| make(folder))?;
                 set(memory_folder, "memory.limit_in_bytes", memory)?;
                 if !set_if_offered(memory_folder, "memory.memsw.limit_in_bytes", memory)? {
                     set(memory_folder, "memory.swappiness", 0)?;
@@ -134,10 +123,16 @@ impl Cgroup {
     }
 
     /// On v1, moves the calling thread in. `cgroup.procs` would take a global lock that can stall.
-    pub(super) fn join(&self) -> Result<()> {
+    pub(super) fn join(&self, limits: &Limits) -> Result<()> {
+        self.to_join(limits).into_iter().try_for_each(|folder| set(folder, "tasks", 0))
+    }
+
+    fn to_join(&self, limits: &Limits) -> Vec<&PathBuf> {
         match &self.0 {
-            Folders::V2(_) => Ok(()),
-            Folders::V1 { .. } => self.0.all().into_iter().try_for_each(|folder| set(folder, "tasks", 0)),
+            Folders::V2(_) => Vec::new(),
+            Folders::V1 { memory, pids, cpu } => {
+                [memory, pids].into_iter().chain(limits.cpus.and(cpu.as_ref())).collect()
+            }
         }
     }
 
@@ -159,6 +154,17 @@ impl Cgroup {
             let _ = fs::remove_dir(folder);
         }
     }
+}
+
+fn make(folder: &Path) -> Result<()> {
+    let made = match fs::create_dir(folder) {
+        // Left by a killed launcher that had this pid. Its counters must not carry over.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            fs::remove_dir(folder).and_then(|()| fs::create_dir(folder))
+        }
+        other => other,
+    };
+    made.cannot(format_args!("create the cgroup {}", folder.display()))
 }
 
 fn set(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
