@@ -14,8 +14,8 @@ const MAX_BYTES: u64 = 64 << 20;
 const MAX_FILES: usize = 20_000;
 const SKIPPED_NAMES: [&str; 7] =
     [".git", ".env", ".netrc", ".npmrc", "auth.json", "credentials.json", ".credentials.json"];
-/// Tables whose values are anyone's guess, and often keys.
-const SECRET_TABLES: [&str; 3] = ["env", "headers", "http_headers"];
+/// Tables whose values are anyone's guess, and often keys. An MCP server's are also in its URL and arguments.
+const SECRET_TABLES: [&str; 4] = ["env", "headers", "mcp_servers", "mcpservers"];
 const SECRET_ENDINGS: [&str; 7] = ["key", "token", "secret", "password", "credential", "credentials", "authorization"];
 
 struct Import<'a> {
@@ -112,7 +112,7 @@ impl Import<'_> {
         let is_dropped = |key: &String, value: &Value| {
             let lower = key.to_lowercase();
             self.omit.contains(key)
-                || SECRET_TABLES.contains(&lower.as_str())
+                || SECRET_TABLES.iter().any(|table| lower.ends_with(table))
                 || (value.is_string() && SECRET_ENDINGS.iter().any(|ending| lower.ends_with(ending)))
         };
         match value {

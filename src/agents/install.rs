@@ -116,7 +116,7 @@ impl Search<'_> {
         let mut command = vec![program.as_os_str().to_owned()];
         self.files.push(real);
         match shebang[..] {
-            _ if is_shell => drop(self.executed_by(&script).map(|target| self.follow(&target)).transpose()?),
+            _ if is_shell => drop(self.executed_by(&script, program).map(|target| self.follow(&target)).transpose()?),
             [env, interpreter] if env.ends_with("/env") => {
                 let path =
                     self.by_name(interpreter).ok_or_else(|| format!("{} needs {interpreter}", program.display()))?;
@@ -128,11 +128,14 @@ impl Search<'_> {
         Ok(command)
     }
 
-    /// The program that a wrapper script hands over to with `exec`.
-    fn executed_by(&self, script: &str) -> Option<PathBuf> {
+    /// The program that a wrapper script hands over to with `exec`, directly or through an interpreter.
+    fn executed_by(&self, script: &str, wrapper: &Path) -> Option<PathBuf> {
         let words = shlex::split(script.lines().rev().find_map(|line| line.trim().strip_prefix("exec "))?)?;
-        let target = words.first()?.replacen("${HOME}", "~", 1).replacen("$HOME", "~", 1);
-        Some(self.planner.account.absolute(target, Path::new(""))).filter(|path| path.is_absolute() && is_program(path))
+        let beside = wrapper.parent()?.to_str()?;
+        let expand =
+            |word: &String| word.replacen("${HOME}", "~", 1).replacen("$HOME", "~", 1).replacen("$basedir", beside, 1);
+        let mut paths = words.iter().take(2).map(|word| self.planner.account.absolute(expand(word), Path::new("")));
+        paths.rfind(|path| path.is_absolute() && path.is_file())
     }
 
     /// Adds the whole install that the file at `path` is part of.

@@ -34,6 +34,7 @@ pub enum Mode<'a> {
 /// The conversation to go on with.
 pub struct Resume {
     pub session: Option<String>,
+    pub model: Option<String>,
     pub state: PathBuf,
 }
 
@@ -52,6 +53,11 @@ pub struct Invocation {
 impl<'a> Request<'a> {
     pub fn plain(mode: Mode<'a>) -> Self {
         Self { mode, model: None, resume: None, extra_args: &[] }
+    }
+
+    /// The model that is named now, else the one that the conversation had.
+    pub fn model(&self) -> Option<&str> {
+        self.model.or_else(|| self.resume.as_ref()?.model.as_deref())
     }
 
     /// Refuses what the agent can't be given, before any work is done.
@@ -128,7 +134,7 @@ impl Invocation {
             }
         }
         this.connect(&planner, credential, state)?;
-        if let Some(model) = request.model {
+        if let Some(model) = request.model() {
             this.add_args(&agent.model_args, Some(("{model}", model)));
         }
         this.argv.extend_from_slice(request.extra_args);
@@ -195,6 +201,19 @@ impl Invocation {
 
                 let configured =
                     planner.config.agents.get(planner.profile.name.as_str()).and_then(|agent| agent.upstream.as_ref());
+                // The key may be that gateway's, and must then not go to the maker.
+                let own_url = api.url_env.as_ref().and_then(|name| Some((name, std::env::var(name.as_str()).ok()?)));
+                if let (None, Some((name, _))) = (
+                    configured,
+                    own_url.filter(|(_, url)| !url.is_empty() && !url.starts_with(&api.upstream.to_string())),
+                ) {
+                    let error =
+                        Code::Conflict.because(format_args!("{name} names another API, which cordon does not follow"));
+                    return Err(error.fix(format_args!(
+                        "set `upstream` under [agents.{}] in the config, or unset it",
+                        planner.profile.name
+                    )));
+                }
                 let upstream = configured.or(key.upstream.as_ref()).unwrap_or(&api.upstream).clone();
                 self.uplink = Some(Uplink::Relay(
                     Relay::new(upstream, key.header.as_deref(), key.secret.as_str(), &value)?.into(),

@@ -19,7 +19,7 @@ use super::{Broker, Call, Execution, History, lock};
 use crate::agents::{Credential, Install, Invocation, Mode, Request, Resume, Transcript};
 use crate::plan::Program;
 use crate::policy::{Profile, Resolved};
-use crate::wire::{Code, Context, JobId, Result, Run, State};
+use crate::wire::{AgentReport, Code, Context, JobId, Result, Run, State};
 
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -59,7 +59,8 @@ impl History<'_> {
         if record.run.sandbox.profile != profile.name || !state.exists() {
             return Err(Code::InvalidArgument.because(format_args!("{id} is not a conversation with {}", profile.name)));
         }
-        Ok((Resume { session: record.run.agent.and_then(|agent| agent.session_id), state }, record.cwd))
+        let AgentReport { session_id: session, model, .. } = record.run.agent.unwrap_or_default();
+        Ok((Resume { session, model, state }, record.cwd))
     }
 }
 
@@ -84,15 +85,20 @@ impl Call {
         }
         let install = block_in_place(|| Install::locate(&site.planner()))?;
         let credential = Credential::find(profile, &settings.secrets, &broker.store.logins())?;
-        self.confirm(|| format!("Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}", model.as_deref().unwrap_or("default")))
+        self.confirm(|| format!("Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}", request.model().unwrap_or("default")))
             .await?;
 
         let (state, redactor) =
             (broker.store.draft()?, settings.redactor.with(credential.secrets()?.iter().map(String::as_str)));
         let Invocation { planned, argv, environment, stdin, uplink, login, notes } =
             block_in_place(|| Invocation::new(&site.planner(), install, credential, &request, &state.path, &redactor))?;
-        let agent =
-            Some(AgentLaunch { uplink, transcript: Transcript::new(profile.agent()?.output), state, login, redactor });
+        let agent = Some(AgentLaunch {
+            uplink,
+            transcript: Transcript::new(profile.agent()?.output, request.model().map(String::from)),
+            state,
+            login,
+            redactor,
+        });
         self.run_job(
             &site,
             Launch { agent, notes, ..Launch::new(planned, argv, environment, cwd, stdin, text.clone()) },

@@ -26,6 +26,7 @@ pub struct Args {
     /// claude, codex, hermes, grok, or a profile of your own
     name: String,
     /// The task, or - to read it from standard input. Without one, the agent runs interactively
+    #[arg(allow_hyphen_values = true, value_parser = prompt)]
     prompt: Option<String>,
     /// Work here. Its repository, or else the folder itself, is the workspace
     #[arg(long, value_name = "DIR", value_parser = absolute)]
@@ -48,6 +49,14 @@ pub struct Args {
     /// Further arguments for the agent
     #[arg(last = true, value_name = "ARG")]
     extra_args: Vec<OsString>,
+}
+
+/// A prompt may start with a dash, but a misspelt flag must not become one.
+fn prompt(text: &str) -> Result<String, &'static str> {
+    match text.len() > 1 && text.starts_with('-') && !text.contains(char::is_whitespace) {
+        true => Err("it looks like a flag, and there is no such flag"),
+        false => Ok(text.to_owned()),
+    }
 }
 
 impl Args {

@@ -7,7 +7,6 @@ use super::session::{Finished, Session};
 use super::{open_store, print, small_runtime};
 use crate::agents::{LoginFile, Mode, Request, find_token};
 use crate::broker::{Overrides, Settings};
-use crate::policy::Account;
 use crate::sandbox::Exit;
 use crate::wire::{Code, Context, Result};
 
@@ -19,11 +18,15 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<()> {
-        // The login gets no files, so any root will do.
-        let home = Account::current()?.home.path;
-        let settings = Settings::load(&Overrides { config, roots: vec![home.clone()], ..Overrides::default() })?;
+        let settings = Settings::load(&Overrides { config, ..Overrides::default() })?;
         let (profile, store) = (settings.profile(&self.agent)?.without_data(), open_store()?);
-        let session = Session { settings: &settings, store: &store, profile: &profile, cwd: &home, timeout: None };
+        let session = Session {
+            settings: &settings,
+            store: &store,
+            profile: &profile,
+            cwd: settings.roots.first(),
+            timeout: None,
+        };
         let Finished { run, exit, state, screen } = session.run(&Request::plain(Mode::Login))?;
         if exit != Exit::Code(0) {
             print::aftermath(&run);

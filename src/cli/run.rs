@@ -125,7 +125,7 @@ impl Args {
             runtime.block_on(async { tokio::join!(biased; self.supervise(init, planned, &profile, program), sweep) });
         // A name look-up that hangs must not hold up the exit.
         runtime.shutdown_background();
-        outcome
+        outcome.inspect(|_| child.finish())
     }
 
     fn adjust(&self, mut profile: Profile) -> Result<Profile> {

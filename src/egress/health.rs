@@ -28,18 +28,23 @@ impl Health {
 
     /// `began` is when the attempt started.
     pub(super) fn note_failure(&self, began: Instant, cause: String) {
-        self.note(began, cause, 0);
+        self.note(began, cause, 1, 0);
     }
 
     pub(super) fn note_refusal(&self, began: Instant, cause: String) {
-        self.note(began, cause, 1);
+        self.note(began, cause, 1, 1);
     }
 
-    fn note(&self, since: Instant, cause: String, refusals: u32) {
+    /// Explains a failure if the agent then gives up, but is no reason to stop it.
+    pub(super) fn note_doubt(&self, began: Instant, cause: String) {
+        self.note(began, cause, 0, 0);
+    }
+
+    fn note(&self, since: Instant, cause: String, failures: u32, refusals: u32) {
         self.0.send_modify(|trouble| {
             let earlier = trouble.take().unwrap_or(Trouble { since, failures: 0, refusals: 0, cause: String::new() });
             *trouble = Some(Trouble {
-                failures: earlier.failures + 1,
+                failures: earlier.failures + failures,
                 refusals: earlier.refusals + refusals,
                 cause,
                 ..earlier
@@ -48,7 +53,7 @@ impl Health {
     }
 
     pub(super) fn is_unreachable(&self) -> bool {
-        self.0.borrow().as_ref().is_some_and(|trouble| trouble.refusals == 0)
+        self.0.borrow().as_ref().is_some_and(|trouble| trouble.failures > 0 && trouble.refusals == 0)
     }
 
     /// What went wrong with the latest request, if anything.

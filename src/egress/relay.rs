@@ -70,14 +70,17 @@ impl Relay {
             }
         };
         match exchange.await {
-            Ok(reply) if reply.status() == StatusCode::UNAUTHORIZED => {
-                gate.health.note_refusal(began, format!("{} refused {} (HTTP 401)", self.upstream, self.secret));
-                reply
-            }
             Ok(reply) => {
-                // Agents also probe paths that need no key, which prove nothing about it.
-                if is_work || gate.health.is_unreachable() {
-                    gate.health.note_success();
+                let refusal = |status| format!("{} refused {} (HTTP {status})", self.upstream, self.secret);
+                match reply.status().as_u16() {
+                    status @ (401 | 403) if is_work => gate.health.note_refusal(began, refusal(status)),
+                    status @ 502..=504 => {
+                        gate.health.note_failure(began, format!("{} is unavailable (HTTP {status})", self.upstream))
+                    }
+                    // Agents also probe paths that say little about the key, either way.
+                    401 => gate.health.note_doubt(began, refusal(401)),
+                    _ if is_work || gate.health.is_unreachable() => gate.health.note_success(),
+                    _ => {}
                 }
                 reply
             }

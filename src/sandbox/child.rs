@@ -56,6 +56,14 @@ impl Child {
         Ok(child)
     }
 
+    /// For a caller that has seen the command end and is about to exit. Only init can be left by then,
+    /// and it is on its way out, so it is waited for only if it is still in the cgroup.
+    pub fn finish(mut self) {
+        if self.cgroup.as_ref().is_none_or(Cgroup::remove) {
+            (self.init, self.cgroup) = (None, None);
+        }
+    }
+
     /// When PID 1 dies, the kernel kills everything else in its namespace.
     pub(super) fn kill(&self) {
         if let Some(init) = self.init {

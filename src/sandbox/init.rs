@@ -13,11 +13,12 @@ use nix::sys::time::TimeValLike;
 use nix::unistd::{self, Pid};
 use rustix::process::{PidfdFlags, WaitOptions};
 
-use super::cgroup::Cgroup;
+use super::cgroup::{Cgroup, Membership};
 use super::channel::{Channel, Event, Exit, Order, Whom};
 use super::namespaces::{self, Caller};
+use super::network::Network;
 use super::root::Root;
-use super::{capabilities, command, landlock, network, seccomp, sys};
+use super::{capabilities, command, landlock, seccomp, sys};
 use crate::fileops;
 use crate::plan::{Command, Plan};
 use crate::wire::{Code, Context, Error, Result};
@@ -36,15 +37,19 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     let pidfd = leave_parent().cannot("start init")?;
     report(Event::Born(cgroup.cloned()), &[pidfd.as_fd()])?;
     namespaces::enter(caller)?;
-    network::bring_up_loopback()?;
-    let root = Root::empty()?;
+    // What no plan affects is done while the supervisor is still making one.
+    let (network, root, filter) = (Network::begin()?, Root::furnished()?, seccomp::Filter::new(false)?);
+    capabilities::empty_bounding_set()?;
 
     let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
-    match cgroup {
+    let membership = match cgroup {
         Some(cgroup) => cgroup.join(&plan.limits)?,
-        None => limit_processes(plan.limits.pids).cannot("limit the number of processes")?,
-    }
-    let (listeners, landlock_abi) = confine(root, &plan, streams)?;
+        None => {
+            limit_processes(plan.limits.pids).map(|()| Membership::default()).cannot("limit the number of processes")?
+        }
+    };
+    let filter = if plan.allow_ptrace { seccomp::Filter::new(true)? } else { filter };
+    let (listeners, landlock_abi) = confine(&plan, network, root, &filter, streams)?;
     let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
     channel.send(&Event::Confined { landlock_abi }, &descriptors).cannot("reach the supervisor")?;
     drop(listeners);
@@ -70,18 +75,27 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
             Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
         },
     };
-    clear_out(exit)
+    let ended = clear_out(exit);
+    membership.leave();
+    ended
 }
 
 /// Turns this process into the sandbox's init. Each step needs a right that a later one takes away.
-fn confine(root: Root, plan: &Plan, streams: Vec<OwnedFd>) -> Result<(Vec<TcpListener>, u32)> {
+fn confine(
+    plan: &Plan,
+    network: Network,
+    root: Root,
+    filter: &seccomp::Filter,
+    streams: Vec<OwnedFd>,
+) -> Result<(Vec<TcpListener>, u32)> {
     namespaces::enter_cgroup()?;
-    let listeners = network::listen(&plan.listen)?;
     let mut rules = landlock::Rules::new(streams)?;
-    root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?.pivot()?;
+    let root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
+    let listeners = network.enter(&plan.listen)?;
+    root.pivot()?;
     let landlock_abi = rules.enforce()?;
     capabilities::drop_all()?;
-    seccomp::install(plan.allow_ptrace)?;
+    filter.install()?;
     Ok((listeners, landlock_abi))
 }
 

@@ -11,10 +11,7 @@ use crate::wire::{Code, Context, Error, Result};
 pub const AT_CLONE: CloneFlags = CloneFlags::CLONE_NEWUSER.union(CloneFlags::CLONE_NEWPID);
 
 /// Init makes these itself, which keeps the slow ones off the launcher's one thread.
-const IN_INIT: CloneFlags = CloneFlags::CLONE_NEWNS
-    .union(CloneFlags::CLONE_NEWNET)
-    .union(CloneFlags::CLONE_NEWIPC)
-    .union(CloneFlags::CLONE_NEWUTS);
+const IN_INIT: CloneFlags = CloneFlags::CLONE_NEWNS.union(CloneFlags::CLONE_NEWIPC).union(CloneFlags::CLONE_NEWUTS);
 
 /// The caller's ids. They must be read before the clone: an unmapped process is `nobody`.
 #[derive(Clone, Copy)]
@@ -26,7 +23,7 @@ impl Caller {
     }
 }
 
-/// Maps the caller to itself and no one else, then leaves the host's other namespaces.
+/// Maps the caller to itself and no one else, then leaves the host's mount, IPC and UTS namespaces.
 pub fn enter(Caller(uid, gid): Caller) -> Result<()> {
     let map = || {
         // The kernel takes a group map from an unprivileged process only once setgroups is denied.

@@ -43,8 +43,12 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn empty() -> Result<Self> {
-        Self::create().cannot("create the sandbox's root")
+    /// With `/dev` and `/proc`, which are the same in every sandbox. Landlock opens them only where the plan says.
+    pub fn furnished() -> Result<Self> {
+        let root = Self::create().cannot("create the sandbox's root")?;
+        root.devices(Path::new("/dev")).cannot("mount /dev in the sandbox")?;
+        root.proc(Path::new("/proc")).cannot("mount /proc in the sandbox")?;
+        Ok(root)
     }
 
     /// Shows `mounted` each mount as it is made.
@@ -93,22 +97,22 @@ impl Root {
             }
             MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
             MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
-            MountKind::Proc => {
-                // All of it is read-only: as root, `sys` and `sysrq-trigger` need no capability.
-                let attributes = INERT | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
-                (new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, true)
-            }
-            MountKind::Link(_) | MountKind::Devices if on_host => return Err(Errno::EXIST.into()),
+            MountKind::Link(_) if on_host => return Err(Errno::EXIST.into()),
             MountKind::Link(target) => return self.link(path, target).map(|()| None),
-            MountKind::Devices => {
-                return self.devices(path).and_then(|()| open_without_links(&self.top, relative(path))).map(Some);
-            }
+            MountKind::Proc | MountKind::Devices => return open_without_links(&self.top, relative(path)).map(Some),
         };
         if !on_host {
             self.make(path, folder)?;
         }
         self.attach(&tree, path)?;
         Ok(Some(tree))
+    }
+
+    fn proc(&self, folder: &Path) -> io::Result<()> {
+        // All of it is read-only: as root, `sys` and `sysrq-trigger` need no capability.
+        let attributes = INERT | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
+        self.make(folder, true)?;
+        self.attach(&new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, folder)
     }
 
     fn devices(&self, folder: &Path) -> io::Result<()> {

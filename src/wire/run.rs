@@ -88,6 +88,9 @@ pub struct AgentReport {
     /// The agent's final message, or the cause of its failure.
     pub answer: String,
     pub failed: bool,
+    /// The model that was asked for, if one was. A resume keeps it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

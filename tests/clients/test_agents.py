@@ -56,6 +56,10 @@ def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model
         assert (resumed["agent"]["answer"], resumed["agent"]["session_id"]) == (ANSWER, report["session_id"]), resumed
         assert (machine.project / "proof.txt").read_text() == "again\n"
         assert any(body["model"] == "mock-model" and "--first-prompt" in json.dumps(body) for body in model.requests)
+
+        model.requests.clear()
+        again = client.call(f"{agent}_execute", prompt="third-prompt", resume=resumed["job_id"], wait=100)
+        assert again["agent"]["model"] == "mock-model" and "mock-model" in [body["model"] for body in model.requests]
     assert [path.name for path in (machine.home / f".{agent}").iterdir()] == [INSTRUCTIONS[agent]]
 
 
@@ -105,6 +109,11 @@ def test_four_run_at_once_and_a_cancel_leaves_nothing_of_them(machine, model):
             call.cancel()
         eventually(lambda: [job["state"] for job in client.call("job_list")["jobs"]] == ["cancelled"] * 4)
         assert not any(map(is_held, AGENTS))
+
+        model.command = "true"
+        for job in client.call("job_list")["jobs"]:
+            resumed = client.call(job["tool"], prompt="Go on", resume=job["job_id"], wait=100)
+            assert resumed["agent"]["answer"] == ANSWER, resumed
 
 
 def test_status_gives_each_version_and_says_what_is_missing(machine, model):

@@ -55,7 +55,7 @@ fn the_fifth_agent_of_the_docs_works() {
 #[test]
 fn the_real_program_is_found_and_its_whole_install_is_read_only() {
     let report = "cd \"$(dirname \"$(readlink -f \"$0\")\")\" && cat $beside && ! touch new 2> /dev/null";
-    for layout in ["link", "npm", "venv", "wrapper", "mise stub", "mise shim", "npx stub"] {
+    for layout in ["link", "npm", "venv", "wrapper", "pnpm", "mise stub", "mise shim", "npx stub"] {
         let host = host_with("");
         let install = |program: &str, data: &str| {
             host.script(program, &format!("beside={}; {report}", host.write(data, "found")))
@@ -90,6 +90,13 @@ fn the_real_program_is_found_and_its_whole_install_is_read_only() {
                     drop(host.script("~/.local/bin/mine", &format!("exec \"{program}\" \"$@\"")))
                 }
             }
+            "pnpm" => {
+                install("~/.local/store/node_modules/mine/cli", "~/.local/store/node_modules/data");
+                host.script(
+                    "~/.local/bin/mine",
+                    "basedir=$(dirname $0)\nexec sh \"$basedir/../store/node_modules/mine/cli\"",
+                );
+            }
             "mise stub" => drop((mise(), host.script("~/.local/bin/mine", "mise use -g npm:mine\nexec mine \"$@\""))),
             "mise shim" => link(&mise()),
             _ => {
@@ -120,7 +127,10 @@ fn the_users_files_are_copied_in_without_credentials_and_never_back() {
         "~/.mine/settings.json",
         "\u{feff}{\"theme\": \"dark\", \"env\": {\"A\": \"lost\"}, \"apiKey\": \"lost\"}",
     );
-    host.write("~/.mine/config.toml", "max_tokens = 5\r\nendpoint = 'lost'\r\n[a]\r\nbearer_token = 'lost'\r\n");
+    host.write(
+        "~/.mine/config.toml",
+        "max_tokens = 5\r\nendpoint = 'lost'\r\n[a]\r\nbearer_token = 'lost'\r\n[mcp_servers.b]\r\nurl = '?k=lost'\r\n",
+    );
     host.write("~/.mine/config.yaml", "model:\n  default: m\n  api_key: lost\n");
     for name in ["~/.mine/broken.json", "~/.mine/auth.json", "/shared/skill/.env", "/outside/secret"] {
         host.write(name, "lost");
@@ -190,6 +200,13 @@ fn an_agent_that_keeps_retrying_a_refused_key_is_stopped_with_the_cause() {
         "{run}"
     );
     assert!(web.requests()[0].contains("authorization: bearer made-up-key"));
+    let once = prompt(&mut client, json!({ "prompt": retry.replace("seq 50", "seq 1") }));
+    assert!(once["exit_code"] == 0 && once["agent"]["failed"] == true, "{once}");
+    let probes = prompt(&mut client, json!({ "prompt": retry.replace("seq 50", "seq 4").replace("POST", "GET") }));
+    assert_eq!(probes["state"], "exited");
+
+    let mut elsewhere = host.cordon(["agent", "mine", "true"]);
+    Outcome::of(elsewhere.env("KEY", "made-up-key").env("URL", "https://example.com")).fails_with("set `upstream`");
 }
 
 #[test]
@@ -200,6 +217,9 @@ fn cordon_agent_runs_a_prompt_as_a_job() {
     let resume = ["agent", "mine", "cat $MINE_HOME/said; pwd", "--resume", run["job_id"].as_str().unwrap()];
     Outcome::of(host.cordon(resume).current_dir("/")).succeeds_with(&format!("--extra\n{}", host.project));
     host.cli(["agent", "mine", "echo broken >&2; exit 3"]).fails_with("the agent failed: broken").exits(1);
+    host.cli(["agent", "mine", "- x 2> /dev/null; echo dash"]).succeeds_with("dash");
+    host.cli(["agent", "mine", "--jsno"]).fails_with("no such flag");
+    assert!(host.cli(["agent", "mine", "seq 30000; echo last"]).succeeds().ends_with("\n30000\nlast"));
     host.cli(["agent", "mine", "sleep 30", "--timeout", "0.2"]).exits(124);
     host.cli(["agent", "command", "work"]).fails_with("has no [agent] table").exits(125);
     assert!(host.cli(["audit"]).succeeds().contains("cli mine_execute exited"));
@@ -209,7 +229,7 @@ fn cordon_agent_runs_a_prompt_as_a_job() {
 fn on_a_terminal_steps_show_live_and_without_a_prompt_the_agent_is_interactive() {
     let host = obedient(&format!("interactive_args = ['chatty']\n{STATE}"));
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON agent mine 'echo step-$$; until test -e go; do sleep 0.05; done'\n");
+    terminal.press("$CORDON agent mine 'echo step-$((1 + 1)); until test -e go; do sleep 0.05; done'\n");
     terminal.expect("step-2\x1b");
     host.write("go", "");
     terminal.expect("prompt> ");

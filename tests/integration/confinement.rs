@@ -85,7 +85,7 @@ fn a_profile_can_allow_ptrace_but_never_of_init() {
 #[test]
 fn init_can_be_neither_read_nor_signalled() {
     let host = Host::new();
-    host.inside("cat /proc/2/cmdline > /dev/null && kill -0 2").succeeds();
+    host.inside("cat /proc/$$/cmdline > /dev/null && kill -0 $$").succeeds();
     host.inside("cat /proc/1/environ").fails_with(ABSENT);
     host.inside("kill -KILL 1; kill -STOP 1; kill -TERM 1; echo alive").succeeds_with("alive");
     if landlock_abi(&host) >= 6 {

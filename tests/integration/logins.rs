@@ -9,7 +9,7 @@ use crate::support::{Host, Terminal, WebServer, eventually};
 const AGENT: &str = r#"
     test "$1" = --version && exit
     save() { echo "{\"account\": \"me\", \"refresh\": \"$1\"}" > ~/.mine/draft && mv ~/.mine/draft ~/.mine/auth.json; }
-    test "$1" = login && { test ! -e "$PROJECT" && save a-long-single-use-token-0; exit; }
+    test "$1" = login && { test ! -e "$PROJECT/.git" && save a-long-single-use-token-0; exit; }
     reply=$(printf "GET http://127.0.0.1:$PORT/$(cut -d'"' -f8 ~/.mine/auth.json) HTTP/1.0\r\n\r\n" | probe talk ${HTTP_PROXY##*:} | tail -n 1)
     test "${reply%-*}" = a-long-single-use-token || { echo logged out; exit 1; }
     sleep 0.1; save "$reply"; exec sh"#;

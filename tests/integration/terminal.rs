@@ -29,7 +29,7 @@ fn a_resize_reaches_the_command() {
 fn ctrl_c_is_the_commands_to_handle() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON run -- sh -c 'trap \"echo caught-$$\" INT; echo up-$$; sleep 30 & wait; exec sleep 30'; echo code-$?\n");
+    terminal.press("$CORDON run -- sh -c 'trap \"echo caught-$((1 + 1))\" INT; echo up-$((1 + 1)); sleep 30 & wait; exec sleep 30'; echo code-$?\n");
     terminal.expect("up-2");
     terminal.press("\x03");
     terminal.expect("caught-2");
@@ -43,7 +43,7 @@ fn ctrl_c_is_the_commands_to_handle() {
 fn ctrl_z_suspends_the_job_and_fg_resumes_it() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON run -- sh -c 'echo up-$$; read line; echo got-$line'\n");
+    terminal.press("$CORDON run -- sh -c 'echo up-$((1 + 1)); read line; echo got-$line'\n");
     terminal.expect("up-2");
     terminal.press("\x1a");
     terminal.expect("Stopped");
@@ -60,7 +60,9 @@ fn ctrl_z_suspends_the_job_and_fg_resumes_it() {
 fn a_pipe_stays_a_pipe_beside_a_terminal() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON run -- sh -c 'test -t 0 && test ! -t 1 && echo up-$$ >&2 && cat' > typed; echo code-$?\n");
+    terminal.press(
+        "$CORDON run -- sh -c 'test -t 0 && test ! -t 1 && echo up-$((1 + 1)) >&2 && cat' > typed; echo code-$?\n",
+    );
     terminal.expect("up-2");
     terminal.press("one\n\x04");
     terminal.expect("code-0");
@@ -71,7 +73,7 @@ fn a_pipe_stays_a_pipe_beside_a_terminal() {
 fn a_background_run_leaves_the_terminal_to_the_shell() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON run -- sh -c 'echo up-$$; until test -e go; do sleep 0.05; done' &\n");
+    terminal.press("$CORDON run -- sh -c 'echo up-$((1 + 1)); until test -e go; do sleep 0.05; done' &\n");
     terminal.expect("up-2");
     assert!(!terminal.is_raw());
     terminal.press("touch go; wait $!; echo code-$?\n");

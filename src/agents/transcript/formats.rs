@@ -2,15 +2,16 @@
 
 use serde_json::Value;
 
-use super::{Findings, MAX_ANSWER_BYTES};
+use super::{Findings, MAX_ANSWER_BYTES, without_middle};
 use crate::policy::OutputFormat;
 
 impl Findings {
     pub fn read(&mut self, format: OutputFormat, line: &str) -> Option<String> {
         match (format, serde_json::from_str::<Value>(line)) {
             (OutputFormat::Text, _) => {
-                if self.report.answer.len() <= MAX_ANSWER_BYTES {
-                    self.report.answer.push_str(line);
+                self.report.answer.push_str(line);
+                if self.report.answer.len() > MAX_ANSWER_BYTES {
+                    self.report.answer = without_middle(&self.report.answer);
                 }
                 Some(line.to_owned())
             }

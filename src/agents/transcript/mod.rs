@@ -6,7 +6,7 @@ mod formats;
 
 use crate::policy::OutputFormat;
 use crate::wire::text::abridged;
-use crate::wire::{AgentReport, Run};
+use crate::wire::{AgentReport, Run, State};
 
 /// A longer event is passed over. It is still in the stored output.
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -30,8 +30,9 @@ struct Findings {
 }
 
 impl Transcript {
-    pub fn new(format: OutputFormat) -> Self {
-        Self { format, line: Vec::new(), findings: Findings::default() }
+    pub fn new(format: OutputFormat, model: Option<String>) -> Self {
+        let findings = Findings { report: AgentReport { model, ..AgentReport::default() }, ..Findings::default() };
+        Self { format, line: Vec::new(), findings }
     }
 
     /// Returns a line about each step that `bytes` completes.
@@ -58,7 +59,9 @@ impl Transcript {
             self.push(b"\n");
         }
         let Findings { mut report, complete, complaint } = self.findings;
-        report.failed |= run.exit_code != Some(0) || !complete && self.format != OutputFormat::Text;
+        // Plain text can't say that it is an error, but a last request that went wrong does.
+        let unfinished = if self.format == OutputFormat::Text { trouble.is_some() } else { !complete };
+        report.failed |= unfinished || run.state != State::Exited || run.exit_code != Some(0);
         if self.format != OutputFormat::Text && (complete || report.session_id.is_some()) {
             // The events are of no use inline, and would crowd out the answer.
             (run.stdout, run.truncated) = (String::new(), true);
@@ -69,7 +72,7 @@ impl Transcript {
                 .find(|text| !text.trim().is_empty());
             report.answer = trouble.into_iter().chain(own).collect::<Vec<_>>().join("\n");
         }
-        report.answer = abridged(report.answer.trim(), MAX_ANSWER_BYTES).into_owned();
+        report.answer = without_middle(report.answer.trim());
         // It comes from the sandbox, and will be an argument when the conversation is resumed.
         report.session_id = report.session_id.filter(|id| {
             let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
@@ -79,12 +82,25 @@ impl Transcript {
     }
 }
 
+/// A talkative agent's conclusion comes last, so both ends are kept.
+fn without_middle(answer: &str) -> String {
+    if answer.len() <= MAX_ANSWER_BYTES {
+        return answer.to_owned();
+    }
+    let (start, end) = (
+        answer.floor_char_boundary(MAX_ANSWER_BYTES / 4),
+        answer.ceil_char_boundary(answer.len() - MAX_ANSWER_BYTES / 2),
+    );
+    format!("{}\n[… job_output has what is left out here …]\n{}", &answer[..start], &answer[end..])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn report(format: OutputFormat, output: &str) -> AgentReport {
-        let (mut transcript, mut run) = (Transcript::new(format), Run { exit_code: Some(0), ..Run::default() });
+        let (mut transcript, mut run) =
+            (Transcript::new(format, None), Run { state: State::Exited, exit_code: Some(0), ..Run::default() });
         output.as_bytes().chunks(7).for_each(|chunk| drop(transcript.push(chunk)));
         transcript.conclude(&mut run, None);
         run.agent.unwrap()

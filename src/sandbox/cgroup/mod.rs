@@ -36,6 +36,10 @@ enum Folders {
     },
 }
 
+/// Init's way back to cordon's own cgroup, on v1.
+#[derive(Default)]
+pub struct Membership(Vec<File>);
+
 #[derive(Default)]
 pub struct Reading {
     pub peak_bytes: Option<u64>,
@@ -123,8 +127,11 @@ impl Cgroup {
     }
 
     /// On v1, moves the calling thread in. `cgroup.procs` would take a global lock that can stall.
-    pub(super) fn join(&self, limits: &Limits) -> Result<()> {
-        self.to_join(limits).into_iter().try_for_each(|folder| set(folder, "tasks", 0))
+    pub(super) fn join(&self, limits: &Limits) -> Result<Membership> {
+        let folders = self.to_join(limits);
+        folders.iter().try_for_each(|folder| set(folder, "tasks", 0))?;
+        let way_back = |folder: &&PathBuf| File::options().write(true).open(folder.with_file_name("tasks")).ok();
+        Ok(Membership(folders.iter().filter_map(way_back).collect()))
     }
 
     fn to_join(&self, limits: &Limits) -> Vec<&PathBuf> {
@@ -148,10 +155,19 @@ impl Cgroup {
         }
     }
 
-    pub(super) fn remove(&self) {
-        for folder in self.0.all() {
-            // Whatever stays is swept by a later start.
-            let _ = fs::remove_dir(folder);
+    /// Returns whether it is gone. Whatever stays is swept by a later start.
+    pub(super) fn remove(&self) -> bool {
+        let stays =
+            |folder: &&PathBuf| fs::remove_dir(folder).is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
+        self.0.all().into_iter().filter(stays).count() == 0
+    }
+}
+
+impl Membership {
+    /// Lets the cgroup be removed without waiting for init's exit, which takes the kernel over a millisecond.
+    pub fn leave(self) {
+        for mut tasks in self.0 {
+            let _ = tasks.write_all(b"0");
         }
     }
 }

@@ -29,9 +29,16 @@ enum Verdict {
     Fail(i32),
 }
 
-pub fn install(allow_ptrace: bool) -> Result<()> {
-    let program = compile(allow_ptrace).cannot("compile the seccomp filter")?;
-    seccompiler::apply_filter(&program).map_err(io::Error::other).cannot("install the seccomp filter")
+pub struct Filter(BpfProgram);
+
+impl Filter {
+    pub fn new(allow_ptrace: bool) -> Result<Self> {
+        compile(allow_ptrace).map(Self).cannot("compile the seccomp filter")
+    }
+
+    pub fn install(&self) -> Result<()> {
+        seccompiler::apply_filter(&self.0).map_err(io::Error::other).cannot("install the seccomp filter")
+    }
 }
 
 fn compile(allow_ptrace: bool) -> io::Result<BpfProgram> {
