@@ -156,7 +156,7 @@ impl Broker {
         )?;
         let program = Program::new(argv, environment.into_pairs(), &planned.home);
         let execution =
-            Execution::prepare(self.launcher.launch(&planned.plan.limits)?, planned, &profile, None, &[]).await?;
+            Execution::prepare(self.launcher.launch(&planned.plan.limits)?, planned, &profile, None).await?;
         let ((_, output, _errors), inside) = pipes().cannot("make a pipe")?;
         execution
             .start(program, inside.each_ref().map(AsFd::as_fd))

@@ -1,5 +1,6 @@
 //! One command in one sandbox, with its way out to the network. Jobs and `cordon run` are both this.
 
+use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use nix::sys::signal::Signal;
 use crate::egress::{Egress, Uplink};
 use crate::plan::{Command, Limits, Program};
 use crate::policy::{GitWatch, Planned, Profile};
-use crate::sandbox::{Cgroups, Change, Ending, Exit, Sandbox, StartError, Unconfined, Whom};
+use crate::sandbox::{Cgroups, Change, Child, Ending, Exit, Sandbox, StartError, Unconfined, Whom};
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
 /// How long processes get between TERM and KILL.
@@ -43,15 +44,36 @@ pub fn admit_limits(cgroups: &Result<Cgroups>, profile: &Profile, required: bool
 }
 
 impl Execution {
-    /// `streams` are the caller's own standard streams, if the command is to have them.
     pub async fn prepare(
         init: Unconfined,
         planned: Planned,
         profile: &Profile,
         uplink: Option<Uplink>,
-        streams: &[BorrowedFd<'_>],
     ) -> Result<Self> {
-        let (sandbox, listeners) = init.confine(&planned.plan, streams).await?;
+        Self::new(init.confine(&planned.plan).await?, planned, profile, uplink)
+    }
+
+    /// Starts `program` in a sandbox that this process has launched. Also returns the master side of its terminal.
+    pub async fn of_child(
+        (child, init): (&Child, Unconfined),
+        planned: Planned,
+        profile: &Profile,
+        uplink: Option<Uplink>,
+        program: Program,
+        streams: [BorrowedFd<'_>; 3],
+    ) -> Result<(Self, Option<OwnedFd>), StartError> {
+        let confined = init.confine_and_start(child, &planned.plan, Command::Program(program), streams).await?;
+        let execution = Self::new(confined, planned, profile, uplink)?;
+        let terminal = execution.sandbox.started().await?;
+        Ok((execution, terminal))
+    }
+
+    fn new(
+        (sandbox, listeners): (Sandbox, Vec<TcpListener>),
+        planned: Planned,
+        profile: &Profile,
+        uplink: Option<Uplink>,
+    ) -> Result<Self> {
         Ok(Self {
             sandbox,
             egress: Egress::start(listeners, &profile.network.allow, uplink).cannot("start the proxy")?,
@@ -62,8 +84,7 @@ impl Execution {
         })
     }
 
-    /// Returns the master side of the command's terminal, if it asked for one.
-    pub async fn start(&self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Result<Option<OwnedFd>, StartError> {
+    pub async fn start(&self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Result<(), StartError> {
         self.sandbox.start(Command::Program(program), streams).await
     }
 

@@ -155,7 +155,7 @@ impl Call {
         let path = target.path.display();
         let operation = async {
             let _slot = self.broker.file_slots.acquire().await;
-            let (sandbox, _) = self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan, &[]).await?;
+            let (sandbox, _) = self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?;
             let ((_, mut output, _), inside) = pipes().cannot("make a pipe")?;
             let command = Command::File(FileOp::new(&target.path, action));
             sandbox

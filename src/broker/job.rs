@@ -118,7 +118,7 @@ impl Job {
                     login.lend(&state, || report("waiting for another run that uses the same login".into())).await?,
                 );
                 let started = execution.start(program, inside.each_ref().map(AsFd::as_fd)).await;
-                started.map(drop).map_err(|error| error.explain("the agent"))
+                started.map_err(|error| error.explain("the agent"))
             };
             let mut supervision = pin!(self.supervise(&execution, start));
             tokio::select! {

@@ -125,7 +125,7 @@ impl Call {
         let broker = Arc::clone(&self.broker);
         let (init, uplink) =
             (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
-        let execution = self.unless_cancelled(Execution::prepare(init, planned, site.profile, uplink, &[])).await??;
+        let execution = self.unless_cancelled(Execution::prepare(init, planned, site.profile, uplink)).await??;
         let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
 
         let record = JobRecord {

@@ -47,7 +47,7 @@ impl Broker {
             let site =
                 Site::of_file(&settings, settings.profile("base")?, settings.roots.clone(), settings.roots.first())?;
             let plan = site.plan(Purpose::Program)?.plan;
-            let (sandbox, _) = self.launcher.launch(&plan.limits)?.confine(&plan, &[]).await?;
+            let (sandbox, _) = self.launcher.launch(&plan.limits)?.confine(&plan).await?;
             Ok(Confinement {
                 profile: site.profile.name.clone(),
                 enforced: sandbox.layers(),

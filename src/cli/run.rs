@@ -98,7 +98,6 @@ impl Args {
         let catalog = config.catalog()?;
         let profile = self.adjust(catalog.get(&self.profile)?)?;
         admit_limits(&cgroups, &profile, false)?;
-        child.limit(&profile.limits.for_cgroup())?;
 
         let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
         let roots = Roots::around(&cwd, &account)?;
@@ -121,8 +120,9 @@ impl Args {
         let runtime = small_runtime()?;
         // The sweep happens while init is at its mounts.
         let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };
-        let (outcome, ()) =
-            runtime.block_on(async { tokio::join!(biased; self.supervise(init, planned, &profile, program), sweep) });
+        let (outcome, ()) = runtime.block_on(async {
+            tokio::join!(biased; self.supervise((&child, init), planned, &profile, program), sweep)
+        });
         // A name look-up that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome.inspect(|_| child.finish())
@@ -159,7 +159,7 @@ impl Args {
 
     async fn supervise(
         &self,
-        init: Unconfined,
+        init: (&Child, Unconfined),
         planned: Planned,
         profile: &Profile,
         program: Program,
@@ -172,8 +172,8 @@ impl Args {
             None => [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()],
         };
         let attached = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
-        let execution = Execution::prepare(init, planned, profile, None, &streams).await?;
-        let terminal = execution.start(Program { streams: attached, ..program }, streams).await?;
+        let program = Program { streams: attached, ..program };
+        let (execution, terminal) = Execution::of_child(init, planned, profile, None, program, streams).await?;
         let terminal = terminal.map(|master| (master, Box::new(|_: &[u8]| ()) as _));
         let attendance = foreground.attend(execution, terminal, attached, self.timeout.and_then(Span::unless_zero));
 

@@ -60,7 +60,6 @@ impl Session<'_> {
         let cgroups = Cgroups::discover();
         admit_limits(&cgroups, profile, false)?;
         let (child, init) = Child::launch(cgroups.as_ref().ok())?;
-        child.limit(&planned.plan.limits)?;
         let (runtime, screen) = (small_runtime()?, Screen::default());
         let outcome: Result<_> = runtime.block_on(async {
             let loan = match login {
@@ -81,8 +80,8 @@ impl Session<'_> {
             let streams =
                 [stdin.as_fd(), tee.as_ref().map_or(stdout.as_fd(), |(pipe, _)| pipe.as_fd()), stderr.as_fd()];
 
-            let execution = Execution::prepare(init, planned, profile, uplink, &streams).await?;
-            let terminal = execution.start(program, streams).await.map_err(|error| error.explain(&profile.name))?;
+            let started = Execution::of_child((&child, init), planned, profile, uplink, program, streams).await;
+            let (execution, terminal) = started.map_err(|error| error.explain(&profile.name))?;
             let watcher = screen.clone();
             let watch = Box::new(move |bytes: &[u8]| {
                 if is_login {

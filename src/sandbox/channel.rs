@@ -23,11 +23,13 @@ use crate::wire::Error;
 /// The kernel's own limit for one message.
 const MAX_DESCRIPTORS: usize = 253;
 
-/// From the supervisor to init: `Confine`, then `Run`, then any number of signals.
+/// From the supervisor to init: `Confine`, `Join`, `Run`, and then any number of signals.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     /// Comes with any streams that the command may open again.
     Confine(Plan),
+    /// The cgroup has its limits.
+    Join,
     /// Comes with standard input, output and error.
     Run(Command),
     Signal(i32, Whom),

@@ -25,8 +25,6 @@ pub struct Child {
 
 impl Child {
     /// Launches a sandbox from this very process, which must not have started a thread yet.
-    ///
-    /// Init makes its namespaces meanwhile. It must be given no plan before [`Self::limit`] has returned.
     pub fn launch(cgroups: Option<&Cgroups>) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
         let child = Self::spawn(cgroups, None, None, &Channel(theirs))?;
@@ -34,7 +32,7 @@ impl Child {
         Ok((child, Unconfined { stream: ours, lease: None }))
     }
 
-    pub fn limit(&self, limits: &Limits) -> Result<()> {
+    pub(super) fn limit(&self, limits: &Limits) -> Result<()> {
         self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(limits))
     }
 

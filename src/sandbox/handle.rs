@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 
 use super::cgroup::{Cgroup, Reading};
 use super::channel::{AsyncChannel, Event, Exit, Order, Whom};
+use super::child::Child;
 use super::launcher::Lease;
 use crate::plan::{Command, Plan};
 use crate::wire::{Code, Context, Error, Layer, Result, Usage};
@@ -71,35 +72,62 @@ pub struct Ending {
 
 impl Unconfined {
     /// Builds the sandbox. Returns it with a listener for each of the plan's addresses.
-    ///
-    /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
-    pub async fn confine(self, plan: &Plan, streams: &[BorrowedFd<'_>]) -> Result<(Sandbox, Vec<TcpListener>)> {
+    pub async fn confine(self, plan: &Plan) -> Result<(Sandbox, Vec<TcpListener>)> {
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
         // If init is gone already, its last event says why.
-        let _ = channel.send(&Order::Confine(plan.clone()), streams).await;
+        let _ = channel.send(&Order::Confine(plan.clone()), &[]).await;
+        let _ = channel.send(&Order::Join, &[]).await;
+        Sandbox::confined(channel, self.lease).await
+    }
+
+    /// For a `child` of this process, whose command is known. Nothing waits for an answer on the way, and the
+    /// limits are set while init mounts. [`Sandbox::started`] comes next.
+    ///
+    /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
+    pub async fn confine_and_start(
+        self,
+        child: &Child,
+        plan: &Plan,
+        command: Command,
+        streams: [BorrowedFd<'_>; 3],
+    ) -> Result<(Sandbox, Vec<TcpListener>)> {
+        let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
+        let _ = channel.send(&Order::Confine(plan.clone()), &streams).await;
+        child.limit(&plan.limits)?;
+        let _ = channel.send(&Order::Join, &[]).await;
+        let _ = channel.send(&Order::Run(command), &streams).await;
+        Sandbox::confined(channel, self.lease).await
+    }
+}
+
+impl Sandbox {
+    async fn confined(channel: AsyncChannel, lease: Option<Lease>) -> Result<(Self, Vec<TcpListener>)> {
         let (cgroup, init) = match channel.receive().await {
             Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
             other => return Err(failure(other, None)),
         };
         match channel.receive().await {
             Ok((Event::Confined { landlock_abi }, listeners)) => {
-                let sandbox = Sandbox { channel, init, cgroup, landlock_abi, _lease: self.lease };
+                let sandbox = Self { channel, init, cgroup, landlock_abi, _lease: lease };
                 Ok((sandbox, listeners.into_iter().map(TcpListener::from).collect()))
             }
             other => Err(failure(other, cgroup.as_ref())),
         }
     }
-}
 
-impl Sandbox {
     pub fn layers(&self) -> Vec<Layer> {
         let cgroup = self.cgroup.as_ref().map(|_| Layer::Cgroup);
         [Layer::Namespaces, Layer::Landlock, Layer::Seccomp].into_iter().chain(cgroup).collect()
     }
 
-    /// Starts `command` on these streams. Returns the master side of its terminal, if it asked for one.
-    pub async fn start(&self, command: Command, streams: [BorrowedFd<'_>; 3]) -> Result<Option<OwnedFd>, StartError> {
+    /// Starts `command` on these streams.
+    pub async fn start(&self, command: Command, streams: [BorrowedFd<'_>; 3]) -> Result<(), StartError> {
         let _ = self.channel.send(&Order::Run(command), &streams).await;
+        self.started().await.map(drop)
+    }
+
+    /// Returns the master side of the command's terminal, if it asked for one.
+    pub async fn started(&self) -> Result<Option<OwnedFd>, StartError> {
         match self.channel.receive().await {
             Ok((Event::Running, mut terminal)) => Ok(terminal.pop()),
             Ok((Event::CannotExecute(errno), _)) => Err(StartError::Program(io::Error::from_raw_os_error(errno))),

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -20,7 +19,7 @@ use super::network::Network;
 use super::root::Root;
 use super::{capabilities, command, landlock, seccomp, sys};
 use crate::fileops;
-use crate::plan::{Command, Plan};
+use crate::plan::Command;
 use crate::wire::{Code, Context, Error, Result};
 
 const EVERYONE: Pid = Pid::from_raw(-1);
@@ -42,14 +41,19 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     capabilities::empty_bounding_set()?;
 
     let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
+    let filter = if plan.allow_ptrace { seccomp::Filter::new(true)? } else { filter };
+    let mut rules = landlock::Rules::new(streams)?;
+    let root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
+    let listeners = network.enter(&plan.listen)?;
+
+    let (Order::Join, _) = next_order()? else { return Err(out_of_turn()) };
     let membership = match cgroup {
         Some(cgroup) => cgroup.join(&plan.limits)?,
         None => {
             limit_processes(plan.limits.pids).map(|()| Membership::default()).cannot("limit the number of processes")?
         }
     };
-    let filter = if plan.allow_ptrace { seccomp::Filter::new(true)? } else { filter };
-    let (listeners, landlock_abi) = confine(&plan, network, root, &filter, streams)?;
+    let landlock_abi = confine(root, rules, &filter)?;
     let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
     channel.send(&Event::Confined { landlock_abi }, &descriptors).cannot("reach the supervisor")?;
     drop(listeners);
@@ -80,23 +84,14 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     ended
 }
 
-/// Turns this process into the sandbox's init. Each step needs a right that a later one takes away.
-fn confine(
-    plan: &Plan,
-    network: Network,
-    root: Root,
-    filter: &seccomp::Filter,
-    streams: Vec<OwnedFd>,
-) -> Result<(Vec<TcpListener>, u32)> {
+/// Shuts this process in. Each step needs a right that a later one takes away. Returns the Landlock ABI.
+fn confine(root: Root, rules: landlock::Rules, filter: &seccomp::Filter) -> Result<u32> {
     namespaces::enter_cgroup()?;
-    let mut rules = landlock::Rules::new(streams)?;
-    let root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
-    let listeners = network.enter(&plan.listen)?;
     root.pivot()?;
     let landlock_abi = rules.enforce()?;
     capabilities::drop_all()?;
     filter.install()?;
-    Ok((listeners, landlock_abi))
+    Ok(landlock_abi)
 }
 
 /// Sheds the parent's terminal, streams and signal settings. Returns a pidfd for this process.

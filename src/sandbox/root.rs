@@ -60,10 +60,10 @@ impl Root {
         let mut enclosing: Vec<&Mount> = Vec::new();
         for mount in mounts {
             enclosing.retain(|outer| mount.path.starts_with(&outer.path));
-            // A mount point that is made inside a host folder would stay there.
-            let on_host = enclosing
-                .last()
-                .is_some_and(|outer| matches!(outer.kind, MountKind::Host(..) | MountKind::Private(..)));
+            // A mount point that is made inside a host folder, or through a link, would stay there.
+            let on_host = enclosing.last().is_some_and(|outer| {
+                matches!(outer.kind, MountKind::Host(..) | MountKind::Private(..) | MountKind::Link(_))
+            });
             let tree = self
                 .add(mount, on_host)
                 .and_then(|tree| tree.map(|tree| mounted(&mount.kind, &tree).map(|()| tree)).transpose());
@@ -101,32 +101,33 @@ impl Root {
             MountKind::Link(target) => return self.link(path, target).map(|()| None),
             MountKind::Proc | MountKind::Devices => return open_without_links(&self.top, relative(path)).map(Some),
         };
-        if !on_host {
-            self.make(path, folder)?;
+        match on_host {
+            true => move_mount(&tree, open_without_links(&self.top, relative(path))?)?,
+            false => self.attach(&tree, path, folder)?,
         }
-        self.attach(&tree, path)?;
         Ok(Some(tree))
     }
 
     fn proc(&self, folder: &Path) -> io::Result<()> {
         // All of it is read-only: as root, `sys` and `sysrq-trigger` need no capability.
         let attributes = INERT | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
-        self.make(folder, true)?;
-        self.attach(&new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, folder)
+        self.attach(&new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, folder, true)
     }
 
     fn devices(&self, folder: &Path) -> io::Result<()> {
         for name in DEVICES {
             let device = clone_tree(open_without_links(CWD, &Path::new("/dev").join(name))?, DEVICE)?;
-            self.make(&folder.join(name), false)?;
-            self.attach(&device, &folder.join(name))?;
+            self.attach(&device, &folder.join(name), false)?;
         }
         for (name, target) in DEVICE_LINKS {
             self.link(&folder.join(name), Path::new(target))?;
         }
         let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "256")];
-        self.make(&folder.join("pts"), true)?;
-        self.attach(&new_filesystem("devpts", &options, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC)?, &folder.join("pts"))
+        self.attach(
+            &new_filesystem("devpts", &options, MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC)?,
+            &folder.join("pts"),
+            true,
+        )
     }
 
     fn mask(&self, folder: bool) -> io::Result<OwnedFd> {
@@ -134,8 +135,10 @@ impl Root {
         clone_tree(open_without_links(&self.top, mask)?, INERT | MOUNT_ATTR_RDONLY)
     }
 
-    fn attach(&self, tree: &OwnedFd, path: &Path) -> io::Result<()> {
-        move_mount(tree, open_without_links(&self.top, relative(path))?)
+    /// Makes a mount point and mounts on it. The way there is init's own, so nobody can have put a link in it.
+    fn attach(&self, tree: &OwnedFd, path: &Path, folder: bool) -> io::Result<()> {
+        self.make(path, folder)?;
+        Ok(rustix::mount::move_mount(tree, "", &self.top, relative(path), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
     }
 
     fn link(&self, path: &Path, target: &Path) -> io::Result<()> {
