@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::files::FileOp;
+use crate::wire::{Context, Result};
 
 /// Everything that a sandbox allows. Mounts and Landlock rules both derive from it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +28,10 @@ impl Plan {
     /// How the sandbox may use the host's file at `path`, which holds no links. `None`: not at all.
     pub fn access(&self, path: &Path) -> Option<Access> {
         self.covering(path)?.kind.access()
+    }
+
+    pub fn has_overlay(&self) -> bool {
+        self.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Overlay(_)))
     }
 
     /// The mount at `path`, or else the nearest above it.
@@ -48,7 +53,9 @@ pub enum MountKind {
     /// The host's file or folder, provided that it is still the one that was planned.
     Host(Inode, Access),
     /// A folder in cordon's state that is this run's alone. It is writable, and has another path outside.
-    Private(#[serde(with = "any_path")] PathBuf, Inode),
+    Private(Source),
+    /// Folders laid over each other, none of which is written but the upper one.
+    Overlay(Overlay),
     /// A symbolic link to this target.
     Link(#[serde(with = "any_path")] PathBuf),
     /// An empty, writable folder that goes away with the sandbox.
@@ -91,6 +98,30 @@ impl From<&Metadata> for Inode {
     fn from(metadata: &Metadata) -> Self {
         Self { device: metadata.dev(), number: metadata.ino(), folder: metadata.is_dir() }
     }
+}
+
+/// A folder of the host, by a path that holds no links.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    #[serde(with = "any_path")]
+    pub path: PathBuf,
+    pub inode: Inode,
+}
+
+impl Source {
+    pub fn at(path: impl Into<PathBuf>) -> Result<Self> {
+        let path = path.into();
+        let metadata = path.symlink_metadata().cannot(format_args!("find {}", path.display()))?;
+        Ok(Self { inode: Inode::from(&metadata), path })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Overlay {
+    /// The topmost first.
+    pub lower: Vec<Source>,
+    /// Where writes go, and an empty folder beside it for the kernel. Without them, it is read-only.
+    pub upper: Option<(Source, Source)>,
 }
 
 /// What the sandbox's cgroup holds it to.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Credential, Install, LoginFile, import, state};
 use crate::egress::{Relay, Uplink};
-use crate::plan::Access;
+use crate::plan::{Access, Source};
 use crate::policy::{Agent, Environment, InnerPath, Planned, Planner, Purpose};
 use crate::redact::Redactor;
 use crate::wire::{Code, Context, Result};
@@ -172,7 +172,7 @@ impl Invocation {
         redactor: &Redactor,
     ) -> Result<()> {
         let Some(settings) = &planner.profile.agent()?.state else { return Ok(()) };
-        let inside = self.planned.add_agent_state(state, &settings.folder.0)?;
+        let inside = self.planned.add_agent_state(Source::at(state)?, &settings.folder.0);
         if let Some(name) = &settings.env {
             self.environment.set(name.as_str(), inside);
         }

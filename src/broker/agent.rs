@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
-use std::os::fd::AsFd;
+
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -10,16 +10,17 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokio::io::AsyncReadExt;
+
 use tokio::task::block_in_place;
 
-use super::launch::{AgentLaunch, Launch, Timing, pipes};
+use super::helper::Helper;
+use super::launch::{AgentLaunch, Launch, Timing};
 use super::site::Site;
-use super::{Broker, Call, Execution, History, lock};
+use super::{Broker, Call, History, lock};
 use crate::agents::{Credential, Install, Invocation, Mode, Request, Resume, Transcript};
 use crate::plan::Program;
 use crate::policy::{Profile, Resolved};
-use crate::wire::{AgentReport, Code, Context, JobId, Result, Run, State};
+use crate::wire::{AgentReport, Code, JobId, Result, Run, State};
 
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -28,6 +29,7 @@ pub struct Prompt {
     pub cwd: Option<String>,
     pub model: Option<String>,
     pub resume: Option<JobId>,
+    pub review: bool,
     pub extra_args: Vec<OsString>,
     pub timing: Timing,
 }
@@ -48,38 +50,50 @@ pub struct AgentStatus {
 #[derive(Default)]
 pub struct Versions(Mutex<HashMap<PathBuf, (SystemTime, Option<String>)>>);
 
+/// What an earlier job hands on to the one that resumes it.
+#[derive(Default)]
+pub struct Sequel {
+    /// Absent if the job was another program's run on a view.
+    pub conversation: Option<Resume>,
+    pub view: Option<JobId>,
+    pub cwd: Option<PathBuf>,
+}
+
 impl History<'_> {
-    /// The conversation of job `id`, and the folder that it worked in.
-    pub fn conversation(&self, id: JobId, profile: &Profile) -> Result<(Resume, PathBuf)> {
+    /// What the agent of `profile` goes on with when it resumes job `id`.
+    pub fn sequel(&self, id: JobId, profile: &Profile) -> Result<Sequel> {
         let record = self.own_record(id)?;
         let state = self.store.agent_folder(id);
         if record.run.state == State::Running {
             return Err(Code::Busy.because(format_args!("{id} is still running")).fix("wait for it to end"));
         }
-        if record.run.sandbox.profile != profile.name || !state.exists() {
+        let is_conversation = record.run.sandbox.profile == profile.name && state.exists();
+        if !is_conversation && record.view.is_none() {
             return Err(Code::InvalidArgument.because(format_args!("{id} is not a conversation with {}", profile.name)));
         }
         let AgentReport { session_id: session, model, .. } = record.run.agent.unwrap_or_default();
-        Ok((Resume { session, model, state }, record.cwd))
+        let conversation = is_conversation.then_some(Resume { session, model, state });
+        Ok(Sequel { conversation, view: record.view, cwd: Some(record.cwd) })
     }
 }
 
 impl Call {
     pub async fn prompt_agent(
         &mut self,
-        Prompt { text, cwd, model, resume, extra_args, timing }: Prompt,
+        Prompt { text, cwd, model, resume, review, extra_args, timing }: Prompt,
     ) -> Result<Run> {
         let (settings, broker) = (Arc::clone(&self.settings), Arc::clone(&self.broker));
         let profile = self.choose_profile(&settings, None)?;
-        let (resume, earlier_cwd) = resume.map(|id| self.history()?.conversation(id, profile)).transpose()?.unzip();
+        let Sequel { conversation: resume, view, cwd: earlier_cwd } =
+            resume.map(|id| self.history()?.sequel(id, profile)).transpose()?.unwrap_or_default();
         let request =
             Request { mode: Mode::Unattended(&text), model: model.as_deref(), resume, extra_args: &extra_args };
         request.check(&profile.name, profile.agent()?)?;
 
         let cwd = cwd.or_else(|| earlier_cwd.as_ref().map(|cwd| cwd.to_string_lossy().into_owned()));
-        let site = Site::at(&settings, profile, self.roots()?, cwd.as_deref())?;
+        let (site, viewing) = self.site_of_run(&settings, profile, cwd.as_deref(), review, view).await?;
         let cwd = &site.workspace.cwd;
-        if let Some(earlier) = earlier_cwd.filter(|earlier| earlier != cwd) {
+        if let Some(earlier) = earlier_cwd.filter(|earlier| earlier != cwd && request.resume.is_some()) {
             let error = Code::InvalidArgument.because(format_args!("that conversation works in {}", earlier.display()));
             return Err(error.fix("leave `cwd` out"));
         }
@@ -101,7 +115,7 @@ impl Call {
         });
         self.run_job(
             &site,
-            Launch { agent, notes, ..Launch::new(planned, argv, environment, cwd, stdin, text.clone()) },
+            Launch { agent, notes, viewing, ..Launch::new(planned, argv, environment, cwd, stdin, text.clone()) },
             timing,
         )
         .await
@@ -133,7 +147,7 @@ impl Broker {
         if let Some((_, version)) = lock(&self.versions.0).get(&program).filter(|(then, _)| *then == changed) {
             return version.clone();
         }
-        let said = tokio::time::timeout(VERSION_TIMEOUT, self.ask_version(site, install)).await.ok()?.ok()?;
+        let said = self.ask_version(site, install).await.ok()?;
         let mut words = said.split_whitespace().map(|word| word.trim_start_matches('v'));
         let version = words
             .find(|word| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.'))
@@ -155,18 +169,9 @@ impl Broker {
             &site.settings.redactor,
         )?;
         let program = Program::new(argv, environment.into_pairs(), &planned.home);
-        let execution =
-            Execution::prepare(self.launcher.launch(&planned.plan.limits)?, planned, &profile, None).await?;
-        let ((_, output, _errors), inside) = pipes().cannot("make a pipe")?;
-        execution
-            .start(program, inside.each_ref().map(AsFd::as_fd))
-            .await
-            .map_err(|error| error.explain("the agent"))?;
-        drop(inside);
-        let mut said = String::new();
-        output.take(4096).read_to_string(&mut said).await.cannot("read the agent's version")?;
-        execution.sandbox.kill();
-        execution.ended().await;
-        Ok(said)
+        let said = self
+            .run_helper(Helper { plan: &planned.plan, program, input: &[], output: None, patience: VERSION_TIMEOUT })
+            .await?;
+        Ok(String::from_utf8_lossy(&said.output).into_owned())
     }
 }

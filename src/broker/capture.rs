@@ -26,9 +26,17 @@ pub struct Excerpt {
 impl Excerpt {
     /// Reads a pipe to its end, without storing or redacting anything.
     pub async fn of_pipe(pipe: OwnedFd) -> io::Result<Self> {
+        Ok(Self::of_receiver(pipe::Receiver::from_owned_fd(pipe)?).await)
+    }
+
+    pub(super) async fn of_receiver(pipe: pipe::Receiver) -> Self {
         let (mut excerpt, mut stripper) = (Self::default(), AnsiStripper::default());
-        drain(pipe::Receiver::from_owned_fd(pipe)?, |chunk| excerpt.push(&stripper.push(chunk))).await;
-        Ok(excerpt)
+        drain(pipe, |chunk| excerpt.push(&stripper.push(chunk))).await;
+        excerpt
+    }
+
+    pub fn text(&self) -> String {
+        self.render(INLINE_BYTES).0
     }
 
     pub(super) fn of_stored(stored: &OutputReader) -> io::Result<Self> {

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use super::Call;
 use super::launch::{Launch, Timing};
 use super::site::Site;
-use crate::plan::Access;
-use crate::policy::{Environment, Purpose, Resolved, VariableName, split_words};
-use crate::wire::{Code, Result, Run, Span};
+use super::views::view_of;
+
+use crate::policy::{Environment, Purpose, VariableName, split_words};
+use crate::wire::{Code, JobId, Result, Run, Span};
 
 const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
 
@@ -20,6 +21,8 @@ pub struct Exec {
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
     pub profile: Option<String>,
+    pub review: bool,
+    pub resume: Option<JobId>,
     pub timing: Timing,
 }
 
@@ -30,10 +33,19 @@ pub enum Work {
 }
 
 impl Call {
-    pub async fn exec(&mut self, Exec { work, stdin, cwd, env, profile, timing }: Exec) -> Result<Run> {
+    pub async fn exec(
+        &mut self,
+        Exec { work, stdin, mut cwd, env, profile, review, resume, timing }: Exec,
+    ) -> Result<Run> {
         let settings = Arc::clone(&self.settings);
         let profile = self.choose_profile(&settings, profile.as_deref())?;
-        let site = Site::at(&settings, profile, self.roots()?, cwd.as_deref())?;
+        let mut view = None;
+        if let Some(id) = resume {
+            let record = self.history()?.own_record(id)?;
+            view = Some(view_of(&record)?);
+            cwd.get_or_insert_with(|| record.cwd.to_string_lossy().into_owned());
+        }
+        let (site, viewing) = self.site_of_run(&settings, profile, cwd.as_deref(), review, view).await?;
         let (summary, argv) = match work {
             Work::Argv(argv) => (quoted(&argv)?, argv),
             Work::Script(script) => {
@@ -63,7 +75,8 @@ impl Call {
             environment.set(name.as_str(), value);
         }
         let argv = argv.into_iter().map(OsString::from).collect();
-        self.run_job(&site, Launch::new(planned, argv, environment, &site.workspace.cwd, stdin, summary), timing).await
+        let launch = Launch::new(planned, argv, environment, &site.workspace.cwd, stdin, summary);
+        self.run_job(&site, Launch { viewing, ..launch }, timing).await
     }
 
     pub async fn system_run(&mut self, line: &str, cwd: Option<&str>, timeout: Option<Span>) -> Result<Run> {
@@ -90,12 +103,7 @@ impl Call {
 
         let planned = site.plan(Purpose::Program)?;
         let mut environment = Environment::new(&site.planner(), &planned);
-        let mut path = environment.path();
-        path.retain(|folder| {
-            site.planner().is_trusted_folder(folder)
-                && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
-        });
-        environment.set_path(path);
+        environment.keep_trusted_path(&site.planner(), &planned);
 
         let default = profile
             .limits

@@ -144,6 +144,10 @@ impl Call {
         }
 
         let site = Site::of_file(&settings, profile, roots, &path)?;
+        if access == Access::Write && profile.demands_review() {
+            let error = Code::NotAllowed.because(format_args!("the profile {} writes only under review", profile.name));
+            return Err(error.fix("use exec with `review`"));
+        }
         let purpose = if access == Access::Write { Purpose::WriteFile(&path) } else { Purpose::ReadFile };
         let plan = site.plan(purpose)?.plan;
         check(&site, &plan, &given, &path, access)?;

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
+use super::views::view_of;
 use super::{Call, Excerpt, sleep_for};
 use crate::fileops::{MARGIN_BYTES, PAGE_BYTES, fitting};
 use crate::store::{JobRecord, Notice, OutputReader, Store, Visible};
-use crate::wire::{Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Run, State, Stream};
+use crate::wire::{Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State, Stream};
 
 const PAGE_JOBS: usize = 100;
 /// How often another process's job is looked at.
@@ -34,7 +35,7 @@ impl<'a> History<'a> {
     }
 
     /// Someone else's job is as absent as one that never was.
-    fn record(&self, id: JobId) -> Result<JobRecord> {
+    pub(super) fn record(&self, id: JobId) -> Result<JobRecord> {
         let mut record = self.store.job(id)?.filter(|job| self.visible.includes(job)).ok_or_else(|| {
             Code::NotFound
                 .because(format_args!("there is no job {id}, or it is past retention"))
@@ -43,10 +44,20 @@ impl<'a> History<'a> {
         if let Some(result) = self.watch(id).and_then(|result| result.borrow().clone()) {
             record.run = result;
         }
+        record.run.review = self.review(&record);
         if record.run.state == State::Running {
             record.run.duration_ms = record.started.elapsed_ms();
         }
         Ok(record)
+    }
+
+    /// The view that job `id` worked on.
+    pub fn view(&self, id: JobId) -> Result<JobId> {
+        view_of(&self.record(id)?)
+    }
+
+    fn review(&self, job: &JobRecord) -> Option<Review> {
+        job.view.map(|view| self.store.review(view).unwrap_or_default())
     }
 
     /// A job that the caller may not only see, but act on.
@@ -154,6 +165,7 @@ impl<'a> History<'a> {
         let truncated = records.len() > PAGE_JOBS;
         let summary = |job: JobRecord| JobSummary {
             job_id: job.id,
+            review: self.review(&job),
             state: job.run.state,
             exit_code: job.run.exit_code,
             client: job.client,

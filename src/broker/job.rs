@@ -19,6 +19,7 @@ use super::{Broker, Call, lock, sleep_for};
 use crate::agents::{Loan, LoginFile, Transcript};
 use crate::egress::Traffic;
 use crate::plan::Program;
+use crate::review::View;
 use crate::sandbox::{Ending, Whom};
 use crate::store::{AuditId, disk_usage};
 use crate::wire::text::name_of;
@@ -45,6 +46,7 @@ pub struct Job {
     /// What the record shows while the job runs.
     so_far: Run,
     timeout: Option<Duration>,
+    view: Option<View>,
     signals: mpsc::Receiver<Signal>,
     abandoned: CancellationToken,
     revoked: CancellationToken,
@@ -82,10 +84,11 @@ impl Table {
 
 impl Job {
     /// Enters the job in the table. Returns it with the place where its result will be.
-    pub fn new(
+    pub(super) fn new(
         call: &Call,
         id: JobId,
         so_far: Run,
+        view: Option<View>,
         timeout: Option<Duration>,
         abandoned: CancellationToken,
     ) -> (Self, watch::Receiver<Option<Run>>) {
@@ -93,10 +96,13 @@ impl Job {
         lock(&call.broker.jobs.0).insert(id, Handle { signals: signaller, result: outcome.clone() });
         let (broker, audit, detail) = (Arc::clone(&call.broker), call.audit, call.detail.clone());
         let (revoked, progress) = (call.client.caller.revoked.clone(), call.client.progress.clone());
-        (Self { broker, id, audit, detail, so_far, timeout, signals, abandoned, revoked, progress, result }, outcome)
+        (
+            Self { broker, id, audit, detail, so_far, view, timeout, signals, abandoned, revoked, progress, result },
+            outcome,
+        )
     }
 
-    pub async fn run(mut self, execution: Execution, streams: Streams, slot: Slot) {
+    pub(super) async fn run(mut self, execution: Execution, streams: Streams, slot: Slot) {
         let Streams {
             stdin: (mut input, stdin),
             stdout: (out_pipe, mut out),
@@ -130,8 +136,12 @@ impl Job {
             }
         };
 
+        if self.view.is_some() {
+            // The kernel lets only one overlay at a time use the view.
+            execution.sandbox.destroy().await;
+        }
         let (traffic, trouble) = (execution.egress.traffic(), execution.egress.api_health().trouble());
-        let mut run = Run { job_id: Some(self.id), ..execution.conclude(&ending, stopped_as.map(|(state, _)| state)) };
+        let mut run = execution.conclude(&ending, stopped_as.map(|(state, _)| state));
         drop(slot);
         if let (Some((State::Killed, signal)), None) = (stopped_as, &run.signal) {
             run.signal = Some(signal.to_string());
@@ -147,7 +157,7 @@ impl Job {
             transcript.conclude(&mut run, trouble);
         }
         self.note_hosts(traffic);
-        self.record(run).await;
+        self.finish(run).await;
     }
 
     /// Waits for the command to end, or for a reason to end it.
@@ -206,8 +216,17 @@ impl Job {
         }
     }
 
+    /// For a job that its caller attends: the next signal that someone wants it to get.
+    pub async fn next_signal(&mut self) -> Option<Signal> {
+        self.signals.recv().await
+    }
+
     /// Stores the result before anyone sees it. On a full disk it is served from memory until there is room.
-    async fn record(self, run: Run) {
+    pub async fn finish(mut self, mut run: Run) -> Run {
+        run.job_id = Some(self.id);
+        if let Some(view) = self.view.take() {
+            self.broker.leave_view(view, &mut run).await;
+        }
         let (broker, redactor) = (&self.broker, &self.broker.settings().redactor);
         let run = redactor.value(run);
         let detail =
@@ -225,7 +244,8 @@ impl Job {
             }
         }
         broker.note_growth(bytes + (run.stdout.len() + run.stderr.len()) as u64);
-        self.result.send_replace(Some(run));
+        self.result.send_replace(Some(run.clone()));
         lock(&broker.jobs.0).remove(&self.id);
+        run
     }
 }

@@ -15,12 +15,14 @@ use super::capture::Capture;
 use super::execution::{Execution, admit_limits};
 use super::job::{Job, Queued, Streams};
 use super::site::Site;
+use super::views::Viewing;
 use super::{Call, sleep_for};
 use crate::agents::{LoginFile, Transcript};
 use crate::egress::Uplink;
 use crate::plan::{Attach, Program};
-use crate::policy::{Environment, Planned};
+use crate::policy::{Environment, Planned, Profile};
 use crate::redact::Redactor;
+use crate::review::View;
 use crate::store::{Draft, JobRecord, OutputWriter};
 use crate::wire::text::{abridged, name_of};
 use crate::wire::{AuditDetail, Code, Context, JobId, Result, Run, Span, State, Stream, Timestamp};
@@ -46,6 +48,7 @@ pub struct Launch {
     pub summary: String,
     pub notes: Vec<String>,
     pub agent: Option<AgentLaunch>,
+    pub viewing: Viewing,
 }
 
 pub struct AgentLaunch {
@@ -73,7 +76,7 @@ impl Launch {
         if stdin.is_none() {
             program.streams[0] = Attach::Null;
         }
-        Self { planned, program, stdin, summary, notes: Vec::new(), agent: None }
+        Self { planned, program, stdin, summary, notes: Vec::new(), agent: None, viewing: Viewing::None }
     }
 }
 
@@ -88,7 +91,9 @@ impl Call {
         let slot = self.unless_cancelled(self.broker.slots.acquire(limit, patience.max(LEAST_PATIENCE))).await??;
 
         let id = self.broker.store.fresh_job_id()?;
-        let (run, execution, streams) = match self.start(id, site, launch).await {
+        let view =
+            self.broker.enter_view(std::mem::take(&mut launch.viewing), id, site.profile, &mut launch.planned)?;
+        let (run, execution, streams) = match self.start(id, site, launch, view.as_ref()).await {
             Ok(started) => started,
             Err(error) => {
                 // If this fails too, the record shows as interrupted once the server has gone.
@@ -97,7 +102,7 @@ impl Call {
             }
         };
         let abandoned = CancellationToken::new();
-        let (job, mut outcome) = Job::new(self, id, run, timeout, abandoned.clone());
+        let (job, mut outcome) = Job::new(self, id, run, view, timeout, abandoned.clone());
         self.broker.work.spawn(job.run(execution, streams, slot));
         self.audit_delegated = true;
 
@@ -120,27 +125,61 @@ impl Call {
         run.ok_or_else(|| Code::Internal.because("cordon lost track of the job, and ended it"))
     }
 
-    async fn start(&mut self, id: JobId, site: &Site<'_>, launch: Launch) -> Result<(Run, Execution, Streams)> {
-        let Launch { planned, program, stdin, summary, notes, mut agent } = launch;
+    /// Makes a review job of a run that the operator attends, and whose output therefore is not kept.
+    pub async fn attend(
+        &mut self,
+        mut planned: Planned,
+        profile: &Profile,
+        summary: &str,
+        view: Option<JobId>,
+    ) -> Result<(Planned, Job)> {
+        let viewing = match view {
+            Some(view) => Viewing::Again(self.broker.open_view(view).await?.into()),
+            None => Viewing::New,
+        };
+        let id = self.broker.store.fresh_job_id()?;
+        let view = self.broker.enter_view(viewing, id, profile, &mut planned)?;
+        let run = Run { job_id: Some(id), ..Run::default() };
+        self.detail.profile = Some(profile.name.clone());
+        self.detail = self.add_job(id, summary, &planned.workspace.cwd, view.as_ref(), run.clone())?;
+        self.audit_delegated = true;
+        Ok((planned, Job::new(self, id, run, view, None, CancellationToken::new()).0))
+    }
+
+    /// Returns what the call's audit record now says.
+    fn add_job(&self, id: JobId, summary: &str, cwd: &Path, view: Option<&View>, run: Run) -> Result<AuditDetail> {
+        let record = JobRecord {
+            id,
+            owner: self.client.caller.owner.clone(),
+            client: self.client.caller.name.clone(),
+            tool: self.tool.name.clone(),
+            command: abridged(&shorten(summary, &self.settings.redactor), SUMMARY_BYTES).into_owned(),
+            cwd: cwd.to_owned(),
+            view: view.map(|view| view.id),
+            server: Some(self.broker.id),
+            started: Timestamp::now(),
+            run,
+        };
+        let detail = AuditDetail { job_id: Some(id), outcome: name_of(State::Running), ..self.detail.clone() };
+        self.broker.store.add_job(&record, self.audit, &detail).map(|()| detail)
+    }
+
+    async fn start(
+        &mut self,
+        id: JobId,
+        site: &Site<'_>,
+        launch: Launch,
+        view: Option<&View>,
+    ) -> Result<(Run, Execution, Streams)> {
+        let Launch { planned, program, stdin, summary, notes, mut agent, .. } = launch;
         let broker = Arc::clone(&self.broker);
         let (init, uplink) =
             (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
         let execution = self.unless_cancelled(Execution::prepare(init, planned, site.profile, uplink)).await??;
         let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
 
-        let record = JobRecord {
-            id,
-            owner: self.client.caller.owner.clone(),
-            client: self.client.caller.name.clone(),
-            tool: self.tool.name.clone(),
-            command: abridged(&shorten(&summary, &self.settings.redactor), SUMMARY_BYTES).into_owned(),
-            cwd: program.cwd.clone(),
-            server: Some(broker.id),
-            started: Timestamp::now(),
-            run: Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() },
-        };
-        let detail = AuditDetail { job_id: Some(id), outcome: name_of(State::Running), ..self.detail.clone() };
-        broker.store.add_job(&record, self.audit, &detail)?;
+        let run = Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() };
+        let detail = self.add_job(id, &summary, &program.cwd, view, run.clone())?;
 
         let (mut redactor, mut transcript, mut login) = (Arc::clone(&self.settings.redactor), None, None);
         if let Some(agent) = agent {
@@ -165,11 +204,7 @@ impl Call {
             (pipe, Capture::new(writer, Arc::clone(&redactor)))
         };
         let (stdout, stderr) = (capture(stdout, Stream::Stdout), capture(stderr, Stream::Stderr));
-        Ok((
-            record.run,
-            execution,
-            Streams { stdin: (input, stdin.unwrap_or_default()), stdout, stderr, transcript, queued },
-        ))
+        Ok((run, execution, Streams { stdin: (input, stdin.unwrap_or_default()), stdout, stderr, transcript, queued }))
     }
 }
 

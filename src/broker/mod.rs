@@ -9,14 +9,18 @@ mod capture;
 mod commands;
 mod execution;
 mod files;
+mod git;
+mod helper;
 mod history;
 mod job;
 mod launch;
 mod rate;
+mod review;
 mod settings;
 mod site;
 mod slots;
 mod status;
+mod views;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -26,7 +30,7 @@ use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use agent::Prompt;
+pub use agent::{Prompt, Sequel};
 pub use call::{Answer, Call, Client, ToolSpec};
 pub use caller::Caller;
 pub use capture::Excerpt;
@@ -34,11 +38,13 @@ pub use commands::{Exec, Work};
 pub use execution::{Execution, admit_limits};
 pub use files::FileContent;
 pub use history::{History, parse_signal};
+pub use job::Job;
 pub use launch::Timing;
 pub use settings::{Overrides, Settings};
 pub use site::Site;
 pub use status::Status;
 
+use crate::review::View;
 use crate::sandbox::{Cgroups, Launcher};
 use crate::store::{Notice, Presence, ServerId, Store};
 use crate::wire::{Confinement, Result};
@@ -48,7 +54,7 @@ const PARALLEL_FILE_OPERATIONS: usize = 32;
 
 pub struct Broker {
     settings: Mutex<Arc<Settings>>,
-    store: Store,
+    store: Arc<Store>,
     id: ServerId,
     /// The reason, if there are none.
     cgroups: Result<Cgroups>,
@@ -70,11 +76,12 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn start(settings: Settings, cgroups: Result<Cgroups>) -> Result<Arc<Self>> {
-        let store = Store::open(&settings.account.state_folder)?;
+    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>) -> Result<Arc<Self>> {
+        let store = Arc::new(Store::open(&settings.account.state_folder)?);
+        View::recover_all(&store);
         let presence = store.announce()?;
         let broker = Arc::new(Self {
-            settings: Mutex::new(Arc::new(settings)),
+            settings: Mutex::new(settings),
             store,
             id: presence.id,
             launcher: Launcher::start(cgroups.clone().ok())?,

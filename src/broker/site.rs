@@ -18,7 +18,11 @@ impl<'a> Site<'a> {
     /// For a program that starts in `cwd`, by default the first root.
     pub fn at(settings: &'a Settings, profile: &'a Profile, roots: Roots, cwd: Option<&str>) -> Result<Self> {
         let cwd = absolute(settings, &roots, cwd.unwrap_or_default())?;
-        let workspace = roots.workspace(&cwd, &settings.account)?;
+        Self::in_folder(settings, profile, roots, &cwd)
+    }
+
+    pub fn in_folder(settings: &'a Settings, profile: &'a Profile, roots: Roots, cwd: &Path) -> Result<Self> {
+        let workspace = roots.workspace(cwd, &settings.account)?;
         Ok(Self { settings, profile, roots, workspace, only_roots: false })
     }
 

@@ -4,17 +4,19 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::operator::Operator;
 use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
 use super::{OWN_FAILURE, absolute, log, print};
 use crate::agents::{Mode, Request};
-use crate::broker::{Answer, Broker, Caller, Client, History, Overrides, Prompt, Settings, Timing, ToolSpec};
+use crate::broker::{Answer, Broker, Caller, Client, History, Overrides, Prompt, Sequel, Settings, Timing, ToolSpec};
 use crate::policy::{AccessLevel, Account, HostRule, Roots};
 use crate::sandbox::Cgroups;
 use crate::store::Store;
@@ -34,7 +36,7 @@ pub struct Args {
     /// The model, by a name that the agent knows
     #[arg(long, value_name = "M")]
     model: Option<String>,
-    /// Go on with that job's conversation
+    /// Go on with that job's conversation, and with its view
     #[arg(long, value_name = "JOB")]
     resume: Option<JobId>,
     /// End it after this many seconds
@@ -43,6 +45,9 @@ pub struct Args {
     /// Let it reach this host, on port 443 unless given
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<HostRule>,
+    /// Work on a copy-on-write view, and leave the changes to `cordon job diff` and `apply`
+    #[arg(long)]
+    review: bool,
     /// Print the result as JSON
     #[arg(long, requires = "prompt")]
     json: bool,
@@ -76,21 +81,30 @@ impl Args {
         let earlier_cwd = self.resume.map(|id| store.job(id)).transpose()?.flatten().map(|job| job.cwd);
         let cwd = self.cwd.clone().or(earlier_cwd).map_or_else(|| absolute("."), Ok)?;
         let roots = vec![Roots::around(&cwd, &account)?.first().to_owned()];
-        let settings =
-            Settings::load(&Overrides { config, roots, allow_hosts: self.allow_host.clone(), ..Overrides::default() })?;
+        let settings = Arc::new(Settings::load(&Overrides {
+            config,
+            roots,
+            allow_hosts: self.allow_host.clone(),
+            ..Overrides::default()
+        })?);
         log::redact_with(&settings.redactor);
         let profile = settings.profile(&self.name)?;
         profile.agent()?;
 
         let Some(text) = self.read_prompt()? else {
-            let resume = self
-                .resume
-                .map(|id| History::whole(&store).conversation(id, profile))
-                .transpose()?
-                .map(|(resume, _)| resume);
+            let Sequel { conversation: resume, view, .. } =
+                self.resume.map(|id| History::whole(&store).sequel(id, profile)).transpose()?.unwrap_or_default();
             let request =
                 Request { mode: Mode::Interactive, model: self.model.as_deref(), resume, extra_args: &self.extra_args };
-            let session = Session { settings: &settings, store: &store, profile, cwd: &cwd, timeout: self.timeout };
+            let session = Session {
+                settings: &settings,
+                store: &store,
+                profile,
+                cwd: &cwd,
+                timeout: self.timeout,
+                review: self.review,
+                view,
+            };
             let finished = session.run(&request)?;
             print::aftermath(&finished.run);
             return Ok(exit_code(&finished.run, finished.exit));
@@ -98,24 +112,18 @@ impl Args {
 
         let tool =
             ToolSpec { name: profile.tool_name(), level: AccessLevel::Exec, profile: Some(profile.name.clone()) };
-        let Self { model, resume, extra_args, timeout, json, .. } = self;
+        let Self { model, resume, review, extra_args, timeout, json, .. } = self;
         let prompt = Prompt {
             text,
             cwd: Some(cwd.to_string_lossy().into()),
             model,
             resume,
+            review,
             extra_args,
             timing: Timing { timeout, wait: None },
         };
-        let (cgroups, runtime) = (Cgroups::discover(), tokio::runtime::Runtime::new().cannot("start the event loop")?);
-        let outcome = runtime.block_on(async {
-            let broker = Broker::start(settings, cgroups)?;
-            let outcome = run_job(&broker, &tool, prompt).await;
-            broker.shut_down().await;
-            outcome
-        });
-        runtime.shutdown_background();
-        Ok(report(&outcome?, json))
+        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover())?;
+        Ok(report(&operator.block_on(run_job(&operator.broker, &tool, prompt))?, json))
     }
 
     fn read_prompt(&self) -> Result<Option<String>> {
@@ -130,7 +138,7 @@ impl Args {
 }
 
 /// Takes the same path as an MCP client's call, so it is audited, and can be resumed.
-async fn run_job(broker: &std::sync::Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Result<Run> {
+async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Result<Run> {
     let (progress, mut steps) = mpsc::channel::<String>(64);
     // Whoever typed the command has agreed to it.
     let ask = Box::new(|_, _| std::future::ready(Answer::Yes).boxed());

@@ -1,10 +1,11 @@
 //! `cordon job`: the operator's view of every server's jobs.
 
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::{open_store, print, small_runtime};
+use super::{open_store, print, review, small_runtime};
 use crate::broker::{History, parse_signal};
 use crate::fileops::{PAGE_BYTES, fitting};
 use crate::wire::text::{name_of, printable};
@@ -56,10 +57,12 @@ enum Action {
         #[arg(long, default_value = "TERM")]
         signal: String,
     },
+    #[command(flatten)]
+    Review(review::Action),
 }
 
 impl Args {
-    pub fn run(self) -> Result<ExitCode> {
+    pub fn run(self, config: Option<PathBuf>) -> Result<ExitCode> {
         let store = open_store()?;
         let history = History::whole(&store);
         match self.action {
@@ -81,6 +84,7 @@ impl Args {
                 print::json(&history.output(job, stream, offset, PAGE_BYTES)?)
             }
             Action::Output { job, stream, offset, follow } => copy_output(&history, job, stream, offset, follow)?,
+            Action::Review(action) => action.run(&store, config, self.json)?,
             Action::Kill { job, ref signal } => {
                 self.show(&small_runtime()?.block_on(history.kill(job, parse_signal(signal)?))?)
             }
@@ -135,7 +139,8 @@ fn row(job: &JobSummary) -> [String; 6] {
     let JobSummary { job_id, started, client, tool, command, .. } = job;
     [
         job_id.to_string(),
-        state(job.state, job.exit_code),
+        state(job.state, job.exit_code)
+            + &job.review.map(|review| format!(", {}", name_of(review))).unwrap_or_default(),
         started.to_string(),
         client.clone(),
         tool.clone(),

@@ -18,7 +18,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<()> {
-        let settings = Settings::load(&Overrides { config, ..Overrides::default() })?;
+        let settings = std::sync::Arc::new(Settings::load(&Overrides { config, ..Overrides::default() })?);
         let (profile, store) = (settings.profile(&self.agent)?.without_data(), open_store()?);
         let session = Session {
             settings: &settings,
@@ -26,6 +26,8 @@ impl Args {
             profile: &profile,
             cwd: settings.roots.first(),
             timeout: None,
+            review: false,
+            view: None,
         };
         let Finished { run, exit, state, screen } = session.run(&Request::plain(Mode::Login))?;
         if exit != Exit::Code(0) {

@@ -5,8 +5,10 @@ mod audit;
 mod job;
 mod log;
 mod login;
+mod operator;
 mod print;
 mod profile;
+mod review;
 mod run;
 mod serve;
 mod session;
@@ -53,7 +55,7 @@ enum Command {
     Setup(setup::Args),
     /// Add, list and revoke bearer tokens
     Token(token::Args),
-    /// List, follow and end the jobs of any server
+    /// List, follow and end jobs; show and apply what review runs changed
     Job(job::Args),
     /// List, show and check sandbox profiles
     Profile(profile::Args),
@@ -81,7 +83,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => return args.run(config.as_deref()),
         Command::Agent(args) => return args.run(config),
         Command::Login(args) => args.run(config),
-        Command::Job(args) => return args.run().unwrap_or_else(|error| print::failure(&error, 1)),
+        Command::Job(args) => return args.run(config).unwrap_or_else(|error| print::failure(&error, 1)),
         Command::Serve(args) => args.run(config),
         Command::Setup(args) => args.run(config),
         Command::Token(args) => args.run(config),

@@ -7,7 +7,7 @@ use std::process::{self, ExitCode};
 use serde::Serialize;
 
 use crate::wire::text::{is_unprintable, name_of, printable};
-use crate::wire::{Error, Run, State};
+use crate::wire::{Change, Error, Review, Run, State};
 
 /// Writes to standard output. A reader that has had enough, like `head`, ends the program quietly.
 pub fn bytes(bytes: &[u8]) {
@@ -66,4 +66,22 @@ pub fn aftermath(run: &Run) {
     if run.state == State::TimedOut {
         remark("the command was ended at its time-out");
     }
+    if let (Some(id), Some(review), Some(changes)) = (run.job_id, run.review, &run.changes) {
+        change_lines(changes, run.more_changes, run.ignored_changes).for_each(remark);
+        match review {
+            Review::Pending if changes.is_empty() => remark(format_args!("{id} has no changes to list")),
+            Review::Pending => remark(format_args!("next: cordon job diff {id}, and then apply or discard")),
+            other => remark(format_args!("the changes of {id} are {}", name_of(other))),
+        }
+    }
+}
+
+pub fn change_lines(changes: &[Change], more: Option<usize>, ignored: Option<usize>) -> impl Iterator<Item = String> {
+    let line = |Change { path, kind, runs_on_host, conflict }: &Change| {
+        let flags = [(runs_on_host, "  (runs on the host)"), (conflict, "  (conflict)")];
+        let flags: String = flags.iter().filter(|(set, _)| **set).map(|(_, flag)| *flag).collect();
+        format!("{:9}{}{flags}", name_of(kind), printable(path, false))
+    };
+    let more = more.map(|count| format!("and {count} more"));
+    changes.iter().map(line).chain(more).chain(ignored.map(|count| format!("not listed: {count} that git ignores")))
 }

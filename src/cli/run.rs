@@ -1,4 +1,4 @@
-//! `cordon run`: one program in one sandbox. It is its own launcher, and keeps no record.
+//! `cordon run`: one program in one sandbox. It is its own launcher, and without review it keeps no record.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -9,9 +9,10 @@ use std::process::ExitCode;
 
 use serde_json::json;
 
+use super::operator::Operator;
 use super::terminal::{Foreground, attachment};
 use super::{OWN_FAILURE, absolute, print, small_runtime};
-use crate::broker::{Excerpt, Execution, admit_limits};
+use crate::broker::{Excerpt, Execution, Overrides, Settings, admit_limits};
 use crate::plan::{Access, Program};
 use crate::policy::{
     Account, Config, Cpus, Environment, HostRule, Planned, Planner, Profile, Purpose, Resolved, Roots, VariableName,
@@ -57,6 +58,9 @@ pub struct Args {
     /// Limit its CPU time to that of this many cores
     #[arg(long, value_name = "N")]
     cpus: Option<Cpus>,
+    /// Work on a copy-on-write view, and leave the changes to `cordon job diff` and `apply`
+    #[arg(long)]
+    review: bool,
     /// Capture its output, and print the result as JSON
     #[arg(long)]
     json: bool,
@@ -92,9 +96,9 @@ impl Args {
 
     fn launch(&self, config: Option<&Path>) -> Result<(Run, Exit), StartError> {
         let cgroups = Cgroups::discover();
-        let (child, init) = Child::launch(cgroups.as_ref().ok())?;
+        let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
         let account = Account::current()?;
-        let config = Config::load(config, &account)?;
+        let (config_path, config) = (config, Config::load(config, &account)?);
         let catalog = config.catalog()?;
         let profile = self.adjust(catalog.get(&self.profile)?)?;
         admit_limits(&cgroups, &profile, false)?;
@@ -116,6 +120,17 @@ impl Args {
         let planned = planner.plan(Purpose::Program)?;
         let program =
             Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &workspace.cwd);
+
+        if self.review || (profile.demands_review() && planned.writes_host()) {
+            let roots = vec![roots.first().to_owned()];
+            let settings =
+                Settings::load(&Overrides { config: config_path.map(Path::to_owned), roots, ..Overrides::default() })?;
+            let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
+            let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
+            let (planned, job) =
+                Operator::start(settings.into(), cgroups)?.review("run", summary, planned, &profile, None)?;
+            return job.run(&mut child, async |child| self.supervise((child, init), planned, &profile, program).await);
+        }
 
         let runtime = small_runtime()?;
         // The sweep happens while init is at its mounts.

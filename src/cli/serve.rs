@@ -48,7 +48,7 @@ impl Args {
 
         let runtime = tokio::runtime::Runtime::new().cannot("start the event loop")?;
         let outcome = runtime.block_on(async {
-            let broker = Broker::start(settings, cgroups)?;
+            let broker = Broker::start(settings.into(), cgroups)?;
             let server =
                 Server::new(broker.clone(), toolbox, http.is_none().then(|| Caller::stdio(&broker.settings())));
             let outcome = serve(&server, http, &overrides).await;

@@ -1,10 +1,11 @@
-//! An agent on the caller's own terminal, for an interactive session or a login. It is no job.
+//! An agent on the caller's own terminal, for an interactive session or a login. It is a job only under review.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use super::operator::Operator;
 use super::terminal::{Foreground, attachment};
 use super::{print, small_runtime};
 use crate::agents::{Credential, Install, Invocation, Loan, Mode, Request};
@@ -12,18 +13,21 @@ use crate::broker::{Execution, Settings, Site, admit_limits, lock};
 use crate::plan::{Attach, Program};
 use crate::policy::Profile;
 use crate::redact::AnsiStripper;
-use crate::sandbox::{Cgroups, Child, Exit};
+use crate::sandbox::{Cgroups, Child, Exit, StartError};
 use crate::store::{Draft, Store};
-use crate::wire::{Context, Result, Run, Span};
+use crate::wire::{Context, JobId, Result, Run, Span};
 
 const KEPT_SCREEN_BYTES: usize = 64 << 10;
 
 pub struct Session<'a> {
-    pub settings: &'a Settings,
+    pub settings: &'a Arc<Settings>,
     pub store: &'a Store,
     pub profile: &'a Profile,
     pub cwd: &'a Path,
     pub timeout: Option<Span>,
+    pub review: bool,
+    /// The view to go on with.
+    pub view: Option<JobId>,
 }
 
 pub struct Finished {
@@ -59,9 +63,9 @@ impl Session<'_> {
 
         let cgroups = Cgroups::discover();
         admit_limits(&cgroups, profile, false)?;
-        let (child, init) = Child::launch(cgroups.as_ref().ok())?;
-        let (runtime, screen) = (small_runtime()?, Screen::default());
-        let outcome: Result<_> = runtime.block_on(async {
+        let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
+        let screen = Screen::default();
+        let attend = async |child: &Child, planned| {
             let loan = match login {
                 Some(login) => Some(
                     login
@@ -80,8 +84,8 @@ impl Session<'_> {
             let streams =
                 [stdin.as_fd(), tee.as_ref().map_or(stdout.as_fd(), |(pipe, _)| pipe.as_fd()), stderr.as_fd()];
 
-            let started = Execution::of_child((&child, init), planned, profile, uplink, program, streams).await;
-            let (execution, terminal) = started.map_err(|error| error.explain(&profile.name))?;
+            let (execution, terminal) =
+                Execution::of_child((child, init), planned, profile, uplink, program, streams).await?;
             let watcher = screen.clone();
             let watch = Box::new(move |bytes: &[u8]| {
                 if is_login {
@@ -101,9 +105,19 @@ impl Session<'_> {
                 drop(pipe);
                 let _ = copier.join();
             }
-            Ok((run, exit))
-        });
-        runtime.shutdown_background();
+            Ok::<_, StartError>((run, exit))
+        };
+        let outcome = if self.review || self.view.is_some() || (profile.demands_review() && planned.writes_host()) {
+            let operator = Operator::start(Arc::clone(settings), cgroups)?;
+            let (planned, job) = operator.review("agent", profile.name.clone(), planned, profile, self.view)?;
+            job.run(&mut child, async |child| attend(child, planned).await)
+        } else {
+            let runtime = small_runtime()?;
+            let outcome = runtime.block_on(attend(&child, planned));
+            runtime.shutdown_background();
+            outcome
+        };
+        let outcome = outcome.map_err(|error| error.explain(&profile.name));
         let ((run, exit), screen) = (outcome?, String::from_utf8_lossy(&lock(&screen.0).1).into_owned());
         Ok(Finished { run, exit, state, screen })
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::{Planned, Planner, Resolved};
+use crate::plan::Access;
 
 /// Hold a bearer token, so no profile or flag can pass them on.
 const NEVER_PASSED: [&str; 2] = ["CORDON_SERVE_TOKEN", "CORDON_TOKEN"];
@@ -56,15 +57,20 @@ impl Environment {
         self.0.insert(name.into(), value.into());
     }
 
-    pub fn path(&self) -> Vec<PathBuf> {
-        self.0.get(OsStr::new("PATH")).into_iter().flat_map(env::split_paths).collect()
-    }
-
     pub fn set_path(&mut self, mut folders: Vec<PathBuf>) {
         folders.retain(|folder| env::join_paths([folder]).is_ok());
         // An empty PATH would stand for the working folder.
         let path = env::join_paths(folders).ok().filter(|path| !path.is_empty());
         self.set("PATH", path.unwrap_or_else(|| "/usr/bin:/bin".into()));
+    }
+
+    /// Leaves on the `PATH` only the folders in which no run can have put a program.
+    pub fn keep_trusted_path(&mut self, planner: &Planner<'_>, planned: &Planned) {
+        let mut path: Vec<_> = self.0.get(OsStr::new("PATH")).into_iter().flat_map(env::split_paths).collect();
+        path.retain(|folder| {
+            planner.is_trusted_folder(folder) && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
+        });
+        self.set_path(path);
     }
 
     pub fn into_pairs(self) -> Vec<(OsString, OsString)> {

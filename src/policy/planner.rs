@@ -1,20 +1,15 @@
 //! Turns a profile and a workspace into a [`Plan`].
 
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use super::layout::Layout;
 use super::paths::{Anchor, Pattern};
 use super::profile::ExtraSyscall;
-use super::roots::is_reserved;
-use super::{Account, Catalog, Config, GitWatch, HostRule, PathSpec, Profile, Resolved, Roots, Workspace};
-use crate::plan::{Access, Mount, MountKind, Plan};
-use crate::wire::{Code, Error, Result};
+use super::tree::{self, Tree};
+use super::{Account, Catalog, Config, HostRule, PathSpec, Planned, Profile, Resolved, Roots, Workspace};
+use crate::plan::{Access, Plan};
+use crate::wire::Result;
 
-/// `$HOME` when the real home folder is on show.
-const SPARE_HOME: &str = "/run/home";
-const AGENT_STATE: &str = "/run/agent";
 /// Above the ports that the kernel hands out, and those that dev servers like.
 const FIRST_SERVICE_PORT: u16 = 61080;
 
@@ -42,67 +37,16 @@ pub enum Purpose<'a> {
     WriteFile(&'a Path),
 }
 
-pub struct Planned {
-    /// For a program, its first two addresses are `proxy` and `relay`; listed loopback ports follow.
-    pub plan: Plan,
-    pub home: PathBuf,
-    pub git_watch: GitWatch,
-}
-
-impl Planned {
-    pub fn proxy(&self) -> SocketAddr {
-        self.plan.listen[0]
-    }
-
-    pub fn relay(&self) -> SocketAddr {
-        self.plan.listen[1]
-    }
-
-    /// Gives an agent `folder` for its state, and returns the path that it has inside.
-    ///
-    /// It is only linked from `usual`, its place under `$HOME`: the agent's install may be mounted there.
-    pub fn add_agent_state(&mut self, folder: &Path, usual: &Path) -> Result<&'static Path> {
-        let (inside, link, source) = (Path::new(AGENT_STATE), self.home.join(usual), Resolved::new(folder));
-        let inode = source.inode.ok_or_else(|| Code::Internal.because("the agent's state folder has gone"))?;
-        let in_scratch = self.plan.covering(&link).is_some_and(|mount| matches!(mount.kind, MountKind::Scratch { .. }));
-        let mounts = &mut self.plan.mounts;
-        if in_scratch && !mounts.iter().any(|mount| mount.path.starts_with(&link)) {
-            mounts.push(Mount { path: link, kind: MountKind::Link(inside.to_owned()) });
-        }
-        mounts.push(Mount { path: inside.to_owned(), kind: MountKind::Private(source.path, inode) });
-        mounts.sort_by(|a, b| a.path.cmp(&b.path));
-        Ok(inside)
-    }
-}
-
 impl Planner<'_> {
     pub fn plan(&self, purpose: Purpose<'_>) -> Result<Planned> {
-        let mut draft = Draft { planner: self, layout: Layout::default(), home_access: None };
-        draft.grant_data(if purpose == Purpose::ReadFile { Access::Read } else { Access::Write })?;
-        let mut home = PathBuf::new();
-        if purpose == Purpose::Program {
-            draft.grant_runtime()?;
-            home = draft.furnish();
-        }
-        draft.layout.simplify();
-        draft.seal_passages();
-        let git_watch = draft.guard_git(purpose);
-        draft.narrow();
-        draft.keep_private()?;
-        if let Purpose::WriteFile(path) = purpose {
-            draft.open_home_for(path);
-        }
-        if draft.is_masked(&self.workspace.cwd) {
-            let error = format!("{} is hidden from the profile {}", self.workspace.cwd.display(), self.profile.name);
-            return Err(Code::AccessDenied.because(error));
-        }
+        let Tree { mounts, home, git_watch } = tree::lay_out(self, purpose)?;
         let plan = Plan {
-            mounts: draft.layout.into_mounts(),
+            mounts,
             listen: if purpose == Purpose::Program { self.addresses() } else { Vec::new() },
             limits: self.profile.limits.for_cgroup(),
             allow_ptrace: self.profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),
         };
-        Ok(Planned { plan, home, git_watch })
+        Ok(Planned { plan, home, workspace: self.workspace.clone(), git_watch })
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
@@ -143,271 +87,17 @@ impl Planner<'_> {
         private.any(|private| path.starts_with(Resolved::new(&private).path))
     }
 
-    fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
+    pub(super) fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
         specs
             .iter()
             .flat_map(|spec| self.anchors(spec).into_iter().map(|anchor| Resolved::beneath(anchor, &spec.rest)))
             .collect()
     }
 
-    fn matches(&self, patterns: &[Pattern]) -> Vec<Resolved> {
+    pub(super) fn matches(&self, patterns: &[Pattern]) -> Vec<Resolved> {
         let matches = |pattern: &Pattern| {
             self.expand(&pattern.start).iter().flat_map(|start| pattern.matches(start)).collect::<Vec<_>>()
         };
         patterns.iter().flat_map(matches).map(|path| Resolved::new(&path)).collect()
     }
-}
-
-struct Draft<'a> {
-    planner: &'a Planner<'a>,
-    layout: Layout,
-    /// The access to the home folder's entries, if a grant is or holds it.
-    home_access: Option<Access>,
-}
-
-impl Draft<'_> {
-    fn grant_data(&mut self, most: Access) -> Result<()> {
-        let planner = self.planner;
-        let (writes, reads) =
-            (planner.resolve(&planner.profile.files.write), planner.resolve(&planner.profile.files.read));
-        let grants =
-            writes.iter().map(|path| (path, Access::Write)).chain(reads.iter().map(|path| (path, Access::Read)));
-        for (target, access) in grants {
-            let writable =
-                |link: &Path| writes.iter().any(|write| link.starts_with(&write.path) && !self.is_spared(write, link));
-            if target.links.iter().any(|(link, _)| planner.is_in_a_root(link) || writable(link)) {
-                continue;
-            }
-            if !planner.only_roots || planner.roots.holding(&target.path, planner.account).is_some() {
-                self.grant(target, access.min(most))?;
-                continue;
-            }
-            for root in planner.roots.iter().filter(|root| root.path.starts_with(&target.path)) {
-                self.grant(root, access.min(most))?;
-            }
-        }
-        for (target, access) in planner.extra {
-            self.grant(target, *access)?;
-        }
-        for root in planner.roots.iter() {
-            self.layout.link(&root.links);
-        }
-        // Git needs a linked worktree's folder just as it needs the work tree.
-        if let Some(repository) = &planner.workspace.repository
-            && let Some(access) = self.widest_access(&planner.workspace.path)
-        {
-            self.grant(&Resolved::new(&repository.common), access)?;
-        }
-        Ok(())
-    }
-
-    fn grant_runtime(&mut self) -> Result<()> {
-        let planner = self.planner;
-        for target in planner.resolve(&planner.profile.files.runtime) {
-            let planted = |link: &Path| planner.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write);
-            if target.links.iter().any(|(link, _)| planted(link)) {
-                continue;
-            }
-            match target.inode {
-                // A home folder beneath /opt or /usr stays covered by the scratch one.
-                Some(inode) if planner.account.home.path.starts_with(&target.path) && !is_reserved(&target.path) => {
-                    self.layout.grant(&target.path, inode, Access::Read);
-                }
-                _ => self.grant(&target, Access::Read)?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether `path` is among the dot entries that a grant of the home folder leaves out.
-    fn is_spared(&self, grant: &Resolved, path: &Path) -> bool {
-        self.planner.account.home.path.starts_with(&grant.path) && self.planner.account.is_dot_path(path)
-    }
-
-    fn widest_access(&self, path: &Path) -> Option<Access> {
-        path.ancestors().filter_map(|ancestor| self.layout.access(ancestor)).max()
-    }
-
-    fn grant(&mut self, target: &Resolved, access: Access) -> Result<()> {
-        let (account, path) = (self.planner.account, &target.path);
-        let Some(inode) = target.inode else { return Ok(()) };
-        if is_reserved(path) {
-            let error = Code::NotAllowed
-                .because(format_args!("a sandbox has its own {}, and can't be given the host's", path.display()));
-            return Err(error.fix("name the folders that the command needs"));
-        }
-        self.layout.link(&target.links);
-        if account.uid.is_root() && path == Path::new("/etc") {
-            let listed = self.planner.profile.files.etc_for_root.iter().map(|name| Resolved::beneath(path, name));
-            return listed.filter(|entry| entry.path != *path).try_for_each(|entry| self.grant(&entry, Access::Read));
-        }
-        if *path != account.home.path {
-            self.layout.grant(path, inode, access);
-        }
-        if account.home.path.starts_with(path) && account.home.is_folder() {
-            self.grant_home(access);
-        }
-        Ok(())
-    }
-
-    /// Shows the home folder's entries one by one, without the dot entries, in a folder that is read-only.
-    fn grant_home(&mut self, access: Access) {
-        let account = self.planner.account;
-        self.home_access = self.home_access.max(Some(access));
-        self.layout.replace(&account.home.path, MountKind::Passage);
-        for path in entries(&account.home.path).filter(|path| !account.is_dot_path(path)) {
-            match (fs::read_link(&path), super::paths::inode(&path)) {
-                (Ok(target), _) => self.layout.furnish(path, MountKind::Link(target)),
-                (_, Some(inode)) => self.layout.grant(&path, inode, access),
-                _ => {}
-            }
-        }
-    }
-
-    /// Adds what is the sandbox's own. Returns its `$HOME`.
-    fn furnish(&mut self) -> PathBuf {
-        let Planner { account, profile, workspace, .. } = self.planner;
-        let scratch = || MountKind::Scratch { bytes: profile.limits.tmp_bytes() };
-        self.layout.furnish("/proc", MountKind::Proc);
-        self.layout.furnish("/dev", MountKind::Devices);
-        self.layout.furnish("/dev/shm", scratch());
-        self.layout.furnish("/tmp", scratch());
-        self.layout.link(&account.home.links);
-        if self.layout.access(&workspace.cwd).is_none() {
-            self.layout.furnish(&workspace.cwd, MountKind::Passage);
-        }
-
-        let real = &account.home.path;
-        let usable = !is_reserved(real) && (account.home.is_folder() || self.layout.access(real).is_none());
-        if usable && self.layout.covering(real).is_none_or(|(place, _)| place != real) {
-            self.layout.furnish(real, scratch());
-            return real.clone();
-        }
-        // Tool chains are looked for under `$HOME`, so the spare one links to them.
-        let spare = Path::new(SPARE_HOME);
-        self.layout.furnish(spare, scratch());
-        let mut linked: Vec<&Path> = Vec::new();
-        for spec in profile.files.runtime.iter().chain(&profile.files.read).chain(&profile.files.write) {
-            let target = real.join(&spec.rest);
-            let overlaps = |other: &&Path| spec.rest.starts_with(other) || other.starts_with(&spec.rest);
-            if spec.anchor == Anchor::Home
-                && account.is_dot_path(&target)
-                && target.exists()
-                && !linked.iter().any(overlaps)
-            {
-                self.layout.furnish(spare.join(&spec.rest), MountKind::Link(target));
-                linked.push(&spec.rest);
-            }
-        }
-        spare.to_owned()
-    }
-
-    fn seal_passages(&mut self) {
-        let Planner { roots, workspace, account, .. } = self.planner;
-        for path in roots.iter().map(|root| &root.path).chain([&workspace.path]) {
-            if self.layout.covering(path).is_some_and(|(_, kind)| !matches!(kind, MountKind::Scratch { .. })) {
-                self.layout.seal_way_to(path);
-            }
-        }
-        if self.home_access.is_some() {
-            self.layout.pin_parents(&account.home.path);
-        }
-    }
-
-    fn guard_git(&mut self, purpose: Purpose<'_>) -> GitWatch {
-        let mut watch = GitWatch::default();
-        let Workspace { path, repository, .. } = self.planner.workspace;
-        let Some(repository) = repository else {
-            if purpose == Purpose::Program
-                && (self.layout.access(path) == Some(Access::Write) || self.home_access == Some(Access::Write))
-            {
-                watch.add_repositories_in(path);
-            }
-            return watch;
-        };
-        if self.layout.access(&repository.common) != Some(Access::Write) {
-            return watch;
-        }
-        self.layout.pin_parents(&repository.common.join("config"));
-        for path in repository.sensitive_paths() {
-            let target = Resolved::new(&path);
-            self.layout.protect(&target);
-            if target.inode.is_none() || !target.links.is_empty() {
-                watch.add(path);
-            }
-        }
-        watch
-    }
-
-    fn narrow(&mut self) {
-        let files = &self.planner.profile.files;
-        for target in self.planner.matches(&files.protect) {
-            self.layout.protect(&target);
-        }
-        for target in self.planner.matches(&files.hide) {
-            self.layout.hide(&target);
-        }
-    }
-
-    fn is_masked(&self, path: &Path) -> bool {
-        matches!(self.layout.covering(path), Some((_, MountKind::Mask { .. })))
-    }
-
-    /// Hides cordon's own folders, and refuses a plan that would still show one of its files.
-    fn keep_private(&mut self) -> Result<()> {
-        let Planner { account, config, catalog, .. } = self.planner;
-        let folders = Config::own_folders(account).map(Resolved::new);
-        for folder in &folders {
-            if self.layout.access(&folder.path).is_some() && !self.planner.workspace.path.starts_with(&folder.path) {
-                self.layout.hide(folder);
-            }
-        }
-        let files = config.private_files(account).into_iter().chain(catalog.user_files().cloned());
-        for private in folders.into_iter().chain(files.map(|file| Resolved::new(&file))) {
-            let exposed = match (self.layout.covering(&private.path), private.inode) {
-                // A mask on one file falls off when the host replaces that file.
-                (Some((_, MountKind::Mask { folder })), _) => !folder,
-                (Some((_, kind)), None) => kind.access() == Some(Access::Write),
-                (covering, _) => covering.and_then(|(_, kind)| kind.access()).is_some(),
-            };
-            let redirectable = private.links.iter().any(|(link, _)| self.layout.access(link) == Some(Access::Write));
-            if exposed || redirectable || self.layout.grants_within(&private.path).next().is_some() {
-                return Err(self.exposure(&private.path));
-            }
-        }
-        Ok(())
-    }
-
-    fn exposure(&self, path: &Path) -> Error {
-        let (path, profile) = (path.display(), &self.planner.profile.name);
-        let error = format!(
-            "{path} is where cordon keeps config, state or a secret, and the profile {profile} would expose it"
-        );
-        Code::NotAllowed
-            .because(error)
-            .fix("move it outside every root, or into a folder that the profile lists under `hide`")
-    }
-
-    /// A file tool may create or replace an entry of the home folder, which takes the folder itself.
-    fn open_home_for(&mut self, path: &Path) {
-        let account = self.planner.account;
-        let home = &account.home;
-        let at_top = path.parent() == Some(&home.path)
-            || self.layout.covering(path).is_some_and(|(place, _)| *place == home.path);
-        let is_narrowed = self.layout.access(path) != Some(Access::Write) && path.symlink_metadata().is_ok();
-        if !at_top || is_narrowed || account.is_dot_path(path) || self.home_access != Some(Access::Write) {
-            return;
-        }
-        let Some(inode) = home.inode else { return };
-        let withheld: Vec<_> = entries(&home.path).filter(|entry| self.layout.access(entry).is_none()).collect();
-        self.layout.release_files_in(&home.path);
-        self.layout.replace(&home.path, MountKind::Host(inode, Access::Write));
-        for entry in withheld {
-            self.layout.hide(&Resolved { inode: super::paths::inode(&entry), path: entry, links: Vec::new() });
-        }
-    }
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

@@ -30,6 +30,9 @@ pub struct Profile {
     pub description: String,
     #[serde(skip_serializing)]
     pub extends: Option<toml::Spanned<String>>,
+    /// Every run works on a view, whatever the caller asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub review: Option<bool>,
     pub files: Files,
     pub network: Network,
     pub env: Env,
@@ -103,6 +106,10 @@ impl Profile {
         Self { files, network: Network::default(), ..self.clone() }
     }
 
+    pub fn demands_review(&self) -> bool {
+        self.review == Some(true)
+    }
+
     /// The tool that a profile with an `[agent]` table becomes.
     pub fn tool_name(&self) -> String {
         self.name.replace(|character: char| !character.is_ascii_alphanumeric() && character != '-', "_") + "_execute"
@@ -115,11 +122,12 @@ impl Profile {
 
     /// Lays `child` over this profile: lists add up and single values override.
     pub(super) fn extend(&mut self, child: Self) {
-        let Self { name, description, extends: _, files, network, env, limits, syscalls, agent } = child;
+        let Self { name, description, extends: _, review, files, network, env, limits, syscalls, agent } = child;
         if !description.is_empty() || name != self.name {
             self.description = description;
         }
         self.name = name;
+        self.review = review.or(self.review);
         self.files.read.extend(files.read);
         self.files.write.extend(files.write);
         self.files.protect.extend(files.protect);

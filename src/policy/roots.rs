@@ -116,6 +116,11 @@ impl Roots {
 }
 
 impl Workspace {
+    /// The folder that holds the repository's objects and refs, if this is a git work tree.
+    pub fn git_folder(&self) -> Option<&Path> {
+        self.repository.as_ref().map(|repository| repository.common.as_path())
+    }
+
     fn holding(path: &Path, root: &Path, cwd: &Path, account: &Account) -> Result<Self> {
         let candidates =
             path.ancestors().take_while(|ancestor| ancestor.starts_with(root) && *ancestor != account.home.path);

@@ -62,6 +62,13 @@ impl Child {
         }
     }
 
+    /// Returns when every process and mount of the sandbox has gone.
+    pub fn destroy(&mut self) {
+        self.kill();
+        while self.init.is_some_and(|init| waitpid(init, None) == Err(Errno::EINTR)) {}
+        self.init = None;
+    }
+
     /// When PID 1 dies, the kernel kills everything else in its namespace.
     pub(super) fn kill(&self) {
         if let Some(init) = self.init {
@@ -78,8 +85,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.kill();
-        while self.init.is_some_and(|init| waitpid(init, None) == Err(Errno::EINTR)) {}
+        self.destroy();
         if let Some(cgroup) = &self.cgroup {
             cgroup.remove();
         }

@@ -143,11 +143,8 @@ impl Sandbox {
                 (exit, cpu_ms, largest_process_bytes, false)
             }
             _ => {
-                self.kill();
-                // The channel closes early in init's exit. The pidfd is readable once all the others are gone.
-                if let Ok(init) = self.init.try_clone().and_then(super::sys::register) {
-                    let _ = init.readable().await;
-                }
+                // The channel closes early in init's exit, before the other processes have gone.
+                self.destroy().await;
                 (Exit::Signal(Signal::SIGKILL as i32), 0, 0, true)
             }
         };
@@ -164,6 +161,14 @@ impl Sandbox {
     pub fn signal(&self, signal: Signal, whom: Whom) {
         // A sandbox that has ended needs no signal.
         let _ = self.channel.try_send(&Order::Signal(signal as i32, whom));
+    }
+
+    /// Returns when every process and mount of the sandbox has gone.
+    pub async fn destroy(&self) {
+        self.kill();
+        if let Ok(init) = self.init.try_clone().and_then(super::sys::register) {
+            let _ = init.readable().await;
+        }
     }
 
     /// Ends every process at once, without any help from init.

@@ -11,7 +11,7 @@ use landlock::{
 use rustix::fs::OFlags;
 
 use super::sys;
-use crate::plan::{Access, MountKind};
+use crate::plan::{Access, MountKind, Overlay};
 use crate::wire::{Code, Context, Result};
 
 /// The first ABI that governs truncation.
@@ -93,7 +93,8 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
             let rights = if *access == Access::Write { write } else { read };
             Some(if inode.folder { rights } else { rights & AccessFs::from_file(abi) })
         }
-        MountKind::Scratch { .. } | MountKind::Private(..) => Some(write),
+        MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
+        MountKind::Scratch { .. } | MountKind::Private(_) | MountKind::Overlay(_) => Some(write),
         MountKind::Proc => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,

@@ -17,6 +17,7 @@ mod handle;
 mod init;
 mod landlock;
 mod launcher;
+mod mounts;
 mod namespaces;
 mod network;
 mod root;

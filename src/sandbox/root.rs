@@ -3,23 +3,20 @@
 //! Every mount goes from descriptor to descriptor, and no path is resolved through a link. So a
 //! process that changes the workspace meanwhile can make set-up fail, but can't redirect it.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use libc::{MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-};
+use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
 
+use super::mounts::{INERT, clone_tree, host_tree, move_mount, new_filesystem, open_without_links, overlay};
 use super::sys;
-use crate::plan::{Access, Inode, Mount, MountKind};
+use crate::plan::{Access, Mount, MountKind, Source};
 use crate::wire::{Code, Context, Result};
 
-const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 /// Devices work on a read-only mount. It keeps root from changing the mode of the host's nodes.
 const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
@@ -62,7 +59,7 @@ impl Root {
             enclosing.retain(|outer| mount.path.starts_with(&outer.path));
             // A mount point that is made inside a host folder, or through a link, would stay there.
             let on_host = enclosing.last().is_some_and(|outer| {
-                matches!(outer.kind, MountKind::Host(..) | MountKind::Private(..) | MountKind::Link(_))
+                !matches!(outer.kind, MountKind::Scratch { .. } | MountKind::Passage | MountKind::Devices)
             });
             let tree = self
                 .add(mount, on_host)
@@ -91,7 +88,8 @@ impl Root {
     fn add(&self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<Option<OwnedFd>> {
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
-            MountKind::Private(source, inode) => (host_tree(source, *inode, Access::Write)?, true),
+            MountKind::Private(Source { path, inode }) => (host_tree(path, *inode, Access::Write)?, true),
+            MountKind::Overlay(layers) => (overlay(layers)?, true),
             MountKind::Scratch { bytes } => {
                 (new_filesystem("tmpfs", &[("mode", "755"), ("size", &bytes.to_string())], INERT)?, true)
             }
@@ -178,45 +176,6 @@ impl Root {
     }
 }
 
-fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(folder, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
-}
-
 fn relative(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
-}
-
-/// The path is opened anew because a descriptor from another mount namespace can't be mounted.
-fn host_tree(path: &Path, planned: Inode, access: Access) -> io::Result<OwnedFd> {
-    let file = File::from(open_without_links(CWD, path)?);
-    if Inode::from(&file.metadata()?) != planned {
-        return Err(io::Error::other("it was replaced while the sandbox was starting; try again"));
-    }
-    clone_tree(file, if access == Access::Write { INERT } else { INERT | MOUNT_ATTR_RDONLY })
-}
-
-fn clone_tree(source: impl AsFd, attributes: u64) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
-    let tree = rustix::mount::open_tree(source, "", flags)?;
-    sys::set_mount_attributes(tree.as_fd(), attributes, true)?;
-    Ok(tree)
-}
-
-fn new_filesystem(kind: &str, options: &[(&str, &str)], attributes: u64) -> io::Result<OwnedFd> {
-    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    for (key, value) in [("source", kind)].iter().chain(options) {
-        rustix::mount::fsconfig_set_string(&context, *key, *value)?;
-    }
-    rustix::mount::fsconfig_create(&context)?;
-    let attributes = MountAttrFlags::from_bits_retain(attributes as u32);
-    Ok(rustix::mount::fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
-}
-
-fn move_mount(tree: &OwnedFd, target: OwnedFd) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
 }

@@ -1,6 +1,6 @@
 //! Careful work on plain files.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -10,16 +10,37 @@ use walkdir::WalkDir;
 use crate::policy::Resolved;
 use crate::wire::{Context, Result};
 
+/// The sole use of a folder or file, among all cordon processes. It ends with its process at the latest.
+pub struct Lock(pub(super) File);
+
+impl Lock {
+    pub fn take(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        file.lock().map(|()| Self(file))
+    }
+
+    /// `None` if someone else has it.
+    pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
+        let file = File::open(path)?;
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => Ok(None),
+            other => Ok(other.map(|()| Some(Self(file)))?),
+        }
+    }
+}
+
 /// Replaces a file whole or not at all, through any link to it. Missing folders are made private.
 pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
     let path = Resolved::new(path).path;
-    let draft = path.with_added_extension(format!("{}.new", std::process::id()));
+    let draft = path.with_added_extension(format!("{:08x}.new", getrandom::u32().cannot("get random bytes")?));
+    let folder = path.parent().unwrap_or(&path);
     let write = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
         file.write_all(content.as_bytes())?;
         file.sync_all()?;
-        fs::rename(&draft, &path)
+        fs::rename(&draft, &path)?;
+        File::open(folder)?.sync_all()
     };
     write().inspect_err(|_| drop(fs::remove_file(&draft))).cannot(format_args!("write {}", path.display()))
 }

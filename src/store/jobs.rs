@@ -15,6 +15,8 @@ pub struct JobRecord {
     pub tool: String,
     pub command: String,
     pub cwd: PathBuf,
+    /// For a review run, the job that made its view.
+    pub view: Option<JobId>,
     /// The process that runs it, for as long as it runs.
     pub server: Option<ServerId>,
     pub started: Timestamp,
@@ -53,8 +55,20 @@ impl Store {
         self.with(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let (cwd, run) = (job.cwd.to_string_lossy(), to_json(&job.run)?);
-            let values = params![job.id, job.owner, job.client, job.tool, job.command, cwd, job.server, job.started, run];
-            let sql = "INSERT INTO jobs (id, owner, client, tool, command, cwd, server, started, run) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)";
+            let values = params![
+                job.id,
+                job.owner,
+                job.client,
+                job.tool,
+                job.command,
+                cwd,
+                job.view,
+                job.server,
+                job.started,
+                run
+            ];
+            let sql = "INSERT INTO jobs (id, owner, client, tool, command, cwd, view, server, started, run)
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
             transaction.prepare_cached(sql)?.execute(values)?;
             audit::update(&transaction, audit, job.server, detail)?;
             transaction.commit()
@@ -87,6 +101,14 @@ impl Store {
                 .execute(values)?;
             audit::update(&transaction, audit, None, detail)?;
             transaction.commit()
+        })
+    }
+
+    /// Makes a job's view count towards the size limit, now that retention may remove it.
+    pub fn count_view(&self, id: JobId, view: JobId) -> Result<()> {
+        let bytes = super::disk_usage(&self.job_folder(id)) + super::disk_usage(&self.view_folder(view));
+        self.with(|db| {
+            db.execute("UPDATE jobs SET bytes = ? + length(run) WHERE id = ?", params![bytes as i64, id]).map(drop)
         })
     }
 
@@ -156,6 +178,7 @@ fn record(row: &Row<'_>) -> rusqlite::Result<JobRecord> {
         tool: row.get("tool")?,
         command: row.get("command")?,
         cwd: row.get::<_, String>("cwd")?.into(),
+        view: row.get("view")?,
         server: row.get("server")?,
         started: row.get("started")?,
         run: json_column(row, "run")?,

@@ -12,6 +12,7 @@ mod presence;
 mod retention;
 mod schema;
 mod tokens;
+mod views;
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -26,7 +27,7 @@ use serde::de::DeserializeOwned;
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
 pub use drafts::Draft;
-pub use files::{disk_usage, remove_tree, write_atomically};
+pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use jobs::{JobRecord, Visible};
 pub use logins::{Logins, Turn};
 pub use output::{OutputReader, OutputWriter};
@@ -45,7 +46,7 @@ pub struct Store {
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
         let step = format_args!("prepare the state folder {}", folder.display());
-        for part in ["drafts", "jobs", "logins", "servers"] {
+        for part in ["drafts", "jobs", "logins", "servers", "views"] {
             DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part)).cannot(step)?;
         }
         fs::set_permissions(folder, Permissions::from_mode(0o700)).cannot(step)?;
@@ -54,8 +55,7 @@ impl Store {
         let folder = &folder.canonicalize().cannot(step)?;
 
         // Switching a new database to WAL does not wait for others as a transaction would.
-        let turn = fs::File::open(folder).cannot(step)?;
-        turn.lock().cannot(step)?;
+        let _turn = Lock::take(folder).cannot(step)?;
         let mut connection = connect(folder).map_err(|error| failure(folder, &error))?;
         schema::migrate(&mut connection, schema::MIGRATIONS, folder)?;
         Ok(Self { folder: folder.to_owned(), connection: Mutex::new(connection) })

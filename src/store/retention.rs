@@ -4,7 +4,7 @@ use rusqlite::params;
 
 use super::Store;
 use crate::policy::Config;
-use crate::wire::{JobId, Result, Timestamp};
+use crate::wire::{JobId, Result, Review, Timestamp};
 
 /// Rows removed in one transaction, so that calls get their turn in between.
 const BATCH: usize = 500;
@@ -19,22 +19,30 @@ impl Store {
 
         // The latest job is spared the size limit, or its output could go before anyone has read it.
         let sql = "
-            SELECT id FROM (
-                SELECT id, ended, sum(bytes) OVER newest_first AS total, row_number() OVER newest_first AS rank
+            SELECT id, view FROM (
+                SELECT id, view, ended, sum(bytes) OVER newest_first AS total, row_number() OVER newest_first AS rank
                 FROM jobs WHERE ended IS NOT NULL WINDOW newest_first AS (ORDER BY ended DESC, serial DESC)
             ) WHERE ended < ? OR (total > ? AND rank > 1)";
         let oldest = config.jobs.keep.unless_zero().map_or(Timestamp(0), Timestamp::ago);
         // This scan is long, so it has a connection of its own.
-        let expired: Vec<JobId> = super::connect(&self.folder)
+        let expired: Vec<(JobId, Option<JobId>)> = super::connect(&self.folder)
             .and_then(|db| {
-                db.prepare(sql)?.query_map(params![oldest, config.jobs.max_bytes.0 as i64], |row| row.get(0))?.collect()
+                db.prepare(sql)?
+                    .query_map(params![oldest, config.jobs.max_bytes.0 as i64], |row| row.try_into())?
+                    .collect()
             })
             .map_err(|error| super::failure(&self.folder, &error))?;
-        for id in expired.into_iter().filter(|id| !self.logins().is_awaiting(&self.job_folder(*id))) {
+        for (id, view) in expired {
+            let is_pending = view.and_then(|view| self.review(view)) == Some(Review::Pending);
+            if is_pending || self.logins().is_awaiting(&self.job_folder(id)) {
+                continue;
+            }
             if let Err(error) = self.remove_job(id) {
                 tracing::warn!("{error}");
             }
         }
+
+        self.remove_unused_views()?;
 
         let Some(oldest) = config.audit.keep.unless_zero().map(Timestamp::ago) else { return Ok(()) };
         let sql =

@@ -24,6 +24,7 @@ pub const MIGRATIONS: &[&str] = &["
         tool    TEXT NOT NULL,
         command TEXT NOT NULL,
         cwd     TEXT NOT NULL,
+        view    INTEGER,            -- for a review run, the id of the job that made its view
         server  INTEGER,            -- the process that runs it; NULL once it has ended
         started INTEGER NOT NULL,
         ended   INTEGER,
@@ -31,6 +32,7 @@ pub const MIGRATIONS: &[&str] = &["
         run     TEXT NOT NULL       -- JSON: a Run
     ) STRICT;
     CREATE INDEX jobs_by_owner ON jobs (owner);
+    CREATE INDEX jobs_by_view ON jobs (view) WHERE view IS NOT NULL;
     CREATE INDEX jobs_running ON jobs (server) WHERE server IS NOT NULL;
 
     CREATE TABLE audit (

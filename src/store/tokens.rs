@@ -11,6 +11,7 @@ use subtle::ConstantTimeEq;
 use super::{Notice, Store, json_column, to_json};
 use crate::policy::AccessLevel;
 use crate::redact::TOKEN_PREFIX;
+use crate::wire::text::hex;
 use crate::wire::{Code, Context, Result, Timestamp};
 
 /// What a client may do. An empty list does not narrow.
@@ -116,8 +117,4 @@ impl Store {
             db.pragma_update(None, "synchronous", "NORMAL").and(outcome)
         })
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -58,6 +58,8 @@ pub struct JobSummary {
     pub cwd: String,
     pub started: super::Timestamp,
     pub duration_ms: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub review: Option<super::Review>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::JobId;
+use super::{Change, JobId, Review};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
@@ -31,6 +31,18 @@ pub struct Run {
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentReport>,
+    /// Present if the run worked on a view, whose changes reach the workspace only through job_apply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub review: Option<Review>,
+    /// How the view differed from the workspace when this run ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
+    /// How many changes the list leaves out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub more_changes: Option<usize>,
+    /// How many changed files git ignores. They are applied only when named.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ignored_changes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -81,6 +93,7 @@ pub struct Denial {
 pub enum DenialKind {
     Network,
     Limit,
+    Rename,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

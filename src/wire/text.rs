@@ -33,3 +33,7 @@ pub fn abridged(text: &str, most: usize) -> Cow<'_, str> {
 pub fn name_of(variant: impl Serialize) -> String {
     serde_json::to_value(variant).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
 }
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

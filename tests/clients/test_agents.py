@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import re
 import socket
 import subprocess
 
@@ -132,9 +133,22 @@ def test_status_gives_each_version_and_says_what_is_missing(machine, model):
 def test_a_login_asks_for_no_host_that_its_profile_lacks(machine, model, agent, host):
     """With its list emptied, what the login is refused shows where it would have gone."""
     equip(machine, model.url)
-    shown = machine.cordon("profile", "show", agent)
+    shown = re.sub(r"(?m)^(memory|pids) = .*", "", machine.cordon("profile", "show", agent))
     start = shown.index("hosts = [")
     machine.write(f".config/cordon/profiles/{agent}.toml", shown[:start] + shown[shown.index("]", start) + 1 :])
     done = machine.run("login", agent, stdin=subprocess.DEVNULL)
     assert done.returncode == 1 and f"{host}:443 is not on the allow-list" in done.stderr, done
     assert f'"{host}:443"' in shown
+
+
+def test_an_agent_under_review_is_tested_on_its_view_and_then_applied(machine, model):
+    equip(machine, model.url)
+    model.command = "echo hello > proof.txt"
+    with machine.serve().connect() as client:
+        run = client.call("claude_execute", prompt="Work", cwd="project", review=True, wait=100)
+        assert run["changes"] == [{"path": "proof.txt", "kind": "added", "runs_on_host": False}], run
+        assert client.call("exec", argv=["cat", "proof.txt"], resume=run["job_id"])["stdout"] == "hello\n"
+        assert "+hello\n" in client.call("job_diff", job_id=run["job_id"])["diff"]
+        assert not (machine.project / "proof.txt").exists()
+        assert client.call("job_apply", job_id=run["job_id"])["review"] == "applied"
+    assert (machine.project / "proof.txt").read_text() == "hello\n"

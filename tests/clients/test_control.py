@@ -29,6 +29,8 @@ TOOLS = {
     "system_run": ("exec", {"command": "pwd"}, None),
     "exec": ("exec", {"script": "true"}, None),
     "job_kill": ("exec", JOB, "not_found"),
+    "job_diff": ("observe", JOB, "not_found"),
+    **dict.fromkeys(["job_apply", "job_undo", "job_discard"], ("exec", JOB, "not_found")),
     **{f"{agent}_execute": ("exec", {"prompt": " "}, "invalid_argument") for agent in AGENTS},
 }
 

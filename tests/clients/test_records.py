@@ -187,3 +187,19 @@ def test_a_full_disk_gives_clear_errors_and_no_damage(machine):
         (machine.top / file.name).write_bytes(file.read_bytes())
     with contextlib.closing(sqlite3.connect(machine.top / "cordon.db")) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_an_apply_onto_a_full_disk_changes_nothing(machine):
+    script = f'mount -t tmpfs -o size=2m none {machine.project} && echo kept > {machine.project}/a && exec "$@"'
+    server = machine.serve(under=["unshare", "-rm", "sh", "-c", script, "sh"])
+    inside = Path(f"/proc/{server.process.pid}/root{machine.project}")
+    with server.connect() as client:
+        job = client.call("exec", script="echo new > a; yes | head -c 3000000 > b", cwd="project", review=True)["job_id"]
+        assert "No space left" in client.refused("unavailable", "job_apply", job_id=job)
+        assert [(path.name, path.read_text()) for path in inside.iterdir()] == [("a", "kept\n")]
+        client.call("job_apply", job_id=job, paths=["a"])
+        assert (inside / "a").read_text() == "new\n"
+
+        # The kernel makes no overlay of a folder that has a mount in it.
+        assert "mounted inside" in client.refused("unavailable", "exec", script="touch ran", review=True)
+        assert client.call("exec", script="ls")["stdout"] == "project\n"

@@ -12,6 +12,8 @@ mod limits;
 mod logins;
 mod network;
 mod profiles;
+mod review;
+mod review_faults;
 mod run;
 mod server;
 mod support;

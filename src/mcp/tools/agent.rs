@@ -25,9 +25,12 @@ pub struct Execute {
     /// A model name that the agent knows. Default: the agent's own choice.
     model: Option<String>,
     /// The job_id of a finished job of this agent, whose conversation is to go on in the same folder.
+    /// For any review run, the work goes on with its view.
     resume: Option<JobId>,
     /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a background job.
     wait: Option<Span>,
+    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows the changes.
+    review: Option<bool>,
 }
 
 impl Tool for Execute {
@@ -36,9 +39,9 @@ impl Tool for Execute {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        let Self { prompt, cwd, timeout, model, resume, wait } = self;
+        let Self { prompt, cwd, timeout, model, resume, wait, review } = self;
         let timing = Timing { timeout, wait: Some(call.patience(wait)) };
-        let model = model.filter(|model| !model.is_empty());
-        call.prompt_agent(Prompt { text: prompt, cwd, model, resume, extra_args: Vec::new(), timing }).await
+        let (model, review) = (model.filter(|model| !model.is_empty()), review.unwrap_or(false));
+        call.prompt_agent(Prompt { text: prompt, cwd, model, resume, review, extra_args: Vec::new(), timing }).await
     }
 }

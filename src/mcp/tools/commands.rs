@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Effect, Tool};
 use crate::broker::{self, Call, Timing, Work};
 use crate::policy::{AccessLevel, CommandRule};
-use crate::wire::{Code, Result, Run, Span};
+use crate::wire::{Code, JobId, Result, Run, Span};
 
 /// Describes the machine: its load, memory and disk, the roots (the folders that you can work in), the sandbox
 /// layers, which coding agents are ready, and how many jobs are running.
@@ -53,6 +53,10 @@ pub struct Exec {
     profile: Option<String>,
     /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a background job.
     wait: Option<Span>,
+    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows the changes.
+    review: Option<bool>,
+    /// The job_id of a finished review run. Goes on with its view, for example to test an agent's work.
+    resume: Option<JobId>,
 }
 
 impl Tool for Exec {
@@ -61,7 +65,7 @@ impl Tool for Exec {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        let Self { argv, script, stdin, cwd, env, timeout, profile, wait } = self;
+        let Self { argv, script, stdin, cwd, env, timeout, profile, wait, review, resume } = self;
         // Some models fill in every argument, and leave the unused ones empty.
         let work = match (argv.filter(|argv| !argv.is_empty()), script.filter(|script| !script.is_empty())) {
             (Some(argv), None) => Work::Argv(argv),
@@ -70,7 +74,8 @@ impl Tool for Exec {
         };
         let (profile, timing) =
             (profile.filter(|name| !name.is_empty()), Timing { timeout, wait: Some(call.patience(wait)) });
-        call.exec(broker::Exec { work, stdin, cwd, env: env.unwrap_or_default(), profile, timing }).await
+        let (env, review) = (env.unwrap_or_default(), review.unwrap_or(false));
+        call.exec(broker::Exec { work, stdin, cwd, env, profile, review, resume, timing }).await
     }
 }
 

@@ -4,6 +4,7 @@ mod agent;
 mod commands;
 mod files;
 mod jobs;
+mod review;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -81,6 +82,10 @@ impl Toolbox {
             Entry::new::<jobs::Output>("job_output", None),
             Entry::new::<jobs::List>("job_list", None),
             Entry::new::<jobs::Kill>("job_kill", None),
+            Entry::new::<review::Diff>("job_diff", None),
+            Entry::new::<review::Apply>("job_apply", None),
+            Entry::new::<review::Undo>("job_undo", None),
+            Entry::new::<review::Discard>("job_discard", None),
         ];
         tools.extend(agents.map(|profile| Entry {
             preface: format!("{}\n\n", profile.description),

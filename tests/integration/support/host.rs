@@ -1,5 +1,6 @@
 //! A scratch machine: a home folder, a root with a git repository in it, and a folder outside both.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
@@ -94,6 +95,23 @@ impl Host {
 
     pub fn exists(&self, name: &str) -> bool {
         fs::symlink_metadata(self.path(name)).is_ok()
+    }
+
+    /// The mode and content of everything in a folder, by path. `.git` is left out unless `with_git`.
+    pub fn snapshot(&self, name: &str, with_git: bool) -> BTreeMap<PathBuf, String> {
+        let top = self.path(name);
+        let walk = walkdir::WalkDir::new(&top).min_depth(1).into_iter();
+        let describe = |entry: walkdir::DirEntry| {
+            let (path, metadata) = (entry.path(), entry.path().symlink_metadata().unwrap());
+            let content = match fs::read_link(path) {
+                Ok(target) => target.into_os_string().into_encoded_bytes(),
+                Err(_) if metadata.is_file() => fs::read(path).unwrap(),
+                Err(_) => Vec::new(),
+            };
+            let description = format!("{:o} {}", metadata.permissions().mode(), content.escape_ascii());
+            (path.strip_prefix(&top).unwrap().to_owned(), description)
+        };
+        walk.filter_entry(|entry| with_git || entry.file_name() != ".git").map(Result::unwrap).map(describe).collect()
     }
 
     pub fn config(&self, text: &str) {

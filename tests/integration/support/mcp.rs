@@ -108,6 +108,21 @@ impl Client {
         self.call("exec", json!({ "script": script, "cwd": "project" })).ok()
     }
 
+    /// Runs a script in the project under review. It must succeed.
+    #[track_caller]
+    pub fn review(&mut self, script: &str) -> Value {
+        let run =
+            self.call("exec", json!({ "script": format!("set -e; {script}"), "cwd": "project", "review": true })).ok();
+        assert_eq!(run["exit_code"], 0, "{run:#}");
+        run
+    }
+
+    /// Calls a tool that takes only the id of `run`.
+    #[track_caller]
+    pub fn on_job(&mut self, tool: &str, run: &Value) -> Reply {
+        self.call(tool, json!({ "job_id": run["job_id"] }))
+    }
+
     /// Starts a script in the project as a background job, and returns its id.
     #[track_caller]
     pub fn background(&mut self, script: &str) -> String {

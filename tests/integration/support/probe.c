@@ -62,10 +62,32 @@ static double seconds(clockid_t clock) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+/* Runs a command, and kills it just before its Nth call that changes or syncs a folder. Prints how it ended. */
+static int kill_at(long countdown, char **command) {
+    pid_t child = fork(), thread;
+    if (child == 0) ptrace(PTRACE_TRACEME, 0, 0, 0), close(1), execv(command[0], command), _exit(127);
+    int status;
+    waitpid(child, &status, 0);
+    ptrace(PTRACE_SETOPTIONS, child, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_EXITKILL);
+    ptrace(PTRACE_SYSCALL, child, 0, 0);
+    while ((thread = waitpid(-1, &status, __WALL)) > 0 && (thread != child || WIFSTOPPED(status))) {
+        if (!WIFSTOPPED(status)) continue;
+        struct __ptrace_syscall_info call = {0};
+        ptrace(PTRACE_GET_SYSCALL_INFO, thread, sizeof call, &call);
+        long number = call.op == PTRACE_SYSCALL_INFO_ENTRY ? (long)call.entry.nr : -1;
+        int counts = number == SYS_renameat2 || number == SYS_fsync || number == SYS_unlinkat || number == SYS_fchmod;
+        if (counts && countdown-- == 0) kill(child, SIGKILL);
+        int signal = WSTOPSIG(status) & 0x7f;
+        ptrace(PTRACE_SYSCALL, thread, 0, signal == SIGTRAP || signal == SIGSTOP ? 0 : signal);
+    }
+    return (WIFSIGNALED(status) ? puts("killed") : printf("exited %d\n", WEXITSTATUS(status))) < 0;
+}
+
 int main(int argc, char **argv) {
     if (argc < 2) return 2;
     long number = argc > 2 ? atol(argv[2]) : 0;
     if (IS("talk")) return talk(number);
+    if (IS("kill-at")) return kill_at(number, argv + 3);
     if (IS("linger") || IS("abandon")) return linger(argv[2], IS("linger"));
     if (IS("unix")) {
         struct sockaddr_un address = {AF_UNIX, {0}};

@@ -1,0 +1,133 @@
+//! `cordon job diff`, `apply`, `undo` and `discard`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use futures_util::FutureExt;
+use serde_json::json;
+
+use super::operator::Operator;
+use super::print;
+use crate::broker::{History, Overrides, Settings};
+use crate::policy::Account;
+use crate::review::View;
+use crate::sandbox::Cgroups;
+use crate::store::Store;
+use crate::wire::text::{name_of, printable};
+use crate::wire::{Changes, Context, JobId, Result};
+
+#[derive(clap::Subcommand)]
+pub enum Action {
+    /// Show what a review run changed, as a patch. With --json, one page of it
+    Diff {
+        job: JobId,
+        /// Only this file or folder, relative to the workspace
+        path: Option<String>,
+        /// Start the page at this byte
+        #[arg(long, default_value_t = 0, requires = "json")]
+        offset: u64,
+    },
+    /// Copy a review run's changes into the workspace
+    Apply {
+        job: JobId,
+        /// Only these files or folders, relative to the workspace
+        paths: Vec<String>,
+    },
+    /// Restore what an apply replaced
+    Undo { job: JobId },
+    /// Drop a review run's changes
+    Discard { job: JobId },
+}
+
+impl Action {
+    pub fn run(self, store: &Store, config: Option<PathBuf>, as_json: bool) -> Result<()> {
+        let (Self::Diff { job, .. } | Self::Apply { job, .. } | Self::Undo { job } | Self::Discard { job }) = self;
+        // Changes can be looked at and discarded after their workspace has gone.
+        let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
+        let roots = vec![if workspace.is_dir() { workspace } else { Account::current()?.home.path }];
+        let settings = Settings::load(&Overrides { config, roots, ..Overrides::default() })?;
+        let operator = Operator::start(settings.into(), Cgroups::discover())?;
+
+        let arguments = json!({ "job_id": job });
+        let changes = match self {
+            Self::Diff { path, offset, .. } if as_json => {
+                let page = operator.call("job diff", arguments, |call| {
+                    async move { call.diff(job, path.as_deref(), offset).await }.boxed()
+                })?;
+                print::json(&page);
+                return Ok(());
+            }
+            Self::Diff { path, .. } => {
+                let (changes, patch) = operator.call("job diff", arguments, |call| {
+                    async move { call.whole_diff(job, path.as_deref()).await }.boxed()
+                })?;
+                drop(operator);
+                return match show(&changes, patch) {
+                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                    other => other.cannot("show the diff"),
+                };
+            }
+            Self::Apply { paths, .. } => {
+                let (arguments, paths) =
+                    (json!({ "job_id": job, "paths": paths }), Some(paths).filter(|paths| !paths.is_empty()));
+                operator.call("job apply", arguments, |call| call.apply(job, paths).boxed())?
+            }
+            Self::Undo { .. } => operator.call("job undo", arguments, |call| call.undo(job).boxed())?,
+            Self::Discard { .. } => operator.call("job discard", arguments, |call| call.discard(job).boxed())?,
+        };
+        if as_json {
+            print::json(&changes);
+            return Ok(());
+        }
+        lines(&changes).for_each(print::line);
+        changes.reference.iter().for_each(|name| print::line(format_args!("the commits are in {name}")));
+        changes.notes.iter().for_each(print::remark);
+        print::line(format_args!("{job}: {}", name_of(changes.review)));
+        Ok(())
+    }
+}
+
+fn lines(changes: &Changes) -> impl Iterator<Item = String> {
+    print::change_lines(&changes.changes, changes.more_changes, changes.ignored_changes)
+}
+
+/// Anything but a terminal gets the patch as it is.
+fn show(changes: &Changes, mut patch: File) -> io::Result<()> {
+    if !io::stdout().is_terminal() {
+        return io::copy(&mut patch, &mut io::stdout().lock()).map(drop);
+    }
+    let name = std::env::var("PAGER").unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
+    let mut pager = Command::new("/bin/sh");
+    pager.args(["-c", if name.trim().is_empty() { "cat" } else { &name }]).stdin(Stdio::piped());
+    let mut pager = pager.env("LESS", std::env::var_os("LESS").unwrap_or_else(|| "FRX".into())).spawn()?;
+    let written = pager.stdin.take().map_or(Ok(()), |input| colour(changes, patch, io::BufWriter::new(input)));
+    pager.wait().and(written)
+}
+
+fn colour(changes: &Changes, patch: File, mut out: impl Write) -> io::Result<()> {
+    lines(changes).try_for_each(|line| writeln!(out, "{line}"))?;
+    let (plain, mut in_hunk, mut in_binary) =
+        (std::env::var_os("NO_COLOR").is_some_and(|set| !set.is_empty()), false, false);
+    for line in BufReader::new(patch).split(b'\n') {
+        let line = printable(String::from_utf8_lossy(&line?).trim_end_matches('\r'), true);
+        if line.starts_with("diff --git ") {
+            in_hunk = false;
+            writeln!(out)?;
+        } else if in_binary {
+            continue;
+        }
+        in_hunk |= line.starts_with("@@");
+        in_binary = line.starts_with("literal ");
+        let style = match line.bytes().next() {
+            _ if !in_hunk => "1",
+            Some(b'+') => "32",
+            Some(b'-') => "31",
+            Some(b'@') => "36",
+            _ => "0",
+        };
+        if plain { writeln!(out, "{line}") } else { writeln!(out, "\x1b[{style}m{line}\x1b[m") }?;
+    }
+    out.flush()
+}

@@ -1,0 +1,177 @@
+//! Chooses the steps of an apply or an undo, and refuses them all if the host has changed one of their paths.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::journal::{self, Origin, Step};
+use super::manifest::{Manifest, Record};
+use super::tree::{Node, Tree, is_folder, is_git};
+use super::{Name, View};
+use crate::wire::{Changes, Code, Context, Error, Result, Review};
+
+const NAMED_CONFLICTS: usize = 30;
+
+type Steps = BTreeMap<PathBuf, Step>;
+
+impl View {
+    /// Takes a path as a caller gives it: relative to the workspace, or absolute.
+    pub fn inner_path(&self, given: &str) -> PathBuf {
+        let Name(path) = Name::from(given.to_owned());
+        let inner = path.strip_prefix(self.workspace()).unwrap_or(&path);
+        inner.components().filter(|part| *part != std::path::Component::CurDir).collect()
+    }
+
+    /// Does all that `apply` would before it changes anything.
+    pub fn check(&self, paths: Option<&[PathBuf]>) -> Result<()> {
+        self.vet(&mut self.manifest.clone(), self.choose(paths)?).map(drop)
+    }
+
+    /// Without `paths`, applies every change but those to files that git ignores.
+    pub fn apply(&mut self, paths: Option<&[PathBuf]>, most: usize) -> Result<Changes> {
+        self.carry_out(self.choose(paths)?, Origin::View, most)
+    }
+
+    pub fn undo(&mut self, most: usize) -> Result<Changes> {
+        let applied = self.manifest.paths.iter().filter(|(_, record)| record.is_applied());
+        let steps: Steps = applied.map(|(Name(path), record)| step(path, record, &record.original)).collect();
+        if steps.is_empty() && self.manifest.review != Review::Applied {
+            return Err(Code::InvalidArgument.because(format_args!("nothing of the view of {} is applied", self.id)));
+        }
+        self.carry_out(steps, Origin::Blobs, most)
+    }
+
+    fn choose(&self, paths: Option<&[PathBuf]>) -> Result<Steps> {
+        self.require_kept()?;
+        let manifest = &self.manifest;
+        let mut chosen = Vec::new();
+        for path in paths.unwrap_or(&[PathBuf::new()]) {
+            let named: Vec<_> = manifest.named(path).filter(|(_, record)| record.is_pending()).collect();
+            if paths.is_some() && !manifest.named(path).any(|(_, record)| record.is_changed() || record.is_pending()) {
+                let error = Code::NotFound.because(format_args!("the view has no change at {}", Name(path.clone())));
+                return Err(error.fix("name paths as the list of changes has them"));
+            }
+            chosen.extend(named.into_iter().map(|(path, _)| path.to_owned()));
+        }
+
+        let mut steps = Steps::new();
+        while let Some(path) = chosen.pop() {
+            let Some(record) = manifest.paths.get(path.as_path()).filter(|record| record.is_pending()) else {
+                continue;
+            };
+            if steps.contains_key(&path) {
+                continue;
+            }
+            // A file needs its folder, and one that takes a folder's place needs that emptied.
+            let lacks_folder =
+                |parent: &&Path| manifest.paths.get(*parent).is_some_and(|it| !is_folder(it.host.as_ref()));
+            chosen.extend(path.parent().filter(lacks_folder).map(Path::to_owned));
+            if record.view.is_some() && !is_folder(record.view.as_ref()) {
+                chosen.extend(manifest.within(&path).skip(1).map(|(inner, _)| inner.to_owned()));
+            }
+            steps.extend([step(&path, record, &record.view)]);
+        }
+        Ok(steps)
+    }
+
+    /// Returns the steps that are to be taken. A folder that needs none after all is noted in `manifest`.
+    fn vet(&self, manifest: &mut Manifest, mut steps: Steps) -> Result<Vec<Step>> {
+        let host = Tree::open(self.workspace()).cannot(format_args!("open {}", self.workspace().display()))?;
+        let mut conflicts = Vec::new();
+        // Deepest first, so that a folder is judged when it is known what stays in it.
+        for path in steps.keys().rev().cloned().collect::<Vec<_>>() {
+            let verdict = judge(&host, manifest, &steps, &path).cannot(format_args!("check {}", path.display()))?;
+            let Some(record) = manifest.paths.get_mut(path.as_path()) else { continue };
+            match verdict {
+                Verdict::Go => continue,
+                Verdict::Conflict => {
+                    conflicts.push(Name(path));
+                    continue;
+                }
+                Verdict::FolderIsThere => {
+                    let folder = steps[&path].to.clone();
+                    (record.original, record.host) = (folder.clone(), folder);
+                }
+                Verdict::FolderStays => record.ignored = true,
+            }
+            steps.remove(&path);
+        }
+        if conflicts.is_empty() { Ok(steps.into_values().collect()) } else { Err(conflict(conflicts)) }
+    }
+
+    fn carry_out(&mut self, steps: Steps, origin: Origin, most: usize) -> Result<Changes> {
+        let _turn = self.take_turn()?;
+        let mut manifest = self.manifest.clone();
+        let steps = self.vet(&mut manifest, steps)?;
+        let steps = journal::transact(self, steps, origin, |steps| {
+            for Step { path, from, to } in steps {
+                let Some(record) = manifest.paths.get_mut(path) else { continue };
+                // Staging has put digests in the place of stamps.
+                if !record.is_applied() {
+                    record.original = from.clone();
+                }
+                if origin == Origin::View {
+                    record.view = to.clone();
+                }
+                record.host = to.clone();
+            }
+            manifest.review = match origin {
+                Origin::View if manifest.has_pending() => Review::Pending,
+                Origin::View => Review::Applied,
+                Origin::Blobs if manifest.review == Review::Discarded => Review::Discarded,
+                Origin::Blobs => Review::Undone,
+            };
+            manifest
+        })?;
+        let taken = steps.iter().map(|step| (step.path.0.as_path(), step.from.as_ref(), step.to.as_ref()));
+        Ok(self.manifest.list(taken, most))
+    }
+}
+
+enum Verdict {
+    Go,
+    Conflict,
+    /// The host has made the same folder.
+    FolderIsThere,
+    /// It was to go, but holds what is not applied or is never removed.
+    FolderStays,
+}
+
+fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Result<Verdict> {
+    let Step { from, to, .. } = &steps[path];
+    let (was_folder, becomes_folder) = (is_folder(from.as_ref()), is_folder(to.as_ref()));
+    if from.is_none() && becomes_folder && host.is_folder(path)? {
+        return Ok(Verdict::FolderIsThere);
+    }
+    let parent = path.parent().unwrap_or(path);
+    let has_parent = steps.get(parent).is_some_and(|step| is_folder(step.to.as_ref())) || host.is_folder(parent)?;
+    if manifest.paths[path].doubtful || !has_parent || !host.holds(path, from.as_ref())? {
+        return Ok(Verdict::Conflict);
+    }
+    let mut verdict = Verdict::Go;
+    if was_folder && !becomes_folder {
+        for child in host.children(path)?.into_iter().filter(|child| !steps.contains_key(child)) {
+            let is_known = is_git(&child)
+                || manifest.paths.get(child.as_path()).is_some_and(|record| record.host.is_some())
+                || host.glance(&child)? == Some(Node::Special);
+            if to.is_some() || !is_known {
+                return Ok(Verdict::Conflict);
+            }
+            verdict = Verdict::FolderStays;
+        }
+    }
+    Ok(verdict)
+}
+
+fn step(path: &Path, record: &Record, to: &Option<Node>) -> (PathBuf, Step) {
+    (path.to_owned(), Step { path: Name(path.to_owned()), from: record.host.clone(), to: to.clone() })
+}
+
+pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
+    paths.sort();
+    let mut named: Vec<_> = paths.iter().take(NAMED_CONFLICTS).map(Name::to_string).collect();
+    named.extend((paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())));
+    Code::Conflict
+        .because(format_args!("nothing was changed, because the host has changed, or may have: {}", named.join(", ")))
+        .fix("apply other paths, merge from the diff, or run it again")
+}

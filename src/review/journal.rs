@@ -1,0 +1,279 @@
+//! Changes the workspace wholly or not at all, through a crash or a full disk.
+//!
+//! All that takes room is done first, in a staging folder at the top of the workspace. Then the journal is
+//! written, old entries are renamed into that folder and new ones out of it, and saving the manifest commits.
+//! So rolling back needs nothing but renames.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Mode};
+use serde::{Deserialize, Serialize};
+
+use super::apply::conflict;
+use super::manifest::Manifest;
+use super::tree::{Content, Node, Tree, digest, is_folder};
+use super::{Name, View};
+use crate::store::write_atomically;
+use crate::wire::{Code, Context, Result};
+
+const JOURNAL: &str = "journal.json";
+/// Exists for as long as the staging folder may.
+const MARKER: &str = "staging";
+/// With more steps than this, syncing the whole file system is quicker than syncing each file.
+const MOST_SINGLE_SYNCS: usize = 200;
+
+#[derive(Serialize, Deserialize)]
+pub struct Step {
+    pub path: Name,
+    pub from: Option<Node>,
+    pub to: Option<Node>,
+}
+
+/// Where the new content comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    View,
+    Blobs,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Journal {
+    /// The manifest's count of transactions, once this one is committed.
+    number: u64,
+    /// Each folder comes before what is in it.
+    steps: Vec<Step>,
+}
+
+struct Workplace {
+    host: Tree,
+    staging: Tree,
+    syncs_each: bool,
+}
+
+pub fn is_under_way(view_folder: &Path) -> bool {
+    view_folder.join(MARKER).exists()
+}
+
+/// Takes the steps, and saves the manifest that `outcome` makes of them.
+pub fn transact(
+    view: &mut View,
+    steps: Vec<Step>,
+    origin: Origin,
+    outcome: impl FnOnce(&[Step]) -> Manifest,
+) -> Result<Vec<Step>> {
+    let mut journal = Journal { number: view.manifest.transactions + 1, steps };
+    let attempt = || {
+        write_atomically(&view.folder.join(MARKER), "", 0o600)?;
+        let place = Workplace::create(view, journal.steps.len()).cannot("make a staging folder in the workspace")?;
+        for (index, step) in journal.steps.iter_mut().enumerate() {
+            place.stage(view, index, step, origin)?;
+        }
+        let blobs = view.tree("blobs");
+        blobs.and_then(|blobs| place.sync([&blobs, &place.staging, &place.host])).cannot("sync the staged files")?;
+        let text = serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
+        write_atomically(&view.folder.join(JOURNAL), &text, 0o600)?;
+
+        place.swap(&journal.steps)?;
+        place.sync_parents(&journal.steps).cannot("sync the workspace")?;
+        view.manifest = Manifest { transactions: journal.number, ..outcome(&journal.steps) };
+        view.save()
+    };
+    let attempted = attempt();
+    // The manifest on disk says whether it has happened.
+    view.reload()?;
+    let settled = settle(view);
+    match attempted {
+        Err(error) if view.manifest.transactions != journal.number => Err(match settled {
+            Ok(()) if error.code == Code::Conflict => error,
+            Ok(()) => error.code.because(format_args!("nothing was changed: {error}")),
+            Err(worse) => worse.code.because(format_args!("{error}; {worse}")),
+        }),
+        _ => {
+            settled.unwrap_or_else(|error| tracing::warn!("{error}"));
+            Ok(journal.steps)
+        }
+    }
+}
+
+/// Rolls a transaction back unless it is committed, and clears up after it.
+pub fn settle(view: &View) -> Result<()> {
+    let settle = || -> io::Result<()> {
+        let journal = unless_absent(fs::read(view.folder.join(JOURNAL)))?;
+        let journal: Option<Journal> = journal.map(|text| serde_json::from_slice(&text)).transpose()?;
+        let place = unless_absent(Workplace::open(view, journal.as_ref().map_or(0, |journal| journal.steps.len())))?;
+        if let Some(journal) = journal {
+            if let Some(place) = place.as_ref().filter(|_| journal.number != view.manifest.transactions) {
+                place.roll_back(&journal.steps)?;
+                place.sync_parents(&journal.steps)?;
+            }
+            fs::remove_file(view.folder.join(JOURNAL))?;
+            File::open(&view.folder)?.sync_all()?;
+        }
+        place.map_or(Ok(()), |place| place.clear(&staging_name(view)))
+    };
+    let staging = view.workspace().join(staging_name(view));
+    settle().cannot(format_args!("put the workspace in order, and its earlier files are in {}", staging.display()))?;
+    view.publish_state()?;
+    unless_absent(fs::remove_file(view.folder.join(MARKER))).map(drop).cannot("complete the journal")
+}
+
+impl Workplace {
+    fn create(view: &View, steps: usize) -> io::Result<Self> {
+        rustix::fs::mkdirat(Tree::open(view.workspace())?.0, staging_name(view), Mode::RWXU)?;
+        Self::open(view, steps)
+    }
+
+    fn open(view: &View, steps: usize) -> io::Result<Self> {
+        let host = Tree::open(view.workspace())?;
+        Ok(Self { staging: host.folder(&staging_name(view))?, host, syncs_each: steps <= MOST_SINGLE_SYNCS })
+    }
+
+    /// Keeps the old content for an undo, and makes the new entry. Both are then known by their digests.
+    fn stage(&self, view: &View, index: usize, step: &mut Step, origin: Origin) -> Result<()> {
+        let (path, staged) = (&step.path.0, new_name(index));
+        if let (Origin::View, Some(Node::File { .. })) = (origin, &step.from) {
+            let keep = || {
+                let kept = view.keep(&self.host, path)?;
+                if let (true, Some(Node::File { content: Content::Sha256(name), .. })) = (self.syncs_each, &kept) {
+                    File::open(view.blob(name))?.sync_all()?;
+                }
+                io::Result::Ok((kept == step.from || self.host.holds(path, step.from.as_ref())?).then_some(kept))
+            };
+            let kept = keep().cannot(format_args!("keep a copy of {}", step.path))?;
+            step.from = kept.ok_or_else(|| conflict(vec![step.path.clone()]))?;
+        }
+        let mut make = || match &mut step.to {
+            Some(Node::Folder { mode }) => {
+                rustix::fs::mkdirat(&self.staging.0, &staged, Mode::RWXU)?;
+                set_folder_mode(&self.staging, &staged, *mode)
+            }
+            Some(Node::Link { target }) => Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?),
+            Some(Node::File { mode, content }) => {
+                let source = match (origin, &*content) {
+                    (Origin::Blobs, Content::Sha256(name)) => File::open(view.blob(name))?,
+                    _ => view.tree("upper")?.file(path)?,
+                };
+                let mut file = self.staging.create(&staged)?;
+                let copied = digest(source, &mut file)?;
+                if matches!(content, Content::Sha256(_)) && *content != copied {
+                    return Err(io::Error::other("cordon's copy is damaged, perhaps by a power cut"));
+                }
+                *content = copied;
+                file.set_permissions(Permissions::from_mode(*mode))?;
+                if self.syncs_each { file.sync_all() } else { Ok(()) }
+            }
+            Some(Node::Special) | None => Ok(()),
+        };
+        make().cannot(format_args!("write {}", step.path))
+    }
+
+    fn swap(&self, steps: &[Step]) -> Result<()> {
+        let moves = || steps.iter().enumerate().filter(|(_, step)| step.new_modes().is_none());
+        for (index, Step { path, from, .. }) in moves().rev().filter(|(_, step)| step.from.is_some()) {
+            // Checked again once it is out of the way, so that no edit can slip in between.
+            let set_aside = || {
+                let old = old_name(index);
+                self.host.rename(&path.0, &self.staging, &old)?;
+                let is_emptied = !self.staging.is_folder(&old)? || self.staging.children(&old)?.is_empty();
+                io::Result::Ok(is_emptied && self.staging.holds(&old, from.as_ref())?)
+            };
+            if !set_aside().cannot(format_args!("replace {path}"))? {
+                return Err(conflict(vec![path.clone()]));
+            }
+        }
+        for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.to.is_some()) {
+            match step.new_modes() {
+                Some((_, mode)) => set_folder_mode(&self.host, &step.path.0, mode),
+                None => self.staging.rename(&new_name(index), &self.host, &step.path.0),
+            }
+            .cannot(format_args!("write {}", step.path))?;
+        }
+        Ok(())
+    }
+
+    /// Can be cut short and begun again. What the user has changed since a crash is left alone.
+    fn roll_back(&self, steps: &[Step]) -> io::Result<()> {
+        for (index, step) in steps.iter().enumerate().rev().filter(|(_, step)| step.to.is_some()) {
+            let path = &step.path.0;
+            if !self.host.holds(path, step.to.as_ref())? {
+                continue;
+            }
+            if let Some((mode, _)) = step.new_modes() {
+                set_folder_mode(&self.host, path, mode)?;
+            } else if self.staging.metadata(&new_name(index))?.is_none()
+                && (!is_folder(step.to.as_ref()) || self.host.children(path)?.is_empty())
+            {
+                self.host.rename(path, &self.staging, &new_name(index))?;
+            }
+        }
+        for (index, Step { path: Name(path), .. }) in steps.iter().enumerate() {
+            let old = old_name(index);
+            if self.staging.metadata(&old)?.is_some() {
+                let is_taken = self.host.metadata(path)?.is_some();
+                let place = if is_taken { path.with_added_extension("before-cordon") } else { path.clone() };
+                self.staging.rename(&old, &self.host, &place)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn sync<'a>(&self, folders: impl IntoIterator<Item = &'a Tree>) -> io::Result<()> {
+        let sync =
+            |Tree(folder): &Tree| if self.syncs_each { folder.sync_all() } else { Ok(rustix::fs::syncfs(folder)?) };
+        folders.into_iter().try_for_each(sync)
+    }
+
+    fn sync_parents(&self, steps: &[Step]) -> io::Result<()> {
+        let parents = steps.iter().filter(|_| self.syncs_each).filter_map(|step| step.path.0.parent());
+        let parents: std::collections::BTreeSet<_> = parents.collect();
+        let folders: Vec<_> = parents.into_iter().filter_map(|parent| self.host.folder(parent).ok()).collect();
+        self.sync(folders.iter().chain([&self.staging]))
+    }
+
+    /// Every folder in there is empty, unless someone has put something in it, which then stays.
+    fn clear(self, name: &Path) -> io::Result<()> {
+        for entry in self.staging.children(Path::new(""))? {
+            let flags = if self.staging.is_folder(&entry)? { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+            rustix::fs::unlinkat(&self.staging.0, entry, flags)?;
+        }
+        Ok(rustix::fs::unlinkat(&self.host.0, name, AtFlags::REMOVEDIR)?)
+    }
+}
+
+impl Step {
+    /// The modes before and after, if it is a folder that stays.
+    fn new_modes(&self) -> Option<(u32, u32)> {
+        match (&self.from, &self.to) {
+            (Some(Node::Folder { mode: from }), Some(Node::Folder { mode: to })) => Some((*from, *to)),
+            _ => None,
+        }
+    }
+}
+
+/// A setgid bit that the folder has stays.
+fn set_folder_mode(tree: &Tree, path: &Path, mode: u32) -> io::Result<()> {
+    let Tree(folder) = tree.folder(path)?;
+    folder.set_permissions(Permissions::from_mode(folder.metadata()?.permissions().mode() & 0o7000 | mode))
+}
+
+fn staging_name(view: &View) -> PathBuf {
+    format!(".cordon-{}", view.id).into()
+}
+
+fn new_name(index: usize) -> PathBuf {
+    format!("new-{index}").into()
+}
+
+fn old_name(index: usize) -> PathBuf {
+    format!("old-{index}").into()
+}
+
+fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,80 @@
+//! A path as text that leads back to the same bytes, whatever they are.
+
+use std::ffi::OsString;
+use std::fmt::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+/// Written as it is, unless it is not UTF-8 or begins with a quote. Then it is quoted as git would.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct Name(pub PathBuf);
+
+/// With every byte that could mislead a reader of a patch spelt out in octal.
+pub fn quoted(path: &Path) -> String {
+    let mut text = String::from('"');
+    for &byte in path.as_os_str().as_bytes() {
+        match byte {
+            b'"' | b'\\' => text.extend(['\\', byte.into()]),
+            b' '..=b'~' => text.push(byte.into()),
+            _ => drop(write!(text, "\\{byte:03o}")),
+        }
+    }
+    text + "\""
+}
+
+fn unquoted(text: &str) -> Option<PathBuf> {
+    let (mut rest, mut bytes) = (text.strip_prefix('"')?.strip_suffix('"')?, Vec::new());
+    while let Some((plain, escaped)) = rest.split_once('\\') {
+        let (byte, length) = match escaped.bytes().next()? {
+            byte @ (b'"' | b'\\') => (byte, 1),
+            _ => (u8::from_str_radix(escaped.get(..3)?, 8).ok()?, 3),
+        };
+        bytes.extend(plain.bytes().chain([byte]));
+        rest = &escaped[length..];
+    }
+    bytes.extend(rest.bytes());
+    Some(OsString::from_vec(bytes).into())
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.to_str() {
+            Some(text) if !text.starts_with('"') => f.write_str(text),
+            _ => f.write_str(&quoted(&self.0)),
+        }
+    }
+}
+
+impl From<String> for Name {
+    fn from(text: String) -> Self {
+        Self(unquoted(&text).unwrap_or_else(|| text.into()))
+    }
+}
+
+impl From<Name> for String {
+    fn from(name: Name) -> Self {
+        name.to_string()
+    }
+}
+
+impl std::borrow::Borrow<Path> for Name {
+    fn borrow(&self) -> &Path {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #[test]
+        fn any_bytes_come_back(bytes in proptest::collection::vec(proptest::sample::select(&b"\"\\\xff\n07a/"[..]), 0..9)) {
+            let name = Name(OsString::from_vec(bytes.clone()).into());
+            assert_eq!(Name::from(name.to_string()).0.into_os_string().into_vec(), bytes);
+        }
+    }
+}

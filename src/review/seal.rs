@@ -1,0 +1,125 @@
+//! Takes stock of a view when a run has ended.
+//!
+//! An overlay is no snapshot: the host's files show through as they change. So what the host has at each
+//! touched path is kept now, and times of change tell whether that is what the run saw.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::ignored::Patterns;
+use super::manifest::{Moment, Record, Unsealed};
+use super::scan::{Scan, Touched, scan};
+use super::tree::{Content, Node, Tree, is_folder};
+use super::{Name, View};
+use crate::store::remove_tree;
+use crate::wire::{Context, Result, Review};
+
+/// A larger file is known by its stamp, and has no diff. A sparse one could take hours to read.
+const MAX_READ_BYTES: u64 = 256 << 20;
+
+pub struct Survey {
+    scan: Scan,
+    /// The touched paths that an ignore pattern matches. Those that git tracks are for the caller to take out.
+    pub ignored: HashSet<PathBuf>,
+}
+
+impl Survey {
+    /// A `.git` that was changed, other than the workspace's own repository.
+    pub fn other_repository(&self, view: &View) -> Option<&Path> {
+        let is_own = |path: &&PathBuf| view.manifest.git_folder.is_some() && *path == Path::new(".git");
+        self.scan.git_paths.iter().find(|path| !is_own(path)).map(PathBuf::as_path)
+    }
+}
+
+impl View {
+    pub fn is_sealed(&self) -> bool {
+        self.manifest.unsealed.is_none()
+    }
+
+    pub fn survey(&self) -> Result<Survey> {
+        let survey = || {
+            let (upper, lower) = (self.tree("upper")?, Tree::open(self.workspace())?);
+            let (scan, mut ignored) = (scan(&upper, &lower)?, HashSet::new());
+            if let Some(Name(git_folder)) = &self.manifest.git_folder {
+                let mut patterns = Patterns::new(&upper, &lower, git_folder);
+                let matching = scan.touched.iter().filter(|touched| patterns.matches(&touched.path, touched.is_folder));
+                ignored.extend(matching.map(|touched| touched.path.clone()));
+            }
+            io::Result::Ok(Survey { scan, ignored })
+        };
+        survey().cannot(format_args!("list the changes to {}", self.workspace().display()))
+    }
+
+    pub fn seal(&mut self, Survey { scan, ignored }: Survey) -> Result<()> {
+        let Some(run) = self.manifest.unsealed else { return Ok(()) };
+        let trees = self.tree("upper").and_then(|upper| Ok((upper, Tree::open(self.workspace())?)));
+        let (upper, host) = trees.cannot(format_args!("open {}", self.workspace().display()))?;
+
+        // What has left the upper layer is no longer a change, but can still be undone.
+        let applied = self.manifest.paths.iter().filter(|(_, record)| record.is_applied());
+        let mut paths: BTreeMap<_, _> = applied
+            .map(|(name, record)| (name.clone(), Record { view: record.host.clone(), covers: false, ..record.clone() }))
+            .collect();
+        for touched in &scan.touched {
+            let record = self.record(touched, ignored.contains(&touched.path), run, &upper, &host);
+            paths.insert(Name(touched.path.clone()), record.cannot(format_args!("record {}", touched.path.display()))?);
+        }
+
+        remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
+        (self.manifest.paths, self.manifest.unsealed) = (paths, None);
+        if self.manifest.has_pending() {
+            self.manifest.review = Review::Pending;
+        }
+        self.save()
+    }
+
+    fn record(&self, touched: &Touched, ignored: bool, run: Unsealed, upper: &Tree, host: &Tree) -> io::Result<Record> {
+        let (path, covers) = (&touched.path, touched.covers);
+        let is_worth_reading = |tree: &Tree| {
+            io::Result::Ok(!ignored && tree.metadata(path)?.is_some_and(|file| file.len() <= MAX_READ_BYTES))
+        };
+        let view = if is_worth_reading(upper)? { upper.read(path, &mut io::sink())? } else { upper.glance(path)? };
+        let view = view.filter(|node| *node != Node::Special);
+
+        if let Some(mut record) = self.manifest.paths.get(path.as_path()).cloned() {
+            // Git has stopped ignoring it, so it needs a diff.
+            let is_stamp = matches!(record.original, Some(Node::File { content: Content::Stamp(_), .. }));
+            if is_stamp && is_worth_reading(host)? {
+                let kept = self.keep(host, path)?;
+                record.doubtful |= !host.holds(path, record.original.as_ref())?;
+                (record.original, record.host) = (kept.clone(), kept);
+            }
+            return Ok(Record { view, ignored, covers, ..record });
+        }
+
+        let original = if is_worth_reading(host)? { self.keep(host, path)? } else { host.glance(path)? };
+        let original = original.filter(|node| *node != Node::Special || view.is_some());
+        // The host has put it there since an earlier run replaced the folder, and no run has seen it.
+        let is_unseen = original.is_some()
+            && path.ancestors().filter_map(|above| self.manifest.paths.get(above)).any(|above| above.covers);
+        // A folder's own time moves with its entries, and those have their own records.
+        let is_plain_folder = is_folder(view.as_ref()) && (original.is_none() || original == view);
+        let doubtful = is_unseen
+            || original == Some(Node::Special)
+            || host.0.metadata()?.ino() != run.workspace_inode
+            || (!is_plain_folder && may_have_changed(host, path, run.began)?);
+        Ok(Record { host: original.clone(), original, view, ignored, covers, doubtful })
+    }
+}
+
+/// Whether the host may have had something else at `path` at any time from `since` on.
+fn may_have_changed(host: &Tree, path: &Path, since: Moment) -> io::Result<bool> {
+    // From the deepest that exists, up to the workspace.
+    let mut changed = Vec::new();
+    for metadata in path.ancestors().filter_map(|place| host.metadata(place).transpose()) {
+        // Some file systems keep only whole seconds, or even ones.
+        changed.push(metadata.map(|found| match (found.ctime(), found.ctime_nsec()) {
+            (seconds, 0) => (seconds + 2, 0) >= since,
+            moment => moment >= since,
+        })?);
+    }
+    // A folder that is moved into place keeps the old times within. Its own changes, and so does its parent's.
+    Ok(changed.first() == Some(&true) || changed.windows(2).any(|pair| pair == [true, true]))
+}

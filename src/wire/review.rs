@@ -1,0 +1,61 @@
+//! What a review run changed, and what became of it.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Review {
+    #[default]
+    Pending,
+    Applied,
+    Discarded,
+    Undone,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Change {
+    /// Relative to the workspace. A folder ends in a slash.
+    pub path: String,
+    pub kind: ChangeKind,
+    /// Whether a program on the host may run or obey this file without being asked. Read it before you apply it.
+    pub runs_on_host: bool,
+    /// True if the host may have changed this path during the run, so that it can't be applied.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub conflict: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Added,
+    Modified,
+    Deleted,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Changes {
+    pub review: Review,
+    pub changes: Vec<Change>,
+    /// How many changes the list leaves out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub more_changes: Option<usize>,
+    /// How many changed files git ignores. They are applied only when named.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ignored_changes: Option<usize>,
+    /// Where the commits that were made inside now are.
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct DiffPage {
+    #[serde(flatten)]
+    pub changes: Changes,
+    pub diff: String,
+    /// The offset of the next page. Absent on the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_offset: Option<u64>,
+}
