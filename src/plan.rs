@@ -13,6 +13,10 @@ use serde::{Deserialize, Serialize};
 use crate::wire::files::FileOp;
 use crate::wire::{Context, Result};
 
+pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// The kernel's own limit on links in one path.
+pub const MAX_LINKS: usize = 40;
+
 /// Everything that a sandbox allows. Mounts and Landlock rules both derive from it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -20,6 +24,8 @@ pub struct Plan {
     pub mounts: Vec<Mount>,
     /// Addresses on the sandbox's own loopback whose listening sockets go to the supervisor.
     pub listen: Vec<SocketAddr>,
+    /// Whether the supervisor gets a way to make further sockets on that loopback.
+    pub door: bool,
     pub limits: Limits,
     pub allow_ptrace: bool,
 }
@@ -28,6 +34,39 @@ impl Plan {
     /// How the sandbox may use the host's file at `path`, which holds no links. `None`: not at all.
     pub fn access(&self, path: &Path) -> Option<Access> {
         self.covering(path)?.kind.access()
+    }
+
+    /// Where an absolute path leads inside the sandbox, or else the first place on the way that can't be entered.
+    /// `read_link` is asked only about host files that the sandbox can see.
+    pub fn follow(&self, path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
+        let (mut place, mut links) = (PathBuf::new(), 0);
+        let mut pending: Vec<_> = path.iter().rev().map(OsString::from).collect();
+        while let Some(part) = pending.pop() {
+            if part == ".." {
+                if self.access(&place).is_none() && !self.leads_on(&place) {
+                    break;
+                }
+                place.pop();
+                continue;
+            }
+            place.push(part);
+            let target = match self.covering(&place).map(|mount| &mount.kind) {
+                Some(MountKind::Link(target)) => Some(target.clone()),
+                Some(MountKind::Host(..)) => read_link(&place),
+                _ => None,
+            };
+            if let Some(target) = target.filter(|_| links < MAX_LINKS) {
+                links += 1;
+                place.pop();
+                pending.extend(target.iter().rev().map(OsString::from));
+            }
+        }
+        place.components().collect()
+    }
+
+    /// Whether something is mounted at `folder` or beneath it.
+    pub fn leads_on(&self, folder: &Path) -> bool {
+        self.mounts.iter().any(|mount| mount.path.starts_with(folder))
     }
 
     pub fn has_overlay(&self) -> bool {
@@ -56,6 +95,8 @@ pub enum MountKind {
     Private(Source),
     /// Folders laid over each other, none of which is written but the upper one.
     Overlay(Overlay),
+    /// Like an overlay, but where there can be none, its upper folder alone will do.
+    Cache(Overlay),
     /// A symbolic link to this target.
     Link(#[serde(with = "any_path")] PathBuf),
     /// An empty, writable folder that goes away with the sandbox.

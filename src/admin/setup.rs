@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 
 use secrecy::ExposeSecret;
 use serde::Serialize;
-use toml_edit::{Array, DocumentMut, Item, Table, value};
+use toml_edit::value;
 
 use super::certificates;
+use super::edit::{append, parse_toml, rewrite, table};
 use crate::mcp::http::certificate_names;
 use crate::policy::config::Listen;
 use crate::policy::{AccessLevel, Account, Config, Document, Host, Roots};
-use crate::store::{Grant, Store, write_atomically};
+use crate::store::{Grant, Store};
 use crate::wire::{Code, Context, Result};
 
 const DEFAULT_ROOT: &str = "~/Work";
@@ -68,9 +69,7 @@ impl Setup {
         if is_ours {
             certificates::issue(&tls, &self.all_names(&config, &certificate))?;
         }
-        if config.document.text != before.document.text {
-            write_atomically(&config.document.path, &config.document.text, 0o600)?;
-        }
+        rewrite(&config.document.path, |_| Ok(config.document.text.clone()))?;
 
         let store = Store::open(&account.state_folder)?;
         let first =
@@ -87,8 +86,7 @@ impl Setup {
 
     /// The config's text with the flags applied and the gaps filled. Its comments stay.
     fn edit(&self, config: &Config) -> Result<String> {
-        let mut document: DocumentMut =
-            config.document.text.parse().map_err(|error| Code::InvalidArgument.because(error))?;
+        let mut document = parse_toml(&config.document.text)?;
         let root = self.root.as_ref().map(|root| root.to_string_lossy().into_owned());
         if let Some(root) = root.or_else(|| config.roots.is_empty().then(|| DEFAULT_ROOT.to_owned()))
             && !config.roots.contains(&root)
@@ -96,7 +94,7 @@ impl Setup {
             append(&mut document["roots"], &root);
         }
 
-        let http = document.entry("http").or_insert(Item::Table(Table::new()));
+        let http = table(&mut document, "http");
         // Naming the machine says that clients come from elsewhere.
         let is_remote =
             self.names.iter().any(|name| !matches!(name.parse(), Ok(Host::Address(address)) if address.is_loopback()));
@@ -137,10 +135,6 @@ impl Setup {
             None => listen.to_string(),
         }
     }
-}
-
-fn append(list: &mut Item, text: &str) {
-    list.or_insert(value(Array::new())).as_array_mut().into_iter().for_each(|list| list.push(text));
 }
 
 fn hostname() -> Option<String> {

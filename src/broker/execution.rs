@@ -1,16 +1,16 @@
 //! One command in one sandbox, with its way out to the network. Jobs and `cordon run` are both this.
 
-use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use crate::egress::{Egress, Uplink};
+use super::outfit::{Downloads, Outfit};
+use crate::egress::{Egress, Port};
 use crate::plan::{Command, Limits, Program};
-use crate::policy::{GitWatch, Planned, Profile};
-use crate::sandbox::{Cgroups, Change, Child, Ending, Exit, Sandbox, StartError, Unconfined, Whom};
+use crate::policy::{GitWatch, Profile};
+use crate::sandbox::{Cgroups, Change, Child, Ending, Exit, Loopback, Sandbox, StartError, Unconfined, Whom};
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
 /// How long processes get between TERM and KILL.
@@ -22,6 +22,10 @@ pub struct Execution {
     pub sandbox: Sandbox,
     pub egress: Egress,
     git_watch: GitWatch,
+    downloads: Option<Downloads>,
+    notes: Vec<String>,
+    /// The ports that were in use from the start. They matter only to a run that fails.
+    obstacles: Vec<Denial>,
     profile: String,
     limits: Limits,
     started: Instant,
@@ -44,40 +48,33 @@ pub fn admit_limits(cgroups: &Result<Cgroups>, profile: &Profile, required: bool
 }
 
 impl Execution {
-    pub async fn prepare(
-        init: Unconfined,
-        planned: Planned,
-        profile: &Profile,
-        uplink: Option<Uplink>,
-    ) -> Result<Self> {
-        Self::new(init.confine(&planned.plan).await?, planned, profile, uplink)
+    pub async fn prepare(init: Unconfined, outfit: Outfit<'_>) -> Result<Self> {
+        Self::new(init.confine(&outfit.planned.plan).await?, outfit)
     }
 
     /// Starts `program` in a sandbox that this process has launched. Also returns the master side of its terminal.
     pub async fn of_child(
         (child, init): (&Child, Unconfined),
-        planned: Planned,
-        profile: &Profile,
-        uplink: Option<Uplink>,
+        outfit: Outfit<'_>,
         program: Program,
         streams: [BorrowedFd<'_>; 3],
     ) -> Result<(Self, Option<OwnedFd>), StartError> {
-        let confined = init.confine_and_start(child, &planned.plan, Command::Program(program), streams).await?;
-        let execution = Self::new(confined, planned, profile, uplink)?;
+        let confined = init.confine_and_start(child, &outfit.planned.plan, Command::Program(program), streams).await?;
+        let execution = Self::new(confined, outfit)?;
         let terminal = execution.sandbox.started().await?;
         Ok((execution, terminal))
     }
 
-    fn new(
-        (sandbox, listeners): (Sandbox, Vec<TcpListener>),
-        planned: Planned,
-        profile: &Profile,
-        uplink: Option<Uplink>,
-    ) -> Result<Self> {
+    fn new((sandbox, loopback): (Sandbox, Loopback), outfit: Outfit<'_>) -> Result<Self> {
+        let Outfit { planned, profile, uplink, remotes, ports, downloads, mut notes } = outfit;
+        notes.extend(sandbox.cache_trouble.iter().map(|cause| format!("a cache lacks its earlier downloads: {cause}")));
         Ok(Self {
             sandbox,
-            egress: Egress::start(listeners, &profile.network.allow, uplink).cannot("start the proxy")?,
+            obstacles: ports.iter().filter_map(Port::obstacle).collect(),
+            egress: Egress::start(loopback, profile, uplink, remotes, ports).cannot("start the proxy")?,
             git_watch: planned.git_watch,
+            downloads,
+            notes,
             profile: profile.name.clone(),
             limits: planned.plan.limits,
             started: Instant::now(),
@@ -120,16 +117,18 @@ impl Execution {
     }
 
     /// The result but for its output. `stopped_as` is the state if the supervisor ended the command.
-    pub fn conclude(self, ending: &Ending, stopped_as: Option<State>) -> Run {
-        let traffic = self.egress.traffic();
+    pub async fn conclude(mut self, ending: &Ending, stopped_as: Option<State>) -> Run {
         let mut run = Run {
             duration_ms: self.started.elapsed().as_millis() as u64,
             usage: Some(ending.usage),
             sandbox: self.confinement(),
-            denials: traffic.refused.values().cloned().chain(self.limit_denials(ending)).collect(),
-            notes: self.git_watch.report().collect(),
+            denials: self.limit_denials(ending).collect(),
             ..Run::default()
         };
+        self.keep_downloads().await;
+        run.notes = self.git_watch.report().chain(self.notes).collect();
+        self.egress.stop().await.show_in(&mut run);
+        run.denials.retain(|denial| ending.exit != Exit::Code(0) || !self.obstacles.contains(denial));
         let own_end = match ending.exit {
             Exit::Code(code) => {
                 run.exit_code = Some(code);
@@ -149,6 +148,16 @@ impl Execution {
         run
     }
 
+    /// Before the result is out, so that the caller's next run has them.
+    async fn keep_downloads(&mut self) {
+        let Some(Downloads { lease, max_bytes }) = self.downloads.take() else { return };
+        let Some(lease) = lease.end() else { return };
+        self.sandbox.destroy().await;
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || lease.settle(max_bytes)).await {
+            self.notes.push(format!("what it wrote to the caches may not be kept: {error}"));
+        }
+    }
+
     fn limit_denials(&self, ending: &Ending) -> impl Iterator<Item = Denial> {
         let Limits { memory_bytes, pids, .. } = self.limits;
         let limits = [
@@ -156,17 +165,19 @@ impl Execution {
                 ending.hit_memory_limit,
                 "memory",
                 format!("a process was killed at the limit of {}", ByteSize(memory_bytes)),
+                format!("\"{}\"", ByteSize(memory_bytes.saturating_mul(2))),
             ),
             (
                 ending.hit_process_limit,
                 "pids",
                 format!("a fork was refused at the limit of {pids} processes and threads"),
+                (pids * 2).to_string(),
             ),
         ];
-        limits.into_iter().filter(|(hit, ..)| *hit).map(|(_, limit, what)| Denial {
+        limits.into_iter().filter(|(hit, ..)| *hit).map(|(_, limit, what, more)| Denial {
             kind: DenialKind::Limit,
             target: limit.to_owned(),
-            hint: format!("{what}; the operator can raise `{limit}` under [limits] in the profile, or pass --{limit}"),
+            hint: format!("{what}; the operator can set `{limit} = {more}` under [limits] in the profile {}, or pass --{limit} {}", self.profile, more.trim_matches('"')),
         })
     }
 }

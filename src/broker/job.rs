@@ -19,11 +19,12 @@ use super::{Broker, Call, lock, sleep_for};
 use crate::agents::{Loan, LoginFile, Transcript};
 use crate::egress::Traffic;
 use crate::plan::Program;
+use crate::policy::Hindsight;
 use crate::review::View;
 use crate::sandbox::{Ending, Whom};
 use crate::store::{AuditId, disk_usage};
 use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, JobId, Result, Run, State};
+use crate::wire::{AuditDetail, DenialKind, JobId, Result, Run, State};
 
 /// Every process is gone by then, so a pipe stays open only if one was passed to another sandbox.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -58,6 +59,7 @@ pub struct Streams {
     pub stdin: (pipe::Sender, String),
     pub stdout: (pipe::Receiver, Capture),
     pub stderr: (pipe::Receiver, Capture),
+    pub hindsight: Hindsight,
     pub transcript: Option<Transcript>,
     pub queued: Option<Queued>,
 }
@@ -107,6 +109,7 @@ impl Job {
             stdin: (mut input, stdin),
             stdout: (out_pipe, mut out),
             stderr: (err_pipe, mut err),
+            hindsight,
             mut transcript,
             queued,
         } = streams;
@@ -141,7 +144,7 @@ impl Job {
             execution.sandbox.destroy().await;
         }
         let (traffic, trouble) = (execution.egress.traffic(), execution.egress.api_health().trouble());
-        let mut run = execution.conclude(&ending, stopped_as.map(|(state, _)| state));
+        let mut run = execution.conclude(&ending, stopped_as.map(|(state, _)| state)).await;
         drop(slot);
         if let (Some((State::Killed, signal)), None) = (stopped_as, &run.signal) {
             run.signal = Some(signal.to_string());
@@ -149,6 +152,7 @@ impl Job {
         run.notes.append(&mut self.so_far.notes);
         run.notes.extend(loan.and_then(Loan::settle));
         Excerpt::fill(&mut run, &out.excerpt, &err.excerpt);
+        run.denials.extend(hindsight.denials(&err.excerpt.text()));
         if let Err(error) = out.stored.and(err.stored) {
             run.notes
                 .push(format!("job_output has only the first part, because the rest could not be stored: {error}"));
@@ -201,9 +205,11 @@ impl Job {
     }
 
     fn note_hosts(&mut self, traffic: Traffic) {
-        self.so_far.denials = traffic.refused.values().cloned().collect();
+        self.so_far.denials.clear();
+        traffic.show_in(&mut self.so_far);
         self.detail.hosts_reached = traffic.reached.into_iter().collect();
-        self.detail.hosts_refused = traffic.refused.into_keys().collect();
+        let refused = traffic.refused.into_values().filter(|denial| denial.kind != DenialKind::Publish);
+        self.detail.hosts_refused = refused.map(|denial| denial.target).collect();
     }
 
     /// So that they show while the job runs, and are not lost in a crash.

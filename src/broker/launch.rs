@@ -20,7 +20,7 @@ use super::{Call, sleep_for};
 use crate::agents::{LoginFile, Transcript};
 use crate::egress::Uplink;
 use crate::plan::{Attach, Program};
-use crate::policy::{Environment, Planned, Profile};
+use crate::policy::{Environment, Hindsight, Planned, Profile};
 use crate::redact::Redactor;
 use crate::review::View;
 use crate::store::{Draft, JobRecord, OutputWriter};
@@ -175,10 +175,13 @@ impl Call {
         let broker = Arc::clone(&self.broker);
         let (init, uplink) =
             (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
-        let execution = self.unless_cancelled(Execution::prepare(init, planned, site.profile, uplink)).await??;
+        let hindsight = Hindsight::new(&planned, site.profile);
+        let outfit = self.settings.outfit(planned, site.profile, uplink);
+        let execution = self.unless_cancelled(Execution::prepare(init, outfit)).await??;
         let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
 
-        let run = Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() };
+        let mut run = Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() };
+        execution.egress.traffic().show_in(&mut run);
         let detail = self.add_job(id, &summary, &program.cwd, view, run.clone())?;
 
         let (mut redactor, mut transcript, mut login) = (Arc::clone(&self.settings.redactor), None, None);
@@ -204,7 +207,11 @@ impl Call {
             (pipe, Capture::new(writer, Arc::clone(&redactor)))
         };
         let (stdout, stderr) = (capture(stdout, Stream::Stdout), capture(stderr, Stream::Stderr));
-        Ok((run, execution, Streams { stdin: (input, stdin.unwrap_or_default()), stdout, stderr, transcript, queued }))
+        Ok((
+            run,
+            execution,
+            Streams { stdin: (input, stdin.unwrap_or_default()), stdout, stderr, hindsight, transcript, queued },
+        ))
     }
 }
 

@@ -14,6 +14,7 @@ mod helper;
 mod history;
 mod job;
 mod launch;
+mod outfit;
 mod rate;
 mod review;
 mod settings;
@@ -23,10 +24,10 @@ mod status;
 mod views;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use tokio::sync::{Notify, OnceCell, Semaphore};
+use tokio::sync::{Notify, OnceCell, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -40,13 +41,14 @@ pub use files::FileContent;
 pub use history::{History, parse_signal};
 pub use job::Job;
 pub use launch::Timing;
+pub use outfit::Outfit;
 pub use settings::{Overrides, Settings};
 pub use site::Site;
 pub use status::Status;
 
 use crate::review::View;
 use crate::sandbox::{Cgroups, Launcher};
-use crate::store::{Notice, Presence, ServerId, Store};
+use crate::store::{Notice, Presence, Receipt, ServerId, Store};
 use crate::wire::{Confinement, Result};
 
 /// File operations are short, so they queue apart from jobs, which may hold their places for hours.
@@ -70,6 +72,8 @@ pub struct Broker {
     /// Bytes that jobs have stored since the last pruning.
     growth: AtomicU64,
     prune_now: Notify,
+    /// Takes requests for a reload, if this process reloads.
+    reloads: OnceLock<mpsc::UnboundedSender<Receipt>>,
     /// Calls and jobs, which a shutdown waits for.
     work: TaskTracker,
     stopping: CancellationToken,
@@ -95,6 +99,7 @@ impl Broker {
             versions: agent::Versions::default(),
             growth: AtomicU64::new(0),
             prune_now: Notify::new(),
+            reloads: OnceLock::new(),
             work: TaskTracker::new(),
             stopping: CancellationToken::new(),
         });
@@ -111,6 +116,13 @@ impl Broker {
     pub fn reload(&self, settings: Settings) {
         *lock(&self.settings) = Arc::new(settings);
         self.prune_now.notify_one();
+    }
+
+    /// Other processes' requests for a reload. Each waits until its receipt is dropped.
+    pub fn reload_requests(&self) -> mpsc::UnboundedReceiver<Receipt> {
+        let (sender, requests) = mpsc::unbounded_channel();
+        let _ = self.reloads.set(sender);
+        requests
     }
 
     pub fn store(&self) -> &Store {
@@ -131,6 +143,10 @@ impl Broker {
             match notice {
                 Notice::Signal(id, signal) => self.jobs.signal(id, signal),
                 Notice::TokensChanged => self.logins.end_revoked(&self.store),
+                Notice::Reload(number) => {
+                    let receipt = self.store.receipt(number);
+                    let _ = self.reloads.get().map(|reloads| reloads.send(receipt));
+                }
             }
         }
     }

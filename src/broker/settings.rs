@@ -5,7 +5,11 @@ use std::path::PathBuf;
 
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::policy::{AccessLevel, Account, Catalog, Commands, Config, HostRule, Profile, Roots, Secrets, nearest};
+use super::Outfit;
+use crate::egress::Uplink;
+use crate::policy::{
+    AccessLevel, Account, Catalog, Commands, Config, HostRule, Planned, Profile, Roots, Secrets, nearest,
+};
 use crate::redact::Redactor;
 use crate::wire::{Code, Context, Result};
 
@@ -54,7 +58,9 @@ impl Settings {
             (roots, _) => roots.to_vec(),
         };
         let apis = profiles.values().filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
-        let secrets = Secrets::load(&config, &account, apis.flat_map(|api| &api.keys).map(|key| &key.secret))?;
+        let keys = apis.flat_map(|api| &api.keys).map(|key| &key.secret);
+        let git_tokens = profiles.values().flat_map(|profile| profile.git.remotes.values());
+        let secrets = Secrets::load(&config, &account, config.secrets.keys().chain(keys).chain(git_tokens))?;
         let serve_token = std::env::var("CORDON_SERVE_TOKEN").ok().filter(|token| !token.trim().is_empty());
         let serve_token = serve_token.map(|token| SecretString::from(token.trim()));
 
@@ -77,6 +83,10 @@ impl Settings {
 
     pub fn profile(&self, name: &str) -> Result<&Profile> {
         self.profiles.get(&name.trim().to_lowercase()).ok_or_else(|| self.catalog.unknown(name))
+    }
+
+    pub fn outfit<'a>(&self, planned: Planned, profile: &'a Profile, uplink: Option<Uplink>) -> Outfit<'a> {
+        Outfit { uplink, ..Outfit::new(planned, profile, &self.account, &self.config, &self.secrets) }
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Profile> {

@@ -1,8 +1,12 @@
 //! The command line. Each subcommand has a file that parses, calls and prints.
 
 mod agent;
+mod allow;
 mod audit;
+mod cache;
+mod explain;
 mod job;
+mod local;
 mod log;
 mod login;
 mod operator;
@@ -59,6 +63,12 @@ enum Command {
     Job(job::Args),
     /// List, show and check sandbox profiles
     Profile(profile::Args),
+    /// Let a profile reach a host
+    Allow(allow::Args),
+    /// Say whether a run could read, write or reach something, and by which rule
+    Explain(explain::Args),
+    /// List and clear what runs have downloaded
+    Cache(cache::Args),
     /// Show who called what
     Audit(audit::Args),
 }
@@ -88,6 +98,9 @@ pub fn main() -> ExitCode {
         Command::Setup(args) => args.run(config),
         Command::Token(args) => args.run(config),
         Command::Profile(args) => args.run(config.as_deref()),
+        Command::Allow(args) => args.run(config.as_deref()),
+        Command::Explain(args) => return args.run(config.as_deref()).unwrap_or_else(|error| print::failure(&error, 2)),
+        Command::Cache(args) => args.run(),
         Command::Audit(args) => args.run(),
     };
     outcome.map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS)

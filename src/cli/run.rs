@@ -1,22 +1,22 @@
 //! `cordon run`: one program in one sandbox. It is its own launcher, and without review it keeps no record.
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind};
-use std::num::NonZeroU32;
-use std::os::fd::AsFd;
+use std::io::ErrorKind;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use serde_json::json;
 
+use super::local::Local;
 use super::operator::Operator;
-use super::terminal::{Foreground, attachment};
+use super::terminal::{Foreground, Watch};
 use super::{OWN_FAILURE, absolute, print, small_runtime};
-use crate::broker::{Excerpt, Execution, Overrides, Settings, admit_limits};
+use crate::broker::{Outfit, Overrides, Settings, admit_limits};
+use crate::egress::Port;
 use crate::plan::{Access, Program};
-use crate::policy::{
-    Account, Config, Cpus, Environment, HostRule, Planned, Planner, Profile, Purpose, Resolved, Roots, VariableName,
-};
+use crate::policy::{Cpus, Environment, HostRule, Planner, Profile, Purpose, Resolved, Secrets, VariableName};
 use crate::sandbox::{Cgroups, Child, Exit, StartError, Unconfined};
 use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// Let it reach this host, on port 443 unless given
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<HostRule>,
+    /// While it listens on this port, so does the host's 127.0.0.1
+    #[arg(long, value_name = "PORT")]
+    publish: Vec<NonZeroU16>,
     /// Set a variable, or pass on your own
     #[arg(long, value_name = "K[=V]")]
     env: Vec<String>,
@@ -97,57 +100,48 @@ impl Args {
     fn launch(&self, config: Option<&Path>) -> Result<(Run, Exit), StartError> {
         let cgroups = Cgroups::discover();
         let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
-        let account = Account::current()?;
-        let (config_path, config) = (config, Config::load(config, &account)?);
-        let catalog = config.catalog()?;
-        let profile = self.adjust(catalog.get(&self.profile)?)?;
-        admit_limits(&cgroups, &profile, false)?;
+        let mut local = Local::find(config, &self.profile, self.cwd.clone())?;
+        self.adjust(&mut local.profile)?;
+        admit_limits(&cgroups, &local.profile, false)?;
 
-        let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
-        let roots = Roots::around(&cwd, &account)?;
-        let workspace = roots.workspace(&cwd, &account)?;
-        let planner = Planner {
-            account: &account,
-            config: &config,
-            catalog: &catalog,
-            all_roots: &roots,
-            roots: &roots,
-            workspace: &workspace,
-            profile: &profile,
-            extra: &self.grants()?,
-            only_roots: false,
-        };
+        let planner = Planner { extra: &self.grants()?, ..local.planner() };
         let planned = planner.plan(Purpose::Program)?;
         let program =
-            Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &workspace.cwd);
-
-        if self.review || (profile.demands_review() && planned.writes_host()) {
-            let roots = vec![roots.first().to_owned()];
-            let settings =
-                Settings::load(&Overrides { config: config_path.map(Path::to_owned), roots, ..Overrides::default() })?;
+            Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &planner.workspace.cwd);
+        if self.review || (local.profile.demands_review() && planned.writes_host()) {
+            let (config, roots) = (config.map(Path::to_owned), vec![local.roots.first().to_owned()]);
+            let settings = Arc::new(Settings::load(&Overrides { config, roots, ..Overrides::default() })?);
             let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
             let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
-            let (planned, job) =
-                Operator::start(settings.into(), cgroups)?.review("run", summary, planned, &profile, None)?;
-            return job.run(&mut child, async |child| self.supervise((child, init), planned, &profile, program).await);
+            let (planned, job) = Operator::start(Arc::clone(&settings), cgroups)?.review(
+                "run",
+                summary,
+                planned,
+                &local.profile,
+                None,
+            )?;
+            let outfit = settings.outfit(planned, &local.profile, None);
+            return job.run(&mut child, async |child| self.supervise((child, init), outfit, program).await);
         }
 
+        let secrets = Secrets::load(&local.config, &local.account, local.profile.git.remotes.values())?;
+        let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets);
         let runtime = small_runtime()?;
         // The sweep happens while init is at its mounts.
         let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };
-        let (outcome, ()) = runtime.block_on(async {
-            tokio::join!(biased; self.supervise((&child, init), planned, &profile, program), sweep)
-        });
+        let (outcome, ()) =
+            runtime.block_on(async { tokio::join!(biased; self.supervise((&child, init), outfit, program), sweep) });
         // A name look-up that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome.inspect(|_| child.finish())
     }
 
-    fn adjust(&self, mut profile: Profile) -> Result<Profile> {
+    fn adjust(&self, profile: &mut Profile) -> Result<()> {
         let limits = &mut profile.limits;
         (limits.memory, limits.pids, limits.cpus) =
             (self.memory.or(limits.memory), self.pids.or(limits.pids), self.cpus.or(limits.cpus));
         profile.network.allow.extend(self.allow_host.iter().cloned());
+        profile.network.publish.extend(&self.publish);
         for setting in &self.env {
             let (name, value) =
                 setting.split_once('=').map_or((setting.as_str(), None), |(name, value)| (name, Some(value)));
@@ -159,7 +153,7 @@ impl Args {
                 None => profile.env.pass.push(name),
             }
         }
-        Ok(profile)
+        Ok(())
     }
 
     fn grants(&self) -> Result<Vec<(Resolved, Access)>> {
@@ -175,28 +169,17 @@ impl Args {
     async fn supervise(
         &self,
         init: (&Child, Unconfined),
-        planned: Planned,
-        profile: &Profile,
+        outfit: Outfit<'_>,
         program: Program,
     ) -> Result<(Run, Exit), StartError> {
-        let (foreground, stdin, stdout, stderr) = (Foreground::new()?, io::stdin(), io::stdout(), io::stderr());
-        let capture =
-            self.json.then(|| io::Result::Ok((io::pipe()?, io::pipe()?))).transpose().cannot("make a pipe")?;
-        let streams = match &capture {
-            Some(((_, out), (_, err))) => [stdin.as_fd(), out.as_fd(), err.as_fd()],
-            None => [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()],
-        };
-        let attached = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
-        let program = Program { streams: attached, ..program };
-        let (execution, terminal) = Execution::of_child(init, planned, profile, None, program, streams).await?;
-        let terminal = terminal.map(|master| (master, Box::new(|_: &[u8]| ()) as _));
-        let attendance = foreground.attend(execution, terminal, attached, self.timeout.and_then(Span::unless_zero));
-
-        let Some((out, err)) = capture.map(|((out, _), (err, _))| (out, err)) else { return Ok(attendance.await?) };
-        let (outcome, out, err) = tokio::join!(attendance, Excerpt::of_pipe(out.into()), Excerpt::of_pipe(err.into()));
-        let (mut run, exit) = outcome?;
-        Excerpt::fill(&mut run, &out.cannot("read the output")?, &err.cannot("read the output")?);
-        Ok((run, exit))
+        let is_asked_for = |port: &&Port| self.publish.iter().any(|asked| asked.get() == port.number());
+        if let Some(port) = outfit.ports.iter().filter(is_asked_for).find(|port| port.was_taken) {
+            let error =
+                Code::Busy.because(format_args!("port {} can't be published: it is in use on the host", port.number()));
+            return Err(error.fix("stop what has it, or publish another").into());
+        }
+        let watch = if self.json { Watch::Capture } else { Watch::Errors };
+        Foreground::new()?.run(init, outfit, program, watch, self.timeout.and_then(Span::unless_zero)).await
     }
 }
 

@@ -73,6 +73,7 @@ async fn serve(server: &Server, http: Option<Option<Listen>>, overrides: &Overri
     let listen = |kind| signal(kind).cannot("handle signals");
     let (mut interrupt, mut terminate, mut hangup) =
         (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?, listen(SignalKind::hangup())?);
+    let mut requests = server.broker.reload_requests();
     let stop = CancellationToken::new();
     let _stop_on_return = stop.clone().drop_guard();
 
@@ -88,7 +89,11 @@ async fn serve(server: &Server, http: Option<Option<Listen>>, overrides: &Overri
     };
     // A secret's command can take any time, and must not keep the server from stopping.
     let reloads = async {
-        while hangup.recv().await.is_some() {
+        loop {
+            let _receipt = tokio::select! {
+            _ = hangup.recv() => None,
+            receipt = requests.recv() => receipt,
+            };
             let (server, endpoint, overrides) = (server.clone(), endpoint.clone(), overrides.clone());
             match tokio::task::spawn_blocking(move || reload(&server, endpoint.as_deref(), &overrides)).await {
                 Ok(Ok(())) => tracing::info!("reloaded the config, profiles and certificates"),

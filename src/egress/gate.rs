@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -10,14 +10,16 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Health;
-use crate::policy::{Host, HostRule, Target};
-use crate::wire::{Denial, DenialKind};
+use crate::policy::{Host, HostRule, Profile, Target, allow_command, is_public};
+use crate::wire::{Denial, DenialKind, Run};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many hosts of each kind are remembered. A run can name any number.
 const MAX_REMEMBERED: usize = 64;
 
 pub struct Gate {
+    /// For the hints.
+    profile: String,
     rules: Vec<HostRule>,
     /// Allowed too. Whether they can be reached is the health of the agent's API.
     api_hosts: Vec<HostRule>,
@@ -25,26 +27,34 @@ pub struct Gate {
     pub traffic: watch::Sender<Traffic>,
 }
 
-/// The hosts that one sandbox reached, and those that it was refused.
+/// What one sandbox has reached and published, and what it was refused.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Traffic {
     pub reached: BTreeSet<String>,
     pub refused: BTreeMap<String, Denial>,
+    pub published: BTreeSet<u16>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    /// Holds the hint on how to allow it.
-    #[error("{0}")]
-    Refused(String),
+    #[error("{}", .0.hint)]
+    Refused(Denial),
     #[error(transparent)]
     Unreachable(#[from] io::Error),
 }
 
+impl Traffic {
+    pub fn show_in(&self, run: &mut Run) {
+        run.denials.splice(..0, self.refused.values().cloned());
+        run.published = self.published.iter().copied().collect();
+    }
+}
+
 impl Gate {
-    pub fn new(rules: &[HostRule], api_hosts: Vec<HostRule>) -> Self {
+    pub fn new(profile: &Profile, api_hosts: Vec<HostRule>) -> Self {
         Self {
-            rules: [rules, &api_hosts].concat(),
+            profile: profile.name.clone(),
+            rules: [&profile.network.allow[..], &api_hosts].concat(),
             api_hosts,
             health: Health::default(),
             traffic: watch::Sender::default(),
@@ -65,18 +75,20 @@ impl Gate {
     }
 
     async fn dial_vetted(&self, target: &Target) -> Result<TcpStream, DialError> {
-        match vet(&self.rules, target, resolve(target)).await {
+        match vet(&self.rules, &self.profile, target, resolve(target)).await {
             Ok(addresses) => Ok(self.connect(target, &addresses).await?),
-            Err(DialError::Refused(hint)) => {
-                let denial = Denial { kind: DenialKind::Network, target: target.to_string(), hint: hint.clone() };
-                self.traffic.send_if_modified(|traffic| {
-                    traffic.refused.len() < MAX_REMEMBERED
-                        && traffic.refused.insert(target.to_string(), denial).is_none()
-                });
-                Err(DialError::Refused(hint))
+            Err(DialError::Refused(denial)) => {
+                self.note_refusal(denial.clone());
+                Err(DialError::Refused(denial))
             }
             Err(error) => Err(error),
         }
+    }
+
+    pub fn note_refusal(&self, denial: Denial) {
+        self.traffic.send_if_modified(|traffic| {
+            traffic.refused.len() < MAX_REMEMBERED && traffic.refused.insert(denial.target.clone(), denial).is_none()
+        });
     }
 
     /// Connects to a host that the operator chose, rather than the sandbox.
@@ -117,55 +129,27 @@ async fn resolve(target: &Target) -> io::Result<Vec<SocketAddr>> {
 /// a look-up would carry data out.
 async fn vet(
     rules: &[HostRule],
+    profile: &str,
     target: &Target,
     resolution: impl Future<Output = io::Result<Vec<SocketAddr>>>,
 ) -> Result<Vec<SocketAddr>, DialError> {
-    let how = |what: &dyn std::fmt::Display| {
-        format!(
-            "the operator can add \"{what}\" to `allow` under [network] in the profile, or pass --allow-host {what}"
-        )
+    let refuse = |what: &dyn std::fmt::Display, why| {
+        let hint = format!(
+            "{what} {why}; the operator can run `{}`, or pass --allow-host {what}",
+            allow_command(profile, what)
+        );
+        Err(DialError::Refused(Denial::new(DenialKind::Network, what, hint)))
     };
     if !rules.iter().any(|rule| rule.matches(target)) {
-        return Err(DialError::Refused(format!("{target} is not on the allow-list; {}", how(target))));
+        return refuse(target, "is not on the allow-list");
     }
     let resolved =
         resolution.await?.into_iter().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
     let (allowed, refused): (Vec<_>, Vec<_>) = resolved
         .partition(|address| is_public(address.ip()) || rules.iter().any(|rule| rule.address() == Some(*address)));
     match refused.first() {
-        Some(address) if allowed.is_empty() => Err(DialError::Refused(format!(
-            "{address} is not a public address, so it must itself be listed; {}",
-            how(address)
-        ))),
+        Some(address) if allowed.is_empty() => refuse(address, "is not a public address, so it must itself be listed"),
         _ => Ok(allowed),
-    }
-}
-
-fn is_public(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => is_public_v4(address),
-        IpAddr::V6(address) => is_public_v6(address),
-    }
-}
-
-fn is_public_v4(address: Ipv4Addr) -> bool {
-    let special = matches!(
-        address.octets(),
-        [0 | 224.., ..]             // this host; multicast and reserved
-        | [100, 64..=127, ..]       // carrier NAT, and many VPNs
-        | [192, 0, 0, _]            // protocol assignments
-        | [198, 18 | 19, ..]        // benchmarks
-        | [168, 63, 129, 16] // one cloud's host services
-    );
-    !(special || address.is_private() || address.is_loopback() || address.is_link_local())
-}
-
-fn is_public_v6(address: Ipv6Addr) -> bool {
-    let embedded = |high: u16, low: u16| is_public_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
-    match address.segments() {
-        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low), // NAT64 and 6to4
-        [0x2001, 0, ..] => false,                                                               // Teredo
-        [first, ..] => (0x2000..0x4000).contains(&first),
     }
 }
 
@@ -177,7 +161,7 @@ mod tests {
     async fn vetted(rules: &[&str], target: &str, answers: &[&str]) -> Result<Vec<String>, String> {
         let rules: Vec<HostRule> = rules.iter().map(|rule| rule.parse().unwrap()).collect();
         let resolution = async { Ok(answers.iter().map(|answer| answer.parse().unwrap()).collect()) };
-        let addresses = vet(&rules, &Target::parse(target, 443).unwrap(), resolution).await;
+        let addresses = vet(&rules, "command", &Target::parse(target, 443).unwrap(), resolution).await;
         addresses
             .map(|addresses| addresses.iter().map(SocketAddr::to_string).collect())
             .map_err(|error| error.to_string())
@@ -186,7 +170,7 @@ mod tests {
     #[tokio::test]
     async fn a_name_that_is_not_allowed_is_never_resolved() {
         let target = Target::parse("example.org", 443).unwrap();
-        let refusal = vet(&["example.com".parse().unwrap()], &target, async { panic!("resolved") }).await;
+        let refusal = vet(&["example.com".parse().unwrap()], "command", &target, async { panic!("resolved") }).await;
         assert!(refusal.unwrap_err().to_string().contains("--allow-host example.org:443"));
     }
 

@@ -1,12 +1,16 @@
-//! A sandbox's only ways out: the proxy, listed loopback ports, and the relay to an agent's API.
+//! A sandbox's only ways out, and its published ports.
 //!
+//! The ways are the proxy, which also relays git, listed loopback ports, and the relay to an agent's API.
 //! Each is a socket that listens inside the sandbox and is served from outside it.
 
 mod forward;
 mod gate;
+mod git;
 mod health;
 mod proxy;
+mod publish;
 mod relay;
+mod upstream;
 
 use std::future::Future;
 use std::io;
@@ -20,10 +24,13 @@ use tokio::task::JoinSet;
 
 use gate::Gate;
 pub use gate::Traffic;
+pub use git::Remotes;
 pub use health::Health;
+pub use publish::Port;
 pub use relay::Relay;
 
-use crate::policy::{Host, HostRule, Target};
+use crate::policy::{Host, HostRule, Profile, Target};
+use crate::sandbox::Loopback;
 
 /// For each listening socket. More wait in its backlog, so one sandbox can't use up the broker's descriptors.
 const MAX_CONNECTIONS: usize = 256;
@@ -38,37 +45,60 @@ pub enum Uplink {
 /// Serves one sandbox. Dropping it closes every connection.
 pub struct Egress {
     gate: Arc<Gate>,
-    _services: JoinSet<()>,
+    services: JoinSet<()>,
 }
 
 impl Egress {
-    /// `listeners` are in the plan's order: the proxy, the relay, then the listed loopback ports.
-    pub fn start(listeners: Vec<std::net::TcpListener>, rules: &[HostRule], api: Option<Uplink>) -> io::Result<Self> {
+    /// The listeners are in the plan's order: the proxy, the relay, listed loopback ports, and taken `ports`.
+    pub fn start(
+        Loopback { listeners, door }: Loopback,
+        profile: &Profile,
+        api: Option<Uplink>,
+        remotes: Remotes,
+        ports: Vec<Port>,
+    ) -> io::Result<Self> {
         let (mut relay, api_hosts) = match api {
             Some(Uplink::Relay(relay)) => (Some(*relay), Vec::new()),
             Some(Uplink::Direct(hosts)) => (None, hosts),
             None => (None, Vec::new()),
         };
-        let gate = Arc::new(Gate::new(rules, api_hosts));
-        let mut services = JoinSet::new();
+        let (gate, remotes) = (Arc::new(Gate::new(profile, api_hosts)), Arc::new(remotes));
+        let adopt = |listener: std::net::TcpListener| {
+            listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
+        };
+        let (mut services, mut listeners) = (JoinSet::new(), listeners);
+        if let Some(door) = door.map(Arc::new) {
+            for port in ports.into_iter().rev() {
+                port.obstacle().into_iter().for_each(|denial| gate.note_refusal(denial));
+                let inside = listeners.pop_if(|_| port.was_taken).map(adopt).transpose()?;
+                services.spawn(port.tend(inside, Arc::clone(&door), Arc::clone(&gate)));
+            }
+        }
         for (position, listener) in listeners.into_iter().enumerate() {
-            listener.set_nonblocking(true)?;
-            let (address, gate) = (listener.local_addr()?, Arc::clone(&gate));
+            let (address, gate, remotes) = (listener.local_addr()?, Arc::clone(&gate), Arc::clone(&remotes));
             match position {
-                0 => services.spawn(accept(TcpListener::from_std(listener)?, move |inside| {
-                    proxy::serve(inside, Arc::clone(&gate))
+                0 => services.spawn(accept(adopt(listener)?, move |inside| {
+                    proxy::serve(inside, Arc::clone(&gate), Arc::clone(&remotes))
                 })),
                 1 => {
                     let Some(relay) = relay.take().map(Arc::new) else { continue };
-                    let serve = move |inside| Arc::clone(&relay).serve(inside, Arc::clone(&gate));
-                    services.spawn(accept(TcpListener::from_std(listener)?, serve))
+                    services.spawn(accept(adopt(listener)?, move |inside| {
+                        Arc::clone(&relay).serve(inside, Arc::clone(&gate))
+                    }))
                 }
-                _ => services.spawn(accept(TcpListener::from_std(listener)?, move |inside| {
-                    mirror(inside, address, Arc::clone(&gate))
-                })),
+                _ => services.spawn(accept(adopt(listener)?, move |inside| mirror(inside, address, Arc::clone(&gate)))),
             };
         }
-        Ok(Self { gate, _services: services })
+        Ok(Self { gate, services })
+    }
+
+    /// Returns when the published ports are free again.
+    pub async fn stop(mut self) -> Traffic {
+        let traffic = self.traffic();
+        if !traffic.published.is_empty() {
+            self.services.shutdown().await;
+        }
+        traffic
     }
 
     pub fn api_health(&self) -> &Health {

@@ -10,22 +10,26 @@ use tokio::net::TcpStream;
 
 use super::forward::{self, Background, Reply, plain};
 use super::gate::{DialError, Gate};
-use crate::policy::{Origin, Target};
+use super::git::Remotes;
+use crate::policy::{GIT_ROUTE, Origin, Target};
 
-pub async fn serve(inside: TcpStream, gate: Arc<Gate>) {
+pub async fn serve(inside: TcpStream, gate: Arc<Gate>, remotes: Arc<Remotes>) {
     let background = Background::default();
-    forward::serve_http(inside, |request| answer(request, &gate, &background)).await;
+    forward::serve_http(inside, |request| answer(request, &gate, &remotes, &background)).await;
     background.finish().await;
 }
 
-async fn answer(mut request: Request<Incoming>, gate: &Gate, background: &Background) -> Reply {
+async fn answer(mut request: Request<Incoming>, gate: &Gate, remotes: &Remotes, background: &Background) -> Reply {
+    if request.uri().authority().is_none() && request.uri().path().starts_with(GIT_ROUTE) {
+        return remotes.answer(request, gate, background).await;
+    }
     let target = match target_of(&request) {
         Ok(target) => target,
         Err(reason) => return plain(StatusCode::BAD_REQUEST, reason),
     };
     let mut outside = match gate.dial(&target).await {
         Ok(outside) => outside,
-        Err(DialError::Refused(hint)) => return plain(StatusCode::FORBIDDEN, hint),
+        Err(DialError::Refused(denial)) => return plain(StatusCode::FORBIDDEN, denial.hint),
         Err(error) => return plain(StatusCode::BAD_GATEWAY, format_args!("can't reach {target}: {error}")),
     };
     if request.method() != Method::CONNECT {

@@ -1,21 +1,17 @@
 //! Carries an agent's requests to its one API, and adds the key that the sandbox never holds.
 
-use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, UPGRADE};
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout};
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
+use tokio::time::Instant;
 
 use super::forward::{self, Background, Reply, plain};
-use super::gate::{CONNECT_TIMEOUT, Gate};
+use super::gate::Gate;
+use super::upstream;
 use crate::policy::Origin;
 use crate::wire::{Code, Result};
 
@@ -60,16 +56,7 @@ impl Relay {
         headers.remove(AUTHORIZATION);
         headers.insert(&self.header, self.credential.clone());
 
-        let host = self.upstream.authority();
-        let exchange = async {
-            let outside = timeout(CONNECT_TIMEOUT, gate.dial_trusted(&self.upstream.target)).await??;
-            if self.upstream.tls {
-                forward::send(request, timeout(CONNECT_TIMEOUT, self.secure(outside)).await??, &host, background).await
-            } else {
-                forward::send(request, outside, &host, background).await
-            }
-        };
-        match exchange.await {
+        match upstream::exchange(&self.upstream, request, gate, background).await {
             Ok(reply) => {
                 let refusal = |status| format!("{} refused {} (HTTP {status})", self.upstream, self.secret);
                 match reply.status().as_u16() {
@@ -90,19 +77,5 @@ impl Relay {
                 plain(StatusCode::BAD_GATEWAY, cause)
             }
         }
-    }
-
-    async fn secure(&self, outside: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-        static ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            roots.into()
-        });
-        let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-        let connector =
-            TlsConnector::from(Arc::new(builder.with_root_certificates(ROOTS.clone()).with_no_client_auth()));
-        let name = ServerName::try_from(self.upstream.target.host.to_string()).map_err(io::Error::other)?;
-        connector.connect(name, outside).await
     }
 }

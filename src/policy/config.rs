@@ -30,6 +30,7 @@ pub struct Config {
     pub rate: Rate,
     pub jobs: Jobs,
     pub audit: Audit,
+    pub cache: Caches,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -91,6 +92,13 @@ pub struct Jobs {
 #[serde(default, deny_unknown_fields)]
 pub struct Audit {
     pub keep: Span,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Caches {
+    /// For all workspaces together.
+    pub max_bytes: ByteSize,
 }
 
 /// An address and port to serve on.
@@ -186,6 +194,12 @@ impl Default for Jobs {
 impl Default for Audit {
     fn default() -> Self {
         Self { keep: Span::seconds(90 * 24 * 3600) }
+    }
+}
+
+impl Default for Caches {
+    fn default() -> Self {
+        Self { max_bytes: ByteSize(20 << 30) }
     }
 }
 

@@ -31,10 +31,23 @@ impl Document {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(Code::TooLarge.because(format_args!("{name} is larger than the limit of 1 MiB")));
         }
-        let text = decode(&bytes).ok_or_else(|| {
+        let text = Self::decode(&bytes).ok_or_else(|| {
             Code::InvalidArgument.because(format_args!("{name} is not UTF-8 text")).fix("save it as UTF-8")
         })?;
         Ok(Self { path: path.to_owned(), text })
+    }
+
+    /// Undoes what editors add: a byte-order mark, UTF-16, other line ends.
+    pub fn decode(bytes: &[u8]) -> Option<String> {
+        let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+            char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+        };
+        let text = match bytes {
+            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+            _ => String::from_utf8(bytes.to_vec()).ok()?,
+        };
+        Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
@@ -48,19 +61,6 @@ impl Document {
         let line = 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         Code::InvalidArgument.because(format_args!("{}:{line}: {message}", self.path.display()))
     }
-}
-
-/// Undoes what editors add: a byte-order mark, UTF-16, other line ends.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).ok()?,
-    };
-    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// serde lists every field that it knows. The one that was meant is of more use.

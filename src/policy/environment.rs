@@ -50,7 +50,21 @@ impl Environment {
         for (name, value) in &settings.set {
             this.set(name.as_str(), value);
         }
+        for (number, remote) in planner.profile.git.remotes.keys().enumerate() {
+            remote
+                .rewrites(planned.proxy(), number)
+                .into_iter()
+                .for_each(|(key, value)| this.add_git_setting(key, value));
+        }
         this
+    }
+
+    fn add_git_setting(&mut self, key: String, value: String) {
+        let count =
+            self.0.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|count| count.to_str()?.parse().ok()).unwrap_or(0_u64);
+        self.set(format!("GIT_CONFIG_KEY_{count}"), key);
+        self.set(format!("GIT_CONFIG_VALUE_{count}"), value);
+        self.set("GIT_CONFIG_COUNT", count.saturating_add(1).to_string());
     }
 
     pub fn set(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {

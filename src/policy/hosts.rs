@@ -1,7 +1,7 @@
 //! The network allow-list: which hosts and ports a rule stands for.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 const DEFAULT_PORT: u16 = 443;
@@ -140,7 +140,7 @@ impl fmt::Display for HostRule {
 super::serde_as_text!(HostRule);
 
 /// A scheme, host and port.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
     pub tls: bool,
     pub target: Target,
@@ -180,6 +180,35 @@ impl fmt::Display for Origin {
 }
 
 super::serde_as_text!(Origin);
+
+/// Any other address must itself be on the allow-list.
+pub fn is_public(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => is_public_v4(address),
+        IpAddr::V6(address) => is_public_v6(address),
+    }
+}
+
+fn is_public_v4(address: Ipv4Addr) -> bool {
+    let special = matches!(
+        address.octets(),
+        [0 | 224.., ..]             // this host; multicast and reserved
+        | [100, 64..=127, ..]       // carrier NAT, and many VPNs
+        | [192, 0, 0, _]            // protocol assignments
+        | [198, 18 | 19, ..]        // benchmarks
+        | [168, 63, 129, 16] // one cloud's host services
+    );
+    !(special || address.is_private() || address.is_loopback() || address.is_link_local())
+}
+
+fn is_public_v6(address: Ipv6Addr) -> bool {
+    let embedded = |high: u16, low: u16| is_public_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
+    match address.segments() {
+        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low), // NAT64 and 6to4
+        [0x2001, 0, ..] => false,                                                               // Teredo
+        [first, ..] => (0x2000..0x4000).contains(&first),
+    }
+}
 
 #[cfg(test)]
 mod tests {

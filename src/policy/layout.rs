@@ -1,6 +1,7 @@
 //! The sandbox's file tree while it is being planned: grants go in first, then what narrows them.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use super::Resolved;
@@ -105,6 +106,33 @@ impl Layout {
                 self.furnish(folder, MountKind::Host(inode, Access::Write));
             }
         }
+    }
+
+    /// Whether a cache can be mounted at `path`. It takes over the links there, and the read-only grants
+    /// if it `shows_host`.
+    pub fn vacate(&mut self, path: &Path, shows_host: bool) -> bool {
+        let can_go = |kind: &MountKind| match kind {
+            MountKind::Host(_, Access::Read) => shows_host,
+            MountKind::Link(_) => true,
+            _ => false,
+        };
+        let can_hold = match path.parent().and_then(|parent| self.covering(parent)) {
+            None | Some((_, MountKind::Scratch { .. } | MountKind::Passage)) => true,
+            Some((_, kind)) => shows_host && kind.access() == Some(Access::Read),
+        };
+        let within = self
+            .0
+            .range::<Path, _>((Bound::Included(path), Bound::Unbounded))
+            .take_while(|(place, _)| place.starts_with(path));
+        let Some(leaving) = within
+            .map(|(place, kind)| can_go(kind).then(|| place.clone()))
+            .collect::<Option<Vec<_>>>()
+            .filter(|_| can_hold)
+        else {
+            return false;
+        };
+        self.0.retain(|place, _| !leaving.contains(place));
+        true
     }
 
     /// Forgets the writable entries directly in `folder` that are files, so that they can be replaced.

@@ -7,10 +7,7 @@ use std::str::FromStr;
 
 use globset::{GlobBuilder, GlobMatcher};
 
-use crate::plan::Inode;
-
-/// The kernel's own limit on links in one path.
-const MAX_LINKS: usize = 40;
+use crate::plan::{Inode, MAX_LINKS};
 
 /// A path with every link followed, and the links that it took to get there.
 #[derive(Clone, Debug, PartialEq)]

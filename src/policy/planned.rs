@@ -14,6 +14,18 @@ pub struct Planned {
     pub home: PathBuf,
     pub workspace: Workspace,
     pub git_watch: GitWatch,
+    /// Not yet among the mounts.
+    pub caches: Vec<Cache>,
+    /// For a review run, the folder of its view.
+    pub view: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Cache {
+    /// As the profile writes it.
+    pub name: String,
+    pub inside: PathBuf,
+    pub host_copy: Option<Source>,
 }
 
 impl Planned {
@@ -40,7 +52,7 @@ impl Planned {
     pub fn add_agent_state(&mut self, folder: Source, usual: &Path) -> &'static Path {
         let (inside, link) = (Path::new(AGENT_STATE), self.home.join(usual));
         let in_scratch = self.plan.covering(&link).is_some_and(|mount| matches!(mount.kind, MountKind::Scratch { .. }));
-        if in_scratch && !self.plan.mounts.iter().any(|mount| mount.path.starts_with(&link)) {
+        if in_scratch && !self.plan.leads_on(&link) {
             self.mount(&link, MountKind::Link(inside.to_owned()));
         }
         self.mount(inside, MountKind::Private(folder));

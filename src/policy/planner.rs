@@ -39,14 +39,15 @@ pub enum Purpose<'a> {
 
 impl Planner<'_> {
     pub fn plan(&self, purpose: Purpose<'_>) -> Result<Planned> {
-        let Tree { mounts, home, git_watch } = tree::lay_out(self, purpose)?;
+        let Tree { mounts, home, git_watch, caches } = tree::lay_out(self, purpose)?;
         let plan = Plan {
             mounts,
             listen: if purpose == Purpose::Program { self.addresses() } else { Vec::new() },
+            door: purpose == Purpose::Program && !self.profile.network.publish.is_empty(),
             limits: self.profile.limits.for_cgroup(),
             allow_ptrace: self.profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),
         };
-        Ok(Planned { plan, home, workspace: self.workspace.clone(), git_watch })
+        Ok(Planned { plan, home, workspace: self.workspace.clone(), git_watch, caches, view: None })
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
@@ -56,7 +57,9 @@ impl Planner<'_> {
         listed.sort_unstable();
         listed.dedup();
         let candidates = (FIRST_SERVICE_PORT..u16::MAX).map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-        let services: Vec<_> = candidates.filter(|address| !listed.contains(address)).take(2).collect();
+        let is_published = |port| self.profile.network.publish.iter().any(|published| published.get() == port);
+        let services: Vec<_> =
+            candidates.filter(|address| !listed.contains(address) && !is_published(address.port())).take(2).collect();
         [services, listed].concat()
     }
 
@@ -82,9 +85,12 @@ impl Planner<'_> {
 
     /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its config names.
     pub fn is_private(&self, path: &Path) -> bool {
+        self.private_paths().any(|private| path.starts_with(private))
+    }
+
+    pub(super) fn private_paths(&self) -> impl Iterator<Item = PathBuf> {
         let folders = Config::own_folders(self.account).map(Path::to_owned);
-        let mut private = folders.into_iter().chain(self.config.private_files(self.account));
-        private.any(|private| path.starts_with(Resolved::new(&private).path))
+        folders.into_iter().chain(self.config.private_files(self.account)).map(|private| Resolved::new(&private).path)
     }
 
     pub(super) fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {

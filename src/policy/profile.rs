@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::paths::Pattern;
-use super::{Agent, HostRule, PathSpec, VariableName};
+use super::{Agent, HostRule, PathSpec, Remote, VariableName};
 use crate::plan;
 use crate::wire::{ByteSize, Code, Span};
 
@@ -35,6 +35,7 @@ pub struct Profile {
     pub review: Option<bool>,
     pub files: Files,
     pub network: Network,
+    pub git: Git,
     pub env: Env,
     pub limits: Limits,
     pub syscalls: Syscalls,
@@ -49,6 +50,8 @@ pub struct Files {
     pub write: Vec<PathSpec>,
     pub protect: Vec<Pattern>,
     pub hide: Vec<Pattern>,
+    /// Writable, and kept for each workspace. The host's copy shows through, and is never written.
+    pub cache: Vec<PathSpec>,
     /// Readable by programs, but not through the file tools.
     pub runtime: Vec<PathSpec>,
     /// What a grant of `/etc` stands for when cordon runs as root.
@@ -59,6 +62,14 @@ pub struct Files {
 #[serde(default, deny_unknown_fields)]
 pub struct Network {
     pub allow: Vec<HostRule>,
+    pub publish: Vec<NonZeroU16>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Git {
+    /// Each repository, with the secret that the broker adds on the way there.
+    pub remotes: BTreeMap<Remote, VariableName>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -102,8 +113,8 @@ pub struct Cpus(f64);
 impl Profile {
     /// This profile with no project files and no hosts, for a run that needs only the program.
     pub fn without_data(&self) -> Self {
-        let files = Files { read: Vec::new(), write: Vec::new(), ..self.files.clone() };
-        Self { files, network: Network::default(), ..self.clone() }
+        let files = Files { read: Vec::new(), write: Vec::new(), cache: Vec::new(), ..self.files.clone() };
+        Self { files, network: Network::default(), git: Git::default(), ..self.clone() }
     }
 
     pub fn demands_review(&self) -> bool {
@@ -122,7 +133,7 @@ impl Profile {
 
     /// Lays `child` over this profile: lists add up and single values override.
     pub(super) fn extend(&mut self, child: Self) {
-        let Self { name, description, extends: _, review, files, network, env, limits, syscalls, agent } = child;
+        let Self { name, description, extends: _, review, files, network, git, env, limits, syscalls, agent } = child;
         if !description.is_empty() || name != self.name {
             self.description = description;
         }
@@ -132,9 +143,12 @@ impl Profile {
         self.files.write.extend(files.write);
         self.files.protect.extend(files.protect);
         self.files.hide.extend(files.hide);
+        self.files.cache.extend(files.cache);
         self.files.runtime.extend(files.runtime);
         self.files.etc_for_root.extend(files.etc_for_root);
         self.network.allow.extend(network.allow);
+        self.network.publish.extend(network.publish);
+        self.git.remotes.extend(git.remotes);
         self.env.pass.extend(env.pass);
         self.env.path.extend(env.path);
         self.env.set.extend(env.set);
@@ -221,4 +235,9 @@ impl<'de> Deserialize<'de> for Cpus {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         crate::wire::parse_scalar(deserializer)
     }
+}
+
+/// The command that adds `host` to a profile.
+pub fn allow_command(profile: &str, host: impl fmt::Display) -> String {
+    shlex::try_join(["cordon", "allow", &host.to_string(), "--profile", profile]).unwrap_or_default()
 }

@@ -1,6 +1,6 @@
 //! Fetches the secrets that the config names. They live in the broker and nowhere else.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::process::{Command, Stdio};
 
@@ -14,16 +14,11 @@ use crate::wire::{Code, Context, Result};
 pub struct Secrets(BTreeMap<VariableName, SecretString>);
 
 impl Secrets {
-    /// Fetches all of `[secrets]`, and takes each other name in `wanted` from the environment if it is there.
-    pub fn load<'a>(
-        config: &Config,
-        account: &Account,
-        wanted: impl Iterator<Item = &'a VariableName>,
-    ) -> Result<Self> {
-        let mut values: BTreeMap<_, _> =
-            wanted.map(|name| (name, env::var(name.as_str()).unwrap_or_default())).collect();
-        for (name, source) in &config.secrets {
-            let value = fetch(source, config, account);
+    /// Fetches each of `names` as `[secrets]` says, or else from the environment if it is there.
+    pub fn load<'a>(config: &Config, account: &Account, names: impl Iterator<Item = &'a VariableName>) -> Result<Self> {
+        let mut values = BTreeMap::new();
+        for name in names.collect::<BTreeSet<_>>() {
+            let value = fetch(config.secrets.get(name).unwrap_or(&SecretSource::Env(name.clone())), config, account);
             values.insert(name, value.map_err(|error| error.code.because(format_args!("the secret {name}: {error}")))?);
         }
         let trimmed = values.iter().map(|(name, value)| (*name, value.trim())).filter(|(_, value)| !value.is_empty());

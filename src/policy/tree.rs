@@ -1,13 +1,13 @@
 //! Decides what a sandbox's file tree holds: the profile's grants, the sandbox's own folders, and what narrows them.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use super::layout::Layout;
 use super::paths::Anchor;
 use super::roots::is_reserved;
-use super::{Config, GitWatch, Planner, Purpose, Resolved, Workspace};
-use crate::plan::{Access, Mount, MountKind};
+use super::{Cache, Config, GitWatch, Planner, Purpose, Resolved, Workspace};
+use crate::plan::{Access, Mount, MountKind, Source};
 use crate::wire::{Code, Error, Result};
 
 /// `$HOME` when the real home folder is on show.
@@ -17,6 +17,7 @@ pub struct Tree {
     pub mounts: Vec<Mount>,
     pub home: PathBuf,
     pub git_watch: GitWatch,
+    pub caches: Vec<Cache>,
 }
 
 pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
@@ -30,7 +31,7 @@ pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
     draft.layout.simplify();
     draft.seal_passages();
     let git_watch = draft.guard_git(purpose);
-    draft.narrow();
+    let hidden = draft.narrow();
     draft.keep_private()?;
     if let Purpose::WriteFile(path) = purpose {
         draft.open_home_for(path);
@@ -39,7 +40,8 @@ pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
         let error = format!("{} is hidden from the profile {}", planner.workspace.cwd.display(), planner.profile.name);
         return Err(Code::AccessDenied.because(error));
     }
-    Ok(Tree { mounts: draft.layout.into_mounts(), home, git_watch })
+    let caches = if purpose == Purpose::Program { draft.place_caches(&home, &hidden)? } else { Vec::new() };
+    Ok(Tree { mounts: draft.layout.into_mounts(), home, git_watch, caches })
 }
 
 struct Draft<'a> {
@@ -223,14 +225,59 @@ impl Draft<'_> {
         watch
     }
 
-    fn narrow(&mut self) {
+    /// Returns what the profile hides.
+    fn narrow(&mut self) -> Vec<Resolved> {
         let files = &self.planner.profile.files;
         for target in self.planner.matches(&files.protect) {
             self.layout.protect(&target);
         }
-        for target in self.planner.matches(&files.hide) {
-            self.layout.hide(&target);
+        let hidden = self.planner.matches(&files.hide);
+        hidden.iter().for_each(|target| self.layout.hide(target));
+        hidden
+    }
+
+    /// A cache gives way to whatever else the profile says of its place.
+    fn place_caches(&mut self, home: &Path, hidden: &[Resolved]) -> Result<Vec<Cache>> {
+        let (planner, mut caches) = (self.planner, Vec::<Cache>::new());
+        let mut specs: Vec<_> = planner.profile.files.cache.iter().collect();
+        specs.sort_by_key(|spec| &spec.rest);
+        for spec in specs {
+            let inside = if spec.anchor == Anchor::Home { home } else { Path::new("/") }.join(&spec.rest);
+            let is_plain = spec.rest.components().all(|part| matches!(part, Component::Normal(_)));
+            if !matches!(spec.anchor, Anchor::Home | Anchor::Top)
+                || !is_plain
+                || home.starts_with(&inside)
+                || is_reserved(&inside)
+            {
+                let error = format!("the profile {} can't have {spec} as a cache", planner.profile.name);
+                return Err(Code::InvalidArgument
+                    .because(error)
+                    .fix("name a tool's own folder, such as ~/.gradle/caches"));
+            }
+            let overlaps = |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
+            // An agent may run on one of uv's Pythons, which an earlier run must not be able to change.
+            if planner.extra.iter().any(|(granted, _)| granted.path.starts_with(planner.expand(spec).remove(0))) {
+                continue;
+            }
+            let host = planner.resolve(std::slice::from_ref(spec)).remove(0);
+            let host_copy = host.inode.filter(|inode| {
+                inode.folder
+                    && !host
+                        .links
+                        .iter()
+                        .any(|(link, _)| planner.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write))
+                    && !hidden.iter().any(|hidden| overlaps(&host.path, &hidden.path))
+                    && !planner.account.home.path.starts_with(&host.path)
+                    && !planner.private_paths().any(|private| overlaps(&host.path, &private))
+            });
+            let host_copy = host_copy.map(|inode| Source { path: host.path, inode });
+            let is_on_show = host_copy.as_ref().is_some_and(|copy| copy.path == inside);
+            if !caches.iter().any(|outer| inside.starts_with(&outer.inside)) && self.layout.vacate(&inside, is_on_show)
+            {
+                caches.push(Cache { name: spec.to_string(), inside, host_copy });
+            }
         }
+        Ok(caches)
     }
 
     fn is_masked(&self, path: &Path) -> bool {

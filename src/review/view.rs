@@ -97,6 +97,7 @@ impl View {
             overlays.push((lower, Overlay { lower: vec![Source::at(lower)?], upper }));
         }
         planned.put_under_review(overlays);
+        planned.view = Some(self.folder.clone());
 
         let workspace_inode = self.workspace().metadata().cannot("find the workspace")?.ino();
         let began = next_tick().cannot("read the clock")?;

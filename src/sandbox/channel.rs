@@ -47,10 +47,13 @@ pub enum Whom {
 pub enum Event {
     /// Comes with init's pidfd.
     Born(Option<Cgroup>),
-    /// Comes with the plan's listening sockets.
+    /// Comes with the plan's listening sockets, and then with the door if the plan has one.
     Confined {
         landlock_abi: u32,
+        cache_trouble: Option<String>,
     },
+    /// The answer to a knock at the door. Comes with new sockets.
+    Sockets,
     /// Comes with the master side of the terminal, if the command has one.
     Running,
     /// The sandbox is fine, but `execve` failed with this `errno`.

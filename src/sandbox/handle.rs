@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use super::cgroup::{Cgroup, Reading};
 use super::channel::{AsyncChannel, Event, Exit, Order, Whom};
 use super::child::Child;
+use super::door::Door;
 use super::launcher::Lease;
 use crate::plan::{Command, Plan};
 use crate::wire::{Code, Context, Error, Layer, Result, Usage};
@@ -26,7 +27,16 @@ pub struct Sandbox {
     init: OwnedFd,
     cgroup: Option<Cgroup>,
     pub landlock_abi: u32,
+    /// Why a cache shows nothing of its lower layers, if one does not.
+    pub cache_trouble: Option<String>,
     _lease: Option<Lease>,
+}
+
+/// What the supervisor has of a sandbox's network.
+pub struct Loopback {
+    /// One for each of the plan's addresses.
+    pub listeners: Vec<TcpListener>,
+    pub door: Option<Door>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,13 +81,12 @@ pub struct Ending {
 }
 
 impl Unconfined {
-    /// Builds the sandbox. Returns it with a listener for each of the plan's addresses.
-    pub async fn confine(self, plan: &Plan) -> Result<(Sandbox, Vec<TcpListener>)> {
+    pub async fn confine(self, plan: &Plan) -> Result<(Sandbox, Loopback)> {
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
         // If init is gone already, its last event says why.
         let _ = channel.send(&Order::Confine(plan.clone()), &[]).await;
         let _ = channel.send(&Order::Join, &[]).await;
-        Sandbox::confined(channel, self.lease).await
+        Sandbox::confined(channel, self.lease, plan).await
     }
 
     /// For a `child` of this process, whose command is known. Nothing waits for an answer on the way, and the
@@ -90,26 +99,28 @@ impl Unconfined {
         plan: &Plan,
         command: Command,
         streams: [BorrowedFd<'_>; 3],
-    ) -> Result<(Sandbox, Vec<TcpListener>)> {
+    ) -> Result<(Sandbox, Loopback)> {
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
         let _ = channel.send(&Order::Confine(plan.clone()), &streams).await;
         child.limit(&plan.limits)?;
         let _ = channel.send(&Order::Join, &[]).await;
         let _ = channel.send(&Order::Run(command), &streams).await;
-        Sandbox::confined(channel, self.lease).await
+        Sandbox::confined(channel, self.lease, plan).await
     }
 }
 
 impl Sandbox {
-    async fn confined(channel: AsyncChannel, lease: Option<Lease>) -> Result<(Self, Vec<TcpListener>)> {
+    async fn confined(channel: AsyncChannel, lease: Option<Lease>, plan: &Plan) -> Result<(Self, Loopback)> {
         let (cgroup, init) = match channel.receive().await {
             Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
             other => return Err(failure(other, None)),
         };
         match channel.receive().await {
-            Ok((Event::Confined { landlock_abi }, listeners)) => {
-                let sandbox = Self { channel, init, cgroup, landlock_abi, _lease: lease };
-                Ok((sandbox, listeners.into_iter().map(TcpListener::from).collect()))
+            Ok((Event::Confined { landlock_abi, cache_trouble }, mut listeners)) => {
+                let door = Door::new(listeners.split_off(plan.listen.len().min(listeners.len())))
+                    .cannot("reach the sandbox's ports")?;
+                let sandbox = Self { channel, init, cgroup, landlock_abi, cache_trouble, _lease: lease };
+                Ok((sandbox, Loopback { listeners: listeners.into_iter().map(TcpListener::from).collect(), door }))
             }
             other => Err(failure(other, cgroup.as_ref())),
         }

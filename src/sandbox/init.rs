@@ -14,6 +14,7 @@ use rustix::process::{PidfdFlags, WaitOptions};
 
 use super::cgroup::{Cgroup, Membership};
 use super::channel::{Channel, Event, Exit, Order, Whom};
+use super::door::Keeper;
 use super::namespaces::{self, Caller};
 use super::network::Network;
 use super::root::Root;
@@ -43,8 +44,10 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
     let filter = if plan.allow_ptrace { seccomp::Filter::new(true)? } else { filter };
     let mut rules = landlock::Rules::new(streams)?;
-    let root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
+    let mut root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
     let listeners = network.enter(&plan.listen)?;
+    let (keeper, door) = plan.door.then(Keeper::new).transpose().cannot("make a way to the sandbox's ports")?.unzip();
+    let cache_trouble = root.cache_trouble.take();
 
     let (Order::Join, _) = next_order()? else { return Err(out_of_turn()) };
     let membership = match cgroup {
@@ -54,9 +57,9 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
         }
     };
     let landlock_abi = confine(root, rules, &filter)?;
-    let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).collect();
-    channel.send(&Event::Confined { landlock_abi }, &descriptors).cannot("reach the supervisor")?;
-    drop(listeners);
+    let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).chain(door.iter().flatten().map(AsFd::as_fd)).collect();
+    channel.send(&Event::Confined { landlock_abi, cache_trouble }, &descriptors).cannot("reach the supervisor")?;
+    drop((listeners, door));
     // Not sooner: the kernel also holds descriptors in flight, all the user's together, to this limit.
     open_files.map(limit_open_files).transpose().cannot("restore the limit on open files")?;
 
@@ -74,7 +77,7 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
                 let descriptors: Vec<_> = terminal.iter().map(AsFd::as_fd).collect();
                 channel.send(&Event::Running, &descriptors).cannot("reach the supervisor")?;
                 drop(terminal);
-                attend(channel, pid).cannot("wait for the command")?
+                attend(channel, keeper, pid).cannot("wait for the command")?
             }
             Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
         },
@@ -123,14 +126,18 @@ fn limit_open_files(soft: u64) -> nix::Result<()> {
 ///
 /// Once everyone has been told to end, it waits for everyone: a shell dies at once, but its children
 /// may have tidying to do. The supervisor's KILL bounds that.
-fn attend(channel: &Channel, command: Pid) -> io::Result<Exit> {
+fn attend(channel: &Channel, mut keeper: Option<Keeper>, command: Pid) -> io::Result<Exit> {
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
     let (mut stopping, mut exit) = (false, None);
     loop {
-        let mut sources = [channel.as_fd(), children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let sources =
+            [channel.as_fd(), children.as_fd()].into_iter().chain(keeper.iter().map(|keeper| keeper.0.as_fd()));
+        let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         poll(&mut sources, PollTimeout::NONE)?;
-        let [ordered, child_changed] = sources.map(|source| source.any() != Some(false));
+        let [ordered, child_changed, knocked] =
+            [0, 1, 2].map(|index| sources.get(index).is_some_and(|source| source.any() != Some(false)));
 
+        keeper.take_if(|keeper| knocked && keeper.answer().is_err());
         if ordered && let (Order::Signal(signal, whom), _) = channel.receive()? {
             let target = match whom {
                 Whom::Command => Pid::from_raw(-command.as_raw()),

@@ -94,7 +94,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
             Some(if inode.folder { rights } else { rights & AccessFs::from_file(abi) })
         }
         MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
-        MountKind::Scratch { .. } | MountKind::Private(_) | MountKind::Overlay(_) => Some(write),
+        MountKind::Scratch { .. } | MountKind::Private(_) | MountKind::Overlay(_) | MountKind::Cache(_) => Some(write),
         MountKind::Proc => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,

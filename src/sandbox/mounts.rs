@@ -72,13 +72,20 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
         // Without `volatile`, the end of each run would sync the whole disk.
         options.extend([("upperdir", upper.as_str()), ("workdir", work), ("volatile", "")]);
     }
-    new_filesystem("overlay", &options, INERT).map_err(|error| {
+    let tree = new_filesystem("overlay", &options, INERT).map_err(|error| {
         io::Error::other(format!(
             "the kernel makes no overlay there ({}). It can't if something is mounted inside that folder, or if \
              cordon's state is on a file system such as NFS or another overlay; XDG_STATE_HOME moves the state",
             error.kind()
         ))
-    })
+    });
+    // The kernel leaves these with mode 000, which would stop the user's own `rm -r`, `du` and backups.
+    if let Some((_, work)) = &upper {
+        for made in ["work", "work/incompat", "work/incompat/volatile", "work/incompat/volatile/dirty"] {
+            let _ = rustix::fs::chmod(format!("{work}/{made}"), Mode::RWXU);
+        }
+    }
+    tree
 }
 
 /// The path is opened anew because a descriptor from another mount namespace can't be mounted.

@@ -14,12 +14,11 @@ use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
 
 use super::mounts::{INERT, clone_tree, host_tree, move_mount, new_filesystem, open_without_links, overlay};
 use super::sys;
-use crate::plan::{Access, Mount, MountKind, Source};
+use crate::plan::{Access, DEVICES, Mount, MountKind, Overlay, Source};
 use crate::wire::{Code, Context, Result};
 
 /// Devices work on a read-only mount. It keeps root from changing the mode of the host's nodes.
 const DEVICE: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
-const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -37,6 +36,8 @@ pub struct Root {
     top: OwnedFd,
     /// Writable only for as long as mount points are being made in them.
     passages: Vec<OwnedFd>,
+    /// Why a cache shows nothing of its lower layers, if one does not.
+    pub cache_trouble: Option<String>,
 }
 
 impl Root {
@@ -82,14 +83,15 @@ impl Root {
         rustix::fs::mkdirat(&top, "run", Mode::from(0o755))?;
         rustix::fs::mkdirat(&top, FOLDER_MASK, Mode::empty())?;
         rustix::fs::mknodat(&top, FILE_MASK, FileType::RegularFile, Mode::empty(), 0)?;
-        Ok(Self { top, passages: Vec::new() })
+        Ok(Self { top, passages: Vec::new(), cache_trouble: None })
     }
 
-    fn add(&self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<Option<OwnedFd>> {
+    fn add(&mut self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<Option<OwnedFd>> {
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
             MountKind::Private(Source { path, inode }) => (host_tree(path, *inode, Access::Write)?, true),
             MountKind::Overlay(layers) => (overlay(layers)?, true),
+            MountKind::Cache(layers) => (self.cache(layers)?, true),
             MountKind::Scratch { bytes } => {
                 (new_filesystem("tmpfs", &[("mode", "755"), ("size", &bytes.to_string())], INERT)?, true)
             }
@@ -104,6 +106,17 @@ impl Root {
             false => self.attach(&tree, path, folder)?,
         }
         Ok(Some(tree))
+    }
+
+    fn cache(&mut self, layers: &Overlay) -> io::Result<OwnedFd> {
+        match ((!layers.lower.is_empty()).then(|| overlay(layers)), &layers.upper) {
+            (Some(Ok(tree)), _) => Ok(tree),
+            (failure, Some((Source { path, inode }, _))) => {
+                self.cache_trouble = self.cache_trouble.take().or(failure.and_then(|it| Some(it.err()?.to_string())));
+                host_tree(path, *inode, Access::Write)
+            }
+            (_, None) => Err(Errno::INVAL.into()),
+        }
     }
 
     fn proc(&self, folder: &Path) -> io::Result<()> {

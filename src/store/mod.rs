@@ -3,6 +3,7 @@
 //! Any number of cordon processes can share it.
 
 mod audit;
+mod caches;
 mod drafts;
 mod files;
 mod jobs;
@@ -26,12 +27,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
+pub use caches::{CacheLease, CacheSummary, Caches};
 pub use drafts::Draft;
 pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use jobs::{JobRecord, Visible};
 pub use logins::{Logins, Turn};
 pub use output::{OutputReader, OutputWriter};
-pub use presence::{Notice, Presence, ServerId};
+pub use presence::{Notice, Presence, Receipt, ServerId};
 pub use tokens::{Grant, Token, TokenHash};
 
 use crate::wire::{Code, Context, Error, JobId, Result, Timestamp};

@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
@@ -23,11 +24,22 @@ pub struct ServerId(pub(super) i64);
 pub enum Notice {
     Signal(JobId, i32),
     TokensChanged,
+    /// Holds the number of a receipt.
+    Reload(u64),
 }
 
 pub struct Presence {
     pub id: ServerId,
     notices: Lines<BufReader<pipe::Receiver>>,
+}
+
+/// A file that tells the sender of a notice, by going away, that it has been acted on.
+pub struct Receipt(PathBuf);
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
 }
 
 impl Presence {
@@ -63,6 +75,26 @@ impl Store {
     pub fn notify(&self, server: ServerId, notice: Notice) -> io::Result<()> {
         let line = serde_json::to_string(&notice)? + "\n";
         self.open_fifo(server)?.write_all(line.as_bytes())
+    }
+
+    /// Has every server read its settings again. Returns how many have not done so within `patience`.
+    pub fn reload_servers(&self, patience: Duration) -> usize {
+        let ask = |server| {
+            let number = getrandom::u64().ok()?;
+            let receipt = self.receipt(number);
+            fs::write(&receipt.0, "").and_then(|()| self.notify(server, Notice::Reload(number))).ok().map(|()| receipt)
+        };
+        let (mut waiting, deadline): (Vec<_>, _) =
+            (self.announced().filter_map(ask).collect(), Instant::now() + patience);
+        while !waiting.is_empty() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
+            waiting.retain(|receipt| receipt.0.exists());
+        }
+        waiting.len()
+    }
+
+    pub fn receipt(&self, number: u64) -> Receipt {
+        Receipt(self.folder.join(format!("servers/receipt-{number}")))
     }
 
     pub(super) fn notify_all(&self, notice: Notice) {

@@ -1,5 +1,7 @@
 //! [`Run`], the one result of everything that runs.
 
+use std::fmt::Display;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +28,9 @@ pub struct Run {
     /// What the sandbox refused, and how to allow it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denials: Vec<Denial>,
+    /// The ports that it has listened on, and that were then reachable at the host's 127.0.0.1.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub published: Vec<u16>,
     /// Anything else that the caller should know about this run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -88,12 +93,22 @@ pub struct Denial {
     pub hint: String,
 }
 
+impl Denial {
+    pub fn new(kind: DenialKind, target: impl Display, hint: impl Display) -> Self {
+        Self { kind, target: target.to_string(), hint: hint.to_string() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DenialKind {
     Network,
     Limit,
     Rename,
+    Read,
+    Write,
+    Publish,
+    Git,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -194,7 +194,9 @@ def test_an_apply_onto_a_full_disk_changes_nothing(machine):
     server = machine.serve(under=["unshare", "-rm", "sh", "-c", script, "sh"])
     inside = Path(f"/proc/{server.process.pid}/root{machine.project}")
     with server.connect() as client:
-        job = client.call("exec", script="echo new > a; yes | head -c 3000000 > b", cwd="project", review=True)["job_id"]
+        job = client.call("exec", script="echo new > a; yes | head -c 3000000 > b", cwd="project", review=True)[
+            "job_id"
+        ]
         assert "No space left" in client.refused("unavailable", "job_apply", job_id=job)
         assert [(path.name, path.read_text()) for path in inside.iterdir()] == [("a", "kept\n")]
         client.call("job_apply", job_id=job, paths=["a"])

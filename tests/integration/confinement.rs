@@ -138,7 +138,7 @@ fn tool_chains_and_the_git_identity_are_visible_but_not_their_credentials() {
     host.script("~/.cargo/bin/tool", "echo cargo");
     host.script("~/.local/share/mise/installs/node/22/bin/node", "echo mise");
     host.script("~/.local/share/mise/shims/shimmed", "exec ~/.local/share/mise/installs/node/22/bin/node");
-    host.inside("tool; shimmed; git config user.name; mkdir ~/.cargo/registry").succeeds_with("cargo\nmise\nTest");
+    host.inside("tool; shimmed; git config user.name; mkdir ~/.cargo/new").succeeds_with("cargo\nmise\nTest");
     for secret in
         ["~/.cargo/credentials.toml", "~/.git-credentials", "~/.config/git/credentials", "~/.ssh/id", "~/.bashrc"]
     {

@@ -2,7 +2,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod caches;
 mod confinement;
+mod denials;
+mod explain;
 mod file_tools;
 mod git;
 mod http;
@@ -12,6 +15,8 @@ mod limits;
 mod logins;
 mod network;
 mod profiles;
+mod publish;
+mod remotes;
 mod review;
 mod review_faults;
 mod run;

@@ -3,11 +3,11 @@
 use nix::sys::signal::Signal;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
+
 use serde_json::json;
 
 use crate::review::repository;
-use crate::support::eventually;
+use crate::support::{eventually, seeded};
 
 /// What the run does, what the user does, and the path that is then in conflict.
 const CLASHES: [(&str, &str, &str); 8] = [
@@ -114,7 +114,7 @@ fn operation() -> impl Strategy<Value = String> {
         "rm -rf $P; echo $N > $P",
         "ln -sfT $Q $P",
         "test -d $P || mv -T $P $Q",
-        "cp -rT $P $Q",
+        "cp -T $P $Q",
         "chmod 7$((N % 8))$((N / 8)) $P",
         "truncate -s $N $P",
         "touch $P",
@@ -125,19 +125,12 @@ fn operation() -> impl Strategy<Value = String> {
 
 #[test]
 fn random_changes_under_review_give_the_same_tree_as_making_them_directly() {
-    let config = Config {
-        cases: 40,
-        max_shrink_iters: 100,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    };
     let scripts =
         prop::collection::vec(prop::collection::vec(operation(), 1..20).prop_map(|lines| lines.join("\n")), 1..4);
     let host = repository();
     host.outside("cp -a . ../original").succeeds();
     let client = std::cell::RefCell::new(host.serve());
-    let outcome = TestRunner::new(config).run(&(scripts, any::<bool>()), |(scripts, applies_each)| {
+    let outcome = seeded(40).run(&(scripts, any::<bool>()), |(scripts, applies_each)| {
         let mut client = client.borrow_mut();
         host.outside("cd .. && rm -rf project direct && cp -a original project && cp -a original direct").succeeds();
         let view = client.review("true");

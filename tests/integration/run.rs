@@ -44,7 +44,7 @@ fn json_gives_the_run_and_what_was_enforced() {
 fn a_run_opens_no_database() {
     let host = Host::new();
     host.inside("true").succeeds();
-    assert!(!host.exists("~/.local/state"));
+    assert!(!host.exists("~/.local/state/cordon/cordon.db"));
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Makes a sandboxed program behave like one that the shell started: signals, job control, the terminal.
 
 mod relay;
+mod screen;
 
-use std::io::IsTerminal;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -11,11 +12,13 @@ use nix::sys::signal::{Signal, raise};
 use rustix::fs::FileType;
 use tokio::signal::unix::{self, SignalKind};
 
-use crate::broker::{Execution, sleep_for};
-use crate::plan::Attach;
-use crate::sandbox::{Change, Exit, Whom};
+use crate::broker::{Excerpt, Execution, Outfit, sleep_for};
+use crate::plan::{Attach, Program};
+use crate::policy::Hindsight;
+use crate::sandbox::{Change, Child, Exit, StartError, Unconfined, Whom};
 use crate::wire::{Code, Context, Result, Run, State};
-use relay::{Relay, Watch};
+use relay::Relay;
+pub use screen::Screen;
 
 const HANDLED: [Signal; 9] = [
     Signal::SIGINT,
@@ -30,7 +33,7 @@ const HANDLED: [Signal; 9] = [
 ];
 
 /// How one of this process's standard streams is to reach the command.
-pub fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
+fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
     let stat = rustix::fs::fstat(stream).cannot("inspect a standard stream")?;
     match FileType::from_raw_mode(stat.st_mode) {
         FileType::Directory => {
@@ -40,6 +43,17 @@ pub fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
         FileType::CharacterDevice if stat.st_rdev == rustix::fs::makedev(1, 3) => Ok(Attach::Null),
         _ => Ok(Attach::Directly),
     }
+}
+
+/// Which of the command's output cordon gets to see.
+pub enum Watch {
+    Nothing,
+    /// The end of standard output goes to this screen.
+    Output(Screen),
+    /// The end of standard error is read for denials.
+    Errors,
+    /// Both go into the result instead of being passed on.
+    Capture,
 }
 
 /// Catches signals from its creation on, so that none ends this process with the terminal raw.
@@ -56,16 +70,72 @@ impl Foreground {
         wanted.map(listen).collect::<Result<_>>().map(Self)
     }
 
+    /// Runs `program` on this process's streams, in a sandbox that it has launched.
+    pub async fn run(
+        self,
+        init: (&Child, Unconfined),
+        outfit: Outfit<'_>,
+        program: Program,
+        watch: Watch,
+        timeout: Option<Duration>,
+    ) -> Result<(Run, Exit), StartError> {
+        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
+        let (hindsight, mut streams) =
+            (Hindsight::new(&outfit.planned, outfit.profile), [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]);
+        let capture = matches!(watch, Watch::Capture)
+            .then(|| io::Result::Ok((io::pipe()?, io::pipe()?)))
+            .transpose()
+            .cannot("make a pipe")?;
+        if let Some(((_, out), (_, err))) = &capture {
+            (streams[1], streams[2]) = (out.as_fd(), err.as_fd());
+        }
+        let attached = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
+
+        let (screen, watched) = match &watch {
+            Watch::Output(screen) => (screen.clone(), Some(1)),
+            other => (Screen::default(), matches!(other, Watch::Errors).then_some(2)),
+        };
+        let watched = watched.filter(|index| attached[*index] == Attach::Directly).map(|index| streams[index]);
+        let tee = watched.map(|stream| screen.tee(stream)).transpose().cannot("make a pipe")?;
+        if let Some((tee, watched)) = tee.as_ref().zip(watched) {
+            // Two streams that go to one place share the pipe, which keeps their order.
+            streams[1..]
+                .iter_mut()
+                .filter(|stream| is_same_file(**stream, watched))
+                .for_each(|stream| *stream = tee.pipe.as_fd());
+        }
+
+        let (execution, terminal) =
+            Execution::of_child(init, outfit, Program { streams: attached, ..program }, streams).await?;
+        let attendance = self.attend(execution, terminal.map(|master| (master, screen.clone())), attached, timeout);
+        let ((mut run, exit), errors) = match capture.map(|((out, _), (err, _))| (out, err)) {
+            Some((out, err)) => {
+                let (outcome, out, err) =
+                    tokio::join!(attendance, Excerpt::of_pipe(out.into()), Excerpt::of_pipe(err.into()));
+                let ((mut run, exit), err) = (outcome?, err.cannot("read the output")?);
+                Excerpt::fill(&mut run, &out.cannot("read the output")?, &err);
+                ((run, exit), err.text())
+            }
+            None => {
+                let outcome = attendance.await?;
+                tee.into_iter().for_each(screen::Tee::finish);
+                (outcome, if matches!(watch, Watch::Errors) { screen.text() } else { String::new() })
+            }
+        };
+        run.denials.extend(hindsight.denials(&errors));
+        Ok((run, exit))
+    }
+
     /// Stays with the command until it ends. `terminal` is the master side of its terminal.
-    pub async fn attend(
+    async fn attend(
         mut self,
         execution: Execution,
-        terminal: Option<(OwnedFd, Watch)>,
+        terminal: Option<(OwnedFd, Screen)>,
         attached: [Attach; 3],
         timeout: Option<Duration>,
     ) -> Result<(Run, Exit)> {
         let relay = terminal
-            .map(|(master, watch)| Relay::start(master, attached, watch))
+            .map(|(master, screen)| Relay::start(master, attached, screen))
             .transpose()
             .cannot("relay the terminal")?;
         let mut deadline = std::pin::pin!(sleep_for(timeout));
@@ -93,7 +163,7 @@ impl Foreground {
             }
         };
         drop(relay);
-        Ok((execution.conclude(&ending, stopped_as), ending.exit))
+        Ok((execution.conclude(&ending, stopped_as).await, ending.exit))
     }
 
     async fn next_signal(&mut self) -> Signal {
@@ -114,6 +184,11 @@ fn suspend(execution: &Execution, relay: Option<&Relay>) {
     let _ = raise(Signal::SIGSTOP);
     relay.inspect(|relay| relay.refresh());
     execution.sandbox.signal(Signal::SIGCONT, Whom::Everyone);
+}
+
+fn is_same_file(one: BorrowedFd<'_>, other: BorrowedFd<'_>) -> bool {
+    let identity = |stream| rustix::fs::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino));
+    identity(one) == identity(other)
 }
 
 fn ignored_signals() -> u64 {

@@ -12,14 +12,12 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::termios::{self, OptionalActions, SpecialCodeIndex, Termios};
 
+use super::Screen;
 use crate::broker::lock;
 use crate::plan::Attach;
 
 /// A shell tells a running job nothing when it brings it to the foreground.
 const BACKGROUND_CHECK: Duration = Duration::from_millis(100);
-
-/// Is shown all that the command writes to its terminal.
-pub type Watch = Box<dyn Fn(&[u8]) + Send>;
 
 /// Dropping it waits for the last output, and restores the terminal.
 pub struct Relay {
@@ -43,7 +41,7 @@ enum Mode {
 }
 
 impl Relay {
-    pub fn start(master: OwnedFd, attached: [Attach; 3], watch: Watch) -> io::Result<Self> {
+    pub fn start(master: OwnedFd, attached: [Attach; 3], screen: Screen) -> io::Result<Self> {
         let [input, output, errors] = attached.map(|attach| attach == Attach::Terminal);
         let outer = match (output, errors) {
             (true, _) => io::stdout().as_fd().try_clone_to_owned(),
@@ -59,7 +57,7 @@ impl Relay {
             thread::Builder::new().spawn(move || shared.copy_input())?;
         }
         let copier = Arc::clone(&shared);
-        Ok(Self { output: Some(thread::Builder::new().spawn(move || copier.copy_output(watch))?), shared })
+        Ok(Self { output: Some(thread::Builder::new().spawn(move || copier.copy_output(screen))?), shared })
     }
 
     /// Follows the caller's terminal in size, and takes it over if it is ours.
@@ -108,10 +106,10 @@ impl Shared {
     }
 
     /// Ends when the sandbox has closed its side.
-    fn copy_output(&self, watch: Watch) {
+    fn copy_output(&self, screen: Screen) {
         let mut buffer = [0; 16 << 10];
         while let Ok(length @ 1..) = (&self.master).read(&mut buffer) {
-            watch(&buffer[..length]);
+            screen.push(&buffer[..length]);
             // If the caller's terminal has gone, the command still must not block on a full buffer.
             let _ = (&self.outer).write_all(&buffer[..length]);
         }

@@ -30,7 +30,7 @@ impl Tool for Status {
 ///
 /// By default it can read the roots, write its workspace (the git work tree that holds cwd, else cwd), and reach
 /// no network. $HOME, /tmp and /dev/shm are scratch: they start empty and are lost when the run ends, as are
-/// background processes. ps and df describe the sandbox, not the machine; status does that.
+/// background processes. Only package caches last. ps and df describe the sandbox, not the machine; status does that.
 ///
 /// A non-zero exit_code is an ordinary result; denials says what the sandbox refused. If state is "running", the
 /// job goes on: follow it with job_wait. Long output is cut in the middle, and job_output has all of it.

@@ -8,6 +8,8 @@ mod web;
 
 use std::time::{Duration, Instant};
 
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
 pub use host::{Host, Outcome, Process, has_cgroup};
 pub use mcp::{Client, modern_meta};
 pub use pty::Terminal;
@@ -28,4 +30,10 @@ pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
 
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
+}
+
+/// Tries the same cases on every run.
+pub fn seeded(cases: u32) -> TestRunner {
+    let rng_seed = RngSeed::Fixed(1);
+    TestRunner::new(Config { cases, rng_seed, max_shrink_iters: 100, failure_persistence: None, ..Config::default() })
 }

@@ -62,6 +62,17 @@ static double seconds(clockid_t clock) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+/* Greets each connection to the port, for a minute at most. */
+static int serve(int port) {
+    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0), connection, on = 1;
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (bind(listener, (void *)&address, sizeof address) < 0 || listen(listener, 8) < 0) return report(-1);
+    alarm(60);
+    while ((connection = accept(listener, NULL, NULL)) >= 0) dprintf(connection, "served\n"), close(connection);
+    return 1;
+}
+
 /* Runs a command, and kills it just before its Nth call that changes or syncs a folder. Prints how it ended. */
 static int kill_at(long countdown, char **command) {
     pid_t child = fork(), thread;
@@ -87,6 +98,7 @@ int main(int argc, char **argv) {
     if (argc < 2) return 2;
     long number = argc > 2 ? atol(argv[2]) : 0;
     if (IS("talk")) return talk(number);
+    if (IS("serve")) return serve(number);
     if (IS("kill-at")) return kill_at(number, argv + 3);
     if (IS("linger") || IS("abandon")) return linger(argv[2], IS("linger"));
     if (IS("unix")) {

@@ -1,0 +1,35 @@
+//! Adds hosts to the user's own version of a profile.
+
+use std::path::PathBuf;
+
+use toml_edit::value;
+
+use super::edit::{append, parse_toml, rewrite, table};
+use crate::policy::{Config, HostRule};
+use crate::wire::Result;
+
+/// Returns the profile's file, and those of `hosts` that it lacked.
+pub fn allow(config: &Config, profile: &str, hosts: &[HostRule]) -> Result<(PathBuf, Vec<HostRule>)> {
+    let catalog = config.catalog()?;
+    let (profile, mut added) = (catalog.get(profile)?, Vec::new());
+    for host in hosts {
+        if !profile.network.allow.contains(host) && !added.contains(host) {
+            added.push(host.clone());
+        }
+    }
+    let own = catalog.user_file(&profile.name);
+    let path = own.map_or_else(|| config.folder().join(format!("profiles/{}.toml", profile.name)), PathBuf::from);
+    if !added.is_empty() {
+        rewrite(&path, |text| {
+            let mut document = parse_toml(text)?;
+            if own.is_none() {
+                document["extends"] = value(&profile.name);
+            }
+            for host in added.iter().map(HostRule::to_string) {
+                append(&mut table(&mut document, "network")["allow"], host.strip_suffix(":443").unwrap_or(&host));
+            }
+            Ok(document.to_string())
+        })?;
+    }
+    Ok((path, added))
+}

@@ -1,0 +1,53 @@
+//! `cordon cache`.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::{absolute, print};
+use crate::policy::{Account, Resolved};
+use crate::store::{CacheSummary, Caches};
+use crate::wire::{Code, Result};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the workspaces that have downloads, with their size
+    List,
+    /// Remove what runs have downloaded. The host's own caches stay
+    Clear {
+        /// Only this workspace's
+        #[arg(value_parser = absolute)]
+        workspace: Option<PathBuf>,
+    },
+}
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let caches = Caches::new(&Account::current()?.state_folder);
+        if let Action::Clear { workspace } = &self.action {
+            let workspace = workspace.as_deref().map(|workspace| Resolved::new(workspace).path);
+            if let Some(kept) = caches.clear(workspace.as_deref())?.first() {
+                let error = Code::Busy.because(format_args!("a run is using the cache of {}", kept.workspace));
+                return Err(error.fix("clear it when that has ended"));
+            }
+        }
+        let row = |CacheSummary { workspace, bytes, used, .. }| {
+            [format!("{:.1}M", bytes as f64 / 1048576.0), used.to_string(), workspace]
+        };
+        match self.action {
+            _ if self.json => print::json(&json!({ "caches": caches.list() })),
+            Action::List => print::table(["SIZE", "USED", "WORKSPACE"], caches.list().into_iter().map(row)),
+            Action::Clear { .. } => {}
+        }
+        Ok(())
+    }
+}

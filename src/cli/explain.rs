@@ -1,0 +1,63 @@
+//! `cordon explain`.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use super::local::Local;
+use super::{absolute, print};
+use crate::plan::Access;
+use crate::policy::{Explanation, Purpose, Target};
+use crate::wire::Result;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 if it is allowed, 1 if it is denied, and 2 for an error.")]
+pub struct Args {
+    /// The sandbox profile
+    #[arg(long, global = true, default_value = "command", value_name = "P")]
+    profile: String,
+    /// Answer for a run that starts here
+    #[arg(long, global = true, value_name = "DIR", value_parser = absolute)]
+    cwd: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    question: Question,
+}
+
+#[derive(clap::Subcommand)]
+enum Question {
+    /// Could `cordon run` read this?
+    Read { path: PathBuf },
+    /// Could it write this?
+    Write { path: PathBuf },
+    /// Could it reach this host, on port 443 unless given?
+    Connect {
+        #[arg(value_name = "HOST[:PORT]", value_parser = |text: &str| Target::parse(text.trim(), 443))]
+        target: Target,
+    },
+}
+
+impl Args {
+    pub fn run(self, config: Option<&Path>) -> Result<ExitCode> {
+        let local = Local::find(config, &self.profile, self.cwd)?;
+        let planner = local.planner();
+        let of_path = |path, access| {
+            let path = local.account.absolute(path, &planner.workspace.cwd);
+            planner.plan(Purpose::Program).map(|planned| planner.explain_path(&planned, &path, access))
+        };
+        let (verb, explanation) = match &self.question {
+            Question::Read { path } => ("read", of_path(path, Access::Read)?),
+            Question::Write { path } => ("write", of_path(path, Access::Write)?),
+            Question::Connect { target } => ("connect", planner.explain_connection(target)),
+        };
+        let Explanation { allowed, target, rule } = &explanation;
+        if self.json {
+            print::json(&explanation);
+        } else {
+            let verdict = if *allowed { "allowed" } else { "denied" };
+            print::line(format_args!("{verdict}: {verb} {target}\n  profile {}: {rule}", local.profile.name));
+        }
+        Ok(ExitCode::from(u8::from(!allowed)))
+    }
+}
