@@ -10,6 +10,7 @@ mod mcp;
 mod broker;
 
 mod agents;
+mod host;
 mod review;
 
 mod egress;

@@ -97,6 +97,8 @@ pub enum MountKind {
     Overlay(Overlay),
     /// Like an overlay, but where there can be none, its upper folder alone will do.
     Cache(Overlay),
+    /// A socket of the host's that may be connected to.
+    Socket(Inode),
     /// A symbolic link to this target.
     Link(#[serde(with = "any_path")] PathBuf),
     /// An empty, writable folder that goes away with the sandbox.

@@ -42,6 +42,15 @@ pub fn table<'a>(document: &'a mut DocumentMut, name: &str) -> &'a mut Item {
 /// In a list that has an entry a line, the new one gets its own.
 pub fn append(list: &mut Item, text: &str) {
     let Some(list) = list.or_insert(value(Array::new())).as_array_mut() else { return };
+    // Without a final comma, what follows the last entry counts as its own.
+    if let Some(last) = list.iter_mut().last().map(toml_edit::Value::decor_mut)
+        && let Some(suffix) =
+            last.suffix().and_then(|suffix| suffix.as_str()).filter(|it| it.contains('\n')).map(String::from)
+    {
+        last.set_suffix("");
+        list.set_trailing(suffix);
+        list.set_trailing_comma(true);
+    }
     let prefix =
         list.iter().last().and_then(|last| last.decor().prefix()?.as_str()).and_then(|prefix| prefix.rsplit_once('\n'));
     let trailing = list.trailing().as_str().and_then(|trailing| trailing.rsplit_once('\n'));

@@ -37,13 +37,13 @@ pub struct Prompt {
 #[derive(Serialize, JsonSchema)]
 pub struct AgentStatus {
     /// Whether it is installed.
-    available: bool,
+    pub available: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    version: Option<String>,
-    credentials: bool,
+    pub version: Option<String>,
+    pub credentials: bool,
     /// What keeps it from running, and how to fix that.
     #[serde(skip_serializing_if = "Option::is_none")]
-    problem: Option<String>,
+    pub problem: Option<String>,
 }
 
 /// What each program said that its version is, and when the program had last been changed.
@@ -121,7 +121,7 @@ impl Call {
         .await
     }
 
-    pub(super) async fn agent_statuses(&self) -> BTreeMap<String, AgentStatus> {
+    pub async fn agent_statuses(&self) -> BTreeMap<String, AgentStatus> {
         join_all(self.settings.agents().map(|profile| self.agent_status(profile))).await.into_iter().collect()
     }
 

@@ -49,9 +49,9 @@ pub struct FileContent {
 }
 
 /// A path that a file tool has been given, with the sandbox in which it is to be used.
-struct Target {
-    path: PathBuf,
-    plan: Plan,
+pub(super) struct Target {
+    pub path: PathBuf,
+    pub plan: Plan,
 }
 
 impl Call {
@@ -122,7 +122,7 @@ impl Call {
         }
     }
 
-    async fn target(
+    pub(super) async fn target(
         &mut self,
         given: &str,
         access: Access,
@@ -155,7 +155,7 @@ impl Call {
         Ok(Target { path, plan })
     }
 
-    async fn operate<T: DeserializeOwned>(&self, target: &Target, action: FileAction) -> Result<T> {
+    pub(super) async fn operate<T: DeserializeOwned>(&self, target: &Target, action: FileAction) -> Result<T> {
         let path = target.path.display();
         let operation = async {
             let _slot = self.broker.file_slots.acquire().await;

@@ -12,6 +12,7 @@ mod files;
 mod git;
 mod helper;
 mod history;
+mod host;
 mod job;
 mod launch;
 mod outfit;
@@ -21,6 +22,7 @@ mod settings;
 mod site;
 mod slots;
 mod status;
+mod trial;
 mod views;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,7 +33,7 @@ use tokio::sync::{Notify, OnceCell, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use agent::{Prompt, Sequel};
+pub use agent::{AgentStatus, Prompt, Sequel};
 pub use call::{Answer, Call, Client, ToolSpec};
 pub use caller::Caller;
 pub use capture::Excerpt;

@@ -65,13 +65,14 @@ impl Call {
         match fetched {
             Ok(references) => {
                 let (own, others): (Vec<_>, Vec<_>) =
-                    references.into_iter().partition(|name| name.ends_with(&id.to_string()));
+                    references.into_iter().partition(|name| *name == format!("refs/cordon/{id}"));
                 changes.reference = own.into_iter().next();
-                changes.notes.extend(others.iter().map(|name| format!("another branch's commits are in {name}")));
+                changes.notes.extend(others.iter().map(|name| format!("further commits are in {name}")));
             }
             Err(error) => changes.notes.push(format!("the commits are not fetched; apply again to retry: {error}")),
         }
-        changes.ignored_changes = view.changes(Path::new(""), 0).ignored_changes;
+        let left = view.changes(Path::new(""), 0);
+        (changes.ignored_changes, changes.ignored_paths) = (left.ignored_changes, left.ignored_paths);
         if let Err(error) = block_in_place(|| self.broker.store.count_view(id, view.id)) {
             tracing::warn!("{error}");
         }

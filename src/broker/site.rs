@@ -61,7 +61,7 @@ impl Settings {
     pub fn check_privacy(&self, profile: &str) -> Result<()> {
         self.roots.iter().try_for_each(|root| {
             let site = Site::of_file(self, self.profile(profile)?, self.roots.clone(), &root.path)?;
-            site.planner().plan(Purpose::Program).map(drop)
+            site.planner().plan(Purpose::Fixed).map(drop)
         })
     }
 }

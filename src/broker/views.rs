@@ -118,10 +118,11 @@ impl Broker {
         run.review = Some(Review::Pending);
         match self.seal(&mut view).await {
             Ok(notes) => {
-                let Changes { review, changes, more_changes, ignored_changes, .. } =
+                let Changes { review, changes, more_changes, ignored_changes, ignored_paths, .. } =
                     view.changes(Path::new(""), CHANGES_IN_A_RUN);
                 (run.review, run.changes, run.more_changes, run.ignored_changes) =
                     (Some(review), Some(changes), more_changes, ignored_changes);
+                run.ignored_paths = ignored_paths;
                 run.notes.extend(notes);
             }
             Err(error) => {
@@ -150,6 +151,10 @@ impl Broker {
                 Err(error) => notes.push(format!("files that git tracks may be counted as ignored: {error}")),
             }
         }
+        if view.has_new_objects_in_submodule() {
+            notes
+                .push("commits that were made in a submodule stay in the view; only their files can be applied".into());
+        }
         if view.has_new_objects() {
             match self.bundle(&settings, view).await {
                 Ok(has_commits) => {
@@ -170,9 +175,9 @@ impl Broker {
         let known = Git::on_host(self, settings, view.workspace(), Access::Read)?.run(&TIPS, None).await?;
         let excluded = known.split_inclusive(|byte| *byte == b'\n').flat_map(|line| [b"^", line].concat()).collect();
         let range = Git { input: excluded, ..Git::on_view(self, settings, view)? };
-        let new = ["--ignore-missing", "HEAD", "--branches", "--stdin"];
+        let new = ["--ignore-missing", "HEAD", "--branches", "--tags", "refs/stash", "--stdin"];
         if range.run(&[&["rev-list", "--max-count=1"], &new[..]].concat(), None).await?.is_empty() {
-            return Ok(false);
+            return view.remove_bundle().map(|()| false);
         }
         range
             .run(&[&["bundle", "create", "--quiet", "-"], &new[..]].concat(), Some(&view.new_bundle()?))

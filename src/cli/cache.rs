@@ -34,7 +34,17 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let caches = Caches::new(&Account::current()?.state_folder);
         if let Action::Clear { workspace } = &self.action {
-            let workspace = workspace.as_deref().map(|workspace| Resolved::new(workspace).path);
+            let holding = |folder: &PathBuf| {
+                let (folder, known) =
+                    (Resolved::new(folder).path, caches.list().into_iter().map(|cache| PathBuf::from(cache.workspace)));
+                let unknown = || {
+                    Code::NotFound
+                        .because(format_args!("{} has no cache", folder.display()))
+                        .fix("see `cordon cache list`")
+                };
+                known.filter(|workspace| folder.starts_with(workspace)).max().ok_or_else(unknown)
+            };
+            let workspace = workspace.as_ref().map(holding).transpose()?;
             if let Some(kept) = caches.clear(workspace.as_deref())?.first() {
                 let error = Code::Busy.because(format_args!("a run is using the cache of {}", kept.workspace));
                 return Err(error.fix("clear it when that has ended"));

@@ -4,11 +4,15 @@ mod agent;
 mod allow;
 mod audit;
 mod cache;
+mod connect;
+mod doctor;
 mod explain;
+mod install;
 mod job;
 mod local;
 mod log;
 mod login;
+mod manuals;
 mod operator;
 mod print;
 mod profile;
@@ -57,6 +61,12 @@ enum Command {
     Serve(serve::Args),
     /// Write a config, a TLS certificate and a first token
     Setup(setup::Args),
+    /// Add cordon to an MCP client's settings
+    Install(install::Args),
+    /// Bridge standard input and output to a remote server
+    Connect(connect::Args),
+    /// Check the sandbox, the config, the agents and the clients
+    Doctor(doctor::Args),
     /// Add, list and revoke bearer tokens
     Token(token::Args),
     /// List, follow and end jobs; show and apply what review runs changed
@@ -71,6 +81,11 @@ enum Command {
     Cache(cache::Args),
     /// Show who called what
     Audit(audit::Args),
+    /// Print a shell's completions
+    Completions(manuals::Completions),
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Man(manuals::Pages),
 }
 
 pub fn main() -> ExitCode {
@@ -101,6 +116,11 @@ pub fn main() -> ExitCode {
         Command::Allow(args) => args.run(config.as_deref()),
         Command::Explain(args) => return args.run(config.as_deref()).unwrap_or_else(|error| print::failure(&error, 2)),
         Command::Cache(args) => args.run(),
+        Command::Install(args) => args.run(config.as_deref()),
+        Command::Connect(args) => args.run(),
+        Command::Doctor(args) => return args.run(config).unwrap_or_else(|error| print::failure(&error, 1)),
+        Command::Completions(args) => args.run(),
+        Command::Man(args) => args.run(),
         Command::Audit(args) => args.run(),
     };
     outcome.map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS)

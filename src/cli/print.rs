@@ -67,7 +67,7 @@ pub fn aftermath(run: &Run) {
         remark("the command was ended at its time-out");
     }
     if let (Some(id), Some(review), Some(changes)) = (run.job_id, run.review, &run.changes) {
-        change_lines(changes, run.more_changes, run.ignored_changes).for_each(remark);
+        change_lines(changes, run.more_changes, run.ignored_changes, &run.ignored_paths).for_each(remark);
         match review {
             Review::Pending if changes.is_empty() => remark(format_args!("{id} has no changes to list")),
             Review::Pending => remark(format_args!("next: cordon job diff {id}, and then apply or discard")),
@@ -76,12 +76,20 @@ pub fn aftermath(run: &Run) {
     }
 }
 
-pub fn change_lines(changes: &[Change], more: Option<usize>, ignored: Option<usize>) -> impl Iterator<Item = String> {
+pub fn change_lines(
+    changes: &[Change],
+    more: Option<usize>,
+    ignored: Option<usize>,
+    ignored_paths: &[String],
+) -> impl Iterator<Item = String> {
     let line = |Change { path, kind, runs_on_host, conflict }: &Change| {
         let flags = [(runs_on_host, "  (runs on the host)"), (conflict, "  (conflict)")];
         let flags: String = flags.iter().filter(|(set, _)| **set).map(|(_, flag)| *flag).collect();
         format!("{:9}{}{flags}", name_of(kind), printable(path, false))
     };
     let more = more.map(|count| format!("and {count} more"));
-    changes.iter().map(line).chain(more).chain(ignored.map(|count| format!("not listed: {count} that git ignores")))
+    changes.iter().map(line).chain(more).chain(
+        ignored
+            .map(|count| format!("and {count} that git ignores, in: {}", printable(&ignored_paths.join(", "), false))),
+    )
 }

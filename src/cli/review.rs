@@ -90,7 +90,7 @@ impl Action {
 }
 
 fn lines(changes: &Changes) -> impl Iterator<Item = String> {
-    print::change_lines(&changes.changes, changes.more_changes, changes.ignored_changes)
+    print::change_lines(&changes.changes, changes.more_changes, changes.ignored_changes, &changes.ignored_paths)
 }
 
 /// Anything but a terminal gets the patch as it is.

@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -87,6 +88,7 @@ async fn serve(server: &Server, http: Option<Option<Listen>>, overrides: &Overri
             None
         }
     };
+    tell_systemd(&[NotifyState::Ready]);
     // A secret's command can take any time, and must not keep the server from stopping.
     let reloads = async {
         loop {
@@ -94,12 +96,14 @@ async fn serve(server: &Server, http: Option<Option<Listen>>, overrides: &Overri
             _ = hangup.recv() => None,
             receipt = requests.recv() => receipt,
             };
+            NotifyState::monotonic_usec_now().into_iter().for_each(|now| tell_systemd(&[NotifyState::Reloading, now]));
             let (server, endpoint, overrides) = (server.clone(), endpoint.clone(), overrides.clone());
             match tokio::task::spawn_blocking(move || reload(&server, endpoint.as_deref(), &overrides)).await {
                 Ok(Ok(())) => tracing::info!("reloaded the config, profiles and certificates"),
                 Ok(Err(error)) => tracing::error!("keeping the old settings: {error}"),
                 Err(error) => tracing::error!("keeping the old settings: {error}"),
             }
+            tell_systemd(&[NotifyState::Ready]);
         }
     };
     tokio::select! {
@@ -109,6 +113,12 @@ async fn serve(server: &Server, http: Option<Option<Listen>>, overrides: &Overri
         () = stop.cancelled() => {}
     }
     Ok(())
+}
+
+fn tell_systemd(state: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(state) {
+        tracing::warn!("can't notify systemd: {error}");
+    }
 }
 
 async fn start_http(
@@ -128,8 +138,8 @@ async fn start_http(
     tracing::info!("listening on {}", endpoint.url());
     if std::io::stderr().is_terminal() {
         print::remark(format_args!(
-            "give a client that URL and a token; for example:\n\n  {}\n",
-            super::setup::claude_command(&endpoint.url())
+            "a client needs that URL and a token; for example:\n\n  cordon install claude-code --url {}\n",
+            endpoint.url()
         ));
     }
     Ok(endpoint)
@@ -154,8 +164,8 @@ fn explain_stdio(settings: &Settings) {
     print::remark(format_args!(
         "this is an MCP server, waiting for a client on standard input. Ctrl-C ends it.\n\n\
          A client on this machine starts it itself. For example:\n\n  \
-         claude mcp add cordon -- cordon serve --root {root}\n  \
-         codex mcp add cordon -- cordon serve --root {root}\n\n\
+         cordon install claude-code      # or codex, hermes, cursor, vscode, claude-desktop\n  \
+         claude mcp add cordon -- cordon serve --root {root}\n\n\
          For a client on another machine:\n\n  \
          cordon setup --name THIS_HOST && cordon serve --http\n"
     ));

@@ -1,9 +1,11 @@
 //! `cordon setup`.
 
-use std::path::PathBuf;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
 use super::{absolute, print};
 use crate::admin::{Prepared, Setup};
+use crate::policy::Account;
 use crate::policy::config::Listen;
 use crate::wire::Result;
 
@@ -40,15 +42,37 @@ impl Args {
             }
             None => print::line("Token:    kept; `cordon token add NAME --access exec` makes another"),
         }
-        print::line("\nStart the server:\n\n  cordon serve --http\n\nThen, on the client, with a copy of ca.pem:\n");
-        print::line(format_args!(
-            "  export CORDON_TOKEN=… NODE_EXTRA_CA_CERTS=$PWD/ca.pem\n  {}",
-            claude_command(&url)
-        ));
+        for (what, command) in next_steps(listen, &url) {
+            print::line(format_args!("\n{what}:\n\n  {command}"));
+        }
         Ok(())
     }
 }
 
-pub fn claude_command(url: &str) -> String {
-    format!("claude mcp add --transport http cordon {url} --header 'Authorization: Bearer ${{CORDON_TOKEN}}'")
+fn next_steps(listen: SocketAddr, url: &str) -> Vec<(&'static str, String)> {
+    let is_there = |path: &str| Path::new(path).exists();
+    let user = Account::current().map(|account| account.name().to_string_lossy().into_owned()).unwrap_or_default();
+    let unit = shlex::try_quote(&format!("cordon@{user}")).unwrap_or_default().into_owned();
+    let mut steps = vec![match is_there("/usr/lib/systemd/system/cordon@.service") {
+        true => {
+            ("Start the service (if it is running, reload it instead)", format!("sudo systemctl enable --now {unit}"))
+        }
+        false => ("Start the server (the package has it as a service, cordon@USER)", "cordon serve --http".into()),
+    }];
+    if !listen.ip().is_loopback() {
+        let port = listen.port();
+        steps.push((
+            "If there is a firewall, open the port",
+            match is_there("/usr/bin/firewall-cmd") {
+                true => format!("sudo firewall-cmd --permanent --add-port={port}/tcp && sudo firewall-cmd --reload"),
+                false => format!("sudo ufw allow {port}/tcp"),
+            },
+        ));
+    }
+    let clients = "Print the settings for a client (claude-code, claude-desktop, codex, hermes, cursor or vscode)";
+    steps.push((
+        clients,
+        format!("cordon install claude-code --url {} --print", shlex::try_quote(url).unwrap_or_default()),
+    ));
+    steps
 }

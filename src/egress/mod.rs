@@ -28,6 +28,7 @@ pub use git::Remotes;
 pub use health::Health;
 pub use publish::Port;
 pub use relay::Relay;
+pub use upstream::{secure, system_authorities};
 
 use crate::policy::{Host, HostRule, Profile, Target};
 use crate::sandbox::Loopback;

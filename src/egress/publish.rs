@@ -40,7 +40,7 @@ impl Port {
         let mut ports: Vec<Self> = Vec::new();
         for number in &profile.network.publish {
             let address = SocketAddr::from((Ipv4Addr::LOCALHOST, number.get()));
-            if planned.plan.listen.contains(&address) || ports.iter().any(|port| port.address == address) {
+            if ports.iter().any(|port| port.address == address) {
                 continue;
             }
             let family = [profile.name.as_bytes(), planned.workspace.path.as_os_str().as_bytes()].join(&0);

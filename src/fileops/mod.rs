@@ -4,6 +4,7 @@
 //! blocks, and that a write is whole or absent.
 
 mod list;
+mod processes;
 mod read;
 mod write;
 
@@ -25,6 +26,8 @@ pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
     match &op.action {
         FileAction::Read { offset, limit } => answer(output, read::page(path, *offset, *limit)),
         FileAction::Load => answer(output, read::whole(path)),
+        FileAction::Tail => answer(output, read::tail(path)),
+        FileAction::Processes { broker } => answer(output, processes::list(path, *broker)),
         FileAction::List { offset } => answer(output, list::folder(path, *offset)),
         FileAction::Stat => answer(output, list::stat(path)),
         FileAction::Write { content, mode } => answer(output, write::store(path, content, *mode)),

@@ -46,6 +46,12 @@ pub fn whole(path: &Path) -> Result<Vec<u8>> {
     read_at(&file, 0, u64::MAX).cannot(format_args!("read {name}"))
 }
 
+pub fn tail(path: &Path) -> Result<Vec<u8>> {
+    let (name, most) = (path.display(), (PAGE_BYTES + MARGIN_BYTES) as u64);
+    let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
+    read_at(&file, require_regular(&file, path)?.len().saturating_sub(most), most).cannot(format_args!("read {name}"))
+}
+
 fn image_type(magic: &[u8]) -> Option<&'static str> {
     match magic {
         b"\x89PNG\r\n\x1a\n" => Some("image/png"),

@@ -73,7 +73,7 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
-        let usable = toolbox.iter().filter(|tool| caller.may_use(&tool.spec, &settings).is_ok());
+        let usable = toolbox.iter().filter(|tool| tool.is_listed && caller.may_use(&tool.spec, &settings).is_ok());
         let mut result = ListToolsResult::with_all_items(usable.map(|tool| tool.definition()).collect());
         result.cache_scope = Some(CacheScope::Private);
         Ok(result)

@@ -1,5 +1,6 @@
 //! The MCP server: tools, and the two transports that carry them.
 
+pub mod bridge;
 mod consent;
 mod handler;
 pub mod http;

@@ -10,6 +10,7 @@ use rmcp::service::ServerInitializeError;
 use rmcp::transport::Transport;
 use rmcp::transport::io::{StdioReader, StdioWriter, stdio_pipes};
 use rmcp::{RoleServer, ServiceExt};
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -51,30 +52,44 @@ async fn read_messages(
     mut pipes: Pipes,
 ) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, input);
+    while let Some(line) = next_line(&mut input).await? {
+        match line {
+            Line::Message(message) => messages.send(message).await.map_err(io::Error::other)?,
+            Line::Refusal(refusal) => pipes.send(*refusal).await?,
+        }
+    }
+    Ok(())
+}
+
+pub(super) enum Line<T> {
+    Message(T),
+    /// The answer to a line that is no message.
+    Refusal(Box<ServerJsonRpcMessage>),
+}
+
+/// `None` at the end of input.
+pub(super) async fn next_line<T: DeserializeOwned>(input: &mut BufReader<StdioReader>) -> io::Result<Option<Line<T>>> {
     loop {
         let mut line = Vec::new();
-        if (&mut input).take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
-            return Ok(());
+        if input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
+            return Ok(None);
         }
         let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
         let (error, id) = if line.len() > MAX_MESSAGE_BYTES && !line.ends_with(b"\n") {
             let error = ErrorData::invalid_request("the message is larger than the limit of 16 MiB", None);
-            (error, skip_rest(&mut input, line).await?)
+            (error, skip_rest(input, line).await?)
         } else if text.is_empty() {
             continue;
         } else {
             match serde_json::from_slice(text) {
-                Ok(message) => {
-                    messages.send(message).await.map_err(io::Error::other)?;
-                    continue;
-                }
+                Ok(message) => return Ok(Some(Line::Message(message))),
                 Err(error) if error.is_data() => {
                     (ErrorData::invalid_request("this is not a JSON-RPC message of MCP", None), id_of(text))
                 }
                 Err(error) => (ErrorData::parse_error(format!("this line is not JSON: {error}"), None), None),
             }
         };
-        pipes.send(ServerJsonRpcMessage::error(error, id)).await?;
+        return Ok(Some(Line::Refusal(ServerJsonRpcMessage::error(error, id).into())));
     }
 }
 

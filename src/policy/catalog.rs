@@ -16,8 +16,9 @@ macro_rules! shipped {
         [$(($name, include_str!(concat!("../../profiles/", $name, ".toml")))),*]
     };
 }
-const SHIPPED: &[(&str, &str)] =
-    &shipped!("base", "command", "readonly", "online", "files", "claude", "codex", "grok", "hermes");
+const SHIPPED: &[(&str, &str)] = &shipped!(
+    "base", "command", "readonly", "online", "files", "observe", "manage", "claude", "codex", "grok", "hermes"
+);
 
 #[derive(Debug, Default)]
 pub struct Catalog {

@@ -97,7 +97,7 @@ impl Planner<'_> {
             MountKind::Scratch { .. } => (false, format!("{}; a run has its own, empty {}", no_grant(), top.display())),
             MountKind::Proc => (!writing, "a run has its own, read-only /proc".into()),
             MountKind::Devices => (
-                DEVICES.iter().any(|name| top.join(name) == path),
+                DEVICES.iter().chain(&["stdin", "stdout", "stderr"]).any(|name| top.join(name) == path),
                 format!("a run has only these devices: {}", DEVICES.join(", ")),
             ),
             _ => (false, no_grant()),

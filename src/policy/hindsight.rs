@@ -11,8 +11,9 @@ use crate::plan::{Access, MountKind, Plan};
 use crate::wire::{Denial, DenialKind};
 
 const MAX_DENIALS: usize = 8;
-const ABSENT: [&str; 4] = ["no such file or directory", "enoent", "directory nonexistent", ": not found"];
-const READ_ONLY: [&str; 2] = ["read-only file system", "erofs"];
+const ABSENT: [&str; 5] =
+    ["does not exist", "no such file or directory", "enoent", "directory nonexistent", ": not found"];
+const READ_ONLY: [&str; 3] = ["resource busy", "read-only file system", "erofs"];
 const FORBIDDEN: [&str; 2] = ["permission denied", "eacces"];
 const REFUSED: [&str; 4] = ["connection refused", "econnrefused", "failed to connect", "couldn't connect"];
 
@@ -24,6 +25,7 @@ pub struct Hindsight {
     home: PathBuf,
     profile: String,
     is_review: bool,
+    published: Vec<NonZeroU16>,
 }
 
 impl Hindsight {
@@ -36,6 +38,7 @@ impl Hindsight {
             home: planned.home.clone(),
             profile: profile.name.clone(),
             is_review: planned.view.is_some(),
+            published: profile.network.publish.clone(),
         }
     }
 
@@ -62,6 +65,13 @@ impl Hindsight {
         });
         let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port.get())));
         let denial = |address| {
+            if self.published.iter().any(|port| port.get() == SocketAddr::port(&address)) {
+                return Denial::new(
+                    DenialKind::Publish,
+                    address,
+                    format_args!("no run of this workspace listens on {address} yet"),
+                );
+            }
             let command = allow_command(&self.profile, address);
             let hint = format!("{address} is the run's own. If the host's was meant, the operator can run `{command}`");
             Denial::new(DenialKind::Network, address, hint)
@@ -72,8 +82,7 @@ impl Hindsight {
     fn read(&self, line: &str) -> Option<Denial> {
         let lower = line.to_ascii_lowercase();
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| lower.contains(phrase));
-        if lower.contains("config") && lower.contains(".git/") && (says(&READ_ONLY) || lower.contains("resource busy"))
-        {
+        if lower.contains("config") && lower.contains(".git/") && says(&READ_ONLY) {
             let hint = "git could not save a setting, whatever its exit code: .git/config is read-only in every profile, \
                         since git on the host obeys it. Pass the setting with `git -c KEY=VALUE`, or have the operator \
                         run that git command on the host";
@@ -89,13 +98,16 @@ impl Hindsight {
             return Some(Denial::new(DenialKind::Git, host, hint));
         }
         if self.is_review && says(&["cross-device link", "exdev"]) {
-            let hint = "under review, a folder of the host's can't be renamed in one step; use `mv OLD NEW`, which copies \
-                        it, and then `git add -A`";
+            let hint = "under review, an existing folder is renamed as if to another disk; use `mv OLD NEW`, which \
+                        copes with that, and then `git add -A`";
             return Some(Denial::new(DenialKind::Rename, "folder", hint));
         }
         let (absent, read_only, forbidden) = (says(&ABSENT), says(&READ_ONLY), says(&FORBIDDEN));
-        let path =
-            self.plan.follow(&self.cwd.join((absent || read_only || forbidden).then(|| last_path(line))??), |_| None);
+        // The command may have left its folder, so that a relative path means another than it seems to.
+        let path = (absent || read_only || forbidden)
+            .then(|| last_path(line))?
+            .filter(|path| !absent || path.starts_with('/'))?;
+        let path = self.plan.follow(&self.cwd.join(path), |_| None);
         if self.caches.iter().any(|cache| path.starts_with(cache)) {
             return None;
         }
@@ -108,7 +120,10 @@ impl Hindsight {
             }
             None | Some(MountKind::Scratch { .. } | MountKind::Passage) if absent && !self.plan.leads_on(&path) => (
                 DenialKind::Read,
-                format!("is outside this run's view. If the host has it, {}", self.how_to("read", &path)),
+                format!(
+                    "is outside this run's view. If the host has it, {} (or likewise `write`)",
+                    self.how_to("read", &path)
+                ),
             ),
             _ => return None,
         };

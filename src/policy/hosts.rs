@@ -167,7 +167,7 @@ impl FromStr for Origin {
             _ => return Err(format!("{text:?} is not an origin; write one like https://example.com, with no path")),
         };
         if !origin.tls && !matches!(origin.target.host, Host::Address(address) if address.is_loopback()) {
-            return Err(format!("{text:?} would send the key in the clear; only a loopback address may use http"));
+            return Err(format!("{text:?} would send a secret in the clear; only a loopback address may use http"));
         }
         Ok(origin)
     }

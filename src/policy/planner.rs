@@ -1,6 +1,7 @@
 //! Turns a profile and a workspace into a [`Plan`].
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use super::paths::{Anchor, Pattern};
@@ -8,7 +9,7 @@ use super::profile::ExtraSyscall;
 use super::tree::{self, Tree};
 use super::{Account, Catalog, Config, HostRule, PathSpec, Planned, Profile, Resolved, Roots, Workspace};
 use crate::plan::{Access, Plan};
-use crate::wire::Result;
+use crate::wire::{Code, Result};
 
 /// Above the ports that the kernel hands out, and those that dev servers like.
 const FIRST_SERVICE_PORT: u16 = 61080;
@@ -32,6 +33,8 @@ pub struct Planner<'a> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose<'a> {
     Program,
+    /// A program of cordon's own choosing, which gets the profile's `[host]` and no cache.
+    Fixed,
     /// A file operation gets no runtime, scratch folder or network.
     ReadFile,
     WriteFile(&'a Path),
@@ -39,10 +42,21 @@ pub enum Purpose<'a> {
 
 impl Planner<'_> {
     pub fn plan(&self, purpose: Purpose<'_>) -> Result<Planned> {
+        if purpose == Purpose::Program {
+            self.profile.admit_any_program()?;
+        }
+        let network = &self.profile.network;
+        let is_hosts = |port: &&NonZeroU16| {
+            network.allow.iter().any(|rule| rule.address() == Some((Ipv4Addr::LOCALHOST, port.get()).into()))
+        };
+        if let Some(port) = network.publish.iter().find(is_hosts) {
+            let error = format!("the profile {} both publishes port {port} and allows the host's", self.profile.name);
+            return Err(Code::InvalidArgument.because(error).fix("take it out of `allow` or of `publish`"));
+        }
         let Tree { mounts, home, git_watch, caches } = tree::lay_out(self, purpose)?;
         let plan = Plan {
             mounts,
-            listen: if purpose == Purpose::Program { self.addresses() } else { Vec::new() },
+            listen: if matches!(purpose, Purpose::Program | Purpose::Fixed) { self.addresses() } else { Vec::new() },
             door: purpose == Purpose::Program && !self.profile.network.publish.is_empty(),
             limits: self.profile.limits.for_cgroup(),
             allow_ptrace: self.profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),

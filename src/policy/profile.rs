@@ -39,6 +39,8 @@ pub struct Profile {
     pub env: Env,
     pub limits: Limits,
     pub syscalls: Syscalls,
+    #[serde(skip_serializing_if = "HostView::is_closed")]
+    pub host: HostView,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
 }
@@ -94,6 +96,21 @@ pub struct Limits {
     pub max_timeout: Option<Span>,
 }
 
+/// What cordon's own fixed programs may see of the running host. Nothing else runs in a profile that has any of it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HostView {
+    pub proc: Option<bool>,
+    /// The system bus.
+    pub bus: Option<bool>,
+}
+
+impl HostView {
+    pub fn is_closed(&self) -> bool {
+        self.proc != Some(true) && self.bus != Some(true)
+    }
+}
+
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Syscalls {
@@ -117,6 +134,17 @@ impl Profile {
         Self { files, network: Network::default(), git: Git::default(), ..self.clone() }
     }
 
+    pub fn admit_any_program(&self) -> crate::wire::Result<()> {
+        if self.host.is_closed() {
+            return Ok(());
+        }
+        let error = format!(
+            "the profile {} shows the host's processes or bus, so only cordon's fixed programs run in it",
+            self.name
+        );
+        Err(Code::NotAllowed.because(error).fix("use another profile"))
+    }
+
     pub fn demands_review(&self) -> bool {
         self.review == Some(true)
     }
@@ -133,7 +161,8 @@ impl Profile {
 
     /// Lays `child` over this profile: lists add up and single values override.
     pub(super) fn extend(&mut self, child: Self) {
-        let Self { name, description, extends: _, review, files, network, git, env, limits, syscalls, agent } = child;
+        let Self { name, description, extends: _, review, files, network, git, env, limits, syscalls, host, agent } =
+            child;
         if !description.is_empty() || name != self.name {
             self.description = description;
         }
@@ -154,6 +183,7 @@ impl Profile {
         self.env.set.extend(env.set);
         self.limits = limits.or(&self.limits);
         self.syscalls.allow.extend(syscalls.allow);
+        self.host = HostView { proc: host.proc.or(self.host.proc), bus: host.bus.or(self.host.bus) };
         self.agent = agent.or(self.agent.take());
     }
 }

@@ -12,6 +12,7 @@ use crate::wire::{Code, Error, Result};
 
 /// `$HOME` when the real home folder is on show.
 const SPARE_HOME: &str = "/run/home";
+const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
 
 pub struct Tree {
     pub mounts: Vec<Mount>,
@@ -24,11 +25,14 @@ pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
     let mut draft = Draft { planner, layout: Layout::default(), home_access: None };
     draft.grant_data(if purpose == Purpose::ReadFile { Access::Read } else { Access::Write })?;
     let mut home = PathBuf::new();
-    if purpose == Purpose::Program {
+    if matches!(purpose, Purpose::Program | Purpose::Fixed) {
         draft.grant_runtime()?;
         home = draft.furnish();
     }
     draft.layout.simplify();
+    if purpose == Purpose::Fixed {
+        draft.show_host();
+    }
     draft.seal_passages();
     let git_watch = draft.guard_git(purpose);
     let hidden = draft.narrow();
@@ -186,6 +190,19 @@ impl Draft<'_> {
             }
         }
         spare.to_owned()
+    }
+
+    fn show_host(&mut self) {
+        let host = &self.planner.profile.host;
+        if let (Some(true), Resolved { path, inode: Some(inode), .. }) = (host.proc, Resolved::new(Path::new("/proc")))
+        {
+            self.layout.replace(&path, MountKind::Host(inode, Access::Read));
+        }
+        if let (Some(true), Resolved { path, inode: Some(inode), .. }) =
+            (host.bus, Resolved::new(Path::new(SYSTEM_BUS)))
+        {
+            self.layout.replace(&path, MountKind::Socket(inode));
+        }
     }
 
     fn seal_passages(&mut self) {

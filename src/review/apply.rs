@@ -8,6 +8,7 @@ use super::journal::{self, Origin, Step};
 use super::manifest::{Manifest, Record};
 use super::tree::{Node, Tree, is_folder, is_git};
 use super::{Name, View};
+use crate::store::remove_tree;
 use crate::wire::{Changes, Code, Context, Error, Result, Review};
 
 const NAMED_CONFLICTS: usize = 30;
@@ -24,7 +25,7 @@ impl View {
 
     /// Does all that `apply` would before it changes anything.
     pub fn check(&self, paths: Option<&[PathBuf]>) -> Result<()> {
-        self.vet(&mut self.manifest.clone(), self.choose(paths)?).map(drop)
+        self.vet(&mut self.manifest.clone(), self.choose(paths)?, Origin::View).map(drop)
     }
 
     /// Without `paths`, applies every change but those to files that git ignores.
@@ -46,12 +47,10 @@ impl View {
         let manifest = &self.manifest;
         let mut chosen = Vec::new();
         for path in paths.unwrap_or(&[PathBuf::new()]) {
-            let named: Vec<_> = manifest.named(path).filter(|(_, record)| record.is_pending()).collect();
-            if paths.is_some() && !manifest.named(path).any(|(_, record)| record.is_changed() || record.is_pending()) {
-                let error = Code::NotFound.because(format_args!("the view has no change at {}", Name(path.clone())));
-                return Err(error.fix("name paths as the list of changes has them"));
-            }
-            chosen.extend(named.into_iter().map(|(path, _)| path.to_owned()));
+            manifest.require_change(path)?;
+            chosen.extend(
+                manifest.named(path).filter(|(_, record)| record.is_pending()).map(|(path, _)| path.to_owned()),
+            );
         }
 
         let mut steps = Steps::new();
@@ -75,7 +74,7 @@ impl View {
     }
 
     /// Returns the steps that are to be taken. A folder that needs none after all is noted in `manifest`.
-    fn vet(&self, manifest: &mut Manifest, mut steps: Steps) -> Result<Vec<Step>> {
+    fn vet(&self, manifest: &mut Manifest, mut steps: Steps, origin: Origin) -> Result<Vec<Step>> {
         let host = Tree::open(self.workspace()).cannot(format_args!("open {}", self.workspace().display()))?;
         let mut conflicts = Vec::new();
         // Deepest first, so that a folder is judged when it is known what stays in it.
@@ -84,7 +83,11 @@ impl View {
             let Some(record) = manifest.paths.get_mut(path.as_path()) else { continue };
             match verdict {
                 Verdict::Go => continue,
-                Verdict::Conflict => {
+                // An undo leaves what has been put there since, such as a compiler's cache.
+                Verdict::FolderStays | Verdict::FolderHolds(_) if origin == Origin::Blobs => {
+                    record.original = record.host.clone()
+                }
+                Verdict::FolderHolds(path) | Verdict::Conflict(path) => {
                     conflicts.push(Name(path));
                     continue;
                 }
@@ -102,7 +105,8 @@ impl View {
     fn carry_out(&mut self, steps: Steps, origin: Origin, most: usize) -> Result<Changes> {
         let _turn = self.take_turn()?;
         let mut manifest = self.manifest.clone();
-        let steps = self.vet(&mut manifest, steps)?;
+        let steps = self.vet(&mut manifest, steps, origin)?;
+        remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
         let steps = journal::transact(self, steps, origin, |steps| {
             for Step { path, from, to } in steps {
                 let Some(record) = manifest.paths.get_mut(path) else { continue };
@@ -130,7 +134,9 @@ impl View {
 
 enum Verdict {
     Go,
-    Conflict,
+    Conflict(PathBuf),
+    /// It was to go, but the host has put this in it.
+    FolderHolds(PathBuf),
     /// The host has made the same folder.
     FolderIsThere,
     /// It was to go, but holds what is not applied or is never removed.
@@ -146,7 +152,7 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
     let parent = path.parent().unwrap_or(path);
     let has_parent = steps.get(parent).is_some_and(|step| is_folder(step.to.as_ref())) || host.is_folder(parent)?;
     if manifest.paths[path].doubtful || !has_parent || !host.holds(path, from.as_ref())? {
-        return Ok(Verdict::Conflict);
+        return Ok(Verdict::Conflict(path.to_owned()));
     }
     let mut verdict = Verdict::Go;
     if was_folder && !becomes_folder {
@@ -154,8 +160,10 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
             let is_known = is_git(&child)
                 || manifest.paths.get(child.as_path()).is_some_and(|record| record.host.is_some())
                 || host.glance(&child)? == Some(Node::Special);
-            if to.is_some() || !is_known {
-                return Ok(Verdict::Conflict);
+            if to.is_some() {
+                return Ok(Verdict::Conflict(child));
+            } else if !is_known {
+                return Ok(Verdict::FolderHolds(child));
             }
             verdict = Verdict::FolderStays;
         }
@@ -173,5 +181,5 @@ pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
     named.extend((paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())));
     Code::Conflict
         .because(format_args!("nothing was changed, because the host has changed, or may have: {}", named.join(", ")))
-        .fix("apply other paths, merge from the diff, or run it again")
+        .fix("put those paths back as they were, or take what you need from the diff")
 }

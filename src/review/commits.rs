@@ -1,6 +1,6 @@
 //! The commits that a view's runs made. They leave as a bundle, since no file under `.git` is copied back.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
@@ -14,10 +14,28 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 impl View {
     /// Whether a run has added to the repository's objects. Only then can there be new commits.
     pub fn has_new_objects(&self) -> bool {
-        let (layer, objects) =
-            if self.git_folder_apart().is_some() { ("git", "objects") } else { ("upper", ".git/objects") };
-        let is_there = |layer: Tree| layer.is_folder(Path::new(objects));
-        self.manifest.git_folder.is_some() && Tree::open(&self.folder.join(layer)).and_then(is_there).unwrap_or(false)
+        self.changed_git_folder().is_some_and(|git| git.is_folder(Path::new("objects")).unwrap_or(false))
+    }
+
+    pub fn has_new_objects_in_submodule(&self) -> bool {
+        let Some(git) = self.changed_git_folder() else { return false };
+        let mut pending = vec![PathBuf::from("modules")];
+        while let Some(folder) = pending.pop() {
+            if folder.ends_with("objects") {
+                return true;
+            }
+            pending.extend(git.children(&folder).into_iter().flatten());
+        }
+        false
+    }
+
+    fn changed_git_folder(&self) -> Option<Tree> {
+        let part = self
+            .manifest
+            .git_folder
+            .as_ref()
+            .map(|_| if self.git_folder_apart().is_some() { "git" } else { "upper/.git" })?;
+        Tree::open(&self.folder.join(part)).ok()
     }
 
     /// Holds nothing but the file `bundle`.
@@ -27,9 +45,12 @@ impl View {
 
     /// An empty file in the place of any earlier bundle.
     pub fn new_bundle(&self) -> Result<File> {
-        let folder = self.bundle_folder();
-        let create = remove_tree(&folder).and_then(|()| fs::create_dir(&folder));
-        create.and_then(|()| File::create_new(folder.join("bundle"))).cannot("create the bundle")
+        self.remove_bundle()?;
+        self.tree("commits").and_then(|folder| folder.create(Path::new("bundle"))).cannot("create the bundle")
+    }
+
+    pub fn remove_bundle(&self) -> Result<()> {
+        remove_tree(&self.bundle_folder()).cannot("remove the earlier bundle")
     }
 
     /// Takes effect with the next change to the manifest.
@@ -37,7 +58,7 @@ impl View {
         self.manifest.unfetched = unfetched;
     }
 
-    /// What to fetch from the bundle, and under which name: `HEAD`, and each branch that has other commits.
+    /// What to fetch from the bundle, and under which name: `HEAD`, and each other ref that is new.
     pub fn bundled_refs(&self, job: JobId) -> Result<Vec<(String, String)>> {
         let header = match File::open(self.bundle_folder().join("bundle")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -53,8 +74,12 @@ impl View {
 
         let head = tips.iter().find(|(_, name)| *name == "HEAD").map(|(commit, _)| *commit);
         let others = tips.iter().filter(|(commit, _)| Some(*commit) != head).filter_map(|(_, name)| {
-            let branch = name.strip_prefix("refs/heads/").filter(|branch| !branch.contains([':', '*']))?;
-            Some(((*name).to_owned(), format!("refs/cordon/branches/{job}/{branch}")))
+            let place = match name.strip_prefix("refs/").filter(|rest| !rest.contains([':', '*']))?.split_once('/') {
+                Some(("heads", branch)) => format!("branches/{job}/{branch}"),
+                Some(("tags", tag)) => format!("tags/{job}/{tag}"),
+                _ => format!("stash/{job}"),
+            };
+            Some(((*name).to_owned(), format!("refs/cordon/{place}")))
         });
         Ok(head.map(|_| ("HEAD".to_owned(), format!("refs/cordon/{job}"))).into_iter().chain(others).collect())
     }

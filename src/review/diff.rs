@@ -44,6 +44,7 @@ impl View {
     /// The patch for what is at or beneath `path`. It is made once, so that its pages fit together.
     pub fn diff(&self, path: &Path) -> Result<File> {
         self.require_kept()?;
+        self.manifest.require_change(path)?;
         let file = self.folder.join("diffs").join(hex(&Sha256::digest(path.as_os_str().as_bytes())));
         let make = || {
             if !file.exists() {
@@ -62,10 +63,11 @@ impl View {
     fn write_diff(&self, path: &Path, out: impl Write) -> io::Result<()> {
         let object_name = if self.uses_sha256() { object_name::<Sha256> } else { object_name::<Sha1> };
         let (mut patch, upper) = (Patch { out, object_name }, self.tree("upper")?);
-        for (path, record) in self.manifest.named(path).filter(|(_, record)| record.is_changed()) {
-            let old = Side::of(record.original.as_ref(), |digest| digest.map(|name| fs::read(self.blob(name))))?;
+        for (path, from, to) in self.manifest.differences(path) {
+            let old =
+                Side::of(from, |digest| digest.map(|name| self.blob(name)).filter(|blob| blob.exists()).map(fs::read))?;
             // An ignored file that is asked for by name is read now, unless it is large.
-            let new = Side::of(record.view.as_ref(), |digest| {
+            let new = Side::of(to, |digest| {
                 let read = |file: File| {
                     let mut bytes = Vec::new();
                     (&file).read_to_end(&mut bytes).map(|_| bytes)

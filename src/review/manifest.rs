@@ -6,9 +6,12 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::outset::Outset;
 use super::tree::{Node, is_folder};
 use super::{Name, flagged};
-use crate::wire::{Change, ChangeKind, Changes, Review};
+use crate::wire::{Change, ChangeKind, Changes, Code, Result, Review};
+
+const NAMED_IGNORED: usize = 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -18,21 +21,12 @@ pub struct Manifest {
     pub review: Review,
 
     /// Set from the start of a run until its changes are in `paths`.
-    pub unsealed: Option<Unsealed>,
+    pub unsealed: Option<Outset>,
     /// Whether there is a bundle that no apply has fetched.
     pub unfetched: bool,
     /// How many applies and undos have been completed.
     pub transactions: u64,
     pub paths: BTreeMap<Name, Record>,
-}
-
-/// Seconds and nanoseconds since 1970.
-pub type Moment = (i64, i64);
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Unsealed {
-    pub began: Moment,
-    pub workspace_inode: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,14 +74,46 @@ impl Manifest {
         self.unfetched || self.paths.values().any(|record| record.is_pending() && !record.ignored)
     }
 
-    /// What the runs have changed at or beneath `path`.
+    /// Each change at or beneath `path`, from what to what. While an apply is due, that is what it would do.
+    pub fn differences<'a>(
+        &'a self,
+        path: &'a Path,
+    ) -> impl Iterator<Item = (&'a Path, Option<&'a Node>, Option<&'a Node>)> {
+        let is_due = self.has_pending();
+        let steps = self
+            .named(path)
+            .map(move |(path, record)| (path, if is_due { &record.host } else { &record.original }, &record.view));
+        steps.filter(|(_, from, to)| from != to).map(|(path, from, to)| (path, from.as_ref(), to.as_ref()))
+    }
+
     pub fn changes(&self, path: &Path, most: usize) -> Changes {
-        let changed = self.named(path).filter(|(_, record)| record.is_changed());
-        let ignored = self.within(path).filter(|(_, record)| {
-            record.ignored && record.is_changed() && !is_folder(record.view.as_ref().or(record.original.as_ref()))
-        });
-        let listed = changed.map(|(path, record)| (path, record.original.as_ref(), record.view.as_ref()));
-        Changes { ignored_changes: Some(ignored.count()).filter(|count| *count > 0), ..self.list(listed, most) }
+        let is_file = |record: &Record| !is_folder(record.view.as_ref().or(record.original.as_ref()));
+        let ignored = self.within(path).filter(|(_, record)| record.ignored && record.is_pending() && is_file(record));
+        let (mut count, mut tops) = (0, Vec::new());
+        for (file, _) in ignored {
+            let is_ignored = |place: &&Path| self.paths.get(*place).is_some_and(|record| record.ignored);
+            let top = file.ancestors().take_while(is_ignored).last().unwrap_or(file);
+            count += 1;
+            if tops.last() != Some(&top) && tops.len() < NAMED_IGNORED {
+                tops.push(top);
+            }
+        }
+        let ignored_paths = tops.into_iter().map(|top| Name(top.to_owned()).to_string()).collect();
+        Changes {
+            ignored_changes: (count > 0).then_some(count),
+            ignored_paths,
+            ..self.list(self.differences(path), most)
+        }
+    }
+
+    /// Refuses a path that a caller has named, if it stands for no change.
+    pub fn require_change(&self, path: &Path) -> Result<()> {
+        if path.as_os_str().is_empty() || self.named(path).any(|(_, record)| record.is_changed() || record.is_pending())
+        {
+            return Ok(());
+        }
+        let error = Code::NotFound.because(format_args!("the view has no change at {}", Name(path.to_owned())));
+        Err(error.fix("name paths as `changes` and `ignored_paths` have them"))
     }
 
     /// Takes each path, in order, with what it was and what it becomes.

@@ -17,6 +17,7 @@ mod ignored;
 mod journal;
 mod manifest;
 mod name;
+mod outset;
 mod scan;
 mod seal;
 mod tree;

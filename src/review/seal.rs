@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 
 use super::ignored::Patterns;
-use super::manifest::{Moment, Record, Unsealed};
+use super::manifest::Record;
+use super::outset::Outset;
 use super::scan::{Scan, Touched, scan};
 use super::tree::{Content, Node, Tree, is_folder};
 use super::{Name, View};
@@ -53,7 +54,7 @@ impl View {
     }
 
     pub fn seal(&mut self, Survey { scan, ignored }: Survey) -> Result<()> {
-        let Some(run) = self.manifest.unsealed else { return Ok(()) };
+        let Some(outset) = &self.manifest.unsealed else { return Ok(()) };
         let trees = self.tree("upper").and_then(|upper| Ok((upper, Tree::open(self.workspace())?)));
         let (upper, host) = trees.cannot(format_args!("open {}", self.workspace().display()))?;
 
@@ -63,7 +64,7 @@ impl View {
             .map(|(name, record)| (name.clone(), Record { view: record.host.clone(), covers: false, ..record.clone() }))
             .collect();
         for touched in &scan.touched {
-            let record = self.record(touched, ignored.contains(&touched.path), run, &upper, &host);
+            let record = self.record(touched, &ignored, outset, &upper, &host);
             paths.insert(Name(touched.path.clone()), record.cannot(format_args!("record {}", touched.path.display()))?);
         }
 
@@ -75,10 +76,19 @@ impl View {
         self.save()
     }
 
-    fn record(&self, touched: &Touched, ignored: bool, run: Unsealed, upper: &Tree, host: &Tree) -> io::Result<Record> {
+    fn record(
+        &self,
+        touched: &Touched,
+        ignored: &HashSet<PathBuf>,
+        outset: &Outset,
+        upper: &Tree,
+        host: &Tree,
+    ) -> io::Result<Record> {
         let (path, covers) = (&touched.path, touched.covers);
+        // An ignored folder can hold a whole build, but a single ignored file, such as .env, deserves a diff.
+        let (is_bulk, ignored) = (path.parent().is_some_and(|parent| ignored.contains(parent)), ignored.contains(path));
         let is_worth_reading = |tree: &Tree| {
-            io::Result::Ok(!ignored && tree.metadata(path)?.is_some_and(|file| file.len() <= MAX_READ_BYTES))
+            io::Result::Ok(!is_bulk && tree.metadata(path)?.is_some_and(|file| file.len() <= MAX_READ_BYTES))
         };
         let view = if is_worth_reading(upper)? { upper.read(path, &mut io::sink())? } else { upper.glance(path)? };
         let view = view.filter(|node| *node != Node::Special);
@@ -90,6 +100,10 @@ impl View {
                 let kept = self.keep(host, path)?;
                 record.doubtful |= !host.holds(path, record.original.as_ref())?;
                 (record.original, record.host) = (kept.clone(), kept);
+            }
+            // The next diff starts from what was applied.
+            if record.is_applied() && record.host != view && is_worth_reading(host)? {
+                self.keep(host, path)?;
             }
             return Ok(Record { view, ignored, covers, ..record });
         }
@@ -103,23 +117,8 @@ impl View {
         let is_plain_folder = is_folder(view.as_ref()) && (original.is_none() || original == view);
         let doubtful = is_unseen
             || original == Some(Node::Special)
-            || host.0.metadata()?.ino() != run.workspace_inode
-            || (!is_plain_folder && may_have_changed(host, path, run.began)?);
+            || !outset.is_same_workspace(host)?
+            || (!is_plain_folder && outset.may_have_changed(host, path)?);
         Ok(Record { host: original.clone(), original, view, ignored, covers, doubtful })
     }
-}
-
-/// Whether the host may have had something else at `path` at any time from `since` on.
-fn may_have_changed(host: &Tree, path: &Path, since: Moment) -> io::Result<bool> {
-    // From the deepest that exists, up to the workspace.
-    let mut changed = Vec::new();
-    for metadata in path.ancestors().filter_map(|place| host.metadata(place).transpose()) {
-        // Some file systems keep only whole seconds, or even ones.
-        changed.push(metadata.map(|found| match (found.ctime(), found.ctime_nsec()) {
-            (seconds, 0) => (seconds + 2, 0) >= since,
-            moment => moment >= since,
-        })?);
-    }
-    // A folder that is moved into place keeps the old times within. Its own changes, and so does its parent's.
-    Ok(changed.first() == Some(&true) || changed.windows(2).any(|pair| pair == [true, true]))
 }

@@ -2,14 +2,12 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
-
-use super::manifest::{Manifest, Moment, Unsealed};
+use super::manifest::Manifest;
+use super::outset::Outset;
 use super::tree::{Content, Node, Tree};
 use super::{Name, journal};
 use crate::plan::{Access, Overlay, Source};
@@ -99,10 +97,7 @@ impl View {
         planned.put_under_review(overlays);
         planned.view = Some(self.folder.clone());
 
-        let workspace_inode = self.workspace().metadata().cannot("find the workspace")?.ino();
-        let began = next_tick().cannot("read the clock")?;
-        self.manifest.unsealed = Some(Unsealed { began, workspace_inode });
-
+        self.manifest.unsealed = Some(Outset::note(self.workspace()).cannot("look at the workspace")?);
         self.save()
     }
 
@@ -206,20 +201,4 @@ impl View {
 fn load(folder: &Path) -> Result<Manifest> {
     let path = folder.join(MANIFEST);
     fs::read(&path).and_then(|text| Ok(serde_json::from_slice(&text)?)).cannot(format_args!("read {}", path.display()))
-}
-
-/// A moment that is after every change so far, and not after any to come. Files are stamped by a clock
-/// that moves in steps of some milliseconds, so this waits for its next step.
-fn next_tick() -> nix::Result<Moment> {
-    let now = clock_gettime(ClockId::CLOCK_REALTIME)?;
-    let mut coarse = clock_gettime(ClockId::CLOCK_REALTIME_COARSE)?;
-    // Bounded, in case the clock is set back meanwhile.
-    for _ in 0..100 {
-        if coarse > now {
-            break;
-        }
-        std::thread::sleep(Duration::from_micros(500));
-        coarse = clock_gettime(ClockId::CLOCK_REALTIME_COARSE)?;
-    }
-    Ok((coarse.tv_sec(), coarse.tv_nsec()))
 }

@@ -84,7 +84,7 @@ fn create(abi: ABI, handled: BitFlags<AccessFs>) -> Result<RulesetCreated> {
 
 fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     let read = AccessFs::from_read(abi);
-    // ResolveUnix concerns only sockets that were made outside the sandbox, so nothing gets it.
+    // ResolveUnix concerns only sockets that were made outside the sandbox, so no tree gets it.
     let never = AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock;
     let device = AccessFs::from_file(abi) & !never & !AccessFs::Execute;
     let write = AccessFs::from_all(abi) & !never & !AccessFs::IoctlDev;
@@ -95,6 +95,9 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         }
         MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
         MountKind::Scratch { .. } | MountKind::Private(_) | MountKind::Overlay(_) | MountKind::Cache(_) => Some(write),
+        MountKind::Socket(_) => {
+            Some(AccessFs::from_all(abi) & AccessFs::ResolveUnix).filter(|rights| !rights.is_empty())
+        }
         MountKind::Proc => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,

@@ -89,6 +89,7 @@ impl Root {
     fn add(&mut self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<Option<OwnedFd>> {
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
+            MountKind::Socket(inode) => (host_tree(path, *inode, Access::Read)?, false),
             MountKind::Private(Source { path, inode }) => (host_tree(path, *inode, Access::Write)?, true),
             MountKind::Overlay(layers) => (overlay(layers)?, true),
             MountKind::Cache(layers) => (self.cache(layers)?, true),

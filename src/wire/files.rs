@@ -21,6 +21,10 @@ pub enum FileAction {
     Read { offset: u64, limit: u64 },
     /// Answers with the whole of a file that is small enough to edit.
     Load,
+    /// Answers with the last bytes of a file: a page, and a margin before it.
+    Tail,
+    /// Answers with a [`ProcessList`](super::host::ProcessList) of the `/proc` at the path, without user names.
+    Processes { broker: u32 },
     /// Answers with a [`Listing`].
     List { offset: usize },
     /// Answers with an [`Entry`].

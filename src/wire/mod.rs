@@ -3,6 +3,7 @@
 mod audit;
 mod error;
 pub mod files;
+pub mod host;
 mod job;
 mod review;
 mod run;

@@ -43,6 +43,9 @@ pub struct Changes {
     /// How many changed files git ignores. They are applied only when named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ignored_changes: Option<usize>,
+    /// The ignored files and folders that hold those changes, 20 at most.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignored_paths: Vec<String>,
     /// Where the commits that were made inside now are.
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,

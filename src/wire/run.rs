@@ -48,6 +48,9 @@ pub struct Run {
     /// How many changed files git ignores. They are applied only when named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ignored_changes: Option<usize>,
+    /// The ignored files and folders that hold those changes, 20 at most.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignored_paths: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -23,6 +23,8 @@ TOOLS = {
     "job_status": ("observe", JOB, "not_found"),
     "job_wait": ("observe", JOB, "not_found"),
     "job_output": ("observe", JOB, "not_found"),
+    "ps": ("observe", {}, None),
+    "tail_log": ("observe", {"path": "file"}, None),
     "job_list": ("observe", {}, None),
     "file_write": ("manage", {"path": "new", "content": ""}, None),
     "file_edit": ("manage", {"path": "file", "old": "a", "new": "b"}, None),

@@ -73,10 +73,12 @@ fn a_view_is_resumed_by_any_of_its_jobs_one_run_at_a_time() {
     client.on_job("job_apply", &first).ok();
     let third = client.call("exec", resume(&first, "echo 2 >> fresh/f")).ok();
     assert_eq!((&third["review"], host.read("fresh/f")), (&json!("pending"), "1\n".into()));
+    assert!(client.on_job("job_diff", &third).ok()["diff"].as_str().unwrap().ends_with("\n 1\n+2\n"));
     client.on_job("job_apply", &third).ok();
     assert_eq!(host.read("fresh/f"), "1\n2\n");
+    host.write("fresh/built", "");
     client.on_job("job_undo", &second).ok();
-    assert!(!host.exists("fresh"));
+    assert!(!host.exists("fresh/f") && host.exists("fresh/built"));
 
     let plain = client.exec("true");
     client.call("exec", resume(&plain, "true")).refused("invalid_argument", "no review run");
@@ -122,6 +124,9 @@ fn ignored_files_are_counted_and_applied_only_when_named() {
     );
     assert_eq!(listed(&run), "modified .gitignore, deleted docs/d, modified kept.log, added src/new");
     assert_eq!(run["ignored_changes"], 4);
+    assert_eq!(run["ignored_paths"], json!(["docs/old.log", "own.tmp", "src/z.log", "target"]));
+    let named = client.call("job_diff", json!({ "job_id": run["job_id"], "path": "docs/old.log" })).ok();
+    assert!(named["diff"].as_str().unwrap().ends_with("\n-0\n"));
     let apply = |paths: Value| json!({ "job_id": run["job_id"], "paths": paths });
 
     let some = client.call("job_apply", apply(json!(["./src/"]))).ok();
@@ -176,6 +181,30 @@ fn commits_arrive_as_a_ref_and_nothing_else_of_git_does() {
         assert_eq!(host.outside("git branch -v").stdout, branches);
         assert!(!host.exists(".git/planted") && !host.exists(&format!("../{place}/nested/.git")));
     }
+}
+
+#[test]
+fn a_stash_is_kept_and_a_dropped_commit_is_not() {
+    let host = repository();
+    let mut client = host.serve();
+    let run = client.review("echo bad > a; git commit -qam bad");
+    let script = "git reset -q --hard HEAD~ && echo work > a && git stash -q";
+    client.call("exec", json!({ "script": script, "resume": run["job_id"] })).ok();
+    assert!(client.on_job("job_apply", &run).ok()["ref"].is_null());
+    host.outside(&format!("git show refs/cordon/stash/{}:a", run["job_id"].as_str().unwrap())).succeeds_with("work");
+}
+
+#[test]
+fn applying_one_run_while_another_is_at_work_is_no_conflict() {
+    let host = repository();
+    let mut client = host.serve();
+    let script = "echo 1 | tee src/b src/new new; sleep 60";
+    let slow = client.call("exec", json!({ "script": script, "cwd": "project", "review": true, "wait": 0 })).ok();
+    eventually("it has made its changes", || client.on_job("job_status", &slow).ok()["stdout"] == "1\n");
+    let quick = client.review("echo 2 > src/other");
+    client.on_job("job_apply", &quick).ok();
+    client.on_job("job_kill", &slow).ok();
+    assert_eq!(listed(&client.on_job("job_apply", &slow).ok()), "added new, modified src/b, added src/new");
 }
 
 #[test]

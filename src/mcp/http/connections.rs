@@ -84,7 +84,7 @@ async fn serve_http(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router)
     }
 }
 
-fn tune(stream: &TcpStream) -> std::io::Result<()> {
+pub fn tune(stream: &TcpStream) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, DEAD_PEER_TIMEOUT / 2)?;

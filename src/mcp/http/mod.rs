@@ -1,4 +1,4 @@
-//! MCP over Streamable HTTP, at `/mcp`.
+//! MCP over Streamable HTTP, at `/mcp`. `/healthz` says only that the server is up.
 
 mod connections;
 mod guard;
@@ -18,7 +18,8 @@ use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-pub use tls::certificate_names;
+pub(super) use connections::tune;
+pub use tls::{certificate_expiry, certificate_names, certificates};
 
 use super::{MAX_MESSAGE_BYTES, Server};
 use crate::broker::{Broker, Caller, Settings, lock};
@@ -103,7 +104,10 @@ impl Endpoint {
             config.with_max_request_body_bytes(MAX_MESSAGE_BYTES),
         );
         let guard = axum::middleware::from_fn_with_state(Arc::clone(&endpoint), guard::admit);
-        let router = Router::new().route_service("/mcp", service).route_layer(guard);
+        let router = Router::new()
+            .route_service("/mcp", service)
+            .route_layer(guard)
+            .route("/healthz", axum::routing::get("ok\n"));
         tokio::spawn(stop.run_until_cancelled_owned(connections::accept(listener, Arc::clone(&endpoint), router)));
         Ok(endpoint)
     }

@@ -14,7 +14,7 @@ use x509_parser::extensions::GeneralName;
 
 use crate::broker::Settings;
 use crate::policy::Document;
-use crate::wire::{Code, Error, Result};
+use crate::wire::{Code, Error, Result, Timestamp};
 
 /// The acceptor and the certificate's names, if the config asks for TLS.
 pub fn load(settings: &Settings) -> Result<Option<(TlsAcceptor, Vec<String>)>> {
@@ -64,8 +64,14 @@ pub fn certificate_names(file: &Path) -> Result<Vec<String>> {
     Ok(extension.iter().flat_map(|extension| &extension.value.general_names).filter_map(name).collect())
 }
 
+pub fn certificate_expiry(file: &Path) -> Result<Timestamp> {
+    let chain = certificates(file)?;
+    let (_, certificate) = x509_parser::parse_x509_certificate(&chain[0]).map_err(|error| unusable(file, error))?;
+    Ok(Timestamp(certificate.validity().not_after.timestamp() * 1000))
+}
+
 /// Never empty.
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
+pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
     match CertificateDer::pem_slice_iter(Document::read(file)?.text.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(chain) if chain.is_empty() => Err(unusable(file, "it holds no PEM certificate")),
         other => other.map_err(|error| unusable(file, error)),

@@ -3,6 +3,7 @@
 mod agent;
 mod commands;
 mod files;
+mod host;
 mod jobs;
 mod review;
 
@@ -16,6 +17,7 @@ use serde_json::Value;
 
 use super::schema::{self, Object};
 use crate::broker::{Call, Settings, ToolSpec};
+use crate::host::Errand;
 use crate::policy::{AccessLevel, Profile, nearest};
 use crate::wire::{Code, Result};
 
@@ -37,6 +39,8 @@ enum Effect {
 
 pub struct Entry {
     pub spec: ToolSpec,
+    /// False if it can't work on this machine. A call then says why.
+    pub is_listed: bool,
     pub act: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Value>>,
     /// Schemas are made only when a client asks for them.
     define: fn(&Entry) -> rmcp::model::Tool,
@@ -59,6 +63,14 @@ impl Toolbox {
         let mut profiles = std::collections::BTreeSet::new();
         for Entry { spec, .. } in toolbox.iter() {
             let own = settings.config.tool(&spec.name);
+            for name in own.profiles.iter().chain(own.profile.iter().filter(|_| spec.level == AccessLevel::Exec)) {
+                let place =
+                    settings.config.tools.get_key_value(spec.name.as_str()).map_or(0, |(key, _)| key.span().start);
+                settings
+                    .profile(name)?
+                    .admit_any_program()
+                    .map_err(|error| settings.config.document.error_at(place, error))?;
+            }
             profiles
                 .extend(own.profile.or(spec.profile.clone()).into_iter().chain(own.profiles).filter(|_| own.enabled));
         }
@@ -67,6 +79,7 @@ impl Toolbox {
     }
 
     pub fn with_agents<'a>(agents: impl Iterator<Item = &'a Profile>) -> Self {
+        let has_systemd = crate::host::has_systemd();
         let mut tools = vec![
             Entry::new::<commands::Status>("status", None),
             Entry::new::<commands::Exec>("exec", Some("command")),
@@ -82,6 +95,14 @@ impl Toolbox {
             Entry::new::<jobs::Output>("job_output", None),
             Entry::new::<jobs::List>("job_list", None),
             Entry::new::<jobs::Kill>("job_kill", None),
+            Entry::new::<host::Processes>("ps", Some("observe")),
+            Entry::new::<host::TailLog>("tail_log", Some("observe")),
+            Entry { is_listed: has_systemd, ..Entry::new::<host::UnitStatus>("svc_status", Some("observe")) },
+            Entry { is_listed: Errand::Service.is_offered(), ..Entry::new::<host::Service>("svc", Some("manage")) },
+            Entry {
+                is_listed: Errand::Package.is_offered(),
+                ..Entry::new::<host::Install>("pkg_install", Some("manage"))
+            },
             Entry::new::<review::Diff>("job_diff", None),
             Entry::new::<review::Apply>("job_apply", None),
             Entry::new::<review::Undo>("job_undo", None),
@@ -113,7 +134,7 @@ impl Toolbox {
 impl Entry {
     fn new<T: Tool>(name: &str, profile: Option<&str>) -> Self {
         let spec = ToolSpec { name: name.to_owned(), level: T::LEVEL, profile: profile.map(String::from) };
-        Self { spec, act: act::<T>, define: define::<T>, preface: String::new() }
+        Self { spec, is_listed: true, act: act::<T>, define: define::<T>, preface: String::new() }
     }
 
     pub fn definition(&self) -> rmcp::model::Tool {

@@ -1,6 +1,6 @@
 //! Asks systemd to put this process in a scope whose cgroup is cordon's to divide.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use crate::wire::{Code, Context, Result};
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn is_running() -> bool {
-    Path::new("/run/systemd/system").exists()
+    sd_notify::booted().unwrap_or(false)
 }
 
 /// Returns the scope's cgroup, once `own_folder` shows that this process has arrived there.

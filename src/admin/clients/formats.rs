@@ -1,0 +1,141 @@
+//! Puts cordon's entry into a client's file, and keeps the rest of the text, comments included.
+
+use jsonc_parser::ParseOptions;
+use jsonc_parser::cst::{CstInputValue, CstRootNode};
+use serde_json::{Map, Value, json};
+use toml_edit::{Item, Table};
+
+use crate::admin::edit::parse_toml;
+use crate::wire::{Code, Error, Result};
+
+const NAME: &str = "cordon";
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    /// With comments and trailing commas, as editors allow.
+    Json,
+    Toml,
+    Yaml,
+}
+
+impl Format {
+    /// Always an object.
+    pub fn parse(self, text: &str) -> Result<Value> {
+        let value = match self {
+            Self::Json => parse_json(text)?.to_serde_value().unwrap_or_default(),
+            Self::Toml => toml::from_str(text).map_err(invalid)?,
+            Self::Yaml => serde_json::to_value(yaml_serde::from_str::<yaml_serde::Value>(text).map_err(invalid)?)
+                .map_err(invalid)?,
+        };
+        match value {
+            Value::Null => Ok(json!({})),
+            Value::Object(_) => Ok(value),
+            _ => Err(invalid("it holds no table of settings")),
+        }
+    }
+
+    pub fn with_entry(self, text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
+        match self {
+            Self::Json => json_with(text, section, entry),
+            Self::Toml => toml_with(text, section, entry),
+            Self::Yaml => Ok(yaml_with(text, section, entry)),
+        }
+    }
+}
+
+fn parse_json(text: &str) -> Result<CstRootNode> {
+    let strict = ParseOptions {
+        allow_loose_object_property_names: false,
+        allow_missing_commas: false,
+        allow_single_quoted_strings: false,
+        ..ParseOptions::default()
+    };
+    CstRootNode::parse(text, &strict).map_err(invalid)
+}
+
+fn json_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
+    fn input(value: &Value) -> CstInputValue {
+        match value {
+            Value::Null => CstInputValue::Null,
+            Value::Bool(flag) => CstInputValue::Bool(*flag),
+            Value::Number(number) => CstInputValue::Number(number.to_string()),
+            Value::String(text) => CstInputValue::String(text.clone()),
+            Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),
+            Value::Object(fields) => {
+                CstInputValue::Object(fields.iter().map(|(key, it)| (key.clone(), input(it))).collect())
+            }
+        }
+    }
+    let root = parse_json(text)?;
+    let own = root.object_value_or_set().object_value_or_set(section).object_value_or_set(NAME);
+    for property in own.properties() {
+        if !property.name().and_then(|name| name.decoded_value().ok()).is_some_and(|name| entry.contains_key(&name)) {
+            property.remove();
+        }
+    }
+    for (key, value) in entry {
+        match own.get(key) {
+            Some(property) if property.to_serde_value().as_ref() == Some(value) => {}
+            Some(property) => property.set_value(input(value)),
+            None => drop(own.append(key, input(value))),
+        }
+    }
+    Ok(root.to_string())
+}
+
+fn toml_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
+    let (mut document, before) = (parse_toml(text)?, Format::Toml.parse(text)?);
+    let mut implicit = Table::new();
+    implicit.set_implicit(true);
+    let servers = document.entry(section).or_insert(Item::Table(implicit));
+    let fresh = if servers.is_table() { toml_edit::table() } else { toml_edit::value(toml_edit::InlineTable::new()) };
+    let own = servers[NAME].or_insert(fresh).as_table_like_mut().ok_or_else(|| invalid("its entry is no table"))?;
+    let stale: Vec<_> = own.iter().map(|(key, _)| key.to_owned()).filter(|key| !entry.contains_key(key)).collect();
+    stale.iter().for_each(|key| drop(own.remove(key)));
+    for (key, value) in entry.iter().filter(|(key, value)| before[section][NAME][key] != **value) {
+        let written = toml::Value::try_from(value).map_err(invalid)?.to_string();
+        own.insert(key, Item::Value(written.parse().map_err(invalid)?));
+    }
+    Ok(document.to_string())
+}
+
+/// No YAML library keeps comments, so this works on lines. JSON is valid YAML, which settles the quoting.
+fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>) -> String {
+    let mut lines: Vec<String> = text.lines().map(String::from).collect();
+    let indent = |line: &str| line.len() - line.trim_start().len();
+    let has_content = |line: &str| !line.trim().is_empty() && !line.trim_start().starts_with('#');
+    let has_key = |line: &str, key: &str| {
+        line.split_once(':').is_some_and(|(own, _)| own.trim().trim_matches(['"', '\'']) == key)
+    };
+    // Up to the last line that is indented further than the one at `start`.
+    let block_end = |lines: &[String], start: usize| {
+        let following = lines.iter().enumerate().skip(start + 1).filter(|(_, line)| has_content(line));
+        following.take_while(|(_, line)| indent(line) > indent(&lines[start])).last().map_or(start, |(index, _)| index)
+            + 1
+    };
+
+    let start = lines.iter().position(|line| indent(line) == 0 && has_key(line, section)).unwrap_or_else(|| {
+        lines.push(format!("{section}:"));
+        lines.len() - 1
+    });
+    if let Some((key, rest)) = lines[start].split_once(':')
+        && let Some(rest) = ["{}", "null", "~"].iter().find_map(|empty| rest.trim_start().strip_prefix(empty))
+    {
+        lines[start] = format!("{key}:{rest}");
+    }
+    let end = block_end(&lines, start);
+    let step = lines[start + 1..end].iter().find(|line| has_content(line)).map_or(2, |line| indent(line));
+    let own = (start + 1..end).find(|index| indent(&lines[*index]) == step && has_key(&lines[*index], NAME));
+    let place = own.map_or(end..end, |own| own..block_end(&lines, own));
+
+    let margin = " ".repeat(step);
+    let comments: Vec<_> =
+        lines[place.clone()].iter().filter(|line| line.trim_start().starts_with('#')).cloned().collect();
+    let fields = entry.iter().map(|(key, value)| format!("{margin}{margin}{key}: {value}"));
+    lines.splice(place, [format!("{margin}{NAME}:")].into_iter().chain(comments).chain(fields));
+    lines.join("\n") + "\n"
+}
+
+fn invalid(cause: impl std::fmt::Display) -> Error {
+    Code::InvalidArgument.because(cause)
+}

@@ -1,0 +1,263 @@
+//! The checks of `cordon doctor`. A failure's fix is a command that can be pasted, wherever there is one.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::Path;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use nix::unistd::{AccessFlags, access};
+use serde::Serialize;
+
+use super::Client;
+use crate::broker::{AgentStatus, Broker, Settings};
+use crate::mcp::http::{Identity, certificate_expiry};
+use crate::policy::{Account, Resolved};
+use crate::wire::text::name_of;
+use crate::wire::{Error, Layer, Timestamp};
+
+const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
+const RENEWAL: Duration = Duration::from_secs(30 * 24 * 3600);
+/// The first that governs connecting to a socket by its path.
+const SOCKET_ABI: u32 = 9;
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: String,
+    pub status: Status,
+    pub detail: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    /// cordon works, but not all of it.
+    Warn,
+    Fail,
+}
+
+impl Check {
+    pub fn ok(name: impl Display, detail: impl Display) -> Self {
+        Self { name: name.to_string(), status: Status::Ok, detail: detail.to_string(), fix: None }
+    }
+
+    /// `fix` is used unless `cause` brings its own.
+    pub fn bad(status: Status, name: impl Display, cause: impl Display, fix: impl Display) -> Self {
+        let cause = cause.to_string();
+        let (detail, fix) =
+            cause.split_once("\n  fix: ").map_or((&*cause, fix.to_string()), |(detail, own)| (detail, own.to_owned()));
+        Self { status, fix: Some(fix), ..Self::ok(name, detail) }
+    }
+
+    /// A mistake in a file begins with `FILE:LINE: `.
+    pub fn of_config(error: &Error, config: &Path) -> Self {
+        let place = error
+            .message
+            .split_once(": ")
+            .and_then(|(place, _)| place.rsplit_once(':'))
+            .filter(|(_, line)| line.parse::<u32>().is_ok());
+        let (file, line) = place.map_or((config, "1"), |(file, line)| (Path::new(file), line));
+        Self::bad(
+            Status::Fail,
+            "config",
+            error.message.replace("\n  fix: ", "; "),
+            format_args!("${{EDITOR:-vi}} +{line} {}", quoted(file)),
+        )
+    }
+}
+
+pub async fn sandbox(broker: &Broker) -> Vec<Check> {
+    let script = format!("cat /proc/self/status; cd /proc/self/ns && readlink {}", NAMESPACES.join(" "));
+    let (confinement, seen) =
+        match async { Ok::<_, Error>((broker.probe().await?, broker.try_script(&script).await?)) }.await {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                return vec![Check::bad(
+                    Status::Fail,
+                    "sandbox",
+                    error,
+                    "CORDON_LOG=debug cordon run --profile base -- true",
+                )];
+            }
+        };
+    let verify = |name, holds, detail: &str| match holds {
+        true => Check::ok(name, detail),
+        false => Check::bad(
+            Status::Fail,
+            name,
+            format_args!("a trial run did not show this: {detail}"),
+            "cordon run -- cat /proc/self/status",
+        ),
+    };
+    let has = |field, value| seen.lines().any(|line| line.split_whitespace().eq([field, value]));
+    let is_own = |kind| {
+        let hosts = std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default();
+        seen.lines().any(|line| line.starts_with(&format!("{kind}:[")) && Path::new(line) != hosts)
+    };
+    let sockets = if confinement.landlock_abi < SOCKET_ABI {
+        "; a run can connect to a Unix socket in a folder that it sees"
+    } else {
+        ""
+    };
+    let none = "0000000000000000";
+    vec![
+        verify("namespaces", NAMESPACES.into_iter().all(is_own), &format!("its own {}", NAMESPACES.join(", "))),
+        verify(
+            "landlock",
+            confinement.enforced.contains(&Layer::Landlock),
+            &format!("ABI {}{sockets}", confinement.landlock_abi),
+        ),
+        verify("seccomp", has("Seccomp:", "2"), "a filter is in force"),
+        verify(
+            "capabilities",
+            has("CapEff:", none) && has("CapBnd:", none) && has("NoNewPrivs:", "1"),
+            "none, and no way to gain any",
+        ),
+        match broker.cgroup() {
+            Ok(()) => {
+                verify("cgroup", confinement.enforced.contains(&Layer::Cgroup), "memory and processes are limited")
+            }
+            Err(reason) => Check::bad(
+                Status::Warn,
+                "cgroup",
+                format_args!("memory and CPU are not limited: {reason}"),
+                "sudo loginctl enable-linger \"$USER\"   # needs systemd and cgroup v2",
+            ),
+        },
+        match broker.try_overlay().await {
+            Ok(()) => Check::ok("overlay", "review mode and caches work"),
+            Err(error) => Check::bad(
+                Status::Warn,
+                "overlay",
+                format_args!("review mode does not work: {error}"),
+                "sudo modprobe overlay",
+            ),
+        },
+    ]
+}
+
+pub fn certificates(settings: &Settings) -> Vec<Check> {
+    let (config, name) = (&settings.config, "certificate");
+    let setup = format!("cordon setup --config {}", quoted(&config.document.path));
+    if let Err(error) = Identity::load(settings, config.http.listen.0) {
+        return vec![Check::bad(Status::Fail, name, error.message.lines().next().unwrap_or_default(), setup)];
+    }
+    let Some(certificate) = config.http.cert.as_ref().map(|path| config.path(path, &settings.account)) else {
+        return vec![Check::ok(name, "none, so HTTP is served on loopback only")];
+    };
+    let authority =
+        Some(config.folder().join("tls/ca.pem")).filter(|file| file.exists() && certificate.parent() == file.parent());
+    let replace =
+        |file: &Path| format!("mv {0} {0}.old && {setup}   # then copy the new one to each client", quoted(file));
+    let files =
+        [(certificate.clone(), setup.clone())].into_iter().chain(authority.map(|file| (file.clone(), replace(&file))));
+    let check = |(file, fix): (std::path::PathBuf, String)| match certificate_expiry(&file) {
+        Ok(end) if end > Timestamp::after(RENEWAL) => {
+            Check::ok(name, format_args!("{} is valid until {end}", file.display()))
+        }
+        Ok(end) if end > Timestamp::now() => {
+            Check::bad(Status::Warn, name, format_args!("{} expires on {end}", file.display()), fix)
+        }
+        Ok(end) => Check::bad(Status::Fail, name, format_args!("{} expired on {end}", file.display()), fix),
+        Err(error) => Check::bad(Status::Fail, name, error, fix),
+    };
+    files.map(check).collect()
+}
+
+/// Nobody needs every agent, so none is a failure.
+pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> Vec<Check> {
+    let check = |(name, status): (String, AgentStatus)| {
+        let install = settings.profile(&name).ok().and_then(|profile| profile.agent.as_ref()?.install.clone());
+        let (label, login) = (format!("agent {name}"), format!("cordon login {name}"));
+        match (status.problem.as_deref().and_then(|problem| problem.lines().next()), status.version) {
+            (Some(problem), _) if !status.available => {
+                Check::bad(Status::Warn, label, problem, install.unwrap_or(format!("cordon profile show {name}")))
+            }
+            (Some(problem), _) => Check::bad(Status::Warn, label, problem, login),
+            (None, Some(version)) => Check::ok(label, format_args!("version {version}, with credentials")),
+            (None, None) => Check::bad(
+                Status::Warn,
+                label,
+                "it gave no version in its sandbox",
+                format_args!("cordon agent {name} -- --version"),
+            ),
+        }
+    };
+    statuses.into_iter().map(check).collect()
+}
+
+/// The entries in the user's files, and in those of the current folder.
+pub fn clients(account: &Account) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for &client in Client::value_variants() {
+        let (label, user) = (format!("client {}", name_of(client)), client.user_file(account));
+        let project =
+            client.project_file().and_then(|file| std::path::absolute(file).ok()).filter(|file| *file != user);
+        for (file, flag) in [(user, "")].into_iter().chain(project.map(|file| (file, " --project"))) {
+            let (name, install) = (file.display(), format!("cordon install {}{flag}", name_of(client)));
+            let entry = match client.installed(&file) {
+                Ok(Some(entry)) => entry,
+                Ok(None) => continue,
+                Err(error) => {
+                    checks.push(Check::bad(
+                        Status::Fail,
+                        &label,
+                        format_args!("{name}: {error}"),
+                        format_args!("${{EDITOR:-vi}} {}", quoted(&file)),
+                    ));
+                    continue;
+                }
+            };
+            let text = |key| entry.get(key).and_then(|value| value.as_str());
+            checks.push(match (text("url"), text("command").map(|command| (command, find_program(command)))) {
+                (Some(url), _)
+                    if std::env::var_os("CORDON_TOKEN").is_none()
+                        && serde_json::json!(entry).to_string().contains("CORDON_TOKEN") =>
+                {
+                    Check::bad(
+                        Status::Warn,
+                        &label,
+                        format_args!("{name} uses {url}, but CORDON_TOKEN is not set here"),
+                        "read -rs CORDON_TOKEN && export CORDON_TOKEN",
+                    )
+                }
+                (Some(url), _) => Check::ok(&label, format_args!("{name} uses {url}")),
+                (_, Some((command, Some(path))))
+                    if path.ends_with("cordon") && std::env::current_exe().is_ok_and(|own| own != path) =>
+                {
+                    Check::bad(Status::Warn, &label, format_args!("{name} starts another cordon, {command}"), install)
+                }
+                (_, Some((command, Some(_)))) => Check::ok(&label, format_args!("{name} starts {command}")),
+                (_, Some((command, None))) => Check::bad(
+                    Status::Fail,
+                    &label,
+                    format_args!("{name} starts {command}, which is not there"),
+                    install,
+                ),
+                (None, None) => Check::bad(
+                    Status::Fail,
+                    &label,
+                    format_args!("{name} has neither a command nor a URL for cordon"),
+                    install,
+                ),
+            });
+        }
+    }
+    if checks.is_empty() {
+        checks.push(Check::ok("clients", "none on this machine uses cordon; `cordon install CLIENT` sets one up"));
+    }
+    checks
+}
+
+fn find_program(command: &str) -> Option<std::path::PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
+    let mut candidates = std::env::split_paths(&path).map(|folder| Resolved::new(&folder.join(command)).path);
+    candidates.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
+}
+
+fn quoted(path: &Path) -> String {
+    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
+}

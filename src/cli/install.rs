@@ -1,0 +1,105 @@
+//! `cordon install`.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::{absolute, print};
+use crate::admin::{Client, Way};
+use crate::mcp::bridge::Url;
+use crate::policy::{Account, Config, Roots};
+use crate::wire::text::name_of;
+use crate::wire::{Code, Context, Result};
+
+const CA_ELSEWHERE: &str = "/path/to/ca.pem";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(ignore_case = true)]
+    client: Client,
+    /// Use the server at this address, instead of starting one
+    #[arg(long)]
+    url: Option<Url>,
+    /// The server's tls/ca.pem, as the client finds it
+    #[arg(long, value_name = "FILE", requires = "url", value_parser = absolute)]
+    ca: Option<PathBuf>,
+    /// Write this folder's settings, instead of the user's
+    #[arg(long)]
+    project: bool,
+    /// Only print the settings. With --url, the client then needs no cordon
+    #[arg(long)]
+    print: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self, config: Option<&Path>) -> Result<()> {
+        let (account, client) = (Account::current()?, self.client);
+        let file = match client.project_file() {
+            _ if !self.project => client.user_file(&account),
+            Some(file) => absolute(".")?.join(file).components().collect(),
+            None => {
+                return Err(Code::InvalidArgument
+                    .because(format_args!("{} has no settings for a project", name_of(client)))
+                    .fix("leave --project out"));
+            }
+        };
+        let way = self.way(config, &account)?;
+        let (entry, mut notes) = (client.entry(&way), client.advice(&way));
+        match &way {
+            Way::Dial { ca: Some(ca), .. } if ca == CA_ELSEWHERE => {
+                notes.insert(0, format!("copy the server's tls/ca.pem to the client, and put its path for {ca}"))
+            }
+            Way::Dial { url, ca: None, .. } if url.origin.tls => {
+                notes.push("if `cordon setup` made the server's certificate, run this again with --ca".into())
+            }
+            _ => {}
+        }
+        let changed = !self.print && client.install(&file, &entry)?;
+
+        if self.json {
+            let file = (!self.print).then(|| file.to_string_lossy());
+            print::json(&json!({ "client": client, "file": file, "changed": changed, "entry": entry, "notes": notes }));
+            return Ok(());
+        }
+        if self.print {
+            let place =
+                client.project_file().filter(|_| self.project).and_then(Path::to_str).unwrap_or(client.usual_file());
+            print::remark(format_args!("add this to {place}"));
+            print::line(client.snippet(&entry)?.trim());
+        } else {
+            print::line(format_args!(
+                "{} {}",
+                if changed { "added cordon to" } else { "cordon is already in" },
+                file.display()
+            ));
+        }
+        notes.iter().for_each(print::remark);
+        Ok(())
+    }
+
+    fn way(&self, explicit: Option<&Path>, account: &Account) -> Result<Way> {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let program = text(&std::env::current_exe().cannot("find cordon's own path")?);
+        if let Some(url) = self.url.clone() {
+            if let Some(ca) = self.ca.as_deref().filter(|_| !self.print) {
+                crate::mcp::http::certificates(ca)?;
+            }
+            let ca = self.ca.as_deref().map(text).or((self.print && url.origin.tls).then(|| CA_ELSEWHERE.into()));
+            return Ok(Way::Dial { url, ca, bridge: (!self.print).then_some(program) });
+        }
+        let (config, mut args) = (Config::load(explicit, account)?, vec!["serve".to_owned()]);
+        // Clients start their servers with few variables, so XDG_CONFIG_HOME would be lost.
+        if explicit.is_some()
+            || (config.document.path.exists() && !config.document.path.starts_with(account.home.path.join(".config")))
+        {
+            args.extend(["--config".to_owned(), text(&config.document.path)]);
+        }
+        if config.roots.is_empty() && !self.client.starts_in_project() {
+            args.extend(["--root".to_owned(), text(Roots::new(&[absolute(".")?], account)?.first())]);
+        }
+        Ok(Way::Start(program, args))
+    }
+}

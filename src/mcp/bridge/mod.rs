@@ -1,0 +1,142 @@
+//! Carries a stdio client's messages to a remote server, and the answers back.
+
+mod remote;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use http::StatusCode;
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, JoinSet};
+
+pub use remote::{Remote, Url};
+
+use super::MAX_MESSAGE_BYTES;
+use super::stdio::{Line, next_line};
+use crate::broker::lock;
+use crate::wire::{Code, Context, Result};
+use remote::Session;
+
+struct Bridge {
+    remote: Remote,
+    session: Mutex<Session>,
+    /// The client's `initialize`, with which a session is made anew when the server has restarted.
+    greeting: tokio::sync::Mutex<Option<Value>>,
+    output: mpsc::Sender<Value>,
+}
+
+/// Returns when standard input ends, which cancels every call.
+pub async fn run(remote: Remote) -> Result<()> {
+    let (input, mut stdout) = rmcp::transport::io::stdio_pipes();
+    let (output, mut answers) = mpsc::channel::<Value>(16);
+    let bridge = Arc::new(Bridge { remote, session: Mutex::default(), greeting: None.into(), output });
+    let write = async {
+        while let Some(message) = answers.recv().await {
+            stdout.write_all(format!("{message}\n").as_bytes()).await?;
+            stdout.flush().await?;
+        }
+        Ok(())
+    };
+    let read = async {
+        let (mut input, mut tasks, mut calls) =
+            (BufReader::new(input), JoinSet::new(), HashMap::<String, AbortHandle>::new());
+        while let Some(line) = next_line::<Value>(&mut input).await? {
+            let message = match line {
+                Line::Message(message) => message,
+                Line::Refusal(refusal) => {
+                    let _ = bridge.output.send(json!(refusal)).await;
+                    continue;
+                }
+            };
+            while tasks.try_join_next().is_some() {}
+            calls.retain(|_, call| !call.is_finished());
+            match (message["method"].as_str(), message.get("id")) {
+                // In either protocol era, the server takes a closed connection for a cancel.
+                (Some("notifications/cancelled"), _) => {
+                    calls.remove(&message["params"]["requestId"].to_string()).iter().for_each(AbortHandle::abort)
+                }
+                // What follows needs the session.
+                (Some("initialize" | "notifications/initialized"), _) => Arc::clone(&bridge).pass(message).await,
+                (Some(_), Some(id)) => {
+                    drop(calls.insert(id.to_string(), tasks.spawn(Arc::clone(&bridge).pass(message))))
+                }
+                _ => drop(tasks.spawn(Arc::clone(&bridge).pass(message))),
+            }
+        }
+        std::io::Result::Ok(())
+    };
+    tokio::select! { biased; outcome = write => outcome, outcome = read => outcome }.cannot("talk to the client")
+}
+
+impl Bridge {
+    /// A request always gets an answer.
+    async fn pass(self: Arc<Self>, message: Value) {
+        let Err(error) = self.exchange(&message).await else { return };
+        tracing::warn!("{error}");
+        if let (Some(_), Some(id)) = (message.get("method"), message.get("id")) {
+            let error = json!({ "code": -32603, "message": error.message });
+            let _ = self.output.send(json!({ "jsonrpc": "2.0", "id": id, "error": error })).await;
+        }
+    }
+
+    async fn exchange(&self, message: &Value) -> Result<()> {
+        let is_greeting = message["method"] == "initialize";
+        let session = if is_greeting { Session::default() } else { lock(&self.session).clone() };
+        let mut reply = self.remote.post(message, &session).await?;
+        // The server has not acted on it, so it is safe to send again.
+        if reply.response.status() == StatusCode::NOT_FOUND && session.id.is_some() {
+            reply = self.remote.post(message, &self.renew(&session).await?).await?;
+        }
+        if is_greeting {
+            *self.greeting.lock().await = Some(message.clone());
+            *lock(&self.session) = Session { id: reply.session_id(), version: None };
+        }
+
+        let (status, is_events) = (reply.response.status(), reply.is_events());
+        let (mut pending, mut is_answered) =
+            (Vec::new(), message.get("method").is_none() || message.get("id").is_none());
+        let mut deliver = async |bytes: &[u8]| {
+            let Some(incoming) = serde_json::from_slice::<Value>(bytes).ok().filter(|it| it["jsonrpc"] == "2.0") else {
+                return;
+            };
+            is_answered |= incoming.get("method").is_none() && incoming["id"] == message["id"];
+            if let (true, Some(version)) = (is_greeting, incoming["result"]["protocolVersion"].as_str()) {
+                lock(&self.session).version = Some(version.to_owned());
+            }
+            let _ = self.output.send(incoming).await;
+        };
+        while let Some(Ok(frame)) = reply.response.body_mut().frame().await {
+            pending.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
+            while let Some(end) = memchr::memchr(b'\n', &pending).filter(|_| is_events) {
+                deliver(pending[..end].strip_prefix(b"data:").unwrap_or_default()).await;
+                pending.drain(..=end);
+            }
+            if pending.len() > MAX_MESSAGE_BYTES {
+                return Err(Code::TooLarge.because("the server's answer is larger than the limit of 16 MiB"));
+            }
+        }
+        deliver(&pending).await;
+        match status {
+            _ if is_answered && (status.is_success() || message.get("id").is_some()) => Ok(()),
+            _ if status.is_success() => {
+                Err(Code::Unavailable.because("the connection broke before the answer, which cancels the call"))
+            }
+            _ => Err(self.remote.refusal(status, &pending)),
+        }
+    }
+
+    async fn renew(&self, lost: &Session) -> Result<Session> {
+        let greeting = self.greeting.lock().await;
+        let current = lock(&self.session).clone();
+        let Some(greeting) = greeting.as_ref().filter(|_| current.id == lost.id) else { return Ok(current) };
+        let mut reply = self.remote.post(greeting, &Session::default()).await?;
+        let session = Session { id: reply.session_id(), version: current.version };
+        while let Some(Ok(_)) = reply.response.body_mut().frame().await {}
+        self.remote.post(&json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }), &session).await?;
+        *lock(&self.session) = session.clone();
+        Ok(session)
+    }
+}

@@ -1,0 +1,165 @@
+//! One HTTP request to a remote server. Each has its own connection, so that dropping it cancels its call.
+
+use std::fmt;
+use std::io;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
+use http::{Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use rustls::RootCertStore;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::egress::{secure, system_authorities};
+use crate::mcp::http::{certificates, tune};
+use crate::policy::Origin;
+use crate::wire::text::abridged;
+use crate::wire::{Code, Error, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const SESSION_ID: &str = "mcp-session-id";
+
+/// Where a server's MCP endpoint is. The path is `/mcp` unless given.
+#[derive(Clone)]
+pub struct Url {
+    pub origin: Origin,
+    path: String,
+}
+
+pub struct Remote {
+    url: Url,
+    token: SecretString,
+    authorities: Arc<RootCertStore>,
+}
+
+/// Both are absent since 2026-07-28.
+#[derive(Clone, Default)]
+pub(super) struct Session {
+    pub id: Option<String>,
+    pub version: Option<String>,
+}
+
+pub(super) struct Reply {
+    pub response: Response<Incoming>,
+    _connection: AbortOnDropHandle<()>,
+}
+
+impl Remote {
+    /// With `ca`, no other authority is trusted.
+    pub fn new(url: Url, token: SecretString, ca: Option<&Path>) -> Result<Self> {
+        let authorities = match ca {
+            Some(file) => {
+                let mut authorities = RootCertStore::empty();
+                authorities.add_parsable_certificates(certificates(file)?);
+                authorities.into()
+            }
+            None => system_authorities(),
+        };
+        Ok(Self { url, token, authorities })
+    }
+
+    pub(super) async fn post(&self, message: &Value, session: &Session) -> Result<Reply> {
+        let (origin, params) = (&self.url.origin, &message["params"]);
+        let version =
+            params["_meta"]["io.modelcontextprotocol/protocolVersion"].as_str().or(session.version.as_deref());
+        let optional = [
+            (SESSION_ID, session.id.as_deref()),
+            ("mcp-protocol-version", version),
+            ("mcp-method", message["method"].as_str()),
+            ("mcp-name", params["name"].as_str().or(params["uri"].as_str())),
+        ];
+        let request = Request::post(&self.url.path)
+            .header(HOST, origin.authority())
+            .header(AUTHORIZATION, format!("Bearer {}", self.token.expose_secret()))
+            .header(ACCEPT, "application/json, text/event-stream")
+            .header(CONTENT_TYPE, "application/json");
+        let request = optional
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .fold(request, |request, (name, value)| request.header(name, value));
+        let request =
+            request.body(Full::from(message.to_string())).map_err(|error| Code::InvalidArgument.because(error))?;
+
+        let exchange = async {
+            let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(origin.target.to_string())).await??;
+            tune(&stream)?;
+            if !origin.tls {
+                return send(stream, request).await;
+            }
+            send(
+                tokio::time::timeout(CONNECT_TIMEOUT, secure(origin, stream, Arc::clone(&self.authorities))).await??,
+                request,
+            )
+            .await
+        };
+        exchange.await.map_err(|error| {
+            let failure = Code::Unavailable.because(Error::from_io(&error, format_args!("reach {}", self.url)));
+            match error.kind() {
+                io::ErrorKind::InvalidData => {
+                    failure.fix("pass the server's tls/ca.pem with --ca, and use a name that `cordon setup` was given")
+                }
+                _ => failure,
+            }
+        })
+    }
+
+    pub(super) fn refusal(&self, status: StatusCode, body: &[u8]) -> Error {
+        let said = serde_json::from_slice::<Value>(body)
+            .ok()
+            .and_then(|body| Some(body["error"]["message"].as_str()?.to_owned()));
+        let said = said.unwrap_or_else(|| String::from_utf8_lossy(body).into_owned());
+        let error = Code::Unavailable.because(format_args!("{} answered {status}: {}", self.url, abridged(&said, 500)));
+        if status == StatusCode::UNAUTHORIZED {
+            error.fix("set CORDON_TOKEN to one of that server's tokens")
+        } else {
+            error
+        }
+    }
+}
+
+impl Reply {
+    pub fn session_id(&self) -> Option<String> {
+        Some(self.response.headers().get(SESSION_ID)?.to_str().ok()?.to_owned())
+    }
+
+    pub fn is_events(&self) -> bool {
+        self.response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+    }
+}
+
+async fn send(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    request: Request<Full<bytes::Bytes>>,
+) -> io::Result<Reply> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    let connection = AbortOnDropHandle::new(tokio::spawn(async { drop(connection.await) }));
+    Ok(Reply { response: sender.send_request(request).await.map_err(io::Error::other)?, _connection: connection })
+}
+
+impl FromStr for Url {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let invalid = || format!("{text:?} is not a URL like https://vm.example.com:8911/mcp");
+        let uri: http::Uri = text.trim().parse().map_err(|_| invalid())?;
+        let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or_else(invalid)?;
+        let path = Some(uri.path().trim_end_matches('/')).filter(|path| !path.is_empty()).unwrap_or("/mcp");
+        Ok(Self { origin: format!("{scheme}://{authority}").parse()?, path: path.to_owned() })
+    }
+}
+
+impl fmt::Display for Url {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.origin, self.path)
+    }
+}
