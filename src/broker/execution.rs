@@ -10,7 +10,7 @@ use super::outfit::{Downloads, Outfit};
 use crate::egress::{Egress, Port};
 use crate::plan::{Command, Limits, Program};
 use crate::policy::{GitWatch, Profile};
-use crate::sandbox::{Cgroups, Change, Child, Ending, Exit, Loopback, Sandbox, StartError, Unconfined, Whom};
+use crate::sandbox::{Cgroups, Change, Ending, Exit, Instructed, Loopback, Sandbox, StartError, Unconfined, Whom};
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
 /// How long processes get between TERM and KILL.
@@ -54,12 +54,12 @@ impl Execution {
 
     /// Starts `program` in a sandbox that this process has launched. Also returns the master side of its terminal.
     pub async fn of_child(
-        (child, init): (&Child, Unconfined),
+        init: Instructed,
         outfit: Outfit<'_>,
         program: Program,
         streams: [BorrowedFd<'_>; 3],
     ) -> Result<(Self, Option<OwnedFd>), StartError> {
-        let confined = init.confine_and_start(child, &outfit.planned.plan, Command::Program(program), streams).await?;
+        let confined = init.start(&outfit.planned.plan, Command::Program(program), streams).await?;
         let execution = Self::new(confined, outfit)?;
         let terminal = execution.sandbox.started().await?;
         Ok((execution, terminal))

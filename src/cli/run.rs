@@ -11,13 +11,13 @@ use serde_json::json;
 
 use super::local::Local;
 use super::operator::Operator;
-use super::terminal::{Foreground, Watch};
+use super::terminal::{Foreground, Watch, instruct};
 use super::{OWN_FAILURE, absolute, print, small_runtime};
 use crate::broker::{Outfit, Overrides, Settings, admit_limits};
 use crate::egress::Port;
 use crate::plan::{Access, Program};
 use crate::policy::{Cpus, Environment, HostRule, Planner, Profile, Purpose, Resolved, Secrets, VariableName};
-use crate::sandbox::{Cgroups, Child, Exit, StartError, Unconfined};
+use crate::sandbox::{Cgroups, Child, Exit, Instructed, StartError};
 use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
 
 pub const TIMED_OUT: u8 = 124;
@@ -121,16 +121,18 @@ impl Args {
                 None,
             )?;
             let outfit = settings.outfit(planned, &local.profile, None);
-            return job.run(&mut child, async |child| self.supervise((child, init), outfit, program).await);
+            return job
+                .run(&mut child, async |child| self.supervise(instruct(init, child, &outfit)?, outfit, program).await);
         }
 
         let secrets = Secrets::load(&local.config, &local.account, local.profile.git.remotes.values())?;
         let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets);
+        let init = instruct(init, &child, &outfit)?;
         let runtime = small_runtime()?;
         // The sweep happens while init is at its mounts.
         let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };
         let (outcome, ()) =
-            runtime.block_on(async { tokio::join!(biased; self.supervise((&child, init), outfit, program), sweep) });
+            runtime.block_on(async { tokio::join!(biased; self.supervise(init, outfit, program), sweep) });
         // A name look-up that hangs must not hold up the exit.
         runtime.shutdown_background();
         outcome.inspect(|_| child.finish())
@@ -168,7 +170,7 @@ impl Args {
 
     async fn supervise(
         &self,
-        init: (&Child, Unconfined),
+        init: Instructed,
         outfit: Outfit<'_>,
         program: Program,
     ) -> Result<(Run, Exit), StartError> {

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use nix::sys::signal::Signal;
 
 use super::cgroup::{Cgroup, Reading};
-use super::channel::{AsyncChannel, Event, Exit, Order, Whom};
+use super::channel::{AsyncChannel, Channel, Event, Exit, Order, Whom};
 use super::child::Child;
 use super::door::Door;
 use super::launcher::Lease;
@@ -20,6 +20,9 @@ pub struct Unconfined {
     pub(super) stream: UnixStream,
     pub(super) lease: Option<Lease>,
 }
+
+/// An init that is building its sandbox, and waits for its command.
+pub struct Instructed(UnixStream);
 
 /// A confined sandbox. It runs one command, and dropping it ends whatever is still running.
 pub struct Sandbox {
@@ -89,23 +92,30 @@ impl Unconfined {
         Sandbox::confined(channel, self.lease, plan).await
     }
 
-    /// For a `child` of this process, whose command is known. Nothing waits for an answer on the way, and the
-    /// limits are set while init mounts. [`Sandbox::started`] comes next.
+    /// For a `child` of this process. The sooner init has its plan, the more of the caller's work overlaps with
+    /// the mounts, so this needs no event loop and waits for no answer.
     ///
     /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
-    pub async fn confine_and_start(
+    pub fn instruct(self, child: &Child, plan: &Plan, streams: [BorrowedFd<'_>; 3]) -> Result<Instructed> {
+        let channel = Channel(self.stream);
+        let _ = channel.send(&Order::Confine(plan.clone()), &streams);
+        child.limit(&plan.limits)?;
+        let _ = channel.send(&Order::Join, &[]);
+        Ok(Instructed(channel.0))
+    }
+}
+
+impl Instructed {
+    /// [`Sandbox::started`] comes next.
+    pub async fn start(
         self,
-        child: &Child,
         plan: &Plan,
         command: Command,
         streams: [BorrowedFd<'_>; 3],
     ) -> Result<(Sandbox, Loopback)> {
-        let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
-        let _ = channel.send(&Order::Confine(plan.clone()), &streams).await;
-        child.limit(&plan.limits)?;
-        let _ = channel.send(&Order::Join, &[]).await;
+        let channel = AsyncChannel::new(self.0).cannot("reach the sandbox")?;
         let _ = channel.send(&Order::Run(command), &streams).await;
-        Sandbox::confined(channel, self.lease, plan).await
+        Sandbox::confined(channel, None, plan).await
     }
 }
 

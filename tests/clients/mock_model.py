@@ -19,6 +19,8 @@ class MockModel(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.command = "echo hello > proof.txt"
         self.keys = {KEY}
+        # The arguments for cordon's own exec tool, if the model is to call that instead of the shell.
+        self.exec = None
         self.requests = []
 
     def __enter__(self):
@@ -60,6 +62,16 @@ def shell_call(body, command):
     # Codex's default model has a tool that takes JavaScript, which a separate program runs.
     if tools.get("exec", {}).get("type") == "custom":
         return "exec", f"text(await tools.exec_command({json.dumps({'cmd': command})}));"
+    return None
+
+
+def cordon_call(body, arguments):
+    """The name and arguments for cordon's exec tool, however the client presents it."""
+    for tool in declared_tools(body):
+        if "cordon" in str(tool.get("name")) and tool["name"].endswith("_exec"):
+            return tool["name"], arguments
+    if any(tool.get("name") == "exec" and tool.get("type") == "custom" for tool in declared_tools(body)):
+        return "exec", f"text(await tools.mcp__cordon__exec({json.dumps(arguments)}));"
     return None
 
 
@@ -171,6 +183,7 @@ class Handler(BaseHTTPRequestHandler):
         items = body.get("messages") or body["input"]
         # Grok asks for a summary after each turn.
         is_done = has_tool_result(items) or "dashboard line" in json.dumps(items[-1])
-        return self.reply(200, route(body, None if is_done else shell_call(body, self.server.command)))
+        call = cordon_call(body, self.server.exec) if self.server.exec else shell_call(body, self.server.command)
+        return self.reply(200, route(body, None if is_done else call))
 
     do_GET = do_POST

@@ -15,7 +15,7 @@ use tokio::signal::unix::{self, SignalKind};
 use crate::broker::{Excerpt, Execution, Outfit, sleep_for};
 use crate::plan::{Attach, Program};
 use crate::policy::Hindsight;
-use crate::sandbox::{Change, Child, Exit, StartError, Unconfined, Whom};
+use crate::sandbox::{Change, Child, Exit, Instructed, StartError, Unconfined, Whom};
 use crate::wire::{Code, Context, Result, Run, State};
 use relay::Relay;
 pub use screen::Screen;
@@ -31,6 +31,11 @@ const HANDLED: [Signal; 9] = [
     Signal::SIGCONT,
     Signal::SIGWINCH,
 ];
+
+/// Sends `init` its plan.
+pub fn instruct(init: Unconfined, child: &Child, outfit: &Outfit<'_>) -> Result<Instructed> {
+    init.instruct(child, &outfit.planned.plan, [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()])
+}
 
 /// How one of this process's standard streams is to reach the command.
 fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
@@ -73,7 +78,7 @@ impl Foreground {
     /// Runs `program` on this process's streams, in a sandbox that it has launched.
     pub async fn run(
         self,
-        init: (&Child, Unconfined),
+        init: Instructed,
         outfit: Outfit<'_>,
         program: Program,
         watch: Watch,

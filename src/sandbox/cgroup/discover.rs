@@ -22,11 +22,11 @@ impl Cgroups {
 }
 
 fn v2() -> Result<Folders> {
-    let own = own_folder("")?;
+    let own = own_folder()?;
     if let Some(parent) = own.parent().filter(|parent| own.ends_with(LEAF) && is_given(parent)) {
         return enable_controllers(parent);
     }
-    let own = if is_given(&own) && is_alone(&own) { own } else { systemd::enter_delegated_scope(|| own_folder(""))? };
+    let own = if is_given(&own) && is_alone(&own) { own } else { systemd::enter_delegated_scope(own_folder)? };
     // A cgroup that hands controllers down can't hold processes itself.
     let leaf = own.join(LEAF);
     fs::create_dir_all(&leaf).cannot(format_args!("create the cgroup {}", leaf.display()))?;
@@ -52,7 +52,8 @@ fn enable_controllers(folder: &Path) -> Result<Folders> {
 }
 
 fn v1() -> Result<Folders> {
-    let writable = |controller| match own_folder(controller)? {
+    let table = own_cgroups()?;
+    let writable = |controller| match folder_in(&table, controller)? {
         folder if is_writable(&folder) => Ok(folder),
         _ => {
             Err(Code::Unavailable.because(format_args!("this user can't write its cgroup v1 {controller} controller")))
@@ -61,9 +62,16 @@ fn v1() -> Result<Folders> {
     Ok(Folders::V1 { memory: writable("memory")?, pids: writable("pids")?, cpu: writable("cpu").ok() })
 }
 
-/// This process's cgroup in the hierarchy of `controller`. The v2 hierarchy has an empty name.
-fn own_folder(controller: &str) -> Result<PathBuf> {
-    let table = fs::read_to_string("/proc/self/cgroup").cannot("read /proc/self/cgroup")?;
+fn own_cgroups() -> Result<String> {
+    fs::read_to_string("/proc/self/cgroup").cannot("read /proc/self/cgroup")
+}
+
+/// This process's cgroup in the v2 hierarchy, which has an empty name.
+fn own_folder() -> Result<PathBuf> {
+    folder_in(&own_cgroups()?, "")
+}
+
+fn folder_in(table: &str, controller: &str) -> Result<PathBuf> {
     let folder = table.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
         let listed = controllers.split(',').any(|name| name == controller);
