@@ -10,6 +10,7 @@ mod mcp;
 mod broker;
 
 mod agents;
+mod fleet;
 mod host;
 mod review;
 

@@ -69,6 +69,15 @@ impl Plan {
         self.mounts.iter().any(|mount| mount.path.starts_with(folder))
     }
 
+    /// Takes the place of whatever is mounted at `path` itself.
+    pub fn mount(&mut self, path: &Path, kind: MountKind) {
+        let (mounts, mount) = (&mut self.mounts, Mount { path: path.to_owned(), kind });
+        match mounts.binary_search_by(|mount| mount.path.as_path().cmp(path)) {
+            Ok(position) => mounts[position] = mount,
+            Err(position) => mounts.insert(position, mount),
+        }
+    }
+
     pub fn has_overlay(&self) -> bool {
         self.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Overlay(_)))
     }

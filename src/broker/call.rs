@@ -28,6 +28,8 @@ pub struct ToolSpec {
     pub level: AccessLevel,
     /// The default profile, if the tool uses a sandbox.
     pub profile: Option<String>,
+    /// What the client calls it, if that is a drop-in's name. Settings go by `name` even so.
+    pub alias: Option<String>,
 }
 
 /// The other end of a call, whatever the transport.
@@ -63,7 +65,14 @@ pub struct Call {
     pub(super) audit: AuditId,
     /// A job has taken the audit record over, and completes it when it ends.
     pub(super) audit_delegated: bool,
-    confirmed: bool,
+    /// The tool that the person has agreed to.
+    confirmed: Option<String>,
+}
+
+impl ToolSpec {
+    pub fn new(name: &str, level: AccessLevel, profile: Option<&str>) -> Self {
+        Self { name: name.to_owned(), level, profile: profile.map(String::from), alias: None }
+    }
 }
 
 impl Client {
@@ -92,16 +101,25 @@ impl Broker {
         // Past the rate limit a record has no arguments, or a flood of refused calls could fill the disk.
         let within_rate = self.rates.admit(owner, &tool.name, &settings.config);
         let shown = if within_rate.is_ok() { for_audit(&arguments, &redactor) } else { Map::new().into() };
-        let record = NewAudit { owner, client: name, tool: &shorten(&tool.name, &redactor), arguments: &shown };
+        let record = NewAudit {
+            owner,
+            client: name,
+            tool: &shorten(tool.alias.as_ref().unwrap_or(&tool.name), &redactor),
+            arguments: &shown,
+        };
         let audit = self.store.open_audit(self.id, &record).map_err(|error| {
             error.code.because(format_args!("nothing was done, because the call can't be audited: {error}"))
         })?;
 
+        if audit.is_milestone() {
+            self.checkpoint_now.notify_one();
+        }
+
         let (broker, tool, detail) = (Arc::clone(self), tool.clone(), AuditDetail::default());
-        let mut call = Call { broker, settings, client, tool, detail, audit, audit_delegated: false, confirmed: false };
+        let mut call = Call { broker, settings, client, tool, detail, audit, audit_delegated: false, confirmed: None };
         let mut outcome = without_panic(async {
             within_rate?;
-            call.admit(&shown).await?;
+            call.admit(&arguments).await?;
             act(&mut call, arguments).await
         })
         .await;
@@ -120,12 +138,25 @@ impl Broker {
 }
 
 impl Call {
-    async fn admit(&mut self, arguments: &Value) -> Result<()> {
+    async fn admit(&mut self, arguments: &Map<String, Value>) -> Result<()> {
         self.client.caller.may_use(&self.tool, &self.settings)?;
         if self.tool.profile.is_none() {
-            self.confirm(|| format!("Arguments: {arguments}")).await?;
+            let redactor = Arc::clone(&self.settings.redactor);
+            self.confirm(|| format!("Arguments: {}", for_audit(arguments, &redactor))).await?;
         }
         Ok(())
+    }
+
+    /// Goes on as another tool, if the caller may use that. A drop-in's tool can take several of cordon's.
+    pub async fn become_tool(&mut self, tool: &ToolSpec, arguments: &Map<String, Value>) -> Result<()> {
+        self.tool = tool.clone();
+        self.admit(arguments).await
+    }
+
+    /// Has the record say that the call was refused, though its result is no error.
+    pub fn note_refusal(&mut self, error: &Error) {
+        self.detail.outcome = name_of(error.code);
+        self.detail.message = Some(shorten(&error.message, &self.settings.redactor));
     }
 
     fn complete_audit(mut self, error: Option<&Error>) {
@@ -168,7 +199,7 @@ impl Call {
     /// Where the config says so, goes on only if the person agrees to what `describe` shows.
     pub(super) async fn confirm(&mut self, describe: impl FnOnce() -> String) -> Result<()> {
         let own = self.settings.config.tool(&self.tool.name);
-        if !own.confirm || self.confirmed {
+        if !own.asks() || self.confirmed.as_ref() == Some(&self.tool.name) {
             return Ok(());
         }
         let profile = self.detail.profile.as_ref().map(|name| format!("Profile: {name}\n")).unwrap_or_default();
@@ -177,7 +208,7 @@ impl Call {
         let question = printable(&question, true);
         let reason = match self.unless_cancelled((self.client.ask)(question, own.confirm_timeout.0)).await? {
             Answer::Yes => {
-                self.confirmed = true;
+                self.confirmed = Some(self.tool.name.clone());
                 return Ok(());
             }
             Answer::No => "the person said no".to_owned(),
@@ -196,11 +227,18 @@ impl Call {
     /// Gives up on `work` when the client cancels or loses its token, or the server stops.
     pub(super) async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
-            biased;
-            () = self.client.cancel.cancelled() => Err(Code::Unavailable.because("the call was cancelled")),
-            () = self.client.caller.revoked.cancelled() => Err(Code::AccessDenied.because("this token has been revoked")),
-            () = self.broker.stopping.cancelled() => Err(Code::Unavailable.because("the server is stopping")),
-            output = work => Ok(output),
+        biased;
+        error = self.cancellation() => Err(error),
+        output = work => Ok(output),
+        }
+    }
+
+    pub(super) async fn cancellation(&self) -> Error {
+        tokio::select! {
+        biased;
+        () = self.client.cancel.cancelled() => Code::Unavailable.because("the call was cancelled"),
+        () = self.client.caller.revoked.cancelled() => Code::AccessDenied.because("this token has been revoked"),
+        () = self.broker.stopping.cancelled() => Code::Unavailable.because("the server is stopping"),
         }
     }
 

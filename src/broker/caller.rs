@@ -10,8 +10,10 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::{Broker, Settings, ToolSpec, lock};
+use crate::fleet::Principal;
 use crate::policy::{AccessLevel, Roots};
 use crate::store::{Grant, NewAudit, Store, TokenHash};
+use crate::wire::text::abridged;
 use crate::wire::{AuditDetail, Code, Result};
 
 const OPERATOR: &str = "cli";
@@ -40,6 +42,17 @@ impl Caller {
     pub fn stdio(settings: &Settings) -> Self {
         let roots: Vec<_> = settings.roots.iter().map(|root| root.path.to_string_lossy()).collect();
         Self { owner: format!("stdio:{}", roots.join(":")), ..Self::without_token("stdio") }
+    }
+
+    /// This stdio client, when it is another cordon that calls for one of its own clients.
+    pub fn acting_for(&self, principal: &Principal) -> Self {
+        let grant = Grant { access: self.grant.access.min(principal.access), ..self.grant.clone() };
+        Self {
+            owner: format!("{}#{}", self.owner, principal.owner),
+            name: format!("{}:{}", self.name, abridged(&principal.name, 64)),
+            grant,
+            ..self.clone()
+        }
     }
 
     /// Whoever runs cordon's own commands.

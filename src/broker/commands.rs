@@ -1,16 +1,17 @@
 //! Turns `exec` and `system_run` calls into jobs.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Call;
 use super::launch::{Launch, Timing};
-use super::site::Site;
+use super::site::{Site, absolute};
 use super::views::view_of;
 
-use crate::policy::{Environment, Purpose, VariableName, split_words};
+use crate::policy::{CommandRule, Environment, Purpose, Roots, VariableName, split_words};
 use crate::wire::{Code, JobId, Result, Run, Span};
 
 const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
@@ -86,18 +87,12 @@ impl Call {
         let argv = split_words(line)?;
         let rule = settings.commands.check(&argv[0], &argv[1..])?;
 
-        let mut roots = self.roots()?;
-        if let Some(paths) = &rule.paths {
-            let paths: Vec<_> =
-                paths.iter().map(|path| settings.account.absolute(path.trim(), settings.roots.first())).collect();
-            roots = roots.narrowed(&paths, &settings.account).ok_or_else(|| {
-                Code::NotAllowed.because(format_args!(
-                    "none of the paths that `{}` is held to is a folder within the roots",
-                    argv[0]
-                ))
-            })?;
+        let mut profile = Cow::Borrowed(profile);
+        if !rule.hide.is_empty() {
+            profile.to_mut().files.hide.extend(rule.hide.clone());
         }
-        let site = Site { only_roots: rule.paths.is_some(), ..Site::at(&settings, profile, roots, cwd)? };
+        let site =
+            Site { only_roots: rule.paths.is_some(), ..Site::at(&settings, &profile, self.roots_under(rule)?, cwd)? };
         let summary = quoted(&argv)?;
         self.confirm(|| format!("Folder: {:?}\nCommand: {summary}", site.workspace.cwd)).await?;
 
@@ -115,6 +110,22 @@ impl Call {
         let timing = Timing { timeout: timeout.or(Some(default)), wait: None };
         let argv = argv.into_iter().map(OsString::from).collect();
         self.run_job(&site, Launch::new(planned, argv, environment, &site.workspace.cwd, None, summary), timing).await
+    }
+
+    /// Where a command with this rule would start.
+    pub fn start_folder(&self, rule: &CommandRule, cwd: Option<&str>) -> Result<PathBuf> {
+        let (settings, roots) = (&self.settings, self.roots_under(rule)?);
+        Ok(roots.workspace(&absolute(settings, &roots, cwd.unwrap_or_default())?, &settings.account)?.cwd)
+    }
+
+    fn roots_under(&self, rule: &CommandRule) -> Result<Roots> {
+        let (settings, roots) = (&self.settings, self.roots()?);
+        let Some(paths) = &rule.paths else { return Ok(roots) };
+        let paths: Vec<_> =
+            paths.iter().map(|path| settings.account.absolute(path.trim(), settings.roots.first())).collect();
+        let outside =
+            || Code::NotAllowed.because("none of the paths that the command is held to is a folder within the roots");
+        roots.narrowed(&paths, &settings.account).ok_or_else(outside)
     }
 }
 

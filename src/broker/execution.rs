@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
-use super::outfit::{Downloads, Outfit};
+use super::outfit::Outfit;
 use crate::egress::{Egress, Port};
 use crate::plan::{Command, Limits, Program};
 use crate::policy::{GitWatch, Profile};
 use crate::sandbox::{Cgroups, Change, Ending, Exit, Instructed, Loopback, Sandbox, StartError, Unconfined, Whom};
+use crate::store::CacheLease;
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
 /// How long processes get between TERM and KILL.
@@ -22,7 +23,8 @@ pub struct Execution {
     pub sandbox: Sandbox,
     pub egress: Egress,
     git_watch: GitWatch,
-    downloads: Option<Downloads>,
+    lease: Option<CacheLease>,
+    cache_bytes: Option<u64>,
     notes: Vec<String>,
     /// The ports that were in use from the start. They matter only to a run that fails.
     obstacles: Vec<Denial>,
@@ -65,15 +67,16 @@ impl Execution {
         Ok((execution, terminal))
     }
 
-    fn new((sandbox, loopback): (Sandbox, Loopback), outfit: Outfit<'_>) -> Result<Self> {
-        let Outfit { planned, profile, uplink, remotes, ports, downloads, mut notes } = outfit;
+    pub(super) fn new((sandbox, loopback): (Sandbox, Loopback), outfit: Outfit<'_>) -> Result<Self> {
+        let Outfit { planned, profile, uplink, remotes, ports, lease, cache_bytes, mut notes } = outfit;
         notes.extend(sandbox.cache_trouble.iter().map(|cause| format!("a cache lacks its earlier downloads: {cause}")));
         Ok(Self {
             sandbox,
             obstacles: ports.iter().filter_map(Port::obstacle).collect(),
             egress: Egress::start(loopback, profile, uplink, remotes, ports).cannot("start the proxy")?,
             git_watch: planned.git_watch,
-            downloads,
+            lease,
+            cache_bytes,
             notes,
             profile: profile.name.clone(),
             limits: planned.plan.limits,
@@ -125,7 +128,7 @@ impl Execution {
             denials: self.limit_denials(ending).collect(),
             ..Run::default()
         };
-        self.keep_downloads().await;
+        self.keep_downloads(|| ()).await;
         run.notes = self.git_watch.report().chain(self.notes).collect();
         self.egress.stop().await.show_in(&mut run);
         run.denials.retain(|denial| ending.exit != Exit::Code(0) || !self.obstacles.contains(denial));
@@ -149,9 +152,10 @@ impl Execution {
     }
 
     /// Before the result is out, so that the caller's next run has them.
-    async fn keep_downloads(&mut self) {
-        let Some(Downloads { lease, max_bytes }) = self.downloads.take() else { return };
-        let Some(lease) = lease.end() else { return };
+    /// `make_way` is called first if there are any.
+    pub(super) async fn keep_downloads(&mut self, make_way: impl FnOnce()) {
+        let (Some(lease), max_bytes) = (self.lease.take().and_then(CacheLease::end), self.cache_bytes) else { return };
+        make_way();
         self.sandbox.destroy().await;
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || lease.settle(max_bytes)).await {
             self.notes.push(format!("what it wrote to the caches may not be kept: {error}"));

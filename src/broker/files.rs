@@ -14,6 +14,7 @@ use tokio::io::AsyncReadExt;
 use super::execution::admit_limits;
 use super::launch::pipes;
 use super::site::{Site, absolute};
+use super::spares::Recipe;
 use super::{Call, Settings};
 use crate::plan::{Access, Command, MountKind, Plan};
 use crate::policy::{Purpose, Resolved};
@@ -43,9 +44,18 @@ pub struct FileContent {
     pub returned_lines: u64,
     /// Whether more follows. Ask again with offset + returned_lines.
     pub truncated: bool,
-    /// True if the line was too long for a page. No offset leads to the rest of it; exec can read that.
+    /// True if the line was too long for a page. next_byte_offset leads to the rest of it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub line_cut: bool,
+    /// Of the whole file, in bytes. Only with byte_offset, or for a line that is cut.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u64>,
+    /// Likewise, where more follows: the byte_offset of that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_byte_offset: Option<u64>,
+    /// True if a secret has been replaced in content.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub redacted: bool,
 }
 
 /// A path that a file tool has been given, with the sandbox in which it is to be used.
@@ -55,16 +65,32 @@ pub(super) struct Target {
 }
 
 impl Call {
-    pub async fn read_file(&mut self, path: &str, offset: u64, limit: u64) -> Result<FileContent> {
+    /// `action` reads lines or bytes.
+    pub async fn read_file(&mut self, path: &str, action: FileAction) -> Result<FileContent> {
         let target = self.target(path, Access::Read, true, String::new).await?;
-        let page: Page = self.operate(&target, FileAction::Read { offset, limit }).await?;
-        let bytes = self.settings.redactor.part(&page.window, page.lines);
+        let (offset, in_bytes) = if let FileAction::Read { offset, .. } = action { (offset, false) } else { (0, true) };
+        let page: Page = self.operate(&target, action).await?;
+        let bytes = self.settings.redactor.part(&page.window, page.lines.clone());
+        let (redacted, size) = (bytes != page.window[page.lines], (in_bytes || page.line_cut).then_some(page.size));
+        let next_byte_offset = size.and(page.truncated.then_some(page.end));
         let (content, encoding) = match String::from_utf8(bytes) {
             Ok(text) => (text, None),
             Err(binary) => (BASE64_STANDARD.encode(binary.as_bytes()), Some("base64".to_owned())),
         };
         let Page { image: media_type, total_lines, returned_lines, truncated, line_cut, .. } = page;
-        Ok(FileContent { content, encoding, media_type, total_lines, offset, returned_lines, truncated, line_cut })
+        Ok(FileContent {
+            content,
+            encoding,
+            media_type,
+            total_lines,
+            offset,
+            returned_lines,
+            truncated,
+            line_cut,
+            size,
+            next_byte_offset,
+            redacted,
+        })
     }
 
     pub async fn list_folder(&mut self, path: &str, offset: usize) -> Result<Listing> {
@@ -78,7 +104,13 @@ impl Call {
     }
 
     /// Returns the path that was written, with links resolved.
-    pub async fn write_file(&mut self, path: &str, content: Vec<u8>, mode: WriteMode) -> Result<PathBuf> {
+    pub async fn write_file(
+        &mut self,
+        path: &str,
+        content: Vec<u8>,
+        mode: WriteMode,
+        permissions: Option<u32>,
+    ) -> Result<PathBuf> {
         if path.ends_with('/') {
             let error = Code::InvalidArgument.because(format_args!("{path} names a folder"));
             return Err(error.fix("write a file in it, which makes the folder too"));
@@ -88,7 +120,7 @@ impl Call {
         if mode == WriteMode::Overwrite {
             self.spare_secrets(&target, &content).await?;
         }
-        self.operate::<()>(&target, FileAction::Write { content, mode }).await?;
+        self.operate::<()>(&target, FileAction::Write { content, mode, permissions }).await?;
         Ok(target.path)
     }
 
@@ -159,7 +191,11 @@ impl Call {
         let path = target.path.display();
         let operation = async {
             let _slot = self.broker.file_slots.acquire().await;
-            let (sandbox, _) = self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?;
+            let recipe = Recipe::without_caches(&target.plan);
+            let sandbox = match self.broker.spares.take(&recipe).await {
+                Some(built) => built.sandbox,
+                None => self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?.0,
+            };
             let ((_, mut output, _), inside) = pipes().cannot("make a pipe")?;
             let command = Command::File(FileOp::new(&target.path, action));
             sandbox
@@ -169,6 +205,7 @@ impl Call {
             drop(inside);
             let mut answer = Vec::new();
             output.read_to_end(&mut answer).await.cannot("read the file operation's answer")?;
+            self.broker.build_spare(recipe);
             postcard::from_bytes(&answer).unwrap_or_else(|_| {
                 Err(Code::Unavailable.because(format_args!(
                     "the sandbox was killed while it worked on {path}, perhaps at its memory limit"

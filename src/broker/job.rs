@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::capture::{Capture, Excerpt};
 use super::execution::Execution;
 use super::slots::Slot;
+use super::spares::Recipe;
 use super::{Broker, Call, lock, sleep_for};
 use crate::agents::{Loan, LoginFile, Transcript};
 use crate::egress::Traffic;
@@ -62,6 +63,8 @@ pub struct Streams {
     pub hindsight: Hindsight,
     pub transcript: Option<Transcript>,
     pub queued: Option<Queued>,
+    /// For the spare that is built when the job has ended.
+    pub recipe: Option<Recipe>,
 }
 
 /// An agent that starts only when it is its turn with the login.
@@ -104,7 +107,7 @@ impl Job {
         )
     }
 
-    pub(super) async fn run(mut self, execution: Execution, streams: Streams, slot: Slot) {
+    pub(super) async fn run(mut self, mut execution: Execution, streams: Streams, slot: Slot) {
         let Streams {
             stdin: (mut input, stdin),
             stdout: (out_pipe, mut out),
@@ -112,6 +115,7 @@ impl Job {
             hindsight,
             mut transcript,
             queued,
+            recipe,
         } = streams;
         let (progress, state, mut loan) = (self.progress.clone(), self.broker.store.agent_folder(self.id), None);
         let report = |step: String| drop(progress.try_send(step));
@@ -143,6 +147,8 @@ impl Job {
             // The kernel lets only one overlay at a time use the view.
             execution.sandbox.destroy().await;
         }
+        // Spares pin the caches' layers, which could then not be merged.
+        execution.keep_downloads(|| self.broker.spares.clear()).await;
         let (traffic, trouble) = (execution.egress.traffic(), execution.egress.api_health().trouble());
         let mut run = execution.conclude(&ending, stopped_as.map(|(state, _)| state)).await;
         drop(slot);
@@ -161,6 +167,7 @@ impl Job {
             transcript.conclude(&mut run, trouble);
         }
         self.note_hosts(traffic);
+        recipe.into_iter().for_each(|recipe| self.broker.build_spare(recipe));
         self.finish(run).await;
     }
 

@@ -15,8 +15,9 @@ use super::capture::Capture;
 use super::execution::{Execution, admit_limits};
 use super::job::{Job, Queued, Streams};
 use super::site::Site;
+use super::spares::{Built, Recipe};
 use super::views::Viewing;
-use super::{Call, sleep_for};
+use super::{Call, Outfit, sleep_for};
 use crate::agents::{LoginFile, Transcript};
 use crate::egress::Uplink;
 use crate::plan::{Attach, Program};
@@ -171,13 +172,25 @@ impl Call {
         launch: Launch,
         view: Option<&View>,
     ) -> Result<(Run, Execution, Streams)> {
-        let Launch { planned, program, stdin, summary, notes, mut agent, .. } = launch;
+        let Launch { mut planned, program, stdin, summary, notes, mut agent, .. } = launch;
         let broker = Arc::clone(&self.broker);
-        let (init, uplink) =
-            (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
-        let hindsight = Hindsight::new(&planned, site.profile);
-        let outfit = self.settings.outfit(planned, site.profile, uplink);
-        let execution = self.unless_cancelled(Execution::prepare(init, outfit)).await??;
+        let (hindsight, recipe) =
+            (Hindsight::new(&planned, site.profile), Recipe::of(&planned).filter(|_| agent.is_none()));
+        let prepare = async {
+            if let Some(recipe) = &recipe
+                && let Some(Built { sandbox, loopback, lease, .. }) = broker.spares.take(recipe).await
+            {
+                planned.caches.clear();
+                return Execution::new(
+                    (sandbox, loopback),
+                    Outfit { lease, ..self.settings.outfit(planned, site.profile, None) },
+                );
+            }
+            let (init, uplink) =
+                (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
+            Execution::prepare(init, self.settings.outfit(planned, site.profile, uplink)).await
+        };
+        let execution = self.unless_cancelled(prepare).await??;
         let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
 
         let mut run = Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() };
@@ -210,7 +223,15 @@ impl Call {
         Ok((
             run,
             execution,
-            Streams { stdin: (input, stdin.unwrap_or_default()), stdout, stderr, hindsight, transcript, queued },
+            Streams {
+                stdin: (input, stdin.unwrap_or_default()),
+                stdout,
+                stderr,
+                hindsight,
+                transcript,
+                queued,
+                recipe,
+            },
         ))
     }
 }

@@ -17,10 +17,12 @@ mod job;
 mod launch;
 mod outfit;
 mod rate;
+mod remote;
 mod review;
 mod settings;
 mod site;
 mod slots;
+mod spares;
 mod status;
 mod trial;
 mod views;
@@ -44,10 +46,12 @@ pub use history::{History, parse_signal};
 pub use job::Job;
 pub use launch::Timing;
 pub use outfit::Outfit;
+pub use remote::{FOR_EVER, HostSummary};
 pub use settings::{Overrides, Settings};
 pub use site::Site;
 pub use status::Status;
 
+use crate::fleet::Fleet;
 use crate::review::View;
 use crate::sandbox::{Cgroups, Launcher};
 use crate::store::{Notice, Presence, Receipt, ServerId, Store};
@@ -63,6 +67,8 @@ pub struct Broker {
     /// The reason, if there are none.
     cgroups: Result<Cgroups>,
     launcher: Launcher,
+    spares: spares::Spares,
+    fleet: Fleet,
     jobs: job::Table,
     slots: Arc<slots::Slots>,
     file_slots: Semaphore,
@@ -74,6 +80,7 @@ pub struct Broker {
     /// Bytes that jobs have stored since the last pruning.
     growth: AtomicU64,
     prune_now: Notify,
+    checkpoint_now: Notify,
     /// Takes requests for a reload, if this process reloads.
     reloads: OnceLock<mpsc::UnboundedSender<Receipt>>,
     /// Calls and jobs, which a shutdown waits for.
@@ -92,6 +99,8 @@ impl Broker {
             id: presence.id,
             launcher: Launcher::start(cgroups.clone().ok())?,
             cgroups,
+            spares: spares::Spares::default(),
+            fleet: Fleet::default(),
             jobs: job::Table::default(),
             slots: Arc::default(),
             file_slots: Semaphore::new(PARALLEL_FILE_OPERATIONS),
@@ -101,12 +110,15 @@ impl Broker {
             versions: agent::Versions::default(),
             growth: AtomicU64::new(0),
             prune_now: Notify::new(),
+            checkpoint_now: Notify::new(),
             reloads: OnceLock::new(),
             work: TaskTracker::new(),
             stopping: CancellationToken::new(),
         });
         tokio::spawn(Arc::clone(&broker).take_notices(presence));
         tokio::spawn(Arc::clone(&broker).keep_pruned());
+        let own = Arc::clone(&broker);
+        tokio::spawn(async move { tokio::join!(own.spares.expire(), own.keep_checkpointed()) });
         Ok(broker)
     }
 
@@ -117,6 +129,7 @@ impl Broker {
     /// Running jobs keep the settings that they started with.
     pub fn reload(&self, settings: Settings) {
         *lock(&self.settings) = Arc::new(settings);
+        self.spares.clear();
         self.prune_now.notify_one();
     }
 
@@ -136,7 +149,8 @@ impl Broker {
         self.stopping.cancel();
         self.work.close();
         self.work.wait().await;
-        self.launcher.stop().await;
+        self.spares.clear();
+        tokio::join!(self.launcher.stop(), self.fleet.close());
         self.store.withdraw(self.id);
     }
 
@@ -145,6 +159,10 @@ impl Broker {
             match notice {
                 Notice::Signal(id, signal) => self.jobs.signal(id, signal),
                 Notice::TokensChanged => self.logins.end_revoked(&self.store),
+                Notice::DropSpares(number) => {
+                    self.spares.clear_and_wait().await;
+                    drop(self.store.receipt(number));
+                }
                 Notice::Reload(number) => {
                     let receipt = self.store.receipt(number);
                     let _ = self.reloads.get().map(|reloads| reloads.send(receipt));
@@ -162,6 +180,17 @@ impl Broker {
             }
             let interval = (keep / 4).clamp(Duration::from_millis(250), Duration::from_secs(3600));
             let _ = tokio::time::timeout(interval, self.prune_now.notified()).await;
+        }
+    }
+
+    /// A checkpoint syncs the disk, and no call should wait for that.
+    async fn keep_checkpointed(self: &Arc<Self>) {
+        loop {
+            self.checkpoint_now.notified().await;
+            let broker = Arc::clone(self);
+            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || broker.store.checkpoint()).await {
+                tracing::warn!("{error}");
+            }
         }
     }
 

@@ -1,8 +1,11 @@
 //! What a run gets besides its plan: caches, published ports, git remotes, and an agent's way to its model.
 
+use std::io;
+use std::path::Path;
+
 use crate::egress::{Port, Remotes, Uplink};
-use crate::plan::{Access, MountKind};
-use crate::policy::{Account, Config, Planned, Profile, Secrets};
+use crate::plan::{Access, MountKind, Plan};
+use crate::policy::{Account, Cache, Config, Planned, Profile, Secrets};
 use crate::store::{CacheLease, Caches};
 
 pub struct Outfit<'a> {
@@ -11,14 +14,11 @@ pub struct Outfit<'a> {
     pub uplink: Option<Uplink>,
     pub remotes: Remotes,
     pub ports: Vec<Port>,
-    pub downloads: Option<Downloads>,
+    pub lease: Option<CacheLease>,
+    /// The bound on all caches. `None` for a run that can't write its workspace, and so must not reach later
+    /// runs through a cache either.
+    pub cache_bytes: Option<u64>,
     pub notes: Vec<String>,
-}
-
-pub struct Downloads {
-    pub lease: CacheLease,
-    /// `None` for a run that can't write its workspace, and so must not reach later runs through the cache.
-    pub max_bytes: Option<u64>,
 }
 
 impl<'a> Outfit<'a> {
@@ -29,33 +29,47 @@ impl<'a> Outfit<'a> {
         config: &Config,
         secrets: &Secrets,
     ) -> Self {
-        let (mut downloads, mut notes) = (None, Vec::new());
-        if !planned.caches.is_empty() {
-            let workspace = &planned.workspace.path;
-            // Of a home folder, only the entries can be written.
-            let writes = planned.plan.access(workspace) == Some(Access::Write)
-                || (*workspace == account.home.path && planned.writes_host());
-            let max_bytes = writes.then_some(config.cache.max_bytes.0);
-            match mount_caches(&mut planned, account) {
-                Ok(lease) => downloads = Some(Downloads { lease, max_bytes }),
-                Err(error) => notes.push(format!(
+        let (workspace, mut notes) = (&planned.workspace.path, Vec::new());
+        // Of a home folder, only the entries can be written.
+        let writes = planned.plan.access(workspace) == Some(Access::Write)
+            || (*workspace == account.home.path && planned.writes_host());
+        let lease = mount_caches(&mut planned.plan, &planned.caches, workspace, planned.view.as_deref(), account)
+            .unwrap_or_else(|error| {
+                notes.push(format!(
                     "this run has no caches, as {} can't be used: {error}",
                     account.state_folder.display()
-                )),
-            }
-        }
+                ));
+                None
+            });
         let ports = Port::reserve(&mut planned, profile, &account.state_folder);
         let remotes = Remotes::new(profile, secrets, planned.view.is_none());
-        Self { planned, profile, uplink: None, remotes, ports, downloads, notes }
+        Self {
+            planned,
+            profile,
+            uplink: None,
+            remotes,
+            ports,
+            lease,
+            cache_bytes: writes.then_some(config.cache.max_bytes.0),
+            notes,
+        }
     }
 }
 
-fn mount_caches(planned: &mut Planned, account: &Account) -> std::io::Result<CacheLease> {
-    let mut lease = Caches::new(&account.state_folder).lease(&planned.workspace.path, planned.view.as_deref())?;
-    let caches = std::mem::take(&mut planned.caches);
+pub fn mount_caches(
+    plan: &mut Plan,
+    caches: &[Cache],
+    workspace: &Path,
+    view: Option<&Path>,
+    account: &Account,
+) -> io::Result<Option<CacheLease>> {
+    if caches.is_empty() {
+        return Ok(None);
+    }
+    let mut lease = Caches::new(&account.state_folder).lease(workspace, view)?;
     let overlays = caches.iter().map(|cache| lease.overlay(cache)).collect::<Result<Vec<_>, _>>()?;
     for (cache, overlay) in caches.iter().zip(overlays) {
-        planned.mount(&cache.inside, MountKind::Cache(overlay));
+        plan.mount(&cache.inside, MountKind::Cache(overlay));
     }
-    Ok(lease)
+    Ok(Some(lease))
 }

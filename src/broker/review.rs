@@ -116,7 +116,7 @@ impl Call {
         let references = view.bundled_refs(id)?;
         if !references.is_empty() {
             let mut git = Git::on_host(&self.broker, &self.settings, view.workspace(), Access::Write)?;
-            git.planned.mount(Path::new(BUNDLE_FOLDER), MountKind::Private(Source::at(view.bundle_folder())?));
+            git.planned.plan.mount(Path::new(BUNDLE_FOLDER), MountKind::Private(Source::at(view.bundle_folder())?));
             git.input = references.iter().flat_map(|(from, to)| format!("+{from}:{to}\n").into_bytes()).collect();
             let bundle = format!("{BUNDLE_FOLDER}/bundle");
             let only_that = ["--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules"];

@@ -7,8 +7,9 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::Outfit;
 use crate::egress::Uplink;
+use crate::policy::compat::{Compat, DropIn};
 use crate::policy::{
-    AccessLevel, Account, Catalog, Commands, Config, HostRule, Planned, Profile, Roots, Secrets, nearest,
+    AccessLevel, Account, Catalog, Commands, Config, HostRule, Machines, Planned, Profile, Roots, Secrets, nearest,
 };
 use crate::redact::Redactor;
 use crate::wire::{Code, Context, Result};
@@ -22,6 +23,7 @@ pub struct Overrides {
     pub allow_hosts: Vec<HostRule>,
     pub require_limits: bool,
     pub access: Option<AccessLevel>,
+    pub compat: Option<Compat>,
 }
 
 pub struct Settings {
@@ -32,6 +34,8 @@ pub struct Settings {
     pub roots: Roots,
     pub commands: Commands,
     pub secrets: Secrets,
+    pub machines: Machines,
+    pub drop_in: DropIn,
     /// From `CORDON_SERVE_TOKEN`.
     pub serve_token: Option<SecretString>,
     pub redactor: std::sync::Arc<Redactor>,
@@ -43,12 +47,14 @@ pub struct Settings {
 impl Settings {
     pub fn load(overrides: &Overrides) -> Result<Self> {
         let account = Account::current()?;
-        let config = Config::load(overrides.config.as_deref(), &account)?;
+        let mut config = Config::load(overrides.config.as_deref(), &account)?;
+        let mut drop_in = DropIn::load(overrides.compat, &mut config, &account)?;
         let catalog = config.catalog()?;
         let mut profiles = BTreeMap::new();
         for name in catalog.names() {
             let mut profile = catalog.get(name)?;
             profile.network.allow.extend(overrides.allow_hosts.iter().cloned());
+            drop_in.adjust(&mut profile);
             profiles.insert(name.to_owned(), profile);
         }
 
@@ -62,12 +68,14 @@ impl Settings {
         let git_tokens = profiles.values().flat_map(|profile| profile.git.remotes.values());
         let secrets = Secrets::load(&config, &account, config.secrets.keys().chain(keys).chain(git_tokens))?;
         let serve_token = std::env::var("CORDON_SERVE_TOKEN").ok().filter(|token| !token.trim().is_empty());
-        let serve_token = serve_token.map(|token| SecretString::from(token.trim()));
+        let serve_token = drop_in.token.take().or(serve_token.map(|token| SecretString::from(token.trim())));
 
         let settings = Self {
             redactor: Redactor::new(secrets.values().chain(&serve_token).map(ExposeSecret::expose_secret)).into(),
             roots: Roots::new(&roots, &account)?,
-            commands: Commands::new(&config)?,
+            commands: drop_in.commands.take().map_or_else(|| Commands::new(&config), Ok)?,
+            machines: Machines::load(&config, &account)?,
+            drop_in,
             require_limits: overrides.require_limits,
             max_access: overrides.access.unwrap_or(AccessLevel::Exec),
             account,

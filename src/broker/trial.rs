@@ -28,7 +28,7 @@ impl Broker {
         };
         let overlay = Overlay { lower: vec![layer("lower")?], upper: Some((layer("upper")?, layer("work")?)) };
         self.try_with(": > /run/trial/file", |planned| {
-            planned.mount(Path::new("/run/trial"), MountKind::Overlay(overlay))
+            planned.plan.mount(Path::new("/run/trial"), MountKind::Overlay(overlay))
         })
         .await
         .map(drop)

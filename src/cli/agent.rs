@@ -110,8 +110,7 @@ impl Args {
             return Ok(exit_code(&finished.run, finished.exit));
         };
 
-        let tool =
-            ToolSpec { name: profile.tool_name(), level: AccessLevel::Exec, profile: Some(profile.name.clone()) };
+        let tool = ToolSpec::new(&profile.tool_name(), AccessLevel::Exec, Some(&profile.name));
         let Self { model, resume, review, extra_args, timeout, json, .. } = self;
         let prompt = Prompt {
             text,

@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use serde_json::json;
 
@@ -10,10 +9,9 @@ use super::{open_store, print};
 use crate::admin::allow;
 use crate::broker::History;
 use crate::policy::{Account, Config, HostRule, Target};
+use crate::store::Notice;
 use crate::wire::text::printable;
 use crate::wire::{Code, Context, DenialKind, JobId, Result, Run};
-
-const RELOAD_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,7 +37,7 @@ impl Args {
         let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
 
         let (file, added) = allow(&config, &profile, &hosts)?;
-        if !added.is_empty() && store.reload_servers(RELOAD_PATIENCE) > 0 {
+        if !added.is_empty() && store.ask_servers(Notice::Reload) > 0 {
             print::remark("a running server has not picked it up yet; see its log");
         }
         if self.json {

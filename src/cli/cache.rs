@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{absolute, print};
+use super::{absolute, open_store, print};
 use crate::policy::{Account, Resolved};
-use crate::store::{CacheSummary, Caches};
+use crate::store::{CacheSummary, Caches, Notice};
 use crate::wire::{Code, Result};
 
 #[derive(clap::Args)]
@@ -45,6 +45,8 @@ impl Args {
                 known.filter(|workspace| folder.starts_with(workspace)).max().ok_or_else(unknown)
             };
             let workspace = workspace.as_ref().map(holding).transpose()?;
+            // Their spare sandboxes use the caches too.
+            open_store()?.ask_servers(Notice::DropSpares);
             if let Some(kept) = caches.clear(workspace.as_deref())?.first() {
                 let error = Code::Busy.because(format_args!("a run is using the cache of {}", kept.workspace));
                 return Err(error.fix("clear it when that has ended"));

@@ -10,15 +10,27 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::broker::lock;
+use crate::policy::compat::Compat;
 use crate::redact::Redactor;
 use crate::wire::text::printable;
 
 static REDACTOR: Mutex<Option<Arc<Redactor>>> = Mutex::new(None);
 
 /// A server logs what it does, with times. Any other command only warns.
-pub fn start(is_server: bool) {
+pub fn start(server: Option<Option<Compat>>) {
+    let is_server = server.is_some();
     let default = if is_server { LevelFilter::INFO } else { LevelFilter::WARN };
-    let level = std::env::var("CORDON_LOG").ok().and_then(|level| level.trim().parse().ok()).unwrap_or(default);
+    let variables =
+        ["CORDON_LOG"].into_iter().chain((server == Some(Some(Compat::CommandServer))).then_some("LOG_LEVEL"));
+    let parse = |text: String| {
+        text.to_lowercase()
+            .replace("warning", "warn")
+            .replace("critical", "error")
+            .trim_matches([' ', '"', '\'', '\r'])
+            .parse()
+            .ok()
+    };
+    let level = variables.flat_map(std::env::var).find_map(parse).unwrap_or(default);
     // Libraries log whole messages, so they stay quiet unless asked.
     let libraries = if level > LevelFilter::INFO { level } else { LevelFilter::OFF };
     let filter = Targets::new().with_target("cordon", level).with_default(libraries);

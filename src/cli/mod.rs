@@ -88,13 +88,22 @@ enum Command {
     Man(manuals::Pages),
 }
 
+impl Cli {
+    /// `cordon run -- PROGRAM…` has nothing to parse, and loading the parser would be a tenth of its start.
+    fn plain_run() -> Option<Self> {
+        let mut words = std::env::args_os().skip(1);
+        let argv: Vec<_> = (words.next()? == "run" && words.next()? == "--").then(|| words.collect())?;
+        (!argv.is_empty()).then(|| Self { config: None, command: Command::Run(run::Args::plain(argv)) })
+    }
+}
+
 pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|argument| argument == LAUNCHER_ARGUMENT) {
         return serve_launcher()
             .cannot("go on as the launcher")
             .map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS);
     }
-    let Cli { config, command } = match Cli::try_parse() {
+    let Cli { config, command } = match Cli::plain_run().map_or_else(Cli::try_parse, Ok) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
@@ -102,7 +111,7 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() && runs { OWN_FAILURE } else { error.exit_code() as u8 });
         }
     };
-    log::start(matches!(command, Command::Serve(_)));
+    log::start(if let Command::Serve(args) = &command { Some(args.compat) } else { None });
 
     let outcome = match command {
         Command::Run(args) => return args.run(config.as_deref()),

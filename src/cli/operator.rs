@@ -43,7 +43,7 @@ impl Operator {
         T: Send + 'static,
         F: for<'a> FnOnce(&'a mut Call) -> BoxFuture<'a, Result<T>>,
     {
-        let spec = ToolSpec { name: name.to_owned(), level: AccessLevel::Exec, profile: None };
+        let spec = ToolSpec::new(name, AccessLevel::Exec, None);
         let (arguments, (sender, mut outcome)) =
             (arguments.as_object().cloned().unwrap_or_default(), oneshot::channel());
         self.block_on(self.broker.call(Client::unattended(Caller::operator().into()), &spec, arguments, |call, _| {

@@ -20,16 +20,17 @@ use crate::policy::{Cpus, Environment, HostRule, Planner, Profile, Purpose, Reso
 use crate::sandbox::{Cgroups, Child, Exit, Instructed, StartError};
 use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
 
+const PROFILE: &str = "command";
 pub const TIMED_OUT: u8 = 124;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for a failure of \
     cordon's own, and 126 or 127 if the program can't be run or found.")]
 pub struct Args {
     /// The sandbox profile
-    #[arg(long, default_value = "command", value_name = "P")]
+    #[arg(long, default_value = PROFILE, value_name = "P")]
     profile: String,
     /// Start here. Its repository, or else the folder itself, is the workspace
     #[arg(long, value_name = "DIR", value_parser = absolute)]
@@ -73,6 +74,10 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn plain(argv: Vec<OsString>) -> Self {
+        Self { profile: PROFILE.to_owned(), argv, ..Self::default() }
+    }
+
     pub fn run(self, config: Option<&Path>) -> ExitCode {
         let error = match self.launch(config) {
             Ok((run, exit)) => {

@@ -12,6 +12,7 @@ use super::{absolute, log, print};
 use crate::broker::{Broker, Caller, Overrides, Settings};
 use crate::mcp::http::{Endpoint, Identity};
 use crate::mcp::{Server, Toolbox, stdio};
+use crate::policy::compat::Compat;
 use crate::policy::config::Listen;
 use crate::policy::{AccessLevel, HostRule};
 use crate::sandbox::Cgroups;
@@ -37,12 +38,16 @@ pub struct Args {
     /// Refuse every run if there is no cgroup to limit it
     #[arg(long)]
     require_limits: bool,
+    /// Stand in for this server, with its tools and settings
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    pub compat: Option<Compat>,
 }
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<()> {
-        let Self { http, root: roots, access, allow_host: allow_hosts, require_limits } = self;
-        let overrides = Overrides { config, roots, allow_hosts, require_limits, access: Some(access) };
+        let Self { http, root: roots, access, allow_host: allow_hosts, require_limits, compat } = self;
+        let http = http.or((compat == Some(Compat::Omarchy)).then_some(None));
+        let overrides = Overrides { config, roots, allow_hosts, require_limits, access: Some(access), compat };
         let (settings, toolbox) = load(&overrides)?;
         log::redact_with(&settings.redactor);
         let cgroups = Cgroups::discover();

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{absolute, open_store, print};
 use crate::broker::Caller;
 use crate::mcp::Toolbox;
-use crate::policy::{AccessLevel, Account, Config, Roots};
+use crate::policy::{AccessLevel, Account, Config, Machines, Roots};
 use crate::store::{Grant, Token};
 use crate::wire::{Code, Result, Span, Timestamp};
 
@@ -43,6 +43,9 @@ struct Add {
     /// Hold it to this tool
     #[arg(long, value_name = "NAME")]
     tool: Vec<String>,
+    /// Hold it to this host of hosts.toml, or to local
+    #[arg(long, value_name = "NAME")]
+    host: Vec<String>,
     /// Let it read other clients' jobs within its roots
     #[arg(long)]
     all_jobs: bool,
@@ -90,7 +93,9 @@ impl Add {
             [] => Vec::new(),
             roots => Roots::new(roots, &account)?.iter().map(|root| root.path.clone()).collect(),
         };
-        let catalog = Config::load(config.as_deref(), &account)?.catalog()?;
+        let config = Config::load(config.as_deref(), &account)?;
+        let (catalog, machines) = (config.catalog()?, Machines::load(&config, &account)?);
+        let hosts = self.host.iter().map(|name| Ok(machines.get(name)?.name.clone())).collect::<Result<_>>()?;
         let profiles = catalog.names().into_iter().map(|name| catalog.get(name)).collect::<Result<Vec<_>>>()?;
         let toolbox = Toolbox::with_agents(profiles.iter().filter(|profile| profile.agent.is_some()));
         for name in &self.tool {
@@ -100,15 +105,16 @@ impl Add {
                 return Err(error.fix(format_args!("add --access {level}")));
             }
         }
-        Ok(Grant { access: self.access, roots, tools: self.tool.clone(), all_jobs: self.all_jobs })
+        Ok(Grant { access: self.access, roots, tools: self.tool.clone(), hosts, all_jobs: self.all_jobs })
     }
 }
 
 fn row(token: &Token) -> [String; 5] {
-    let Grant { access, roots, tools, all_jobs } = &token.grant;
+    let Grant { access, roots, tools, hosts, all_jobs } = &token.grant;
     let roots = roots.iter().map(|root| format!("--root {}", root.display()));
     let limits: Vec<_> = roots
         .chain(tools.iter().map(|tool| format!("--tool {tool}")))
+        .chain(hosts.iter().map(|host| format!("--host {host}")))
         .chain(all_jobs.then(|| "--all-jobs".into()))
         .collect();
     let expires = match token.expires {

@@ -25,12 +25,15 @@ pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
     let path = &op.path;
     match &op.action {
         FileAction::Read { offset, limit } => answer(output, read::page(path, *offset, *limit)),
+        FileAction::ReadBytes { offset } => answer(output, read::bytes(path, *offset)),
         FileAction::Load => answer(output, read::whole(path)),
         FileAction::Tail => answer(output, read::tail(path)),
         FileAction::Processes { broker } => answer(output, processes::list(path, *broker)),
         FileAction::List { offset } => answer(output, list::folder(path, *offset)),
         FileAction::Stat => answer(output, list::stat(path)),
-        FileAction::Write { content, mode } => answer(output, write::store(path, content, *mode)),
+        FileAction::Write { content, mode, permissions } => {
+            answer(output, write::store(path, content, *mode, *permissions))
+        }
         FileAction::Edit { old, new, all } => answer(output, write::edit(path, old, new, *all)),
     }
 }

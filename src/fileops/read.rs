@@ -36,6 +36,26 @@ pub fn page(path: &Path, offset: u64, limit: u64) -> Result<Page> {
     page.cannot(format_args!("read {name}"))
 }
 
+pub fn bytes(path: &Path, offset: u64) -> Result<Page> {
+    let name = path.display();
+    let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
+    let size = require_regular(&file, path)?.len();
+    let (window, before) = window_at(&file, offset.min(size)).cannot(format_args!("read {name}"))?;
+    let length = fitting(&window[before..], PAGE_BYTES);
+    let (lines, end) = (before..before + length, offset.min(size) + length as u64);
+    Ok(Page {
+        window,
+        lines,
+        returned_lines: 0,
+        total_lines: None,
+        size,
+        end,
+        truncated: end < size,
+        line_cut: false,
+        image: None,
+    })
+}
+
 pub fn whole(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
     let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
@@ -64,6 +84,8 @@ fn image(file: &File, media_type: &str) -> io::Result<Page> {
     let window = read_at(file, 0, IMAGE_BYTES)?;
     Ok(Page {
         lines: 0..window.len(),
+        size: window.len() as u64,
+        end: window.len() as u64,
         window,
         returned_lines: 0,
         total_lines: None,
@@ -75,9 +97,7 @@ fn image(file: &File, media_type: &str) -> io::Result<Page> {
 
 fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
     let (_, start) = skip_lines(file, offset)?;
-    let before = start.min(MARGIN_BYTES as u64);
-    let window = read_at(file, start - before, before + (PAGE_BYTES + MARGIN_BYTES) as u64)?;
-    let before = window.len().min(before as usize);
+    let (window, before) = window_at(file, start)?;
     let rest = &window[before..];
 
     let room = fitting(rest, PAGE_BYTES);
@@ -98,11 +118,21 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
         truncated: length < rest.len(),
         line_cut,
         lines: before..before + length,
+        size,
+        end: start + length as u64,
         window,
         returned_lines,
         total_lines: if size <= COUNTED_BYTES { Some(skip_lines(file, u64::MAX)?.0) } else { None },
         image: None,
     })
+}
+
+/// A page from `start` on, with its margins, and the length of the first margin.
+fn window_at(file: &File, start: u64) -> io::Result<(Vec<u8>, usize)> {
+    let before = start.min(MARGIN_BYTES as u64);
+    let window = read_at(file, start - before, before + (PAGE_BYTES + MARGIN_BYTES) as u64)?;
+    let before = window.len().min(before as usize);
+    Ok((window, before))
 }
 
 /// How much of `bytes` fits in a page of `room` bytes without splitting a UTF-8 character.

@@ -16,8 +16,8 @@ use crate::wire::{Code, Context, Result};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
-pub fn store(path: &Path, content: &[u8], mode: WriteMode) -> Result<()> {
-    Folder::lock(path, true)?.store(content, mode)
+pub fn store(path: &Path, content: &[u8], mode: WriteMode, permissions: Option<u32>) -> Result<()> {
+    Folder::lock(path, true)?.store(content, mode, permissions)
 }
 
 pub fn edit(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
@@ -40,7 +40,7 @@ pub fn edit(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
             .because(format_args!("`old` occurs {} times in {name}; nothing was changed", count.max(2)))
             .fix("include more of the text around it, or set all")),
         count => {
-            folder.store(text.replace(&old, &new).as_bytes(), WriteMode::Overwrite)?;
+            folder.store(text.replace(&old, &new).as_bytes(), WriteMode::Overwrite, None)?;
             Ok(count)
         }
     }
@@ -72,45 +72,51 @@ impl<'a> Folder<'a> {
         Ok(Self { handle, path, name })
     }
 
-    fn store(&self, content: &[u8], mode: WriteMode) -> Result<()> {
+    fn store(&self, content: &[u8], mode: WriteMode, permissions: Option<u32>) -> Result<()> {
         let step = format_args!("write {}", self.path.display());
         let existing = match open(self.path, OFlags::PATH) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             other => Some(require_regular(&other.cannot(step)?, self.path)?),
         };
         let Some(metadata) = existing else {
-            return self.replace(content, None).cannot(step);
+            return self.replace(content, None, permissions).cannot(step);
         };
         // A rename would get round the file's own permissions, so it is opened in either mode.
         let mut file = open(self.path, OFlags::WRONLY | OFlags::APPEND).cannot(step)?;
         match mode {
-            WriteMode::Overwrite => self.replace(content, Some(&metadata)),
-            WriteMode::Append => file.write_all(content).and_then(|()| file.sync_data()).inspect_err(|_| {
+            WriteMode::Overwrite => {
+                self.replace(content, Some(&metadata), permissions.or(Some(metadata.mode() & 0o777)))
+            }
+            WriteMode::Append => file.write_all(content).and_then(|()| finish(&file, permissions)).inspect_err(|_| {
                 let _ = file.set_len(metadata.len());
             }),
         }
         .cannot(step)
     }
 
-    fn replace(&self, content: &[u8], previous: Option<&Metadata>) -> io::Result<()> {
+    fn replace(&self, content: &[u8], previous: Option<&Metadata>, permissions: Option<u32>) -> io::Result<()> {
         let draft = format!(".cordon-{:016x}", getrandom::u64()?);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        let mode = Mode::from(if previous.is_some() { 0o600 } else { 0o666 });
+        let mode = Mode::from(if permissions.is_some() { 0o600 } else { 0o666 });
         let mut file = File::from(rustix::fs::openat(&self.handle, &draft, flags, mode)?);
-        let mut finish = || {
+        let mut complete = || {
             file.write_all(content)?;
             if let Some(previous) = previous {
                 // Only the caller's own group is mapped into the sandbox, so another can't be kept.
                 let _ = fchown(&file, None, Some(previous.gid()));
-                file.set_permissions(Permissions::from_mode(previous.mode() & 0o777))?;
             }
-            file.sync_data()?;
+            finish(&file, permissions)?;
             Ok(rustix::fs::renameat(&self.handle, &draft, &self.handle, self.name)?)
         };
-        finish().inspect_err(|_| {
+        complete().inspect_err(|_| {
             let _ = rustix::fs::unlinkat(&self.handle, &draft, AtFlags::empty());
         })
     }
+}
+
+fn finish(file: &File, permissions: Option<u32>) -> io::Result<()> {
+    permissions.map(|mode| file.set_permissions(Permissions::from_mode(mode))).transpose()?;
+    file.sync_data()
 }
 
 fn open_folder(path: &Path, make: bool) -> io::Result<File> {

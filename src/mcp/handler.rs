@@ -16,9 +16,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::consent::{Consent, Tickets};
 use super::http::Exchange;
-use super::{Toolbox, progress};
+use super::stdio::principal;
+use super::{Toolbox, compat, progress};
 use crate::broker::{Broker, Caller, Client, Settings, ToolSpec, lock};
 use crate::policy::AccessLevel;
+use crate::policy::compat::Compat;
 use crate::wire::text::abridged;
 use crate::wire::{Code, Result};
 
@@ -55,16 +57,25 @@ impl Server {
     }
 
     fn caller(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Caller>, ErrorData> {
-        let caller = exchange(context).map(|exchange| &exchange.caller).or(self.stdio_caller.as_ref());
-        caller.cloned().ok_or_else(|| ErrorData::internal_error("the request has no caller", None))
+        match (exchange(context), &self.stdio_caller) {
+            (Some(exchange), _) => Ok(Arc::clone(&exchange.caller)),
+            (None, Some(caller)) => Ok(match context.client_capabilities().as_ref().and_then(principal) {
+                Some(principal) => caller.acting_for(&principal).into(),
+                None => Arc::clone(caller),
+            }),
+            (None, None) => Err(ErrorData::internal_error("the request has no caller", None)),
+        }
     }
 }
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build())
-            .with_server_info(Implementation::new("cordon", env!("CARGO_PKG_VERSION")))
-            .with_instructions(INSTRUCTIONS)
+        let info = ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build());
+        let named = |name| Implementation::new(name, env!("CARGO_PKG_VERSION"));
+        match self.broker.settings().drop_in.kind {
+            Some(kind) => info.with_server_info(named(compat::server_name(kind))),
+            None => info.with_server_info(named("cordon")).with_instructions(INSTRUCTIONS),
+        }
     }
 
     async fn list_tools(
@@ -74,7 +85,7 @@ impl ServerHandler for Server {
     ) -> Result<ListToolsResult, ErrorData> {
         let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
         let usable = toolbox.iter().filter(|tool| tool.is_listed && caller.may_use(&tool.spec, &settings).is_ok());
-        let mut result = ListToolsResult::with_all_items(usable.map(|tool| tool.definition()).collect());
+        let mut result = ListToolsResult::with_all_items(usable.map(|tool| tool.definition(&settings)).collect());
         result.cache_scope = Some(CacheScope::Private);
         Ok(result)
     }
@@ -86,21 +97,26 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
         let Some(tool) = toolbox.get(&request.name) else {
-            let unknown =
-                ToolSpec { name: abridged(&request.name, 100).into(), level: AccessLevel::None, profile: None };
+            let unknown = ToolSpec::new(&abridged(&request.name, 100), AccessLevel::None, None);
             let refusal =
                 Code::NotFound.because(format_args!("there is no tool {:?}", unknown.name)).fix("see tools/list");
             let (client, arguments) = (Client::unattended(caller), request.arguments.unwrap_or_default());
             let outcome = self.broker.call(client, &unknown, arguments, |_, _| async { Err(refusal) }.boxed()).await;
-            return Err(ErrorData::invalid_params(outcome.err().map(|error| error.message).unwrap_or_default(), None));
+            let message = outcome.err().map(|error| error.message).unwrap_or_default();
+            return match settings.drop_in.kind {
+                Some(Compat::Omarchy) => {
+                    Ok(CallToolResponse::Complete(CallToolResult::error(vec![ContentBlock::text(message)])))
+                }
+                _ => Err(ErrorData::invalid_params(message, None)),
+            };
         };
 
         let (progress, steps) = mpsc::channel(64);
         let mut client = Client { progress, ..Client::unattended(Arc::clone(&caller)) };
         let consent = settings
             .config
-            .tool(&request.name)
-            .confirm
+            .tool(&tool.spec.name)
+            .asks()
             .then(|| Arc::new(Consent::new(&self.tickets, &caller, &request, &context)));
         if let Some(consent) = consent.clone() {
             client.ask = Box::new(move |question, patience| Arc::clone(&consent).ask(question, patience));
@@ -112,12 +128,15 @@ impl ServerHandler for Server {
         let outcome = tokio::select! {
             biased;
             never = relay_cancellation(&context, cancel) => match never {},
-            outcome = self.broker.call(client, &tool.spec, request.arguments.unwrap_or_default(), tool.act) => outcome,
+            outcome = self.broker.call(client, &tool.spec, request.arguments.unwrap_or_default(), |call, arguments| tool.act(call, arguments)) => outcome,
             never = progress::report(&context, steps, &settings.redactor) => match never {},
         };
         Ok(match consent.and_then(|consent| consent.take_question()) {
             Some(question) => CallToolResponse::InputRequired(question),
-            None => CallToolResponse::Complete(tool_result(outcome)),
+            None => CallToolResponse::Complete(match settings.drop_in.kind {
+                Some(kind) => compat::result(kind, outcome),
+                None => tool_result(outcome),
+            }),
         })
     }
 
@@ -145,13 +164,20 @@ impl ServerHandler for Server {
         // Every client may read its own calls, whichever tools its token names.
         let mut caller = Caller::clone(&*self.caller(&context)?);
         caller.grant.tools.clear();
-        let spec = ToolSpec { name: AUDIT_URI.to_owned(), level: AccessLevel::None, profile: None };
+        let spec = ToolSpec::new(AUDIT_URI, AccessLevel::None, None);
         let records =
             self.broker.call(Client::unattended(caller.into()), &spec, [].into_iter().collect(), |call, _| {
                 async { call.own_audit_records(AUDIT_RECORDS).map(|records| json!(records)) }.boxed()
             });
         let records = records.await.map_err(|error| ErrorData::internal_error(error.message, None))?;
-        let lines: String = records.as_array().into_iter().flatten().map(|record| format!("{record}\n")).collect();
+        let kind = self.broker.settings().drop_in.kind;
+        let lines: String = records
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|record| compat::audit_record(kind, record))
+            .map(|record| format!("{record}\n"))
+            .collect();
         let contents = ResourceContents::text(lines, AUDIT_URI).with_mime_type("application/x-ndjson");
         Ok(ReadResourceResponse::Complete(
             ReadResourceResult::new(vec![contents]).with_cache_scope(CacheScope::Private),

@@ -1,6 +1,7 @@
 //! The MCP server: tools, and the two transports that carry them.
 
 pub mod bridge;
+mod compat;
 mod consent;
 mod handler;
 pub mod http;

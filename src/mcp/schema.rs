@@ -16,16 +16,16 @@ pub fn input<T: JsonSchema>() -> (Object, String) {
     (schema, description.unwrap_or_default())
 }
 
-/// Some clients check an error against the output schema too, so it allows for one.
-pub fn output<T: JsonSchema>() -> Object {
+/// Some clients check an error against the output schema too, so it allows for one. Plain text has none.
+pub fn output<T: JsonSchema>() -> Option<Object> {
     let mut schema = generate::<T>(SchemaSettings::default().for_serialize());
     schema.retain(|key, _| key == "type" || key == "properties");
-    schema["properties"]["error"] = json!({
-        "type": "object",
-        "description": "Present, and alone, when the call was refused or did not run.",
-        "properties": { "code": { "type": "string" }, "message": { "type": "string" } },
+    schema.get_mut("properties")?["error"] = json!({
+            "type": "object",
+            "description": "Present, and alone, when the call was refused or did not run.",
+            "properties": { "code": { "type": "string" }, "message": { "type": "string" } },
     });
-    schema
+    Some(schema)
 }
 
 fn generate<T: JsonSchema>(settings: SchemaSettings) -> Object {

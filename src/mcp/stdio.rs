@@ -5,7 +5,10 @@
 use std::io;
 use std::sync::Arc;
 
-use rmcp::model::{ClientJsonRpcMessage, ErrorData, RequestId, ServerJsonRpcMessage};
+use rmcp::model::{
+    ClientCapabilities, ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest, RequestId,
+    ServerJsonRpcMessage,
+};
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::Transport;
 use rmcp::transport::io::{StdioReader, StdioWriter, stdio_pipes};
@@ -16,6 +19,8 @@ use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::{MAX_MESSAGE_BYTES, Server};
+use crate::broker::sleep_for;
+use crate::fleet::{CAPABILITY, Principal};
 
 /// How much of each end of an oversized message is searched for its id.
 const ID_SEARCH_BYTES: usize = 128;
@@ -52,13 +57,28 @@ async fn read_messages(
     mut pipes: Pipes,
 ) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, input);
-    while let Some(line) = next_line(&mut input).await? {
+    let mut patience = None;
+    while let Some(line) = tokio::select! { line = next_line(&mut input) => line?, () = sleep_for(patience) => None } {
         match line {
-            Line::Message(message) => messages.send(message).await.map_err(io::Error::other)?,
+            Line::Message(message) => {
+                if let JsonRpcMessage::Request(JsonRpcRequest {
+                    request: ClientRequest::InitializeRequest(greeting),
+                    ..
+                }) = &message
+                {
+                    patience = principal(&greeting.params.capabilities).map(|principal| principal.link_timeout.0);
+                }
+                messages.send(message).await.map_err(io::Error::other)?;
+            }
             Line::Refusal(refusal) => pipes.send(*refusal).await?,
         }
     }
     Ok(())
+}
+
+/// What the client says of its own client, if it is another cordon.
+pub(super) fn principal(capabilities: &ClientCapabilities) -> Option<Principal> {
+    serde_json::from_value(capabilities.experimental.as_ref()?.get(CAPABILITY)?.clone().into()).ok()
 }
 
 pub(super) enum Line<T> {

@@ -6,14 +6,14 @@ use std::env;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Config;
+use super::{Config, Pattern};
 use crate::wire::{Code, Result};
 
 const DEFAULT: &str =
     "git,python3,ls,cat,head,tail,grep,rg,which,whoami,hostname,uname,date,pwd,echo,wc,find,du,df,ps,uptime,free";
 
 /// An absent list allows anything. An empty one allows nothing.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CommandRule {
     /// The arguments must begin with one of these.
@@ -25,6 +25,9 @@ pub struct CommandRule {
     /// The only folders that the command sees, besides the system's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paths: Option<Vec<String>>,
+    /// What the command does not see. Only a drop-in's settings have this.
+    #[serde(skip)]
+    pub hide: Vec<Pattern>,
 }
 
 #[derive(Debug)]
@@ -44,14 +47,22 @@ impl Commands {
         }
         let names = env::var("ALLOWED_COMMANDS").ok().or_else(|| config.commands.is_none().then(|| DEFAULT.to_owned()));
         let Some(names) = names else { return Ok(Self(rules)) };
-        let names = names.split([',', ' ', '"', '\'', '\t', '\r', '\n']).filter(|name| !name.is_empty());
-        Ok(Self(names.map(|name| (name.to_owned(), rules.get(name).cloned().unwrap_or_default())).collect()))
+        Ok(Self(
+            split_names(&names).map(|name| (name.to_owned(), rules.get(name).cloned().unwrap_or_default())).collect(),
+        ))
+    }
+
+    /// The entry with the longest name that the command begins with. A drop-in's may name a subcommand too.
+    pub fn find(&self, name: &str, args: &[String]) -> Option<(&String, &CommandRule)> {
+        let words = || [name].into_iter().chain(args.iter().map(String::as_str));
+        let fits = |key: &str| key.split(' ').eq(words().take(key.split(' ').count()));
+        self.0.iter().rfind(|(key, _)| fits(key)).filter(|_| !name.contains('/'))
     }
 
     /// Returns the rule that allows `name` to run with `args`.
     pub fn check(&self, name: &str, args: &[String]) -> Result<&CommandRule> {
         let refuse = |what: String| Err(Code::NotAllowed.because(what).fix("see list_allowed_commands, or use exec"));
-        let Some(rule) = self.0.get(name).filter(|_| !name.contains('/')) else {
+        let Some((key, rule)) = self.find(name, args) else {
             return refuse(format!("`{name}` is not among system_run's commands"));
         };
         // A flag in front might take the next word as its value, so the subcommand has to come first.
@@ -65,12 +76,16 @@ impl Commands {
             return refuse(format!("`{name}` must be followed at once by one of: {}", subcommands.join(", ")));
         }
         if let Some(flags) = &rule.flags
-            && let Some(arg) = args.iter().find(|arg| !is_permitted(arg, flags))
+            && let Some(arg) = args.iter().skip(key.matches(' ').count()).find(|arg| !is_permitted(arg, flags))
         {
             return refuse(format!("`{name}` may not be given `{arg}`; its flags are: {}", flags.join(" ")));
         }
         Ok(rule)
     }
+}
+
+pub(super) fn split_names(list: &str) -> impl Iterator<Item = &str> {
+    list.split([',', ' ', '"', '\'', '\t', '\r', '\n', '\u{feff}']).filter(|name| !name.is_empty())
 }
 
 /// `--` does not end the check: it may be another flag's value, and some programs read on past it.

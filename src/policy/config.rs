@@ -21,6 +21,9 @@ pub struct Config {
     /// Where the config is, or would be. Relative paths in it start beside it.
     #[serde(skip)]
     pub document: Document,
+    /// The settings files of a server that cordon stands in for.
+    #[serde(skip)]
+    pub other_files: Vec<PathBuf>,
     pub roots: Vec<String>,
     pub http: Http,
     pub tools: BTreeMap<Spanned<String>, Tool>,
@@ -50,7 +53,7 @@ pub struct Tool {
     /// Other profiles that a caller may name.
     pub profiles: Vec<String>,
     pub enabled: bool,
-    pub confirm: bool,
+    pub confirm: Option<bool>,
     pub confirm_timeout: Span,
     pub per_second: Option<f64>,
     pub burst: Option<NonZeroU32>,
@@ -69,6 +72,9 @@ pub enum SecretSource {
     File(String),
     Env(VariableName),
     Command(Vec<String>),
+    /// From such a file.
+    #[serde(skip)]
+    Given(secrecy::SecretString),
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -155,8 +161,19 @@ impl Config {
             _ => None,
         });
         let named = secret_files.chain(&self.http.key).map(|path| self.path(path, account));
-        let own = [self.document.path.clone(), self.folder().join("profiles"), self.folder().join("tls/ca.key")];
-        named.chain(own).collect()
+        let own = [
+            self.document.path.clone(),
+            self.folder().join("profiles"),
+            self.folder().join("tls/ca.key"),
+            self.folder().join(super::machines::FILE_NAME),
+        ];
+        named.chain(own).chain(self.other_files.clone()).collect()
+    }
+}
+
+impl Tool {
+    pub fn asks(&self) -> bool {
+        self.confirm == Some(true)
     }
 }
 
@@ -166,7 +183,7 @@ impl Default for Tool {
             profile: None,
             profiles: Vec::new(),
             enabled: true,
-            confirm: false,
+            confirm: None,
             confirm_timeout: Span::seconds(30),
             per_second: None,
             burst: None,

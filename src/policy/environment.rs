@@ -11,7 +11,7 @@ use super::{Planned, Planner, Resolved};
 use crate::plan::Access;
 
 /// Hold a bearer token, so no profile or flag can pass them on.
-const NEVER_PASSED: [&str; 2] = ["CORDON_SERVE_TOKEN", "CORDON_TOKEN"];
+pub const NEVER_PASSED: [&str; 3] = ["CORDON_SERVE_TOKEN", "CORDON_TOKEN", "OMARCHY_MCP_TOKEN"];
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct VariableName(String);

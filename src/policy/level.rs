@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 /// Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum AccessLevel {
     None,
     Observe,

@@ -129,6 +129,14 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    /// Matches only this absolute path, whatever characters it has.
+    pub fn literal(path: &Path) -> Self {
+        Self {
+            start: PathSpec { anchor: Anchor::Top, rest: path.strip_prefix("/").unwrap_or(path).to_owned() },
+            glob: None,
+        }
+    }
+
     pub fn is_glob(&self) -> bool {
         self.glob.is_some()
     }

@@ -20,7 +20,7 @@ pub struct Planned {
     pub view: Option<PathBuf>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Cache {
     /// As the profile writes it.
     pub name: String,
@@ -37,15 +37,6 @@ impl Planned {
         self.plan.listen[1]
     }
 
-    /// Takes the place of whatever is mounted at `path` itself.
-    pub fn mount(&mut self, path: &Path, kind: MountKind) {
-        let (mounts, mount) = (&mut self.plan.mounts, Mount { path: path.to_owned(), kind });
-        match mounts.binary_search_by(|mount| mount.path.as_path().cmp(path)) {
-            Ok(position) => mounts[position] = mount,
-            Err(position) => mounts.insert(position, mount),
-        }
-    }
-
     /// Gives an agent `folder` for its state, and returns the path that it has inside.
     ///
     /// It is only linked from `usual`, its place under `$HOME`: the agent's install may be mounted there.
@@ -53,9 +44,9 @@ impl Planned {
         let (inside, link) = (Path::new(AGENT_STATE), self.home.join(usual));
         let in_scratch = self.plan.covering(&link).is_some_and(|mount| matches!(mount.kind, MountKind::Scratch { .. }));
         if in_scratch && !self.plan.leads_on(&link) {
-            self.mount(&link, MountKind::Link(inside.to_owned()));
+            self.plan.mount(&link, MountKind::Link(inside.to_owned()));
         }
-        self.mount(inside, MountKind::Private(folder));
+        self.plan.mount(inside, MountKind::Private(folder));
         inside
     }
 
@@ -74,7 +65,7 @@ impl Planned {
             _ => true,
         });
         for (folder, overlay) in overlays {
-            self.mount(folder, MountKind::Overlay(overlay));
+            self.plan.mount(folder, MountKind::Overlay(overlay));
         }
         self.git_watch = GitWatch::default();
     }

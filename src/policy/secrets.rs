@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::process::{Command, Stdio};
 
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
 use super::config::SecretSource;
 use super::{Account, Config, Document, VariableName};
@@ -36,6 +36,7 @@ impl Secrets {
 
 fn fetch(source: &SecretSource, config: &Config, account: &Account) -> Result<String> {
     match source {
+        SecretSource::Given(value) => Ok(value.expose_secret().to_owned()),
         SecretSource::Env(name) => Ok(env::var(name.as_str()).unwrap_or_default()),
         SecretSource::File(path) => Ok(Document::read(&config.path(path, account))?.text),
         SecretSource::Command(words) => {

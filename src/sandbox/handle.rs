@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 
 use super::cgroup::{Cgroup, Reading};
@@ -136,6 +137,10 @@ impl Sandbox {
         }
     }
 
+    pub fn is_alive(&self) -> bool {
+        is_quiet(self.init.as_fd(), PollFlags::POLLIN)
+    }
+
     pub fn layers(&self) -> Vec<Layer> {
         let cgroup = self.cgroup.as_ref().map(|_| Layer::Cgroup);
         [Layer::Namespaces, Layer::Landlock, Layer::Seccomp].into_iter().chain(cgroup).collect()
@@ -209,4 +214,9 @@ fn failure(received: io::Result<(Event, Vec<OwnedFd>)>, cgroup: Option<&Cgroup>)
             .because(format_args!("the sandbox went away while it was starting: {error}"))
             .fix("try again"),
     }
+}
+
+/// Whether none of `events` has happened on the descriptor.
+pub fn is_quiet(descriptor: BorrowedFd<'_>, events: PollFlags) -> bool {
+    poll(&mut [PollFd::new(descriptor, events)], PollTimeout::ZERO) == Ok(0)
 }

@@ -38,10 +38,12 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     report(Event::Born(cgroup.cloned()), &[pidfd.as_fd()])?;
     namespaces::enter(caller)?;
     // What no plan affects is done while the supervisor is still making one.
-    let (network, root, filter) = (Network::begin()?, Root::furnished()?, seccomp::Filter::new(false)?);
+    let (root, filter) = (Root::furnished()?, seccomp::Filter::new(false)?);
     capabilities::empty_bounding_set()?;
 
     let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
+    // Not sooner: until now the supervisor has needed the other core.
+    let network = Network::begin()?;
     let filter = if plan.allow_ptrace { seccomp::Filter::new(true)? } else { filter };
     let mut rules = landlock::Rules::new(streams)?;
     let mut root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;

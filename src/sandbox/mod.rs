@@ -30,5 +30,5 @@ pub use cgroup::Cgroups;
 pub use channel::{Exit, Whom};
 pub use child::Child;
 pub use door::Door;
-pub use handle::{Change, Ending, Instructed, Loopback, Sandbox, StartError, Unconfined};
+pub use handle::{Change, Ending, Instructed, Loopback, Sandbox, StartError, Unconfined, is_quiet};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};

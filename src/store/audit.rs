@@ -32,6 +32,13 @@ pub enum AuditQuery<'a> {
     },
 }
 
+impl AuditId {
+    /// Whether enough calls have been recorded for a checkpoint to be due.
+    pub fn is_milestone(self) -> bool {
+        self.0 % 256 == 0
+    }
+}
+
 impl Store {
     pub fn open_audit(&self, server: ServerId, new: &NewAudit<'_>) -> Result<AuditId> {
         self.insert_audit(Some(server), new, &AuditDetail { outcome: "running".into(), ..AuditDetail::default() })

@@ -73,6 +73,13 @@ impl Store {
         self.job_folder(id).join("agent")
     }
 
+    /// Moves the write-ahead log into the database, beside whatever else goes on.
+    pub fn checkpoint(&self) -> Result<()> {
+        // The second pass takes what was written during the first, so that the log can start over.
+        let passes = "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(PASSIVE)";
+        connect(&self.folder).and_then(|db| db.execute_batch(passes)).map_err(|error| failure(&self.folder, &error))
+    }
+
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
         let mut connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
         work(&mut connection).map_err(|error| failure(&self.folder, &error))
@@ -85,6 +92,8 @@ fn connect(folder: &Path) -> rusqlite::Result<Connection> {
     connection.set_prepared_statement_cache_capacity(32);
     // A commit then survives any crash of cordon, but is not synced: a power cut can lose the latest.
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")?;
+    // Only for a log that never gets to start over. A server checkpoints long before that.
+    connection.pragma_update(None, "wal_autocheckpoint", 16_000)?;
     Ok(connection)
 }
 

@@ -17,6 +17,8 @@ use tokio::net::unix::pipe;
 use super::Store;
 use crate::wire::{Context, JobId, Result};
 
+const PATIENCE: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ServerId(pub(super) i64);
 
@@ -24,8 +26,9 @@ pub struct ServerId(pub(super) i64);
 pub enum Notice {
     Signal(JobId, i32),
     TokensChanged,
-    /// Holds the number of a receipt.
+    /// These two hold the number of a receipt.
     Reload(u64),
+    DropSpares(u64),
 }
 
 pub struct Presence {
@@ -77,15 +80,15 @@ impl Store {
         self.open_fifo(server)?.write_all(line.as_bytes())
     }
 
-    /// Has every server read its settings again. Returns how many have not done so within `patience`.
-    pub fn reload_servers(&self, patience: Duration) -> usize {
+    /// Returns how many servers have not acted on the notice in time.
+    pub fn ask_servers(&self, notice: fn(u64) -> Notice) -> usize {
         let ask = |server| {
             let number = getrandom::u64().ok()?;
             let receipt = self.receipt(number);
-            fs::write(&receipt.0, "").and_then(|()| self.notify(server, Notice::Reload(number))).ok().map(|()| receipt)
+            fs::write(&receipt.0, "").and_then(|()| self.notify(server, notice(number))).ok().map(|()| receipt)
         };
         let (mut waiting, deadline): (Vec<_>, _) =
-            (self.announced().filter_map(ask).collect(), Instant::now() + patience);
+            (self.announced().filter_map(ask).collect(), Instant::now() + PATIENCE);
         while !waiting.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(5));
             waiting.retain(|receipt| receipt.0.exists());

@@ -13,7 +13,7 @@ pub const MIGRATIONS: &[&str] = &["
         hash    BLOB NOT NULL,      -- SHA-256 of the token
         created INTEGER NOT NULL,   -- every time is in milliseconds since 1970
         expires INTEGER,
-        grant   TEXT NOT NULL       -- JSON: access, roots, tools, all_jobs
+        grant   TEXT NOT NULL       -- JSON: access, roots, tools, hosts, all_jobs
     ) STRICT;
 
     CREATE TABLE jobs (

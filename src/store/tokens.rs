@@ -20,6 +20,7 @@ pub struct Grant {
     pub access: AccessLevel,
     pub roots: Vec<PathBuf>,
     pub tools: Vec<String>,
+    pub hosts: Vec<String>,
     pub all_jobs: bool,
 }
 
@@ -41,7 +42,7 @@ pub struct TokenHash([u8; 32]);
 
 impl Grant {
     pub fn whole(access: AccessLevel) -> Self {
-        Self { access, roots: Vec::new(), tools: Vec::new(), all_jobs: false }
+        Self { access, roots: Vec::new(), tools: Vec::new(), hosts: Vec::new(), all_jobs: false }
     }
 }
 

@@ -19,6 +19,8 @@ pub struct FileOp {
 pub enum FileAction {
     /// Answers with a [`Page`].
     Read { offset: u64, limit: u64 },
+    /// Answers with a [`Page`] that starts at this byte.
+    ReadBytes { offset: u64 },
     /// Answers with the whole of a file that is small enough to edit.
     Load,
     /// Answers with the last bytes of a file: a page, and a margin before it.
@@ -30,7 +32,7 @@ pub enum FileAction {
     /// Answers with an [`Entry`].
     Stat,
     /// Answers with nothing.
-    Write { content: Vec<u8>, mode: WriteMode },
+    Write { content: Vec<u8>, mode: WriteMode, permissions: Option<u32> },
     /// Answers with the number of replacements.
     Edit { old: String, new: String, all: bool },
 }
@@ -58,6 +60,9 @@ pub struct Page {
     pub lines: std::ops::Range<usize>,
     pub returned_lines: u64,
     pub total_lines: Option<u64>,
+    pub size: u64,
+    /// The offset of the byte after the page.
+    pub end: u64,
     pub truncated: bool,
     /// The page is the start of one long line.
     pub line_cut: bool,

@@ -42,7 +42,7 @@ impl fmt::Display for ByteSize {
 }
 
 /// A length of time, written as seconds (`90`, `0.5`) or with a unit (`12h`, `14d`).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, schemars::JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, schemars::JsonSchema)]
 pub struct Span(#[schemars(with = "f64")] pub Duration);
 
 impl Span {

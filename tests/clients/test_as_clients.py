@@ -28,7 +28,7 @@ def test_a_client_calls_a_tool_over_tls(machine, model, client):
     model.exec = {"script": "echo from-$((6 * 7))"}
     env = machine.env | exports | {"CORDON_TOKEN": machine.token}
     env |= dict.fromkeys(["ANTHROPIC_API_KEY", "CODEX_API_KEY", "OPENROUTER_API_KEY"], KEY)
-    env |= {"ANTHROPIC_BASE_URL": model.url, "OPENROUTER_BASE_URL": f"{model.url}/v1"}
+    env |= {"ANTHROPIC_BASE_URL": model.url, "OPENROUTER_BASE_URL": f"{model.url}/v1", "ENABLE_TOOL_SEARCH": "false"}
     env["PATH"] += f":{TOOLS}/node_modules/.bin:{TOOLS}/node/bin:{TOOLS}/hermes/bin"
     command = shlex.split(COMMANDS[client].format(url=model.url))
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 100}

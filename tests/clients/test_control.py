@@ -231,3 +231,18 @@ def test_a_reload_changes_settings_and_certificate_but_no_running_job(machine):
         client.refused("not_allowed", "system_run", command="pwd")
         assert client.call("exec", script="touch go; echo new=$NEW")["stdout"] == "new=1\n"
         assert client.call("job_wait", job_id=job)["stdout"] == "old=\n"
+
+
+def test_the_command_server_drop_in_asks_before_each_command(machine):
+    async def answer(_context, question):
+        if "slow" in question.message:
+            await anyio.sleep(3)
+        return ElicitResult(action="accept", content={})
+
+    machine.env |= {"ALLOWED_COMMANDS": "echo", "CONFIRMATION_TIMEOUT": " 1", "LOG_LEVEL": "WARNING"}
+    with machine.stdio("--compat", "command-server", elicitation_callback=answer) as client:
+        texts = [
+            client.begin("execute_command", command="echo", args=[word]).result().content[0].text
+            for word in ["quick", "slow"]
+        ]
+    assert texts == ["quick\n", "User confirmation timeout after 1 seconds"]

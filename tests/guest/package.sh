@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs in the guest, beside the package: installs it by the README, uses the service, and removes it by the manual.
 set -euo pipefail
-trap 'echo "failed at line $LINENO"; journalctl --no-pager -n 25 -o cat' ERR
+trap 'echo "failed at line $LINENO"; journalctl --no-pager -n 25 -o cat -u "cordon*" -u polkit' ERR
 chmod -R a+rX /job
 unit=cordon@tester
 
@@ -70,7 +70,7 @@ expect tail_log '{"path": "/var/log/pacman.log"}' '.content | contains("installe
 
 echo "-- the memory limit holds, and the service lives on"
 pid=$(property MainPID)
-runuser -u tester -- install -D /dev/stdin /home/tester/.config/cordon/profiles/command.toml <<<$'extends = "command"\nlimits.memory = "32M"'
+install -D -m644 /dev/stdin /home/tester/.config/cordon/profiles/command.toml <<<$'extends = "command"\nlimits.memory = "32M"'
 systemctl reload $unit
 expect exec '{"script": "head -c 128M /dev/zero | tail"}' '.state == "out_of_memory"'
 expect exec '{"script": "head -c 1M /dev/zero | tail >/dev/null"}' '.exit_code == 0'
@@ -87,9 +87,7 @@ expect job_list '{}' '.jobs[0].state == "interrupted"'
 
 echo "-- units and packages, only as root has listed them"
 expect svc '{"name": "nginx", "action": "restart"}' '.error.code == "not_allowed"'
-echo nginx >>/etc/cordon/allowed-units
-expect svc '{"name": "nginx", "action": "restart"}' '.exit_code != 0 and (.stderr | contains("group cordon"))'
-follow install.md 'sudo gpasswd' >/dev/null
+follow install.md 'echo nginx' >/dev/null
 pid=$(property MainPID nginx) other=$(property MainPID other)
 expect svc '{"name": "nginx", "action": "restart"}' '.exit_code == 0 and .stdout == "nginx.service is active\n"'
 [ "$(property MainPID nginx)" != "$pid" ]
@@ -99,7 +97,8 @@ expect pkg_install '{"packages": ["listed+1"]}' '.exit_code == 0 and (.stdout | 
 expect pkg_install '{"packages": ["unlisted"]}' '.error.code == "not_allowed"'
 
 echo "-- the root units check for themselves, and polkit allows nothing else"
-ask() { runuser -u tester -- systemctl --no-ask-password "$@"; }
+ask() { runuser -u tester -g tester -G cordon -- systemctl --no-ask-password "$@"; }
+refuses runuser -u tester -- systemctl --no-ask-password start cordon-svc@stop:nginx.service
 ask start cordon-svc@stop:nginx.service
 refuses ask start cordon-svc@restart:other.service
 grep -q 'other.service is not listed' /run/cordon/cordon-svc@restart:other.service.log

@@ -12,7 +12,8 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
-use super::{Endpoint, Exchange, stream};
+use super::{Endpoint, Exchange, omarchy, stream};
+use crate::policy::compat::Compat;
 use crate::policy::{Host, Target};
 use crate::wire::{Code, Error, Result};
 
@@ -24,13 +25,16 @@ pub async fn admit(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let headers = request.headers();
+    let (headers, is_omarchy) = (request.headers(), endpoint.broker.settings().drop_in.kind == Some(Compat::Omarchy));
     if let Err(error) = check_names(headers, &endpoint.identity().names) {
         endpoint.broker.audit_failed_login("", &error.message, connection.peer);
         return refuse(StatusCode::FORBIDDEN, &error);
     }
     let caller = match endpoint.broker.authenticate(bearer_token(headers), connection.peer) {
         Ok(caller) => Arc::new(caller),
+        Err(error) if error.code == Code::AccessDenied && is_omarchy => {
+            return omarchy::unauthorized(bearer_token(headers).is_some());
+        }
         Err(error) if error.code == Code::AccessDenied => return refuse(StatusCode::UNAUTHORIZED, &error),
         Err(error) => {
             tracing::error!("{error}");
@@ -52,6 +56,7 @@ pub async fn admit(
 
     let exchange = Exchange { caller, closed: CancellationToken::new(), begun: Arc::default() };
     request.extensions_mut().insert(exchange.clone());
+    let request = if is_omarchy { omarchy::conform(request).await } else { request };
     let response = stream::respond(next.run(request), &exchange).await;
     if let Some(id) = response.headers().get(SESSION_ID) {
         endpoint.sessions.claim(id, &exchange.caller.owner).await;

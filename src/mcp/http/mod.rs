@@ -2,6 +2,7 @@
 
 mod connections;
 mod guard;
+mod omarchy;
 mod sessions;
 mod stream;
 mod tls;

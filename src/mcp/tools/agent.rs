@@ -35,6 +35,7 @@ pub struct Execute {
 
 impl Tool for Execute {
     type Output = Run;
+    const WAITS: bool = true;
     const LEVEL: AccessLevel = AccessLevel::Exec;
     const EFFECT: Effect = Effect::Runs;
 

@@ -61,6 +61,7 @@ pub struct Exec {
 
 impl Tool for Exec {
     type Output = Run;
+    const WAITS: bool = true;
     const LEVEL: AccessLevel = AccessLevel::Exec;
     const EFFECT: Effect = Effect::Runs;
 
@@ -128,7 +129,7 @@ impl Tool for ListAllowed {
     async fn act(self, call: &mut Call) -> Result<Allowed> {
         let mut rules = call.settings.commands.0.clone();
         let commands = rules.keys().cloned().collect();
-        rules.retain(|_, rule| *rule != CommandRule::default());
+        rules.retain(|_, rule| [&rule.subcommands, &rule.flags, &rule.paths].iter().any(|list| list.is_some()));
         Ok(Allowed { commands, rules })
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Effect, Tool};
 use crate::broker::{Call, FileContent};
 use crate::policy::AccessLevel;
-use crate::wire::files::{Entry, Listing, WriteMode};
+use crate::wire::files::{Entry, FileAction, Listing, WriteMode};
 use crate::wire::{Code, Result};
 
 const DEFAULT_LINES: u64 = 2000;
@@ -26,6 +26,8 @@ pub struct Read {
     offset: Option<u64>,
     /// How many lines at most. Default 2000.
     limit: Option<NonZeroU64>,
+    /// Read a page from this byte on, instead of lines.
+    byte_offset: Option<u64>,
 }
 
 impl Tool for Read {
@@ -34,7 +36,14 @@ impl Tool for Read {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<FileContent> {
-        call.read_file(&self.path, self.offset.unwrap_or(0), self.limit.map_or(DEFAULT_LINES, NonZeroU64::get)).await
+        // Some models fill in every argument, and give 0 for those that they don't mean.
+        let action = match (self.byte_offset, self.offset, self.limit) {
+            (Some(offset @ 1..), ..) | (Some(offset), None, None) => FileAction::ReadBytes { offset },
+            (_, offset, limit) => {
+                FileAction::Read { offset: offset.unwrap_or(0), limit: limit.map_or(DEFAULT_LINES, NonZeroU64::get) }
+            }
+        };
+        call.read_file(&self.path, action).await
     }
 }
 
@@ -89,6 +98,8 @@ pub struct Write {
     mode: Option<WriteMode>,
     /// How content is encoded. Default: utf-8.
     encoding: Option<Encoding>,
+    /// In octal, such as 0755. Default: as the file has them.
+    permissions: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -118,7 +129,14 @@ impl Tool for Write {
             content = BASE64_STANDARD.decode(content).map_err(invalid)?;
         }
         let bytes = content.len();
-        let path = call.write_file(&self.path, content, self.mode.unwrap_or_default()).await?;
+        let permissions = self.permissions.filter(|text| !text.is_empty()).map(|text| {
+            let mode = u32::from_str_radix(text.trim(), 8).ok().filter(|mode| *mode <= 0o777);
+            mode.ok_or_else(|| {
+                Code::InvalidArgument.because(format_args!("{text:?} is not three octal digits, such as 644"))
+            })
+        });
+        let path =
+            call.write_file(&self.path, content, self.mode.unwrap_or_default(), permissions.transpose()?).await?;
         Ok(Written { path: path.to_string_lossy().into_owned(), bytes })
     }
 }

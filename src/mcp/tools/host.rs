@@ -1,12 +1,12 @@
-//! The tools that look after the machine itself.
+//! The tools that look after the machine itself, and that list the others.
 
 use std::num::NonZeroUsize;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Effect, Tool};
-use crate::broker::Call;
+use crate::broker::{Call, HostSummary};
 use crate::host::{Action, Errand};
 use crate::policy::AccessLevel;
 use crate::wire::host::{Log, ProcessList, Unit};
@@ -110,5 +110,25 @@ impl Tool for Install {
 
     async fn act(self, call: &mut Call) -> Result<Run> {
         call.ask_root(Errand::Package, None, &self.packages).await
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Hosts {
+    hosts: Vec<HostSummary>,
+}
+
+/// Lists the machines that the other tools can work on, by their `host`. status there names its roots.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct List {}
+
+impl Tool for List {
+    type Output = Hosts;
+    const LEVEL: AccessLevel = AccessLevel::Observe;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn act(self, call: &mut Call) -> Result<Hosts> {
+        Ok(Hosts { hosts: call.hosts() })
     }
 }

@@ -7,30 +7,35 @@ mod host;
 mod jobs;
 mod review;
 
+use std::sync::Arc;
+
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rmcp::model::ToolAnnotations;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::compat;
 use super::schema::{self, Object};
 use crate::broker::{Call, Settings, ToolSpec};
 use crate::host::Errand;
 use crate::policy::{AccessLevel, Profile, nearest};
 use crate::wire::{Code, Result};
 
-trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
+pub(super) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     type Output: Serialize + JsonSchema;
     const LEVEL: AccessLevel;
     const EFFECT: Effect;
+    /// Whether it starts a job, and takes `wait`.
+    const WAITS: bool = false;
 
     fn act(self, call: &mut Call) -> impl Future<Output = Result<Self::Output>> + Send;
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Effect {
+pub(super) enum Effect {
     Reads,
     Changes,
     /// Can do whatever its profile allows, which may include the network.
@@ -41,27 +46,34 @@ pub struct Entry {
     pub spec: ToolSpec,
     /// False if it can't work on this machine. A call then says why.
     pub is_listed: bool,
-    pub act: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Value>>,
+    act: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Value>>,
+    /// Whether it can be passed to another host.
+    travels: bool,
+    waits: bool,
     /// Schemas are made only when a client asks for them.
     define: fn(&Entry) -> rmcp::model::Tool,
     /// Goes before the description.
-    preface: String,
+    pub(super) preface: String,
 }
 
 /// The tools of one set of settings.
-pub struct Toolbox(Vec<Entry>);
+pub struct Toolbox {
+    own: Vec<Entry>,
+    /// A client sees these instead.
+    drop_ins: Option<Vec<Entry>>,
+}
 
 impl Toolbox {
     /// Also checks the parts of the config that concern tools.
     pub fn new(settings: &Settings) -> Result<Self> {
-        let toolbox = Self::with_agents(settings.agents());
+        let mut toolbox = Self::with_agents(settings.agents());
         for name in settings.config.tools.keys() {
             toolbox
                 .check_name(name.get_ref())
                 .map_err(|error| settings.config.document.error_at(name.span().start, error))?;
         }
         let mut profiles = std::collections::BTreeSet::new();
-        for Entry { spec, .. } in toolbox.iter() {
+        for Entry { spec, .. } in &toolbox.own {
             let own = settings.config.tool(&spec.name);
             for name in own.profiles.iter().chain(own.profile.iter().filter(|_| spec.level == AccessLevel::Exec)) {
                 let place =
@@ -75,6 +87,11 @@ impl Toolbox {
                 .extend(own.profile.or(spec.profile.clone()).into_iter().chain(own.profiles).filter(|_| own.enabled));
         }
         profiles.iter().try_for_each(|profile| settings.check_privacy(profile))?;
+        for tool in &mut toolbox.own {
+            // Another host may have what this machine lacks.
+            tool.is_listed |= settings.machines.has_others();
+        }
+        toolbox.drop_ins = settings.drop_in.kind.map(|kind| compat::tools(kind, &toolbox, settings)).transpose()?;
         Ok(toolbox)
     }
 
@@ -82,6 +99,7 @@ impl Toolbox {
         let has_systemd = crate::host::has_systemd();
         let mut tools = vec![
             Entry::new::<commands::Status>("status", None),
+            Entry { is_listed: false, travels: false, ..Entry::new::<host::List>("host_list", None) },
             Entry::new::<commands::Exec>("exec", Some("command")),
             Entry::new::<commands::SystemRun>("system_run", Some("command")),
             Entry::new::<commands::ListAllowed>("list_allowed_commands", None),
@@ -112,20 +130,21 @@ impl Toolbox {
             preface: format!("{}\n\n", profile.description),
             ..Entry::new::<agent::Execute>(&profile.tool_name(), Some(&profile.name))
         }));
-        Self(tools)
+        Self { own: tools, drop_ins: None }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Entry> {
-        self.0.iter()
+        self.drop_ins.as_ref().unwrap_or(&self.own).iter()
     }
 
     pub fn get(&self, name: &str) -> Option<&Entry> {
-        self.iter().find(|tool| tool.spec.name == name)
+        self.iter().find(|tool| tool.name() == name)
     }
 
+    /// One of cordon's own tools.
     pub fn check_name(&self, name: &str) -> Result<&Entry> {
-        self.get(name).ok_or_else(|| {
-            let nearest = nearest(name, self.iter().map(|tool| tool.spec.name.as_str())).unwrap_or_default();
+        self.own.iter().find(|tool| tool.spec.name == name).ok_or_else(|| {
+            let nearest = nearest(name, self.own.iter().map(|tool| tool.spec.name.as_str())).unwrap_or_default();
             Code::NotFound.because(format_args!("unknown tool `{name}`; the nearest is `{nearest}`"))
         })
     }
@@ -133,12 +152,56 @@ impl Toolbox {
 
 impl Entry {
     fn new<T: Tool>(name: &str, profile: Option<&str>) -> Self {
-        let spec = ToolSpec { name: name.to_owned(), level: T::LEVEL, profile: profile.map(String::from) };
-        Self { spec, is_listed: true, act: act::<T>, define: define::<T>, preface: String::new() }
+        let spec = ToolSpec::new(name, T::LEVEL, profile);
+        Self {
+            spec,
+            is_listed: true,
+            act: act::<T>,
+            travels: true,
+            waits: T::WAITS,
+            define: define::<T>,
+            preface: String::new(),
+        }
     }
 
-    pub fn definition(&self) -> rmcp::model::Tool {
-        (self.define)(self)
+    /// A drop-in's tool, to which the settings for `own` apply.
+    pub(super) fn drop_in<T: Tool>(name: &str, own: &Self) -> Self {
+        Self {
+            spec: ToolSpec { alias: Some(name.to_owned()), ..own.spec.clone() },
+            travels: false,
+            ..Self::new::<T>(name, None)
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.spec.alias.as_ref().unwrap_or(&self.spec.name)
+    }
+
+    pub fn definition(&self, settings: &Settings) -> rmcp::model::Tool {
+        let mut definition = (self.define)(self);
+        if self.travels && settings.machines.has_others() {
+            let host = json!({ "type": "string", "description": "One of host_list. Default: local. A job's id is good only with its host." });
+            Arc::make_mut(&mut definition.input_schema)["properties"]["host"] = host;
+        }
+        definition
+    }
+
+    /// Carries out an admitted call, here or on the host that it names.
+    pub fn act<'a>(&self, call: &'a mut Call, mut arguments: Object) -> BoxFuture<'a, Result<Value>> {
+        let Self { act, travels, waits, .. } = *self;
+        async move {
+            if travels {
+                let host: Option<String> =
+                    serde_json::from_value(arguments.shift_remove("host").unwrap_or_default())
+                        .map_err(|error| Code::InvalidArgument.because(format_args!("host: {error}")))?;
+                let machine = call.admit_host(host.as_deref())?;
+                if !machine.is_local() {
+                    return call.forward(&machine, arguments, waits).await;
+                }
+            }
+            act(call, arguments).await
+        }
+        .boxed()
     }
 }
 
@@ -159,7 +222,7 @@ fn define<T: Tool>(entry: &Entry) -> rmcp::model::Tool {
         .destructive(!reads)
         .idempotent(reads)
         .open_world(T::EFFECT == Effect::Runs);
-    rmcp::model::Tool::new(entry.spec.name.clone(), format!("{}{description}", entry.preface), input)
-        .with_raw_output_schema(schema::output::<T::Output>().into())
-        .with_annotations(annotations)
+    let mut tool = rmcp::model::Tool::new(entry.name().to_owned(), format!("{}{description}", entry.preface), input);
+    tool.output_schema = schema::output::<T::Output>().map(Arc::new);
+    tool.with_annotations(annotations)
 }

@@ -105,6 +105,14 @@ impl CacheLease {
         Ok(Overlay { lower, upper: Some((upper, work)) })
     }
 
+    /// Whether no run has added a layer since.
+    pub fn is_current(&self) -> bool {
+        layers::all(&self.caches.kept(&self.workspace))
+            .unwrap_or_default()
+            .iter()
+            .eq(self.layers.iter().map(|(layer, _)| layer))
+    }
+
     /// Call it when no process of the run is left. Returns the lease if the run has written something.
     pub fn end(self) -> Option<Self> {
         let place = self.place.as_ref()?;

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -24,16 +25,19 @@ pub struct Response {
 impl Host {
     pub fn serve_http(&self) -> HttpServer {
         let token = self.cli(["token", "add", "test", "--access", "exec"]).succeeds().to_owned();
-        let log = self.path("/server.log");
-        let mut command = self.cordon(["serve", "--root", &self.root, "--http", "127.0.0.1:0"]);
-        let process = Process::spawn(command.stderr(File::create(&log).unwrap()));
-        let address = || Some(fs::read_to_string(&log).unwrap().split_once("://")?.1.split_once("/mcp")?.0.to_owned());
-        eventually("the server listens", || address().is_some());
-        HttpServer { process, address: address().unwrap(), token }
+        HttpServer::start(self, &mut self.cordon(["serve", "--root", &self.root, "--http", "127.0.0.1:0"]), &token)
     }
 }
 
 impl HttpServer {
+    pub fn start(host: &Host, command: &mut Command, token: &str) -> Self {
+        let log = host.path("/server.log");
+        let process = Process::spawn(command.stderr(File::create(&log).unwrap()));
+        let address = || Some(fs::read_to_string(&log).unwrap().split_once("://")?.1.split_once("/mcp")?.0.to_owned());
+        eventually("the server listens", || address().is_some());
+        Self { process, address: address().unwrap(), token: token.to_owned() }
+    }
+
     /// Each of `headers` replaces the usual one of its name. An empty value leaves that out.
     pub fn send(&self, method: &str, headers: &[(&str, &str)], body: &str) -> Response {
         let (bearer, length) = (format!("Bearer {}", self.token), body.len().to_string());
@@ -92,6 +96,11 @@ fn request(method: &str, params: Value) -> String {
 
 impl Response {
     #[track_caller]
+    /// The rest of the body. The request must have asked to close the connection.
+    pub fn text(self) -> String {
+        std::io::read_to_string(self.body).unwrap()
+    }
+
     pub fn header(&self, name: &str) -> &str {
         self.headers.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap()
     }

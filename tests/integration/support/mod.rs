@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 pub use host::{Host, Outcome, Process, has_cgroup};
-pub use mcp::{Client, modern_meta};
+pub use http::HttpServer;
+pub use mcp::{Client, Reply, modern_meta};
 pub use pty::Terminal;
 pub use web::WebServer;
 

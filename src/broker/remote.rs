@@ -1,0 +1,130 @@
+//! Passes a call to another host, once it has been admitted here.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
+
+use super::{Call, Caller};
+use crate::fleet::Principal;
+use crate::policy::{AccessLevel, LOCAL, Machine};
+use crate::redact::MARKER;
+use crate::wire::text::hex;
+use crate::wire::{Code, Result};
+
+/// Longer than any time-out.
+pub const FOR_EVER: u64 = 1_000_000_000;
+
+#[derive(Serialize, JsonSchema)]
+pub struct HostSummary {
+    pub name: String,
+    /// local, ssh or command.
+    pub kind: String,
+    /// Where ssh goes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
+    /// The most that you may do there.
+    pub access: String,
+    /// Whether a connection is open now. A call opens one.
+    pub connected: bool,
+    /// True if each call starts anew there, so that no job outlasts its call.
+    pub per_call: bool,
+}
+
+impl Caller {
+    /// A token's roots are paths of this machine, and would not hold elsewhere. So such a token needs to name the host.
+    fn may_reach(&self, host: &str) -> bool {
+        self.grant.hosts.iter().any(|named| named == host)
+            || (self.grant.hosts.is_empty() && (host == LOCAL || self.grant.roots.is_empty()))
+    }
+}
+
+impl Call {
+    pub fn hosts(&self) -> Vec<HostSummary> {
+        let summary = |machine: &Machine| HostSummary {
+            name: machine.name.clone(),
+            kind: if machine.is_local() { LOCAL } else { machine.destination.as_ref().map_or("command", |_| "ssh") }
+                .to_owned(),
+            address: machine.destination.clone(),
+            access: self.access_on(machine).to_string(),
+            connected: machine.is_local() || self.broker.fleet.is_connected(machine),
+            per_call: machine.per_call,
+        };
+        self.settings
+            .machines
+            .0
+            .values()
+            .filter(|machine| self.client.caller.may_reach(&machine.name))
+            .map(summary)
+            .collect()
+    }
+
+    /// The host that this call may use the tool on, by default this machine.
+    pub fn admit_host(&self, name: Option<&str>) -> Result<Machine> {
+        let name = name.map(str::trim).filter(|name| !name.is_empty()).unwrap_or(LOCAL).to_lowercase();
+        if !self.client.caller.may_reach(&name) {
+            let hosts: Vec<_> = self.hosts().into_iter().map(|host| host.name).collect();
+            let error = Code::AccessDenied.because(format_args!("this token can't use the host {name}"));
+            return Err(error.fix(format_args!("give `host` as one of: {}", hosts.join(", "))));
+        }
+        let (machine, needed) = (self.settings.machines.get(&name)?, self.tool.level);
+        match self.access_on(machine) {
+            access if access < needed => Err(Code::AccessDenied.because(format_args!(
+                "the host {name} has agent_access = {access}; {} needs {needed}",
+                self.tool.name
+            ))),
+            _ => Ok(machine.clone()),
+        }
+    }
+
+    /// `waits` says whether the tool can leave a job running.
+    pub async fn forward(
+        &mut self,
+        machine: &Machine,
+        mut arguments: Map<String, Value>,
+        waits: bool,
+    ) -> Result<Value> {
+        let has_marker =
+            |key: &&str| arguments.get(*key).and_then(Value::as_str).is_some_and(|text| text.contains(MARKER));
+        if let Some(key) = ["content", "new"].into_iter().find(has_marker) {
+            // The far side can't tell whether this server has put it in a secret's place.
+            let error =
+                Code::Conflict.because(format_args!("`{key}` holds {MARKER}, and writing that could destroy a secret"));
+            return Err(error.fix("use file_edit, with `old` and `new` that leave the redacted part out"));
+        }
+        if waits && machine.per_call {
+            if arguments.get("wait").and_then(Value::as_f64) == Some(0.0) {
+                let error = Code::InvalidArgument
+                    .because(format_args!("on the host {}, no job outlasts its call", machine.name));
+                return Err(error.fix("leave `wait` out"));
+            }
+            arguments.insert("wait".into(), FOR_EVER.into());
+        } else if waits && arguments.get("wait").is_none_or(Value::is_null) {
+            arguments.insert("wait".into(), json!(self.settings.config.jobs.wait));
+        }
+        self.confirm(|| format!("Host: {}\nArguments: {}", machine.name, json!(arguments))).await?;
+
+        let Caller { owner, name, revoked, .. } = &*self.client.caller;
+        let (owner, access) = (hex(&Sha256::digest(owner)[..8]), self.access_on(machine));
+        let principal = Principal { owner, name: name.clone(), access, link_timeout: machine.link_timeout };
+        let link = self.unless_cancelled(self.broker.fleet.link(machine, &principal, revoked)).await??;
+        let mut result = link.call(&self.tool.name, arguments, &self.client.progress, self.cancellation()).await?;
+
+        if self.tool.level > AccessLevel::Observe {
+            self.detail.job_id = result["job_id"].as_str().and_then(|id| id.parse().ok());
+            self.detail.exit_code = result["exit_code"].as_i64().map(|code| code as i32);
+        }
+        if let (None, Some(content)) = (result.get("encoding").cloned(), result.get_mut("content")) {
+            let before = content.clone();
+            self.settings.redactor.json(content);
+            if *content != before && self.tool.name == "file_read" {
+                result["redacted"] = true.into();
+            }
+        }
+        Ok(result)
+    }
+
+    fn access_on(&self, machine: &Machine) -> AccessLevel {
+        self.client.caller.grant.access.min(self.settings.max_access).min(self.settings.drop_in.access_on(machine))
+    }
+}

@@ -1,0 +1,79 @@
+//! Connections to the `cordon serve` of other machines. Their own profiles apply there.
+//!
+//! Each client gets its own connection to a host. So the far side keeps clients' jobs apart, and ending the
+//! connection ends exactly that client's work.
+
+mod link;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+pub use link::Link;
+
+use crate::policy::{AccessLevel, Machine};
+use crate::wire::{Result, Span};
+
+/// The experimental client capability that carries a [`Principal`].
+pub const CAPABILITY: &str = "cordon/principal";
+
+/// On whose behalf one cordon calls another. It can only narrow what that stdio client may do.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Principal {
+    pub owner: String,
+    pub name: String,
+    pub access: AccessLevel,
+    /// After this long without a message, the link counts as lost. One that is cut may never be closed.
+    pub link_timeout: Span,
+}
+
+/// One attempt to connect, which all the calls that are waiting for it share.
+type Attempt = Arc<OnceCell<Result<Arc<Link>>>>;
+
+#[derive(Default)]
+pub struct Fleet(Mutex<HashMap<(Machine, Principal), Attempt>>);
+
+impl Fleet {
+    /// The kept connection, or else a new one. It is closed when `revoked` fires.
+    pub async fn link(
+        &self,
+        machine: &Machine,
+        principal: &Principal,
+        revoked: &CancellationToken,
+    ) -> Result<Arc<Link>> {
+        let open = || async { Link::open(machine, principal, revoked.child_token()).await.map(Arc::new) };
+        if machine.per_call {
+            return open().await;
+        }
+        let attempt = {
+            let mut attempts = self.attempts();
+            attempts.retain(|_, attempt| attempt.get().is_none_or(is_open));
+            Arc::clone(attempts.entry((machine.clone(), principal.clone())).or_default())
+        };
+        attempt.get_or_init(open).await.clone()
+    }
+
+    pub fn is_connected(&self, machine: &Machine) -> bool {
+        self.attempts().iter().any(|((linked, _), attempt)| linked == machine && attempt.get().is_some_and(is_open))
+    }
+
+    /// Returns when every connection has ended.
+    pub async fn close(&self) {
+        let attempts: Vec<_> = self.attempts().drain().map(|(_, attempt)| attempt).collect();
+        futures_util::future::join_all(
+            attempts.iter().filter_map(|attempt| attempt.get()).flatten().map(|link| link.close()),
+        )
+        .await;
+    }
+
+    fn attempts(&self) -> MutexGuard<'_, HashMap<(Machine, Principal), Attempt>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn is_open(outcome: &Result<Arc<Link>>) -> bool {
+    outcome.as_ref().is_ok_and(|link| link.is_open())
+}

@@ -1,0 +1,97 @@
+//! The tools of the servers that cordon can stand in for. Each only calls cordon's own, and reshapes the result.
+
+mod command_server;
+mod omarchy;
+mod own;
+mod stoat;
+mod sympathy;
+
+use rmcp::model::{CallToolResult, ContentBlock};
+use serde_json::{Value, json};
+
+use super::Toolbox;
+use super::tools::Entry;
+use crate::broker::Settings;
+use crate::policy::compat::Compat;
+use crate::wire::{Code, Result};
+
+/// Declares a tool from its arguments, whose doc comment is its description, and the body that carries it out.
+macro_rules! adapter {
+    (
+        $(#[$attribute:meta])* $name:ident { $($(#[$field_attribute:meta])* $field:ident: $type:ty),* $(,)? }
+        $effect:ident, |$call:ident| -> $output:ty $body:block
+    ) => {
+        #[derive(serde::Deserialize, schemars::JsonSchema)]
+        $(#[$attribute])*
+        pub struct $name { $($(#[$field_attribute])* $field: $type),* }
+
+        impl $crate::mcp::tools::Tool for $name {
+            type Output = $output;
+            // That of the tool that it stands on counts instead.
+            const LEVEL: $crate::policy::AccessLevel = $crate::policy::AccessLevel::Exec;
+            const EFFECT: $crate::mcp::tools::Effect = $crate::mcp::tools::Effect::$effect;
+
+            async fn act(self, $call: &mut $crate::broker::Call) -> $crate::wire::Result<$output> {
+                let Self { $($field),* } = self;
+                $body
+            }
+        }
+    };
+}
+use adapter;
+
+/// A drop-in's name for a tool, the tool of cordon's whose level and settings it has, and how to make it.
+type Listing = (&'static str, &'static str, fn(&str, &Entry) -> Entry);
+
+pub fn tools(kind: Compat, toolbox: &Toolbox, settings: &Settings) -> Result<Vec<Entry>> {
+    let listings = match kind {
+        Compat::Omarchy => omarchy::TOOLS,
+        Compat::Stoat => stoat::TOOLS,
+        Compat::Sympathy => sympathy::TOOLS,
+        Compat::CommandServer => command_server::TOOLS,
+    };
+    let mut tools = listings
+        .iter()
+        .map(|(name, own, make)| Ok(make(name, toolbox.check_name(own)?)))
+        .collect::<Result<Vec<_>>>()?;
+    if kind == Compat::CommandServer {
+        tools[0].preface = command_server::descriptions(settings);
+    }
+    Ok(tools)
+}
+
+pub fn server_name(kind: Compat) -> &'static str {
+    match kind {
+        Compat::Omarchy => "omarchy-mcp",
+        Compat::Stoat => "stoat",
+        Compat::Sympathy => "sympathy",
+        Compat::CommandServer => "CommandServer",
+    }
+}
+
+pub fn result(kind: Compat, outcome: Result<Value>) -> CallToolResult {
+    let text = |text: String| vec![ContentBlock::text(text)];
+    match (kind, outcome) {
+        (_, Ok(Value::String(answer))) => CallToolResult::success(text(answer)),
+        (_, Ok(fields @ Value::Object(_))) => CallToolResult::structured(fields),
+        (_, Ok(other)) => {
+            let mut result = CallToolResult::success(text(other.to_string()));
+            result.structured_content = Some(json!({ "result": other }));
+            result
+        }
+        (Compat::Omarchy, Err(error)) if error.code != Code::InvalidArgument => {
+            CallToolResult::success(text(json!({ "error": error.message }).to_string()))
+        }
+        (Compat::Sympathy, Err(error)) if error.message.starts_with("ERROR") => {
+            CallToolResult::success(text(error.message))
+        }
+        (Compat::Sympathy, Err(error)) => CallToolResult::success(text(format!("ERROR: {error}"))),
+        (Compat::Stoat, Err(error)) => stoat::failure(&error),
+        (Compat::Omarchy | Compat::CommandServer, Err(error)) => CallToolResult::error(text(error.message)),
+    }
+}
+
+/// A record as `audit://log` has it, if it has it at all.
+pub fn audit_record(kind: Option<Compat>, record: &Value) -> Option<Value> {
+    if kind == Some(Compat::CommandServer) { command_server::audit_record(record) } else { Some(record.clone()) }
+}
