@@ -77,7 +77,7 @@ impl Setup {
         let listen = config.http.listen.0;
         Ok(Prepared {
             token: first.transpose()?.map(|token| token.expose_secret().to_owned()),
-            url: format!("https://{}/mcp", self.authority(listen)),
+            url: format!("https://{}/mcp", self.authority(listen, &certificate)),
             ca: is_ours.then(|| tls.join("ca.pem")),
             config: config.document.path,
             listen,
@@ -126,8 +126,18 @@ impl Setup {
         names.map(|name| name.trim_matches(['[', ']']).to_lowercase()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    fn authority(&self, listen: SocketAddr) -> String {
-        match self.names.first().cloned().or_else(|| hostname().filter(|_| listen.ip().is_unspecified())) {
+    fn authority(&self, listen: SocketAddr, certificate: &Path) -> String {
+        let was_given = |name: &String| {
+            matches!(name.parse(), Ok(Host::Name(_))) && hostname().is_none_or(|own| !own.eq_ignore_ascii_case(name))
+        };
+        let earlier = || certificate_names(certificate).ok()?.into_iter().find(was_given);
+        match self
+            .names
+            .first()
+            .cloned()
+            .or_else(earlier)
+            .or_else(|| hostname().filter(|_| listen.ip().is_unspecified()))
+        {
             Some(name) => name.parse().map_or_else(
                 |_| format!("{name}:{}", listen.port()),
                 |ip| SocketAddr::new(ip, listen.port()).to_string(),

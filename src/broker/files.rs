@@ -1,5 +1,6 @@
 //! The file tools. Each runs in a sandbox; the checks here only make the refusals clearer.
 
+use std::borrow::Cow;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -162,7 +163,13 @@ impl Call {
         describe: impl FnOnce() -> String,
     ) -> Result<Target> {
         let settings = Arc::clone(&self.settings);
-        let profile = self.choose_profile(&settings, None)?;
+        let mut profile = Cow::Borrowed(self.choose_profile(&settings, None)?);
+        if !profile.host.is_closed() {
+            // A log is a file like any other, so what is hidden from file_read is hidden here.
+            let files = settings.profile(settings.config.tool("file_read").profile.as_deref().unwrap_or("files"))?;
+            profile.to_mut().files.hide.extend(files.files.hide.iter().cloned());
+        }
+        let profile = &*profile;
         admit_limits(&self.broker.cgroups, profile, settings.require_limits)?;
         let roots = self.roots()?;
         let given = absolute(&settings, &roots, given)?;

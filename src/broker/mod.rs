@@ -128,6 +128,7 @@ impl Broker {
 
     /// Running jobs keep the settings that they started with.
     pub fn reload(&self, settings: Settings) {
+        self.fleet.keep_only(&settings.machines);
         *lock(&self.settings) = Arc::new(settings);
         self.spares.clear();
         self.prune_now.notify_one();

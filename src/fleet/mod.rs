@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use link::Link;
 
-use crate::policy::{AccessLevel, Machine};
+use crate::policy::{AccessLevel, Machine, Machines};
 use crate::wire::{Result, Span};
 
 /// The experimental client capability that carries a [`Principal`].
@@ -58,6 +58,11 @@ impl Fleet {
 
     pub fn is_connected(&self, machine: &Machine) -> bool {
         self.attempts().iter().any(|((linked, _), attempt)| linked == machine && attempt.get().is_some_and(is_open))
+    }
+
+    /// Closes the connections to hosts that are no longer listed, since no client could end its jobs there.
+    pub fn keep_only(&self, machines: &Machines) {
+        self.attempts().retain(|(machine, _), _| machines.0.contains_key(&machine.name));
     }
 
     /// Returns when every connection has ended.

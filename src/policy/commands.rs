@@ -84,7 +84,7 @@ impl Commands {
     }
 }
 
-pub(super) fn split_names(list: &str) -> impl Iterator<Item = &str> {
+fn split_names(list: &str) -> impl Iterator<Item = &str> {
     list.split([',', ' ', '"', '\'', '\t', '\r', '\n', '\u{feff}']).filter(|name| !name.is_empty())
 }
 

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
-use nix::sched::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -95,8 +95,11 @@ impl Drop for Child {
 /// Has `process` start on another core. The scheduler would often make it wait for this one.
 fn run_elsewhere(process: Pid) -> nix::Result<()> {
     let allowed = sched_getaffinity(process)?;
-    let mut others = allowed;
-    others.unset(sched_getcpu()?)?;
-    sched_setaffinity(process, &others)?;
+    sched_setaffinity(process, &other_cores()?)?;
     sched_setaffinity(process, &allowed)
+}
+
+pub(super) fn other_cores() -> nix::Result<CpuSet> {
+    let mut others = sched_getaffinity(Pid::from_raw(0))?;
+    others.unset(sched_getcpu()?).map(|()| others)
 }

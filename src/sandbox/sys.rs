@@ -2,9 +2,11 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
 
 use nix::errno::Errno;
-use nix::sched::CloneFlags;
+use nix::sched::{CloneFlags, CpuSet};
 use nix::unistd::Pid;
 use tokio::io::unix::AsyncFd;
 
@@ -116,6 +118,14 @@ pub fn vfork(child: impl FnMut() -> isize) -> nix::Result<Pid> {
     // SAFETY: init has one thread and no signal handler, and is suspended meanwhile. So `child` has the
     // memory to itself, as a plain call would. It does not recurse, so the stack is ample.
     unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
+}
+
+/// Holds another thread to these cores, if the kernel agrees.
+pub fn set_affinity<T>(thread: &JoinHandle<T>, cores: &CpuSet) {
+    // SAFETY: the handle shows that the thread has not been joined, and `CpuSet` is a transparent `cpu_set_t`.
+    unsafe {
+        libc::pthread_setaffinity_np(thread.as_pthread_t() as _, size_of::<CpuSet>(), std::ptr::from_ref(cores).cast())
+    };
 }
 
 /// Registers a descriptor with tokio. Callers must not swap the value out through `get_mut`.

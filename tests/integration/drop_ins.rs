@@ -93,8 +93,8 @@ fn omarchy_serves_its_nine_tools_to_its_own_clients() {
     assert_eq!(ask("file_read", json!({ "path": "omarchy/.env" }))["error"], "File not found: omarchy/.env");
 
     let run = |command: &str| ask("system_run", json!({ "command": command, "cwd": "Work" }));
-    let echoed = run("echo a > 'b c'");
-    assert_eq!((&echoed["ok"], &echoed["output"], &echoed["error"]), (&json!(true), &json!("a > b c"), &Value::Null));
+    let echoed = run("echo #a > 'b c'");
+    assert_eq!((&echoed["ok"], &echoed["output"], &echoed["error"]), (&json!(true), &json!("#a > b c"), &Value::Null));
     assert_eq!(run("ls absent")["error"], "exit code 2");
     assert_eq!(run(&format!("git init -q {second}/made"))["exit_code"], 0);
     assert_eq!(run(" ")["error"], "empty command");
@@ -264,7 +264,7 @@ fn command_server_honours_every_key_of_its_yaml() {
     }
     let yaml = format!(
         "\u{feff}commands:\n  ls:\n    allowed_flags: [-l, -a]\n    max_entries: 2\n    description: Lists files\n    working_dir: {0}\n  \
-         cat:\n    allowed_paths: ['{0}']\n    excluded_paths: [{0}/private]\n    max_file_size: 1KB\n  git-status:\n    allowed_flags: [-s]\n  pwd:\n",
+         cat:\n    allowed_paths: ['{0}']\n    excluded_paths: [private, {0}/b]\n    max_file_size: 1KB\n  git-status:\n    allowed_flags: [-s]\n  pwd:\n",
         host.project
     );
     let mut command = drop_in(&host, "command-server");

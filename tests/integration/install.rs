@@ -74,8 +74,20 @@ fn a_file_that_cannot_be_parsed_or_safely_changed_is_left_alone() {
     ] {
         host.write("~/.hermes/config.yaml", text);
         host.cli(["install", "hermes"]).succeeds();
-        assert_eq!(host.read("~/.hermes/config.yaml").contains("env: {\"A\":\"b\"}"), text.contains("env"));
+        assert_eq!(host.read("~/.hermes/config.yaml").contains("    env:\n      A: b\n"), text.contains("env"));
     }
+}
+
+#[test]
+fn installing_again_keeps_the_users_flags_and_comments() {
+    let host = Host::new();
+    let own = "args = ['serve', '--access', 'observe']\ncwd = '/x'\n";
+    host.write("~/.codex/config.toml", format!("[mcp_servers.cordon]\n# above\ncommand = 'old' # beside\n{own}"));
+    host.cli(["install", "codex"]).succeeds();
+    let text = host.read("~/.codex/config.toml");
+    assert!(text.contains("# above\ncommand = \"/") && text.contains(&format!("# beside\n{own}")), "{text}");
+    host.cli(["install", "codex", "--url", URL]).succeeds();
+    assert!(!host.read("~/.codex/config.toml").contains("cwd"));
 }
 
 #[test]

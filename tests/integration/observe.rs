@@ -29,6 +29,8 @@ fn tail_log_reads_the_end_of_a_file_in_the_roots_and_nothing_outside() {
     let host = Host::new();
     let secret = format!("ghp_{}", "a1".repeat(18));
     host.outside(&format!("seq 200000 > log; printf '\\033[1m{secret}\\n' >> log; ln -s ~/.gitconfig link; head -c 300000 /dev/zero | tr '\\0' x > long")).succeeds();
+    host.write("private/log", "");
+    host.profile("files", "extends = 'files'\nfiles.hide = ['~/Work/project/private']");
     let mut client = host.serve();
     let mut tail = |arguments| client.call("tail_log", arguments);
     assert_eq!(tail(json!({ "path": "project/log", "lines": 3 })).ok()["content"], "199999\n200000\n[REDACTED]\n");
@@ -38,6 +40,7 @@ fn tail_log_reads_the_end_of_a_file_in_the_roots_and_nothing_outside() {
     for path in ["project/link", "/etc/passwd", "/proc/1/cmdline", "/var/log/../../etc/passwd"] {
         tail(json!({ "path": path })).refused("access_denied", "outside the roots");
     }
+    tail(json!({ "path": "project/private/log" })).refused("access_denied", "hidden");
     tail(json!({ "path": "/var/log/cordon-nonesuch" })).refused("not_found", "No such file");
 }
 

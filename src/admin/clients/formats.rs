@@ -1,5 +1,7 @@
 //! Puts cordon's entry into a client's file, and keeps the rest of the text, comments included.
 
+use std::collections::BTreeSet;
+
 use jsonc_parser::ParseOptions;
 use jsonc_parser::cst::{CstInputValue, CstRootNode};
 use serde_json::{Map, Value, json};
@@ -38,7 +40,7 @@ impl Format {
         match self {
             Self::Json => json_with(text, section, entry),
             Self::Toml => toml_with(text, section, entry),
-            Self::Yaml => Ok(yaml_with(text, section, entry)),
+            Self::Yaml => Ok(yaml_with(text, section, entry, &self.parse(text)?[section][NAME])),
         }
     }
 }
@@ -94,13 +96,20 @@ fn toml_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<St
     stale.iter().for_each(|key| drop(own.remove(key)));
     for (key, value) in entry.iter().filter(|(key, value)| before[section][NAME][key] != **value) {
         let written = toml::Value::try_from(value).map_err(invalid)?.to_string();
-        own.insert(key, Item::Value(written.parse().map_err(invalid)?));
+        let mut written: toml_edit::Value = written.parse().map_err(invalid)?;
+        match own.get_mut(key).and_then(Item::as_value_mut) {
+            Some(old) => {
+                *written.decor_mut() = old.decor().clone();
+                *old = written;
+            }
+            None => drop(own.insert(key, Item::Value(written))),
+        }
     }
     Ok(document.to_string())
 }
 
 /// No YAML library keeps comments, so this works on lines. JSON is valid YAML, which settles the quoting.
-fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>) -> String {
+fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Value) -> String {
     let mut lines: Vec<String> = text.lines().map(String::from).collect();
     let indent = |line: &str| line.len() - line.trim_start().len();
     let has_content = |line: &str| !line.trim().is_empty() && !line.trim_start().starts_with('#');
@@ -126,13 +135,26 @@ fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>) -> String {
     let end = block_end(&lines, start);
     let step = lines[start + 1..end].iter().find(|line| has_content(line)).map_or(2, |line| indent(line));
     let own = (start + 1..end).find(|index| indent(&lines[*index]) == step && has_key(&lines[*index], NAME));
-    let place = own.map_or(end..end, |own| own..block_end(&lines, own));
-
-    let margin = " ".repeat(step);
-    let comments: Vec<_> =
-        lines[place.clone()].iter().filter(|line| line.trim_start().starts_with('#')).cloned().collect();
-    let fields = entry.iter().map(|(key, value)| format!("{margin}{margin}{key}: {value}"));
-    lines.splice(place, [format!("{margin}{NAME}:")].into_iter().chain(comments).chain(fields));
+    let own = own.unwrap_or_else(|| {
+        lines.insert(end, String::new());
+        end
+    });
+    let has_block = block_end(&lines, own) > own + 1;
+    if !has_block {
+        lines[own] = format!("{}{NAME}:", " ".repeat(step));
+    }
+    let margin =
+        lines[own + 1..].iter().find(|line| has_block && has_content(line)).map_or(2 * step, |line| indent(line));
+    let keys: BTreeSet<_> = entry.keys().chain(before.as_object().into_iter().flat_map(Map::keys)).collect();
+    for key in keys.into_iter().filter(|key| !has_block || entry.get(*key) != before.get(*key)) {
+        let end = block_end(&lines, own);
+        let old = (own + 1..end).find(|index| indent(&lines[*index]) == margin && has_key(&lines[*index], key));
+        // A list may stand level with its key.
+        let items =
+            |old: usize| lines[old + 1..end].iter().take_while(|line| line.trim_start().starts_with("- ")).count();
+        let place = old.map_or(end..end, |old| old..block_end(&lines, old).max(old + 1 + items(old)));
+        lines.splice(place, entry.get(key).map(|value| format!("{}{key}: {value}", " ".repeat(margin))));
+    }
     lines.join("\n") + "\n"
 }
 

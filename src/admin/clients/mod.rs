@@ -167,9 +167,18 @@ impl Client {
         rewrite(file, |text| {
             let mut expected = format.parse(text)?;
             let mut merged = expected[section]["cordon"].as_object().cloned().unwrap_or_default();
-            merged.retain(|key, _| entry.contains_key(key) || !OWN_KEYS.contains(&key.as_str()));
+            // Codex refuses an entry that has keys of the other transport.
+            let foreign: &[_] = if entry.contains_key("url") {
+                &["env", "env_vars", "cwd"]
+            } else {
+                &["http_headers", "env_http_headers"]
+            };
+            merged.retain(|key, _| entry.contains_key(key) || !OWN_KEYS.iter().chain(foreign).any(|own| own == key));
             for (key, value) in entry {
                 match (merged.get_mut(key), value) {
+                    // The user's flags may narrow the server.
+                    (Some(Value::Array(own)), Value::Array(ours))
+                        if own.len() > 1 && own[0] == "serve" && ours[0] == "serve" => {}
                     (Some(Value::Object(own)), Value::Object(ours)) => own.extend(ours.clone()),
                     _ => drop(merged.insert(key.clone(), value.clone())),
                 }

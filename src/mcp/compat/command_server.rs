@@ -73,10 +73,10 @@ async fn vet(call: &mut Call, command: String, args: Vec<String>, path: Option<S
     let start = call.start_folder(rule, cwd.as_deref()).map_err(first_line)?;
     for word in words[1..].iter().filter(|word| max_file_size.is_some() && !word.starts_with('-')) {
         // As a read, unlike file_stat, follows a link.
-        let size = Own::here(call)
-            .read(&Path::new(&start).join(word).to_string_lossy(), u64::MAX, 1)
-            .await
-            .map_or(0, |file| file.size);
+        let size = match Own::here(call).read(&Path::new(&start).join(word).to_string_lossy(), u64::MAX, 1).await {
+            Err(error) if matches!(error.code, Code::NotFound | Code::InvalidArgument) => 0,
+            other => other.map_err(first_line)?.size,
+        };
         if let Some(limit) = max_file_size.filter(|limit| size > limit.0) {
             return Err(Code::TooLarge.because(format_args!("File '{word}' is larger than max_file_size, {limit}")));
         }

@@ -117,7 +117,11 @@ async fn prompt_agent(call: &mut Call, tool: &str, prompt: String, cwd: Option<S
 }
 
 async fn system_run(call: &mut Call, command: String, cwd: Option<String>, timeout: i64) -> Value {
-    let (words, allowed) = (shlex::split(&command), &call.settings.commands.0);
+    // For the original, `#` begins no comment. A NUL stands in for it while the line is split.
+    let words =
+        Some(command.replace('#', "\0")).filter(|_| !command.contains('\0')).and_then(|line| shlex::split(&line));
+    let words = words.map(|words| words.iter().map(|word| word.replace('\0', "#")).collect::<Vec<_>>());
+    let allowed = &call.settings.commands.0;
     let refusal = match words.as_deref() {
         Some([]) => Some(json!({ "error": "empty command" })),
         Some([name, ..]) if !allowed.contains_key(name) => Some(

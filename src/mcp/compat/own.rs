@@ -1,6 +1,6 @@
 //! cordon's own tools on one host, as the adapters use them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::DeserializeOwned;
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::broker::{Call, FOR_EVER};
 use crate::mcp::Toolbox;
 use crate::policy::LOCAL;
-use crate::wire::files::{Entry, Listing};
+use crate::wire::files::{Entry, EntryKind, Listing};
 use crate::wire::{ByteSize, Code, Result, Run, State};
 
 /// For each stream. With both, a result stays below the 1 MiB that the Python SDK takes in one event.
@@ -43,6 +43,9 @@ impl<'a> Own<'a> {
     pub async fn tool<T: DeserializeOwned>(&mut self, name: &str, arguments: Value) -> Result<T> {
         let toolbox = Toolbox::with_agents(self.call.settings.agents());
         let (tool, mut arguments) = (toolbox.check_name(name)?, arguments.as_object().cloned().unwrap_or_default());
+        if self.host.trim().is_empty() {
+            return Err(Code::InvalidArgument.because("the machine's name is empty"));
+        }
         arguments.insert("host".into(), self.host.into());
         self.call.become_tool(&tool.spec, &arguments).await?;
         serde_json::from_value(tool.act(self.call, arguments).await?).map_err(|error| Code::Internal.because(error))
@@ -145,9 +148,21 @@ pub async fn copy(call: &mut Call, (from_host, from): (&str, &str), (to_host, to
             Code::NotAllowed.because(format_args!("{from} holds a secret, and a copy without it would be damaged"))
         );
     }
-    let is_executable = |entry: Entry| u32::from_str_radix(&entry.mode, 8).is_ok_and(|mode| mode & 0o100 != 0);
-    let permissions = source.tool("file_stat", json!({ "path": from })).await.is_ok_and(is_executable).then_some("755");
+    let mode = source.tool::<Entry>("file_stat", json!({ "path": from })).await?;
+    let permissions = if mode.kind == EntryKind::File { &mode.mode[1..] } else { "600" };
     let mut destination = Own::on(call, to_host);
+    let mut to = PathBuf::from(to);
+    let mut present = destination.tool::<Entry>("file_stat", json!({ "path": to })).await.ok();
+    if present.as_ref().is_some_and(|entry| entry.kind == EntryKind::Dir) {
+        to.push(Path::new(from).file_name().unwrap_or_default());
+        present = destination.tool("file_stat", json!({ "path": to })).await.ok();
+    }
+    // It takes several writes, and a cancel between them would leave neither the old file nor the new.
+    if present.is_some() && bytes.len() > WRITE_BYTES {
+        return Err(Code::Conflict
+            .because(format_args!("a file above 8 MiB can't replace another; remove {} first", to.display())));
+    }
+    let permissions = present.is_none().then_some(permissions);
     for (number, part) in bytes.chunks(WRITE_BYTES).chain(bytes.is_empty().then_some(&[][..])).enumerate() {
         let (content, mode) = (BASE64_STANDARD.encode(part), if number == 0 { "overwrite" } else { "append" });
         let arguments =

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::own::{Own, copy, exit_code};
 use super::{Listing, adapter};
 use crate::mcp::tools::Entry;
+use crate::policy::LOCAL;
 use crate::wire::{Code, Error, State};
 
 pub const TOOLS: &[Listing] = &[
@@ -85,7 +86,7 @@ adapter! {
     /// Copies a file from this server's roots to that machine's.
     Push { vm: String, local_path: String, remote_path: String }
     Changes, |call| -> String {
-        copy(call, ("", &local_path), (&vm, &remote_path)).await.map_err(prefixed("ERROR pushing file".into()))?;
+        copy(call, (LOCAL, &local_path), (&vm, &remote_path)).await.map_err(prefixed("ERROR pushing file".into()))?;
         Ok(format!("Successfully pushed {local_path} -> {vm}:{remote_path}"))
     }
 }
@@ -94,7 +95,7 @@ adapter! {
     /// Copies a file from that machine's roots to this server's, and makes its folders.
     Pull { vm: String, remote_path: String, local_path: String }
     Changes, |call| -> String {
-        copy(call, (&vm, &remote_path), ("", &local_path)).await.map_err(prefixed("ERROR pulling file".into()))?;
+        copy(call, (&vm, &remote_path), (LOCAL, &local_path)).await.map_err(prefixed("ERROR pulling file".into()))?;
         Ok(format!("Successfully pulled {vm}:{remote_path} -> {local_path}"))
     }
 }

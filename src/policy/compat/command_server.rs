@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::{DropIn, bare, path};
-use crate::policy::{Account, CommandRule, Commands, Config, Document, Roots, commands};
+use crate::policy::{Account, CommandRule, Commands, Config, Document, Roots};
 use crate::wire::{ByteSize, Code, Result};
 
 const BUILT_IN: &str =
@@ -75,19 +75,32 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
         let (paths, working_dir) = (allowed_paths.map(absolute), working_dir.map(|folder| path(&folder, account)));
         folders.extend(paths.iter().flatten().chain(&working_dir).cloned());
         let paths = paths.map(|paths| paths.iter().map(|path| path.to_string_lossy().into_owned()).collect());
-        let excluded = excluded_paths.into_iter().flatten().map(|text| path(&text, account).to_string_lossy().parse());
+        let excluded = excluded_paths.into_iter().flatten().map(|text| match bare(&text) {
+            name if !name.starts_with(['/', '~', '$']) => {
+                format!("$roots/**/{}", name.trim_start_matches("./")).parse()
+            }
+            _ => path(&text, account).to_string_lossy().parse(),
+        });
         let hide = excluded.collect::<Result<_, _>>().map_err(|error: String| Code::InvalidArgument.because(error))?;
         rules.insert(spelt_out(&name), CommandRule { subcommands: None, flags: allowed_flags, paths, hide });
         extras.insert(spelt_out(&name), Extras { max_file_size, working_dir, max_entries, description });
     }
     if let Some(names) = names {
-        let names: Vec<_> = commands::split_names(&names).map(spelt_out).collect();
-        rules.retain(|key, _| names.iter().any(|name| key == name || key.starts_with(&format!("{name} "))));
-        // `git` stands for the subcommands that the file has rules for, if it has any.
-        for name in names {
-            if !rules.keys().any(|key| key.starts_with(&format!("{name} "))) {
-                rules.entry(name).or_default();
+        let (all, all_extras) = (Commands(std::mem::take(&mut rules)), extras.clone());
+        for name in names
+            .split([',', '\n'])
+            .map(|name| spelt_out(name.trim_start_matches('\u{feff}')))
+            .filter(|name| !name.is_empty())
+        {
+            let words: Vec<_> = name.split(' ').map(String::from).collect();
+            let own = all.find(&words[0], &words[1..]);
+            // `git` stands for the subcommands that the file has rules for, and `git log` has the rules for `git`.
+            let mut narrower = all.0.iter().filter(|(key, _)| key.starts_with(&format!("{name} "))).peekable();
+            if own.is_some() || narrower.peek().is_none() {
+                rules.insert(name.clone(), own.map(|(_, rule)| rule.clone()).unwrap_or_default());
+                extras.extend(own.and_then(|(key, _)| Some((name.clone(), all_extras.get(key)?.clone()))));
             }
+            rules.extend(narrower.map(|(key, rule)| (key.clone(), rule.clone())));
         }
     }
 
@@ -112,6 +125,6 @@ fn spelt_out(name: &str) -> String {
         Some((program, subcommand)) if !is_program(bare(name)) && is_program(program) => {
             format!("{program} {subcommand}")
         }
-        _ => bare(name).to_owned(),
+        _ => bare(name).split_whitespace().collect::<Vec<_>>().join(" "),
     }
 }

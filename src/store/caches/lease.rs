@@ -12,6 +12,7 @@ use super::{Caches, layers, make_folder};
 use crate::plan::{Inode, Overlay, Source};
 use crate::policy::Cache;
 use crate::store::remove_tree;
+use crate::wire::Timestamp;
 
 /// The numbers of the places that this process holds, which saves trying their locks.
 static HELD: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
@@ -27,6 +28,8 @@ pub struct CacheLease {
     place: Option<Place>,
     /// Each upper folder, and when it had last been changed.
     uppers: Vec<(PathBuf, (i64, i64))>,
+    /// In seconds since 1970.
+    began: i64,
 }
 
 /// One of `runs/N`. Most runs write no cache, so the empty folders in it are left for the next.
@@ -60,6 +63,7 @@ impl Caches {
             folder,
             place,
             uppers: Vec::new(),
+            began: Timestamp::now().0 / 1000,
         })
     }
 
@@ -116,13 +120,17 @@ impl CacheLease {
     /// Call it when no process of the run is left. Returns the lease if the run has written something.
     pub fn end(self) -> Option<Self> {
         let place = self.place.as_ref()?;
-        if self.uppers.iter().any(|(upper, _)| !is_empty(upper)) {
+        let touched: Vec<_> = self
+            .uppers
+            .iter()
+            .filter(|(upper, changed)| !upper.metadata().is_ok_and(|it| (it.ctime(), it.ctime_nsec()) == *changed))
+            .collect();
+        // A folder that was made just now can be changed within the same tick of the clock.
+        let recent = self.uppers.iter().filter(|(_, (seconds, _))| *seconds >= self.began - 1);
+        if touched.iter().copied().chain(recent).any(|(upper, _)| !is_empty(upper)) {
             return Some(self);
         }
-        let is_untouched = |(upper, changed): &(PathBuf, _)| {
-            upper.metadata().is_ok_and(|it| (it.ctime(), it.ctime_nsec()) == *changed)
-        };
-        if self.uppers.iter().all(is_untouched) {
+        if touched.is_empty() {
             let _ = place.lock.set_len(0);
         }
         None

@@ -9,6 +9,7 @@ use super::{Cmd, enter};
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::own::{Bytes, copy};
 use crate::policy::AccessLevel::{Manage, Observe};
+use crate::policy::LOCAL;
 use crate::wire::files::{Entry, EntryKind};
 use crate::wire::{Code, Result};
 
@@ -60,7 +61,7 @@ adapter! {
     #[serde(deny_unknown_fields)]
     CopyTo { vm: String, local: String, remote: String }
     Runs, |call| -> Value {
-        copy(enter(call, &vm, Manage)?.call, ("", &local), (&vm, absolute(&remote)?)).await?;
+        copy(enter(call, &vm, Manage)?.call, (LOCAL, &local), (&vm, absolute(&remote)?)).await?;
         Ok(json!({ "vm": vm, "local": local, "remote": remote, "to_remote": true }))
     }
 }
@@ -70,7 +71,7 @@ adapter! {
     #[serde(deny_unknown_fields)]
     CopyFrom { vm: String, local: String, remote: String }
     Runs, |call| -> Value {
-        copy(enter(call, &vm, Manage)?.call, (&vm, absolute(&remote)?), ("", &local)).await?;
+        copy(enter(call, &vm, Manage)?.call, (&vm, absolute(&remote)?), (LOCAL, &local)).await?;
         Ok(json!({ "vm": vm, "local": local, "remote": remote, "to_remote": false }))
     }
 }

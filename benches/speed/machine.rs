@@ -1,0 +1,77 @@
+//! A scratch home with a repository in it, and the commands that are timed there.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --ro-bind /usr /usr --ro-bind /etc /etc \
+    --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev --tmpfs /tmp";
+pub const TRUE: &str = "/usr/bin/true";
+
+pub struct Machine {
+    pub home: PathBuf,
+    pub project: PathBuf,
+}
+
+pub fn cordon() -> String {
+    std::env::var("CORDON_TEST_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_cordon").to_owned())
+}
+
+pub fn tools() -> String {
+    std::env::var("CORDON_BENCH_TOOLS").expect("this section needs the peers; use benches/run")
+}
+
+impl Machine {
+    pub fn new(name: &str) -> Self {
+        let home = std::env::temp_dir().join(format!("cordon-bench-{}-{name}", std::process::id()));
+        let machine = Self { project: home.join("Work/project"), home };
+        fs::create_dir_all(&machine.project).unwrap();
+        machine.write(
+            ".config/cordon/config.toml",
+            "roots = ['~/Work/project']\nrate.per_second = 0\njobs.max_running = 1100\n",
+        );
+        machine.shell("git init -q");
+        machine
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.home.join(name).parent().unwrap()).unwrap();
+        fs::write(self.home.join(name), text).unwrap();
+    }
+
+    pub fn command(&self, argv: &[&str]) -> Command {
+        let mut command = Command::new(argv[0]);
+        command
+            .args(&argv[1..])
+            .current_dir(&self.project)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        command.env_clear().env("HOME", &self.home).env("USER", "bench").env("PATH", "/usr/bin:/bin");
+        command
+    }
+
+    pub fn shell(&self, script: &str) -> String {
+        let output =
+            self.command(&["/bin/sh", "-ec", script]).stdout(Stdio::piped()).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success(), "{script}: {output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+    }
+
+    pub fn bubblewrap(&self) -> Command {
+        let (workspace, mut argv) = (self.project.to_str().unwrap(), Vec::from_iter(BUBBLEWRAP.split(' ')));
+        argv.extend(["--bind", workspace, workspace, TRUE]);
+        argv[0] = "/usr/bin/bwrap";
+        self.command(&argv)
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.home);
+    }
+}
+
+pub fn run(command: &mut Command) {
+    assert!(command.status().unwrap().success(), "{command:?} failed");
+}

@@ -1,0 +1,35 @@
+//! cordon beside its peers, taking turns in one run. `benches/run` installs the peers and starts this.
+//!
+//! Arguments name the sections to run. Those marked here need what `CORDON_BENCH_TOOLS` holds.
+
+#![allow(clippy::unwrap_used)]
+
+mod client;
+mod latency;
+mod machine;
+mod report;
+mod scale;
+
+const SECTIONS: [(&str, fn()); 10] = [
+    ("cold", latency::cold),
+    ("calls", latency::calls),   // tools
+    ("remote", latency::remote), // sshd, and so root
+    ("review", latency::review),
+    ("history", latency::history),
+    ("load", scale::load),
+    ("build", scale::build), // tools
+    ("bulk", scale::bulk),
+    ("jobs", scale::jobs),
+    ("idle", scale::idle),
+];
+
+fn main() {
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    assert!(wanted.iter().all(|word| SECTIONS.iter().any(|(name, _)| name == word)), "there is no such section");
+    for (name, section) in
+        SECTIONS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+    {
+        println!("\n== {name}");
+        section();
+    }
+}
