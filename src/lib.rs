@@ -2,6 +2,9 @@
 //!
 //! This library exists for the binary and offers no stable Rust API. Imports point down this list.
 
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+
 mod cli;
 
 mod admin;

@@ -127,7 +127,7 @@ async fn resolve(target: &Target) -> io::Result<Vec<SocketAddr>> {
 
 /// The addresses of `target` that may be dialled. A name is resolved once, and only if it is allowed:
 /// a look-up would carry data out.
-async fn vet(
+pub async fn vet(
     rules: &[HostRule],
     profile: &str,
     target: &Target,

@@ -29,6 +29,8 @@ pub use health::Health;
 pub use publish::Port;
 pub use relay::Relay;
 pub use upstream::{secure, system_authorities};
+#[cfg(any(test, fuzzing))]
+pub use {forward::strip_hop_by_hop, gate::vet, proxy::target_of};
 
 use crate::policy::{Host, HostRule, Profile, Target};
 use crate::sandbox::Loopback;

@@ -47,7 +47,7 @@ async fn answer(mut request: Request<Incoming>, gate: &Gate, remotes: &Remotes, 
     Response::new(Either::Right(Full::default()))
 }
 
-fn target_of<B>(request: &Request<B>) -> Result<Target, String> {
+pub fn target_of<B>(request: &Request<B>) -> Result<Target, String> {
     let uri = request.uri();
     let default_port = match uri.scheme_str() {
         None if request.method() == Method::CONNECT => 443,

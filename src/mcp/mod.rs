@@ -1,5 +1,6 @@
 //! The MCP server: tools, and the two transports that carry them.
 
+mod bounds;
 pub mod bridge;
 mod compat;
 mod consent;
@@ -12,6 +13,3 @@ mod tools;
 
 pub use handler::Server;
 pub use tools::Toolbox;
-
-/// The most that one JSON-RPC message may be.
-const MAX_MESSAGE_BYTES: usize = 16 << 20;

@@ -18,7 +18,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::{MAX_MESSAGE_BYTES, Server};
+use super::Server;
+use super::bounds::{self, MAX_MESSAGE_BYTES};
 use crate::broker::sleep_for;
 use crate::fleet::{CAPABILITY, Principal};
 
@@ -95,9 +96,8 @@ pub(super) async fn next_line<T: DeserializeOwned>(input: &mut BufReader<StdioRe
             return Ok(None);
         }
         let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        let (error, id) = if line.len() > MAX_MESSAGE_BYTES && !line.ends_with(b"\n") {
-            let error = ErrorData::invalid_request("the message is larger than the limit of 16 MiB", None);
-            (error, skip_rest(input, line).await?)
+        let (error, id) = if let Err(error) = bounds::check(line.strip_suffix(b"\n").unwrap_or(&line)) {
+            (ErrorData::invalid_request(error.message, None), skip_rest(input, line).await?)
         } else if text.is_empty() {
             continue;
         } else {

@@ -190,9 +190,6 @@ impl StreamRedactor {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
 
     fn redactor() -> Redactor {
@@ -246,20 +243,5 @@ mod tests {
     #[test]
     fn harmless_output_is_not_held_back() {
         assert_eq!(StreamRedactor::default().push(&redactor(), b"Continue? "), b"Continue? ");
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
-
-        #[test]
-        fn a_stream_is_redacted_like_the_whole_however_it_is_cut(
-            text in "(abc|xy|a|\\\\n| |sk-|ant-|ghp_|AKIA|[A-Z0-9]{16}){0,24}",
-            size in 1_usize..40,
-        ) {
-            let (redactor, mut stream) = (redactor(), StreamRedactor::default());
-            let mut output: Vec<u8> = text.as_bytes().chunks(size).flat_map(|chunk| stream.push(&redactor, chunk)).collect();
-            output.extend(stream.finish(&redactor));
-            prop_assert_eq!(String::from_utf8(output).unwrap(), redactor.text(&text));
-        }
     }
 }

@@ -22,7 +22,7 @@ mod mounts;
 mod namespaces;
 mod network;
 mod root;
-mod seccomp;
+pub mod seccomp;
 #[allow(unsafe_code)]
 mod sys;
 

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod bounds;
 mod caches;
 mod confinement;
 mod connect;
@@ -27,5 +28,8 @@ mod review;
 mod review_faults;
 mod run;
 mod server;
+mod soak;
+mod spares;
+mod stalls;
 mod support;
 mod terminal;

@@ -14,7 +14,7 @@ use tokio::task::{AbortHandle, JoinSet};
 
 pub use remote::{Remote, Url};
 
-use super::MAX_MESSAGE_BYTES;
+use super::bounds::MAX_MESSAGE_BYTES;
 use super::stdio::{Line, next_line};
 use crate::broker::lock;
 use crate::wire::{Code, Context, Result};

@@ -1,8 +1,8 @@
-//! Accepts connections, and bounds those that have shown no token in number and in time.
+//! Accepts connections, and bounds them in number and in time.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::{Extension, Router};
@@ -14,9 +14,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use super::Endpoint;
+use crate::broker::lock;
+use crate::wire::{Code, Result};
 
 /// When there are more, the oldest is closed. So strangers can't keep a valid client out.
 const MAX_STRANGERS: usize = 512;
+const MAX_PER_OWNER: usize = 1024;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// A peer that vanishes without a word is given up after about this long, which cancels its calls.
@@ -26,8 +29,31 @@ const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Connection {
     pub peer: IpAddr,
     /// Fires when a request on it has shown a valid token.
-    pub logged_in: CancellationToken,
+    logged_in: CancellationToken,
     closed: CancellationToken,
+}
+
+/// The open connections of each client.
+#[derive(Default)]
+pub struct Seats(Mutex<HashMap<String, Vec<Connection>>>);
+
+impl Seats {
+    /// A connection that is refused stays a stranger's, and so is soon closed.
+    pub fn take(&self, owner: &str, connection: &Connection) -> Result<()> {
+        if connection.logged_in.is_cancelled() {
+            return Ok(());
+        }
+        let mut all = lock(&self.0);
+        let seats = all.entry(owner.to_owned()).or_default();
+        seats.retain(|seated| !seated.closed.is_cancelled());
+        if seats.len() == MAX_PER_OWNER {
+            let error = format!("this token has {MAX_PER_OWNER} connections open, which is the limit");
+            return Err(Code::Busy.because(error).fix("close some"));
+        }
+        seats.push(connection.clone());
+        connection.logged_in.cancel();
+        Ok(())
+    }
 }
 
 pub async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>, router: Router) {

@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
-use super::{Endpoint, Exchange, omarchy, stream};
+use super::{Endpoint, Exchange, body, omarchy, stream};
 use crate::policy::compat::Compat;
 use crate::policy::{Host, Target};
 use crate::wire::{Code, Error, Result};
@@ -22,7 +22,7 @@ const SESSION_ID: &str = "mcp-session-id";
 pub async fn admit(
     State(endpoint): State<Arc<Endpoint>>,
     Extension(connection): Extension<Connection>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Response {
     let (headers, is_omarchy) = (request.headers(), endpoint.broker.settings().drop_in.kind == Some(Compat::Omarchy));
@@ -44,7 +44,9 @@ pub async fn admit(
             );
         }
     };
-    connection.logged_in.cancel();
+    if let Err(error) = endpoint.seats.take(&caller.owner, &connection) {
+        return refuse(StatusCode::TOO_MANY_REQUESTS, &error);
+    }
 
     // Another client's session looks the same as one that never was.
     if !headers.get_all(SESSION_ID).iter().all(|id| endpoint.sessions.belongs_to(id, &caller.owner)) {
@@ -54,10 +56,17 @@ pub async fn admit(
         );
     }
 
+    let (mut head, body) = request.into_parts();
+    let mut body = match body::receive(body).await {
+        Ok(body) => body,
+        Err((status, error)) => return refuse(status, &error),
+    };
+    if is_omarchy {
+        omarchy::conform(&mut head, &mut body);
+    }
     let exchange = Exchange { caller, closed: CancellationToken::new(), begun: Arc::default() };
-    request.extensions_mut().insert(exchange.clone());
-    let request = if is_omarchy { omarchy::conform(request).await } else { request };
-    let response = stream::respond(next.run(request), &exchange).await;
+    head.extensions.insert(exchange.clone());
+    let response = stream::respond(next.run(Request::from_parts(head, body.into())), &exchange).await;
     if let Some(id) = response.headers().get(SESSION_ID) {
         endpoint.sessions.claim(id, &exchange.caller.owner).await;
     }

@@ -1,5 +1,6 @@
 //! MCP over Streamable HTTP, at `/mcp`. `/healthz` says only that the server is up.
 
+mod body;
 mod connections;
 mod guard;
 mod omarchy;
@@ -22,7 +23,8 @@ use tokio_util::sync::CancellationToken;
 pub(super) use connections::tune;
 pub use tls::{certificate_expiry, certificate_names, certificates};
 
-use super::{MAX_MESSAGE_BYTES, Server};
+use super::Server;
+use super::bounds::MAX_MESSAGE_BYTES;
 use crate::broker::{Broker, Caller, Settings, lock};
 use crate::policy::{Host, Target};
 use crate::wire::{Code, Context, Result};
@@ -52,6 +54,7 @@ pub struct Endpoint {
     broker: Arc<Broker>,
     identity: Mutex<Arc<Identity>>,
     sessions: sessions::Sessions,
+    seats: connections::Seats,
 }
 
 impl Identity {
@@ -95,6 +98,7 @@ impl Endpoint {
             broker: Arc::clone(&server.broker),
             identity: Mutex::new(Arc::new(identity)),
             sessions: sessions::Sessions::new(Arc::clone(&manager)),
+            seats: connections::Seats::default(),
         });
 
         // The guard checks Host and Origin, against names that a reload can change.

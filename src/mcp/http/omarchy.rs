@@ -1,13 +1,10 @@
 //! What omarchy-mcp's own clients send and expect, where that is not MCP.
 
-use axum::body::{Body, to_bytes};
-use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, WWW_AUTHENTICATE};
-use http::{HeaderValue, Method, StatusCode};
+use http::request::Parts;
+use http::{HeaderValue, StatusCode};
 use serde_json::{Value, json};
-
-use crate::mcp::MAX_MESSAGE_BYTES;
 
 const VERSION: &str = "mcp-protocol-version";
 
@@ -18,23 +15,17 @@ pub fn unauthorized(has_token: bool) -> Response {
 }
 
 /// They accept `*/*`, and ask for a session under 2026-07-28, which has none.
-pub async fn conform(request: Request) -> Request {
-    let (mut head, mut body) = request.into_parts();
+pub fn conform(head: &mut Parts, body: &mut Vec<u8>) {
     head.headers.insert(ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
     if head.headers.contains_key("mcp-session-id") {
         head.headers.remove(VERSION);
-    } else if head.method == Method::POST {
-        let bytes = to_bytes(body, MAX_MESSAGE_BYTES).await.unwrap_or_default();
-        let is_modern = |message: &Value| message["params"]["protocolVersion"].as_str() >= Some("2026");
-        body = match serde_json::from_slice::<Value>(&bytes) {
-            Ok(mut message) if message["method"] == "initialize" && is_modern(&message) => {
-                message["params"]["protocolVersion"] = "2025-11-25".into();
-                head.headers.remove(VERSION);
-                head.headers.remove(CONTENT_LENGTH);
-                Body::from(message.to_string())
-            }
-            _ => Body::from(bytes),
-        };
+    } else if let Ok(mut message) = serde_json::from_slice::<Value>(body)
+        && message["method"] == "initialize"
+        && message["params"]["protocolVersion"].as_str() >= Some("2026")
+    {
+        message["params"]["protocolVersion"] = "2025-11-25".into();
+        head.headers.remove(VERSION);
+        head.headers.remove(CONTENT_LENGTH);
+        *body = message.to_string().into();
     }
-    Request::from_parts(head, body)
 }

@@ -14,9 +14,9 @@ use syscalls::Sysno;
 use crate::wire::{Context, Result};
 
 #[cfg(target_arch = "x86_64")]
-const AUDIT_ARCH: u32 = 0xc000_003e;
+pub const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
-const AUDIT_ARCH: u32 = 0xc000_00b7;
+pub const AUDIT_ARCH: u32 = 0xc000_00b7;
 
 /// Offsets in `struct seccomp_data`.
 const NUMBER: u32 = 0;
@@ -41,7 +41,7 @@ impl Filter {
     }
 }
 
-fn compile(allow_ptrace: bool) -> io::Result<BpfProgram> {
+pub fn compile(allow_ptrace: bool) -> io::Result<BpfProgram> {
     let mut program = vec![
         statement(BPF_LD | BPF_W | BPF_ABS, ARCH),
         // The same number means another call in another ABI.
@@ -57,7 +57,7 @@ fn compile(allow_ptrace: bool) -> io::Result<BpfProgram> {
 }
 
 /// Each name in `syscalls.txt`, with the heading that it stands under.
-fn listed() -> impl Iterator<Item = (&'static str, &'static str)> {
+pub fn listed() -> impl Iterator<Item = (&'static str, &'static str)> {
     let lines = include_str!("syscalls.txt").lines().filter(|line| !line.starts_with('#'));
     let mut heading = "";
     lines.flat_map(str::split_ascii_whitespace).filter_map(move |word| {
@@ -114,27 +114,6 @@ fn jump_if(comparison: u32, k: u32, skip: u8) -> sock_filter {
 mod tests {
     use super::*;
 
-    /// Runs `program` as the kernel would, for a call whose arguments are all `argument`.
-    fn evaluate(program: &[sock_filter], arch: u32, number: u32, argument: u32) -> u32 {
-        let (mut accumulator, mut next) = (0, 0);
-        loop {
-            let sock_filter { code, jt, jf, k } = program[next];
-            let branch = |taken| usize::from(if taken { jt } else { jf });
-            next += 1;
-            match u32::from(code) {
-                BPF_RET => return k,
-                0x20 if k == NUMBER => accumulator = number,
-                0x20 if k == ARCH => accumulator = arch,
-                0x20 => accumulator = argument,
-                0x54 => accumulator &= k,
-                0x05 => next += k as usize,
-                0x15 => next += branch(accumulator == k),
-                0x35 => next += branch(accumulator >= k),
-                other => panic!("unexpected instruction {other:#x}"),
-            }
-        }
-    }
-
     #[test]
     fn every_listed_name_is_a_system_call_and_is_listed_once() {
         let mut seen = std::collections::HashSet::new();
@@ -142,27 +121,6 @@ mod tests {
             let known =
                 name.parse::<syscalls::x86_64::Sysno>().is_ok() || name.parse::<syscalls::aarch64::Sysno>().is_ok();
             assert!(known && seen.insert(name), "{name}");
-        }
-    }
-
-    #[test]
-    fn the_program_agrees_with_the_list_for_every_number() {
-        let fail = |errno| libc::SECCOMP_RET_ERRNO | errno as u32;
-        for allow_ptrace in [false, true] {
-            let program = compile(allow_ptrace).unwrap();
-            for number in (0..1024).chain(0x4000_0000..0x4000_0400).chain([u32::MAX]) {
-                let name = Sysno::new(number as usize).map(|call| call.name());
-                let (argument, expected) = match listed().find(|(_, listed)| Some(*listed) == name) {
-                    Some(("[allow]", _)) => (0, libc::SECCOMP_RET_ALLOW),
-                    Some(("[ptrace]", _)) if allow_ptrace => (0, libc::SECCOMP_RET_ALLOW),
-                    Some(("[check]", "ioctl")) => (libc::TIOCSTI as u32, fail(libc::EPERM)),
-                    Some(("[check]", _)) => (libc::CLONE_NEWUSER as u32, fail(libc::EPERM)),
-                    Some(_) => (0, fail(libc::EPERM)),
-                    None => (0, fail(libc::ENOSYS)),
-                };
-                assert_eq!(evaluate(&program, AUDIT_ARCH, number, argument), expected, "{number} {name:?}");
-                assert_eq!(evaluate(&program, 0x4000_0003, number, argument), libc::SECCOMP_RET_KILL_PROCESS);
-            }
         }
     }
 }

@@ -7,11 +7,9 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -204,47 +202,5 @@ impl Outcome {
     #[track_caller]
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("{self:#?}"))
-    }
-}
-
-/// A child that does not outlive its test.
-pub struct Process(pub Child);
-
-impl Process {
-    pub fn spawn(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap())
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
-    }
-
-    #[track_caller]
-    pub fn exit_code(&mut self) -> Option<i32> {
-        super::eventually("the process exits", || self.0.try_wait().unwrap().is_some());
-        self.0.wait().unwrap().code()
-    }
-
-    pub fn children(&self) -> Vec<i32> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap();
-        let lists: String =
-            threads.filter_map(|thread| fs::read_to_string(thread.unwrap().path().join("children")).ok()).collect();
-        lists.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
-    }
-
-    pub fn peak_memory_bytes(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        line.split_whitespace().next().unwrap().parse::<u64>().unwrap() << 10
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        if self.0.try_wait().is_ok_and(|status| status.is_none()) {
-            self.signal(Signal::SIGTERM);
-            self.signal(Signal::SIGCONT);
-            let _ = self.0.wait();
-        }
     }
 }

@@ -40,6 +40,11 @@ impl HttpServer {
 
     /// Each of `headers` replaces the usual one of its name. An empty value leaves that out.
     pub fn send(&self, method: &str, headers: &[(&str, &str)], body: &str) -> Response {
+        Response::read(self.begin(method, headers, body))
+    }
+
+    /// Like `send`, but reads nothing.
+    pub fn begin(&self, method: &str, headers: &[(&str, &str)], body: &str) -> TcpStream {
         let (bearer, length) = (format!("Bearer {}", self.token), body.len().to_string());
         let usual = [
             ("Host", self.address.as_str()),
@@ -56,15 +61,17 @@ impl HttpServer {
         // The server may answer and close before it has read a body that it refuses.
         let _ = stream.write_all(format!("{method} /mcp HTTP/1.1\r\n{head}\r\n{body}").as_bytes());
 
-        let mut body = BufReader::new(stream);
-        let headers: Vec<_> = (&mut body).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-        Response { status: headers[0].split(' ').nth(1).unwrap().parse().unwrap(), headers, body }
+        stream
     }
 
     pub fn call_modern(&self, headers: &[(&str, &str)], tool: &str, arguments: Value) -> Response {
+        Response::read(self.begin_modern(headers, tool, arguments))
+    }
+
+    pub fn begin_modern(&self, headers: &[(&str, &str)], tool: &str, arguments: Value) -> TcpStream {
         let own = [("MCP-Protocol-Version", "2026-07-28"), ("Mcp-Method", "tools/call"), ("Mcp-Name", tool)];
         let params = json!({ "name": tool, "arguments": arguments, "_meta": modern_meta() });
-        self.send("POST", &[&own, headers].concat(), &request("tools/call", params))
+        self.begin("POST", &[&own, headers].concat(), &request("tools/call", params))
     }
 
     /// Returns the session's id.
@@ -95,8 +102,14 @@ fn request(method: &str, params: Value) -> String {
 }
 
 impl Response {
-    #[track_caller]
+    pub fn read(stream: TcpStream) -> Self {
+        let mut body = BufReader::new(stream);
+        let headers: Vec<_> = (&mut body).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        Self { status: headers[0].split(' ').nth(1).unwrap().parse().unwrap(), headers, body }
+    }
+
     /// The rest of the body. The request must have asked to close the connection.
+    #[track_caller]
     pub fn text(self) -> String {
         std::io::read_to_string(self.body).unwrap()
     }

@@ -3,6 +3,7 @@
 mod host;
 mod http;
 mod mcp;
+mod process;
 mod pty;
 mod web;
 
@@ -10,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-pub use host::{Host, Outcome, Process, has_cgroup};
-pub use http::HttpServer;
+pub use host::{Host, Outcome, has_cgroup};
+pub use http::{HttpServer, Response};
 pub use mcp::{Client, Reply, modern_meta};
+pub use process::{Process, children_of, status_of};
 pub use pty::Terminal;
 pub use web::WebServer;
 

@@ -1,0 +1,232 @@
+//! Mixed calls from several clients, with cancels, dropped connections, time-outs and killed launchers.
+//!
+//! Each call must get its own answer or a clear error, and in the end the server must hold no more than it did.
+//! `CORDON_SOAK_CALLS` sets the number of calls.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+use serde_json::{Value, json};
+
+use crate::support::{Host, HttpServer, PATIENCE, Reply, children_of, eventually, has_cgroup, status_of};
+
+const CLIENTS: u8 = 6;
+/// Enough to start the server's threads and to bring the database to its first checkpoint.
+const WARM_UP_CALLS: usize = 300;
+/// The database's cache, and what the allocator keeps.
+const MEMORY_SLACK_KIB: u64 = 8 << 10;
+
+struct Soak {
+    server: HttpServer,
+    calls: AtomicUsize,
+    /// Every launcher so far. The last may be dead already.
+    launchers: Mutex<Vec<i32>>,
+    /// How many launchers have been killed, and how many of those have been replaced.
+    kills: [AtomicUsize; 2],
+    tally: Mutex<BTreeMap<&'static str, usize>>,
+}
+
+#[derive(Debug, PartialEq)]
+struct Holdings {
+    descriptors: usize,
+    processes: usize,
+    cgroups: usize,
+    running_jobs: Value,
+}
+
+impl Soak {
+    fn pid(&self) -> i32 {
+        self.server.process.0.id() as i32
+    }
+
+    fn count(&self, what: &'static str) {
+        *self.tally.lock().unwrap().entry(what).or_default() += 1;
+    }
+
+    /// `None` if it fell victim to a launcher's death, and said so.
+    fn call(&self, session: Option<&str>, tool: &str, arguments: Value) -> Option<Value> {
+        self.calls.fetch_add(1, SeqCst);
+        let replaced = self.kills[1].load(SeqCst);
+        let result = match session {
+            Some(session) => self.server.call_in_session(&[], session, tool, arguments).result(),
+            None => self.server.call_modern(&[], tool, arguments).result(),
+        };
+        let said = result["structuredContent"].to_string();
+        if self.kills[0].load(SeqCst) > replaced
+            && ["killed from outside", "went away while it was starting", "was killed while"]
+                .iter()
+                .any(|words| said.contains(words))
+        {
+            self.count("victim");
+            return None;
+        }
+        Some(Reply(result).ok())
+    }
+
+    fn play(&self, random: &mut TestRng, session: &str, file: &str) -> Option<&'static str> {
+        let (word, code) = (format!("{:x}", random.next_u64()), random.next_u32() % 100);
+        let (moment, own) = (Duration::from_micros(random.next_u64() % 30_000), (code % 2 == 0).then_some(session));
+        let sleep = || json!({ "argv": ["sleep", "600"], "cwd": "project" });
+        Some(match random.next_u32() % 200 {
+            0..80 => {
+                let script = format!("cat; echo {word} >&2; exit {code}");
+                let run = self.call(own, "exec", json!({ "script": script, "stdin": word, "cwd": "project" }))?;
+                assert_eq!(
+                    json!([run["stdout"], run["stderr"], run["exit_code"]]),
+                    json!([word, format!("{word}\n"), code]),
+                    "{run}"
+                );
+                "exec"
+            }
+            80..110 => {
+                self.call(own, "file_write", json!({ "path": file, "content": word }))?;
+                assert_eq!(self.call(own, "file_read", json!({ "path": file }))?["content"], word);
+                "file"
+            }
+            110..125 => {
+                let run = self.call(own, "system_run", json!({ "command": format!("echo {word}") }))?;
+                assert_eq!(
+                    self.call(own, "job_output", json!({ "job_id": run["job_id"] }))?["content"],
+                    format!("{word}\n")
+                );
+                "output"
+            }
+            125..140 => {
+                let run = self.call(
+                    own,
+                    "exec",
+                    json!({ "argv": ["sleep", "600"], "timeout": 0.001 + moment.as_secs_f64() }),
+                )?;
+                assert_eq!(run["state"], "timed_out", "{run}");
+                "time-out"
+            }
+            140..155 => {
+                let run = self.call(own, "exec", json!({ "argv": ["sleep", "600"], "wait": 0 }))?;
+                let run = self.call(own, "job_kill", json!({ "job_id": run["job_id"] }))?;
+                assert_eq!(run["state"], "killed", "{run}");
+                "job_kill"
+            }
+            155..175 => {
+                self.calls.fetch_add(1, SeqCst);
+                let _connection = self.server.begin_modern(&[], "exec", sleep());
+                std::thread::sleep(moment);
+                "disconnect"
+            }
+            175..199 => {
+                self.calls.fetch_add(1, SeqCst);
+                let session = self.server.initialize("2025-11-25");
+                let response = self.server.call_in_session(&[("Connection", "close")], &session, "exec", sleep());
+                std::thread::sleep(moment);
+                if code % 2 == 0 {
+                    self.server.notify(&session, "notifications/cancelled", json!({ "requestId": 1 }));
+                    response.text();
+                }
+                assert_eq!(self.server.send("DELETE", &[("Mcp-Session-Id", &session)], "").status, 202);
+                "cancel"
+            }
+            _ => {
+                self.kill_launcher();
+                "launcher"
+            }
+        })
+    }
+
+    fn kill_launcher(&self) {
+        let mut launchers = self.launchers.lock().unwrap();
+        let old = *launchers.last().unwrap();
+        self.kills[0].fetch_add(1, SeqCst);
+        kill(Pid::from_raw(old), Signal::SIGKILL).unwrap();
+        let new = || children_of(self.pid()).into_iter().find(|launcher| *launcher != old);
+        eventually("another launcher serves", || {
+            self.call(None, "exec", json!({ "argv": ["true"] })).is_some() && new().is_some()
+        });
+        launchers.extend(new());
+        self.kills[1].fetch_add(1, SeqCst);
+    }
+
+    fn run(&self, seed: u8, calls: usize) {
+        self.calls.store(0, SeqCst);
+        let client = |number: u8| {
+            let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed + number; 32]);
+            let session = self.server.initialize("2025-06-18");
+            while self.calls.load(SeqCst) < calls {
+                self.play(&mut random, &session, &format!("project/file-{number}")).inspect(|what| self.count(what));
+            }
+            self.server.send("DELETE", &[("Mcp-Session-Id", &session)], "");
+        };
+        std::thread::scope(|scope| (0..CLIENTS).for_each(|number| drop(scope.spawn(move || client(number)))));
+    }
+
+    fn cgroups(&self) -> usize {
+        let table = fs::read_to_string(format!("/proc/{}/cgroup", self.pid())).unwrap();
+        let prefixes: Vec<_> = self.launchers.lock().unwrap().iter().map(|pid| format!("cordon-{pid}-")).collect();
+        let folders = table.lines().map(|line| line.split_once(':').unwrap().1.replacen(':', "", 1));
+        let entries = folders.flat_map(|folder| {
+            fs::read_dir(
+                Path::new("/sys/fs/cgroup").join(folder.trim_start_matches('/').trim_end_matches("supervisor")),
+            )
+        });
+        let names = entries.flatten().flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
+        names.filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix))).count()
+    }
+
+    /// What the server holds once it has come to rest. A reload has it drop its spares.
+    fn holdings(&self) -> Holdings {
+        let look = || {
+            self.server.process.signal(Signal::SIGHUP);
+            let running_jobs = self.call(None, "status", json!({})).unwrap()["running_jobs"].take();
+            std::thread::sleep(Duration::from_millis(300));
+            Holdings {
+                descriptors: fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count(),
+                processes: children_of(self.pid()).into_iter().map(|launcher| 1 + children_of(launcher).len()).sum(),
+                cgroups: self.cgroups(),
+                running_jobs,
+            }
+        };
+        let (began, mut before) = (Instant::now(), look());
+        loop {
+            let now = look();
+            if now == before && now.processes == 1 && now.cgroups == 0 && now.running_jobs == 0 {
+                return now;
+            }
+            assert!(began.elapsed() < PATIENCE, "it does not come to rest: {now:?}");
+            before = now;
+        }
+    }
+}
+
+#[test]
+fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
+    let calls = std::env::var("CORDON_SOAK_CALLS").map_or(1200, |calls| calls.parse().unwrap());
+    let host = Host::new();
+    host.config("rate.per_second = 0");
+    let server = host.serve_http();
+    let launchers = server.process.children().into();
+    let soak = Soak { server, launchers, calls: 0.into(), kills: Default::default(), tally: Mutex::default() };
+    let memory = || status_of(soak.pid(), "RssAnon").unwrap();
+
+    let job = soak.call(None, "exec", json!({ "argv": ["sleep", "600"], "wait": 0 })).unwrap();
+    assert_eq!(soak.cgroups() > 0, has_cgroup(), "the control: cgroups are seen while they are there");
+    soak.call(None, "job_kill", json!({ "job_id": job["job_id"] }));
+
+    soak.run(0, WARM_UP_CALLS);
+    let (before, memory_before) = (soak.holdings(), memory());
+    soak.run(CLIENTS, calls);
+    let (after, memory_after) = (soak.holdings(), memory());
+
+    let tally = soak.tally.lock().unwrap();
+    println!("{tally:?}\n{before:?}, {memory_before} KiB\n{after:?}, {memory_after} KiB");
+    assert!(tally.keys().filter(|what| **what != "victim").count() == 8, "{tally:?}");
+    assert_eq!(before, after);
+    assert!(memory_after < memory_before + MEMORY_SLACK_KIB);
+    assert!(!host.cli(["audit", "--json"]).succeeds().contains(r#""running""#));
+    assert!(!host.read("/server.log").contains("ERROR"), "{}", host.read("/server.log"));
+}

@@ -1,0 +1,135 @@
+//! A sandbox that was built ahead acts exactly like one that is built for the call.
+
+use std::time::Instant;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use crate::support::{Client, Host, children_of, eventually, has_cgroup, status_of};
+
+/// Runs `script`, and waits for the spare that follows. Returns the run, and the spare's init.
+fn warm_up(client: &mut Client, script: &str) -> (Value, i32) {
+    let launcher = client.server.children()[0];
+    let (before, run) = (children_of(launcher), client.exec(script));
+    let is_ready = |init: &i32| {
+        let filters = |pid| status_of(pid, "Seccomp_filters");
+        !before.contains(init) && filters(*init) > filters(launcher) && status_of(*init, "VmRSS").is_some()
+    };
+    // The run's own init may still be on its way out, but has started a command.
+    let spare = || children_of(launcher).into_iter().filter(is_ready).find(|init| has_reaped_nobody(*init));
+    eventually("a spare is ready", || spare().is_some());
+    (run, spare().unwrap())
+}
+
+fn has_reaped_nobody(pid: i32) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    // The page faults of the children that it has waited for.
+    stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(8)) == Some("0")
+}
+
+/// Whether `init` is the one that runs the next call.
+fn serves_next_call(client: &mut Client, init: i32) -> bool {
+    let job_id = client.background("sleep 60");
+    let is_used = !children_of(init).is_empty();
+    client.call("job_kill", json!({ "job_id": job_id })).ok();
+    is_used
+}
+
+#[test]
+fn a_spare_serves_one_call_and_passes_nothing_on() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let script = "ls /tmp/mark ~/mark /dev/shm/mark; echo $$; touch /tmp/mark ~/mark /dev/shm/mark; sleep 60 &";
+    let (cold, mut spare) = warm_up(&mut client, script);
+    assert_eq!(cold["stderr"].as_str().unwrap().matches("No such file").count(), 3);
+    assert!(serves_next_call(&mut client, spare));
+    for _ in 0..5 {
+        eventually("the last one has gone", || status_of(spare, "Pid").is_none());
+        let run = client.exec(script);
+        assert_eq!(
+            [&run["stdout"], &run["stderr"], &run["sandbox"]],
+            [&cold["stdout"], &cold["stderr"], &cold["sandbox"]]
+        );
+        spare = warm_up(&mut client, script).1;
+        client.exec(script);
+    }
+}
+
+#[test]
+fn whatever_the_host_changes_a_call_sees_what_a_new_server_would() {
+    let look = "cat file .env ~/data/file ~/.cache/pip/file; for f in .git/config .git/hooks/x; do true >> $f && echo $f; done";
+    for change in [
+        "echo two > file",
+        "cd ..; mv project old; cp -r old project; echo two > project/file",
+        "echo secret > .env",
+        "mkdir ~/data; echo data > ~/data/file",
+        "git config a.b c",
+        // The same inode comes back, but its mount has fallen off.
+        "ln .git/config same; rm .git/config; mv same .git/config",
+        "rm -r .git/hooks; mkdir .git/hooks",
+        "$CORDON run -- sh -c 'echo cached > ~/.cache/pip/file'",
+    ] {
+        let host = Host::new();
+        host.profile("command", "extends = 'command'\nfiles = { read = ['~/data'], hide = ['$workspace/.env'] }");
+        host.write("file", "one\n");
+        let mut client = host.serve();
+        warm_up(&mut client, look);
+        host.outside(change).succeeds();
+        let (warm, cold) = (client.exec(look), host.serve().exec(look));
+        assert_eq!([&warm["stdout"], &warm["stderr"]], [&cold["stdout"], &cold["stderr"]], "{change}");
+        assert!(!warm["stdout"].as_str().unwrap().contains(".git"), "{change}: {warm}");
+    }
+}
+
+#[test]
+fn a_file_tool_sees_a_folder_that_was_replaced() {
+    let host = Host::new();
+    let mut client = host.serve();
+    for content in ["one", "two", "three"] {
+        host.outside(&format!("cd; mv Work before-{content}; mkdir -p Work/project")).succeeds();
+        host.write("file", content);
+        assert_eq!(client.call("file_read", json!({ "path": "project/file" })).ok()["content"], content);
+    }
+}
+
+#[test]
+fn a_spare_that_was_killed_or_has_an_old_profile_is_not_used() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let (_, spare) = warm_up(&mut client, "true");
+    kill(Pid::from_raw(spare), Signal::SIGKILL).unwrap();
+    eventually("it is dead", || status_of(spare, "VmRSS").is_none());
+    let (run, spare) = warm_up(&mut client, "touch file");
+    assert_eq!(run["exit_code"], 0);
+
+    host.profile("command", "extends = 'readonly'");
+    client.server.signal(Signal::SIGHUP);
+    eventually("the reload has dropped it", || status_of(spare, "Pid").is_none());
+    assert!(client.exec("touch file")["stderr"].as_str().unwrap().contains("Read-only"));
+}
+
+#[test]
+fn a_spare_counts_against_no_limit_of_the_job() {
+    let host = Host::new().with_probe();
+    host.config("jobs.max_running = 1");
+    if has_cgroup() {
+        host.profile("command", "extends = 'command'\n[limits]\npids = 8\nmemory = '64M'");
+    }
+    let mut client = host.serve();
+    for script in ["exec probe fork 20", "exec probe touch-megabytes 56"] {
+        let cold = host.serve().exec(script);
+        warm_up(&mut client, "true");
+        assert_eq!(client.call("status", json!({})).ok()["running_jobs"], 0);
+        assert_eq!(client.exec(script)["stdout"], cold["stdout"], "{script}");
+    }
+
+    // Its clock starts with the call, not with the spare.
+    let (_, spare) = warm_up(&mut client, "true");
+    std::thread::sleep(std::time::Duration::from_millis(600));
+    let began = Instant::now();
+    let run = client.call("exec", json!({ "argv": ["sleep", "60"], "cwd": "project", "timeout": 0.5 })).ok();
+    assert_eq!(run["state"], "timed_out");
+    assert!((500..=began.elapsed().as_millis() as u64).contains(&run["duration_ms"].as_u64().unwrap()), "{run}");
+    eventually("the spare has gone", || status_of(spare, "Pid").is_none());
+}
