@@ -78,13 +78,19 @@ impl Plan {
         }
     }
 
+    /// As opposed to a file operation, which has no proxy.
+    pub fn is_for_program(&self) -> bool {
+        !self.listen.is_empty()
+    }
+
     pub fn has_overlay(&self) -> bool {
         self.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Overlay(_)))
     }
 
     /// The mount at `path`, or else the nearest above it.
     pub fn covering(&self, path: &Path) -> Option<&Mount> {
-        self.mounts.iter().rfind(|mount| path.starts_with(&mount.path))
+        let find = |place: &Path| self.mounts.binary_search_by(|mount| mount.path.as_path().cmp(place)).ok();
+        path.ancestors().find_map(find).map(|position| &self.mounts[position])
     }
 }
 

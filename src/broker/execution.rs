@@ -119,8 +119,8 @@ impl Execution {
         }
     }
 
-    /// The result but for its output. `stopped_as` is the state if the supervisor ended the command.
-    pub async fn conclude(mut self, ending: &Ending, stopped_as: Option<State>) -> Run {
+    /// The result but for its output, and the empty sandbox. `stopped_as` is the state if the supervisor ended the command.
+    pub async fn conclude(mut self, ending: &Ending, stopped_as: Option<State>) -> (Run, Sandbox) {
         let mut run = Run {
             duration_ms: self.started.elapsed().as_millis() as u64,
             usage: Some(ending.usage),
@@ -148,7 +148,7 @@ impl Execution {
         if ending.abrupt && run.state == State::Killed && stopped_as.is_none() {
             run.notes.push("the whole sandbox was killed from outside".to_owned());
         }
-        run
+        (run, self.sandbox)
     }
 
     /// Before the result is out, so that the caller's next run has them.

@@ -212,7 +212,7 @@ impl Call {
             drop(inside);
             let mut answer = Vec::new();
             output.read_to_end(&mut answer).await.cannot("read the file operation's answer")?;
-            self.broker.build_spare(recipe);
+            self.broker.replace(sandbox, Some(recipe));
             postcard::from_bytes(&answer).unwrap_or_else(|_| {
                 Err(Code::Unavailable.because(format_args!(
                     "the sandbox was killed while it worked on {path}, perhaps at its memory limit"

@@ -150,7 +150,7 @@ impl Job {
         // Spares pin the caches' layers, which could then not be merged.
         execution.keep_downloads(|| self.broker.spares.clear()).await;
         let (traffic, trouble) = (execution.egress.traffic(), execution.egress.api_health().trouble());
-        let mut run = execution.conclude(&ending, stopped_as.map(|(state, _)| state)).await;
+        let (mut run, sandbox) = execution.conclude(&ending, stopped_as.map(|(state, _)| state)).await;
         drop(slot);
         if let (Some((State::Killed, signal)), None) = (stopped_as, &run.signal) {
             run.signal = Some(signal.to_string());
@@ -167,7 +167,7 @@ impl Job {
             transcript.conclude(&mut run, trouble);
         }
         self.note_hosts(traffic);
-        recipe.into_iter().for_each(|recipe| self.broker.build_spare(recipe));
+        self.broker.replace(sandbox, recipe);
         self.finish(run).await;
     }
 

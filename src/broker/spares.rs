@@ -143,11 +143,14 @@ impl Spares {
 }
 
 impl Broker {
-    pub(super) fn build_spare(self: &Arc<Self>, recipe: Recipe) {
+    /// Takes a used sandbox down, and builds a spare from `recipe`.
+    pub(super) fn replace(self: &Arc<Self>, used: Sandbox, recipe: Option<Recipe>) {
+        let Some(recipe) = recipe else { return };
         let (recipe, wanted) = (Arc::new(recipe), Arc::new(Notify::new()));
         let (broker, own, hurry) = (Arc::clone(self), Arc::clone(&recipe), Arc::clone(&wanted));
         let building = AbortOnDropHandle::new(tokio::spawn(async move {
             let _ = timeout(HEAD_START, hurry.notified()).await;
+            drop(used);
             let (mut plan, mount_table, stamp) = (own.plan.clone(), File::open("/proc/self/mounts").ok()?, own.stamp());
             let lease = mount_caches(&mut plan, &own.caches, &own.workspace, None, &broker.settings().account).ok()?;
             let (sandbox, loopback) = broker.launcher.launch(&plan.limits).ok()?.confine(&plan).await.ok()?;

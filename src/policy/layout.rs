@@ -1,7 +1,7 @@
 //! The sandbox's file tree while it is being planned: grants go in first, then what narrows them.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::Resolved;
@@ -9,16 +9,37 @@ use super::paths::inode;
 use crate::plan::{Access, Inode, Mount, MountKind};
 
 #[derive(Debug, Default)]
-pub struct Layout(BTreeMap<PathBuf, MountKind>);
+pub struct Layout(BTreeMap<Key, Mount>);
+
+/// A path's components, each followed by a NUL. These sort as the paths do, and compare far faster.
+type Key = Vec<u8>;
+
+fn key(path: &Path) -> Key {
+    let mut key = Vec::with_capacity(path.as_os_str().len() + 2);
+    for component in path {
+        key.extend_from_slice(component.as_encoded_bytes());
+        key.push(0);
+    }
+    key
+}
+
+/// The keys of `path` and of all that is beneath it.
+fn within(path: &Path) -> Range<Key> {
+    let (start, mut end) = (key(path), key(path));
+    end.pop();
+    end.push(1);
+    start..end
+}
 
 impl Layout {
     /// Puts something of the sandbox's own at `path`, unless that place is taken.
     pub fn furnish(&mut self, path: impl Into<PathBuf>, kind: MountKind) {
-        self.0.entry(path.into()).or_insert(kind);
+        let path = path.into();
+        self.0.entry(key(&path)).or_insert(Mount { path, kind });
     }
 
     pub fn replace(&mut self, path: &Path, kind: MountKind) {
-        self.0.insert(path.to_owned(), kind);
+        self.0.insert(key(path), Mount { path: path.to_owned(), kind });
     }
 
     pub fn link(&mut self, links: &[(PathBuf, PathBuf)]) {
@@ -29,47 +50,56 @@ impl Layout {
 
     /// Shows a host file. Grants add up, so the wider access wins.
     pub fn grant(&mut self, path: &Path, inode: Inode, access: Access) {
-        if self.0.get(path).and_then(MountKind::access) < Some(access) {
+        if self.at(path).and_then(MountKind::access) < Some(access) {
             self.replace(path, MountKind::Host(inode, access));
         }
     }
 
     /// Drops the grants and links that an enclosing grant already provides.
     pub fn simplify(&mut self) {
-        for (path, kind) in std::mem::take(&mut self.0) {
-            let provided = match (self.access(&path), &kind) {
+        for (key, mount) in std::mem::take(&mut self.0) {
+            let provided = match (self.nearest(&key).and_then(|outer| outer.kind.access()), &mount.kind) {
                 (Some(outer), MountKind::Host(_, access)) => outer >= *access,
                 (Some(_), MountKind::Link(_)) => true,
                 _ => false,
             };
             if !provided {
-                self.0.insert(path, kind);
+                self.0.insert(key, mount);
             }
         }
     }
 
+    fn at(&self, path: &Path) -> Option<&MountKind> {
+        self.0.get(&key(path)).map(|mount| &mount.kind)
+    }
+
+    fn nearest(&self, key: &[u8]) -> Option<&Mount> {
+        (0..key.len()).rev().filter(|end| key[*end] == 0).find_map(|end| self.0.get(&key[..=end]))
+    }
+
     /// The entry at `path`, or else the nearest above it.
     pub fn covering(&self, path: &Path) -> Option<(&PathBuf, &MountKind)> {
-        path.ancestors().find_map(|ancestor| self.0.get_key_value(ancestor))
+        self.nearest(&key(path)).map(|mount| (&mount.path, &mount.kind))
     }
 
     pub fn access(&self, path: &Path) -> Option<Access> {
         self.covering(path)?.1.access()
     }
 
-    /// The host's files that have an entry at `path` or beneath it.
-    pub fn grants_within(&self, path: &Path) -> impl Iterator<Item = (&PathBuf, Inode)> {
-        self.0.iter().filter_map(move |(place, kind)| match kind {
-            MountKind::Host(inode, _) if place.starts_with(path) => Some((place, *inode)),
-            _ => None,
-        })
+    /// Whether a file of the host's has an entry at `path` or beneath it.
+    pub fn grants_within(&self, path: &Path) -> bool {
+        self.0.range(within(path)).any(|(_, mount)| matches!(mount.kind, MountKind::Host(..)))
+    }
+
+    fn remove_within(&mut self, path: &Path, goes: impl Fn(&Mount) -> bool) {
+        self.0.extract_if(within(path), |_, mount| goes(mount)).for_each(drop);
     }
 
     /// Where `path` lies deep in a scratch folder, makes the folders that lead to it read-only.
     /// A file written beside a workspace would otherwise seem saved, and vanish.
     pub fn seal_way_to(&mut self, path: &Path) {
         for step in path.ancestors() {
-            if let Some(MountKind::Scratch { .. }) = step.parent().and_then(|parent| self.0.get(parent)) {
+            if let Some(MountKind::Scratch { .. }) = step.parent().and_then(|parent| self.at(parent)) {
                 self.furnish(step, MountKind::Passage);
             }
         }
@@ -81,8 +111,8 @@ impl Layout {
             self.pin_parents(&target.path);
             self.replace(&target.path, MountKind::Host(inode, Access::Read));
         }
-        for (_, kind) in self.0.iter_mut().filter(|(place, _)| place.starts_with(&target.path)) {
-            if let MountKind::Host(_, access) = kind {
+        for (_, mount) in self.0.range_mut(within(&target.path)) {
+            if let MountKind::Host(_, access) = &mut mount.kind {
                 *access = Access::Read;
             }
         }
@@ -90,9 +120,9 @@ impl Layout {
 
     /// Takes `target` and all that is beneath it out of view.
     pub fn hide(&mut self, target: &Resolved) {
-        self.0.retain(|place, kind| !place.starts_with(&target.path) || kind.access().is_none());
+        self.remove_within(&target.path, |mount| mount.kind.access().is_some());
         if let (Some(inode), Some(_)) = (target.inode, self.access(&target.path)) {
-            self.0.retain(|place, _| !place.starts_with(&target.path));
+            self.remove_within(&target.path, |_| true);
             self.pin_parents(&target.path);
             self.replace(&target.path, MountKind::Mask { folder: inode.folder });
         }
@@ -102,7 +132,10 @@ impl Layout {
     /// can't move `path` to a name that the next run's rules would miss.
     pub fn pin_parents(&mut self, path: &Path) {
         for folder in path.ancestors().skip(1) {
-            if let (Some(Access::Write), Some(inode)) = (self.access(folder), inode(folder)) {
+            if self.at(folder).is_none()
+                && self.access(folder) == Some(Access::Write)
+                && let Some(inode) = inode(folder)
+            {
                 self.furnish(folder, MountKind::Host(inode, Access::Write));
             }
         }
@@ -120,31 +153,21 @@ impl Layout {
             None | Some((_, MountKind::Scratch { .. } | MountKind::Passage)) => true,
             Some((_, kind)) => shows_host && kind.access() == Some(Access::Read),
         };
-        let within = self
-            .0
-            .range::<Path, _>((Bound::Included(path), Bound::Unbounded))
-            .take_while(|(place, _)| place.starts_with(path));
-        let Some(leaving) = within
-            .map(|(place, kind)| can_go(kind).then(|| place.clone()))
-            .collect::<Option<Vec<_>>>()
-            .filter(|_| can_hold)
-        else {
-            return false;
-        };
-        self.0.retain(|place, _| !leaving.contains(place));
-        true
+        let is_possible = can_hold && self.0.range(within(path)).all(|(_, mount)| can_go(&mount.kind));
+        self.remove_within(path, |_| is_possible);
+        is_possible
     }
 
     /// Forgets the writable entries directly in `folder` that are files, so that they can be replaced.
     pub fn release_files_in(&mut self, folder: &Path) {
-        self.0.retain(|place, kind| match kind {
-            MountKind::Host(Inode { folder: false, .. }, Access::Write) => place.parent() != Some(folder),
-            MountKind::Link(_) => !place.starts_with(folder),
-            _ => true,
+        self.remove_within(folder, |mount| match mount.kind {
+            MountKind::Host(Inode { folder: false, .. }, Access::Write) => mount.path.parent() == Some(folder),
+            MountKind::Link(_) => true,
+            _ => false,
         });
     }
 
     pub fn into_mounts(self) -> Vec<Mount> {
-        self.0.into_iter().map(|(path, kind)| Mount { path, kind }).collect()
+        self.0.into_values().collect()
     }
 }

@@ -34,6 +34,11 @@ impl Resolved {
         resolved
     }
 
+    /// The same as `new`, but quicker for a path beneath `folder`, which holds no links.
+    pub fn near(folder: &Path, path: &Path) -> Self {
+        path.strip_prefix(folder).map_or_else(|_| Self::new(path), |rest| Self::beneath(folder, rest))
+    }
+
     /// Returns false if the end is known not to exist.
     fn walk(&mut self, path: &Path) -> bool {
         let mut exists = true;

@@ -99,12 +99,9 @@ impl Planner<'_> {
 
     /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its config names.
     pub fn is_private(&self, path: &Path) -> bool {
-        self.private_paths().any(|private| path.starts_with(private))
-    }
-
-    pub(super) fn private_paths(&self) -> impl Iterator<Item = PathBuf> {
         let folders = Config::own_folders(self.account).map(Path::to_owned);
-        folders.into_iter().chain(self.config.private_files(self.account)).map(|private| Resolved::new(&private).path)
+        let mut all = folders.into_iter().chain(self.config.private_files(self.account));
+        all.any(|private| path.starts_with(Resolved::new(&private).path))
     }
 
     pub(super) fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {

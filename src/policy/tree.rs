@@ -36,7 +36,7 @@ pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
     draft.seal_passages();
     let git_watch = draft.guard_git(purpose);
     let hidden = draft.narrow();
-    draft.keep_private()?;
+    let private = draft.keep_private()?;
     if let Purpose::WriteFile(path) = purpose {
         draft.open_home_for(path);
     }
@@ -44,7 +44,8 @@ pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
         let error = format!("{} is hidden from the profile {}", planner.workspace.cwd.display(), planner.profile.name);
         return Err(Code::AccessDenied.because(error));
     }
-    let caches = if purpose == Purpose::Program { draft.place_caches(&home, &hidden)? } else { Vec::new() };
+    let caches =
+        if purpose == Purpose::Program { draft.place_caches(&home, &[hidden, private].concat())? } else { Vec::new() };
     Ok(Tree { mounts: draft.layout.into_mounts(), home, git_watch, caches })
 }
 
@@ -219,12 +220,12 @@ impl Draft<'_> {
 
     fn guard_git(&mut self, purpose: Purpose<'_>) -> GitWatch {
         let mut watch = GitWatch::default();
-        let Workspace { path, repository, .. } = self.planner.workspace;
+        let Workspace { path: workspace, repository, .. } = self.planner.workspace;
         let Some(repository) = repository else {
             if purpose == Purpose::Program
-                && (self.layout.access(path) == Some(Access::Write) || self.home_access == Some(Access::Write))
+                && (self.layout.access(workspace) == Some(Access::Write) || self.home_access == Some(Access::Write))
             {
-                watch.add_repositories_in(path);
+                watch.add_repositories_in(workspace);
             }
             return watch;
         };
@@ -233,7 +234,7 @@ impl Draft<'_> {
         }
         self.layout.pin_parents(&repository.common.join("config"));
         for path in repository.sensitive_paths() {
-            let target = Resolved::new(&path);
+            let target = Resolved::near(workspace, &path);
             self.layout.protect(&target);
             if target.inode.is_none() || !target.links.is_empty() {
                 watch.add(path);
@@ -253,8 +254,8 @@ impl Draft<'_> {
         hidden
     }
 
-    /// A cache gives way to whatever else the profile says of its place.
-    fn place_caches(&mut self, home: &Path, hidden: &[Resolved]) -> Result<Vec<Cache>> {
+    /// A cache gives way to whatever else the profile says of its place, and shows nothing that is `withheld`.
+    fn place_caches(&mut self, home: &Path, withheld: &[Resolved]) -> Result<Vec<Cache>> {
         let (planner, mut caches) = (self.planner, Vec::<Cache>::new());
         let mut specs: Vec<_> = planner.profile.files.cache.iter().collect();
         specs.sort_by_key(|spec| &spec.rest);
@@ -283,9 +284,8 @@ impl Draft<'_> {
                         .links
                         .iter()
                         .any(|(link, _)| planner.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write))
-                    && !hidden.iter().any(|hidden| overlaps(&host.path, &hidden.path))
+                    && !withheld.iter().any(|withheld| overlaps(&host.path, &withheld.path))
                     && !planner.account.home.path.starts_with(&host.path)
-                    && !planner.private_paths().any(|private| overlaps(&host.path, &private))
             });
             let host_copy = host_copy.map(|inode| Source { path: host.path, inode });
             let is_on_show = host_copy.as_ref().is_some_and(|copy| copy.path == inside);
@@ -301,17 +301,19 @@ impl Draft<'_> {
         matches!(self.layout.covering(path), Some((_, MountKind::Mask { .. })))
     }
 
-    /// Hides cordon's own folders, and refuses a plan that would still show one of its files.
-    fn keep_private(&mut self) -> Result<()> {
+    /// Hides cordon's own folders, and refuses a plan that would still show one of its files. Returns all of these.
+    fn keep_private(&mut self) -> Result<Vec<Resolved>> {
         let Planner { account, config, catalog, .. } = self.planner;
-        let folders = Config::own_folders(account).map(Resolved::new);
+        let resolve = |path: &Path| Resolved::near(&account.home.path, path);
+        let folders = Config::own_folders(account).map(resolve);
         for folder in &folders {
             if self.layout.access(&folder.path).is_some() && !self.planner.workspace.path.starts_with(&folder.path) {
                 self.layout.hide(folder);
             }
         }
         let files = config.private_files(account).into_iter().chain(catalog.user_files().cloned());
-        for private in folders.into_iter().chain(files.map(|file| Resolved::new(&file))) {
+        let all: Vec<_> = folders.into_iter().chain(files.map(|file| resolve(&file))).collect();
+        for private in &all {
             let exposed = match (self.layout.covering(&private.path), private.inode) {
                 // A mask on one file falls off when the host replaces that file.
                 (Some((_, MountKind::Mask { folder })), _) => !folder,
@@ -319,11 +321,11 @@ impl Draft<'_> {
                 (covering, _) => covering.and_then(|(_, kind)| kind.access()).is_some(),
             };
             let redirectable = private.links.iter().any(|(link, _)| self.layout.access(link) == Some(Access::Write));
-            if exposed || redirectable || self.layout.grants_within(&private.path).next().is_some() {
+            if exposed || redirectable || self.layout.grants_within(&private.path) {
                 return Err(self.exposure(&private.path));
             }
         }
-        Ok(())
+        Ok(all)
     }
 
     fn exposure(&self, path: &Path) -> Error {

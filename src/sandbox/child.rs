@@ -12,7 +12,8 @@ use nix::unistd::Pid;
 use super::cgroup::{Cgroup, Cgroups};
 use super::channel::Channel;
 use super::handle::Unconfined;
-use super::{init, namespaces, sys};
+use super::init::{self, Parent};
+use super::{namespaces, sys};
 use crate::plan::Limits;
 use crate::wire::{Context, Result};
 
@@ -21,13 +22,16 @@ pub struct Child {
     /// `None` once reaped. Until then the kernel can't give the number to another process.
     init: Option<Pid>,
     cgroup: Option<Cgroup>,
+    /// Keeps the channel open, so that init does not exit before this process does.
+    tie: Option<UnixStream>,
 }
 
 impl Child {
     /// Launches a sandbox from this very process, which must not have started a thread yet.
     pub fn launch(cgroups: Option<&Cgroups>) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
-        let child = Self::spawn(cgroups, None, None, &Channel(theirs))?;
+        let mut child = Self::spawn(cgroups, None, Parent::Supervisor, &Channel(theirs))?;
+        child.tie = ours.try_clone().ok();
         child.init.map(run_elsewhere);
         Ok((child, Unconfined { stream: ours, lease: None }))
     }
@@ -39,26 +43,26 @@ impl Child {
     pub(super) fn spawn(
         cgroups: Option<&Cgroups>,
         limits: Option<&Limits>,
-        open_files: Option<u64>,
+        parent: Parent,
         channel: &Channel,
     ) -> Result<Self> {
-        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()? };
+        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()?, tie: None };
         limits.map(|limits| child.limit(limits)).transpose()?;
         let cgroup = child.cgroup.as_ref();
         let entrance = cgroup.map(Cgroup::entrance).transpose()?.flatten();
         let caller = namespaces::Caller::current();
 
-        let init = || init::main(channel, caller, cgroup, open_files);
+        let init = || init::main(channel, caller, cgroup, parent);
         let pid = sys::clone(namespaces::AT_CLONE, entrance.as_ref().map(AsFd::as_fd), channel.as_fd(), init);
         child.init = Some(pid.cannot("create a user namespace").map_err(namespaces::explain)?);
         Ok(child)
     }
 
     /// For a caller that has seen the command end and is about to exit. Only init can be left by then,
-    /// and it is on its way out, so it is waited for only if it is still in the cgroup.
-    pub fn finish(mut self) {
+    /// and it follows this process, so it is waited for only if it is still in the cgroup.
+    pub fn finish(self) {
         if self.cgroup.as_ref().is_none_or(Cgroup::remove) {
-            (self.init, self.cgroup) = (None, None);
+            std::mem::forget(self);
         }
     }
 

@@ -20,24 +20,40 @@ use crate::wire::{Context, Result};
 /// The command's pid and its terminal's master side, or what `execve` said.
 type Spawned = Result<(Pid, Option<OwnedFd>), Errno>;
 
-pub fn spawn(program: Program, mut streams: [OwnedFd; 3], landlock_abi: u32) -> Result<Spawned> {
-    unistd::chdir(&program.cwd).cannot(format_args!("enter {} in the sandbox", program.cwd.display()))?;
-    for (stream, _) in streams.iter_mut().zip(program.streams).filter(|(_, attach)| *attach == Attach::Null) {
-        *stream = File::options().read(true).write(true).open("/dev/null").cannot("open /dev/null")?.into();
-    }
-    let wanted = program.streams.map(|attach| attach == Attach::Terminal);
-    let (master, slave) = replace_terminal(&mut streams, wanted).cannot("open a terminal in the sandbox")?.unzip();
-    let mut domain = super::landlock::command_domain(landlock_abi)?;
-    let image = Image::new(program).cannot("pass the command its arguments")?;
+/// All that can be made ready before the command is known.
+pub struct Starter {
+    null: OwnedFd,
+    domain: Option<RulesetCreated>,
+    stack: sys::Stack,
+}
 
-    let mut failure = None;
-    let pid = sys::vfork(|| {
-        failure = Some(prepare(&streams, slave.as_ref(), domain.take()).map(|()| image.execute()));
-        1
-    });
-    match failure.transpose().cannot("give the command its streams and Landlock domain")? {
-        Some(errno) => Ok(Err(errno)),
-        None => Ok(Ok((pid.cannot("start the command")?, master))),
+impl Starter {
+    pub fn new(landlock_abi: u32) -> Result<Self> {
+        Ok(Self {
+            null: File::options().read(true).write(true).open("/dev/null").cannot("open /dev/null")?.into(),
+            domain: super::landlock::command_domain(landlock_abi)?,
+            stack: sys::Stack::new(),
+        })
+    }
+
+    pub fn spawn(mut self, program: Program, mut streams: [OwnedFd; 3]) -> Result<Spawned> {
+        unistd::chdir(&program.cwd).cannot(format_args!("enter {} in the sandbox", program.cwd.display()))?;
+        for (stream, _) in streams.iter_mut().zip(program.streams).filter(|(_, attach)| *attach == Attach::Null) {
+            *stream = self.null.try_clone().cannot("open /dev/null")?;
+        }
+        let wanted = program.streams.map(|attach| attach == Attach::Terminal);
+        let (master, slave) = replace_terminal(&mut streams, wanted).cannot("open a terminal in the sandbox")?.unzip();
+        let image = Image::new(program).cannot("pass the command its arguments")?;
+
+        let mut failure = None;
+        let pid = sys::vfork(&mut self.stack, || {
+            failure = Some(prepare(&streams, slave.as_ref(), self.domain.take()).map(|()| image.execute()));
+            1
+        });
+        match failure.transpose().cannot("give the command its streams and Landlock domain")? {
+            Some(errno) => Ok(Err(errno)),
+            None => Ok(Ok((pid.cannot("start the command")?, master))),
+        }
     }
 }
 

@@ -12,25 +12,38 @@ use nix::sys::time::TimeValLike;
 use nix::unistd::{self, Pid};
 use rustix::process::{PidfdFlags, WaitOptions};
 
-use super::cgroup::{Cgroup, Membership};
+use super::cgroup::{Cgroup, WayOut};
 use super::channel::{Channel, Event, Exit, Order, Whom};
+use super::command::Starter;
 use super::door::Keeper;
 use super::namespaces::{self, Caller};
 use super::network::Network;
 use super::root::Root;
-use super::{capabilities, command, landlock, seccomp, sys};
+use super::{capabilities, landlock, seccomp, sys};
 use crate::fileops;
 use crate::plan::Command;
 use crate::wire::{Code, Context, Error, Result};
 
 const EVERYONE: Pid = Pid::from_raw(-1);
 
-pub fn main(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files: Option<u64>) {
-    let last_word = serve(channel, caller, cgroup, open_files).unwrap_or_else(Event::Failed);
-    let _ = channel.send(&last_word, &[]);
+/// The process that clones init.
+#[derive(Clone, Copy)]
+pub enum Parent {
+    Supervisor,
+    /// It has raised its limit on open files from this.
+    Launcher {
+        open_files: u64,
+    },
 }
 
-fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files: Option<u64>) -> Result<Event> {
+pub fn main(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, parent: Parent) {
+    let last_word = serve(channel, caller, cgroup, parent).unwrap_or_else(Event::Failed);
+    let _ = channel.send(&last_word, &[]);
+    // Taking the sandbox down keeps a core busy for a millisecond, so that waits until the answer is out.
+    while matches!(last_word, Event::Ended { .. }) && channel.receive::<Order>().is_ok() {}
+}
+
+fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, parent: Parent) -> Result<Event> {
     let report = |event, descriptors: &[_]| channel.send(&event, descriptors).cannot("reach the supervisor");
     let next_order = || channel.receive().cannot("reach the supervisor");
 
@@ -38,13 +51,13 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     report(Event::Born(cgroup.cloned()), &[pidfd.as_fd()])?;
     namespaces::enter(caller)?;
     // What no plan affects is done while the supervisor is still making one.
-    let (root, filter) = (Root::furnished()?, seccomp::Filter::new(false)?);
+    let (root, filter) = (Root::furnished()?, seccomp::Filter::get(false)?);
     capabilities::empty_bounding_set()?;
 
     let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
     // Not sooner: until now the supervisor has needed the other core.
     let network = Network::begin()?;
-    let filter = if plan.allow_ptrace { seccomp::Filter::new(true)? } else { filter };
+    let filter = if plan.allow_ptrace { seccomp::Filter::get(true)? } else { filter };
     let mut rules = landlock::Rules::new(streams)?;
     let mut root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
     let listeners = network.enter(&plan.listen)?;
@@ -52,18 +65,21 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
     let cache_trouble = root.cache_trouble.take();
 
     let (Order::Join, _) = next_order()? else { return Err(out_of_turn()) };
-    let membership = match cgroup {
+    match cgroup {
         Some(cgroup) => cgroup.join(&plan.limits)?,
-        None => {
-            limit_processes(plan.limits.pids).map(|()| Membership::default()).cannot("limit the number of processes")?
-        }
-    };
-    let landlock_abi = confine(root, rules, &filter)?;
+        None => limit_processes(plan.limits.pids).cannot("limit the number of processes")?,
+    }
+    let way_out = cgroup.filter(|_| matches!(parent, Parent::Supervisor)).map(|cgroup| cgroup.way_out(&plan.limits));
+    let landlock_abi = confine(root, rules, filter)?;
     let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).chain(door.iter().flatten().map(AsFd::as_fd)).collect();
     channel.send(&Event::Confined { landlock_abi, cache_trouble }, &descriptors).cannot("reach the supervisor")?;
     drop((listeners, door));
     // Not sooner: the kernel also holds descriptors in flight, all the user's together, to this limit.
-    open_files.map(limit_open_files).transpose().cannot("restore the limit on open files")?;
+    if let Parent::Launcher { open_files } = parent {
+        limit_open_files(open_files).cannot("restore the limit on open files")?;
+    }
+    let starter = plan.is_for_program().then(|| Starter::new(landlock_abi)).transpose()?;
+    let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC).cannot("watch for exits")?;
 
     let (Order::Run(command), streams) = next_order()? else { return Err(out_of_turn()) };
     let streams: [OwnedFd; 3] = streams.try_into().map_err(|_| out_of_turn())?;
@@ -74,18 +90,18 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, open_files:
             fileops::run(&op, File::from(output)).cannot("hand back the result")?;
             Exit::Code(0)
         }
-        Command::Program(program) => match command::spawn(program, streams, landlock_abi)? {
+        Command::Program(program) => match starter.ok_or_else(out_of_turn)?.spawn(program, streams)? {
             Ok((pid, terminal)) => {
                 let descriptors: Vec<_> = terminal.iter().map(AsFd::as_fd).collect();
                 channel.send(&Event::Running, &descriptors).cannot("reach the supervisor")?;
                 drop(terminal);
-                attend(channel, keeper, pid).cannot("wait for the command")?
+                attend(channel, &children, keeper, pid).cannot("wait for the command")?
             }
             Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
         },
     };
     let ended = clear_out(exit);
-    membership.leave();
+    way_out.into_iter().for_each(WayOut::take);
     ended
 }
 
@@ -128,8 +144,7 @@ fn limit_open_files(soft: u64) -> nix::Result<()> {
 ///
 /// Once everyone has been told to end, it waits for everyone: a shell dies at once, but its children
 /// may have tidying to do. The supervisor's KILL bounds that.
-fn attend(channel: &Channel, mut keeper: Option<Keeper>, command: Pid) -> io::Result<Exit> {
-    let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
+fn attend(channel: &Channel, children: &SignalFd, mut keeper: Option<Keeper>, command: Pid) -> io::Result<Exit> {
     let (mut stopping, mut exit) = (false, None);
     loop {
         let sources =

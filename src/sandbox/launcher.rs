@@ -21,6 +21,8 @@ use super::cgroup::Cgroups;
 use super::channel::{AsyncChannel, Channel, Event};
 use super::child::Child;
 use super::handle::Unconfined;
+use super::init::Parent;
+use super::seccomp::Filter;
 use crate::plan::Limits;
 use crate::wire::{Context, Result};
 
@@ -152,6 +154,7 @@ pub fn serve() -> io::Result<()> {
     let server = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (Settings { cgroups, open_files }, _) = server.receive()?;
     cgroups.iter().for_each(Cgroups::sweep);
+    let _ = Filter::get(false);
 
     let mut leased = HashMap::new();
     let mut dying = Vec::new();
@@ -165,7 +168,7 @@ pub fn serve() -> io::Result<()> {
         match requested.then(|| server.receive()) {
             Some(Ok((Request::Launch(id, limits), mut descriptors))) => {
                 let channel = Channel(descriptors.pop().ok_or(io::ErrorKind::InvalidData)?.into());
-                match Child::spawn(cgroups.as_ref(), Some(&limits), Some(open_files), &channel) {
+                match Child::spawn(cgroups.as_ref(), Some(&limits), Parent::Launcher { open_files }, &channel) {
                     Ok(child) => drop(leased.insert(id, child)),
                     Err(error) => drop(channel.send(&Event::Failed(error), &[])),
                 }

@@ -110,14 +110,24 @@ pub fn landlock_abi() -> io::Result<u32> {
     Ok(Errno::result(version)? as u32)
 }
 
+pub struct Stack(Vec<u8>);
+
+impl Stack {
+    pub fn new() -> Self {
+        let mut bytes = vec![0; 256 << 10];
+        // The page faults for its top happen now, while nobody waits.
+        bytes[248 << 10..].fill(1);
+        Self(bytes)
+    }
+}
+
 /// Runs `child` in a new process that borrows this one's memory, and returns once that has called
 /// `execve` or ended. Unlike `fork`, this copies no page tables. For init alone.
-pub fn vfork(child: impl FnMut() -> isize) -> nix::Result<Pid> {
-    let mut stack = vec![0; 256 << 10];
+pub fn vfork(Stack(stack): &mut Stack, child: impl FnMut() -> isize) -> nix::Result<Pid> {
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
     // SAFETY: init has one thread and no signal handler, and is suspended meanwhile. So `child` has the
     // memory to itself, as a plain call would. It does not recurse, so the stack is ample.
-    unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
+    unsafe { nix::sched::clone(Box::new(child), stack, flags, Some(libc::SIGCHLD)) }
 }
 
 /// Holds another thread to these cores, if the kernel agrees.

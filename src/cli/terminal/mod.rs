@@ -168,7 +168,7 @@ impl Foreground {
             }
         };
         drop(relay);
-        Ok((execution.conclude(&ending, stopped_as).await, ending.exit))
+        Ok((execution.conclude(&ending, stopped_as).await.0, ending.exit))
     }
 
     async fn next_signal(&mut self) -> Signal {

@@ -4,7 +4,7 @@ mod discover;
 mod systemd;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -37,8 +37,7 @@ enum Folders {
 }
 
 /// Init's way back to cordon's own cgroup, on v1.
-#[derive(Default)]
-pub struct Membership(Vec<File>);
+pub struct WayOut(Vec<File>);
 
 #[derive(Default)]
 pub struct Reading {
@@ -127,11 +126,13 @@ impl Cgroup {
     }
 
     /// On v1, moves the calling thread in. `cgroup.procs` would take a global lock that can stall.
-    pub(super) fn join(&self, limits: &Limits) -> Result<Membership> {
-        let folders = self.to_join(limits);
-        folders.iter().try_for_each(|folder| set(folder, "tasks", 0))?;
-        let way_back = |folder: &&PathBuf| File::options().write(true).open(folder.with_file_name("tasks")).ok();
-        Ok(Membership(folders.iter().filter_map(way_back).collect()))
+    pub(super) fn join(&self, limits: &Limits) -> Result<()> {
+        self.to_join(limits).into_iter().try_for_each(|folder| set(folder, "tasks", 0))
+    }
+
+    pub(super) fn way_out(&self, limits: &Limits) -> WayOut {
+        let open = |folder: &PathBuf| File::options().write(true).open(folder.with_file_name("tasks")).ok();
+        WayOut(self.to_join(limits).into_iter().filter_map(open).collect())
     }
 
     fn to_join(&self, limits: &Limits) -> Vec<&PathBuf> {
@@ -163,9 +164,9 @@ impl Cgroup {
     }
 }
 
-impl Membership {
+impl WayOut {
     /// Lets the cgroup be removed without waiting for init's exit, which takes the kernel over a millisecond.
-    pub fn leave(self) {
+    pub fn take(self) {
         for mut tasks in self.0 {
             let _ = tasks.write_all(b"0");
         }
@@ -198,5 +199,8 @@ fn set_if_offered(folder: &Path, file: &str, value: impl ToString) -> Result<boo
 }
 
 fn counter(path: &Path, label: &str) -> Option<u64> {
-    fs::read_to_string(path).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
+    // The kernel hands over such a file in one read.
+    let mut bytes = [0; 512];
+    let length = File::open(path).ok()?.read(&mut bytes).ok()?;
+    str::from_utf8(&bytes[..length]).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
 }

@@ -6,6 +6,7 @@
 mod arguments;
 
 use std::io;
+use std::sync::OnceLock;
 
 use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::{BpfProgram, sock_filter};
@@ -32,8 +33,11 @@ enum Verdict {
 pub struct Filter(BpfProgram);
 
 impl Filter {
-    pub fn new(allow_ptrace: bool) -> Result<Self> {
-        compile(allow_ptrace).map(Self).cannot("compile the seccomp filter")
+    /// Compiled once. An init inherits what its launcher has compiled.
+    pub fn get(allow_ptrace: bool) -> Result<&'static Self> {
+        static COMPILED: [OnceLock<Result<Filter>>; 2] = [const { OnceLock::new() }; 2];
+        let compile = || compile(allow_ptrace).map(Self).cannot("compile the seccomp filter");
+        COMPILED[usize::from(allow_ptrace)].get_or_init(compile).as_ref().map_err(Clone::clone)
     }
 
     pub fn install(&self) -> Result<()> {
