@@ -127,9 +127,9 @@ impl Broker {
         match &mut outcome {
             // A page of `content` was redacted with the bytes around it in view, and may be base64 by now.
             Ok(Value::Object(fields)) => {
-                fields.iter_mut().filter(|(key, _)| *key != "content").for_each(|(_, field)| redactor.json(field))
+                fields.iter_mut().filter(|(key, _)| *key != "content").for_each(|(_, field)| _ = redactor.json(field))
             }
-            Ok(other) => redactor.json(other),
+            Ok(other) => _ = redactor.json(other),
             Err(error) => error.message = shorten(&error.message, &redactor),
         }
         call.complete_audit(outcome.as_ref().err());

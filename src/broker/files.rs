@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 
 use super::execution::admit_limits;
-use super::launch::pipes;
+use super::pipes::Pipes;
 use super::site::{Site, absolute};
 use super::spares::Recipe;
 use super::{Call, Settings};
@@ -199,11 +199,12 @@ impl Call {
         let operation = async {
             let _slot = self.broker.file_slots.acquire().await;
             let recipe = Recipe::without_caches(&target.plan);
-            let sandbox = match self.broker.spares.take(&recipe).await {
-                Some(built) => built.sandbox,
-                None => self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?.0,
+            let (sandbox, Pipes { stdout: mut output, inside, .. }) = match self.broker.spares.take(&recipe).await {
+                Some(built) => (built.sandbox, built.pipes),
+                None => {
+                    (self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?.0, Pipes::new()?)
+                }
             };
-            let ((_, mut output, _), inside) = pipes().cannot("make a pipe")?;
             let command = Command::File(FileOp::new(&target.path, action));
             sandbox
                 .start(command, inside.each_ref().map(AsFd::as_fd))

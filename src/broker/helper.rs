@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::launch::pipes;
+use super::pipes::Pipes;
 use super::{Broker, Excerpt};
 use crate::plan::{Command, Plan, Program};
 use crate::sandbox::{Change, Exit};
@@ -39,7 +39,7 @@ impl Broker {
 
         let work = async {
             let (sandbox, _) = self.launcher.launch(&plan.limits)?.confine(plan).await?;
-            let ((mut feed, out, err), inside) = pipes().cannot("make a pipe")?;
+            let Pipes { stdin: mut feed, stdout: out, stderr: err, inside } = Pipes::new()?;
             let streams = [inside[0].as_fd(), output.map_or(inside[1].as_fd(), AsFd::as_fd), inside[2].as_fd()];
             sandbox.start(Command::Program(program), streams).await.map_err(|error| error.explain(&name))?;
             drop(inside);

@@ -1,12 +1,11 @@
 //! From a call to a job: a place among the running, a sandbox, a record, and the wait for a result.
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::unix::pipe;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +13,7 @@ use super::call::shorten;
 use super::capture::Capture;
 use super::execution::{Execution, admit_limits};
 use super::job::{Job, Queued, Streams};
+use super::pipes::Pipes;
 use super::site::Site;
 use super::spares::{Built, Recipe};
 use super::views::Viewing;
@@ -26,7 +26,7 @@ use crate::redact::Redactor;
 use crate::review::View;
 use crate::store::{Draft, JobRecord, OutputWriter};
 use crate::wire::text::{abridged, name_of};
-use crate::wire::{AuditDetail, Code, Context, JobId, Result, Run, Span, State, Stream, Timestamp};
+use crate::wire::{AuditDetail, Code, JobId, Result, Run, Span, State, Stream, Timestamp};
 
 const SUMMARY_BYTES: usize = 200;
 /// How long a call that waits for nothing else waits for a place.
@@ -178,20 +178,18 @@ impl Call {
             (Hindsight::new(&planned, site.profile), Recipe::of(&planned).filter(|_| agent.is_none()));
         let prepare = async {
             if let Some(recipe) = &recipe
-                && let Some(Built { sandbox, loopback, lease, .. }) = broker.spares.take(recipe).await
+                && let Some(Built { sandbox, loopback, lease, pipes, .. }) = broker.spares.take(recipe).await
             {
                 planned.caches.clear();
-                return Execution::new(
-                    (sandbox, loopback),
-                    Outfit { lease, ..self.settings.outfit(planned, site.profile, None) },
-                );
+                let outfit = Outfit { lease, ..self.settings.outfit(planned, site.profile, None) };
+                return Ok((Execution::new((sandbox, loopback), outfit)?, pipes));
             }
             let (init, uplink) =
                 (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
-            Execution::prepare(init, self.settings.outfit(planned, site.profile, uplink)).await
+            let outfit = self.settings.outfit(planned, site.profile, uplink);
+            Result::<_>::Ok((Execution::prepare(init, outfit).await?, Pipes::new()?))
         };
-        let execution = self.unless_cancelled(prepare).await??;
-        let ((input, stdout, stderr), inside) = pipes().cannot("make pipes for the command")?;
+        let (execution, Pipes { stdin: input, stdout, stderr, inside }) = self.unless_cancelled(prepare).await??;
 
         let mut run = Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() };
         execution.egress.traffic().show_in(&mut run);
@@ -255,14 +253,4 @@ fn effective_timeout(site: &Site<'_>, timing: Timing, notes: &mut Vec<String>) -
         notes.push(format!("the timeout of {asked} was cut to the profile's max_timeout of {given}"));
     }
     Ok(timeout)
-}
-
-type Outside = (pipe::Sender, pipe::Receiver, pipe::Receiver);
-
-/// Pipes rather than sockets, so that the command can open `/dev/stdout`.
-pub(super) fn pipes() -> std::io::Result<(Outside, [OwnedFd; 3])> {
-    let ((stdin, input), (output, stdout), (errors, stderr)) = (std::io::pipe()?, std::io::pipe()?, std::io::pipe()?);
-    let receiver = |end: std::io::PipeReader| pipe::Receiver::from_owned_fd(end.into());
-    let outside = (pipe::Sender::from_owned_fd(input.into())?, receiver(output)?, receiver(errors)?);
-    Ok((outside, [stdin.into(), stdout.into(), stderr.into()]))
 }

@@ -16,6 +16,7 @@ mod host;
 mod job;
 mod launch;
 mod outfit;
+mod pipes;
 mod rate;
 mod remote;
 mod review;

@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::outfit::mount_caches;
+use super::pipes::Pipes;
 use super::{Broker, lock};
 use crate::plan::{Inode, MountKind, Plan};
 use crate::policy::{Cache, Planned};
@@ -41,6 +42,7 @@ pub struct Built {
     pub sandbox: Sandbox,
     pub loopback: Loopback,
     pub lease: Option<CacheLease>,
+    pub pipes: Pipes,
     /// Polls as an exception once the host's mounts have changed.
     mount_table: File,
     stamp: Stamp,
@@ -154,7 +156,7 @@ impl Broker {
             let (mut plan, mount_table, stamp) = (own.plan.clone(), File::open("/proc/self/mounts").ok()?, own.stamp());
             let lease = mount_caches(&mut plan, &own.caches, &own.workspace, None, &broker.settings().account).ok()?;
             let (sandbox, loopback) = broker.launcher.launch(&plan.limits).ok()?.confine(&plan).await.ok()?;
-            Some(Built { sandbox, loopback, lease, mount_table, stamp })
+            Some(Built { sandbox, loopback, lease, pipes: Pipes::new().ok()?, mount_table, stamp })
         }));
         let mut all = lock(&self.spares.all);
         if all.len() == MAX_SPARES {

@@ -143,8 +143,8 @@ impl Args {
         let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };
         let (outcome, ()) =
             runtime.block_on(async { tokio::join!(biased; self.supervise(init, outfit, program), sweep) });
-        // A name look-up that hangs must not hold up the exit.
-        runtime.shutdown_background();
+        // The exit comes next. It need not wait for tidying, nor for a name look-up that hangs.
+        std::mem::forget((runtime, local));
         outcome.inspect(|_| child.finish())
     }
 

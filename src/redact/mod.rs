@@ -30,7 +30,7 @@ pub struct Redactor {
 struct Scan {
     /// In order, and not overlapping.
     secrets: Vec<Range<usize>>,
-    /// From here on, more input could change the outcome.
+    /// From here on, more input could change what is made of a shape.
     undecided: usize,
 }
 
@@ -74,38 +74,39 @@ impl Redactor {
         replace(window, &self.scan(window, 0).secrets, part)
     }
 
-    /// Redacts every string in `value`, keys included.
-    pub fn json(&self, value: &mut Value) {
+    /// Redacts every string in `value`, keys included. Returns whether there was a secret.
+    pub fn json(&self, value: &mut Value) -> bool {
         match value {
             Value::String(text) => {
-                if let Cow::Owned(redacted) = self.text(text) {
-                    *text = redacted;
-                }
+                let Cow::Owned(redacted) = self.text(text) else { return false };
+                *text = redacted;
+                true
             }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.json(item)),
+            Value::Array(items) => items.iter_mut().map(|item| self.json(item)).filter(|found| *found).count() > 0,
             Value::Object(fields) => {
-                fields.values_mut().for_each(|field| self.json(field));
-                if fields.keys().any(|key| self.finds_any(key.as_bytes())) {
+                let in_fields = fields.values_mut().map(|field| self.json(field)).filter(|found| *found).count() > 0;
+                let in_keys = fields.keys().any(|key| self.finds_any(key.as_bytes()));
+                if in_keys {
                     *fields = std::mem::take(fields)
                         .into_iter()
                         .map(|(key, field)| (self.text(&key).into(), field))
                         .collect();
                 }
+                in_fields || in_keys
             }
-            _ => {}
+            _ => false,
         }
     }
 
     /// Redacts every string in a value that survives a trip through JSON.
     pub fn value<T: Serialize + DeserializeOwned>(&self, value: T) -> T {
         let Ok(mut json) = serde_json::to_value(&value) else { return value };
-        self.json(&mut json);
-        serde_json::from_value(json).unwrap_or(value)
+        if self.json(&mut json) { serde_json::from_value(json).unwrap_or(value) } else { value }
     }
 
     fn scan(&self, bytes: &[u8], start: usize) -> Scan {
         let mut found = Vec::new();
-        let mut undecided = bytes.len() - self.unfinished_needle(&bytes[start..]);
+        let mut undecided = bytes.len();
 
         // Going on from just after each start finds secrets that overlap.
         let mut position = start;
@@ -174,6 +175,7 @@ impl StreamRedactor {
         const MOST_HELD: usize = 1 << 20;
         self.buffer.extend_from_slice(chunk);
         let Scan { secrets, undecided } = redactor.scan(&self.buffer, self.passed);
+        let undecided = undecided.min(self.buffer.len() - redactor.unfinished_needle(&self.buffer[self.passed..]));
         let straddling = secrets.iter().find(|secret| secret.contains(&undecided) && secret.len() < MOST_HELD);
         let decided = straddling.map_or(undecided, |secret| secret.start);
         let output = replace(&self.buffer, &secrets, self.passed..decided);
