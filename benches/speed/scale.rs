@@ -59,7 +59,7 @@ pub fn build() {
     machine.shell(&format!("cp {top}/Cargo.lock .; mkdir -p ~/.cargo/registry; cp -r {cargo_home}/registry/index {cargo_home}/registry/cache ~/.cargo/registry"));
     let script = format!("rm -rf target; PATH={rust}/bin:$PATH cargo test --offline --lib");
     race(
-        5,
+        15,
         &mut [
             ("outside", 1, &mut || run(&mut machine.command(&["/bin/sh", "-c", &script]))),
             ("inside", 1, &mut || {

@@ -22,16 +22,13 @@ pub struct Child {
     /// `None` once reaped. Until then the kernel can't give the number to another process.
     init: Option<Pid>,
     cgroup: Option<Cgroup>,
-    /// Keeps the channel open, so that init does not exit before this process does.
-    tie: Option<UnixStream>,
 }
 
 impl Child {
     /// Launches a sandbox from this very process, which must not have started a thread yet.
     pub fn launch(cgroups: Option<&Cgroups>) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
-        let mut child = Self::spawn(cgroups, None, Parent::Supervisor, &Channel(theirs))?;
-        child.tie = ours.try_clone().ok();
+        let child = Self::spawn(cgroups, None, Parent::Supervisor, &Channel(theirs))?;
         child.init.map(run_elsewhere);
         Ok((child, Unconfined { stream: ours, lease: None }))
     }
@@ -46,7 +43,7 @@ impl Child {
         parent: Parent,
         channel: &Channel,
     ) -> Result<Self> {
-        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()?, tie: None };
+        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()? };
         limits.map(|limits| child.limit(limits)).transpose()?;
         let cgroup = child.cgroup.as_ref();
         let entrance = cgroup.map(Cgroup::entrance).transpose()?.flatten();
@@ -59,7 +56,7 @@ impl Child {
     }
 
     /// For a caller that has seen the command end and is about to exit. Only init can be left by then,
-    /// and it follows this process, so it is waited for only if it is still in the cgroup.
+    /// and it is on its way out, so it is waited for only if it is still in the cgroup.
     pub fn finish(self) {
         if self.cgroup.as_ref().is_none_or(Cgroup::remove) {
             std::mem::forget(self);
