@@ -34,8 +34,9 @@ pub fn start(server: Option<Option<Compat>>) {
     // Libraries log whole messages, so they stay quiet unless asked.
     let libraries = if level > LevelFilter::INFO { level } else { LevelFilter::OFF };
     let filter = Targets::new().with_target("cordon", level).with_default(libraries);
-    let format = tracing_subscriber::fmt::layer().with_writer(|| Sink).with_target(false);
-    let format = if is_server { format.boxed() } else { format.without_time().boxed() };
+    let format = tracing_subscriber::fmt::layer().with_writer(|| Sink);
+    let format =
+        if is_server { format.with_target(false).boxed() } else { format.without_time().with_target(false).boxed() };
     tracing_subscriber::registry().with(format.with_filter(filter)).init();
     if is_server {
         std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));

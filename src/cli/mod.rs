@@ -111,12 +111,7 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() && runs { OWN_FAILURE } else { error.exit_code() as u8 });
         }
     };
-    match &command {
-        // It starts the log itself, once init has work to do.
-        Command::Run(_) => {}
-        Command::Serve(args) => log::start(Some(args.compat)),
-        _ => log::start(None),
-    }
+    log::start(if let Command::Serve(args) = &command { Some(args.compat) } else { None });
 
     let outcome = match command {
         Command::Run(args) => return args.run(config.as_deref()),

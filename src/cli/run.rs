@@ -12,7 +12,7 @@ use serde_json::json;
 use super::local::Local;
 use super::operator::Operator;
 use super::terminal::{Foreground, Watch, instruct};
-use super::{OWN_FAILURE, absolute, log, print, small_runtime};
+use super::{OWN_FAILURE, absolute, print, small_runtime};
 use crate::broker::{Outfit, Overrides, Settings, admit_limits};
 use crate::egress::Port;
 use crate::plan::{Access, Program};
@@ -107,17 +107,13 @@ impl Args {
         let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
         let mut local = Local::find(config, &self.profile, self.cwd.clone())?;
         self.adjust(&mut local.profile)?;
-        let admit = || {
-            log::start(None);
-            admit_limits(&cgroups, &local.profile, false)
-        };
+        admit_limits(&cgroups, &local.profile, false)?;
 
         let planner = Planner { extra: &self.grants()?, ..local.planner() };
         let planned = planner.plan(Purpose::Program)?;
         let program =
             Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &planner.workspace.cwd);
         if self.review || (local.profile.demands_review() && planned.writes_host()) {
-            admit()?;
             let (config, roots) = (config.map(Path::to_owned), vec![local.roots.first().to_owned()]);
             let settings = Arc::new(Settings::load(&Overrides { config, roots, ..Overrides::default() })?);
             let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
@@ -137,7 +133,7 @@ impl Args {
         let secrets = Secrets::load(&local.config, &local.account, local.profile.git.remotes.values())?;
         let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets);
         let init = instruct(init, &child, &outfit)?;
-        admit()?;
+
         let runtime = small_runtime()?;
         // The sweep happens while init is at its mounts.
         let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };

@@ -66,8 +66,9 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
     let lower = lower.iter().map(&mut name).collect::<io::Result<Vec<_>>>()?.join(":");
     let upper = upper.as_ref().map(|(upper, work)| io::Result::Ok((name(upper)?, name(work)?))).transpose()?;
 
-    // Without `userxattr`, an unprivileged overlay could not mark a folder as replaced.
-    let mut options = vec![("lowerdir", lower.as_str()), ("userxattr", "")];
+    // Without `userxattr`, an unprivileged overlay could not mark a folder as replaced. With an index,
+    // which some kernels default to, a layer would be busy until the last sandbox that had it is quite gone.
+    let mut options = vec![("lowerdir", lower.as_str()), ("userxattr", ""), ("index", "off")];
     if let Some((upper, work)) = &upper {
         // Without `volatile`, the end of each run would sync the whole disk.
         options.extend([("upperdir", upper.as_str()), ("workdir", work), ("volatile", "")]);

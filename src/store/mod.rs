@@ -91,7 +91,7 @@ fn connect(folder: &Path) -> rusqlite::Result<Connection> {
     connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(32);
     // A commit writes each page that it touches, and records are small.
-    connection.pragma_update(None, "page_size", 1024)?;
+    connection.execute_batch("PRAGMA page_size = 1024; PRAGMA cache_size = 512")?;
     // A commit then survives any crash of cordon, but is not synced: a power cut can lose the latest.
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")?;
     // Only for a log that never gets to start over. A server checkpoints long before that.

@@ -22,7 +22,7 @@ const CLIENTS: u8 = 6;
 /// Enough to start the server's threads and to bring the database to its first checkpoint.
 const WARM_UP_CALLS: usize = 300;
 /// The database's cache, and what the allocator keeps.
-const MEMORY_SLACK_KIB: u64 = 8 << 10;
+const MEMORY_SLACK_KIB: u64 = 6 << 10;
 
 struct Soak {
     server: HttpServer,
@@ -208,7 +208,10 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     let calls = std::env::var("CORDON_SOAK_CALLS").map_or(1200, |calls| calls.parse().unwrap());
     let host = Host::new();
     host.config("rate.per_second = 0");
-    let server = host.serve_http();
+    let token = host.cli(["token", "add", "test", "--access", "exec"]).succeeds().to_owned();
+    let mut command = host.cordon(["serve", "--root", &host.root, "--http", "127.0.0.1:0"]);
+    // Each thread keeps some memory, and by default there is one for each core.
+    let server = HttpServer::start(&host, command.env("TOKIO_WORKER_THREADS", "2"), &token);
     let launchers = server.process.children().into();
     let soak = Soak { server, launchers, calls: 0.into(), kills: Default::default(), tally: Mutex::default() };
     let memory = || status_of(soak.pid(), "RssAnon").unwrap();

@@ -58,7 +58,8 @@ fn a_spare_serves_one_call_and_passes_nothing_on() {
 
 #[test]
 fn whatever_the_host_changes_a_call_sees_what_a_new_server_would() {
-    let look = "cat file .env ~/data/file ~/.cache/pip/file; for f in .git/config .git/hooks/x; do true >> $f && echo $f; done";
+    let look = "cat file .env ~/data/file ~/.cache/pip/file; for f in .git/config .git/hooks/x; do true >> $f && echo $f; done; \
+        touch ~/.cache/uv/new && rm ~/.cache/uv/new";
     for change in [
         "echo two > file",
         "cd ..; mv project old; cp -r old project; echo two > project/file",
@@ -69,11 +70,14 @@ fn whatever_the_host_changes_a_call_sees_what_a_new_server_would() {
         "ln .git/config same; rm .git/config; mv same .git/config",
         "rm -r .git/hooks; mkdir .git/hooks",
         "$CORDON run -- sh -c 'echo cached > ~/.cache/pip/file'",
+        "rm -r ~/.local/state/cordon/caches",
     ] {
         let host = Host::new();
         host.profile("command", "extends = 'command'\nfiles = { read = ['~/data'], hide = ['$workspace/.env'] }");
         host.write("file", "one\n");
         let mut client = host.serve();
+        let (_, spare) = warm_up(&mut client, look);
+        assert!(serves_next_call(&mut client, spare), "the control: without a change, it is used");
         warm_up(&mut client, look);
         host.outside(change).succeeds();
         let (warm, cold) = (client.exec(look), host.serve().exec(look));
@@ -119,9 +123,10 @@ fn a_spare_counts_against_no_limit_of_the_job() {
     let mut client = host.serve();
     for script in ["exec probe fork 20", "exec probe touch-megabytes 56"] {
         let cold = host.serve().exec(script);
-        warm_up(&mut client, "true");
+        let (_, spare) = warm_up(&mut client, "true");
         assert_eq!(client.call("status", json!({})).ok()["running_jobs"], 0);
         assert_eq!(client.exec(script)["stdout"], cold["stdout"], "{script}");
+        eventually("it has taken the spare", || status_of(spare, "Pid").is_none());
     }
 
     // Its clock starts with the call, not with the spare.

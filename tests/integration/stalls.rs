@@ -5,16 +5,10 @@ use std::net::TcpStream;
 use std::process::Stdio;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::support::{Host, HttpServer, PATIENCE, Process, Reply, Response, eventually, modern_meta};
-
-fn raise_limit_on_open_files() {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-}
 
 #[track_caller]
 fn serves(server: &HttpServer, headers: &[(&str, &str)]) {
@@ -35,7 +29,6 @@ fn is_closed(mut stream: &TcpStream) -> bool {
 
 #[test]
 fn strangers_are_bounded_in_number_and_time_and_keep_no_client_out() {
-    raise_limit_on_open_files();
     let host = Host::new();
     let server = host.serve_http();
     let known = server.begin("GET", &[], "");
@@ -89,8 +82,29 @@ fn a_body_that_trickles_is_refused_and_one_that_merely_pauses_is_not() {
 }
 
 #[test]
+fn large_bodies_that_stall_take_bounded_memory_and_hold_up_no_small_one() {
+    let host = Host::new();
+    let server = host.serve_http();
+    serves(&server, &[]);
+    let (before, most) = (server.process.peak_memory_bytes(), vec![b' '; 15 << 20]);
+    let stall = || {
+        let mut stream = server.begin("POST", &[("Content-Length", "16000000")], "");
+        stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+        let _ = stream.write_all(&most);
+        stream
+    };
+    let stalled =
+        std::thread::scope(|scope| [(); 12].map(|()| scope.spawn(stall)).map(|thread| thread.join().unwrap()));
+    serves(&server, &[]);
+    assert!(server.process.peak_memory_bytes() < before + (120 << 20));
+
+    drop(stalled);
+    let write = json!({ "path": "file", "content": "x".repeat(1 << 20) });
+    Reply(server.call_modern(&[], "file_write", write).result()).ok();
+}
+
+#[test]
 fn one_tokens_connections_are_bounded_and_keep_no_other_out() {
-    raise_limit_on_open_files();
     let host = Host::new();
     let server = host.serve_http();
     let other = format!("Bearer {}", host.cli(["token", "add", "other", "--access", "exec"]).succeeds());

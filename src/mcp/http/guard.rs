@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
-use super::{Endpoint, Exchange, body, omarchy, stream};
+use super::{Endpoint, Exchange, omarchy, stream};
 use crate::policy::compat::Compat;
 use crate::policy::{Host, Target};
 use crate::wire::{Code, Error, Result};
@@ -57,7 +57,7 @@ pub async fn admit(
     }
 
     let (mut head, body) = request.into_parts();
-    let mut body = match body::receive(body).await {
+    let mut body = match endpoint.bodies.receive(&caller.owner, body).await {
         Ok(body) => body,
         Err((status, error)) => return refuse(status, &error),
     };

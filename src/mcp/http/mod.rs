@@ -55,6 +55,7 @@ pub struct Endpoint {
     identity: Mutex<Arc<Identity>>,
     sessions: sessions::Sessions,
     seats: connections::Seats,
+    bodies: body::Bodies,
 }
 
 impl Identity {
@@ -92,6 +93,7 @@ impl Endpoint {
         manager.session_config.keep_alive = Some(SESSION_IDLE);
         // A dropped stream cancels its call, so there is nothing to resume.
         manager.session_config.sse_retry = None;
+        manager.session_config.completed_cache_ttl = Duration::ZERO;
         let manager = Arc::new(manager);
         let endpoint = Arc::new(Self {
             address: listener.local_addr().cannot("find the listening address")?,
@@ -99,6 +101,7 @@ impl Endpoint {
             identity: Mutex::new(Arc::new(identity)),
             sessions: sessions::Sessions::new(Arc::clone(&manager)),
             seats: connections::Seats::default(),
+            bodies: body::Bodies::default(),
         });
 
         // The guard checks Host and Origin, against names that a reload can change.

@@ -109,12 +109,11 @@ impl CacheLease {
         Ok(Overlay { lower, upper: Some((upper, work)) })
     }
 
-    /// Whether no run has added a layer since.
+    /// Whether its folders are still there, and no run has added a layer since.
     pub fn is_current(&self) -> bool {
-        layers::all(&self.caches.kept(&self.workspace))
-            .unwrap_or_default()
-            .iter()
-            .eq(self.layers.iter().map(|(layer, _)| layer))
+        let layers = layers::all(&self.caches.kept(&self.workspace)).unwrap_or_default();
+        layers.iter().eq(self.layers.iter().map(|(layer, _)| layer))
+            && self.place.iter().all(|place| place.lock.metadata().is_ok_and(|lock| lock.nlink() > 0))
     }
 
     /// Call it when no process of the run is left. Returns the lease if the run has written something.

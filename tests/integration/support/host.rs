@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -52,6 +53,9 @@ pub fn has_cgroup() -> bool {
 
 impl Host {
     pub fn new() -> Self {
+        // Some tests open many connections. Raised later, it would change under the tests that compare it.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most.min(4096), most).unwrap();
         let top = tempfile::Builder::new().prefix("cordon-test").tempdir().unwrap();
         let path = |name: &str| format!("{}/{name}", top.path().canonicalize().unwrap().display());
         let host = Self { home: path("home"), root: path("home/Work"), project: path("home/Work/project"), top };
