@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = cordon::properties::proxy_requests(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    cordon::properties::proxy_requests(input);
+});
