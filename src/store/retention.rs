@@ -1,6 +1,6 @@
 //! Removing what is too old, or too much.
 
-use rusqlite::params;
+use rusqlite::{Connection, params};
 
 use super::Store;
 use crate::policy::Config;
@@ -17,20 +17,9 @@ impl Store {
         }
         self.remove_abandoned_drafts();
 
-        // The latest job is spared the size limit, or its output could go before anyone has read it.
-        let sql = "
-            SELECT id, view FROM (
-                SELECT id, view, ended, sum(bytes) OVER newest_first AS total, row_number() OVER newest_first AS rank
-                FROM jobs WHERE ended IS NOT NULL WINDOW newest_first AS (ORDER BY ended DESC, serial DESC)
-            ) WHERE ended < ? OR (total > ? AND rank > 1)";
-        let oldest = config.jobs.keep.unless_zero().map_or(Timestamp(0), Timestamp::ago);
         // This scan is long, so it has a connection of its own.
-        let expired: Vec<(JobId, Option<JobId>)> = super::connect(&self.folder)
-            .and_then(|db| {
-                db.prepare(sql)?
-                    .query_map(params![oldest, config.jobs.max_bytes.0 as i64], |row| row.try_into())?
-                    .collect()
-            })
+        let expired = super::connect(&self.folder)
+            .and_then(|db| expired_jobs(&db, config))
             .map_err(|error| super::failure(&self.folder, &error))?;
         for (id, view) in expired {
             let is_pending = view.and_then(|view| self.review(view)) == Some(Review::Pending);
@@ -50,4 +39,21 @@ impl Store {
         while self.with(|db| db.execute(sql, params![BATCH as u32, oldest]))? > 0 {}
         Ok(())
     }
+}
+
+/// The finished jobs that are too old or past the size limit, each with its view.
+fn expired_jobs(db: &Connection, config: &Config) -> rusqlite::Result<Vec<(JobId, Option<JobId>)>> {
+    let oldest = config.jobs.keep.unless_zero().map_or(Timestamp(0), Timestamp::ago);
+    // This is an index's order, so the rows stream by. Sorting them would take memory for each.
+    let sql = "SELECT id, view, ended, bytes FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC, serial DESC";
+    let (mut total, mut expired) = (0, Vec::new());
+    for (rank, row) in db.prepare(sql)?.query_map([], |row| row.try_into())?.enumerate() {
+        let (id, view, ended, bytes): (_, _, Timestamp, i64) = row?;
+        total += bytes.unsigned_abs();
+        // The latest job is spared the size limit, or its output could go before anyone has read it.
+        if ended < oldest || (total > config.jobs.max_bytes.0 && rank > 0) {
+            expired.push((id, view));
+        }
+    }
+    Ok(expired)
 }

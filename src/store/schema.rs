@@ -33,6 +33,7 @@ pub const MIGRATIONS: &[&str] = &["
     ) STRICT;
     CREATE INDEX jobs_by_owner ON jobs (owner);
     CREATE INDEX jobs_by_view ON jobs (view) WHERE view IS NOT NULL;
+    CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL;
     CREATE INDEX jobs_running ON jobs (server) WHERE server IS NOT NULL;
 
     CREATE TABLE audit (
