@@ -1,17 +1,24 @@
 //! The processes that a test starts, and what /proc says of them.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
 
 /// A child that does not outlive its test.
 pub struct Process(pub Child);
 
 impl Process {
+    /// Tests that were started in the background or under `nohup` would pass on the signals that they ignore.
+    #[allow(unsafe_code)]
     pub fn spawn(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap())
+        // SAFETY: the default action is no handler.
+        let reset = |name| Ok(unsafe { signal(name, SigHandler::SigDfl) }.map(drop)?);
+        let reset_all = move || [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP].into_iter().try_for_each(reset);
+        // SAFETY: `signal` is safe to call between `fork` and `exec`.
+        Self(unsafe { command.pre_exec(reset_all) }.spawn().unwrap())
     }
 
     pub fn signal(&self, signal: Signal) {
