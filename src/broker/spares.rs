@@ -107,7 +107,7 @@ impl Spares {
             };
             spare.wanted.notify_one();
             let is_fresh = |built: &Built| {
-                built.sandbox.is_alive()
+                built.sandbox.is_ready()
                     && is_quiet(built.mount_table.as_fd(), PollFlags::POLLPRI)
                     && built.stamp == recipe.stamp()
                     && built.lease.as_ref().is_none_or(CacheLease::is_current)

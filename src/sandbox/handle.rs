@@ -1,5 +1,6 @@
 //! A sandbox as its supervisor sees it. The types put the steps in order: confine, start, wait.
 
+use std::fmt::Display;
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -137,8 +138,9 @@ impl Sandbox {
         }
     }
 
-    pub fn is_alive(&self) -> bool {
-        is_quiet(self.init.as_fd(), PollFlags::POLLIN)
+    /// Whether init still waits for its command. Its channel closes well before its exit is complete.
+    pub fn is_ready(&self) -> bool {
+        is_quiet(self.channel.as_fd(), PollFlags::POLLIN)
     }
 
     pub fn layers(&self) -> Vec<Layer> {
@@ -210,10 +212,12 @@ fn failure(received: io::Result<(Event, Vec<OwnedFd>)>, cgroup: Option<&Cgroup>)
         }
         Ok((Event::Failed(error), _)) => error,
         Ok((event, _)) => Code::Internal.because(format_args!("the sandbox reported {event:?} out of turn")),
-        Err(error) => Code::Unavailable
-            .because(format_args!("the sandbox went away while it was starting: {error}"))
-            .fix("try again"),
+        Err(error) => went_away(error),
     }
+}
+
+pub(super) fn went_away(cause: impl Display) -> Error {
+    Code::Unavailable.because(format_args!("the sandbox went away while it was starting: {cause}")).fix("try again")
 }
 
 /// Whether none of `events` has happened on the descriptor.

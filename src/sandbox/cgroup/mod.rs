@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::handle::went_away;
 use crate::plan::Limits;
 use crate::wire::{Code, Context, Result};
 
@@ -127,7 +128,13 @@ impl Cgroup {
 
     /// On v1, moves the calling thread in. `cgroup.procs` would take a global lock that can stall.
     pub(super) fn join(&self, limits: &Limits) -> Result<()> {
-        self.to_join(limits).into_iter().try_for_each(|folder| set(folder, "tasks", 0))
+        self.to_join(limits).into_iter().try_for_each(|folder| match write(&folder.join("tasks"), "0") {
+            // An init outlives a launcher that dies just after the clone, and the next one sweeps the empty cgroup.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {
+                Err(went_away("its cgroup was removed"))
+            }
+            other => other.cannot(format_args!("join the cgroup {}", folder.display())),
+        })
     }
 
     pub(super) fn way_out(&self, limits: &Limits) -> WayOut {
@@ -186,8 +193,11 @@ fn make(folder: &Path) -> Result<()> {
 
 fn set(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
     let (path, value) = (folder.join(file), value.to_string());
-    let written = File::options().write(true).open(&path).and_then(|mut file| file.write_all(value.as_bytes()));
-    written.cannot(format_args!("write {value} to {}", path.display()))
+    write(&path, &value).cannot(format_args!("write {value} to {}", path.display()))
+}
+
+fn write(path: &Path, value: &str) -> io::Result<()> {
+    File::options().write(true).open(path)?.write_all(value.as_bytes())
 }
 
 /// For the files that depend on the kernel's configuration. Returns whether this one exists.
@@ -203,4 +213,21 @@ fn counter(path: &Path, label: &str) -> Option<u64> {
     let mut bytes = [0; 512];
     let length = File::open(path).ok()?.read(&mut bytes).ok()?;
     str::from_utf8(&bytes[..length]).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn joining_a_swept_cgroup_asks_for_another_try() {
+        let folder = tempfile::tempdir().unwrap();
+        let cgroup = Cgroup(Folders::V1 { memory: folder.path().into(), pids: folder.path().into(), cpu: None });
+        let limits = Limits { memory_bytes: 1 << 30, pids: 1, cpus: None };
+        File::create(folder.path().join("tasks")).unwrap();
+        assert_eq!(cgroup.join(&limits), Ok(()));
+
+        folder.close().unwrap();
+        assert_eq!(cgroup.join(&limits), Err(went_away("its cgroup was removed")));
+    }
 }
