@@ -1,5 +1,6 @@
 //! The tools that show the host. Those that need systemd are tested in the guest.
 
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use serde_json::json;
@@ -42,6 +43,24 @@ fn tail_log_reads_the_end_of_a_file_in_the_roots_and_nothing_outside() {
     }
     tail(json!({ "path": "project/private/log" })).refused("access_denied", "hidden");
     tail(json!({ "path": "/var/log/cordon-nonesuch" })).refused("not_found", "No such file");
+}
+
+/// From ABI 9 on, this takes a Landlock right of its own, which the guest's kernel does not know.
+#[test]
+#[ignore = "needs systemctl"]
+fn the_system_bus_is_reached_only_from_a_profile_that_names_it() {
+    let host = Host::new().with_probe();
+    host.outside("mkdir -p ~/../run/systemd/system ~/../run/dbus").succeeds();
+    let bus = UnixListener::bind(host.path("/run/dbus/system_bus_socket")).unwrap();
+    bus.set_nonblocking(true).unwrap();
+    let serve = || Client::start(host.command("sh").args(["-c", "exec probe with-run ~/../run $CORDON serve"]));
+
+    let mut client = serve();
+    client.begin("svc_status", json!({ "name": "any" }));
+    eventually("systemctl connects", || bus.accept().is_ok());
+
+    host.profile("observe", "extends = 'observe'\nhost.bus = false");
+    serve().call("svc_status", json!({ "name": "any" })).refused("unavailable", "No such file");
 }
 
 #[test]

@@ -11,6 +11,7 @@
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -94,12 +95,23 @@ static int kill_at(long countdown, char **command) {
     return (WIFSIGNALED(status) ? puts("killed") : printf("exited %d\n", WEXITSTATUS(status))) < 0;
 }
 
+/* Runs a command in namespaces of its own, where `folder` takes the place of /run. */
+static int with_run(const char *folder, char **command) {
+    unsigned uid = geteuid(), gid = getegid();
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNS) < 0) return report(-1);
+    dprintf(open("/proc/self/setgroups", O_WRONLY | O_CLOEXEC), "deny");
+    dprintf(open("/proc/self/uid_map", O_WRONLY | O_CLOEXEC), "%u %u 1", uid, uid);
+    dprintf(open("/proc/self/gid_map", O_WRONLY | O_CLOEXEC), "%u %u 1", gid, gid);
+    return report(mount(folder, "/run", NULL, MS_BIND, NULL) < 0 ? -1 : execvp(command[0], command));
+}
+
 int main(int argc, char **argv) {
     if (argc < 2) return 2;
     long number = argc > 2 ? atol(argv[2]) : 0;
     if (IS("talk")) return talk(number);
     if (IS("serve")) return serve(number);
     if (IS("kill-at")) return kill_at(number, argv + 3);
+    if (IS("with-run")) return with_run(argv[2], argv + 3);
     if (IS("linger") || IS("abandon")) return linger(argv[2], IS("linger"));
     if (IS("unix")) {
         struct sockaddr_un address = {AF_UNIX, {0}};
