@@ -30,6 +30,8 @@ pub struct Redactor {
 struct Scan {
     /// In order, and not overlapping.
     secrets: Vec<Range<usize>>,
+    /// From each prefix to the last secret that it gives away. Cut off from its heading, a key's line is just text.
+    reaches: Vec<Range<usize>>,
     /// From here on, more input could change what is made of a shape.
     undecided: usize,
 }
@@ -105,7 +107,7 @@ impl Redactor {
     }
 
     fn scan(&self, bytes: &[u8], start: usize) -> Scan {
-        let mut found = Vec::new();
+        let (mut found, mut reaches) = (Vec::new(), Vec::new());
         let mut undecided = bytes.len();
 
         // Going on from just after each start finds secrets that overlap.
@@ -118,22 +120,15 @@ impl Redactor {
         }
         let mut position = start;
         while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
+            let known = found.len();
             let Verdict { next, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start(), &mut found);
+            reaches.extend(found[known..].last().map(|last| hit.start()..last.end));
             if could_grow {
                 undecided = undecided.min(hit.start());
             }
             position = next;
         }
-
-        found.sort_unstable_by_key(|range| range.start);
-        found.dedup_by(|next, kept| {
-            let overlaps = next.start < kept.end;
-            if overlaps {
-                kept.end = kept.end.max(next.end);
-            }
-            overlaps
-        });
-        Scan { secrets: found, undecided }
+        Scan { secrets: merged(found), reaches, undecided }
     }
 
     /// The length of the longest end of `bytes` that is the beginning of a secret or a prefix.
@@ -147,6 +142,19 @@ impl Redactor {
 fn finder(needles: impl IntoIterator<Item: AsRef<[u8]>>) -> AhoCorasick {
     let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(needles);
     finder.expect("secrets are far smaller than an automaton's limit")
+}
+
+/// Sorts `ranges`, and joins those that overlap.
+fn merged(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.start < kept.end;
+        if overlaps {
+            kept.end = kept.end.max(next.end);
+        }
+        overlaps
+    });
+    ranges
 }
 
 fn replace(bytes: &[u8], secrets: &[Range<usize>], part: Range<usize>) -> Vec<u8> {
@@ -174,10 +182,11 @@ impl StreamRedactor {
         /// A secret that overlaps itself can be repeated without end. Past this it is passed on in pieces.
         const MOST_HELD: usize = 1 << 20;
         self.buffer.extend_from_slice(chunk);
-        let Scan { secrets, undecided } = redactor.scan(&self.buffer, self.passed);
+        let Scan { secrets, reaches, undecided } = redactor.scan(&self.buffer, self.passed);
         let undecided = undecided.min(self.buffer.len() - redactor.unfinished_needle(&self.buffer[self.passed..]));
-        let straddling = secrets.iter().find(|secret| secret.contains(&undecided) && secret.len() < MOST_HELD);
-        let decided = straddling.map_or(undecided, |secret| secret.start);
+        let mut wholes = merged([&secrets[..], &reaches].concat()).into_iter();
+        let straddling = wholes.find(|whole| whole.contains(&undecided) && whole.len() < MOST_HELD);
+        let decided = straddling.map_or(undecided, |whole| whole.start);
         let output = replace(&self.buffer, &secrets, self.passed..decided);
         self.passed = decided.min(LOOKBEHIND);
         self.buffer.drain(..decided - self.passed);
@@ -234,6 +243,22 @@ mod tests {
 
         let script = format!("# -----BEGIN PRIVATE KEY-----\ntouch unseen{}\n", " ".repeat(50));
         assert_eq!(redactor.text(&script), script);
+    }
+
+    #[test]
+    fn a_key_that_runs_into_the_next_hides_neither() {
+        let (body, heading) = ("A1".repeat(20), "-----BEGIN PRIVATE KEY-----\n");
+        for text in [
+            format!("ghp_{body}ghp_{body}"),
+            format!("sk-ant-{body}{heading}{body}\n"),
+            format!("{heading}{body}sk-ant-{body}-----and so on"),
+        ] {
+            let (redactor, mut stream) = (redactor(), StreamRedactor::default());
+            let mut streamed: Vec<u8> = text.bytes().flat_map(|byte| stream.push(&redactor, &[byte])).collect();
+            streamed.extend(stream.finish(&redactor));
+            assert_eq!(str::from_utf8(&streamed).unwrap(), redactor.text(&text));
+            assert!(!redactor.text(&text).contains("A1"), "{text}");
+        }
     }
 
     #[test]

@@ -31,6 +31,7 @@ const fn word(prefix: &'static str, symbols: &'static [u8], shortest: usize) -> 
     Shape { prefix, symbols, shortest, starts_word: true }
 }
 
+const LONGEST_PREFIX: usize = "BEGIN ENCRYPTED PRIVATE KEY-----".len();
 /// A line of a private key is at least this long, but for the last.
 const KEY_LINE_BYTES: usize = 40;
 /// Lines of other text that may stand between the heading of a private key and its first line.
@@ -96,7 +97,9 @@ impl Shape {
         let end = body + bytes[body..].iter().take(MARGIN_BYTES).take_while(fits).count();
         let is_key = end - body >= self.shortest;
         found.extend(is_key.then_some(start..end));
-        Verdict { next: if is_key { end } else { start + 1 }, could_grow: end == bytes.len() }
+        // The end of one key may be the beginning of the next, as when files without a last newline are joined.
+        let next = if is_key { body.max(end.saturating_sub(LONGEST_PREFIX)) } else { start + 1 };
+        Verdict { next, could_grow: end == bytes.len() }
     }
 }
 
