@@ -107,7 +107,7 @@ impl Redactor {
     }
 
     fn scan(&self, bytes: &[u8], start: usize) -> Scan {
-        let (mut found, mut reaches) = (Vec::new(), Vec::new());
+        let (mut found, mut reaches) = (Vec::new(), Vec::<Range<usize>>::new());
         let mut undecided = bytes.len();
 
         // Going on from just after each start finds secrets that overlap.
@@ -120,8 +120,8 @@ impl Redactor {
         }
         let mut position = start;
         while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
-            let known = found.len();
-            let Verdict { next, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start(), &mut found);
+            let (known, ends_key) = (found.len(), reaches.last().is_some_and(|reach| reach.contains(&hit.start())));
+            let Verdict { next, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start(), ends_key, &mut found);
             reaches.extend(found[known..].last().map(|last| hit.start()..last.end));
             if could_grow {
                 undecided = undecided.min(hit.start());
@@ -246,10 +246,11 @@ mod tests {
     }
 
     #[test]
-    fn a_key_that_runs_into_the_next_hides_neither() {
+    fn a_key_that_runs_into_the_next_shows_neither() {
         let (body, heading) = ("A1".repeat(20), "-----BEGIN PRIVATE KEY-----\n");
         for text in [
             format!("ghp_{body}ghp_{body}"),
+            format!("ghp_{body}hf_{body}"),
             format!("sk-ant-{body}{heading}{body}\n"),
             format!("{heading}{body}sk-ant-{body}-----and so on"),
         ] {

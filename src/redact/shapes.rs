@@ -80,7 +80,8 @@ pub const SHAPES: &[Shape] = &[
 
 impl Shape {
     /// Judges what follows the prefix that was found at `start`, and adds what is secret to `found`.
-    pub fn judge(&self, bytes: &[u8], start: usize, found: &mut Vec<Range<usize>>) -> Verdict {
+    /// A prefix that `ends_key` was taken for the end of another key, which is no word.
+    pub fn judge(&self, bytes: &[u8], start: usize, ends_key: bool, found: &mut Vec<Range<usize>>) -> Verdict {
         let inside_word = match bytes[..start] {
             [.., b'\\', b'n' | b't' | b'r'] => false,
             [.., previous] => previous.is_ascii_alphanumeric(),
@@ -90,7 +91,7 @@ impl Shape {
         if self.shortest == 0 {
             return Verdict { next: body, could_grow: private_key(bytes, body, found) };
         }
-        if self.starts_word && inside_word {
+        if self.starts_word && inside_word && !ends_key {
             return Verdict { next: start + 1, could_grow: false };
         }
         let fits = |byte: &&u8| byte.is_ascii_alphanumeric() || self.symbols.contains(byte);
