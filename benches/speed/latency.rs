@@ -23,7 +23,7 @@ pub fn cold() {
         run(&mut machine.command(&[&[&*cordon(), "run"], flags, &["--", TRUE]].concat()))
     };
     race(
-        300,
+        900,
         &mut [
             ("bare spawn", 1, &mut || run(&mut machine.command(&[TRUE]))),
             ("bubblewrap", 1, &mut || run(&mut machine.bubblewrap())),
