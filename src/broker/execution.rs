@@ -10,7 +10,7 @@ use super::outfit::Outfit;
 use crate::egress::{Egress, Port};
 use crate::plan::{Command, Limits, Program};
 use crate::policy::{GitWatch, Profile};
-use crate::sandbox::{Cgroups, Change, Ending, Exit, Instructed, Loopback, Sandbox, StartError, Unconfined, Whom};
+use crate::sandbox::{Cgroups, Change, Ending, Exit, Launched, Loopback, Sandbox, StartError, Unconfined, Whom};
 use crate::store::CacheLease;
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
@@ -54,15 +54,9 @@ impl Execution {
         Self::new(init.confine(&outfit.planned.plan).await?, outfit)
     }
 
-    /// Starts `program` in a sandbox that this process has launched. Also returns the master side of its terminal.
-    pub async fn of_child(
-        init: Instructed,
-        outfit: Outfit<'_>,
-        program: Program,
-        streams: [BorrowedFd<'_>; 3],
-    ) -> Result<(Self, Option<OwnedFd>), StartError> {
-        let confined = init.start(&outfit.planned.plan, Command::Program(program), streams).await?;
-        let execution = Self::new(confined, outfit)?;
+    /// For a sandbox that this process has launched. Also returns the master side of the command's terminal.
+    pub async fn of_child(launched: Launched, outfit: Outfit<'_>) -> Result<(Self, Option<OwnedFd>), StartError> {
+        let execution = Self::new(launched.adopt(&outfit.planned.plan)?, outfit)?;
         let terminal = execution.sandbox.started().await?;
         Ok((execution, terminal))
     }

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -12,6 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::operator::Operator;
+use super::process::ExitCode;
 use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
 use super::{OWN_FAILURE, absolute, log, print};
@@ -189,7 +189,7 @@ fn report(run: &Run, json: bool) -> ExitCode {
         let cost = agent.cost_usd.map(|cost| format!(", ${cost:.4}"));
         print::remark(format_args!("job {id}{}{}", tokens.unwrap_or_default(), cost.unwrap_or_default()));
     }
-    ExitCode::from(match run.state {
+    ExitCode(match run.state {
         State::TimedOut => TIMED_OUT,
         State::Cancelled => 130,
         _ => u8::from(agent.failed),

@@ -1,7 +1,6 @@
 //! `cordon doctor`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -9,6 +8,7 @@ use serde_json::json;
 
 use super::operator::Operator;
 use super::print;
+use super::process::ExitCode;
 use crate::admin::doctor::{self, Check, Status};
 use crate::broker::{Overrides, Settings};
 use crate::mcp::Toolbox;
@@ -39,7 +39,7 @@ impl Args {
                 fix.iter().for_each(|fix| print::line(format_args!("      fix: {fix}")));
             }
         }
-        Ok(ExitCode::from(u8::from(failed)))
+        Ok(ExitCode(u8::from(failed)))
     }
 }
 

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::absolute;
 use crate::policy::{Account, Catalog, Config, Planner, Profile, Roots, Workspace};
-use crate::wire::Result;
+use crate::wire::{Context, Result};
 
 pub struct Local {
     pub account: Account,
@@ -22,7 +21,7 @@ impl Local {
         let config = Config::load(config, &account)?;
         let catalog = config.catalog()?;
         let profile = catalog.get(profile)?;
-        let cwd = cwd.map_or_else(|| absolute("."), Ok)?;
+        let cwd = cwd.map_or_else(std::env::current_dir, Ok).cannot("find the current folder")?;
         let roots = Roots::around(&cwd, &account)?;
         let workspace = roots.workspace(&cwd, &account)?;
         Ok(Self { account, config, profile, roots, catalog, workspace })

@@ -16,7 +16,7 @@ use crate::wire::text::printable;
 
 static REDACTOR: Mutex<Option<Arc<Redactor>>> = Mutex::new(None);
 
-/// A server logs what it does, with times. Any other command only warns.
+/// A server logs what it does, with times. Any other command only warns. A second call does nothing.
 pub fn start(server: Option<Option<Compat>>) {
     let is_server = server.is_some();
     let default = if is_server { LevelFilter::INFO } else { LevelFilter::WARN };
@@ -37,7 +37,7 @@ pub fn start(server: Option<Option<Compat>>) {
     let format = tracing_subscriber::fmt::layer().with_writer(|| Sink);
     let format =
         if is_server { format.with_target(false).boxed() } else { format.without_time().with_target(false).boxed() };
-    tracing_subscriber::registry().with(format.with_filter(filter)).init();
+    let _ = tracing_subscriber::registry().with(format.with_filter(filter)).try_init();
     if is_server {
         std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
     }

@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::process::{self, ExitCode};
+use std::process;
 
 use serde::Serialize;
 
+use super::process::ExitCode;
 use crate::wire::text::{is_unprintable, name_of, printable};
 use crate::wire::{Change, Error, Review, Run, State};
 
@@ -54,7 +55,7 @@ pub fn remark(text: impl Display) {
 
 pub fn failure(error: &Error, code: u8) -> ExitCode {
     remark(error);
-    ExitCode::from(code)
+    ExitCode(code)
 }
 
 /// What the sandbox had to do with how a run went.

@@ -4,20 +4,20 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use serde_json::json;
 
 use super::local::Local;
 use super::operator::Operator;
-use super::terminal::{Foreground, Watch, instruct};
-use super::{OWN_FAILURE, absolute, print, small_runtime};
+use super::process::ExitCode;
+use super::terminal::{Foreground, HeldSignals, Started, Watch};
+use super::{OWN_FAILURE, absolute, log, print, small_runtime};
 use crate::broker::{Outfit, Overrides, Settings, admit_limits};
 use crate::egress::Port;
 use crate::plan::{Access, Program};
 use crate::policy::{Cpus, Environment, HostRule, Planner, Profile, Purpose, Resolved, Secrets, VariableName};
-use crate::sandbox::{Cgroups, Child, Exit, Instructed, StartError};
+use crate::sandbox::{Cgroups, Child, Exit, StartError, Unconfined};
 use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
 
 const PROFILE: &str = "command";
@@ -107,13 +107,18 @@ impl Args {
         let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
         let mut local = Local::find(config, &self.profile, self.cwd.clone())?;
         self.adjust(&mut local.profile)?;
+        if cgroups.is_err() {
+            log::start(None);
+        }
         admit_limits(&cgroups, &local.profile, false)?;
 
         let planner = Planner { extra: &self.grants()?, ..local.planner() };
         let planned = planner.plan(Purpose::Program)?;
         let program =
             Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &planner.workspace.cwd);
+        let timeout = self.timeout.and_then(Span::unless_zero);
         if self.review || (local.profile.demands_review() && planned.writes_host()) {
+            log::start(None);
             let (config, roots) = (config.map(Path::to_owned), vec![local.roots.first().to_owned()]);
             let settings = Arc::new(Settings::load(&Overrides { config, roots, ..Overrides::default() })?);
             let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
@@ -126,19 +131,25 @@ impl Args {
                 None,
             )?;
             let outfit = settings.outfit(planned, &local.profile, None);
-            return job
-                .run(&mut child, async |child| self.supervise(instruct(init, child, &outfit)?, outfit, program).await);
+            return job.run(&mut child, async |child| {
+                let foreground = Foreground::new()?;
+                foreground.run(self.start(init, child, &outfit, program)?, outfit, timeout).await
+            });
         }
 
         let secrets = Secrets::load(&local.config, &local.account, local.profile.git.remotes.values())?;
         let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets);
-        let init = instruct(init, &child, &outfit)?;
-
+        // The log, the event loop, the handlers and the sweep can wait until the program is starting and a core is free.
+        let held = HeldSignals::new()?;
+        let started = self.start(init, &child, &outfit, program)?;
+        log::start(None);
         let runtime = small_runtime()?;
-        // The sweep happens while init is at its mounts.
-        let sweep = async { cgroups.iter().for_each(Cgroups::sweep) };
-        let (outcome, ()) =
-            runtime.block_on(async { tokio::join!(biased; self.supervise(init, outfit, program), sweep) });
+        let outcome = runtime.block_on(async {
+            let foreground = Foreground::new()?;
+            drop(held);
+            cgroups.iter().for_each(Cgroups::sweep);
+            foreground.run(started, outfit, timeout).await
+        });
         // The exit comes next. It need not wait for tidying, nor for a name look-up that hangs.
         std::mem::forget((runtime, local));
         outcome.inspect(|_| child.finish())
@@ -174,25 +185,20 @@ impl Args {
         reads.chain(writes).map(grant).collect()
     }
 
-    async fn supervise(
-        &self,
-        init: Instructed,
-        outfit: Outfit<'_>,
-        program: Program,
-    ) -> Result<(Run, Exit), StartError> {
+    fn start(&self, init: Unconfined, child: &Child, outfit: &Outfit<'_>, program: Program) -> Result<Started> {
         let is_asked_for = |port: &&Port| self.publish.iter().any(|asked| asked.get() == port.number());
         if let Some(port) = outfit.ports.iter().filter(is_asked_for).find(|port| port.was_taken) {
             let error =
                 Code::Busy.because(format_args!("port {} can't be published: it is in use on the host", port.number()));
-            return Err(error.fix("stop what has it, or publish another").into());
+            return Err(error.fix("stop what has it, or publish another"));
         }
         let watch = if self.json { Watch::Capture } else { Watch::Errors };
-        Foreground::new()?.run(init, outfit, program, watch, self.timeout.and_then(Span::unless_zero)).await
+        Started::new(init, child, &outfit.planned.plan, program, watch)
     }
 }
 
 pub fn exit_code(run: &Run, exit: Exit) -> ExitCode {
-    ExitCode::from(match exit {
+    ExitCode(match exit {
         _ if run.state == State::TimedOut => TIMED_OUT,
         Exit::Code(code) => code as u8,
         Exit::Signal(signal) => 128 + signal as u8,

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::operator::Operator;
-use super::terminal::{Foreground, Screen, Watch, instruct};
+use super::terminal::{Foreground, Screen, Started, Watch};
 use super::{print, small_runtime};
 use crate::agents::{Credential, Install, Invocation, Loan, Mode, Request};
 use crate::broker::{Settings, Site, admit_limits};
@@ -68,9 +68,8 @@ impl Session<'_> {
             let (foreground, watch) =
                 (Foreground::new()?, if is_login { Watch::Output(screen.clone()) } else { Watch::Nothing });
             let outfit = settings.outfit(planned, profile, uplink);
-            let (mut run, exit) = foreground
-                .run(instruct(init, child, &outfit)?, outfit, program, watch, self.timeout.and_then(Span::unless_zero))
-                .await?;
+            let started = Started::new(init, child, &outfit.planned.plan, program, watch)?;
+            let (mut run, exit) = foreground.run(started, outfit, self.timeout.and_then(Span::unless_zero)).await?;
             run.notes.extend(loan.and_then(Loan::settle));
             Ok::<_, StartError>((run, exit))
         };

@@ -18,7 +18,8 @@ impl Default for AnsiStripper {
 
 impl AnsiStripper {
     pub fn push<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
-        if self.0 == State::Ground && memchr::memchr(ESCAPE, chunk).is_none() {
+        // The first search asks the CPU for its features, which is slow in a VM.
+        if chunk.is_empty() || (self.0 == State::Ground && memchr::memchr(ESCAPE, chunk).is_none()) {
             return chunk.into();
         }
         let mut plain = Vec::with_capacity(chunk.len());

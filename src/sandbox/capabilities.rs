@@ -9,21 +9,20 @@ use rustix::thread::CapabilitySet;
 
 use crate::wire::{Context, Result};
 
-/// With this set empty, `execve` gives uid 0 nothing back. This process keeps its own capabilities for now.
-pub fn empty_bounding_set() -> Result<()> {
+/// For this thread. A new user namespace starts with no ambient or inheritable capabilities.
+pub fn drop_all() -> Result<()> {
+    // With the bounding set empty, `execve` gives uid 0 nothing back.
     for number in 0..u64::BITS {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << number)) {
             Err(Errno::INVAL) => break, // Past the last one that this kernel has.
             other => other.cannot("drop capabilities")?,
         }
     }
-    Ok(())
+    caps::clear(None, CapSet::Permitted).map_err(io::Error::other).cannot("drop capabilities")?;
+    prctl::set_no_new_privs().cannot("set no_new_privs")
 }
 
-/// A new user namespace starts with no ambient or inheritable capabilities, so only these are left.
-pub fn drop_all() -> Result<()> {
-    caps::clear(None, CapSet::Permitted).map_err(io::Error::other).cannot("drop capabilities")?;
-    prctl::set_no_new_privs().cannot("set no_new_privs")?;
-    // The command has init's uid. This keeps it out of init's memory, environment and descriptors.
+/// The command has init's uid. This keeps it out of init's memory, environment and descriptors.
+pub fn make_untraceable() -> Result<()> {
     prctl::set_dumpable(false).cannot("make init untraceable")
 }

@@ -18,7 +18,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::cgroup::Cgroup;
 use crate::plan::{Command, Plan};
-use crate::wire::Error;
+use crate::wire::{Code, Error};
 
 /// The kernel's own limit for one message.
 const MAX_DESCRIPTORS: usize = 253;
@@ -33,6 +33,10 @@ pub enum Order {
     /// Comes with standard input, output and error.
     Run(Command),
     Signal(i32, Whom),
+}
+
+pub fn out_of_turn() -> Error {
+    Code::Internal.because("init got an order out of turn")
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
-use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -13,7 +12,7 @@ use super::cgroup::{Cgroup, Cgroups};
 use super::channel::Channel;
 use super::handle::Unconfined;
 use super::init::{self, Parent};
-use super::{namespaces, sys};
+use super::{cores, namespaces, sys};
 use crate::plan::Limits;
 use crate::wire::{Context, Result};
 
@@ -22,14 +21,17 @@ pub struct Child {
     /// `None` once reaped. Until then the kernel can't give the number to another process.
     init: Option<Pid>,
     cgroup: Option<Cgroup>,
+    /// Keeps init from taking the sandbox down, which would slow this process's own exit.
+    _tie: Option<UnixStream>,
 }
 
 impl Child {
     /// Launches a sandbox from this very process, which must not have started a thread yet.
     pub fn launch(cgroups: Option<&Cgroups>) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
-        let child = Self::spawn(cgroups, None, Parent::Supervisor, &Channel(theirs))?;
-        child.init.map(run_elsewhere);
+        let mut child = Self::spawn(cgroups, None, Parent::Supervisor, &Channel(theirs))?;
+        child.init.inspect(|init| cores::elsewhere(*init, || ()));
+        child._tie = ours.try_clone().ok();
         Ok((child, Unconfined { stream: ours, lease: None }))
     }
 
@@ -43,7 +45,7 @@ impl Child {
         parent: Parent,
         channel: &Channel,
     ) -> Result<Self> {
-        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()? };
+        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()?, _tie: None };
         limits.map(|limits| child.limit(limits)).transpose()?;
         let cgroup = child.cgroup.as_ref();
         let entrance = cgroup.map(Cgroup::entrance).transpose()?.flatten();
@@ -56,7 +58,7 @@ impl Child {
     }
 
     /// For a caller that has seen the command end and is about to exit. Only init can be left by then,
-    /// and it is on its way out, so it is waited for only if it is still in the cgroup.
+    /// and it ends with this process, so it is waited for only if it is still in the cgroup.
     pub fn finish(self) {
         if self.cgroup.as_ref().is_none_or(Cgroup::remove) {
             std::mem::forget(self);
@@ -91,16 +93,4 @@ impl Drop for Child {
             cgroup.remove();
         }
     }
-}
-
-/// Has `process` start on another core. The scheduler would often make it wait for this one.
-fn run_elsewhere(process: Pid) -> nix::Result<()> {
-    let allowed = sched_getaffinity(process)?;
-    sched_setaffinity(process, &other_cores()?)?;
-    sched_setaffinity(process, &allowed)
-}
-
-pub(super) fn other_cores() -> nix::Result<CpuSet> {
-    let mut others = sched_getaffinity(Pid::from_raw(0))?;
-    others.unset(sched_getcpu()?).map(|()| others)
 }

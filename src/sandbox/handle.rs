@@ -9,12 +9,12 @@ use std::os::unix::net::UnixStream;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 
-use super::cgroup::{Cgroup, Reading};
+use super::cgroup::{Cgroup, Counters, Reading};
 use super::channel::{AsyncChannel, Channel, Event, Exit, Order, Whom};
 use super::child::Child;
 use super::door::Door;
 use super::launcher::Lease;
-use crate::plan::{Command, Plan};
+use crate::plan::{Command, Plan, Program};
 use crate::wire::{Code, Context, Error, Layer, Result, Usage};
 
 /// An init that waits for its plan.
@@ -24,13 +24,20 @@ pub struct Unconfined {
 }
 
 /// An init that is building its sandbox, and waits for its command.
-pub struct Instructed(UnixStream);
+pub struct Instructed(Channel);
+
+/// An init that has its command, and has said how building the sandbox went.
+pub struct Launched(Channel, [Received; 2]);
+
+type Received = io::Result<(Event, Vec<OwnedFd>)>;
 
 /// A confined sandbox. It runs one command, and dropping it ends whatever is still running.
 pub struct Sandbox {
     channel: AsyncChannel,
     init: OwnedFd,
     cgroup: Option<Cgroup>,
+    /// Open ahead of the end only in a child. A server, with its many sandboxes, saves the descriptors.
+    counters: Option<Counters>,
     pub landlock_abi: u32,
     /// Why a cache shows nothing of its lower layers, if one does not.
     pub cache_trouble: Option<String>,
@@ -91,11 +98,11 @@ impl Unconfined {
         // If init is gone already, its last event says why.
         let _ = channel.send(&Order::Confine(plan.clone()), &[]).await;
         let _ = channel.send(&Order::Join, &[]).await;
-        Sandbox::confined(channel, self.lease, plan).await
+        let events = [channel.receive().await, channel.receive().await];
+        Sandbox::confined(channel, events, self.lease, plan)
     }
 
-    /// For a `child` of this process. The sooner init has its plan, the more of the caller's work overlaps with
-    /// the mounts, so this needs no event loop and waits for no answer.
+    /// For a `child` of this process. It waits for no answer, so the caller's work overlaps with the mounts.
     ///
     /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
     pub fn instruct(self, child: &Child, plan: &Plan, streams: [BorrowedFd<'_>; 3]) -> Result<Instructed> {
@@ -103,35 +110,45 @@ impl Unconfined {
         let _ = channel.send(&Order::Confine(plan.clone()), &streams);
         child.limit(&plan.limits)?;
         let _ = channel.send(&Order::Join, &[]);
-        Ok(Instructed(channel.0))
+        Ok(Instructed(channel))
     }
 }
 
 impl Instructed {
-    /// [`Sandbox::started`] comes next.
-    pub async fn start(
-        self,
-        plan: &Plan,
-        command: Command,
-        streams: [BorrowedFd<'_>; 3],
-    ) -> Result<(Sandbox, Loopback)> {
-        let channel = AsyncChannel::new(self.0).cannot("reach the sandbox")?;
-        let _ = channel.send(&Order::Run(command), &streams).await;
-        Sandbox::confined(channel, None, plan).await
+    /// Blocks until the sandbox is built. Init has use for two cores until then, so the caller's work waits.
+    pub fn start(self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Launched {
+        let _ = self.0.send(&Order::Run(Command::Program(program)), &streams);
+        let events = [self.0.receive(), self.0.receive()];
+        Launched(self.0, events)
+    }
+}
+
+impl Launched {
+    /// Hands it to the event loop. [`Sandbox::started`] comes next.
+    pub fn adopt(self, plan: &Plan) -> Result<(Sandbox, Loopback)> {
+        let Self(Channel(stream), events) = self;
+        Sandbox::confined(AsyncChannel::new(stream).cannot("reach the sandbox")?, events, None, plan)
     }
 }
 
 impl Sandbox {
-    async fn confined(channel: AsyncChannel, lease: Option<Lease>, plan: &Plan) -> Result<(Self, Loopback)> {
-        let (cgroup, init) = match channel.receive().await {
+    /// Takes init's first two events. One that fails closes its channel, so there always are two to receive.
+    fn confined(
+        channel: AsyncChannel,
+        [born, confined]: [Received; 2],
+        lease: Option<Lease>,
+        plan: &Plan,
+    ) -> Result<(Self, Loopback)> {
+        let (cgroup, init) = match born {
             Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
             other => return Err(failure(other, None)),
         };
-        match channel.receive().await {
+        match confined {
             Ok((Event::Confined { landlock_abi, cache_trouble }, mut listeners)) => {
                 let door = Door::new(listeners.split_off(plan.listen.len().min(listeners.len())))
                     .cannot("reach the sandbox's ports")?;
-                let sandbox = Self { channel, init, cgroup, landlock_abi, cache_trouble, _lease: lease };
+                let counters = cgroup.as_ref().filter(|_| lease.is_none()).map(Cgroup::counters);
+                let sandbox = Self { channel, init, cgroup, counters, landlock_abi, cache_trouble, _lease: lease };
                 Ok((sandbox, Loopback { listeners: listeners.into_iter().map(TcpListener::from).collect(), door }))
             }
             other => Err(failure(other, cgroup.as_ref())),
@@ -176,7 +193,11 @@ impl Sandbox {
                 (Exit::Signal(Signal::SIGKILL as i32), 0, 0, true)
             }
         };
-        let reading = self.cgroup.as_ref().map_or_else(Reading::default, Cgroup::read);
+        let reading = match (&self.counters, &self.cgroup) {
+            (Some(counters), _) => counters.read(),
+            (None, Some(cgroup)) => cgroup.counters().read(),
+            (None, None) => Reading::default(),
+        };
         Change::Ended(Ending {
             exit,
             usage: Usage { cpu_ms, peak_memory_bytes: reading.peak_bytes.unwrap_or(largest_process_bytes) },
@@ -205,9 +226,9 @@ impl Sandbox {
     }
 }
 
-fn failure(received: io::Result<(Event, Vec<OwnedFd>)>, cgroup: Option<&Cgroup>) -> Error {
+fn failure(received: Received, cgroup: Option<&Cgroup>) -> Error {
     match received {
-        _ if cgroup.is_some_and(|cgroup| cgroup.read().oom_kills > 0) => {
+        _ if cgroup.is_some_and(|cgroup| cgroup.counters().read().oom_kills > 0) => {
             Code::Unavailable.because("the memory limit is too low for the sandbox to start").fix("raise it")
         }
         Ok((Event::Failed(error), _)) => error,

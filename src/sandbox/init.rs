@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
+use std::thread::{self, Scope};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
@@ -12,17 +14,15 @@ use nix::sys::time::TimeValLike;
 use nix::unistd::{self, Pid};
 use rustix::process::{PidfdFlags, WaitOptions};
 
+use super::builder::{Builder, Tree};
 use super::cgroup::{Cgroup, WayOut};
-use super::channel::{Channel, Event, Exit, Order, Whom};
-use super::command::Starter;
+use super::channel::{Channel, Event, Exit, Order, Whom, out_of_turn};
 use super::door::Keeper;
 use super::namespaces::{self, Caller};
-use super::network::Network;
-use super::root::Root;
-use super::{capabilities, landlock, seccomp, sys};
+use super::{capabilities, network, seccomp, sys};
 use crate::fileops;
 use crate::plan::Command;
-use crate::wire::{Code, Context, Error, Result};
+use crate::wire::{Context, Result};
 
 const EVERYONE: Pid = Pid::from_raw(-1);
 
@@ -34,6 +34,13 @@ pub enum Parent {
     Launcher {
         open_files: u64,
     },
+}
+
+struct Confined {
+    listeners: Vec<TcpListener>,
+    door: Option<(Keeper, Vec<OwnedFd>)>,
+    way_out: Option<WayOut>,
+    tree: Tree,
 }
 
 pub fn main(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, parent: Parent) {
@@ -50,27 +57,12 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, parent: Par
     let pidfd = leave_parent().cannot("start init")?;
     report(Event::Born(cgroup.cloned()), &[pidfd.as_fd()])?;
     namespaces::enter(caller)?;
-    // What no plan affects is done while the supervisor is still making one.
-    let (root, filter) = (Root::furnished()?, seccomp::Filter::get(false)?);
-    capabilities::empty_bounding_set()?;
-
-    let (Order::Confine(plan), streams) = next_order()? else { return Err(out_of_turn()) };
-    // Not sooner: until now the supervisor has needed the other core.
-    let network = Network::begin()?;
-    let filter = if plan.allow_ptrace { seccomp::Filter::get(true)? } else { filter };
-    let mut rules = landlock::Rules::new(streams)?;
-    let mut root = root.build(&plan.mounts, |kind, tree| rules.allow(kind, tree))?;
-    let listeners = network.enter(&plan.listen)?;
-    let (keeper, door) = plan.door.then(Keeper::new).transpose().cannot("make a way to the sandbox's ports")?.unzip();
-    let cache_trouble = root.cache_trouble.take();
-
-    let (Order::Join, _) = next_order()? else { return Err(out_of_turn()) };
-    match cgroup {
-        Some(cgroup) => cgroup.join(&plan.limits)?,
-        None => limit_processes(plan.limits.pids).cannot("limit the number of processes")?,
-    }
-    let way_out = cgroup.filter(|_| matches!(parent, Parent::Supervisor)).map(|cgroup| cgroup.way_out(&plan.limits));
-    let landlock_abi = confine(root, rules, filter)?;
+    let Confined { listeners, door, way_out, tree } = thread::scope(|scope| confine(scope, channel, cgroup, parent))?;
+    let Tree { rules, starter, cache_trouble } = tree;
+    let (keeper, door) = door.unzip();
+    let landlock_abi = rules.abi();
+    rules.enforce()?;
+    capabilities::make_untraceable()?;
     let descriptors: Vec<_> = listeners.iter().map(AsFd::as_fd).chain(door.iter().flatten().map(AsFd::as_fd)).collect();
     channel.send(&Event::Confined { landlock_abi, cache_trouble }, &descriptors).cannot("reach the supervisor")?;
     drop((listeners, door));
@@ -78,7 +70,6 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, parent: Par
     if let Parent::Launcher { open_files } = parent {
         limit_open_files(open_files).cannot("restore the limit on open files")?;
     }
-    let starter = plan.is_for_program().then(|| Starter::new(landlock_abi)).transpose()?;
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC).cannot("watch for exits")?;
 
     let (Order::Run(command), streams) = next_order()? else { return Err(out_of_turn()) };
@@ -105,14 +96,35 @@ fn serve(channel: &Channel, caller: Caller, cgroup: Option<&Cgroup>, parent: Par
     ended
 }
 
-/// Shuts this process in. Each step needs a right that a later one takes away. Returns the Landlock ABI.
-fn confine(root: Root, rules: landlock::Rules, filter: &seccomp::Filter) -> Result<u32> {
+/// Shuts this thread in but for Landlock, beside the builder. Each step needs a right that a later one takes away.
+fn confine<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    channel: &'scope Channel,
+    cgroup: Option<&Cgroup>,
+    parent: Parent,
+) -> Result<Confined> {
+    let (builder, plan, host_files) = Builder::start(scope, channel)?;
+    let (Order::Join, _) = channel.receive().cannot("reach the supervisor")? else { return Err(out_of_turn()) };
+    let way_in = cgroup.map(|cgroup| cgroup.way_in(&plan.limits)).transpose()?;
+    let way_out = cgroup.filter(|_| matches!(parent, Parent::Supervisor)).map(|cgroup| cgroup.way_out(&plan.limits));
+    // From here on, the root can change at any moment.
+    drop(host_files);
+
+    let listeners = network::enter(&plan.listen)?;
+    match way_in {
+        Some(way_in) => way_in.take()?,
+        None => limit_processes(plan.limits.pids).cannot("limit the number of processes")?,
+    }
     namespaces::enter_cgroup()?;
-    root.pivot()?;
-    let landlock_abi = rules.enforce()?;
     capabilities::drop_all()?;
-    filter.install()?;
-    Ok(landlock_abi)
+    seccomp::Filter::get(plan.allow_ptrace)?.install()?;
+    // A server's cores have other work.
+    if matches!(parent, Parent::Supervisor) {
+        builder.stay_awake();
+    }
+    let tree = builder.finish()?;
+    let door = plan.door.then(Keeper::new).transpose().cannot("make a way to the sandbox's ports")?;
+    Ok(Confined { listeners, door, way_out, tree })
 }
 
 /// Sheds the parent's terminal, streams and signal settings. Returns a pidfd for this process.
@@ -195,8 +207,4 @@ fn clear_out(exit: Exit) -> Result<Event> {
         cpu_ms: (usage.user_time() + usage.system_time()).num_milliseconds() as u64,
         largest_process_bytes: usage.max_rss() as u64 * 1024,
     })
-}
-
-fn out_of_turn() -> Error {
-    Code::Internal.because("init got an order out of turn")
 }

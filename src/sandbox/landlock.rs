@@ -41,12 +41,19 @@ impl Rules {
         rights(kind, ABI::from(self.version as i32)).map_or(Ok(()), |rights| add_rule(&mut self.ruleset, tree, rights))
     }
 
-    /// Restricts this process, once it is in its new root. Returns the kernel's ABI.
-    pub fn enforce(mut self) -> Result<u32> {
-        // The folders that lead down to a mount can be listed.
-        allow_everywhere(&mut self.ruleset, AccessFs::ReadDir)?;
-        self.ruleset.restrict_self().map_err(io::Error::other).cannot("enforce the Landlock ruleset")?;
-        Ok(self.version)
+    /// The kernel's.
+    pub fn abi(&self) -> u32 {
+        self.version
+    }
+
+    /// In the new root, lets the folders that lead down to a mount be listed.
+    pub fn completed(mut self) -> Result<Self> {
+        allow_everywhere(&mut self.ruleset, AccessFs::ReadDir).map(|()| self)
+    }
+
+    /// Restricts this thread.
+    pub fn enforce(self) -> Result<()> {
+        self.ruleset.restrict_self().map(drop).map_err(io::Error::other).cannot("enforce the Landlock ruleset")
     }
 }
 

@@ -6,13 +6,15 @@
 //!     init     PID 1: confines itself, starts the command, relays signals, reaps
 //! ```
 //!
-//! This is the only folder with `unsafe`, and all of it is in [`sys`].
+//! Every `unsafe` block of the crate is in [`sys`].
 
+mod builder;
 mod capabilities;
 mod cgroup;
 mod channel;
 mod child;
 mod command;
+mod cores;
 mod door;
 mod handle;
 mod init;
@@ -30,5 +32,6 @@ pub use cgroup::Cgroups;
 pub use channel::{Exit, Whom};
 pub use child::Child;
 pub use door::Door;
-pub use handle::{Change, Ending, Instructed, Loopback, Sandbox, StartError, Unconfined, is_quiet};
+pub use handle::{Change, Ending, Launched, Loopback, Sandbox, StartError, Unconfined, is_quiet};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};
+pub use sys::ignore_broken_pipes;

@@ -2,11 +2,9 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::thread::JoinHandleExt;
-use std::thread::JoinHandle;
 
 use nix::errno::Errno;
-use nix::sched::{CloneFlags, CpuSet};
+use nix::sched::CloneFlags;
 use nix::unistd::Pid;
 use tokio::io::unix::AsyncFd;
 
@@ -81,6 +79,12 @@ pub fn reset_signal_actions() {
     }
 }
 
+/// Makes a write to a closed pipe an error, instead of this process's end.
+pub fn ignore_broken_pipes() {
+    // SAFETY: this installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
 /// Sets `MOUNT_ATTR_*` flags on a mount, and with `recursive` on all that are beneath it.
 pub fn set_mount_attributes(mount: BorrowedFd<'_>, attributes: u64, recursive: bool) -> io::Result<()> {
     let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
@@ -130,16 +134,22 @@ pub fn vfork(Stack(stack): &mut Stack, child: impl FnMut() -> isize) -> nix::Res
     unsafe { nix::sched::clone(Box::new(child), stack, flags, Some(libc::SIGCHLD)) }
 }
 
-/// Holds another thread to these cores, if the kernel agrees.
-pub fn set_affinity<T>(thread: &JoinHandle<T>, cores: &CpuSet) {
-    // SAFETY: the handle shows that the thread has not been joined, and `CpuSet` is a transparent `cpu_set_t`.
-    unsafe {
-        libc::pthread_setaffinity_np(thread.as_pthread_t() as _, size_of::<CpuSet>(), std::ptr::from_ref(cores).cast())
-    };
-}
-
 /// Registers a descriptor with tokio. Callers must not swap the value out through `get_mut`.
 pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T) -> io::Result<AsyncFd<T>> {
     // SAFETY: `owner` owns its descriptor, which therefore stays open and the same until it is dropped.
     Ok(unsafe { AsyncFd::register(owner) }?)
+}
+
+// tokio and SQLite each call one function of the C library's mathematics. With these, it need not be loaded.
+
+// SAFETY: it has the signature and the meaning of the C function of this name.
+#[unsafe(no_mangle)]
+extern "C" fn pow(base: f64, exponent: f64) -> f64 {
+    libm::pow(base, exponent)
+}
+
+// SAFETY: as for `pow`.
+#[unsafe(no_mangle)]
+extern "C" fn log(number: f64) -> f64 {
+    libm::log(number)
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixListener;
 
-use crate::support::{Host, Outcome, is_root};
+use crate::support::{Host, Outcome, Process, eventually, is_root, status_of};
 
 const ABSENT: &str = "No such file or directory";
 const READ_ONLY: &str = "Read-only file system";
@@ -91,6 +91,18 @@ fn init_can_be_neither_read_nor_signalled() {
     if landlock_abi(&host) >= 6 {
         host.inside("kill -0 1").fails_with("not permitted");
     }
+}
+
+#[test]
+fn a_command_never_meets_the_thread_that_built_its_files() {
+    let host = Host::new();
+    let mut run = Process::spawn(&mut host.cordon(["run", "--", "sh", "-c", "touch up; exec sleep 60"]));
+    eventually("the command runs", || host.exists("up"));
+    let init = run.children()[0];
+    let shown = ["Threads", "CapPrm", "Seccomp"].map(|name| status_of(init, name));
+    assert_eq!(shown, [Some(1), Some(0), Some(2)]);
+    run.signal(nix::sys::signal::Signal::SIGTERM);
+    run.exit_code();
 }
 
 #[test]

@@ -89,3 +89,22 @@ fn a_stream_that_is_a_file_elsewhere_can_be_opened_by_name() {
     host.outside(&format!("$CORDON run -- sh -c 'cat /dev/stdin > /dev/stdout' < {input} > {log}")).succeeds();
     assert_eq!(host.read("/outside/log"), "text");
 }
+
+#[test]
+fn a_closed_stream_is_as_good_as_dev_null() {
+    let host = Host::new();
+    host.outside("sh -c 'cat || echo failed > seen' <&- 2>&-; cat seen").succeeds_with("failed");
+    host.outside("$CORDON run -- sh -c 'cat && echo lost && echo fine > seen' <&- >&- 2>&-; cat seen")
+        .succeeds_with("fine");
+}
+
+#[test]
+fn a_reader_that_has_gone_does_not_kill_cordon_before_its_command_ends() {
+    let host = Host::new();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    // cordon itself passes standard error on, so it is the one that meets the broken pipe.
+    let script = "trap '' PIPE; while echo more >&2; do :; done; exit 7";
+    let status = host.cordon(["run", "--", "sh", "-c", script]).stderr(writer).status().unwrap();
+    assert_eq!(status.code(), Some(7));
+}

@@ -14,7 +14,10 @@ fn warm_up(client: &mut Client, script: &str) -> (Value, i32) {
     let (before, run) = (children_of(launcher), client.exec(script));
     let is_ready = |init: &i32| {
         let filters = |pid| status_of(pid, "Seccomp_filters");
-        !before.contains(init) && filters(*init) > filters(launcher) && status_of(*init, "VmRSS").is_some()
+        !before.contains(init)
+            && filters(*init) > filters(launcher)
+            && status_of(*init, "VmRSS").is_some()
+            && status_of(*init, "Threads") == Some(1)
     };
     // The run's own init may still be on its way out, but has started a command.
     let spare = || children_of(launcher).into_iter().filter(is_ready).find(|init| has_reaped_nobody(*init));

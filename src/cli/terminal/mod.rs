@@ -2,23 +2,23 @@
 
 mod relay;
 mod screen;
+mod start;
 
-use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::task::Poll;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, raise};
-use rustix::fs::FileType;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use tokio::signal::unix::{self, SignalKind};
 
 use crate::broker::{Excerpt, Execution, Outfit, sleep_for};
-use crate::plan::{Attach, Program};
+use crate::plan::Attach;
 use crate::policy::Hindsight;
-use crate::sandbox::{Change, Child, Exit, Instructed, StartError, Unconfined, Whom};
-use crate::wire::{Code, Context, Result, Run, State};
+use crate::sandbox::{Change, Exit, StartError, Whom};
+use crate::wire::{Context, Result, Run, State};
 use relay::Relay;
 pub use screen::Screen;
+pub use start::{Started, Watch};
 
 const HANDLED: [Signal; 9] = [
     Signal::SIGINT,
@@ -32,33 +32,19 @@ const HANDLED: [Signal; 9] = [
     Signal::SIGWINCH,
 ];
 
-/// Sends `init` its plan.
-pub fn instruct(init: Unconfined, child: &Child, outfit: &Outfit<'_>) -> Result<Instructed> {
-    init.instruct(child, &outfit.planned.plan, [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()])
-}
+/// Keeps the signals that a [`Foreground`] handles waiting, in a process that has no other thread yet.
+pub struct HeldSignals(SigSet);
 
-/// How one of this process's standard streams is to reach the command.
-fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
-    let stat = rustix::fs::fstat(stream).cannot("inspect a standard stream")?;
-    match FileType::from_raw_mode(stat.st_mode) {
-        FileType::Directory => {
-            Err(Code::InvalidArgument.because("a standard stream is a folder, which would lead out of the sandbox"))
-        }
-        FileType::CharacterDevice if stream.is_terminal() => Ok(Attach::Terminal),
-        FileType::CharacterDevice if stat.st_rdev == rustix::fs::makedev(1, 3) => Ok(Attach::Null),
-        _ => Ok(Attach::Directly),
+impl HeldSignals {
+    pub fn new() -> Result<Self> {
+        SigSet::from_iter(HANDLED).thread_swap_mask(SigmaskHow::SIG_BLOCK).map(Self).cannot("hold signals back")
     }
 }
 
-/// Which of the command's output cordon gets to see.
-pub enum Watch {
-    Nothing,
-    /// The end of standard output goes to this screen.
-    Output(Screen),
-    /// The end of standard error is read for denials.
-    Errors,
-    /// Both go into the result instead of being passed on.
-    Capture,
+impl Drop for HeldSignals {
+    fn drop(&mut self) {
+        let _ = self.0.thread_set_mask();
+    }
 }
 
 /// Catches signals from its creation on, so that none ends this process with the terminal raw.
@@ -75,45 +61,17 @@ impl Foreground {
         wanted.map(listen).collect::<Result<_>>().map(Self)
     }
 
-    /// Runs `program` on this process's streams, in a sandbox that it has launched.
+    /// Sees a program through to its end.
     pub async fn run(
         self,
-        init: Instructed,
+        Started { launched, attached, watch, screen, tee, capture }: Started,
         outfit: Outfit<'_>,
-        program: Program,
-        watch: Watch,
         timeout: Option<Duration>,
     ) -> Result<(Run, Exit), StartError> {
-        let (stdin, stdout, stderr) = (io::stdin(), io::stdout(), io::stderr());
-        let (hindsight, mut streams) =
-            (Hindsight::new(&outfit.planned, outfit.profile), [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()]);
-        let capture = matches!(watch, Watch::Capture)
-            .then(|| io::Result::Ok((io::pipe()?, io::pipe()?)))
-            .transpose()
-            .cannot("make a pipe")?;
-        if let Some(((_, out), (_, err))) = &capture {
-            (streams[1], streams[2]) = (out.as_fd(), err.as_fd());
-        }
-        let attached = [attachment(streams[0])?, attachment(streams[1])?, attachment(streams[2])?];
-
-        let (screen, watched) = match &watch {
-            Watch::Output(screen) => (screen.clone(), Some(1)),
-            other => (Screen::default(), matches!(other, Watch::Errors).then_some(2)),
-        };
-        let watched = watched.filter(|index| attached[*index] == Attach::Directly).map(|index| streams[index]);
-        let tee = watched.map(|stream| screen.tee(stream)).transpose().cannot("make a pipe")?;
-        if let Some((tee, watched)) = tee.as_ref().zip(watched) {
-            // Two streams that go to one place share the pipe, which keeps their order.
-            streams[1..]
-                .iter_mut()
-                .filter(|stream| is_same_file(**stream, watched))
-                .for_each(|stream| *stream = tee.pipe.as_fd());
-        }
-
-        let (execution, terminal) =
-            Execution::of_child(init, outfit, Program { streams: attached, ..program }, streams).await?;
+        let hindsight = Hindsight::new(&outfit.planned, outfit.profile);
+        let (execution, terminal) = Execution::of_child(launched, outfit).await?;
         let attendance = self.attend(execution, terminal.map(|master| (master, screen.clone())), attached, timeout);
-        let ((mut run, exit), errors) = match capture.map(|((out, _), (err, _))| (out, err)) {
+        let ((mut run, exit), errors) = match capture {
             Some((out, err)) => {
                 let (outcome, out, err) =
                     tokio::join!(attendance, Excerpt::of_pipe(out.into()), Excerpt::of_pipe(err.into()));
@@ -189,11 +147,6 @@ fn suspend(execution: &Execution, relay: Option<&Relay>) {
     let _ = raise(Signal::SIGSTOP);
     relay.inspect(|relay| relay.refresh());
     execution.sandbox.signal(Signal::SIGCONT, Whom::Everyone);
-}
-
-fn is_same_file(one: BorrowedFd<'_>, other: BorrowedFd<'_>) -> bool {
-    let identity = |stream| rustix::fs::fstat(stream).map(|stat| (stat.st_dev, stat.st_ino));
-    identity(one) == identity(other)
 }
 
 fn ignored_signals() -> u64 {

@@ -4,7 +4,8 @@ mod discover;
 mod systemd;
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -37,8 +38,14 @@ enum Folders {
     },
 }
 
+/// Init's way into a sandbox's cgroup, on v1.
+pub struct WayIn(Vec<(PathBuf, File)>);
+
 /// Init's way back to cordon's own cgroup, on v1.
 pub struct WayOut(Vec<File>);
+
+/// The files that say what a sandbox has used.
+pub struct Counters([Option<File>; 3]);
 
 #[derive(Default)]
 pub struct Reading {
@@ -126,15 +133,12 @@ impl Cgroup {
         File::open(folder).map(Some).cannot(format_args!("open the cgroup {}", folder.display()))
     }
 
-    /// On v1, moves the calling thread in. `cgroup.procs` would take a global lock that can stall.
-    pub(super) fn join(&self, limits: &Limits) -> Result<()> {
-        self.to_join(limits).into_iter().try_for_each(|folder| match write(&folder.join("tasks"), "0") {
-            // An init outlives a launcher that dies just after the clone, and the next one sweeps the empty cgroup.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {
-                Err(went_away("its cgroup was removed"))
-            }
-            other => other.cannot(format_args!("join the cgroup {}", folder.display())),
-        })
+    /// On v1, `tasks` moves a thread in. `cgroup.procs` would take a global lock that can stall.
+    pub(super) fn way_in(&self, limits: &Limits) -> Result<WayIn> {
+        let open = |folder: &PathBuf| {
+            Ok((folder.clone(), joining(folder, File::options().write(true).open(folder.join("tasks")))?))
+        };
+        self.to_join(limits).into_iter().map(open).collect::<Result<_>>().map(WayIn)
     }
 
     pub(super) fn way_out(&self, limits: &Limits) -> WayOut {
@@ -151,16 +155,12 @@ impl Cgroup {
         }
     }
 
-    pub(super) fn read(&self) -> Reading {
+    pub(super) fn counters(&self) -> Counters {
         let (memory, peak, events, pids) = match &self.0 {
             Folders::V2(folder) => (folder, "memory.peak", "memory.events", folder),
             Folders::V1 { memory, pids, .. } => (memory, "memory.max_usage_in_bytes", "memory.oom_control", pids),
         };
-        Reading {
-            peak_bytes: counter(&memory.join(peak), ""),
-            oom_kills: counter(&memory.join(events), "oom_kill ").unwrap_or(0),
-            refused_forks: counter(&pids.join("pids.events"), "max ").unwrap_or(0),
-        }
+        Counters([memory.join(peak), memory.join(events), pids.join("pids.events")].map(|path| File::open(path).ok()))
     }
 
     /// Returns whether it is gone. Whatever stays is swept by a later start.
@@ -171,12 +171,39 @@ impl Cgroup {
     }
 }
 
+impl Counters {
+    pub fn read(&self) -> Reading {
+        let [peak, memory_events, pids_events] = &self.0;
+        Reading {
+            peak_bytes: counter(peak, ""),
+            oom_kills: counter(memory_events, "oom_kill ").unwrap_or(0),
+            refused_forks: counter(pids_events, "max ").unwrap_or(0),
+        }
+    }
+}
+
+impl WayIn {
+    pub fn take(self) -> Result<()> {
+        self.0.into_iter().try_for_each(|(folder, mut tasks)| joining(&folder, tasks.write_all(b"0")))
+    }
+}
+
 impl WayOut {
     /// Lets the cgroup be removed without waiting for init's exit, which takes the kernel over a millisecond.
     pub fn take(self) {
         for mut tasks in self.0 {
             let _ = tasks.write_all(b"0");
         }
+    }
+}
+
+fn joining<T>(folder: &Path, outcome: io::Result<T>) -> Result<T> {
+    match outcome {
+        // An init outlives a launcher that dies just after the clone, and the next one sweeps the empty cgroup.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {
+            Err(went_away("its cgroup was removed"))
+        }
+        other => other.cannot(format_args!("join the cgroup {}", folder.display())),
     }
 }
 
@@ -208,10 +235,10 @@ fn set_if_offered(folder: &Path, file: &str, value: impl ToString) -> Result<boo
     }
 }
 
-fn counter(path: &Path, label: &str) -> Option<u64> {
+fn counter(file: &Option<File>, label: &str) -> Option<u64> {
     // The kernel hands over such a file in one read.
     let mut bytes = [0; 512];
-    let length = File::open(path).ok()?.read(&mut bytes).ok()?;
+    let length = file.as_ref()?.read_at(&mut bytes, 0).ok()?;
     str::from_utf8(&bytes[..length]).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
 }
 
@@ -225,9 +252,9 @@ mod tests {
         let cgroup = Cgroup(Folders::V1 { memory: folder.path().into(), pids: folder.path().into(), cpu: None });
         let limits = Limits { memory_bytes: 1 << 30, pids: 1, cpus: None };
         File::create(folder.path().join("tasks")).unwrap();
-        assert_eq!(cgroup.join(&limits), Ok(()));
+        assert_eq!(cgroup.way_in(&limits).and_then(WayIn::take), Ok(()));
 
         folder.close().unwrap();
-        assert_eq!(cgroup.join(&limits), Err(went_away("its cgroup was removed")));
+        assert_eq!(cgroup.way_in(&limits).and_then(WayIn::take), Err(went_away("its cgroup was removed")));
     }
 }
