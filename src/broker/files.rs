@@ -15,11 +15,12 @@ use tokio::io::AsyncReadExt;
 use super::execution::admit_limits;
 use super::pipes::Pipes;
 use super::site::{Site, absolute};
-use super::spares::Recipe;
+use super::spares::{Built, Recipe};
 use super::{Call, Settings};
 use crate::plan::{Access, Command, MountKind, Plan};
 use crate::policy::{Purpose, Resolved};
 use crate::redact::MARKER;
+use crate::sandbox::{Sandbox, StartError};
 use crate::wire::files::{Entry, FileAction, FileOp, Listing, Page, WriteMode};
 use crate::wire::text::abridged;
 use crate::wire::{Code, Context, Result};
@@ -199,15 +200,9 @@ impl Call {
         let operation = async {
             let _slot = self.broker.file_slots.acquire().await;
             let recipe = Recipe::without_caches(&target.plan);
-            let (sandbox, Pipes { stdout: mut output, inside, .. }) = match self.broker.spares.take(&recipe).await {
-                Some(built) => (built.sandbox, built.pipes),
-                None => {
-                    (self.broker.launcher.launch(&target.plan.limits)?.confine(&target.plan).await?.0, Pipes::new()?)
-                }
-            };
             let command = Command::File(FileOp::new(&target.path, action));
-            sandbox
-                .start(command, inside.each_ref().map(AsFd::as_fd))
+            let (sandbox, Pipes { stdout: mut output, inside, .. }) = self
+                .start_operation(&recipe, &target.plan, command)
                 .await
                 .map_err(|error| error.explain("the file operation"))?;
             drop(inside);
@@ -226,6 +221,23 @@ impl Call {
                 .because(format_args!("the work on {path} took more than {TIMEOUT:?}"))
                 .fix("use exec"))
         })
+    }
+
+    async fn start_operation(
+        &self,
+        recipe: &Recipe,
+        plan: &Plan,
+        mut command: Command,
+    ) -> Result<(Sandbox, Pipes), StartError> {
+        if let Some(Built { sandbox, pipes, .. }) = self.broker.spares.take(recipe).await {
+            match sandbox.offer(command, pipes.inside.each_ref().map(AsFd::as_fd)).await? {
+                Some(unread) => command = unread,
+                None => return Ok((sandbox, pipes)),
+            }
+        }
+        let (sandbox, pipes) = (self.broker.launcher.launch(&plan.limits)?.confine(plan).await?.0, Pipes::new()?);
+        sandbox.start(command, pipes.inside.each_ref().map(AsFd::as_fd)).await?;
+        Ok((sandbox, pipes))
     }
 }
 

@@ -1,7 +1,7 @@
 //! From a call to a job: a place among the running, a sandbox, a record, and the wait for a result.
 
 use std::ffi::OsString;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,10 +20,11 @@ use super::views::Viewing;
 use super::{Call, Outfit, sleep_for};
 use crate::agents::{LoginFile, Transcript};
 use crate::egress::Uplink;
-use crate::plan::{Attach, Program};
+use crate::plan::{Attach, Command, Program};
 use crate::policy::{Environment, Hindsight, Planned, Profile};
 use crate::redact::Redactor;
 use crate::review::View;
+use crate::sandbox::StartError;
 use crate::store::{Draft, JobRecord, OutputWriter};
 use crate::wire::text::{abridged, name_of};
 use crate::wire::{AuditDetail, Code, JobId, Result, Run, Span, State, Stream, Timestamp};
@@ -172,7 +173,7 @@ impl Call {
         launch: Launch,
         view: Option<&View>,
     ) -> Result<(Run, Execution, Streams)> {
-        let Launch { mut planned, program, stdin, summary, notes, mut agent, .. } = launch;
+        let Launch { planned, program, stdin, summary, notes, mut agent, .. } = launch;
         let broker = Arc::clone(&self.broker);
         let (hindsight, recipe) =
             (Hindsight::new(&planned, site.profile), Recipe::of(&planned).filter(|_| agent.is_none()));
@@ -180,16 +181,15 @@ impl Call {
             if let Some(recipe) = &recipe
                 && let Some(Built { sandbox, loopback, lease, pipes, .. }) = broker.spares.take(recipe).await
             {
-                planned.caches.clear();
-                let outfit = Outfit { lease, ..self.settings.outfit(planned, site.profile, None) };
-                return Ok((Execution::new((sandbox, loopback), outfit)?, pipes));
+                let rest = Planned { caches: Vec::new(), ..planned.clone() };
+                let outfit = Outfit { lease, ..self.settings.outfit(rest, site.profile, None) };
+                return Ok((Execution::new((sandbox, loopback), outfit)?, pipes, Some(planned)));
             }
-            let (init, uplink) =
-                (broker.launcher.launch(&planned.plan.limits)?, agent.as_mut().and_then(|agent| agent.uplink.take()));
-            let outfit = self.settings.outfit(planned, site.profile, uplink);
-            Result::<_>::Ok((Execution::prepare(init, outfit).await?, Pipes::new()?))
+            let uplink = agent.as_mut().and_then(|agent| agent.uplink.take());
+            Result::<_>::Ok((self.build(planned, site.profile, uplink).await?, Pipes::new()?, None))
         };
-        let (execution, Pipes { stdin: input, stdout, stderr, inside }) = self.unless_cancelled(prepare).await??;
+        let (mut execution, pipes, fallback) = self.unless_cancelled(prepare).await??;
+        let Pipes { stdin: input, stdout, stderr, inside } = pipes;
 
         let mut run = Run { job_id: Some(id), sandbox: execution.confinement(), notes, ..Run::default() };
         execution.egress.traffic().show_in(&mut run);
@@ -204,10 +204,12 @@ impl Call {
             Some(login) => Some(Queued { login, program, inside }),
             None => {
                 let name = program.name.to_string_lossy().into_owned();
-                execution
-                    .start(program, inside.each_ref().map(AsFd::as_fd))
-                    .await
-                    .map_err(|error| error.explain(&name))?;
+                let streams = inside.each_ref().map(AsFd::as_fd);
+                let started = match fallback {
+                    Some(planned) => self.start_in_spare(&mut execution, program, streams, planned, site.profile).await,
+                    None => execution.start(program, streams).await,
+                };
+                started.map_err(|error| error.explain(&name))?;
                 None
             }
         };
@@ -231,6 +233,25 @@ impl Call {
                 recipe,
             },
         ))
+    }
+
+    async fn build(&self, planned: Planned, profile: &Profile, uplink: Option<Uplink>) -> Result<Execution> {
+        let init = self.broker.launcher.launch(&planned.plan.limits)?;
+        Execution::prepare(init, self.settings.outfit(planned, profile, uplink)).await
+    }
+
+    /// If the spare turns out to be dead, a sandbox built from `planned` takes its place.
+    async fn start_in_spare(
+        &self,
+        spare: &mut Execution,
+        program: Program,
+        streams: [BorrowedFd<'_>; 3],
+        planned: Planned,
+        profile: &Profile,
+    ) -> Result<(), StartError> {
+        let Some(command) = spare.sandbox.offer(Command::Program(program), streams).await? else { return Ok(()) };
+        *spare = self.unless_cancelled(self.build(planned, profile, None)).await??;
+        spare.sandbox.start(command, streams).await
     }
 }
 

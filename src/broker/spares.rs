@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use nix::poll::PollFlags;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -21,7 +21,7 @@ use super::pipes::Pipes;
 use super::{Broker, lock};
 use crate::plan::{Inode, MountKind, Plan};
 use crate::policy::{Cache, Planned};
-use crate::sandbox::{Loopback, Sandbox, is_quiet};
+use crate::sandbox::{Loopback, Sandbox};
 use crate::store::CacheLease;
 
 const MAX_SPARES: usize = 16;
@@ -99,6 +99,8 @@ impl Recipe {
 
 impl Spares {
     /// Taking one removes it, so none is ever used twice. One that is still being built is waited for.
+    ///
+    /// It may have been killed while it waited, which only [`Sandbox::offer`] tells for sure.
     pub async fn take(&self, recipe: &Recipe) -> Option<Built> {
         loop {
             let spare = {
@@ -107,8 +109,7 @@ impl Spares {
             };
             spare.wanted.notify_one();
             let is_fresh = |built: &Built| {
-                built.sandbox.is_ready()
-                    && is_quiet(built.mount_table.as_fd(), PollFlags::POLLPRI)
+                poll(&mut [PollFd::new(built.mount_table.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO) == Ok(0)
                     && built.stamp == recipe.stamp()
                     && built.lease.as_ref().is_none_or(CacheLease::is_current)
             };

@@ -89,7 +89,7 @@ fn add_submodules(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {
 }
 
 /// The sensitive paths that no mount guards, and how each was at the start.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct GitWatch(Vec<(PathBuf, Vec<Stamp>)>);
 
 /// An inode and the time of its last change.

@@ -8,6 +8,7 @@ use crate::plan::{Access, Mount, MountKind, Overlay, Plan, Source};
 
 const AGENT_STATE: &str = "/run/agent";
 
+#[derive(Clone)]
 pub struct Planned {
     /// For a program, its first two addresses are `proxy` and `relay`; listed loopback ports follow.
     pub plan: Plan,

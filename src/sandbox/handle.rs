@@ -3,10 +3,9 @@
 use std::fmt::Display;
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal;
 
 use super::cgroup::{Cgroup, Counters, Reading};
@@ -155,11 +154,6 @@ impl Sandbox {
         }
     }
 
-    /// Whether init still waits for its command. Its channel closes well before its exit is complete.
-    pub fn is_ready(&self) -> bool {
-        is_quiet(self.channel.as_fd(), PollFlags::POLLIN)
-    }
-
     pub fn layers(&self) -> Vec<Layer> {
         let cgroup = self.cgroup.as_ref().map(|_| Layer::Cgroup);
         [Layer::Namespaces, Layer::Landlock, Layer::Seccomp].into_iter().chain(cgroup).collect()
@@ -171,9 +165,27 @@ impl Sandbox {
         self.started().await.map(drop)
     }
 
+    /// Like [`Self::start`], but hands `command` back if init died without reading it. None of it has run then.
+    pub async fn offer(&self, command: Command, streams: [BorrowedFd<'_>; 3]) -> Result<Option<Command>, StartError> {
+        let order = Order::Run(command);
+        let answer = match self.channel.send(&order, &streams).await {
+            Ok(()) => self.channel.receive().await,
+            Err(_) => Err(io::ErrorKind::ConnectionReset.into()),
+        };
+        match (answer, order) {
+            // A socket is reset only if it is closed with something unread.
+            (Err(error), Order::Run(command)) if error.kind() == io::ErrorKind::ConnectionReset => Ok(Some(command)),
+            (answer, _) => self.running(answer).map(|_| None),
+        }
+    }
+
     /// Returns the master side of the command's terminal, if it asked for one.
     pub async fn started(&self) -> Result<Option<OwnedFd>, StartError> {
-        match self.channel.receive().await {
+        self.running(self.channel.receive().await)
+    }
+
+    fn running(&self, answer: Received) -> Result<Option<OwnedFd>, StartError> {
+        match answer {
             Ok((Event::Running, mut terminal)) => Ok(terminal.pop()),
             Ok((Event::CannotExecute(errno), _)) => Err(StartError::Program(io::Error::from_raw_os_error(errno))),
             other => Err(failure(other, self.cgroup.as_ref()).into()),
@@ -239,9 +251,4 @@ fn failure(received: Received, cgroup: Option<&Cgroup>) -> Error {
 
 pub(super) fn went_away(cause: impl Display) -> Error {
     Code::Unavailable.because(format_args!("the sandbox went away while it was starting: {cause}")).fix("try again")
-}
-
-/// Whether none of `events` has happened on the descriptor.
-pub fn is_quiet(descriptor: BorrowedFd<'_>, events: PollFlags) -> bool {
-    poll(&mut [PollFd::new(descriptor, events)], PollTimeout::ZERO) == Ok(0)
 }

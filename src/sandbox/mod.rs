@@ -32,6 +32,6 @@ pub use cgroup::Cgroups;
 pub use channel::{Exit, Whom};
 pub use child::Child;
 pub use door::Door;
-pub use handle::{Change, Ending, Launched, Loopback, Sandbox, StartError, Unconfined, is_quiet};
+pub use handle::{Change, Ending, Launched, Loopback, Sandbox, StartError, Unconfined};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};
 pub use sys::ignore_broken_pipes;

@@ -12,17 +12,16 @@ use crate::support::{Client, Host, children_of, eventually, has_cgroup, status_o
 fn warm_up(client: &mut Client, script: &str) -> (Value, i32) {
     let launcher = client.server.children()[0];
     let (before, run) = (children_of(launcher), client.exec(script));
-    let is_ready = |init: &i32| {
-        let filters = |pid| status_of(pid, "Seccomp_filters");
-        !before.contains(init)
-            && filters(*init) > filters(launcher)
-            && status_of(*init, "VmRSS").is_some()
-            && status_of(*init, "Threads") == Some(1)
-    };
+    let is_ready = |init: &i32| !before.contains(init) && is_confined(*init, launcher);
     // The run's own init may still be on its way out, but has started a command.
     let spare = || children_of(launcher).into_iter().filter(is_ready).find(|init| has_reaped_nobody(*init));
     eventually("a spare is ready", || spare().is_some());
     (run, spare().unwrap())
+}
+
+fn is_confined(init: i32, launcher: i32) -> bool {
+    let filters = |pid| status_of(pid, "Seccomp_filters");
+    filters(init) > filters(launcher) && status_of(init, "VmRSS").is_some() && status_of(init, "Threads") == Some(1)
 }
 
 fn has_reaped_nobody(pid: i32) -> bool {
@@ -114,6 +113,39 @@ fn a_spare_that_was_killed_or_has_an_old_profile_is_not_used() {
     client.server.signal(Signal::SIGHUP);
     eventually("the reload has dropped it", || status_of(spare, "Pid").is_none());
     assert!(client.exec("touch file")["stderr"].as_str().unwrap().contains("Read-only"));
+}
+
+#[test]
+fn a_call_whose_spare_dies_before_it_reads_the_command_runs_once_in_another_sandbox() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let (_, spare) = warm_up(&mut client, "true");
+    let signal = |signal| kill(Pid::from_raw(spare), signal).unwrap();
+    let jobs = |client: &mut Client| client.call("job_list", json!({})).ok()["jobs"].as_array().unwrap().len();
+
+    signal(Signal::SIGSTOP);
+    let call = client.begin("exec", json!({ "script": "cat >> file; cat file", "stdin": "ran\n", "cwd": "project" }));
+    eventually("the call has taken the spare", || jobs(&mut client) == 2);
+    host.outside("test ! -e file").succeeds();
+    signal(Signal::SIGKILL);
+    assert_eq!(client.finish(call).ok()["stdout"], "ran\n");
+    assert_eq!(jobs(&mut client), 2);
+}
+
+#[test]
+fn a_file_tool_whose_spare_was_killed_builds_another_sandbox() {
+    let host = Host::new();
+    host.write("file", "content");
+    let mut client = host.serve();
+    let launcher = client.server.children()[0];
+    // The call's own init looks like a spare for a moment, so one round might miss.
+    for _ in 0..5 {
+        assert_eq!(client.call("file_read", json!({ "path": "project/file" })).ok()["content"], "content");
+        eventually("a spare is killed", || match children_of(launcher)[..] {
+            [init] => is_confined(init, launcher) && kill(Pid::from_raw(init), Signal::SIGKILL).is_ok(),
+            _ => false,
+        });
+    }
 }
 
 #[test]
