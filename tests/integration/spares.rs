@@ -12,22 +12,23 @@ use crate::support::{Client, Host, children_of, eventually, has_cgroup, status_o
 fn warm_up(client: &mut Client, script: &str) -> (Value, i32) {
     let launcher = client.server.children()[0];
     let (before, run) = (children_of(launcher), client.exec(script));
-    let is_ready = |init: &i32| !before.contains(init) && is_confined(*init, launcher);
-    // The run's own init may still be on its way out, but has started a command.
-    let spare = || children_of(launcher).into_iter().filter(is_ready).find(|init| has_reaped_nobody(*init));
-    eventually("a spare is ready", || spare().is_some());
-    (run, spare().unwrap())
+    let mut spare = None;
+    eventually("a spare is ready", || {
+        spare = children_of(launcher).into_iter().find(|init| !before.contains(init) && is_spare(*init, launcher));
+        spare.is_some()
+    });
+    (run, spare.unwrap())
 }
 
-fn is_confined(init: i32, launcher: i32) -> bool {
+/// Whether `init` is confined, has said so, and has run no command.
+fn is_spare(init: i32, launcher: i32) -> bool {
     let filters = |pid| status_of(pid, "Seccomp_filters");
-    filters(init) > filters(launcher) && status_of(init, "VmRSS").is_some() && status_of(init, "Threads") == Some(1)
-}
-
-fn has_reaped_nobody(pid: i32) -> bool {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    // The page faults of the children that it has waited for.
-    stat.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(8)) == Some("0")
+    let is_confined = filters(init) > filters(launcher) && status_of(init, "Threads") == Some(1);
+    // Read last: once it is confined, it sleeps only to wait for an order.
+    let stat = std::fs::read_to_string(format!("/proc/{init}/stat")).unwrap_or_default();
+    let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
+    let (state, faults_of_reaped_children) = (fields.first(), fields.get(8));
+    is_confined && state == Some(&"S") && faults_of_reaped_children == Some(&"0")
 }
 
 /// Whether `init` is the one that runs the next call.
@@ -142,7 +143,7 @@ fn a_file_tool_whose_spare_was_killed_builds_another_sandbox() {
     for _ in 0..5 {
         assert_eq!(client.call("file_read", json!({ "path": "project/file" })).ok()["content"], "content");
         eventually("a spare is killed", || match children_of(launcher)[..] {
-            [init] => is_confined(init, launcher) && kill(Pid::from_raw(init), Signal::SIGKILL).is_ok(),
+            [init] => is_spare(init, launcher) && kill(Pid::from_raw(init), Signal::SIGKILL).is_ok(),
             _ => false,
         });
     }
