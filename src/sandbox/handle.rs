@@ -94,9 +94,8 @@ pub struct Ending {
 impl Unconfined {
     pub async fn confine(self, plan: &Plan) -> Result<(Sandbox, Loopback)> {
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
-        // If init is gone already, its last event says why.
-        let _ = channel.send(&Order::Confine(plan.clone()), &[]).await;
-        let _ = channel.send(&Order::Join, &[]).await;
+        unless_gone(channel.send(&Order::Confine(plan.clone()), &[]).await)?;
+        unless_gone(channel.send(&Order::Join, &[]).await)?;
         let events = [channel.receive().await, channel.receive().await];
         Sandbox::confined(channel, events, self.lease, plan)
     }
@@ -106,19 +105,19 @@ impl Unconfined {
     /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
     pub fn instruct(self, child: &Child, plan: &Plan, streams: [BorrowedFd<'_>; 3]) -> Result<Instructed> {
         let channel = Channel(self.stream);
-        let _ = channel.send(&Order::Confine(plan.clone()), &streams);
+        unless_gone(channel.send(&Order::Confine(plan.clone()), &streams))?;
         child.limit(&plan.limits)?;
-        let _ = channel.send(&Order::Join, &[]);
+        unless_gone(channel.send(&Order::Join, &[]))?;
         Ok(Instructed(channel))
     }
 }
 
 impl Instructed {
     /// Blocks until the sandbox is built. Init has use for two cores until then, so the caller's work waits.
-    pub fn start(self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Launched {
-        let _ = self.0.send(&Order::Run(Command::Program(program)), &streams);
+    pub fn start(self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Result<Launched> {
+        unless_gone(self.0.send(&Order::Run(Command::Program(program)), &streams))?;
         let events = [self.0.receive(), self.0.receive()];
-        Launched(self.0, events)
+        Ok(Launched(self.0, events))
     }
 }
 
@@ -161,7 +160,7 @@ impl Sandbox {
 
     /// Starts `command` on these streams.
     pub async fn start(&self, command: Command, streams: [BorrowedFd<'_>; 3]) -> Result<(), StartError> {
-        let _ = self.channel.send(&Order::Run(command), &streams).await;
+        unless_gone(self.channel.send(&Order::Run(command), &streams).await)?;
         self.started().await.map(drop)
     }
 
@@ -238,6 +237,14 @@ impl Sandbox {
     }
 }
 
+/// If init is gone already, its last event says why. After any other failure to send, it would never answer.
+fn unless_gone(sent: io::Result<()>) -> Result<()> {
+    match sent {
+        Err(error) if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => Ok(()),
+        other => other.cannot("reach the sandbox"),
+    }
+}
+
 fn failure(received: Received, cgroup: Option<&Cgroup>) -> Error {
     match received {
         _ if cgroup.is_some_and(|cgroup| cgroup.counters().read().oom_kills > 0) => {
@@ -251,4 +258,25 @@ fn failure(received: Received, cgroup: Option<&Cgroup>) -> Error {
 
 pub(super) fn went_away(cause: impl Display) -> Error {
     Code::Unavailable.because(format_args!("the sandbox went away while it was starting: {cause}")).fix("try again")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_command_that_cannot_be_sent_is_an_error_unless_init_is_gone() {
+        let start = |stream: UnixStream| {
+            let program = Program::new(vec!["x".repeat(1 << 24).into()], Vec::new(), "/".as_ref());
+            stream.set_nonblocking(true).unwrap();
+            Instructed(Channel(stream)).start(program, [io::stdin().as_fd(); 3]).map(drop)
+        };
+        let (ours, _unread) = UnixStream::pair().unwrap();
+        assert!(start(ours).unwrap_err().to_string().contains("reach the sandbox"));
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        drop(theirs);
+        assert_eq!(start(ours), Ok(()));
+    }
 }

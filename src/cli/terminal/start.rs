@@ -62,7 +62,7 @@ impl Started {
                 .for_each(|stream| *stream = tee.pipe.as_fd());
         }
 
-        let launched = init.start(Program { streams: attached, ..program }, streams);
+        let launched = init.start(Program { streams: attached, ..program }, streams)?;
         Ok(Self { launched, attached, watch, screen, tee, capture: capture.map(|((out, _), (err, _))| (out, err)) })
     }
 }
