@@ -56,7 +56,7 @@ impl Execution {
 
     /// For a sandbox that this process has launched. Also returns the master side of the command's terminal.
     pub async fn of_child(launched: Launched, outfit: Outfit<'_>) -> Result<(Self, Option<OwnedFd>), StartError> {
-        let execution = Self::new(launched.adopt(&outfit.planned.plan)?, outfit)?;
+        let execution = Self { started: launched.ordered, ..Self::new(launched.adopt(&outfit.planned.plan)?, outfit)? };
         let terminal = execution.sandbox.started().await?;
         Ok((execution, terminal))
     }

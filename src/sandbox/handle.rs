@@ -5,6 +5,7 @@ use std::io;
 use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use nix::sys::signal::Signal;
 
@@ -26,11 +27,23 @@ pub struct Unconfined {
 pub struct Instructed(Channel);
 
 /// An init that has its command, and has said how building the sandbox went.
-pub struct Launched(Channel, [Received; 2]);
+pub struct Launched {
+    channel: Channel,
+    born: Born,
+    confined: Received,
+    /// The command has not started before this.
+    pub ordered: Instant,
+}
+
+/// Init's first event.
+struct Born {
+    cgroup: Option<Cgroup>,
+    init: OwnedFd,
+}
 
 type Received = io::Result<(Event, Vec<OwnedFd>)>;
 
-/// A confined sandbox. It runs one command, and dropping it ends whatever is still running.
+/// A confined sandbox. It runs one command. Dropping it, and its [`Child`] if it has one, ends whatever still runs.
 pub struct Sandbox {
     channel: AsyncChannel,
     init: OwnedFd,
@@ -96,8 +109,9 @@ impl Unconfined {
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
         unless_gone(channel.send(&Order::Confine(plan.clone()), &[]).await)?;
         unless_gone(channel.send(&Order::Join, &[]).await)?;
-        let events = [channel.receive().await, channel.receive().await];
-        Sandbox::confined(channel, events, self.lease, plan)
+        let born = Born::new(channel.receive().await)?;
+        let confined = channel.receive().await;
+        Sandbox::confined(channel, born, confined, self.lease, plan)
     }
 
     /// For a `child` of this process. It waits for no answer, so the caller's work overlaps with the mounts.
@@ -115,32 +129,39 @@ impl Unconfined {
 impl Instructed {
     /// Blocks until the sandbox is built. Init has use for two cores until then, so the caller's work waits.
     pub fn start(self, program: Program, streams: [BorrowedFd<'_>; 3]) -> Result<Launched> {
-        unless_gone(self.0.send(&Order::Run(Command::Program(program)), &streams))?;
-        let events = [self.0.receive(), self.0.receive()];
-        Ok(Launched(self.0, events))
+        let (channel, ordered) = (self.0, Instant::now());
+        unless_gone(channel.send(&Order::Run(Command::Program(program)), &streams))?;
+        let born = Born::new(channel.receive())?;
+        Ok(Launched { confined: channel.receive(), channel, born, ordered })
     }
 }
 
 impl Launched {
     /// Hands it to the event loop. [`Sandbox::started`] comes next.
     pub fn adopt(self, plan: &Plan) -> Result<(Sandbox, Loopback)> {
-        let Self(Channel(stream), events) = self;
-        Sandbox::confined(AsyncChannel::new(stream).cannot("reach the sandbox")?, events, None, plan)
+        let channel = AsyncChannel::new(self.channel.0).cannot("reach the sandbox")?;
+        Sandbox::confined(channel, self.born, self.confined, None, plan)
+    }
+}
+
+impl Born {
+    /// After an error nothing more may be received: the rest of the event could still be in the channel.
+    fn new(received: Received) -> Result<Self> {
+        match received {
+            Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => Ok(Self { cgroup, init: pidfd.remove(0) }),
+            other => Err(failure(other, None)),
+        }
     }
 }
 
 impl Sandbox {
-    /// Takes init's first two events. One that fails closes its channel, so there always are two to receive.
     fn confined(
         channel: AsyncChannel,
-        [born, confined]: [Received; 2],
+        Born { cgroup, init }: Born,
+        confined: Received,
         lease: Option<Lease>,
         plan: &Plan,
     ) -> Result<(Self, Loopback)> {
-        let (cgroup, init) = match born {
-            Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
-            other => return Err(failure(other, None)),
-        };
         match confined {
             Ok((Event::Confined { landlock_abi, cache_trouble }, mut listeners)) => {
                 let door = Door::new(listeners.split_off(plan.listen.len().min(listeners.len())))
@@ -267,7 +288,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_command_that_cannot_be_sent_is_an_error_unless_init_is_gone() {
+    fn a_command_that_cannot_be_sent_is_not_waited_for() {
         let start = |stream: UnixStream| {
             let program = Program::new(vec!["x".repeat(1 << 24).into()], Vec::new(), "/".as_ref());
             stream.set_nonblocking(true).unwrap();
@@ -277,6 +298,6 @@ mod tests {
         assert!(start(ours).unwrap_err().to_string().contains("reach the sandbox"));
         let (ours, theirs) = UnixStream::pair().unwrap();
         drop(theirs);
-        assert_eq!(start(ours), Ok(()));
+        assert!(start(ours).unwrap_err().to_string().contains("went away"));
     }
 }

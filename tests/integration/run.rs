@@ -108,3 +108,14 @@ fn a_reader_that_has_gone_does_not_kill_cordon_before_its_command_ends() {
     let status = host.cordon(["run", "--", "sh", "-c", script]).stderr(writer).status().unwrap();
     assert_eq!(status.code(), Some(7));
 }
+
+#[test]
+fn a_run_that_is_short_of_descriptors_says_so_at_whichever_step() {
+    let host = Host::new().with_probe();
+    let run = |spare| host.outside(&format!("timeout -s KILL 60 probe leave-descriptors {spare} $CORDON run -- true"));
+    run(100).succeeds();
+    for outcome in (4..40).map(run).filter(|outcome| outcome.code != Some(0)) {
+        outcome.exits(125).fails_with("Too many open files");
+    }
+    run(4).exits(125);
+}

@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -105,12 +106,21 @@ static int with_run(const char *folder, char **command) {
     return report(mount(folder, "/run", NULL, MS_BIND, NULL) < 0 ? -1 : execvp(command[0], command));
 }
 
+/* Runs the command with all but so many of its descriptors taken. */
+static int leave_descriptors(int spare, char **command) {
+    const int limit = 1024;
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit, limit}) < 0) return report(-1);
+    for (int number = 3; number < limit - spare; number++) dup2(0, number);
+    return report(execvp(command[0], command));
+}
+
 int main(int argc, char **argv) {
     if (argc < 2) return 2;
     long number = argc > 2 ? atol(argv[2]) : 0;
     if (IS("talk")) return talk(number);
     if (IS("serve")) return serve(number);
     if (IS("kill-at")) return kill_at(number, argv + 3);
+    if (IS("leave-descriptors")) return leave_descriptors(number, argv + 3);
     if (IS("with-run")) return with_run(argv[2], argv + 3);
     if (IS("linger") || IS("abandon")) return linger(argv[2], IS("linger"));
     if (IS("unix")) {
