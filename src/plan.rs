@@ -7,6 +7,7 @@ use std::fs::Metadata;
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -122,6 +123,8 @@ pub enum MountKind {
     Passage,
     /// Covers a host file or folder with one that can't be opened.
     Mask { folder: bool },
+    /// Covers a host file with a read-only one that has this content.
+    File { content: Vec<u8>, modified: SystemTime },
     /// A read-only `/proc` that shows the sandbox's own processes.
     Proc,
     /// The harmless devices and a private set of pseudo-terminals.

@@ -8,7 +8,9 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
+use crate::policy::output_within;
 use crate::policy::{Planner, Resolved};
 use crate::wire::{Code, Result};
 
@@ -16,6 +18,7 @@ use crate::wire::{Code, Result};
 const SCRIPT_BYTES: u64 = 8 << 10;
 /// Stubs can lead to each other in a circle.
 const MAX_HOPS: usize = 6;
+const MISE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Install {
     /// The program, after its interpreter if that has to be named. Never empty.
@@ -73,7 +76,8 @@ impl Search<'_> {
             .env("HOME", &self.planner.account.home.path)
             .env("PATH", "/usr/bin:/bin")
             .env("MISE_OFFLINE", "1");
-        let output = mise.args(["which", name]).current_dir("/").stdin(Stdio::null()).output().ok()?;
+        mise.args(["which", name]).current_dir("/").stderr(Stdio::null());
+        let output = output_within(&mut mise, MISE_TIMEOUT).ok()?;
         let path = PathBuf::from(String::from_utf8(output.stdout).ok()?.trim());
         (output.status.success() && path.is_absolute() && is_program(&path)).then_some(path)
     }

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Broker, Caller, History, Settings};
 use crate::fileops::MARGIN_BYTES;
 use crate::policy::{AccessLevel, Profile, Roots};
+use crate::redact::Redacted;
 use crate::redact::Redactor;
 use crate::store::{AuditId, AuditQuery, NewAudit, Visible};
 use crate::wire::text::{abridged, name_of, printable};
@@ -30,6 +31,8 @@ pub struct ToolSpec {
     pub profile: Option<String>,
     /// What the client calls it, if that is a drop-in's name. Settings go by `name` even so.
     pub alias: Option<String>,
+    /// Whether it ends work or frees space. Such a call goes on even if it can't be recorded first.
+    pub is_way_out: bool,
 }
 
 /// The other end of a call, whatever the transport.
@@ -71,7 +74,7 @@ pub struct Call {
 
 impl ToolSpec {
     pub fn new(name: &str, level: AccessLevel, profile: Option<&str>) -> Self {
-        Self { name: name.to_owned(), level, profile: profile.map(String::from), alias: None }
+        Self { name: name.to_owned(), level, profile: profile.map(String::from), alias: None, is_way_out: false }
     }
 }
 
@@ -92,7 +95,7 @@ impl Broker {
         act: F,
     ) -> Result<Value>
     where
-        F: for<'a> FnOnce(&'a mut Call, Map<String, Value>) -> BoxFuture<'a, Result<Value>>,
+        F: for<'a> FnOnce(&'a mut Call, Map<String, Value>) -> BoxFuture<'a, Result<Redacted>>,
     {
         let _in_progress = self.work.token();
         let settings = self.settings();
@@ -101,16 +104,18 @@ impl Broker {
         // Past the rate limit a record has no arguments, or a flood of refused calls could fill the disk.
         let within_rate = self.rates.admit(owner, &tool.name, &settings.config);
         let shown = if within_rate.is_ok() { for_audit(&arguments, &redactor) } else { Map::new().into() };
-        let record = NewAudit {
-            owner,
-            client: name,
-            tool: &shorten(tool.alias.as_ref().unwrap_or(&tool.name), &redactor),
-            arguments: &shown,
+        let (owner, name) = (owner.clone(), name.clone());
+        let called = tool.alias.as_ref().unwrap_or(&tool.name);
+        let record = NewAudit { owner: &owner, client: &name, tool: called, arguments: &shown };
+        let audit = match self.store.open_audit(self.id, &record) {
+            Ok(audit) => audit,
+            Err(_) if tool.is_way_out => AuditId::UNRECORDED,
+            Err(error) => {
+                return Err(error
+                    .code
+                    .because(format_args!("nothing was done, because the call can't be audited: {error}")));
+            }
         };
-        let audit = self.store.open_audit(self.id, &record).map_err(|error| {
-            error.code.because(format_args!("nothing was done, because the call can't be audited: {error}"))
-        })?;
-
         if audit.is_milestone() {
             self.checkpoint_now.notify_one();
         }
@@ -124,16 +129,11 @@ impl Broker {
         })
         .await;
 
-        match &mut outcome {
-            // A page of `content` was redacted with the bytes around it in view, and may be base64 by now.
-            Ok(Value::Object(fields)) => {
-                fields.iter_mut().filter(|(key, _)| *key != "content").for_each(|(_, field)| _ = redactor.json(field))
-            }
-            Ok(other) => _ = redactor.json(other),
-            Err(error) => error.message = shorten(&error.message, &redactor),
+        if let Err(error) = &mut outcome {
+            error.message = shorten(&error.message, &redactor);
         }
-        call.complete_audit(outcome.as_ref().err());
-        outcome
+        call.complete_audit(&record, outcome.as_ref().err());
+        outcome.map(Redacted::into_json)
     }
 }
 
@@ -159,7 +159,7 @@ impl Call {
         self.detail.message = Some(shorten(&error.message, &self.settings.redactor));
     }
 
-    fn complete_audit(mut self, error: Option<&Error>) {
+    fn complete_audit(mut self, record: &NewAudit<'_>, error: Option<&Error>) {
         if self.audit_delegated {
             return;
         }
@@ -167,7 +167,11 @@ impl Call {
             self.detail.outcome = error.map_or_else(|| "ok".into(), |error| name_of(error.code));
             self.detail.message = error.map(|error| error.message.clone());
         }
-        if let Err(error) = self.broker.store.close_audit(self.audit, &self.detail) {
+        let stored = match self.audit {
+            AuditId::UNRECORDED => self.broker.store.add_audit(record, &self.detail),
+            audit => self.broker.store.close_audit(audit, &self.detail),
+        };
+        if let Err(error) = stored {
             tracing::error!("{error}");
         }
     }

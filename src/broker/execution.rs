@@ -2,16 +2,20 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
 use super::outfit::Outfit;
+use crate::broker::disk::DiskLimit;
+use crate::broker::watch::Safeguards;
 use crate::egress::{Egress, Port};
 use crate::plan::{Command, Limits, Program};
-use crate::policy::{GitWatch, Profile};
+use crate::policy::Profile;
 use crate::sandbox::{Cgroups, Change, Ending, Exit, Launched, Loopback, Sandbox, StartError, Unconfined, Whom};
 use crate::store::CacheLease;
+use crate::store::Claim;
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
 /// How long processes get between TERM and KILL.
@@ -22,9 +26,12 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 pub struct Execution {
     pub sandbox: Sandbox,
     pub egress: Egress,
-    git_watch: GitWatch,
+    safeguards: Safeguards,
+    disk: Option<DiskLimit>,
+    /// Whether the run has been found past `disk`.
+    outgrown: AtomicBool,
     lease: Option<CacheLease>,
-    cache_bytes: Option<u64>,
+    cache_limit: Option<Claim>,
     notes: Vec<String>,
     /// The ports that were in use from the start. They matter only to a run that fails.
     obstacles: Vec<Denial>,
@@ -62,15 +69,18 @@ impl Execution {
     }
 
     pub(super) fn new((sandbox, loopback): (Sandbox, Loopback), outfit: Outfit<'_>) -> Result<Self> {
-        let Outfit { planned, profile, uplink, remotes, ports, lease, cache_bytes, mut notes } = outfit;
+        let Outfit { planned, profile, uplink, remotes, ports, lease, cache_limit, safeguards, disk, mut notes } =
+            outfit;
         notes.extend(sandbox.cache_trouble.iter().map(|cause| format!("a cache lacks its earlier downloads: {cause}")));
         Ok(Self {
             sandbox,
             obstacles: ports.iter().filter_map(Port::obstacle).collect(),
             egress: Egress::start(loopback, profile, uplink, remotes, ports).cannot("start the proxy")?,
-            git_watch: planned.git_watch,
+            safeguards,
+            disk,
+            outgrown: AtomicBool::new(false),
             lease,
-            cache_bytes,
+            cache_limit,
             notes,
             profile: profile.name.clone(),
             limits: planned.plan.limits,
@@ -89,6 +99,15 @@ impl Execution {
                 return ending;
             }
         }
+    }
+
+    /// Returns when the run has outgrown the profile's `disk`, and so must be ended.
+    pub async fn outgrows_disk(&self) {
+        match &self.disk {
+            Some(disk) => disk.outgrown().await,
+            None => std::future::pending().await,
+        }
+        self.outgrown.store(true, Ordering::Relaxed);
     }
 
     /// Sends `signal` to every process, and after the grace period KILL.
@@ -123,7 +142,14 @@ impl Execution {
             ..Run::default()
         };
         self.keep_downloads(|| ()).await;
-        run.notes = self.git_watch.report().chain(self.notes).collect();
+        if *self.outgrown.get_mut() {
+            run.denials.extend(self.disk.map(|disk| disk.denial(&self.profile)));
+        }
+        let safeguards = self.safeguards;
+        run.notes = tokio::task::spawn_blocking(|| safeguards.end()).await.unwrap_or_else(|_| {
+            vec!["cordon hit a bug, and can't say whether the run changed files that the host obeys".into()]
+        });
+        run.notes.extend(self.notes);
         self.egress.stop().await.show_in(&mut run);
         run.denials.retain(|denial| ending.exit != Exit::Code(0) || !self.obstacles.contains(denial));
         let own_end = match ending.exit {
@@ -148,10 +174,19 @@ impl Execution {
     /// Before the result is out, so that the caller's next run has them.
     /// `make_way` is called first if there are any.
     pub(super) async fn keep_downloads(&mut self, make_way: impl FnOnce()) {
-        let (Some(lease), max_bytes) = (self.lease.take().and_then(CacheLease::end), self.cache_bytes) else { return };
+        let Some(lease) = self.lease.take() else { return };
+        // A quick run can end between two measurements.
+        if let Some(disk) = &self.disk
+            && (*self.outgrown.get_mut() || disk.is_outgrown().await)
+        {
+            *self.outgrown.get_mut() = true;
+            self.cache_limit = None;
+        }
+        let Some(lease) = lease.end() else { return };
+        let limit = self.cache_limit.take();
         make_way();
         self.sandbox.destroy().await;
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || lease.settle(max_bytes)).await {
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || lease.settle(limit.as_ref())).await {
             self.notes.push(format!("what it wrote to the caches may not be kept: {error}"));
         }
     }

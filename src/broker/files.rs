@@ -18,11 +18,13 @@ use super::site::{Site, absolute};
 use super::spares::{Built, Recipe};
 use super::{Call, Settings};
 use crate::plan::{Access, Command, MountKind, Plan};
+use crate::policy::Flags;
 use crate::policy::{Purpose, Resolved};
 use crate::redact::MARKER;
 use crate::sandbox::{Sandbox, StartError};
 use crate::wire::files::{Entry, FileAction, FileOp, Listing, Page, WriteMode};
 use crate::wire::text::abridged;
+use crate::wire::text::{KEYWORD, PAGE};
 use crate::wire::{Code, Context, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,12 +34,15 @@ const SHOWN_BYTES: usize = 4000;
 #[derive(Serialize, JsonSchema)]
 pub struct FileContent {
     /// Absent for an image, which comes as an image block.
+    #[schemars(extend("format" = PAGE))]
     pub content: String,
     /// "base64" if the content is not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
     pub encoding: Option<String>,
     /// image/png or image/jpeg.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
     pub media_type: Option<String>,
     /// Absent for a file of more than 256 MiB.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,14 +110,14 @@ impl Call {
         self.operate(&target, FileAction::Stat).await
     }
 
-    /// Returns the path that was written, with links resolved.
+    /// Returns the path that was written, with links resolved, and notes.
     pub async fn write_file(
         &mut self,
         path: &str,
         content: Vec<u8>,
         mode: WriteMode,
         permissions: Option<u32>,
-    ) -> Result<PathBuf> {
+    ) -> Result<(PathBuf, Vec<String>)> {
         if path.ends_with('/') {
             let error = Code::InvalidArgument.because(format_args!("{path} names a folder"));
             return Err(error.fix("write a file in it, which makes the folder too"));
@@ -122,18 +127,36 @@ impl Call {
         if mode == WriteMode::Overwrite {
             self.spare_secrets(&target, &content).await?;
         }
+        let notes = self.notes_on_write(&target.path, &content);
         self.operate::<()>(&target, FileAction::Write { content, mode, permissions }).await?;
-        Ok(target.path)
+        Ok((target.path, notes))
     }
 
-    /// Returns the number of replacements.
-    pub async fn edit_file(&mut self, path: &str, old: String, new: String, all: bool) -> Result<usize> {
+    /// Returns the number of replacements, and notes.
+    pub async fn edit_file(&mut self, path: &str, old: String, new: String, all: bool) -> Result<(usize, Vec<String>)> {
         let which = if all { "every" } else { "one" };
         let describe =
             || format!("Replace {which}: {:?}\nWith: {:?}", abridged(&old, SHOWN_BYTES), abridged(&new, SHOWN_BYTES));
         let target = self.target(path, Access::Write, true, describe).await?;
         self.spare_secrets(&target, new.as_bytes()).await?;
-        self.operate(&target, FileAction::Edit { old, new, all }).await
+        let notes = self.notes_on_write(&target.path, if old.contains(MARKER) { &[] } else { new.as_bytes() });
+        Ok((self.operate(&target, FileAction::Edit { old, new, all }).await?, notes))
+    }
+
+    fn notes_on_write(&self, path: &Path, content: &[u8]) -> Vec<String> {
+        let account = &self.settings.account;
+        let root = self.settings.roots.holding(path, account).unwrap_or(Path::new("/"));
+        let mut notes = Vec::new();
+        if Flags::new(root, account).runs_on_host(path.strip_prefix(root).unwrap_or(path)) {
+            notes.push(format!("a program on the host may run or obey {} without being asked", path.display()));
+        }
+        if memchr::memmem::find(content, MARKER.as_bytes()).is_some() {
+            notes.push(format!(
+                "what was written holds {MARKER} as plain text. If that stood for a secret, the file lacks the secret; \
+             copy such a file with exec"
+            ));
+        }
+        notes
     }
 
     /// A client that read the file redacted must not write the marker back in a secret's place.

@@ -57,7 +57,7 @@ impl<'a> History<'a> {
     }
 
     fn review(&self, job: &JobRecord) -> Option<Review> {
-        job.view.map(|view| self.store.review(view).unwrap_or_default())
+        job.view.map(|view| self.store.review(view))
     }
 
     /// A job that the caller may not only see, but act on.

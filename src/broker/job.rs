@@ -47,6 +47,7 @@ pub struct Job {
     detail: AuditDetail,
     /// What the record shows while the job runs.
     so_far: Run,
+    is_operators: bool,
     timeout: Option<Duration>,
     view: Option<View>,
     signals: mpsc::Receiver<Signal>,
@@ -81,6 +82,10 @@ impl Table {
         }
     }
 
+    pub fn ids(&self) -> Vec<JobId> {
+        lock(&self.0).keys().copied().collect()
+    }
+
     /// Holds the result once there is one.
     pub fn watch(&self, id: JobId) -> Option<watch::Receiver<Option<Run>>> {
         lock(&self.0).get(&id).map(|job| job.result.clone())
@@ -99,10 +104,25 @@ impl Job {
     ) -> (Self, watch::Receiver<Option<Run>>) {
         let ((signaller, signals), (result, outcome)) = (mpsc::channel(8), watch::channel(None));
         lock(&call.broker.jobs.0).insert(id, Handle { signals: signaller, result: outcome.clone() });
+        call.broker.job_added.notify_one();
         let (broker, audit, detail) = (Arc::clone(&call.broker), call.audit, call.detail.clone());
         let (revoked, progress) = (call.client.caller.revoked.clone(), call.client.progress.clone());
         (
-            Self { broker, id, audit, detail, so_far, view, timeout, signals, abandoned, revoked, progress, result },
+            Self {
+                broker,
+                id,
+                audit,
+                detail,
+                is_operators: call.client.caller.is_operator(),
+                so_far,
+                view,
+                timeout,
+                signals,
+                abandoned,
+                revoked,
+                progress,
+                result,
+            },
             outcome,
         )
     }
@@ -185,6 +205,7 @@ impl Job {
             let (mut deadline, mut api_lost) =
                 (pin!(sleep_for(self.timeout)), pin!(execution.egress.api_health().lost()));
             let mut traffic = execution.egress.watch_traffic();
+            let mut outgrown = pin!(execution.outgrows_disk());
             loop {
                 tokio::select! {
                     biased;
@@ -199,6 +220,7 @@ impl Job {
                     () = self.abandoned.cancelled() => break (State::Cancelled, Signal::SIGTERM),
                     () = self.revoked.cancelled() => break (State::Cancelled, Signal::SIGTERM),
                     () = &mut deadline => break (State::TimedOut, Signal::SIGTERM),
+                    () = &mut outgrown => break (State::Killed, Signal::SIGKILL),
                     () = &mut api_lost => break (State::Killed, Signal::SIGTERM),
                     Some(signal) = self.signals.recv() => match signal {
                         Signal::SIGTERM | Signal::SIGKILL => break (State::Killed, signal),
@@ -223,8 +245,11 @@ impl Job {
     fn record_hosts(&mut self, traffic: Traffic) {
         self.note_hosts(traffic);
         let (broker, redactor) = (&self.broker, &self.broker.settings().redactor);
-        let (run, detail) = (redactor.value(self.so_far.clone()), redactor.value(self.detail.clone()));
-        if let Err(error) = broker.store.update_job(self.id, &run, broker.id, self.audit, &detail) {
+        let update = || {
+            let run = redactor.copy(&self.so_far)?;
+            broker.store.update_job(self.id, &run, broker.id, self.audit, &redactor.copy(&self.detail)?)
+        };
+        if let Err(error) = update() {
             tracing::warn!("{error}");
         }
     }
@@ -241,9 +266,21 @@ impl Job {
             self.broker.leave_view(view, &mut run).await;
         }
         let (broker, redactor) = (&self.broker, &self.broker.settings().redactor);
-        let run = redactor.value(run);
-        let detail =
-            redactor.value(AuditDetail { outcome: name_of(run.state), exit_code: run.exit_code, ..self.detail });
+        let run = redactor.copy(&run).unwrap_or_else(|error| Run {
+            job_id: run.job_id,
+            state: run.state,
+            exit_code: run.exit_code,
+            usage: run.usage,
+            sandbox: run.sandbox,
+            notes: vec![error.message],
+            ..Run::default()
+        });
+        let detail = AuditDetail {
+            outcome: name_of(run.state),
+            job_id: run.job_id,
+            exit_code: run.exit_code,
+            ..redactor.copy(&self.detail).unwrap_or_default()
+        };
         let bytes = disk_usage(&broker.store.job_folder(self.id));
         let store = || broker.store.finish_job(self.id, &run, bytes, self.audit, &detail);
 
@@ -251,7 +288,11 @@ impl Job {
             tracing::error!("{} has ended, but is not recorded yet: {error}", self.id);
             let mut for_now = run.clone();
             for_now.notes.push(format!("this result is not stored yet: {error}"));
-            self.result.send_replace(Some(for_now));
+            self.result.send_replace(Some(for_now.clone()));
+            // A command of the operator's must return, so that they can make room.
+            if self.is_operators {
+                return for_now;
+            }
             while store().is_err() && !broker.stopping.is_cancelled() {
                 broker.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY_INTERVAL)).await;
             }

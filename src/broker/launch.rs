@@ -26,6 +26,7 @@ use crate::redact::Redactor;
 use crate::review::View;
 use crate::sandbox::StartError;
 use crate::store::{Draft, JobRecord, OutputWriter};
+use crate::wire::Confinement;
 use crate::wire::text::{abridged, name_of};
 use crate::wire::{AuditDetail, Code, JobId, Result, Run, Span, State, Stream, Timestamp};
 
@@ -100,6 +101,11 @@ impl Call {
             Err(error) => {
                 // If this fails too, the record shows as interrupted once the server has gone.
                 let _ = self.broker.store.remove_job(id);
+                match view {
+                    Some(view) if view.id == id => view.remove(),
+                    Some(view) => self.broker.leave_view(view, &mut Run::default()).await,
+                    None => {}
+                }
                 return Err(error);
             }
         };
@@ -141,7 +147,8 @@ impl Call {
         };
         let id = self.broker.store.fresh_job_id()?;
         let view = self.broker.enter_view(viewing, id, profile, &mut planned)?;
-        let run = Run { job_id: Some(id), ..Run::default() };
+        let sandbox = Confinement { profile: profile.name.clone(), ..Confinement::default() };
+        let run = Run { job_id: Some(id), sandbox, ..Run::default() };
         self.detail.profile = Some(profile.name.clone());
         self.detail = self.add_job(id, summary, &planned.workspace.cwd, view.as_ref(), run.clone())?;
         self.audit_delegated = true;
@@ -175,14 +182,16 @@ impl Call {
     ) -> Result<(Run, Execution, Streams)> {
         let Launch { planned, program, stdin, summary, notes, mut agent, .. } = launch;
         let broker = Arc::clone(&self.broker);
-        let (hindsight, recipe) =
-            (Hindsight::new(&planned, site.profile), Recipe::of(&planned).filter(|_| agent.is_none()));
+        let (hindsight, recipe) = (
+            Hindsight::new(&planned, site.profile),
+            Recipe::of(&planned).filter(|_| agent.is_none() && site.profile.limits.disk.is_none()),
+        );
         let prepare = async {
             if let Some(recipe) = &recipe
                 && let Some(Built { sandbox, loopback, lease, pipes, .. }) = broker.spares.take(recipe).await
             {
                 let rest = Planned { caches: Vec::new(), ..planned.clone() };
-                let outfit = Outfit { lease, ..self.settings.outfit(rest, site.profile, None) };
+                let outfit = Outfit { lease, ..self.settings.outfit(rest, site.profile, None)? };
                 return Ok((Execution::new((sandbox, loopback), outfit)?, pipes, Some(planned)));
             }
             let uplink = agent.as_mut().and_then(|agent| agent.uplink.take());
@@ -237,7 +246,7 @@ impl Call {
 
     async fn build(&self, planned: Planned, profile: &Profile, uplink: Option<Uplink>) -> Result<Execution> {
         let init = self.broker.launcher.launch(&planned.plan.limits)?;
-        Execution::prepare(init, self.settings.outfit(planned, profile, uplink)).await
+        Execution::prepare(init, self.settings.outfit(planned, profile, uplink)?).await
     }
 
     /// If the spare turns out to be dead, a sandbox built from `planned` takes its place.

@@ -7,6 +7,7 @@ mod call;
 mod caller;
 mod capture;
 mod commands;
+mod disk;
 mod execution;
 mod files;
 mod git;
@@ -26,9 +27,12 @@ mod slots;
 mod spares;
 mod status;
 mod trial;
+mod upkeep;
 mod views;
+mod watch;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::HashSet;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -48,6 +52,7 @@ pub use job::Job;
 pub use launch::Timing;
 pub use outfit::Outfit;
 pub use remote::{FOR_EVER, HostSummary};
+pub use review::LISTED_CHANGES;
 pub use settings::{Overrides, Settings};
 pub use site::Site;
 pub use status::Status;
@@ -56,10 +61,21 @@ use crate::fleet::Fleet;
 use crate::review::View;
 use crate::sandbox::{Cgroups, Launcher};
 use crate::store::{Notice, Presence, Receipt, ServerId, Store};
+use crate::wire::JobId;
 use crate::wire::{Confinement, Result};
 
 /// File operations are short, so they queue apart from jobs, which may hold their places for hours.
 const PARALLEL_FILE_OPERATIONS: usize = 32;
+
+/// What a process does with the state. That decides whether its config has a say in what is kept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Server,
+    /// A command that makes a job.
+    Runner,
+    /// A command that only looks at jobs, or applies their changes.
+    Visitor,
+}
 
 pub struct Broker {
     settings: Mutex<Arc<Settings>>,
@@ -81,6 +97,10 @@ pub struct Broker {
     /// Bytes that jobs have stored since the last pruning.
     growth: AtomicU64,
     prune_now: Notify,
+    job_added: Notify,
+    /// The views past retention that have been looked at and are really pending.
+    checked_views: Mutex<HashSet<JobId>>,
+    role: Role,
     checkpoint_now: Notify,
     /// Takes requests for a reload, if this process reloads.
     reloads: OnceLock<mpsc::UnboundedSender<Receipt>>,
@@ -90,7 +110,7 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>) -> Result<Arc<Self>> {
+    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>, role: Role) -> Result<Arc<Self>> {
         let store = Arc::new(Store::open(&settings.account.state_folder)?);
         View::recover_all(&store);
         let presence = store.announce()?;
@@ -111,13 +131,20 @@ impl Broker {
             versions: agent::Versions::default(),
             growth: AtomicU64::new(0),
             prune_now: Notify::new(),
+            job_added: Notify::new(),
+            checked_views: Mutex::default(),
+            role,
             checkpoint_now: Notify::new(),
             reloads: OnceLock::new(),
             work: TaskTracker::new(),
             stopping: CancellationToken::new(),
         });
         tokio::spawn(Arc::clone(&broker).take_notices(presence));
-        tokio::spawn(Arc::clone(&broker).keep_pruned());
+        broker.claim_retention();
+        tokio::spawn(Arc::clone(&broker).watch_state());
+        if role == Role::Server {
+            tokio::spawn(Arc::clone(&broker).keep_pruned());
+        }
         let own = Arc::clone(&broker);
         tokio::spawn(async move { tokio::join!(own.spares.expire(), own.keep_checkpointed()) });
         Ok(broker)
@@ -131,6 +158,7 @@ impl Broker {
     pub fn reload(&self, settings: Settings) {
         self.fleet.keep_only(&settings.machines);
         *lock(&self.settings) = Arc::new(settings);
+        self.claim_retention();
         self.spares.clear();
         self.prune_now.notify_one();
     }
@@ -147,10 +175,13 @@ impl Broker {
     }
 
     /// Ends every job, and returns when nothing of them is left.
-    pub async fn shut_down(&self) {
+    pub async fn shut_down(self: &Arc<Self>) {
         self.stopping.cancel();
         self.work.close();
         self.work.wait().await;
+        if self.role != Role::Server {
+            self.prune().await;
+        }
         self.spares.clear();
         tokio::join!(self.launcher.stop(), self.fleet.close());
         self.store.withdraw(self.id);
@@ -161,6 +192,7 @@ impl Broker {
             match notice {
                 Notice::Signal(id, signal) => self.jobs.signal(id, signal),
                 Notice::TokensChanged => self.logins.end_revoked(&self.store),
+                Notice::StateReplaced => self.start_over(),
                 Notice::DropSpares(number) => {
                     self.spares.clear_and_wait().await;
                     drop(self.store.receipt(number));
@@ -173,18 +205,6 @@ impl Broker {
         }
     }
 
-    async fn keep_pruned(self: Arc<Self>) {
-        loop {
-            let (broker, settings) = (Arc::clone(&self), self.settings());
-            let keep = settings.config.jobs.keep.unless_zero().unwrap_or(Duration::MAX);
-            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || broker.store.prune(&settings.config)).await {
-                tracing::warn!("{error}");
-            }
-            let interval = (keep / 4).clamp(Duration::from_millis(250), Duration::from_secs(3600));
-            let _ = tokio::time::timeout(interval, self.prune_now.notified()).await;
-        }
-    }
-
     /// A checkpoint syncs the disk, and no call should wait for that.
     async fn keep_checkpointed(self: &Arc<Self>) {
         loop {
@@ -193,14 +213,6 @@ impl Broker {
             if let Ok(Err(error)) = tokio::task::spawn_blocking(move || broker.store.checkpoint()).await {
                 tracing::warn!("{error}");
             }
-        }
-    }
-
-    /// Pruning reads every record, so it waits until there is a sixteenth of the allowance to gain.
-    fn note_growth(&self, bytes: u64) {
-        if self.growth.fetch_add(bytes, Ordering::Relaxed) + bytes > self.settings().config.jobs.max_bytes.0 / 16 {
-            self.growth.store(0, Ordering::Relaxed);
-            self.prune_now.notify_one();
         }
     }
 }

@@ -3,10 +3,14 @@
 use std::io;
 use std::path::Path;
 
+use crate::broker::disk::DiskLimit;
+use crate::broker::watch::Safeguards;
 use crate::egress::{Port, Remotes, Uplink};
 use crate::plan::{Access, MountKind, Plan};
 use crate::policy::{Account, Cache, Config, Planned, Profile, Secrets};
+use crate::store::{Bound, Claim};
 use crate::store::{CacheLease, Caches};
+use crate::wire::Result;
 
 pub struct Outfit<'a> {
     pub planned: Planned,
@@ -17,7 +21,9 @@ pub struct Outfit<'a> {
     pub lease: Option<CacheLease>,
     /// The bound on all caches. `None` for a run that can't write its workspace, and so must not reach later
     /// runs through a cache either.
-    pub cache_bytes: Option<u64>,
+    pub cache_limit: Option<Claim>,
+    pub safeguards: Safeguards,
+    pub disk: Option<DiskLimit>,
     pub notes: Vec<String>,
 }
 
@@ -28,8 +34,10 @@ impl<'a> Outfit<'a> {
         account: &Account,
         config: &Config,
         secrets: &Secrets,
-    ) -> Self {
-        let (workspace, mut notes) = (&planned.workspace.path, Vec::new());
+    ) -> Result<Self> {
+        let workspace = &planned.workspace.path;
+        let mut notes = planned.notes.clone();
+        let safeguards = Safeguards::begin(&planned, account, &mut notes)?;
         // Of a home folder, only the entries can be written.
         let writes = planned.plan.access(workspace) == Some(Access::Write)
             || (*workspace == account.home.path && planned.writes_host());
@@ -43,16 +51,9 @@ impl<'a> Outfit<'a> {
             });
         let ports = Port::reserve(&mut planned, profile, &account.state_folder);
         let remotes = Remotes::new(profile, secrets, planned.view.is_none());
-        Self {
-            planned,
-            profile,
-            uplink: None,
-            remotes,
-            ports,
-            lease,
-            cache_bytes: writes.then_some(config.cache.max_bytes.0),
-            notes,
-        }
+        let cache_limit = writes.then(|| Claim::new(Bound::CacheBytes, config));
+        let disk = profile.limits.disk.map(|limit| DiskLimit::new(limit, &planned.plan));
+        Ok(Self { planned, profile, disk, uplink: None, remotes, ports, lease, cache_limit, safeguards, notes })
     }
 }
 

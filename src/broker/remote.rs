@@ -9,6 +9,7 @@ use super::{Call, Caller};
 use crate::fleet::Principal;
 use crate::policy::{AccessLevel, LOCAL, Machine};
 use crate::redact::MARKER;
+use crate::wire::text::KEYWORD;
 use crate::wire::text::hex;
 use crate::wire::{Code, Result};
 
@@ -17,13 +18,16 @@ pub const FOR_EVER: u64 = 1_000_000_000;
 
 #[derive(Serialize, JsonSchema)]
 pub struct HostSummary {
+    #[schemars(extend("format" = KEYWORD))]
     pub name: String,
     /// local, ssh or command.
+    #[schemars(extend("format" = KEYWORD))]
     pub kind: String,
     /// Where ssh goes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<String>,
     /// The most that you may do there.
+    #[schemars(extend("format" = KEYWORD))]
     pub access: String,
     /// Whether a connection is open now. A call opens one.
     pub connected: bool,
@@ -108,18 +112,11 @@ impl Call {
         let (owner, access) = (hex(&Sha256::digest(owner)[..8]), self.access_on(machine));
         let principal = Principal { owner, name: name.clone(), access, link_timeout: machine.link_timeout };
         let link = self.unless_cancelled(self.broker.fleet.link(machine, &principal, revoked)).await??;
-        let mut result = link.call(&self.tool.name, arguments, &self.client.progress, self.cancellation()).await?;
+        let result = link.call(&self.tool.name, arguments, &self.client.progress, self.cancellation()).await?;
 
         if self.tool.level > AccessLevel::Observe {
             self.detail.job_id = result["job_id"].as_str().and_then(|id| id.parse().ok());
             self.detail.exit_code = result["exit_code"].as_i64().map(|code| code as i32);
-        }
-        if let (None, Some(content)) = (result.get("encoding").cloned(), result.get_mut("content")) {
-            let before = content.clone();
-            self.settings.redactor.json(content);
-            if *content != before && self.tool.name == "file_read" {
-                result["redacted"] = true.into();
-            }
         }
         Ok(result)
     }

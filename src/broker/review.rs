@@ -11,14 +11,16 @@ use tokio::time::Instant;
 use super::Call;
 use super::git::Git;
 use super::views::view_of;
+use crate::broker::Site;
 use crate::fileops::{MARGIN_BYTES, fitting};
 use crate::plan::{Access, MountKind, Source};
+use crate::policy::{Guard, Guards};
 use crate::review::View;
 use crate::store::JobRecord;
 use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
 
 const PAGE_BYTES: usize = 32 << 10;
-const LISTED_CHANGES: usize = 500;
+pub const LISTED_CHANGES: usize = 500;
 /// Long enough for another call to finish with a view, but no wait for a run.
 const PATIENCE: Duration = Duration::from_secs(1);
 const BUNDLE_FOLDER: &str = "/run/commits";
@@ -36,10 +38,11 @@ impl Call {
             (&file).take(before + (PAGE_BYTES + MARGIN_BYTES) as u64).read_to_end(&mut window)?;
             let start = window.len().min(before as usize);
             let length = fitting(&window[start..], PAGE_BYTES);
-            let diff =
-                String::from_utf8_lossy(&self.settings.redactor.part(&window, start..start + length)).into_owned();
+            let shown = self.settings.redactor.part(&window, start..start + length);
+            let redacted = shown != window[start..start + length];
+            let diff = String::from_utf8_lossy(&shown).into_owned();
             let next_offset = Some(offset.saturating_add(length as u64)).filter(|next| *next < size);
-            io::Result::Ok(DiffPage { changes, diff, next_offset })
+            io::Result::Ok(DiffPage { changes, diff, redacted, next_offset })
         };
         page().cannot("read the diff")
     }
@@ -49,7 +52,10 @@ impl Call {
         let record = self.history()?.record(id)?;
         let view = self.await_view(&record).await?;
         let path = view.inner_path(path.unwrap_or_default());
-        block_in_place(|| Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?)))
+        block_in_place(|| {
+            self.refuse_guarded(&record, &view, view.shown_of_host(&path), Guard::hides)?;
+            Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?))
+        })
     }
 
     pub async fn apply(&self, id: JobId, paths: Option<Vec<String>>) -> Result<Changes> {
@@ -57,13 +63,18 @@ impl Call {
             return Err(Code::InvalidArgument.because("`paths` is empty").fix("leave it out to apply every change"));
         }
         let mut view = self.view_to_write(id).await?;
+        let record = self.history()?.record(id)?;
         let paths: Option<Vec<PathBuf>> = paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
-        block_in_place(|| view.check(paths.as_deref()))?;
-        // Before the files, since a crash in between then leaves only a ref that nothing uses.
-        let fetched = self.fetch(&mut view, id).await;
-        let mut changes = block_in_place(|| view.apply(paths.as_deref(), LISTED_CHANGES))?;
-        match fetched {
+        let mut changes = block_in_place(|| {
+            let everything = [PathBuf::new()];
+            let chosen = paths.as_deref().unwrap_or(&everything).iter().flat_map(|path| view.pending(path));
+            self.refuse_guarded(&record, &view, chosen, |_| true)?;
+            view.apply(paths.as_deref(), LISTED_CHANGES)
+        })?;
+        // After the files, so that a conflict leaves no ref behind. After a crash in between, the view is still pending.
+        match self.fetch(&mut view, id).await {
             Ok(references) => {
+                changes.review = view.note_fetched()?;
                 let (own, others): (Vec<_>, Vec<_>) =
                     references.into_iter().partition(|name| *name == format!("refs/cordon/{id}"));
                 changes.reference = own.into_iter().next();
@@ -86,8 +97,34 @@ impl Call {
 
     pub async fn discard(&self, id: JobId) -> Result<Changes> {
         let record = self.history()?.own_record(id)?;
-        // No stock is taken, so that a view for which that fails can be got rid of.
-        block_in_place(|| View::open(&self.broker.store, view_of(&record)?)?.discard(LISTED_CHANGES))
+        block_in_place(|| View::discard(&self.broker.store, view_of(&record)?, LISTED_CHANGES))
+    }
+
+    /// A run can't touch a guarded path, but the host may have made one since. A client can't reach that through a view.
+    fn refuse_guarded<'a>(
+        &self,
+        record: &JobRecord,
+        view: &View,
+        mut paths: impl Iterator<Item = &'a Path>,
+        applies: fn(&Guard) -> bool,
+    ) -> Result<()> {
+        let (settings, workspace) = (&self.settings, view.workspace());
+        if self.client.caller.is_operator() {
+            return Ok(());
+        }
+        let profile = settings.profile(&record.run.sandbox.profile).or_else(|_| settings.profile("base"))?;
+        let site = Site::of_file(settings, profile, settings.roots.clone(), workspace)?;
+        let is_in_view = |folder: &Path| folder.starts_with(workspace) || workspace.starts_with(folder);
+        let guards = Guards::find(&site.planner(), &is_in_view)?;
+        let guarded =
+            |path: &'a Path| Some((path, guards.covering(&workspace.join(path)).filter(|guard| applies(guard))?));
+        let Some((path, guard)) = paths.find_map(guarded) else { return Ok(()) };
+        let error = Code::AccessDenied.because(format_args!(
+            "the view has changed {}, which is guarded now: {}",
+            path.display(),
+            guard.rule
+        ));
+        Err(error.fix("name the other paths, or ask the operator"))
     }
 
     async fn view_to_write(&self, id: JobId) -> Result<View> {
@@ -122,7 +159,7 @@ impl Call {
             let only_that = ["--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules"];
             git.run(&[&["fetch", "--quiet", "--stdin"], &only_that[..], &[&bundle]].concat(), None).await?;
         }
-        view.set_unfetched(false);
+
         Ok(references.into_iter().map(|(_, name)| name).collect())
     }
 }

@@ -1,12 +1,15 @@
 //! Everything that the operator has set, read and checked as a whole. A reload replaces all of it or none.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::path::PathBuf;
 
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Outfit;
 use crate::egress::Uplink;
+use crate::policy::Document;
+use crate::policy::VariableName;
 use crate::policy::compat::{Compat, DropIn};
 use crate::policy::{
     AccessLevel, Account, Catalog, Commands, Config, HostRule, Machines, Planned, Profile, Roots, Secrets, nearest,
@@ -63,10 +66,7 @@ impl Settings {
             ([], roots) => roots.iter().map(|root| config.path(root, &account)).collect(),
             (roots, _) => roots.to_vec(),
         };
-        let apis = profiles.values().filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
-        let keys = apis.flat_map(|api| &api.keys).map(|key| &key.secret);
-        let git_tokens = profiles.values().flat_map(|profile| profile.git.remotes.values());
-        let secrets = Secrets::load(&config, &account, config.secrets.keys().chain(keys).chain(git_tokens))?;
+        let secrets = Secrets::load(&config, &account, secret_names(&config, &profiles))?;
         let serve_token = std::env::var("CORDON_SERVE_TOKEN").ok().filter(|token| !token.trim().is_empty());
         let serve_token = drop_in.token.take().or(serve_token.map(|token| SecretString::from(token.trim())));
 
@@ -89,12 +89,45 @@ impl Settings {
         Ok(settings)
     }
 
+    /// For the commands that deal with a view of `root`. They are ways out, so what is broken is done without.
+    pub fn for_review(config: Option<&Path>, root: PathBuf, with_secrets: bool) -> Result<Self> {
+        let account = Account::current()?;
+        let config = Config::load(config, &account).or_else(|error| {
+            tracing::warn!("going on without the config: {error}");
+            Config::parse(Document { path: account.config_folder.join("config.toml"), text: String::new() })
+        })?;
+        let catalog = config.catalog().unwrap_or_default();
+        let sound = catalog.names().into_iter().filter_map(|name| Some((name.to_owned(), catalog.get(name).ok()?)));
+        let mut profiles: BTreeMap<_, _> = sound.collect();
+        if !profiles.contains_key("base") {
+            profiles.insert("base".into(), Catalog::default().get("base")?);
+        }
+        let names = secret_names(&config, &profiles).filter(|_| with_secrets);
+        let secrets = Secrets::load_available(&config, &account, names);
+        Ok(Self {
+            redactor: Redactor::new(secrets.values().map(ExposeSecret::expose_secret)).into(),
+            roots: Roots::new(&[root], &account)?,
+            commands: Commands(BTreeMap::new()),
+            machines: Machines(BTreeMap::new()),
+            drop_in: DropIn::default(),
+            require_limits: false,
+            max_access: AccessLevel::Exec,
+            serve_token: None,
+            account,
+            config,
+            catalog,
+            profiles,
+            secrets,
+        })
+    }
+
     pub fn profile(&self, name: &str) -> Result<&Profile> {
         self.profiles.get(&name.trim().to_lowercase()).ok_or_else(|| self.catalog.unknown(name))
     }
 
-    pub fn outfit<'a>(&self, planned: Planned, profile: &'a Profile, uplink: Option<Uplink>) -> Outfit<'a> {
-        Outfit { uplink, ..Outfit::new(planned, profile, &self.account, &self.config, &self.secrets) }
+    pub fn outfit<'a>(&self, planned: Planned, profile: &'a Profile, uplink: Option<Uplink>) -> Result<Outfit<'a>> {
+        let outfit = block_in_place(|| Outfit::new(planned, profile, &self.account, &self.config, &self.secrets))?;
+        Ok(Outfit { uplink, ..outfit })
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Profile> {
@@ -125,4 +158,22 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+/// `cordon run` has an event loop of one thread, which has nothing else to do meanwhile.
+fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(tokio::runtime::RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
+        _ => work(),
+    }
+}
+
+fn secret_names<'a>(
+    config: &'a Config,
+    profiles: &'a BTreeMap<String, Profile>,
+) -> impl Iterator<Item = &'a VariableName> {
+    let apis = profiles.values().filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
+    let keys = apis.flat_map(|api| &api.keys).map(|key| &key.secret);
+    let git_tokens = profiles.values().flat_map(|profile| profile.git.remotes.values());
+    config.secrets.keys().chain(keys).chain(git_tokens)
 }

@@ -48,8 +48,8 @@ impl<'a> Site<'a> {
 
     pub fn plan(&self, purpose: Purpose<'_>) -> Result<Planned> {
         let files = &self.profile.files;
-        if files.hide.iter().chain(&files.protect).any(|pattern| pattern.is_glob()) {
-            // A glob walks the tree, and other calls must not wait for that.
+        if !files.hide.is_empty() || !files.protect.is_empty() {
+            // Such rules walk the tree, and other calls must not wait for that.
             return tokio::task::block_in_place(|| self.planner().plan(purpose));
         }
         self.planner().plan(purpose)

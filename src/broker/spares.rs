@@ -88,8 +88,10 @@ impl Recipe {
 
     fn stamp(&self) -> Stamp {
         let nested = self.plan.mounts.iter().filter(|mount| {
-            matches!(mount.kind, MountKind::Host(Inode { folder: false, .. }, _) | MountKind::Mask { .. })
-                && mount.path.parent().is_some_and(|parent| self.plan.access(parent).is_some())
+            matches!(
+                mount.kind,
+                MountKind::Host(Inode { folder: false, .. }, _) | MountKind::Mask { .. } | MountKind::File { .. }
+            ) && mount.path.parent().is_some_and(|parent| self.plan.access(parent).is_some())
         });
         let changed =
             nested.map(|mount| mount.path.symlink_metadata().ok().map(|file| (file.ctime(), file.ctime_nsec())));

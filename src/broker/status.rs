@@ -9,6 +9,8 @@ use serde::Serialize;
 use super::site::Site;
 use super::{Broker, Call};
 use crate::policy::Purpose;
+use crate::policy::Roots;
+use crate::wire::Code;
 use crate::wire::{Confinement, Context, Layer, Result};
 
 #[derive(Serialize, JsonSchema)]
@@ -26,7 +28,7 @@ pub struct Status {
     layers: Vec<Layer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     landlock_abi: Option<u32>,
-    /// Why a layer is missing, or why no sandbox can start.
+    /// Why a layer or a root is missing, or why no sandbox can start.
     #[serde(skip_serializing_if = "Option::is_none")]
     problem: Option<String>,
     agents: BTreeMap<String, super::agent::AgentStatus>,
@@ -60,10 +62,23 @@ impl Broker {
 
 impl Call {
     pub async fn status(&self) -> Result<Status> {
-        let roots = self.roots()?;
+        // This is the call that says what is wrong, so it must answer when a root has gone.
+        let roots = self.roots();
+        let (present, missing): (Vec<_>, Vec<_>) =
+            roots.iter().flat_map(Roots::iter).map(|root| &root.path).partition(|root| root.is_dir());
         let machine = nix::sys::sysinfo::sysinfo().cannot("read the machine's load")?;
-        let disk = nix::sys::statvfs::statvfs(roots.first()).cannot("read the free space")?;
+        let first = present.first().map_or(self.settings.roots.first(), |root| root.as_path());
+        let disk = first.ancestors().find_map(|place| nix::sys::statvfs::statvfs(place).ok());
+        let disk = disk.ok_or_else(|| Code::Unavailable.because("can't read the free space"))?;
         let probe = self.broker.probe().await;
+        let mut problems: Vec<_> =
+            missing.iter().map(|root| format!("the root {} no longer exists", root.display())).collect();
+        problems.extend(roots.as_ref().err().map(ToString::to_string));
+        problems.extend(match (&probe, &self.broker.cgroups) {
+            (Err(error), _) => Some(error.to_string()),
+            (_, Err(reason)) => Some(format!("there is no cgroup: {reason}")),
+            _ => None,
+        });
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             hostname: nix::unistd::gethostname().cannot("read the host name")?.to_string_lossy().into_owned(),
@@ -77,14 +92,10 @@ impl Call {
                 total_bytes: disk.blocks() * disk.fragment_size(),
                 available_bytes: disk.blocks_available() * disk.fragment_size(),
             },
-            roots: roots.iter().map(|root| root.path.to_string_lossy().into_owned()).collect(),
+            roots: present.iter().map(|root| root.to_string_lossy().into_owned()).collect(),
             layers: probe.iter().flat_map(|probe| probe.enforced.clone()).collect(),
             landlock_abi: probe.as_ref().ok().map(|probe| probe.landlock_abi),
-            problem: match (&probe, &self.broker.cgroups) {
-                (Err(error), _) => Some(error.to_string()),
-                (_, Err(reason)) => Some(format!("there is no cgroup: {reason}")),
-                _ => None,
-            },
+            problem: (!problems.is_empty()).then(|| problems.join("; ")),
             agents: self.agent_statuses().await,
             running_jobs: self.broker.slots.running(),
         })

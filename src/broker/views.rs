@@ -163,7 +163,11 @@ impl Broker {
                         has_commits.then(|| "there are new commits, which an apply fetches under refs/cordon/".into()),
                     );
                 }
-                Err(error) => notes.push(format!("if the run made commits, an apply won't fetch them: {error}")),
+                Err(error) => {
+                    // It may hold commits, so it must not pass for clean.
+                    view.set_unfetched(true);
+                    notes.push(format!("if the run made commits, an apply won't fetch them: {error}"));
+                }
             }
         }
         block_in_place(|| view.seal(survey)).map(|()| notes)

@@ -16,6 +16,7 @@ use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
 use super::{OWN_FAILURE, absolute, log, print};
 use crate::agents::{Mode, Request};
+use crate::broker::Role;
 use crate::broker::{Answer, Broker, Caller, Client, History, Overrides, Prompt, Sequel, Settings, Timing, ToolSpec};
 use crate::policy::{AccessLevel, Account, HostRule, Roots};
 use crate::sandbox::Cgroups;
@@ -121,7 +122,7 @@ impl Args {
             extra_args,
             timing: Timing { timeout, wait: None },
         };
-        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover())?;
+        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::Runner)?;
         Ok(report(&operator.block_on(run_job(&operator.broker, &tool, prompt))?, json))
     }
 
@@ -145,9 +146,13 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     let cancel = client.cancel.clone();
     let arguments =
         [("prompt".to_owned(), json!(prompt.text)), ("cwd".to_owned(), json!(prompt.cwd))].into_iter().collect();
-    let mut call = std::pin::pin!(
-        broker.call(client, tool, arguments, |call, _| async { Ok(json!(call.prompt_agent(prompt).await?)) }.boxed())
-    );
+    let mut call = std::pin::pin!(broker.call(client, tool, arguments, |call, _| {
+        async {
+            let run = call.prompt_agent(prompt).await?;
+            call.settings.redactor.result(&run)
+        }
+        .boxed()
+    }));
 
     let listen = |kind| signal(kind).cannot("handle signals");
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);

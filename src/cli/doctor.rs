@@ -10,6 +10,7 @@ use super::operator::Operator;
 use super::print;
 use super::process::ExitCode;
 use crate::admin::doctor::{self, Check, Status};
+use crate::broker::Role;
 use crate::broker::{Overrides, Settings};
 use crate::mcp::Toolbox;
 use crate::policy::{Account, Config};
@@ -62,7 +63,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
     checks.extend(doctor::certificates(&settings));
 
     let with_broker = || {
-        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover())?;
+        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::Visitor)?;
         let mut checks = operator.block_on(doctor::sandbox(&operator.broker));
         let agents = operator.call("doctor", json!({}), |call| call.agent_statuses().map(Ok).boxed())?;
         checks.extend(doctor::agents(agents, &settings));

@@ -2,12 +2,15 @@
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::process::ExitCode;
-use super::{open_store, print, review, small_runtime};
+use super::{print, review, small_runtime};
 use crate::broker::{History, parse_signal};
 use crate::fileops::{PAGE_BYTES, fitting};
+use crate::policy::Account;
+use crate::store::Store;
 use crate::wire::text::{name_of, printable};
 use crate::wire::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
 
@@ -63,7 +66,7 @@ enum Action {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<ExitCode> {
-        let store = open_store()?;
+        let store = Arc::new(Store::without_database(&Account::current()?.state_folder)?);
         let history = History::whole(&store);
         match self.action {
             Action::List { offset } if self.json => print::json(&history.list(offset)?),

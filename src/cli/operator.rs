@@ -9,8 +9,10 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
+use crate::broker::Role;
 use crate::broker::{Broker, Call, Caller, Client, Job, Settings, ToolSpec};
 use crate::policy::{AccessLevel, Planned, Profile};
+use crate::redact::Redacted;
 use crate::sandbox::{Cgroups, Child, Exit, StartError};
 use crate::wire::{Code, Context, JobId, Result, Run, State};
 
@@ -27,9 +29,9 @@ pub struct Attended {
 }
 
 impl Operator {
-    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>) -> Result<Self> {
+    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>, role: Role) -> Result<Self> {
         let runtime = Runtime::new().cannot("start the event loop")?;
-        let broker = runtime.block_on(async { Broker::start(settings, cgroups) })?;
+        let broker = runtime.block_on(async { Broker::start(settings, cgroups, role) })?;
         Ok(Self { broker, runtime: Some(runtime) })
     }
 
@@ -47,7 +49,7 @@ impl Operator {
         let (arguments, (sender, mut outcome)) =
             (arguments.as_object().cloned().unwrap_or_default(), oneshot::channel());
         self.block_on(self.broker.call(Client::unattended(Caller::operator().into()), &spec, arguments, |call, _| {
-            act(call).map(|outcome| outcome.map(|outcome| sender.send(outcome).is_ok().into())).boxed()
+            act(call).map(|outcome| Redacted::reshaped(&sender.send(outcome?).is_ok())).boxed()
         }))?;
         outcome.try_recv().map_err(|error| Code::Internal.because(error))
     }

@@ -70,7 +70,7 @@ pub fn aftermath(run: &Run) {
     if let (Some(id), Some(review), Some(changes)) = (run.job_id, run.review, &run.changes) {
         change_lines(changes, run.more_changes, run.ignored_changes, &run.ignored_paths).for_each(remark);
         match review {
-            Review::Pending if changes.is_empty() => remark(format_args!("{id} has no changes to list")),
+            Review::Clean => remark(format_args!("{id} has no changes to apply")),
             Review::Pending => remark(format_args!("next: cordon job diff {id}, and then apply or discard")),
             other => remark(format_args!("the changes of {id} are {}", name_of(other))),
         }

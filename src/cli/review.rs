@@ -4,17 +4,23 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
+use serde_json::Value;
 use serde_json::json;
 
 use super::operator::Operator;
 use super::print;
-use crate::broker::{History, Overrides, Settings};
+use crate::broker::Role;
+use crate::broker::{Caller, LISTED_CHANGES};
+use crate::broker::{History, Settings};
 use crate::policy::Account;
 use crate::review::View;
 use crate::sandbox::Cgroups;
+use crate::store::NewAudit;
 use crate::store::Store;
+use crate::wire::AuditDetail;
 use crate::wire::text::{name_of, printable};
 use crate::wire::{Changes, Context, JobId, Result};
 
@@ -42,28 +48,29 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn run(self, store: &Store, config: Option<PathBuf>, as_json: bool) -> Result<()> {
+    pub fn run(self, store: &Arc<Store>, config: Option<PathBuf>, as_json: bool) -> Result<()> {
         let (Self::Diff { job, .. } | Self::Apply { job, .. } | Self::Undo { job } | Self::Discard { job }) = self;
-        // Changes can be looked at and discarded after their workspace has gone.
-        let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
-        let roots = vec![if workspace.is_dir() { workspace } else { Account::current()?.home.path }];
-        let settings = Settings::load(&Overrides { config, roots, ..Overrides::default() })?;
-        let operator = Operator::start(settings.into(), Cgroups::discover())?;
-
+        // Changes can be looked at after their workspace has gone.
+        let start = |with_secrets| {
+            let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
+            let root = if workspace.is_dir() { workspace } else { Account::current()?.home.path };
+            let settings = Settings::for_review(config.as_deref(), root, with_secrets)?;
+            Operator::start(settings.into(), Cgroups::discover(), Role::Visitor)
+        };
         let arguments = json!({ "job_id": job });
         let changes = match self {
             Self::Diff { path, offset, .. } if as_json => {
-                let page = operator.call("job diff", arguments, |call| {
+                let page = start(true)?.call("job diff", arguments, |call| {
                     async move { call.diff(job, path.as_deref(), offset).await }.boxed()
                 })?;
                 print::json(&page);
                 return Ok(());
             }
             Self::Diff { path, .. } => {
-                let (changes, patch) = operator.call("job diff", arguments, |call| {
+                let (changes, patch) = start(false)?.call("job diff", arguments, |call| {
                     async move { call.whole_diff(job, path.as_deref()).await }.boxed()
                 })?;
-                drop(operator);
+
                 return match show(&changes, patch) {
                     Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
                     other => other.cannot("show the diff"),
@@ -72,10 +79,10 @@ impl Action {
             Self::Apply { paths, .. } => {
                 let (arguments, paths) =
                     (json!({ "job_id": job, "paths": paths }), Some(paths).filter(|paths| !paths.is_empty()));
-                operator.call("job apply", arguments, |call| call.apply(job, paths).boxed())?
+                start(false)?.call("job apply", arguments, |call| call.apply(job, paths).boxed())?
             }
-            Self::Undo { .. } => operator.call("job undo", arguments, |call| call.undo(job).boxed())?,
-            Self::Discard { .. } => operator.call("job discard", arguments, |call| call.discard(job).boxed())?,
+            Self::Undo { .. } => start(false)?.call("job undo", arguments, |call| call.undo(job).boxed())?,
+            Self::Discard { .. } => discard(store, job, &arguments)?,
         };
         if as_json {
             print::json(&changes);
@@ -87,6 +94,23 @@ impl Action {
         print::line(format_args!("{job}: {}", name_of(changes.review)));
         Ok(())
     }
+}
+
+/// It frees space, so it needs no broker and no database, and is recorded afterwards.
+fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes> {
+    let view = History::whole(store).view(job).or_else(|error| store.find_view(job).ok_or(error))?;
+    let outcome = View::discard(store, view, LISTED_CHANGES);
+    let caller = Caller::operator();
+    let record = NewAudit { owner: &caller.owner, client: &caller.name, tool: "job discard", arguments };
+    let detail = AuditDetail {
+        outcome: outcome.as_ref().map_or_else(|error| name_of(error.code), |_| "ok".into()),
+        message: outcome.as_ref().err().map(|error| error.message.clone()),
+        ..AuditDetail::default()
+    };
+    if let Err(error) = store.add_audit(&record, &detail) {
+        print::remark(format_args!("this is not in the audit log: {error}"));
+    }
+    outcome
 }
 
 fn lines(changes: &Changes) -> impl Iterator<Item = String> {

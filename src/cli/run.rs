@@ -13,6 +13,7 @@ use super::operator::Operator;
 use super::process::ExitCode;
 use super::terminal::{Foreground, HeldSignals, Started, Watch};
 use super::{OWN_FAILURE, absolute, log, print, small_runtime};
+use crate::broker::Role;
 use crate::broker::{Outfit, Overrides, Settings, admit_limits};
 use crate::egress::Port;
 use crate::plan::{Access, Program};
@@ -123,22 +124,22 @@ impl Args {
             let settings = Arc::new(Settings::load(&Overrides { config, roots, ..Overrides::default() })?);
             let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
             let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
-            let (planned, job) = Operator::start(Arc::clone(&settings), cgroups)?.review(
+            let (planned, job) = Operator::start(Arc::clone(&settings), cgroups, Role::Runner)?.review(
                 "run",
                 summary,
                 planned,
                 &local.profile,
                 None,
             )?;
-            let outfit = settings.outfit(planned, &local.profile, None);
             return job.run(&mut child, async |child| {
+                let outfit = settings.outfit(planned, &local.profile, None)?;
                 let foreground = Foreground::new()?;
                 foreground.run(self.start(init, child, &outfit, program)?, outfit, timeout).await
             });
         }
 
         let secrets = Secrets::load(&local.config, &local.account, local.profile.git.remotes.values())?;
-        let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets);
+        let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets)?;
         // The log, the event loop, the handlers and the sweep can wait until the program is starting and a core is free.
         let held = HeldSignals::new()?;
         let started = self.start(init, &child, &outfit, program)?;

@@ -9,6 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{absolute, log, print};
+use crate::broker::Role;
 use crate::broker::{Broker, Caller, Overrides, Settings};
 use crate::mcp::http::{Endpoint, Identity};
 use crate::mcp::{Server, Toolbox, stdio};
@@ -54,7 +55,7 @@ impl Args {
 
         let runtime = tokio::runtime::Runtime::new().cannot("start the event loop")?;
         let outcome = runtime.block_on(async {
-            let broker = Broker::start(settings.into(), cgroups)?;
+            let broker = Broker::start(settings.into(), cgroups, Role::Server)?;
             let server =
                 Server::new(broker.clone(), toolbox, http.is_none().then(|| Caller::stdio(&broker.settings())));
             let outcome = serve(&server, http, &overrides).await;

@@ -7,6 +7,7 @@ use super::operator::Operator;
 use super::terminal::{Foreground, Screen, Started, Watch};
 use super::{print, small_runtime};
 use crate::agents::{Credential, Install, Invocation, Loan, Mode, Request};
+use crate::broker::Role;
 use crate::broker::{Settings, Site, admit_limits};
 use crate::plan::Program;
 use crate::policy::Profile;
@@ -67,14 +68,14 @@ impl Session<'_> {
             };
             let (foreground, watch) =
                 (Foreground::new()?, if is_login { Watch::Output(screen.clone()) } else { Watch::Nothing });
-            let outfit = settings.outfit(planned, profile, uplink);
+            let outfit = settings.outfit(planned, profile, uplink)?;
             let started = Started::new(init, child, &outfit.planned.plan, program, watch)?;
             let (mut run, exit) = foreground.run(started, outfit, self.timeout.and_then(Span::unless_zero)).await?;
             run.notes.extend(loan.and_then(Loan::settle));
             Ok::<_, StartError>((run, exit))
         };
         let outcome = if self.review || self.view.is_some() || (profile.demands_review() && planned.writes_host()) {
-            let operator = Operator::start(Arc::clone(settings), cgroups)?;
+            let operator = Operator::start(Arc::clone(settings), cgroups, Role::Runner)?;
             let (planned, job) = operator.review("agent", profile.name.clone(), planned, profile, self.view)?;
             job.run(&mut child, async |child| attend(child, planned).await)
         } else {

@@ -97,7 +97,8 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
         let Some(tool) = toolbox.get(&request.name) else {
-            let unknown = ToolSpec::new(&abridged(&request.name, 100), AccessLevel::None, None);
+            let unknown =
+                ToolSpec::new(&abridged(&settings.redactor.text(&request.name), 100), AccessLevel::None, None);
             let refusal =
                 Code::NotFound.because(format_args!("there is no tool {:?}", unknown.name)).fix("see tools/list");
             let (client, arguments) = (Client::unattended(caller), request.arguments.unwrap_or_default());
@@ -167,7 +168,7 @@ impl ServerHandler for Server {
         let spec = ToolSpec::new(AUDIT_URI, AccessLevel::None, None);
         let records =
             self.broker.call(Client::unattended(caller.into()), &spec, [].into_iter().collect(), |call, _| {
-                async { call.own_audit_records(AUDIT_RECORDS).map(|records| json!(records)) }.boxed()
+                async { call.settings.redactor.result(&call.own_audit_records(AUDIT_RECORDS)?) }.boxed()
             });
         let records = records.await.map_err(|error| ErrorData::internal_error(error.message, None))?;
         let kind = self.broker.settings().drop_in.kind;

@@ -6,6 +6,7 @@ mod compat;
 mod consent;
 mod handler;
 pub mod http;
+mod output;
 mod progress;
 mod schema;
 pub mod stdio;

@@ -11,15 +11,17 @@ use rmcp::model::{
 };
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::Transport;
-use rmcp::transport::io::{StdioReader, StdioWriter, stdio_pipes};
+use rmcp::transport::io::{StdioReader, stdio_pipes};
 use rmcp::{RoleServer, ServiceExt};
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::Server;
 use super::bounds::{self, MAX_MESSAGE_BYTES};
+use super::output::Output;
 use crate::broker::sleep_for;
 use crate::fleet::{CAPABILITY, Principal};
 
@@ -29,17 +31,18 @@ const ID_SEARCH_BYTES: usize = 128;
 #[derive(Clone)]
 struct Pipes {
     incoming: Arc<Mutex<mpsc::Receiver<ClientJsonRpcMessage>>>,
-    output: Arc<Mutex<StdioWriter>>,
+    output: Arc<Output>,
 }
 
 /// Cancels `closed` as soon as input ends, and returns when the last answer is written.
 pub async fn serve(server: Server, closed: CancellationToken) {
     let (input, output) = stdio_pipes();
     let (sender, incoming) = mpsc::channel(16);
-    let pipes = Pipes { incoming: Arc::new(incoming.into()), output: Arc::new(output.into()) };
+    let pipes = Pipes { incoming: Arc::new(incoming.into()), output: Arc::new(Output::new(output)) };
+    let broken = pipes.output.broken.clone();
     let reader = read_messages(input, sender, pipes.clone());
     tokio::spawn(async move {
-        let _ = closed.run_until_cancelled(reader).await;
+        let _ = closed.run_until_cancelled(broken.run_until_cancelled(reader)).await;
         closed.cancel();
     });
     loop {
@@ -68,6 +71,12 @@ async fn read_messages(
                 }) = &message
                 {
                     patience = principal(&greeting.params.capabilities).map(|principal| principal.link_timeout.0);
+                }
+                if let JsonRpcMessage::Request(request) = &message {
+                    tokio::select! {
+                        () = pipes.output.admit(json!(request.id)) => {}
+                        () = sleep_for(patience) => break,
+                    }
                 }
                 messages.send(message).await.map_err(io::Error::other)?;
             }
@@ -138,11 +147,14 @@ impl Transport<RoleServer> for Pipes {
     fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let output = Arc::clone(&self.output);
         async move {
-            let mut line = serde_json::to_vec(&message)?;
-            line.push(b'\n');
-            let mut output = output.lock().await;
-            output.write_all(&line).await?;
-            output.flush().await
+            let answers = match &message {
+                JsonRpcMessage::Response(response) => Some(json!(response.id)),
+                JsonRpcMessage::Error(error) => Some(json!(error.id)),
+                _ => None,
+            };
+            let line = serde_json::to_vec(&message)?;
+            drop(message);
+            output.write(line, answers).await
         }
     }
 
@@ -151,6 +163,6 @@ impl Transport<RoleServer> for Pipes {
     }
 
     async fn close(&mut self) -> io::Result<()> {
-        self.output.lock().await.flush().await
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{Uid, User};
 
 use super::Resolved;
+use crate::wire::text::name_for;
 use crate::wire::{Code, Result};
 
 #[derive(Clone, Debug)]
@@ -45,6 +46,11 @@ impl Account {
             Ok(rest) => self.home.path.join(rest),
             Err(_) => base.join(path),
         }
+    }
+
+    /// While this file exists, `root` counts as no repository even if it has become one.
+    pub fn plain_root_file(&self, root: &Path) -> PathBuf {
+        self.state_folder.join("holds/roots").join(name_for(root))
     }
 
     /// Whether `path` is, or lies in, one of the home folder's dot entries.

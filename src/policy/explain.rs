@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 
-use super::paths::Pattern;
 use super::{Host, PathSpec, Planned, Planner, Resolved, Target, allow_command, is_public};
 use crate::plan::{Access, DEVICES, Mount, MountKind};
 
@@ -53,8 +52,12 @@ impl Planner<'_> {
             let effect = if withheld { "the host's copy is not shown" } else { "the host's copy is never written" };
             return (!withheld, format!("cache = [\"{}\"]; {effect}", cache.name));
         }
+        let guard = planned.guards.covering(path);
         let no_grant = || {
-            let unseen = self.pattern_for("hide", &files.hide, path).or_else(|| self.own_reason(path));
+            let unseen = guard
+                .filter(|guard| guard.hides())
+                .map(|guard| guard.rule.to_string())
+                .or_else(|| self.own_reason(path));
             unseen.unwrap_or_else(|| {
                 format!("no entry of `{}` under [files] holds it", if writing { "write" } else { "read" })
             })
@@ -65,7 +68,10 @@ impl Planner<'_> {
                 let is_gits =
                     self.workspace.repository.iter().flat_map(|it| it.sensitive_paths()).any(|it| path.starts_with(it));
                 let git = is_gits.then(|| "git on the host obeys it, so it is read-only in every profile".to_owned());
-                (false, self.pattern_for("protect", &files.protect, path).or(git).unwrap_or_else(no_grant))
+                (false, guard.map(|guard| guard.rule.to_string()).or(git).unwrap_or_else(no_grant))
+            }
+            MountKind::File { .. } => {
+                (!writing, "a run gets a read-only copy, by which git passes over hidden files".into())
             }
             MountKind::Host(..) if is_refused_by_mode(path, writing) => (false, "the file's own permissions".into()),
             MountKind::Host(..) if writing && self.profile.demands_review() => {
@@ -114,13 +120,6 @@ impl Planner<'_> {
     fn grant_for(&self, key: &str, specs: &[PathSpec], path: &Path) -> Option<String> {
         let holds = |spec: &&PathSpec| holds(self.expand(spec), path);
         specs.iter().find(holds).map(|spec| format!("{key} = [\"{spec}\"]"))
-    }
-
-    fn pattern_for(&self, key: &str, patterns: &[Pattern], path: &Path) -> Option<String> {
-        let holds = |pattern: &&Pattern| {
-            holds(self.expand(&pattern.start).iter().flat_map(|start| pattern.matches(start)), path)
-        };
-        patterns.iter().find(holds).map(|pattern| format!("{key} = [\"{pattern}\"]"))
     }
 }
 

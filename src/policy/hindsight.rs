@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
+use super::guards::Rule;
 use super::{Planned, Profile, allow_command};
 use crate::plan::{Access, MountKind, Plan};
 use crate::wire::{Denial, DenialKind};
@@ -22,10 +23,13 @@ pub struct Hindsight {
     caches: Vec<PathBuf>,
     workspace: PathBuf,
     cwd: PathBuf,
+    git_folder: Option<PathBuf>,
     home: PathBuf,
     profile: String,
     is_review: bool,
     published: Vec<NonZeroU16>,
+    /// The files of mise and direnv that are protected without a rule.
+    environment_files: Vec<PathBuf>,
 }
 
 impl Hindsight {
@@ -35,10 +39,18 @@ impl Hindsight {
             caches: planned.caches.iter().map(|cache| cache.inside.clone()).collect(),
             workspace: planned.workspace.path.clone(),
             cwd: planned.workspace.cwd.clone(),
+            git_folder: planned.workspace.git_folder().map(Path::to_owned),
             home: planned.home.clone(),
             profile: profile.name.clone(),
             is_review: planned.view.is_some(),
             published: profile.network.publish.clone(),
+            environment_files: planned
+                .guards
+                .all
+                .iter()
+                .filter(|guard| matches!(guard.rule, Rule::Environment))
+                .map(|guard| guard.target.path.clone())
+                .collect(),
         }
     }
 
@@ -132,7 +144,11 @@ impl Hindsight {
 
     fn how_to_write(&self, path: &Path) -> String {
         let in_workspace = path.starts_with(&self.workspace);
-        if path.iter().any(|part| part == ".git") && in_workspace && self.writes_workspace() {
+        let is_gits =
+            path == self.workspace.join(".git") || self.git_folder.iter().any(|folder| path.starts_with(folder));
+        if self.environment_files.iter().any(|file| path.starts_with(file)) {
+            "mise or direnv on the host obeys it in every project, so only the operator can change it, there".into()
+        } else if is_gits && self.writes_workspace() {
             "git on the host obeys it, so only the operator can change it, there".into()
         } else if in_workspace && self.writes_workspace() {
             format!("the operator can take it out of `protect` {}", self.section())

@@ -105,6 +105,19 @@ impl Layout {
         }
     }
 
+    pub fn has_mask_at(&self, path: &Path) -> bool {
+        matches!(self.at(path), Some(MountKind::Mask { .. }))
+    }
+
+    /// Keeps a run from renaming, removing or replacing the entry at `path`. A link is not followed.
+    pub fn pin(&mut self, path: &Path) {
+        if let (Ok(found), Some(Access::Write)) = (path.symlink_metadata(), self.access(path)) {
+            self.pin_parents(path);
+            let access = if found.is_dir() { Access::Write } else { Access::Read };
+            self.furnish(path, MountKind::Host(Inode::from(&found), access));
+        }
+    }
+
     /// Makes `target` and all that is beneath it read-only. It shows nothing that was not visible.
     pub fn protect(&mut self, target: &Resolved) {
         if let (Some(inode), Some(Access::Write)) = (target.inode, self.access(&target.path)) {

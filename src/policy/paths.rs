@@ -142,18 +142,15 @@ impl Pattern {
         }
     }
 
-    pub fn is_glob(&self) -> bool {
-        self.glob.is_some()
+    /// How many folders deep beneath its start it can match. `None` if it has no wildcard.
+    pub fn depth(&self) -> Option<usize> {
+        let text = self.glob.as_ref()?.glob().glob();
+        Some(if text.contains("**") { usize::MAX } else { text.split('/').count() })
     }
 
-    /// What matches, given the place that `self.start` stands for. The walk follows no link.
-    pub fn matches(&self, start: &Path) -> Vec<PathBuf> {
-        let Some(glob) = &self.glob else { return vec![start.to_owned()] };
-        let text = glob.glob().glob();
-        let depth = if text.contains("**") { usize::MAX } else { text.split('/').count() };
-        let walk = walkdir::WalkDir::new(start).min_depth(1).max_depth(depth).into_iter().flatten();
-        let paths = walk.map(walkdir::DirEntry::into_path);
-        paths.filter(|path| path.strip_prefix(start).is_ok_and(|rest| glob.is_match(rest))).collect()
+    /// `rest` is a path beneath the place that `self.start` stands for.
+    pub fn matches(&self, rest: &Path) -> bool {
+        self.glob.as_ref().is_some_and(|glob| glob.is_match(rest))
     }
 }
 

@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use super::{GitWatch, Workspace};
+use super::Workspace;
 use crate::plan::{Access, Mount, MountKind, Overlay, Plan, Source};
+use crate::policy::Guards;
+use crate::policy::TrackedHidden;
 
 const AGENT_STATE: &str = "/run/agent";
 
@@ -14,7 +16,10 @@ pub struct Planned {
     pub plan: Plan,
     pub home: PathBuf,
     pub workspace: Workspace,
-    pub git_watch: GitWatch,
+    pub guards: Guards,
+    pub tracked_hidden: Vec<TrackedHidden>,
+    /// What the caller should know of the plan.
+    pub notes: Vec<String>,
     /// Not yet among the mounts.
     pub caches: Vec<Cache>,
     /// For a review run, the folder of its view.
@@ -68,6 +73,5 @@ impl Planned {
         for (folder, overlay) in overlays {
             self.plan.mount(folder, MountKind::Overlay(overlay));
         }
-        self.git_watch = GitWatch::default();
     }
 }

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
-use super::paths::{Anchor, Pattern};
+use super::paths::Anchor;
 use super::profile::ExtraSyscall;
 use super::tree::{self, Tree};
 use super::{Account, Catalog, Config, HostRule, PathSpec, Planned, Profile, Resolved, Roots, Workspace};
@@ -53,7 +53,7 @@ impl Planner<'_> {
             let error = format!("the profile {} both publishes port {port} and allows the host's", self.profile.name);
             return Err(Code::InvalidArgument.because(error).fix("take it out of `allow` or of `publish`"));
         }
-        let Tree { mounts, home, git_watch, caches } = tree::lay_out(self, purpose)?;
+        let Tree { mounts, home, guards, tracked_hidden, caches, notes } = tree::lay_out(self, purpose)?;
         let plan = Plan {
             mounts,
             listen: if matches!(purpose, Purpose::Program | Purpose::Fixed) { self.addresses() } else { Vec::new() },
@@ -61,7 +61,7 @@ impl Planner<'_> {
             limits: self.profile.limits.for_cgroup(),
             allow_ptrace: self.profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),
         };
-        Ok(Planned { plan, home, workspace: self.workspace.clone(), git_watch, caches, view: None })
+        Ok(Planned { plan, home, workspace: self.workspace.clone(), guards, tracked_hidden, caches, notes, view: None })
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
@@ -111,10 +111,12 @@ impl Planner<'_> {
             .collect()
     }
 
-    pub(super) fn matches(&self, patterns: &[Pattern]) -> Vec<Resolved> {
-        let matches = |pattern: &Pattern| {
-            self.expand(&pattern.start).iter().flat_map(|start| pattern.matches(start)).collect::<Vec<_>>()
-        };
-        patterns.iter().flat_map(matches).map(|path| Resolved::new(&path)).collect()
+    /// The roots that `hide` and `protect` go by. The config's count too where a flag or `cordon run` names others.
+    pub(super) fn guarded_roots(&self) -> Vec<PathBuf> {
+        let configured = self.config.roots.iter().map(|root| Resolved::new(&self.config.path(root, self.account)));
+        let mut roots: Vec<_> = configured.chain(self.all_roots.iter().cloned()).map(|root| root.path).collect();
+        roots.sort();
+        roots.dedup();
+        roots
     }
 }

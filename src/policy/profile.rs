@@ -90,6 +90,9 @@ pub struct Limits {
     pub pids: Option<NonZeroU32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpus: Option<Cpus>,
+    /// What a run may add to its view and caches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<ByteSize>,
     pub tmp: Option<ByteSize>,
     pub output: Option<ByteSize>,
     pub timeout: Option<Span>,
@@ -194,6 +197,7 @@ impl Limits {
             memory: self.memory.or(parent.memory),
             pids: self.pids.or(parent.pids),
             cpus: self.cpus.or(parent.cpus),
+            disk: self.disk.or(parent.disk),
             tmp: self.tmp.or(parent.tmp),
             output: self.output.or(parent.output),
             timeout: self.timeout.or(parent.timeout),
@@ -207,6 +211,7 @@ impl Limits {
             memory: Some(DEFAULT_MEMORY),
             pids: Some(DEFAULT_PIDS),
             cpus: None,
+            disk: None,
             tmp: Some(DEFAULT_TMP),
             output: Some(DEFAULT_OUTPUT),
             timeout: Some(DEFAULT_TIMEOUT),

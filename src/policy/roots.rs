@@ -46,7 +46,7 @@ impl Roots {
         let folder = Resolved::new(folder);
         // A repository of dot files must not turn every folder beneath home into all of home.
         let candidates = folder.path.ancestors().take_while(|ancestor| !account.home.path.starts_with(ancestor));
-        let top = Repository::find(candidates, account).map_or(folder.path.clone(), |(top, _)| top);
+        let top = Repository::find(candidates, account).map_or(folder.path.clone(), |repository| repository.top);
         let mut roots = Self::new(&[top], account)?;
         roots.0[0].links = folder.links;
         Ok(roots)
@@ -124,8 +124,8 @@ impl Workspace {
     fn holding(path: &Path, root: &Path, cwd: &Path, account: &Account) -> Result<Self> {
         let candidates =
             path.ancestors().take_while(|ancestor| ancestor.starts_with(root) && *ancestor != account.home.path);
-        let (top, repository) = Repository::find(candidates, account).unzip();
-        let top = top.unwrap_or_else(|| cwd.to_owned());
+        let repository = Repository::find(candidates, account);
+        let top = repository.as_ref().map_or(cwd, |repository| &repository.top).to_owned();
         // Without capabilities, root could neither write there nor get git to trust it.
         if let Ok(metadata) = top.metadata()
             && account.uid.is_root()

@@ -3,12 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use secrecy::{ExposeSecret, SecretString};
 
 use super::config::SecretSource;
+use super::subprocess::output_within;
 use super::{Account, Config, Document, VariableName};
 use crate::wire::{Code, Context, Result};
+
+/// Long enough to type a passphrase.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Secrets(BTreeMap<VariableName, SecretString>);
@@ -23,6 +28,16 @@ impl Secrets {
         }
         let trimmed = values.iter().map(|(name, value)| (*name, value.trim())).filter(|(_, value)| !value.is_empty());
         Ok(Self(trimmed.map(|(name, value)| (name.clone(), value.into())).collect()))
+    }
+
+    /// Those of `names` that can be fetched.
+    pub fn load_available<'a>(
+        config: &Config,
+        account: &Account,
+        names: impl Iterator<Item = &'a VariableName>,
+    ) -> Self {
+        let each = names.filter_map(|name| Self::load(config, account, [name].into_iter()).ok());
+        Self(each.flat_map(|one| one.0).collect())
     }
 
     pub fn get(&self, name: &VariableName) -> Option<&SecretString> {
@@ -44,8 +59,8 @@ fn fetch(source: &SecretSource, config: &Config, account: &Account) -> Result<St
                 words.split_first().ok_or_else(|| Code::InvalidArgument.because("its command is empty"))?;
             // Away from any workspace, whose files a program might take for its config.
             let mut command = Command::new(account.absolute(program, "".as_ref()));
-            command.args(args).current_dir("/").stdin(Stdio::null()).stderr(Stdio::inherit());
-            let output = command.output().cannot(format_args!("run {program}"))?;
+            command.args(args).current_dir("/").stderr(Stdio::inherit());
+            let output = output_within(&mut command, COMMAND_TIMEOUT).cannot(format_args!("run {program}"))?;
             if !output.status.success() {
                 return Err(Code::Unavailable.because(format_args!("{program} ended with {}", output.status)));
             }

@@ -3,10 +3,12 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use super::guards::{Guards, Rule};
+use super::hidden_in_git::{self, TrackedHidden};
 use super::layout::Layout;
 use super::paths::Anchor;
 use super::roots::is_reserved;
-use super::{Cache, Config, GitWatch, Planner, Purpose, Resolved, Workspace};
+use super::{Cache, Config, Planner, Purpose, Resolved};
 use crate::plan::{Access, Mount, MountKind, Source};
 use crate::wire::{Code, Error, Result};
 
@@ -17,8 +19,10 @@ const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
 pub struct Tree {
     pub mounts: Vec<Mount>,
     pub home: PathBuf,
-    pub git_watch: GitWatch,
+    pub guards: Guards,
+    pub tracked_hidden: Vec<TrackedHidden>,
     pub caches: Vec<Cache>,
+    pub notes: Vec<String>,
 }
 
 pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
@@ -34,19 +38,28 @@ pub fn lay_out(planner: &Planner<'_>, purpose: Purpose<'_>) -> Result<Tree> {
         draft.show_host();
     }
     draft.seal_passages();
-    let git_watch = draft.guard_git(purpose);
-    let hidden = draft.narrow();
+    draft.guard_git();
+    let guards =
+        Guards::find(planner, &|folder| draft.layout.access(folder).is_some() || draft.layout.grants_within(folder))?;
+    let mut notes = draft.narrow(&guards);
+    let hidden: Vec<_> = guards.all.iter().filter(|guard| guard.hides()).map(|guard| guard.target.clone()).collect();
     let private = draft.keep_private()?;
     if let Purpose::WriteFile(path) = purpose {
         draft.open_home_for(path);
     }
-    if draft.is_masked(&planner.workspace.cwd) {
+    let starts_hidden =
+        purpose == Purpose::Program && hidden.iter().any(|target| planner.workspace.cwd.starts_with(&target.path));
+    if starts_hidden || draft.is_masked(&planner.workspace.cwd) {
         let error = format!("{} is hidden from the profile {}", planner.workspace.cwd.display(), planner.profile.name);
         return Err(Code::AccessDenied.because(error));
     }
-    let caches =
-        if purpose == Purpose::Program { draft.place_caches(&home, &[hidden, private].concat())? } else { Vec::new() };
-    Ok(Tree { mounts: draft.layout.into_mounts(), home, git_watch, caches })
+    let mut tracked_hidden = Vec::new();
+    let mut caches = Vec::new();
+    if purpose == Purpose::Program {
+        tracked_hidden = hidden_in_git::accommodate(&mut draft.layout, &hidden, &mut notes);
+        caches = draft.place_caches(&home, &[hidden, private].concat())?;
+    }
+    Ok(Tree { mounts: draft.layout.into_mounts(), home, guards, tracked_hidden, caches, notes })
 }
 
 struct Draft<'a> {
@@ -218,40 +231,48 @@ impl Draft<'_> {
         }
     }
 
-    fn guard_git(&mut self, purpose: Purpose<'_>) -> GitWatch {
-        let mut watch = GitWatch::default();
-        let Workspace { path: workspace, repository, .. } = self.planner.workspace;
-        let Some(repository) = repository else {
-            if purpose == Purpose::Program
-                && (self.layout.access(workspace) == Some(Access::Write) || self.home_access == Some(Access::Write))
-            {
-                watch.add_repositories_in(workspace);
-            }
-            return watch;
-        };
+    /// Makes what git obeys in the workspace's own git folder read-only. `HostWatch` reports on the rest.
+    fn guard_git(&mut self) {
+        let Some(repository) = &self.planner.workspace.repository else { return };
         if self.layout.access(&repository.common) != Some(Access::Write) {
-            return watch;
+            return;
         }
         self.layout.pin_parents(&repository.common.join("config"));
+        self.layout.pin(&repository.top.join(".git"));
         for path in repository.sensitive_paths() {
-            let target = Resolved::near(workspace, &path);
-            self.layout.protect(&target);
-            if target.inode.is_none() || !target.links.is_empty() {
-                watch.add(path);
+            let target = Resolved::near(&repository.top, &path);
+            // A `.git` that is a link leads to the whole git folder, which must stay writable.
+            if target.path != repository.common {
+                self.layout.protect(&target);
             }
         }
-        watch
     }
 
-    /// Returns what the profile hides.
-    fn narrow(&mut self) -> Vec<Resolved> {
-        let files = &self.planner.profile.files;
-        for target in self.planner.matches(&files.protect) {
-            self.layout.protect(&target);
+    /// Applies `hide` and `protect`. Returns a note for each folder that is hidden without a rule.
+    fn narrow(&mut self, guards: &Guards) -> Vec<String> {
+        for path in &guards.pinned {
+            self.layout.pin(path);
         }
-        let hidden = self.planner.matches(&files.hide);
-        hidden.iter().for_each(|target| self.layout.hide(target));
-        hidden
+        for guard in guards.all.iter().filter(|guard| guard.target.inode.is_some()) {
+            // With a link on the way gone, the next run's rule would no longer lead to the target.
+            guard.target.links.iter().for_each(|(link, _)| self.layout.pin(link));
+        }
+        for guard in guards.all.iter().filter(|guard| !guard.hides()) {
+            self.layout.protect(&guard.target);
+        }
+        let mut notes = Vec::new();
+        for guard in guards.all.iter().filter(|guard| guard.hides()) {
+            let path = &guard.target.path;
+            if matches!(guard.rule, Rule::Unsearchable) && self.layout.access(path).is_some() {
+                notes.push(format!(
+                    "{} is hidden, since it can't be searched for what the profile hides or protects; \
+                 the operator can run `chmod u+rx` on it",
+                    path.display()
+                ));
+            }
+            self.layout.hide(&guard.target);
+        }
+        notes
     }
 
     /// A cache gives way to whatever else the profile says of its place, and shows nothing that is `withheld`.

@@ -2,18 +2,18 @@
 
 mod ansi;
 mod shapes;
+mod typed;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use ansi::AnsiStripper;
 pub use shapes::TOKEN_PREFIX;
 use shapes::{SHAPES, Verdict};
+pub use typed::Redacted;
 
 pub const MARKER: &str = "[REDACTED]";
 /// Anything shorter is in too many innocent words.
@@ -74,36 +74,6 @@ impl Redactor {
     /// Redacts `window[part]`, including its share of a secret that begins or ends outside it.
     pub fn part(&self, window: &[u8], part: Range<usize>) -> Vec<u8> {
         replace(window, &self.scan(window, 0).secrets, part)
-    }
-
-    /// Redacts every string in `value`, keys included. Returns whether there was a secret.
-    pub fn json(&self, value: &mut Value) -> bool {
-        match value {
-            Value::String(text) => {
-                let Cow::Owned(redacted) = self.text(text) else { return false };
-                *text = redacted;
-                true
-            }
-            Value::Array(items) => items.iter_mut().map(|item| self.json(item)).filter(|found| *found).count() > 0,
-            Value::Object(fields) => {
-                let in_fields = fields.values_mut().map(|field| self.json(field)).filter(|found| *found).count() > 0;
-                let in_keys = fields.keys().any(|key| self.finds_any(key.as_bytes()));
-                if in_keys {
-                    *fields = std::mem::take(fields)
-                        .into_iter()
-                        .map(|(key, field)| (self.text(&key).into(), field))
-                        .collect();
-                }
-                in_fields || in_keys
-            }
-            _ => false,
-        }
-    }
-
-    /// Redacts every string in a value that survives a trip through JSON.
-    pub fn value<T: Serialize + DeserializeOwned>(&self, value: T) -> T {
-        let Ok(mut json) = serde_json::to_value(&value) else { return value };
-        if self.json(&mut json) { serde_json::from_value(json).unwrap_or(value) } else { value }
     }
 
     fn scan(&self, bytes: &[u8], start: usize) -> Scan {
@@ -222,6 +192,9 @@ mod tests {
         for text in [
             format!("task-{body}"),
             "sk-ant-short".into(),
+            "task-ant-build-configuration-step".into(),
+            "mask-ant-internationalization-v2-Options".into(),
+            "my_helpglpat-some-long-identifier-name".into(),
             "npm_config_cache".into(),
             "\"-----BEGIN PRIVATE KEY-----\"".into(),
         ] {
@@ -266,6 +239,43 @@ mod tests {
     fn a_page_that_holds_part_of_a_secret_shows_none_of_it() {
         assert_eq!(redactor().part(b"one abcabc two", 0..6), b"one [REDACTED]");
         assert_eq!(redactor().part(b"one abcabc two", 6..14), b"[REDACTED] two");
+    }
+
+    #[test]
+    fn a_key_that_follows_a_letter_goes_too() {
+        let key = format!("sk-ant-api03-{}", "Zq7".repeat(30));
+        assert_eq!(redactor().text(&format!("key%3D{key}&")), "key%3D[REDACTED]&");
+    }
+
+    /// The only matches are the made-up and published keys in their tests and examples.
+    #[test]
+    #[ignore = "needs cargo, and the sources of the dependencies"]
+    fn the_sources_of_the_dependencies_come_back_whole() {
+        let arguments = ["metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"];
+        let metadata = std::process::Command::new(env!("CARGO")).args(arguments).output().unwrap();
+        let metadata: Value = serde_json::from_slice(&metadata.stdout).unwrap();
+        let dependencies =
+            metadata["packages"].as_array().unwrap().iter().filter(|package| !package["source"].is_null());
+        let folders =
+            dependencies.map(|package| package["manifest_path"].as_str().unwrap().trim_end_matches("Cargo.toml"));
+        let redactor = Redactor::new([]);
+        let (mut files, mut bytes, mut with_keys) = (0, 0, 0);
+        for file in folders.flat_map(walkdir::WalkDir::new).flatten().filter(|entry| entry.file_type().is_file()) {
+            let Ok(text) = std::fs::read_to_string(file.path()) else { continue };
+            files += 1;
+            bytes += text.len();
+            let found = redactor.scan(text.as_bytes(), 0).secrets;
+            with_keys += usize::from(!found.is_empty());
+            for range in found {
+                let is_in_pem = text[..range.start]
+                    .rfind("PRIVATE KEY")
+                    .is_some_and(|heading| !text[heading..range.start].contains("-----END"));
+                let is_web_token = text[range.clone()].starts_with("eyJhbGci");
+                assert!(is_in_pem || is_web_token, "{}: {}", file.path().display(), &text[range]);
+            }
+        }
+        println!("{files} files, {bytes} bytes, {with_keys} with keys");
+        assert!(files > 5000);
     }
 
     #[test]

@@ -96,12 +96,19 @@ impl Shape {
         }
         let fits = |byte: &&u8| byte.is_ascii_alphanumeric() || self.symbols.contains(byte);
         let end = body + bytes[body..].iter().take(MARGIN_BYTES).take_while(fits).count();
-        let is_key = end - body >= self.shortest;
+        let is_prose = inside_word && !ends_key && !looks_random(&bytes[body..end]);
+        let is_key = end - body >= self.shortest && !is_prose;
         found.extend(is_key.then_some(start..end));
         // The end of one key may be the beginning of the next, as when files without a last newline are joined.
         let next = if is_key { body.max(end.saturating_sub(LONGEST_PREFIX)) } else { start + 1 };
         Verdict { next, could_grow: end == bytes.len() }
     }
+}
+
+/// Tells a key that follows a letter, as in `%3Dsk-ant-…`, from a name such as `task-ant-build-configuration-step`.
+fn looks_random(body: &[u8]) -> bool {
+    let mut runs = body.split(|byte| !byte.is_ascii_alphanumeric());
+    runs.any(|run| run.len() >= 30 || (run.len() >= 16 && run.iter().any(u8::is_ascii_digit)))
 }
 
 /// Finds the base64 of each line after a heading, whatever stands before it, such as a line number.

@@ -23,11 +23,6 @@ impl View {
         inner.components().filter(|part| *part != std::path::Component::CurDir).collect()
     }
 
-    /// Does all that `apply` would before it changes anything.
-    pub fn check(&self, paths: Option<&[PathBuf]>) -> Result<()> {
-        self.vet(&mut self.manifest.clone(), self.choose(paths)?, Origin::View).map(drop)
-    }
-
     /// Without `paths`, applies every change but those to files that git ignores.
     pub fn apply(&mut self, paths: Option<&[PathBuf]>, most: usize) -> Result<Changes> {
         self.carry_out(self.choose(paths)?, Origin::View, most)

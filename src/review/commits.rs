@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::View;
 use super::tree::Tree;
 use crate::store::remove_tree;
+use crate::wire::Review;
 use crate::wire::{Context, JobId, Result};
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -30,11 +31,8 @@ impl View {
     }
 
     fn changed_git_folder(&self) -> Option<Tree> {
-        let part = self
-            .manifest
-            .git_folder
-            .as_ref()
-            .map(|_| if self.git_folder_apart().is_some() { "git" } else { "upper/.git" })?;
+        self.manifest.git_folder.as_ref()?;
+        let part = self.manifest.inner_git_folder().map_or("git".into(), |inner| Path::new("upper").join(inner));
         Tree::open(&self.folder.join(part)).ok()
     }
 
@@ -56,6 +54,18 @@ impl View {
     /// Takes effect with the next change to the manifest.
     pub fn set_unfetched(&mut self, unfetched: bool) {
         self.manifest.unfetched = unfetched;
+    }
+
+    /// Call it after an apply, once the commits have been fetched too. Returns the view's state.
+    pub fn note_fetched(&mut self) -> Result<Review> {
+        if self.manifest.unfetched {
+            self.manifest.unfetched = false;
+            if !self.manifest.has_pending() {
+                self.manifest.review = Review::Applied;
+            }
+            self.save()?;
+        }
+        Ok(self.manifest.state())
     }
 
     /// What to fetch from the bundle, and under which name: `HEAD`, and each other ref that is new.

@@ -76,8 +76,15 @@ pub fn transact(
         let text = serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
         write_atomically(&view.folder.join(JOURNAL), &text, 0o600)?;
 
-        place.swap(&journal.steps)?;
+        let set_aside = place.swap(&journal.steps)?;
         place.sync_parents(&journal.steps).cannot("sync the workspace")?;
+        // A program that had one of them open writes to it still, and that would be lost with the staging folder.
+        for (index, stamp) in set_aside {
+            let path = &journal.steps[index].path;
+            if place.staging.glance(&old_name(index)).cannot(format_args!("check {path}"))? != stamp {
+                return Err(conflict(vec![path.clone()]));
+            }
+        }
         view.manifest = Manifest { transactions: journal.number, ..outcome(&journal.steps) };
         view.save()
     };
@@ -87,26 +94,35 @@ pub fn transact(
     let settled = settle(view);
     match attempted {
         Err(error) if view.manifest.transactions != journal.number => Err(match settled {
-            Ok(()) if error.code == Code::Conflict => error,
-            Ok(()) => error.code.because(format_args!("nothing was changed: {error}")),
-            Err(worse) => worse.code.because(format_args!("{error}; {worse}")),
+            Ok(leftovers) if !leftovers.is_empty() => Code::Conflict
+                .because(format_args!(
+                    "the host wrote to the workspace meanwhile, so this was taken back, but {}",
+                    leftovers.join("; ")
+                ))
+                .fix("look at those paths, and try again when they are as they were"),
+            Ok(_) if error.code == Code::Conflict => error,
+            Ok(_) => error.code.because(format_args!("nothing was changed: {error}")),
+            Err(worse) => worse.code.because(format_args!("the workspace is changed in part: {worse}")),
         }),
         _ => {
-            settled.unwrap_or_else(|error| tracing::warn!("{error}"));
+            if let Err(error) = settled {
+                tracing::warn!("{error}");
+            }
             Ok(journal.steps)
         }
     }
 }
 
-/// Rolls a transaction back unless it is committed, and clears up after it.
-pub fn settle(view: &View) -> Result<()> {
-    let settle = || -> io::Result<()> {
+/// Rolls a transaction back unless it is committed, and clears up after it. Says what could not be put back.
+pub fn settle(view: &View) -> Result<Vec<String>> {
+    let mut leftovers = Vec::new();
+    let mut settle = || -> io::Result<()> {
         let journal = unless_absent(fs::read(view.folder.join(JOURNAL)))?;
         let journal: Option<Journal> = journal.map(|text| serde_json::from_slice(&text)).transpose()?;
         let place = unless_absent(Workplace::open(view, journal.as_ref().map_or(0, |journal| journal.steps.len())))?;
         if let Some(journal) = journal {
             if let Some(place) = place.as_ref().filter(|_| journal.number != view.manifest.transactions) {
-                place.roll_back(&journal.steps)?;
+                leftovers = place.roll_back(&journal.steps)?;
                 place.sync_parents(&journal.steps)?;
             }
             fs::remove_file(view.folder.join(JOURNAL))?;
@@ -117,7 +133,7 @@ pub fn settle(view: &View) -> Result<()> {
     let staging = view.workspace().join(staging_name(view));
     settle().cannot(format_args!("put the workspace in order, and its earlier files are in {}", staging.display()))?;
     view.publish_state()?;
-    unless_absent(fs::remove_file(view.folder.join(MARKER))).map(drop).cannot("complete the journal")
+    unless_absent(fs::remove_file(view.folder.join(MARKER))).map(|_| leftovers).cannot("complete the journal")
 }
 
 impl Workplace {
@@ -170,54 +186,78 @@ impl Workplace {
         make().cannot(format_args!("write {}", step.path))
     }
 
-    fn swap(&self, steps: &[Step]) -> Result<()> {
-        let moves = || steps.iter().enumerate().filter(|(_, step)| step.new_modes().is_none());
-        for (index, Step { path, from, .. }) in moves().rev().filter(|(_, step)| step.from.is_some()) {
-            // Checked again once it is out of the way, so that no edit can slip in between.
-            let set_aside = || {
-                let old = old_name(index);
-                self.host.rename(&path.0, &self.staging, &old)?;
+    /// Returns the number of each step whose old entry it has set aside, and how that entry was then.
+    fn swap(&self, steps: &[Step]) -> Result<Vec<(usize, Option<Node>)>> {
+        let mut stamps = Vec::new();
+        // The deepest first, so that a folder is empty when its turn comes.
+        for (index, step) in steps.iter().enumerate().rev() {
+            if step.from.is_none() || step.new_modes().is_some() {
+                continue;
+            }
+            let old = old_name(index);
+            let mut set_aside = || {
+                self.host.rename(&step.path.0, &self.staging, &old)?;
+                stamps.push((index, self.staging.glance(&old)?));
+                // Checked again once it is out of the way, so that no edit can slip in between.
                 let is_emptied = !self.staging.is_folder(&old)? || self.staging.children(&old)?.is_empty();
-                io::Result::Ok(is_emptied && self.staging.holds(&old, from.as_ref())?)
+                Ok(is_emptied && self.staging.holds(&old, step.from.as_ref())?)
             };
-            if !set_aside().cannot(format_args!("replace {path}"))? {
-                return Err(conflict(vec![path.clone()]));
+            if !unless_raced(set_aside(), step)? {
+                return Err(conflict(vec![step.path.clone()]));
             }
         }
         for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.to.is_some()) {
-            match step.new_modes() {
+            let placed = match step.new_modes() {
                 Some((_, mode)) => set_folder_mode(&self.host, &step.path.0, mode),
                 None => self.staging.rename(&new_name(index), &self.host, &step.path.0),
-            }
-            .cannot(format_args!("write {}", step.path))?;
+            };
+            unless_raced(placed, step)?;
         }
-        Ok(())
+        Ok(stamps)
     }
 
-    /// Can be cut short and begun again. What the user has changed since a crash is left alone.
-    fn roll_back(&self, steps: &[Step]) -> io::Result<()> {
+    /// Can be cut short and begun again. What the user has written meanwhile is left alone.
+    ///
+    /// Returns a line about each path that is therefore not as it was.
+    fn roll_back(&self, steps: &[Step]) -> io::Result<Vec<String>> {
+        let mut leftovers = Vec::new();
         for (index, step) in steps.iter().enumerate().rev().filter(|(_, step)| step.to.is_some()) {
             let path = &step.path.0;
-            if !self.host.holds(path, step.to.as_ref())? {
-                continue;
-            }
+            let is_untouched = self.host.holds(path, step.to.as_ref())?;
             if let Some((mode, _)) = step.new_modes() {
-                set_folder_mode(&self.host, path, mode)?;
-            } else if self.staging.metadata(&new_name(index))?.is_none()
-                && (!is_folder(step.to.as_ref()) || self.host.children(path)?.is_empty())
-            {
+                if is_untouched {
+                    set_folder_mode(&self.host, path, mode)?;
+                }
+            } else if self.staging.metadata(&new_name(index))?.is_some() {
+                // It was never put in place.
+            } else if is_untouched && (!is_folder(step.to.as_ref()) || self.host.children(path)?.is_empty()) {
                 self.host.rename(path, &self.staging, &new_name(index))?;
+            } else if step.from.is_none() && self.host.metadata(path)?.is_some() {
+                leftovers.push(format!("{} is new, and stays with what was written there", step.path));
             }
         }
-        for (index, Step { path: Name(path), .. }) in steps.iter().enumerate() {
-            let old = old_name(index);
-            if self.staging.metadata(&old)?.is_some() {
-                let is_taken = self.host.metadata(path)?.is_some();
-                let place = if is_taken { path.with_added_extension("before-cordon") } else { path.clone() };
-                self.staging.rename(&old, &self.host, &place)?;
+        for (index, step) in steps.iter().enumerate() {
+            if self.staging.metadata(&old_name(index))?.is_some() {
+                let place = self.put_back(&old_name(index), &step.path.0)?;
+                if place != step.path.0 {
+                    let place = Name(place);
+                    leftovers
+                        .push(format!("{} stays as it was saved, and its earlier content is in {place}", step.path));
+                }
             }
         }
-        Ok(())
+        Ok(leftovers)
+    }
+
+    /// Returns where it has been put: at `path`, or beside what is there now.
+    fn put_back(&self, old: &Path, path: &Path) -> io::Result<PathBuf> {
+        let mut place = path.to_owned();
+        loop {
+            match self.staging.rename(old, &self.host, &place) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => place.add_extension("before-cordon"),
+                other => return other.map(|()| place),
+            };
+        }
     }
 
     fn sync<'a>(&self, folders: impl IntoIterator<Item = &'a Tree>) -> io::Result<()> {
@@ -250,6 +290,16 @@ impl Step {
             (Some(Node::Folder { mode: from }), Some(Node::Folder { mode: to })) => Some((*from, *to)),
             _ => None,
         }
+    }
+}
+
+/// A path that has come or gone since it was checked is a conflict like any other.
+fn unless_raced<T>(outcome: io::Result<T>, step: &Step) -> Result<T> {
+    match outcome {
+        Err(error) if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound) => {
+            Err(conflict(vec![step.path.clone()]))
+        }
+        other => other.cannot(format_args!("replace {}", step.path)),
     }
 }
 

@@ -6,9 +6,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::Name;
 use super::outset::Outset;
 use super::tree::{Node, is_folder};
-use super::{Name, flagged};
+use crate::policy::Account;
+use crate::policy::Flags;
 use crate::wire::{Change, ChangeKind, Changes, Code, Result, Review};
 
 const NAMED_IGNORED: usize = 20;
@@ -70,6 +72,37 @@ impl Manifest {
         self.within(path).filter(move |(_, record)| with_ignored || !record.ignored)
     }
 
+    /// What callers and retention are told. `review` itself is never `Clean`.
+    pub fn state(&self) -> Review {
+        match self.review {
+            Review::Discarded => Review::Discarded,
+            _ if self.unsealed.is_some() => Review::Pending,
+            Review::Pending if self.has_pending() => Review::Pending,
+            Review::Pending if self.paths.values().any(Record::is_applied) => Review::Applied,
+            Review::Pending => Review::Clean,
+            other => other,
+        }
+    }
+
+    /// Forgets the changes that are not applied.
+    pub fn discard(&mut self) {
+        self.paths.retain(|_, record| record.is_applied());
+        self.review = Review::Discarded;
+        self.unsealed = None;
+        self.unfetched = false;
+    }
+
+    /// Where the repository's git folder lies in the workspace, if it does. It need not be called `.git`.
+    pub fn inner_git_folder(&self) -> Option<&Path> {
+        self.git_folder.as_ref()?.0.strip_prefix(&self.workspace.0).ok()
+    }
+
+    /// Whether `path` is the config or a hook of a git folder that a run has made under another name than `.git`.
+    fn is_in_new_git_folder(&self, path: &Path) -> bool {
+        let mut obeyed = path.ancestors().filter(|place| place.ends_with("config") || place.ends_with("hooks"));
+        obeyed.any(|place| self.paths.contains_key(place.with_file_name("HEAD").as_path()))
+    }
+
     pub fn has_pending(&self) -> bool {
         self.unfetched || self.paths.values().any(|record| record.is_pending() && !record.ignored)
     }
@@ -122,7 +155,10 @@ impl Manifest {
         steps: impl Iterator<Item = (&'a Path, Option<&'a Node>, Option<&'a Node>)>,
         most: usize,
     ) -> Changes {
-        let (mut steps, mut changes) = (steps.peekable(), Vec::new());
+        let mut steps = steps.peekable();
+        let mut changes = Vec::new();
+        let account = steps.peek().filter(|_| most > 0).and_then(|_| Account::current().ok());
+        let mut flags = account.map(|account| Flags::new(&self.workspace.0, &account).with_nested());
         while let Some((path, from, to)) = steps.next() {
             let (kind, folder) = match (from, to) {
                 (None, _) => (ChangeKind::Added, is_folder(to)),
@@ -136,7 +172,8 @@ impl Manifest {
             changes.push(Change {
                 path: Name(if folder { path.join("") } else { path.to_owned() }).to_string(),
                 kind,
-                runs_on_host: flagged::runs_on_host(path),
+                runs_on_host: flags.as_mut().is_none_or(|flags| flags.runs_on_host(path))
+                    || self.is_in_new_git_folder(path),
                 conflict: self.paths.get(path).is_some_and(|record| record.doubtful),
             });
         }
@@ -145,7 +182,8 @@ impl Manifest {
             // A flood of changes must not push these out of sight.
             changes.sort_by_key(|change| !change.runs_on_host);
             changes.truncate(most);
+            changes.shrink_to_fit();
         }
-        Changes { review: self.review, changes, more_changes, ..Changes::default() }
+        Changes { review: self.state(), changes, more_changes, ..Changes::default() }
     }
 }

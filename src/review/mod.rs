@@ -12,7 +12,6 @@
 mod apply;
 mod commits;
 mod diff;
-mod flagged;
 mod ignored;
 mod journal;
 mod manifest;

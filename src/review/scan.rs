@@ -22,14 +22,14 @@ pub struct Touched {
     pub covers: bool,
 }
 
-/// No run may be using `upper`.
-pub fn scan(upper: &Tree, lower: &Tree) -> io::Result<Scan> {
+/// No run may be using `upper`. `git_folder` is passed over like any `.git`.
+pub fn scan(upper: &Tree, lower: &Tree, git_folder: Option<&Path>) -> io::Result<Scan> {
     let mut scan = Scan::default();
 
     let mut pending: Vec<_> = upper.children(Path::new(""))?.into_iter().map(|path| (path, false)).collect();
     while let Some((path, covered)) = pending.pop() {
         let (above, below) = (upper.metadata(&path)?, lower.is_folder(&path)?);
-        if is_git(&path) {
+        if is_git(&path) || Some(&*path) == git_folder {
             scan.git_paths.push(path);
             continue;
         }

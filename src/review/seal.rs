@@ -29,7 +29,10 @@ pub struct Survey {
 impl Survey {
     /// A `.git` that was changed, other than the workspace's own repository.
     pub fn other_repository(&self, view: &View) -> Option<&Path> {
-        let is_own = |path: &&PathBuf| view.manifest.git_folder.is_some() && *path == Path::new(".git");
+        let is_own = |path: &&PathBuf| {
+            view.manifest.git_folder.is_some()
+                && (*path == Path::new(".git") || Some(path.as_path()) == view.manifest.inner_git_folder())
+        };
         self.scan.git_paths.iter().find(|path| !is_own(path)).map(PathBuf::as_path)
     }
 }
@@ -42,7 +45,7 @@ impl View {
     pub fn survey(&self) -> Result<Survey> {
         let survey = || {
             let (upper, lower) = (self.tree("upper")?, Tree::open(self.workspace())?);
-            let (scan, mut ignored) = (scan(&upper, &lower)?, HashSet::new());
+            let (scan, mut ignored) = (scan(&upper, &lower, self.manifest.inner_git_folder())?, HashSet::new());
             if let Some(Name(git_folder)) = &self.manifest.git_folder {
                 let mut patterns = Patterns::new(&upper, &lower, git_folder);
                 let matching = scan.touched.iter().filter(|touched| patterns.matches(&touched.path, touched.is_folder));
@@ -54,7 +57,8 @@ impl View {
     }
 
     pub fn seal(&mut self, Survey { scan, ignored }: Survey) -> Result<()> {
-        let Some(outset) = &self.manifest.unsealed else { return Ok(()) };
+        let Some(outset) = self.manifest.unsealed.clone() else { return Ok(()) };
+        let outset = &outset.allowing_for_clock().cannot("read the clock")?;
         let trees = self.tree("upper").and_then(|upper| Ok((upper, Tree::open(self.workspace())?)));
         let (upper, host) = trees.cannot(format_args!("open {}", self.workspace().display()))?;
 

@@ -105,7 +105,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         MountKind::Socket(_) => {
             Some(AccessFs::from_all(abi) & AccessFs::ResolveUnix).filter(|rights| !rights.is_empty())
         }
-        MountKind::Proc => Some(AccessFs::ReadFile.into()),
+        MountKind::Proc | MountKind::File { .. } => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,
     }

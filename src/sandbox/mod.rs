@@ -34,4 +34,4 @@ pub use child::Child;
 pub use door::Door;
 pub use handle::{Change, Ending, Launched, Loopback, Sandbox, StartError, Unconfined};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};
-pub use sys::ignore_broken_pipes;
+pub use sys::{ignore_broken_pipes, release_free_memory};

@@ -14,8 +14,9 @@ use crate::plan::{Access, Inode, Overlay, Source};
 
 pub const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 
+/// A link on the way is an error. One at the end is opened itself, so that it can be mounted or mounted on.
 pub fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     Ok(rustix::fs::openat2(folder, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }
 

@@ -3,11 +3,15 @@
 //! Every mount goes from descriptor to descriptor, and no path is resolved through a link. So a
 //! process that changes the workspace meanwhile can make set-up fail, but can't redirect it.
 
+use std::fs::File;
 use std::io;
+use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::time::SystemTime;
 
 use libc::{MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::fs::OFlags;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
@@ -36,6 +40,7 @@ pub struct Root {
     top: OwnedFd,
     /// Writable only for as long as mount points are being made in them.
     passages: Vec<OwnedFd>,
+    files_made: usize,
     /// Why a cache shows nothing of its lower layers, if one does not.
     pub cache_trouble: Option<String>,
 }
@@ -83,7 +88,7 @@ impl Root {
         rustix::fs::mkdirat(&top, "run", Mode::from(0o755))?;
         rustix::fs::mkdirat(&top, FOLDER_MASK, Mode::empty())?;
         rustix::fs::mknodat(&top, FILE_MASK, FileType::RegularFile, Mode::empty(), 0)?;
-        Ok(Self { top, passages: Vec::new(), cache_trouble: None })
+        Ok(Self { top, passages: Vec::new(), files_made: 0, cache_trouble: None })
     }
 
     fn add(&mut self, Mount { path, kind }: &Mount, on_host: bool) -> io::Result<Option<OwnedFd>> {
@@ -98,12 +103,20 @@ impl Root {
             }
             MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
             MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
+            MountKind::File { content, modified } => (self.file(content, *modified)?, false),
             MountKind::Link(_) if on_host => return Err(Errno::EXIST.into()),
             MountKind::Link(target) => return self.link(path, target).map(|()| None),
             MountKind::Proc | MountKind::Devices => return open_without_links(&self.top, relative(path)).map(Some),
         };
         match on_host {
-            true => move_mount(&tree, open_without_links(&self.top, relative(path))?)?,
+            true => {
+                let target = open_without_links(&self.top, relative(path))?;
+                // Had the file become a link since it was planned, the mount would cover the link and not the file.
+                if is_link(&target)? != is_link(&tree)? {
+                    return Err(Errno::LOOP.into());
+                }
+                move_mount(&tree, target)?
+            }
             false => self.attach(&tree, path, folder)?,
         }
         Ok(Some(tree))
@@ -145,6 +158,16 @@ impl Root {
     fn mask(&self, folder: bool) -> io::Result<OwnedFd> {
         let mask = Path::new(if folder { FOLDER_MASK } else { FILE_MASK });
         clone_tree(open_without_links(&self.top, mask)?, INERT | MOUNT_ATTR_RDONLY)
+    }
+
+    fn file(&mut self, content: &[u8], modified: SystemTime) -> io::Result<OwnedFd> {
+        self.files_made += 1;
+        let name = format!("run/.file-{}", self.files_made);
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(rustix::fs::openat(&self.top, name, flags, Mode::from(0o444))?);
+        file.write_all(content)?;
+        file.set_modified(modified)?;
+        clone_tree(file, INERT | MOUNT_ATTR_RDONLY)
     }
 
     /// Makes a mount point and mounts on it. The way there is init's own, so nobody can have put a link in it.
@@ -192,4 +215,8 @@ impl Root {
 
 fn relative(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
+}
+
+fn is_link(file: &OwnedFd) -> io::Result<bool> {
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode) == FileType::Symlink)
 }

@@ -6,8 +6,12 @@ use serde_json::Value;
 use super::{ServerId, Store, json_column, to_json};
 use crate::wire::{AuditDetail, AuditRecord, Result, Timestamp};
 
-#[derive(Clone, Copy, Debug)]
-pub struct AuditId(pub(super) i64);
+/// With the record's time, since a database that has taken the place of a deleted one counts from 1 again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AuditId {
+    row: i64,
+    time: Timestamp,
+}
 
 pub struct NewAudit<'a> {
     pub owner: &'a str,
@@ -33,9 +37,12 @@ pub enum AuditQuery<'a> {
 }
 
 impl AuditId {
+    /// Names no record.
+    pub const UNRECORDED: Self = Self { row: -1, time: Timestamp(0) };
+
     /// Whether enough calls have been recorded for a checkpoint to be due.
     pub fn is_milestone(self) -> bool {
-        self.0 % 256 == 0
+        self.row % 256 == 0
     }
 }
 
@@ -54,17 +61,13 @@ impl Store {
     }
 
     fn insert_audit(&self, server: Option<ServerId>, new: &NewAudit<'_>, detail: &AuditDetail) -> Result<AuditId> {
+        let time = Timestamp::now();
         self.with(|db| {
-            let values = params![
-                Timestamp::now(),
-                new.owner,
-                new.client,
-                new.tool,
-                to_json(new.arguments)?,
-                server,
-                to_json(detail)?
-            ];
-            db.prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?.insert(values).map(AuditId)
+            let values =
+                params![time, new.owner, new.client, new.tool, to_json(new.arguments)?, server, to_json(detail)?];
+            db.prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?
+                .insert(values)
+                .map(|row| AuditId { row, time })
         })
     }
 
@@ -102,6 +105,6 @@ pub(super) fn update(
     server: Option<ServerId>,
     detail: &AuditDetail,
 ) -> rusqlite::Result<()> {
-    let mut statement = db.prepare_cached("UPDATE audit SET server = ?, detail = ? WHERE id = ?")?;
-    statement.execute(params![server, to_json(detail)?, id]).map(drop)
+    let mut statement = db.prepare_cached("UPDATE audit SET server = ?, detail = ? WHERE id = ? AND time = ?")?;
+    statement.execute(params![server, to_json(detail)?, id.row, id.time]).map(drop)
 }

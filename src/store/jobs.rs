@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 
 use super::{AuditId, ServerId, Store, audit, json_column, to_json};
+use crate::wire::State;
 use crate::wire::{AuditDetail, Context, JobId, Result, Run, Timestamp};
 
 #[derive(Debug)]
@@ -31,6 +32,14 @@ pub struct Visible<'a> {
     pub roots: Vec<PathBuf>,
 }
 
+impl JobRecord {
+    fn interrupted(mut self) -> Self {
+        self.server = None;
+        self.run.state = State::Interrupted;
+        self
+    }
+}
+
 impl Visible<'_> {
     pub const ALL: Self = Self { owner: None, roots: Vec::new() };
 
@@ -44,14 +53,21 @@ impl Store {
     pub fn fresh_job_id(&self) -> Result<JobId> {
         loop {
             let id = JobId(getrandom::u32().cannot("get random bytes")?);
-            if !self.with(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?")?.exists([id]))? {
+            if !self.has_job(id)? {
                 return Ok(id);
             }
         }
     }
 
+    pub(super) fn has_job(&self, id: JobId) -> Result<bool> {
+        self.with(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?")?.exists([id]))
+    }
+
     /// Records a job that is about to start, and ties its call's audit record to it.
     pub fn add_job(&self, job: &JobRecord, audit: AuditId, detail: &AuditDetail) -> Result<()> {
+        if let Some(view) = job.view {
+            self.save_origin(job, view)?;
+        }
         self.with(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let (cwd, run) = (job.cwd.to_string_lossy(), to_json(&job.run)?);
@@ -123,16 +139,22 @@ impl Store {
         let fetch =
             || self.with(|db| db.prepare_cached("SELECT * FROM jobs WHERE id = ?")?.query_row([id], record).optional());
         match fetch()? {
-            Some(JobRecord { server: Some(server), .. }) if self.is_dead(server) => {
-                self.settle(server).and_then(|()| fetch())
-            }
+            Some(job @ JobRecord { server: Some(server), .. }) if self.is_dead(server) => match self.settle(server) {
+                Ok(()) => fetch(),
+                // On a full disk that can't be stored, and the job's view may be what has to go.
+                Err(_) => Ok(Some(job.interrupted())),
+            },
             other => Ok(other),
         }
     }
 
     /// Newest first.
     pub fn jobs(&self, visible: &Visible<'_>, offset: usize, limit: usize) -> Result<Vec<JobRecord>> {
-        self.settle_dead_servers()?;
+        let is_settled = self.settle_dead_servers().is_ok();
+        let as_it_is = |job: JobRecord| match job.server {
+            Some(server) if !is_settled && self.is_dead(server) => job.interrupted(),
+            _ => job,
+        };
         let sql = match visible.owner {
             Some(_) if visible.roots.is_empty() => "SELECT * FROM jobs WHERE owner = ?1 ORDER BY serial DESC",
             _ => "SELECT * FROM jobs WHERE ?1 IS ?1 ORDER BY serial DESC",
@@ -140,7 +162,11 @@ impl Store {
         self.with(|db| {
             let mut query = db.prepare_cached(sql)?;
             let jobs = query.query_map([visible.owner], record)?;
-            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job))).skip(offset).take(limit).collect()
+            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job)))
+                .skip(offset)
+                .take(limit)
+                .map(|job| job.map(as_it_is))
+                .collect()
         })
     }
 

@@ -4,23 +4,29 @@
 
 mod audit;
 mod caches;
+mod claims;
 mod drafts;
 mod files;
+mod holds;
 mod jobs;
 mod logins;
 mod output;
 mod presence;
+mod recovery;
 mod retention;
 mod schema;
 mod tokens;
 mod views;
 
 use std::fs::{self, DirBuilder, Permissions};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use presence::Announcer;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};
 use rusqlite::{Connection, ErrorCode, Row, ToSql};
 use serde::Serialize;
@@ -28,39 +34,74 @@ use serde::de::DeserializeOwned;
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
 pub use caches::{CacheLease, CacheSummary, Caches};
+pub use claims::{Bound, Claim};
 pub use drafts::Draft;
 pub use files::{Lock, disk_usage, remove_tree, write_atomically};
+pub use holds::Holds;
 pub use jobs::{JobRecord, Visible};
 pub use logins::{Logins, Turn};
 pub use output::{OutputReader, OutputWriter};
 pub use presence::{Notice, Presence, Receipt, ServerId};
 pub use tokens::{Grant, Token, TokenHash};
 
+use crate::plan::Inode;
 use crate::wire::{Code, Context, Error, JobId, Result, Timestamp};
 
+const DATABASE: &str = "cordon.db";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Store {
     folder: PathBuf,
-    connection: Mutex<Connection>,
+    /// `None` until it is first needed.
+    database: Mutex<Option<Database>>,
+    /// Set in a server, which must announce itself again if the folder is deleted.
+    announcer: OnceLock<Announcer>,
+}
+
+struct Database {
+    connection: Connection,
+    file: Inode,
 }
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Self> {
+        let store = Self::without_database(folder)?;
+        store.check().map(|()| store)
+    }
+
+    /// Opens the database only when it is needed, which on a full disk can fail.
+    pub fn without_database(folder: &Path) -> Result<Self> {
         let step = format_args!("prepare the state folder {}", folder.display());
-        for part in ["drafts", "jobs", "logins", "servers", "views"] {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part)).cannot(step)?;
-        }
-        fs::set_permissions(folder, Permissions::from_mode(0o700)).cannot(step)?;
-
+        make_folders(folder).cannot(step)?;
         // What a sandbox has written is opened without following links, so none may be on the way here.
-        let folder = &folder.canonicalize().cannot(step)?;
+        let folder = folder.canonicalize().cannot(step)?;
+        Ok(Self { folder, database: Mutex::new(None), announcer: OnceLock::new() })
+    }
 
+    /// Opens the database, unless the one that is open is still in its place.
+    pub fn check(&self) -> Result<()> {
+        self.with(|_| Ok(()))
+    }
+
+    fn open_database(&self) -> Result<Database> {
+        let folder = &self.folder;
+        let step = format_args!("prepare the state folder {}", folder.display());
+        make_folders(folder).cannot(step)?;
         // Switching a new database to WAL does not wait for others as a transaction would.
         let _turn = Lock::take(folder).cannot(step)?;
+        let is_new = !folder.join(DATABASE).exists();
+        if is_new {
+            // These belong to a database that was moved away, and a server may still have them open.
+            for suffix in ["-wal", "-shm"] {
+                let _ = fs::remove_file(folder.join(format!("{DATABASE}{suffix}")));
+            }
+        }
         let mut connection = connect(folder).map_err(|error| failure(folder, &error))?;
-        schema::migrate(&mut connection, schema::MIGRATIONS, folder)?;
-        Ok(Self { folder: folder.to_owned(), connection: Mutex::new(connection) })
+        if schema::migrate(&mut connection, schema::MIGRATIONS, folder)? == 0 {
+            self.adopt_all(&connection).map_err(|error| failure(folder, &error))?;
+        }
+        let file = Inode::from(&folder.join(DATABASE).metadata().cannot(step)?);
+        Ok(Database { connection, file })
     }
 
     /// Holds the job's output, and whatever else goes when the job does.
@@ -81,13 +122,30 @@ impl Store {
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
-        let mut connection = self.connection.lock().unwrap_or_else(PoisonError::into_inner);
-        work(&mut connection).map_err(|error| failure(&self.folder, &error))
+        let mut slot = self.database.lock().unwrap_or_else(PoisonError::into_inner);
+        // A deleted database stays open, and would go on accepting tokens that nobody can revoke.
+        let present = self.folder.join(DATABASE).metadata().ok().map(|file| Inode::from(&file));
+        let database = match slot.take().filter(|database| Some(database.file) == present) {
+            Some(database) => slot.insert(database),
+            None => {
+                let database = self.open_database()?;
+                self.announce_again()?;
+                slot.insert(database)
+            }
+        };
+        work(&mut database.connection).map_err(|error| failure(&self.folder, &error))
     }
 }
 
+fn make_folders(folder: &Path) -> io::Result<()> {
+    for part in ["drafts", "jobs", "logins", "servers", "views"] {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part))?;
+    }
+    fs::set_permissions(folder, Permissions::from_mode(0o700))
+}
+
 fn connect(folder: &Path) -> rusqlite::Result<Connection> {
-    let connection = Connection::open(folder.join("cordon.db"))?;
+    let connection = Connection::open(folder.join(DATABASE))?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(32);
     // A commit writes each page that it touches, and records are small.
@@ -103,10 +161,10 @@ fn failure(folder: &Path, error: &rusqlite::Error) -> Error {
     let failure = Code::Unavailable.because(format_args!("can't use the database in {}: {error}", folder.display()));
     match error.sqlite_error_code() {
         Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
-            failure.fix("free some space on that disk, if it is full")
+            failure.fix("if that disk is full, free some space; discarding a view needs none")
         }
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-            failure.fix("move cordon.db away, then add the tokens again")
+            failure.fix("move cordon.db away, and add the tokens again; views and the output of jobs are kept")
         }
         _ => failure,
     }
@@ -137,4 +195,4 @@ macro_rules! stored_as_number {
         }
     )*};
 }
-stored_as_number!(JobId, Timestamp, ServerId, AuditId);
+stored_as_number!(JobId, Timestamp, ServerId);

@@ -13,6 +13,7 @@ use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
 
 use super::Store;
 use crate::wire::{Context, JobId, Result};
@@ -29,11 +30,21 @@ pub enum Notice {
     /// These two hold the number of a receipt.
     Reload(u64),
     DropSpares(u64),
+    /// From this process itself: the state folder or its database is another one now.
+    #[serde(skip)]
+    StateReplaced,
 }
 
 pub struct Presence {
     pub id: ServerId,
     notices: Lines<BufReader<pipe::Receiver>>,
+    /// Brings the new FIFO when the state has been replaced.
+    successors: mpsc::UnboundedReceiver<File>,
+}
+
+pub(super) struct Announcer {
+    id: ServerId,
+    successors: mpsc::UnboundedSender<File>,
 }
 
 /// A file that tells the sender of a notice, by going away, that it has been acted on.
@@ -48,7 +59,13 @@ impl Drop for Receipt {
 impl Presence {
     pub async fn next_notice(&mut self) -> io::Result<Notice> {
         loop {
-            let line = self.notices.next_line().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
+            let line = tokio::select! {
+                line = self.notices.next_line() => line?.ok_or(io::ErrorKind::UnexpectedEof)?,
+                Some(fifo) = self.successors.recv() => {
+                    self.notices = lines(fifo)?;
+                    return Ok(Notice::StateReplaced);
+                }
+            };
             // A newer cordon may send what this one does not know.
             if let Ok(notice) = serde_json::from_str(&line) {
                 return Ok(notice);
@@ -61,14 +78,28 @@ impl Store {
     pub fn announce(&self) -> Result<Presence> {
         let announce = || -> io::Result<Presence> {
             let id = ServerId((getrandom::u64()? >> 1) as i64);
-            // Under its real name it must never be seen without a reader.
-            let draft = self.fifo(id).with_extension("new");
-            nix::unistd::mkfifo(&draft, Mode::S_IRUSR | Mode::S_IWUSR)?;
-            let receiver = pipe::OpenOptions::new().read_write(true).open_receiver(&draft)?;
-            fs::rename(draft, self.fifo(id))?;
-            Ok(Presence { id, notices: BufReader::new(receiver).lines() })
+            let (sender, successors) = mpsc::unbounded_channel();
+            let notices = lines(self.make_fifo(id)?)?;
+            let _ = self.announcer.set(Announcer { id, successors: sender });
+            Ok(Presence { id, notices, successors })
         };
         announce().cannot(format_args!("register this server in {}", self.folder.display()))
+    }
+
+    pub(super) fn announce_again(&self) -> Result<()> {
+        if let Some(Announcer { id, successors }) = self.announcer.get() {
+            let fifo = self.make_fifo(*id).cannot(format_args!("register this server in {}", self.folder.display()))?;
+            let _ = successors.send(fifo);
+        }
+        Ok(())
+    }
+
+    fn make_fifo(&self, id: ServerId) -> io::Result<File> {
+        // Under its real name it must never be seen without a reader.
+        let draft = self.fifo(id).with_extension("new");
+        nix::unistd::mkfifo(&draft, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        let fifo = File::options().read(true).write(true).open(&draft)?;
+        fs::rename(draft, self.fifo(id)).map(|()| fifo)
     }
 
     pub fn withdraw(&self, server: ServerId) {
@@ -123,4 +154,8 @@ impl Store {
     fn fifo(&self, server: ServerId) -> PathBuf {
         self.folder.join("servers").join(server.0.to_string())
     }
+}
+
+fn lines(fifo: File) -> io::Result<Lines<BufReader<pipe::Receiver>>> {
+    Ok(BufReader::new(pipe::Receiver::from_file(fifo)?).lines())
 }

@@ -7,7 +7,8 @@ use rusqlite::{Connection, TransactionBehavior};
 use crate::wire::{Code, Result};
 
 /// A released entry never changes. A change of layout is a new entry.
-pub const MIGRATIONS: &[&str] = &["
+pub const MIGRATIONS: &[&str] = &[
+    "
     CREATE TABLE tokens (
         name    TEXT PRIMARY KEY,
         hash    BLOB NOT NULL,      -- SHA-256 of the token
@@ -48,10 +49,25 @@ pub const MIGRATIONS: &[&str] = &["
     ) STRICT;
     CREATE INDEX audit_by_owner ON audit (owner);
     CREATE INDEX audit_open ON audit (server) WHERE server IS NOT NULL;
-"];
+",
+    "
+    -- Format 2 has retention/ and holds/ beside the database. Format 1 did not record which config kept its
+    -- records, so they are spared for 14 days, in which each server is restarted and says what it keeps.
+    CREATE TABLE inherited (
+        until      INTEGER NOT NULL,
+        last_job   INTEGER NOT NULL,    -- a serial
+        last_audit INTEGER NOT NULL
+    ) STRICT;
+    INSERT INTO inherited VALUES (
+        unixepoch('now', '+14 days') * 1000,
+        (SELECT coalesce(max(serial), 0) FROM jobs),
+        (SELECT coalesce(max(id), 0) FROM audit)
+    );
+",
+];
 
-/// Applies the migrations that the database lacks: all of them, or none.
-pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) -> Result<()> {
+/// Applies the migrations that the database lacks: all of them, or none. Returns the version that it had.
+pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) -> Result<u32> {
     let failure = |error| super::failure(folder, &error);
     let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failure)?;
     let Some(missing) = migrations.get(version as usize..) else {
@@ -59,12 +75,12 @@ pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) 
         return Err(Code::Unavailable.because(error).fix("upgrade cordon"));
     };
     if missing.is_empty() {
-        return Ok(());
+        return Ok(version);
     }
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failure)?;
     missing.iter().try_for_each(|migration| transaction.execute_batch(migration)).map_err(failure)?;
     transaction.pragma_update(None, "user_version", migrations.len() as u32).map_err(failure)?;
-    transaction.commit().map_err(failure)
+    transaction.commit().map(|()| version).map_err(failure)
 }
 
 #[cfg(test)]

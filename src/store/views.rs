@@ -16,30 +16,41 @@ impl Store {
     }
 
     pub fn views(&self) -> impl Iterator<Item = JobId> {
-        let entries = fs::read_dir(self.views_folder()).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        super::recovery::ids_in(&self.views_folder())
     }
 
-    /// `None` if the view has never had a change.
-    pub fn review(&self, view: JobId) -> Option<Review> {
+    /// While this file exists, the view is discarded, whatever its other files say. Making it needs no space.
+    pub fn discard_mark(&self, view: JobId) -> PathBuf {
+        self.view_folder(view).join("discarded")
+    }
+
+    pub fn review(&self, view: JobId) -> Review {
+        if self.discard_mark(view).exists() {
+            return Review::Discarded;
+        }
         match fs::read(self.view_folder(view).join("review")) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
-            other => Some(other.ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or(Review::Pending)),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Review::Clean,
+            // In doubt, the view is kept.
+            other => other.ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or(Review::Pending),
         }
     }
 
-    pub fn set_review(&self, view: JobId, review: Option<Review>) -> Result<()> {
+    pub fn set_review(&self, view: JobId, review: Review) -> Result<()> {
         let path = self.view_folder(view).join("review");
         match review {
             _ if review == self.review(view) => Ok(()),
-            Some(review) => write_atomically(&path, &serde_json::json!(review).to_string(), 0o600),
-            None => fs::remove_file(&path).cannot(format_args!("remove {}", path.display())),
+            Review::Clean => fs::remove_file(&path).cannot(format_args!("remove {}", path.display())),
+            _ => write_atomically(&path, &serde_json::json!(review).to_string(), 0o600),
         }
     }
 
-    /// A view goes with the last of its jobs.
+    pub(super) fn has_job_on(&self, view: JobId) -> Result<bool> {
+        self.with(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE view = ?")?.exists([view]))
+    }
+
+    /// A view goes with the last of its jobs, unless it is pending.
     pub(super) fn remove_unused_views(&self) -> Result<()> {
-        let is_used = |view| self.with(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE view = ?")?.exists([view]));
+        let is_used = |view| Result::<_>::Ok(self.review(view) == Review::Pending || self.has_job_on(view)?);
         for view in self.views() {
             let folder = self.view_folder(view);
             // A new view is locked from before it has this name until its job is recorded.

@@ -1,14 +1,18 @@
 //! The audit record of one call.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::text::KEYWORD;
 use super::{JobId, Timestamp};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct AuditRecord {
     pub id: i64,
     pub time: Timestamp,
+    #[schemars(extend("format" = KEYWORD))]
     pub client: String,
+    #[schemars(extend("format" = KEYWORD))]
     pub tool: String,
     /// Redacted, and cut short where long.
     pub arguments: serde_json::Value,
@@ -17,14 +21,16 @@ pub struct AuditRecord {
 }
 
 /// What becomes known as the call goes on.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AuditDetail {
     /// `running`, `ok`, `asked`, the final state of the call's job, or an error code.
+    #[schemars(extend("format" = KEYWORD))]
     pub outcome: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
     pub profile: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job_id: Option<JobId>,

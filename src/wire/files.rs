@@ -86,6 +86,7 @@ pub struct Entry {
     pub kind: EntryKind,
     pub size: u64,
     /// Permission bits in octal, such as 0644.
+    #[schemars(extend("format" = super::text::KEYWORD))]
     pub mode: String,
     /// Seconds since 1970.
     pub mtime: i64,

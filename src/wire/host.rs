@@ -1,5 +1,6 @@
 //! What the tools that observe the machine answer.
 
+use super::text::{KEYWORD, PAGE};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -27,19 +28,24 @@ pub struct Unit {
     pub name: String,
     pub description: String,
     /// Such as loaded or masked.
+    #[schemars(extend("format" = KEYWORD))]
     pub load_state: String,
     /// Such as active, inactive or failed.
+    #[schemars(extend("format" = KEYWORD))]
     pub active_state: String,
     /// Such as running or exited.
+    #[schemars(extend("format" = KEYWORD))]
     pub sub_state: String,
     /// Such as enabled or disabled.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
     pub unit_file_state: Option<String>,
     /// When active_state last changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<String>,
     /// How its last run went, such as success or exit-code.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
     pub result: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub main_pid: Option<u64>,
@@ -51,6 +57,7 @@ pub struct Unit {
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Log {
+    #[schemars(extend("format" = PAGE))]
     pub content: String,
     pub returned_lines: usize,
     /// True if the lines were too long for a page of 256 KiB, so that there are fewer.

@@ -1,5 +1,6 @@
 //! Jobs: their names, and how they are listed.
 
+use super::text::{KEYWORD, PAGE};
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 /// `j-` and eight hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(into = "String", try_from = "String")]
+#[schemars(extend("format" = KEYWORD))]
 pub struct JobId(#[schemars(with = "String")] pub u32);
 
 impl fmt::Display for JobId {
@@ -51,7 +53,9 @@ pub struct JobSummary {
     pub state: super::State,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
+    #[schemars(extend("format" = KEYWORD))]
     pub client: String,
+    #[schemars(extend("format" = KEYWORD))]
     pub tool: String,
     /// The start of the command or prompt.
     pub command: String,
@@ -80,6 +84,7 @@ pub enum Stream {
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct OutputPage {
+    #[schemars(extend("format" = PAGE))]
     pub content: String,
     /// The offset of the next page.
     pub next_offset: u64,

@@ -1,5 +1,6 @@
 //! What a review run changed, and what became of it.
 
+use super::text::PAGE;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub enum Review {
     #[default]
     Pending,
+    Clean,
     Applied,
     Discarded,
     Undone,
@@ -57,7 +59,11 @@ pub struct Changes {
 pub struct DiffPage {
     #[serde(flatten)]
     pub changes: Changes,
+    #[schemars(extend("format" = PAGE))]
     pub diff: String,
+    /// True if a secret has been replaced in this page, which is then no patch to apply.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub redacted: bool,
     /// The offset of the next page. Absent on the last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_offset: Option<u64>,

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::text::KEYWORD;
 use super::{Change, JobId, Review};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +17,7 @@ pub struct Run {
     pub exit_code: Option<i32>,
     /// The signal that ended the command, such as SIGKILL.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
     pub signal: Option<String>,
     pub stdout: String,
     pub stderr: String,
@@ -75,6 +77,7 @@ pub struct Usage {
 /// What was really enforced, as opposed to what was asked for.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Confinement {
+    #[schemars(extend("format" = KEYWORD))]
     pub profile: String,
     pub enforced: Vec<Layer>,
     pub landlock_abi: u32,

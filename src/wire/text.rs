@@ -1,8 +1,16 @@
 //! Making other people's text fit to show.
 
 use std::borrow::Cow;
+use std::path::Path;
 
 use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+/// As a field's `format` in its schema: a word of cordon's own, such as an id or the name of a profile. Redaction
+/// leaves it alone, as it does the values of an enum.
+pub const KEYWORD: &str = "keyword";
+/// As a field's `format`: a page of a longer text, which has been redacted with the bytes around it in view.
+pub const PAGE: &str = "page";
 
 /// Spells out whatever a terminal or a dialog would act on, or that reorders text. Keeps `\n` if `multiline`.
 pub fn printable(text: &str, multiline: bool) -> String {
@@ -36,4 +44,9 @@ pub fn name_of(variant: impl Serialize) -> String {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A file name that stands for `path`, whatever its length and characters.
+pub fn name_for(path: &Path) -> String {
+    hex(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..16])
 }

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 
 /// Milliseconds since 1970, shown as RFC 3339 in UTC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, JsonSchema)]
-#[schemars(description = "A time in RFC 3339 form.")]
+#[schemars(description = "A time in RFC 3339 form.", extend("format" = super::text::KEYWORD))]
 pub struct Timestamp(#[schemars(with = "String")] pub i64);
 
 impl Timestamp {

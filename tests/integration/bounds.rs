@@ -164,3 +164,65 @@ fn running_and_waiting_jobs() {
     host.write("go", "");
     (0..8).for_each(|_| assert_eq!(next().ok()["exit_code"], 0));
 }
+
+#[test]
+fn a_stdio_client_that_stops_reading_is_made_to_wait() {
+    use std::io::{BufRead, BufReader, Write};
+    use std::process::Stdio;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    const REQUESTS: usize = 400;
+    let host = Host::new();
+    host.write("large", "a line\n".repeat(35_000));
+    let mut server =
+        crate::support::Process::spawn(host.cordon(["serve"]).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut input = server.0.stdin.take().unwrap();
+    let sent = AtomicUsize::new(0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for id in 0..REQUESTS {
+                let arguments = json!({ "path": "large", "limit": 35_000 });
+                let params =
+                    json!({ "name": "file_read", "arguments": arguments, "_meta": crate::support::modern_meta() });
+                // Long enough that the pipe can't hold them all.
+                writeln!(
+                    input,
+                    "{}{:2000}",
+                    json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params }),
+                    ""
+                )
+                .unwrap();
+                sent.fetch_add(1, Ordering::Relaxed);
+            }
+        });
+        let mut before = 0;
+        crate::support::eventually("it takes no more", || {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            let now = sent.load(Ordering::Relaxed);
+            std::mem::replace(&mut before, now) == now && now > 0
+        });
+        let peak = server.peak_memory_bytes();
+        let answers = BufReader::new(server.0.stdout.take().unwrap()).lines().take(REQUESTS);
+        assert_eq!(answers.filter(|line| line.as_ref().unwrap().contains("a line")).count(), REQUESTS);
+        assert!(before < REQUESTS && peak < 160 << 20, "{before} requests, {peak} bytes");
+    });
+}
+
+#[test]
+#[ignore = "makes 100,000 files"]
+fn memory_is_given_back_after_a_large_review() {
+    let host = crate::review::repository();
+    let mut client = host.serve();
+    client.review("echo 2 > a");
+    let idle = client.server.memory_bytes();
+    let script = "for folder in $(seq 100); do mkdir $folder; (cd $folder; seq 1000 | split -l 1 -a 3); done";
+    let view = client.call("exec", json!({ "script": script, "cwd": "project", "review": true, "wait": 0 })).ok();
+    while client.call("job_wait", json!({ "job_id": view["job_id"], "wait": 30 })).ok()["state"] == "running" {}
+    assert_eq!(client.on_job("job_status", &view).ok()["more_changes"], 99_900);
+    for tool in ["job_status", "job_diff", "job_discard"] {
+        client.on_job(tool, &view).ok();
+        let grown = client.server.memory_bytes().saturating_sub(idle);
+        println!("after {tool}: {} KiB more than idle", grown >> 10);
+        assert!(grown < 30_000_000);
+    }
+}

@@ -112,3 +112,33 @@ fn a_cache_shows_nothing_that_is_hidden_or_that_a_run_has_linked() {
     host.profile("bad", "files.cache = ['$workspace/target']");
     host.run(["--profile", "bad", "true"]).fails_with("can't have $workspace/target as a cache");
 }
+
+#[test]
+fn no_download_is_lost_while_runs_overlap_without_a_pause() {
+    let host = Host::new();
+    host.write("~/.cache/pip/of-the-host", "");
+    host.inside("touch ~/.cache/pip/first").succeeds();
+    host.inside("rm ~/.cache/pip/of-the-host").succeeds();
+    // It pins the oldest layers throughout.
+    let mut keeper = host.serve();
+    keeper.background("sleep 600");
+    std::thread::scope(|scope| {
+        for name in ["a", "b", "c", "d"] {
+            let mut client = host.serve();
+            scope.spawn(move || {
+                for number in 0..25 {
+                    let run = client
+                        .exec(&format!("mkdir -p ~/.cache/pip/d; touch ~/.cache/pip/d/{name}{number}; sleep 0.05"));
+                    assert_eq!(run["notes"], serde_json::Value::Null);
+                }
+            });
+        }
+    });
+    let check = "cd ~/.cache/pip; echo * $(ls d | wc -l); touch first";
+    host.inside(check).succeeds_with("d first 100");
+    drop(keeper);
+    for _ in 0..2 {
+        host.inside(check).succeeds_with("d first 100");
+    }
+    host.outside("ls ~/.local/state/cordon/caches/kept/* | wc -l").succeeds_with("2");
+}

@@ -83,3 +83,38 @@ fn a_job_that_exceeds_a_limit_is_stopped_alone() {
     host.write("go", "");
     assert_eq!(client.call("job_wait", json!({ "job_id": neighbour })).ok()["stdout"], "survived\n");
 }
+
+#[test]
+fn a_run_that_outgrows_disk_is_ended_and_its_downloads_are_dropped() {
+    let host = crate::review::repository();
+    host.profile("command", "extends = 'command'\nlimits.disk = '1M'");
+    let mut client = host.serve();
+    let write = |file: &str, bytes: u32| format!("head -c {bytes} /dev/zero > {file}");
+    for (script, review) in [
+        (write("big", 3_000_000), true),
+        (write("~/.cache/pip/big", 3_000_000), false),
+        (format!("{}; {}", write("half", 700_000), write("~/.cache/pip/half", 700_000)), true),
+        (format!("mkdir -m 300 unlisted; {}", write("unlisted/big", 9_000_000)), true),
+    ] {
+        let run = client
+            .call(
+                "exec",
+                serde_json::json!({ "script": script.clone() + "; sleep 40", "cwd": "project", "review": review }),
+            )
+            .ok();
+        assert_eq!(
+            [&run["state"], &run["denials"][0]["kind"], &run["denials"][0]["target"]],
+            ["killed", "limit", "disk"],
+            "{script}"
+        );
+    }
+    host.inside(&write("~/.cache/pip/quick", 3_000_000)).stderr.find("limit denial").unwrap();
+    host.run(["--review", "sh", "-c", &(write("big", 3_000_000) + "; sleep 40")]).fails_with("limit denial");
+    assert_eq!(client.exec("ls ~/.cache/pip")["stdout"], "");
+
+    // The controls: the real workspace does not count, nor a hole, nor what a view held before.
+    assert_eq!(client.exec(&(write("big", 3_000_000) + "; sleep 0.3"))["denials"], serde_json::Value::Null);
+    let view = client.review(&(write("one", 700_000) + "; truncate -s 20M sparse; sleep 0.3"));
+    let more = serde_json::json!({ "script": write("two", 700_000) + "; sleep 0.3", "resume": view["job_id"] });
+    assert_eq!(client.call("exec", more).ok()["denials"], serde_json::Value::Null);
+}

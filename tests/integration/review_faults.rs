@@ -102,6 +102,37 @@ fn an_apply_that_is_killed_at_any_step_is_finished_or_rolled_back_at_the_next_st
     assert!(half_done > 0 && rolled_back > 15 && finished > 5, "{half_done} {rolled_back} {finished}");
 }
 
+#[test]
+fn a_save_at_any_step_of_an_apply_is_kept_and_the_answer_is_true() {
+    // The last writes through a descriptor that was opened before the apply.
+    for save in ["echo user > a", "echo user > ../draft; mv ../draft a", "echo user > new", "echo user >&3"] {
+        let host = repository().with_probe();
+        let mut client = host.serve();
+        let mut conflicts = 0;
+        for step in 0.. {
+            host.outside("git checkout -q . && git clean -qfd && rm -f ../saved").succeeds();
+            let run = client.review("echo run | tee a new src/b");
+            let script = format!("{save}; git status --short | grep -v cordon- > ../saved");
+            let apply =
+                format!("probe run-at {step} '{script}' $CORDON job apply {} 3>> a", run["job_id"].as_str().unwrap());
+            let outcome = host.outside(&apply);
+            if !host.exists("../saved") || (outcome.succeeds() == "exited 0" && save.ends_with('3')) {
+                break;
+            }
+            let context = format!("{save} at step {step}: {outcome:?}");
+            assert!(host.read(if save.ends_with("new") { "new" } else { "a" }).contains("user"), "{context}");
+            if outcome.succeeds() != "exited 0" {
+                conflicts += 1;
+                assert_eq!(host.read("src/b"), "two\n", "{context}");
+                assert!(!host.exists("a.before-cordon") || outcome.stderr.contains("a.before-cordon"), "{context}");
+                let changed = host.outside("git status --short").stdout.lines().count();
+                assert!(changed == 1 || !outcome.stderr.contains("nothing was changed"), "{context}");
+            }
+        }
+        assert!(conflicts > 10, "{save}: {conflicts}");
+    }
+}
+
 fn operation() -> impl Strategy<Value = String> {
     let path = || prop::collection::vec(select(&["a", "src", "deep", "b"][..]), 1..4).prop_map(|parts| parts.join("/"));
     let templates = [

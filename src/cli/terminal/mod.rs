@@ -104,6 +104,7 @@ impl Foreground {
         let mut deadline = std::pin::pin!(sleep_for(timeout));
         // Without a terminal or a request, a command that stops itself must not be able to stop cordon.
         let mut may_suspend = relay.is_some();
+        let mut outgrown = Box::pin(execution.outgrows_disk());
         let (ending, stopped_as) = loop {
             tokio::select! {
                 change = execution.sandbox.changed() => match change {
@@ -115,6 +116,7 @@ impl Foreground {
                     Change::Suspended => {}
                 },
                 () = &mut deadline => break (execution.stop(Signal::SIGTERM).await, Some(State::TimedOut)),
+                () = &mut outgrown => break (execution.stop(Signal::SIGKILL).await, Some(State::Killed)),
                 signal = self.next_signal() => match signal {
                     Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP => break (execution.stop(signal).await, Some(State::Cancelled)),
                     Signal::SIGWINCH | Signal::SIGCONT => relay.iter().for_each(Relay::refresh),
@@ -125,7 +127,7 @@ impl Foreground {
                 },
             }
         };
-        drop(relay);
+        drop((relay, outgrown));
         Ok((execution.conclude(&ending, stopped_as).await.0, ending.exit))
     }
 

@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 use http::StatusCode;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::sync::mpsc;
+use tokio::io::BufReader;
 use tokio::task::{AbortHandle, JoinSet};
 
 pub use remote::{Remote, Url};
 
 use super::bounds::MAX_MESSAGE_BYTES;
+use super::output::Output;
 use super::stdio::{Line, next_line};
 use crate::broker::lock;
 use crate::wire::{Code, Context, Result};
@@ -25,21 +25,14 @@ struct Bridge {
     session: Mutex<Session>,
     /// The client's `initialize`, with which a session is made anew when the server has restarted.
     greeting: tokio::sync::Mutex<Option<Value>>,
-    output: mpsc::Sender<Value>,
+    output: Arc<Output>,
 }
 
 /// Returns when standard input ends, which cancels every call.
 pub async fn run(remote: Remote) -> Result<()> {
-    let (input, mut stdout) = rmcp::transport::io::stdio_pipes();
-    let (output, mut answers) = mpsc::channel::<Value>(16);
+    let (input, stdout) = rmcp::transport::io::stdio_pipes();
+    let output = Arc::new(Output::new(stdout));
     let bridge = Arc::new(Bridge { remote, session: Mutex::default(), greeting: None.into(), output });
-    let write = async {
-        while let Some(message) = answers.recv().await {
-            stdout.write_all(format!("{message}\n").as_bytes()).await?;
-            stdout.flush().await?;
-        }
-        Ok(())
-    };
     let read = async {
         let (mut input, mut tasks, mut calls) =
             (BufReader::new(input), JoinSet::new(), HashMap::<String, AbortHandle>::new());
@@ -47,7 +40,7 @@ pub async fn run(remote: Remote) -> Result<()> {
             let message = match line {
                 Line::Message(message) => message,
                 Line::Refusal(refusal) => {
-                    let _ = bridge.output.send(json!(refusal)).await;
+                    bridge.send(json!(refusal)).await;
                     continue;
                 }
             };
@@ -61,6 +54,7 @@ pub async fn run(remote: Remote) -> Result<()> {
                 // What follows needs the session.
                 (Some("initialize" | "notifications/initialized"), _) => Arc::clone(&bridge).pass(message).await,
                 (Some(_), Some(id)) => {
+                    bridge.output.admit(id.clone()).await;
                     drop(calls.insert(id.to_string(), tasks.spawn(Arc::clone(&bridge).pass(message))))
                 }
                 _ => drop(tasks.spawn(Arc::clone(&bridge).pass(message))),
@@ -68,17 +62,25 @@ pub async fn run(remote: Remote) -> Result<()> {
         }
         std::io::Result::Ok(())
     };
-    tokio::select! { biased; outcome = write => outcome, outcome = read => outcome }.cannot("talk to the client")
+    let outcome = bridge.output.broken.run_until_cancelled(read).await;
+    outcome.unwrap_or_else(|| Err(std::io::ErrorKind::BrokenPipe.into())).cannot("talk to the client")
 }
 
 impl Bridge {
+    async fn send(&self, message: Value) {
+        let answers = message.get("id").filter(|_| message.get("method").is_none()).cloned();
+        let output = Arc::clone(&self.output);
+        // In a task of its own, since a call that is cancelled must not leave half a line.
+        let _ = tokio::spawn(async move { output.write(message.to_string().into(), answers).await }).await;
+    }
+
     /// A request always gets an answer.
     async fn pass(self: Arc<Self>, message: Value) {
         let Err(error) = self.exchange(&message).await else { return };
         tracing::warn!("{error}");
         if let (Some(_), Some(id)) = (message.get("method"), message.get("id")) {
             let error = json!({ "code": -32603, "message": error.message });
-            let _ = self.output.send(json!({ "jsonrpc": "2.0", "id": id, "error": error })).await;
+            self.send(json!({ "jsonrpc": "2.0", "id": id, "error": error })).await;
         }
     }
 
@@ -106,7 +108,7 @@ impl Bridge {
             if let (true, Some(version)) = (is_greeting, incoming["result"]["protocolVersion"].as_str()) {
                 lock(&self.session).version = Some(version.to_owned());
             }
-            let _ = self.output.send(incoming).await;
+            self.send(incoming).await;
         };
         while let Some(Ok(frame)) = reply.response.body_mut().frame().await {
             pending.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));

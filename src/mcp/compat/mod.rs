@@ -35,6 +35,11 @@ macro_rules! adapter {
                 let Self { $($field),* } = self;
                 $body
             }
+
+            // Its parts are redacted already, and by now some may be keys in a string of JSON.
+            fn redact(output: &$output, _: &$crate::redact::Redactor) -> $crate::wire::Result<$crate::redact::Redacted> {
+                $crate::redact::Redacted::reshaped(output)
+            }
         }
     };
 }

@@ -47,8 +47,13 @@ impl<'a> Own<'a> {
             return Err(Code::InvalidArgument.because("the machine's name is empty"));
         }
         arguments.insert("host".into(), self.host.into());
-        self.call.become_tool(&tool.spec, &arguments).await?;
-        serde_json::from_value(tool.act(self.call, arguments).await?).map_err(|error| Code::Internal.because(error))
+        let outcome = match self.call.become_tool(&tool.spec, &arguments).await {
+            Ok(()) => tool.act(self.call, arguments).await,
+            Err(refusal) => Err(refusal),
+        };
+        // An adapter may put the message into an ordinary result.
+        let result = outcome.map_err(|error| error.code.because(self.call.settings.redactor.text(&error.message)))?;
+        serde_json::from_value(result.into_json()).map_err(|error| Code::Internal.because(error))
     }
 
     /// Waits for the end. The result has more than an excerpt of the output, and its denials are in `stderr`.

@@ -114,6 +114,8 @@ enum Encoding {
 pub struct Written {
     path: String,
     bytes: usize,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
 }
 
 impl Tool for Write {
@@ -135,9 +137,9 @@ impl Tool for Write {
                 Code::InvalidArgument.because(format_args!("{text:?} is not three octal digits, such as 644"))
             })
         });
-        let path =
+        let (path, notes) =
             call.write_file(&self.path, content, self.mode.unwrap_or_default(), permissions.transpose()?).await?;
-        Ok(Written { path: path.to_string_lossy().into_owned(), bytes })
+        Ok(Written { path: path.to_string_lossy().into_owned(), bytes, notes })
     }
 }
 
@@ -159,6 +161,8 @@ pub struct Edit {
 #[derive(Serialize, JsonSchema)]
 pub struct Edited {
     replacements: usize,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
 }
 
 impl Tool for Edit {
@@ -172,6 +176,7 @@ impl Tool for Edit {
                 .because("`old` is empty")
                 .fix("use file_write to create a file or append to one"));
         }
-        Ok(Edited { replacements: call.edit_file(&self.path, self.old, self.new, self.all.unwrap_or(false)).await? })
+        let (replacements, notes) = call.edit_file(&self.path, self.old, self.new, self.all.unwrap_or(false)).await?;
+        Ok(Edited { replacements, notes })
     }
 }

@@ -104,6 +104,7 @@ pub struct Kill {
 
 impl Tool for Kill {
     type Output = Run;
+    const IS_WAY_OUT: bool = true;
     const LEVEL: AccessLevel = AccessLevel::Exec;
     const EFFECT: Effect = Effect::Changes;
 

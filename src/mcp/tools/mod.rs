@@ -22,16 +22,23 @@ use super::schema::{self, Object};
 use crate::broker::{Call, Settings, ToolSpec};
 use crate::host::Errand;
 use crate::policy::{AccessLevel, Profile, nearest};
+use crate::redact::{Redacted, Redactor};
 use crate::wire::{Code, Result};
 
 pub(super) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
-    type Output: Serialize + JsonSchema;
+    type Output: Serialize + JsonSchema + 'static;
     const LEVEL: AccessLevel;
     const EFFECT: Effect;
     /// Whether it starts a job, and takes `wait`.
     const WAITS: bool = false;
+    /// Whether it must work even when its call can't be recorded first.
+    const IS_WAY_OUT: bool = false;
 
     fn act(self, call: &mut Call) -> impl Future<Output = Result<Self::Output>> + Send;
+
+    fn redact(output: &Self::Output, redactor: &Redactor) -> Result<Redacted> {
+        redactor.result(output)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,9 +53,10 @@ pub struct Entry {
     pub spec: ToolSpec,
     /// False if it can't work on this machine. A call then says why.
     pub is_listed: bool,
-    act: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Value>>,
+    act: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Redacted>>,
     /// Whether it can be passed to another host.
     travels: bool,
+    redact_result_of_host: fn(&Redactor, Value) -> Redacted,
     waits: bool,
     /// Schemas are made only when a client asks for them.
     define: fn(&Entry) -> rmcp::model::Tool,
@@ -152,12 +160,13 @@ impl Toolbox {
 
 impl Entry {
     fn new<T: Tool>(name: &str, profile: Option<&str>) -> Self {
-        let spec = ToolSpec::new(name, T::LEVEL, profile);
+        let spec = ToolSpec { is_way_out: T::IS_WAY_OUT, ..ToolSpec::new(name, T::LEVEL, profile) };
         Self {
             spec,
             is_listed: true,
             act: act::<T>,
             travels: true,
+            redact_result_of_host: Redactor::result_of_host::<T::Output>,
             waits: T::WAITS,
             define: define::<T>,
             preface: String::new(),
@@ -187,8 +196,8 @@ impl Entry {
     }
 
     /// Carries out an admitted call, here or on the host that it names.
-    pub fn act<'a>(&self, call: &'a mut Call, mut arguments: Object) -> BoxFuture<'a, Result<Value>> {
-        let Self { act, travels, waits, .. } = *self;
+    pub fn act<'a>(&self, call: &'a mut Call, mut arguments: Object) -> BoxFuture<'a, Result<Redacted>> {
+        let Self { act, travels, waits, redact_result_of_host, .. } = *self;
         async move {
             if travels {
                 let host: Option<String> =
@@ -196,7 +205,8 @@ impl Entry {
                         .map_err(|error| Code::InvalidArgument.because(format_args!("host: {error}")))?;
                 let machine = call.admit_host(host.as_deref())?;
                 if !machine.is_local() {
-                    return call.forward(&machine, arguments, waits).await;
+                    let result = call.forward(&machine, arguments, waits).await?;
+                    return Ok(redact_result_of_host(&call.settings.redactor, result));
                 }
             }
             act(call, arguments).await
@@ -205,11 +215,12 @@ impl Entry {
     }
 }
 
-fn act<T: Tool>(call: &mut Call, arguments: Object) -> BoxFuture<'_, Result<Value>> {
+fn act<T: Tool>(call: &mut Call, arguments: Object) -> BoxFuture<'_, Result<Redacted>> {
     async {
         let tool: T = serde_path_to_error::deserialize(Value::Object(arguments))
             .map_err(|error| Code::InvalidArgument.because(error).fix("see the tool's input schema"))?;
-        serde_json::to_value(tool.act(call).await?).map_err(|error| Code::Internal.because(error))
+        let output = tool.act(call).await?;
+        T::redact(&output, &call.settings.redactor)
     }
     .boxed()
 }

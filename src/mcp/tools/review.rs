@@ -81,6 +81,7 @@ pub struct Discard {
 
 impl Tool for Discard {
     type Output = Changes;
+    const IS_WAY_OUT: bool = true;
     const LEVEL: AccessLevel = AccessLevel::Exec;
     const EFFECT: Effect = Effect::Changes;
 

@@ -1,74 +1,107 @@
-//! What cordon knows of git's layout. It never runs git, which would obey the workspace's config.
+//! Where a repository keeps its parts.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Account, Resolved};
+use super::read_text;
+use crate::policy::account::Account;
+use crate::policy::paths::Resolved;
 
 /// What git on the host obeys in a git folder. The last two say where else to look.
-const OBEYED: [&str; 4] = ["config", "hooks", "config.worktree", "commondir"];
+pub(super) const OBEYED: [&str; 4] = ["config", "hooks", "config.worktree", "commondir"];
 const MAX_SUBMODULE_DEPTH: usize = 6;
 
-#[derive(Clone, Debug)]
+/// Its paths hold no links.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Repository {
-    /// The folder that holds objects and refs. For a linked worktree it lies elsewhere.
+    /// The top of the work tree. For a bare repository, the git folder.
+    pub top: PathBuf,
+    /// The folder that holds objects and refs.
     pub common: PathBuf,
-    /// A linked worktree's `.git` file and its own folder beneath `common`.
-    linked: Option<(PathBuf, PathBuf)>,
+    /// The folder that holds `HEAD` and the index. It differs from `common` in a linked worktree.
+    pub own: PathBuf,
 }
 
 impl Repository {
-    /// The first of `candidates` that is the top of a work tree.
+    /// The first of `candidates` that is the top of a work tree, and can be trusted as a workspace.
     ///
     /// A submodule is passed over: its git folder lies in its parent's, so the parent is the workspace.
-    pub fn find<'a>(mut candidates: impl Iterator<Item = &'a Path>, account: &Account) -> Option<(PathBuf, Self)> {
+    pub fn find<'a>(mut candidates: impl Iterator<Item = &'a Path>, account: &Account) -> Option<Self> {
         candidates.find_map(|top| {
-            let dot_git = top.join(".git");
-            let metadata = fs::symlink_metadata(&dot_git).ok()?;
+            let owner = top.join(".git").symlink_metadata().ok()?.uid();
             // Anyone can plant a `.git` in a shared folder such as /tmp.
-            if metadata.uid() != account.uid.as_raw() && metadata.uid() != top.metadata().ok()?.uid() {
+            if owner != account.uid.as_raw() && owner != top.metadata().ok()?.uid() {
                 return None;
             }
-            let repository =
-                if metadata.is_dir() { Self { common: dot_git, linked: None } } else { Self::linked(dot_git)? };
-            Some((top.to_owned(), repository))
+            Self::of_work_tree(top).filter(|found| found.is_self_contained() || found.is_linked_worktree())
         })
     }
 
-    /// A run can write the `.git` file, so it counts only if the folder that it names points back.
-    fn linked(dot_git: PathBuf) -> Option<Self> {
-        let top = dot_git.parent()?;
-        let own = read_pointer(&dot_git, b"gitdir: ")?;
-        let common = own.parent().filter(|parent| parent.ends_with("worktrees"))?.parent()?.to_owned();
-        let genuine = !own.starts_with(top)
-            && read_pointer(&own.join("gitdir"), b"")? == dot_git
-            && common.join("objects").is_dir();
-        genuine.then_some(Self { common, linked: Some((dot_git, own)) })
+    /// The repository that git would use in `top`. A run may have made its `.git` point anywhere.
+    pub fn of_work_tree(top: &Path) -> Option<Self> {
+        let dot_git = Resolved::beneath(top, Path::new(".git"));
+        if dot_git.inode?.folder {
+            return Some(Self { top: top.to_owned(), common: dot_git.path.clone(), own: dot_git.path });
+        }
+        let own = read_pointer(&top.join(".git"), b"gitdir: ").filter(|own| own.join("HEAD").exists())?;
+        let common = match own.parent() {
+            Some(parent) if parent.ends_with("worktrees") => parent.parent()?.to_owned(),
+            _ => own.clone(),
+        };
+        Some(Self { top: top.to_owned(), common, own })
     }
 
-    /// The paths, present or not, through which a run could make git on the host run something.
-    pub fn sensitive_paths(&self) -> Vec<PathBuf> {
+    /// The repository of `folder`, if that is a work tree's top or a git folder.
+    pub fn at(folder: &Path) -> Option<Self> {
+        let is_git_folder = || ["HEAD", "objects", "refs"].iter().all(|name| folder.join(name).exists());
+        let bare = || Self { top: folder.to_owned(), common: folder.to_owned(), own: folder.to_owned() };
+        Self::of_work_tree(folder).or_else(|| is_git_folder().then(bare))
+    }
+
+    /// Whether its git folder lies in the work tree, so that it needs no grant of its own.
+    fn is_self_contained(&self) -> bool {
+        self.own == self.common && self.common != self.top && self.common.starts_with(&self.top)
+    }
+
+    /// A run can write the `.git` file, so it counts only if the folder that it names points back.
+    fn is_linked_worktree(&self) -> bool {
+        self.own != self.common
+            && !self.own.starts_with(&self.top)
+            && read_pointer(&self.own.join("gitdir"), b"") == Some(self.top.join(".git"))
+            && self.common.join("objects").is_dir()
+    }
+
+    /// Its own git folders and those of its submodules.
+    pub(super) fn git_folders(&self) -> Vec<PathBuf> {
         let mut folders = vec![self.common.clone()];
         add_submodules(&self.common.join("modules"), MAX_SUBMODULE_DEPTH, &mut folders);
-        let mut paths = Vec::new();
-        if let Some((dot_git, own)) = &self.linked {
-            folders.push(own.clone());
-            paths.extend([dot_git.clone(), own.join("gitdir")]);
+        if self.own != self.common {
+            folders.push(self.own.clone());
         }
-        paths.extend(folders.iter().flat_map(|folder| OBEYED.map(|name| folder.join(name))));
+        folders
+    }
+
+    /// The files of git's own, present or not, through which a run could make git on the host run something.
+    pub fn sensitive_paths(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        let dot_git = self.top.join(".git");
+        if self.own != dot_git && self.own != self.top {
+            paths.push(dot_git);
+        }
+        if self.own != self.common {
+            paths.push(self.own.join("gitdir"));
+        }
+        paths.extend(self.git_folders().iter().flat_map(|folder| OBEYED.map(|name| folder.join(name))));
         paths
     }
 }
 
 /// Reads a file that holds one path, relative to the file's folder.
 fn read_pointer(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
-    let mut bytes = Vec::new();
-    let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(file).ok()?;
-    opened.take(libc::PATH_MAX as u64).read_to_end(&mut bytes).ok()?;
+    let bytes = read_text(file).filter(|bytes| bytes.len() < libc::PATH_MAX as usize)?;
     let path = OsStr::from_bytes(bytes.strip_prefix(prefix)?.trim_ascii_end());
     Some(Resolved::new(&file.parent()?.join(path)).path)
 }
@@ -86,48 +119,4 @@ fn add_submodules(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {
             add_submodules(&path, depth - 1, found);
         }
     }
-}
-
-/// The sensitive paths that no mount guards, and how each was at the start.
-#[derive(Clone, Debug, Default)]
-pub struct GitWatch(Vec<(PathBuf, Vec<Stamp>)>);
-
-/// An inode and the time of its last change.
-type Stamp = (u64, i64, i64);
-
-impl GitWatch {
-    pub(super) fn add(&mut self, path: PathBuf) {
-        self.0.push((path.clone(), stamps(&path)));
-    }
-
-    /// Watches the repositories directly in `folder`. They are not mounted read-only, or a run
-    /// could neither set one up nor remove it.
-    pub(super) fn add_repositories_in(&mut self, folder: &Path) {
-        let git_folders = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().join(".git"));
-        for git_folder in git_folders.filter(|git_folder| git_folder.is_dir()) {
-            OBEYED.into_iter().for_each(|name| self.add(git_folder.join(name)));
-        }
-    }
-
-    /// A note for each one that has appeared or changed since.
-    pub fn report(&self) -> impl Iterator<Item = String> {
-        self.0.iter().filter_map(|(path, before)| {
-            let now = stamps(path);
-            let what = if before.is_empty() { "is new" } else { "has changed" };
-            let note = format!(
-                "{} {what}, and git on the host will obey it; check it before you run git there",
-                path.display()
-            );
-            (now != *before && !now.is_empty()).then_some(note)
-        })
-    }
-}
-
-/// Those of `path` and, if it is a folder of hooks, of the hooks in it.
-fn stamps(path: &Path) -> Vec<Stamp> {
-    let Ok(own) = path.symlink_metadata() else { return Vec::new() };
-    let entries = own.is_dir().then(|| fs::read_dir(path)).into_iter().flatten().flatten().flatten();
-    let hooks =
-        entries.filter(|entry| !entry.file_name().as_bytes().ends_with(b".sample")).flat_map(|entry| entry.metadata());
-    hooks.chain([own.clone()]).map(|metadata| (metadata.ino(), metadata.ctime(), metadata.ctime_nsec())).collect()
 }

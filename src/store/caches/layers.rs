@@ -1,14 +1,19 @@
 //! The stack of layers in one workspace's cache. Whoever changes it must have the caches' turn.
 
+use rustix::fs::XattrFlags;
 use std::fs::{self, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::store::{Lock, remove_tree};
 
-/// The names of this many fit in the overlay's options. Further downloads are not kept until a run has ended.
+/// The names of this many fit in the overlay's options.
 const MAX_LAYERS: usize = 32;
+/// A layer that holds this file stands in for all those between itself and the bottom one.
+const SQUASHED: &str = "squashed";
+const OPAQUE: &str = "user.overlay.opaque";
 
 /// The newest first.
 pub fn all(folder: &Path) -> io::Result<Vec<PathBuf>> {
@@ -20,20 +25,92 @@ pub fn all(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(layers)
 }
 
-/// The newest first. A run pins all that there are when it starts, so these are the top of the stack.
+/// Those that a new run gets, the newest first.
+pub fn live(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut layers = all(folder)?;
+    layers.drain(superseded(&layers));
+    Ok(layers)
+}
+
+fn superseded(layers: &[PathBuf]) -> Range<usize> {
+    let bottom = layers.len().saturating_sub(1);
+    let squashed = layers.iter().position(|layer| layer.join(SQUASHED).exists());
+    squashed.map_or(bottom, |position| bottom.min(position + 1))..bottom
+}
+
+/// The top of the stack, down to the first layer that a run has pinned. The newest first.
 pub fn unpinned(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let is_free = |layer: &PathBuf| Lock::try_take(layer).is_ok_and(|lock| lock.is_some());
-    Ok(all(folder)?.into_iter().take_while(is_free).collect())
+    Ok(all(folder)?.into_iter().take_while(|layer| is_free(layer)).collect())
 }
 
 pub fn push(folder: &Path, upper: &Path) -> io::Result<()> {
+    put_on_top(folder, upper)?;
     let layers = all(folder)?;
-    if layers.len() >= MAX_LAYERS && unpinned(folder)?.is_empty() {
-        return Err(io::Error::other("too many runs are using its layers"));
+    let mut is_merge_safe = true;
+    for layer in &layers[superseded(&layers)] {
+        if is_free(layer) { remove_tree(layer)? } else { is_merge_safe = false }
     }
-    let next = layers.first().and_then(|top| number(top)).map_or(0, |top| top + 1);
-    fs::rename(upper, folder.join(next.to_string()))?;
-    unpinned(folder)?.windows(2).try_for_each(|pair| merge(&pair[0], &pair[1]))
+    // Nothing is merged into a superseded layer, even if its last run has ended just now.
+    let mut top = unpinned(folder)?;
+    if !is_merge_safe {
+        top.truncate(superseded(&layers).start);
+    }
+    top.windows(2).try_for_each(|pair| merge(&pair[0], &pair[1]))?;
+
+    let layers = live(folder)?;
+    if layers.len() >= MAX_LAYERS {
+        // The bottom layer is left out, since it holds the bulk of a cache that has been in use for long.
+        squash(folder, &layers[..layers.len() - 1])?;
+    }
+    Ok(())
+}
+
+fn put_on_top(folder: &Path, layer: &Path) -> io::Result<()> {
+    let next = all(folder)?.first().and_then(|top| number(top)).map_or(0, |top| top + 1);
+    fs::rename(layer, folder.join(next.to_string()))
+}
+
+fn is_free(layer: &Path) -> bool {
+    Lock::try_take(layer).is_ok_and(|lock| lock.is_some())
+}
+
+/// Adds a layer that shows what `layers` show together, and leaves those as they are for the runs that use them.
+fn squash(folder: &Path, layers: &[PathBuf]) -> io::Result<()> {
+    let sum = folder.join("sum");
+    let copy = folder.join("copy");
+    // A crash may have left them.
+    remove_tree(&sum)?;
+    remove_tree(&copy)?;
+    fs::create_dir(&sum)?;
+    for layer in layers.iter().rev() {
+        link_tree(layer, &copy)?;
+        merge(&copy, &sum)?;
+    }
+    fs::write(sum.join(SQUASHED), "")?;
+    put_on_top(folder, &sum)
+}
+
+/// Copies the folders of `from`, and makes a hard link to everything else. No link is followed.
+fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
+    let mut pending = vec![(from.to_owned(), to.to_owned())];
+    while let Some((from, to)) = pending.pop() {
+        open_up(&from)?;
+        fs::create_dir(&to)?;
+        if is_opaque(&from) {
+            rustix::fs::lsetxattr(&to, OPAQUE, b"y", XattrFlags::empty())?;
+        }
+        for entry in fs::read_dir(&from)? {
+            let entry = entry?;
+            let place = to.join(entry.file_name());
+            let kind = entry.file_type()?;
+            if kind.is_dir() {
+                pending.push((entry.path(), place));
+            } else {
+                fs::hard_link(entry.path(), place)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Moves what `newer` holds into `older`, and removes it. The two together show the same at every step, so a
@@ -73,7 +150,7 @@ fn open_up(folder: &Path) -> io::Result<()> {
 /// Whether the folder replaces those beneath it, instead of being merged with them.
 fn is_opaque(folder: &Path) -> bool {
     let mut value = [0];
-    rustix::fs::lgetxattr(folder, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
+    rustix::fs::lgetxattr(folder, OPAQUE, &mut value).is_ok() && value == *b"y"
 }
 
 fn number(layer: &Path) -> Option<u64> {

@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use super::{Caches, layers, make_folder};
 use crate::plan::{Inode, Overlay, Source};
 use crate::policy::Cache;
+use crate::store::Claim;
 use crate::store::remove_tree;
 use crate::wire::Timestamp;
 
@@ -44,7 +45,7 @@ impl Caches {
         let (kept, mut pinned) = (self.kept(workspace), Vec::new());
         if kept.exists() {
             let _turn = self.take_turn()?;
-            for layer in layers::all(&kept).unwrap_or_default() {
+            for layer in layers::live(&kept).unwrap_or_default() {
                 let pin = File::open(&layer)?;
                 pin.lock_shared()?;
                 pinned.push((layer, pin));
@@ -111,7 +112,7 @@ impl CacheLease {
 
     /// Whether its folders are still there, and no run has added a layer since.
     pub fn is_current(&self) -> bool {
-        let layers = layers::all(&self.caches.kept(&self.workspace)).unwrap_or_default();
+        let layers = layers::live(&self.caches.kept(&self.workspace)).unwrap_or_default();
         layers.iter().eq(self.layers.iter().map(|(layer, _)| layer))
             && self.place.iter().all(|place| place.lock.metadata().is_ok_and(|lock| lock.nlink() > 0))
     }
@@ -135,14 +136,14 @@ impl CacheLease {
         None
     }
 
-    /// Keeps what the run has written, within `max_bytes` for all workspaces. With `None`, drops it.
-    pub fn settle(mut self, max_bytes: Option<u64>) -> io::Result<()> {
+    /// Keeps what the run has written, within `limit` for all workspaces. With `None`, drops it.
+    pub fn settle(mut self, limit: Option<&Claim>) -> io::Result<()> {
         self.layers.clear();
         let upper = self.folder.join("upper");
         for entry in fs::read_dir(&upper)? {
             let _ = fs::remove_dir(entry?.path());
         }
-        let kept = max_bytes.map_or(Ok(()), |max_bytes| self.caches.add(&self.workspace, &upper, max_bytes));
+        let kept = limit.map_or(Ok(()), |limit| self.caches.add(&self.workspace, &upper, limit));
         clear(&self.folder).and(kept)
     }
 }

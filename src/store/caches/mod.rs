@@ -2,7 +2,8 @@
 //!
 //! Two overlays can't share an upper folder, and a lower one must not change while it is mounted. So each run
 //! writes a folder of its own, which becomes a layer when the run has ended. A run pins the layers that it uses
-//! with a shared lock, and layers that nobody has pinned are merged.
+//! with a shared lock, and layers that nobody has pinned are merged. Where runs overlap without a pause, every layer
+//! is always pinned. Then the stack is kept low by one new layer of hard links that stands in for many.
 //!
 //! ```text
 //! caches/runs/N/upper/CACHE/        where one run writes
@@ -15,18 +16,17 @@ mod lease;
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 pub use lease::CacheLease;
 
 use super::{Lock, disk_usage, remove_tree};
 use crate::policy::Resolved;
-use crate::wire::text::hex;
+use crate::store::Claim;
+use crate::wire::text::name_for;
 use crate::wire::{Context, Result, Timestamp};
 
 const ABOUT: &str = "about.json";
@@ -79,7 +79,7 @@ impl Caches {
     }
 
     fn kept(&self, workspace: &Path) -> PathBuf {
-        self.0.join("kept").join(hex(&Sha256::digest(workspace.as_os_str().as_bytes())[..16]))
+        self.0.join("kept").join(name_for(workspace))
     }
 
     fn estimates(&self) -> Vec<CacheSummary> {
@@ -93,8 +93,13 @@ impl Caches {
         all
     }
 
-    /// Makes `upper` the newest layer of `workspace`, and then keeps to `max_bytes`.
-    fn add(&self, workspace: &Path, upper: &Path, max_bytes: u64) -> io::Result<()> {
+    /// Makes `upper` the newest layer of `workspace`, and then keeps to the widest limit of any config.
+    fn add(&self, workspace: &Path, upper: &Path, limit: &Claim) -> io::Result<()> {
+        let state_folder = self.0.parent().unwrap_or(&self.0);
+        if let Err(error) = limit.register(state_folder) {
+            tracing::warn!("{error}");
+        }
+        let max_bytes = limit.widest(state_folder);
         let (folder, bytes) = (self.kept(workspace), disk_usage(upper));
         let turn = self.take_turn()?;
         fs::create_dir_all(&folder)?;
@@ -153,7 +158,7 @@ impl About {
 }
 
 fn measure(folder: &Path) -> u64 {
-    layers::all(folder).into_iter().flatten().map(|layer| disk_usage(&layer)).sum()
+    layers::live(folder).into_iter().flatten().map(|layer| disk_usage(&layer)).sum()
 }
 
 /// The state folder may not exist yet, and must be private.

@@ -116,6 +116,18 @@ impl Host {
         walk.filter_entry(|entry| with_git || entry.file_name() != ".git").map(Result::unwrap).map(describe).collect()
     }
 
+    pub fn database(&self) -> rusqlite::Connection {
+        let database = rusqlite::Connection::open(self.path("~/.local/state/cordon/cordon.db")).unwrap();
+        database.busy_timeout(super::PATIENCE).unwrap();
+        database
+    }
+
+    /// The ids of all jobs, newest first.
+    pub fn jobs(&self) -> Vec<Value> {
+        let list = self.cli(["job", "list", "--json"]).json();
+        list["jobs"].as_array().unwrap().iter().map(|job| job["job_id"].clone()).collect()
+    }
+
     pub fn config(&self, text: &str) {
         self.write("~/.config/cordon/config.toml", text);
     }

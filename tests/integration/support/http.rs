@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{Host, PATIENCE, Process, eventually, modern_meta};
+use super::{Host, PATIENCE, Process, Reply, eventually, modern_meta};
 
 pub struct HttpServer {
     pub process: Process,
@@ -62,6 +62,12 @@ impl HttpServer {
         let _ = stream.write_all(format!("{method} /mcp HTTP/1.1\r\n{head}\r\n{body}").as_bytes());
 
         stream
+    }
+
+    /// Calls a tool as the holder of `token`.
+    #[track_caller]
+    pub fn call_as(&self, token: &str, tool: &str, arguments: Value) -> Reply {
+        Reply(self.call_modern(&[("Authorization", &format!("Bearer {token}"))], tool, arguments).result())
     }
 
     pub fn call_modern(&self, headers: &[(&str, &str)], tool: &str, arguments: Value) -> Response {

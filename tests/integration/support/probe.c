@@ -75,8 +75,9 @@ static int serve(int port) {
     return 1;
 }
 
-/* Runs a command, and kills it just before its Nth call that changes or syncs a folder. Prints how it ended. */
-static int kill_at(long countdown, char **command) {
+/* Runs a command. Just before its Nth call that changes or syncs a folder, runs `script`, or without one kills it.
+   Prints how it ended. */
+static int interrupt_at(long countdown, const char *script, char **command) {
     pid_t child = fork(), thread;
     if (child == 0) ptrace(PTRACE_TRACEME, 0, 0, 0), close(1), execv(command[0], command), _exit(127);
     int status;
@@ -89,21 +90,22 @@ static int kill_at(long countdown, char **command) {
         ptrace(PTRACE_GET_SYSCALL_INFO, thread, sizeof call, &call);
         long number = call.op == PTRACE_SYSCALL_INFO_ENTRY ? (long)call.entry.nr : -1;
         int counts = number == SYS_renameat2 || number == SYS_fsync || number == SYS_unlinkat || number == SYS_fchmod;
-        if (counts && countdown-- == 0) kill(child, SIGKILL);
+        if (counts && countdown-- == 0) script ? system(script) : kill(child, SIGKILL);
         int signal = WSTOPSIG(status) & 0x7f;
         ptrace(PTRACE_SYSCALL, thread, 0, signal == SIGTRAP || signal == SIGSTOP ? 0 : signal);
     }
     return (WIFSIGNALED(status) ? puts("killed") : printf("exited %d\n", WEXITSTATUS(status))) < 0;
 }
 
-/* Runs a command in namespaces of its own, where `folder` takes the place of /run. */
-static int with_run(const char *folder, char **command) {
+/* Runs a command in namespaces of its own, where `source` is mounted at `folder`. Without one, a disk of 2 MiB is. */
+static int with_mount(const char *source, const char *folder, char **command) {
     unsigned uid = geteuid(), gid = getegid();
     if (unshare(CLONE_NEWUSER | CLONE_NEWNS) < 0) return report(-1);
     dprintf(open("/proc/self/setgroups", O_WRONLY | O_CLOEXEC), "deny");
     dprintf(open("/proc/self/uid_map", O_WRONLY | O_CLOEXEC), "%u %u 1", uid, uid);
     dprintf(open("/proc/self/gid_map", O_WRONLY | O_CLOEXEC), "%u %u 1", gid, gid);
-    return report(mount(folder, "/run", NULL, MS_BIND, NULL) < 0 ? -1 : execvp(command[0], command));
+    int mounted = source ? mount(source, folder, NULL, MS_BIND, NULL) : mount("none", folder, "tmpfs", 0, "size=2m");
+    return report(mounted < 0 ? -1 : execvp(command[0], command));
 }
 
 /* Runs the command with all but so many of its descriptors taken. */
@@ -119,9 +121,11 @@ int main(int argc, char **argv) {
     long number = argc > 2 ? atol(argv[2]) : 0;
     if (IS("talk")) return talk(number);
     if (IS("serve")) return serve(number);
-    if (IS("kill-at")) return kill_at(number, argv + 3);
+    if (IS("kill-at")) return interrupt_at(number, NULL, argv + 3);
+    if (IS("run-at")) return interrupt_at(number, argv[3], argv + 4);
     if (IS("leave-descriptors")) return leave_descriptors(number, argv + 3);
-    if (IS("with-run")) return with_run(argv[2], argv + 3);
+    if (IS("with-run")) return with_mount(argv[2], "/run", argv + 3);
+    if (IS("with-disk")) return with_mount(NULL, argv[2], argv + 3);
     if (IS("linger") || IS("abandon")) return linger(argv[2], IS("linger"));
     if (IS("unix")) {
         struct sockaddr_un address = {AF_UNIX, {0}};
