@@ -10,7 +10,7 @@
 
 FROM rust:1.95-trixie AS build
 WORKDIR /source
-COPY Cargo.toml Cargo.lock build.rs ./
+COPY Cargo.toml Cargo.lock ./
 COPY benches benches
 COPY profiles profiles
 COPY src src

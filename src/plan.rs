@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use crate::wire::files::FileOp;
-use crate::wire::{Context, Result};
+use crate::wire::{Context, Result, any_path};
 
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// The kernel's own limit on links in one path.
@@ -229,20 +229,4 @@ pub enum Attach {
     Terminal,
     /// The command gets the sandbox's `/dev/null`. Through the host's, root could change its mode.
     Null,
-}
-
-/// serde refuses a path that is not UTF-8, though the kernel does not.
-pub(crate) mod any_path {
-    use std::ffi::OsString;
-    use std::path::{Path, PathBuf};
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-        path.as_os_str().serialize(serializer)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
-        OsString::deserialize(deserializer).map(PathBuf::from)
-    }
 }

@@ -1,8 +1,8 @@
 //! Copies the user's own instructions, skills and settings into a new conversation, without credentials.
 
-use std::fs;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde_json::Value;
 

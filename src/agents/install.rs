@@ -3,15 +3,15 @@
 //! Nothing in a root is consulted: a run could have written it.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::policy::output_within;
-use crate::policy::{Planner, Resolved};
+use crate::policy::{Planner, Resolved, output_within};
 use crate::wire::{Code, Result};
 
 /// Anything longer is no stub.

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
-
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -10,7 +9,6 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
-
 use tokio::task::block_in_place;
 
 use super::helper::Helper;

@@ -10,7 +10,6 @@ use super::Call;
 use super::launch::{Launch, Timing};
 use super::site::{Site, absolute};
 use super::views::view_of;
-
 use crate::policy::{CommandRule, Environment, Purpose, Roots, VariableName, split_words};
 use crate::wire::{Code, JobId, Result, Run, Span};
 

@@ -14,8 +14,7 @@ use crate::egress::{Egress, Port};
 use crate::plan::{Command, Limits, Program};
 use crate::policy::Profile;
 use crate::sandbox::{Cgroups, Change, Ending, Exit, Launched, Loopback, Sandbox, StartError, Unconfined, Whom};
-use crate::store::CacheLease;
-use crate::store::Claim;
+use crate::store::{CacheLease, Claim};
 use crate::wire::{ByteSize, Code, Confinement, Context, Denial, DenialKind, Result, Run, State};
 
 /// How long processes get between TERM and KILL.

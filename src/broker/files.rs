@@ -18,13 +18,11 @@ use super::site::{Site, absolute};
 use super::spares::{Built, Recipe};
 use super::{Call, Settings};
 use crate::plan::{Access, Command, MountKind, Plan};
-use crate::policy::Flags;
-use crate::policy::{Purpose, Resolved};
+use crate::policy::{Flags, Purpose, Resolved};
 use crate::redact::MARKER;
 use crate::sandbox::{Sandbox, StartError};
 use crate::wire::files::{Entry, FileAction, FileOp, Listing, Page, WriteMode};
-use crate::wire::text::abridged;
-use crate::wire::text::{KEYWORD, PAGE};
+use crate::wire::text::{KEYWORD, PAGE, abridged};
 use crate::wire::{Code, Context, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);

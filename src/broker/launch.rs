@@ -26,9 +26,8 @@ use crate::redact::Redactor;
 use crate::review::View;
 use crate::sandbox::StartError;
 use crate::store::{Draft, JobRecord, OutputWriter};
-use crate::wire::Confinement;
 use crate::wire::text::{abridged, name_of};
-use crate::wire::{AuditDetail, Code, JobId, Result, Run, Span, State, Stream, Timestamp};
+use crate::wire::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Stream, Timestamp};
 
 const SUMMARY_BYTES: usize = 200;
 /// How long a call that waits for nothing else waits for a place.

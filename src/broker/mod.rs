@@ -36,10 +36,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use tokio::sync::{Notify, OnceCell, Semaphore, mpsc};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-
 pub use agent::{AgentStatus, Prompt, Sequel};
 pub use call::{Answer, Call, Client, ToolSpec};
 pub use caller::Caller;
@@ -56,13 +52,15 @@ pub use review::LISTED_CHANGES;
 pub use settings::{Overrides, Settings};
 pub use site::Site;
 pub use status::Status;
+use tokio::sync::{Notify, OnceCell, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::fleet::Fleet;
 use crate::review::View;
 use crate::sandbox::{Cgroups, Launcher};
 use crate::store::{Notice, Presence, Receipt, ServerId, Store};
-use crate::wire::JobId;
-use crate::wire::{Confinement, Result};
+use crate::wire::{Confinement, JobId, Result};
 
 /// File operations are short, so they queue apart from jobs, which may hold their places for hours.
 const PARALLEL_FILE_OPERATIONS: usize = 32;

@@ -8,8 +8,7 @@ use crate::broker::watch::Safeguards;
 use crate::egress::{Port, Remotes, Uplink};
 use crate::plan::{Access, MountKind, Plan};
 use crate::policy::{Account, Cache, Config, Planned, Profile, Secrets};
-use crate::store::{Bound, Claim};
-use crate::store::{CacheLease, Caches};
+use crate::store::{Bound, CacheLease, Caches, Claim};
 use crate::wire::Result;
 
 pub struct Outfit<'a> {

@@ -9,8 +9,7 @@ use super::{Call, Caller};
 use crate::fleet::Principal;
 use crate::policy::{AccessLevel, LOCAL, Machine};
 use crate::redact::MARKER;
-use crate::wire::text::KEYWORD;
-use crate::wire::text::hex;
+use crate::wire::text::{KEYWORD, hex};
 use crate::wire::{Code, Result};
 
 /// Longer than any time-out.

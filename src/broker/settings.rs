@@ -1,18 +1,16 @@
 //! Everything that the operator has set, read and checked as a whole. A reload replaces all of it or none.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Outfit;
 use crate::egress::Uplink;
-use crate::policy::Document;
-use crate::policy::VariableName;
 use crate::policy::compat::{Compat, DropIn};
 use crate::policy::{
-    AccessLevel, Account, Catalog, Commands, Config, HostRule, Machines, Planned, Profile, Roots, Secrets, nearest,
+    AccessLevel, Account, Catalog, Commands, Config, Document, HostRule, Machines, Planned, Profile, Roots, Secrets,
+    VariableName, nearest,
 };
 use crate::redact::Redactor;
 use crate::wire::{Code, Context, Result};

@@ -8,10 +8,8 @@ use serde::Serialize;
 
 use super::site::Site;
 use super::{Broker, Call};
-use crate::policy::Purpose;
-use crate::policy::Roots;
-use crate::wire::Code;
-use crate::wire::{Confinement, Context, Layer, Result};
+use crate::policy::{Purpose, Roots};
+use crate::wire::{Code, Confinement, Context, Layer, Result};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Status {

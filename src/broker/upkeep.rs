@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::lock;
-use super::{Broker, Role};
+use super::{Broker, Role, lock};
 use crate::store::Holds;
 use crate::wire::{Code, Result, Review};
 

@@ -1,8 +1,10 @@
 //! `cordon agent`: a coding agent in its sandbox, on one prompt or interactively.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io;
+use std::io::{IsTerminal, Read, Write};
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -11,13 +13,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::operator::Operator;
-use super::process::ExitCode;
 use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
 use super::{OWN_FAILURE, absolute, log, print};
 use crate::agents::{Mode, Request};
-use crate::broker::Role;
-use crate::broker::{Answer, Broker, Caller, Client, History, Overrides, Prompt, Sequel, Settings, Timing, ToolSpec};
+use crate::broker::{
+    Answer, Broker, Caller, Client, History, Overrides, Prompt, Role, Sequel, Settings, Timing, ToolSpec,
+};
 use crate::policy::{AccessLevel, Account, HostRule, Roots};
 use crate::sandbox::Cgroups;
 use crate::store::Store;
@@ -194,7 +196,7 @@ fn report(run: &Run, json: bool) -> ExitCode {
         let cost = agent.cost_usd.map(|cost| format!(", ${cost:.4}"));
         print::remark(format_args!("job {id}{}{}", tokens.unwrap_or_default(), cost.unwrap_or_default()));
     }
-    ExitCode(match run.state {
+    ExitCode::from(match run.state {
         State::TimedOut => TIMED_OUT,
         State::Cancelled => 130,
         _ => u8::from(agent.failed),

@@ -1,6 +1,7 @@
 //! `cordon allow`.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::path::Path;
 
 use serde_json::json;

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use super::{absolute, small_runtime};
-use crate::mcp::bridge::{self, Remote, Url};
+use crate::mcp::bridge;
+use crate::mcp::bridge::{Remote, Url};
 use crate::wire::{Code, Result};
 
 #[derive(clap::Args)]

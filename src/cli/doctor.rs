@@ -1,6 +1,7 @@
 //! `cordon doctor`.
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -8,10 +9,9 @@ use serde_json::json;
 
 use super::operator::Operator;
 use super::print;
-use super::process::ExitCode;
-use crate::admin::doctor::{self, Check, Status};
-use crate::broker::Role;
-use crate::broker::{Overrides, Settings};
+use crate::admin::doctor;
+use crate::admin::doctor::{Check, Status};
+use crate::broker::{Overrides, Role, Settings};
 use crate::mcp::Toolbox;
 use crate::policy::{Account, Config};
 use crate::sandbox::Cgroups;
@@ -40,7 +40,7 @@ impl Args {
                 fix.iter().for_each(|fix| print::line(format_args!("      fix: {fix}")));
             }
         }
-        Ok(ExitCode(u8::from(failed)))
+        Ok(ExitCode::from(u8::from(failed)))
     }
 }
 

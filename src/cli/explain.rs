@@ -1,9 +1,9 @@
 //! `cordon explain`.
 
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use super::local::Local;
-use super::process::ExitCode;
 use super::{absolute, print};
 use crate::plan::Access;
 use crate::policy::{Explanation, Purpose, Target};
@@ -58,6 +58,6 @@ impl Args {
             let verdict = if *allowed { "allowed" } else { "denied" };
             print::line(format_args!("{verdict}: {verb} {target}\n  profile {}: {rule}", local.profile.name));
         }
-        Ok(ExitCode(u8::from(!allowed)))
+        Ok(ExitCode::from(u8::from(!allowed)))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::process::ExitCode;
 use super::{print, review, small_runtime};
 use crate::broker::{History, parse_signal};
 use crate::fileops::{PAGE_BYTES, fitting};
@@ -81,7 +81,7 @@ impl Args {
             Action::Wait { job, wait } => {
                 let run = small_runtime()?.block_on(history.wait(job, wait.map(|Span(wait)| wait)))?;
                 self.show(&run);
-                return Ok(ExitCode(if run.state == State::Running { 124 } else { 0 }));
+                return Ok(ExitCode::from(if run.state == State::Running { 124 } else { 0 }));
             }
             Action::Output { job, stream, offset, .. } if self.json => {
                 print::json(&history.output(job, stream, offset, PAGE_BYTES)?)

@@ -1,6 +1,7 @@
 //! Sends `tracing` to standard error, redacted, one event a line.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::sync::{Arc, Mutex};
 
 use tracing::level_filters::LevelFilter;

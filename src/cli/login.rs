@@ -1,6 +1,7 @@
 //! `cordon login`: runs an agent's own login in a sandbox, and keeps what it yields.
 
-use std::io::{self, IsTerminal};
+use std::io;
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use super::session::{Finished, Session};

@@ -15,7 +15,7 @@ mod login;
 mod manuals;
 mod operator;
 mod print;
-mod process;
+
 mod profile;
 mod review;
 mod run;
@@ -26,6 +26,7 @@ mod terminal;
 mod token;
 
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
@@ -33,7 +34,6 @@ use crate::policy::Account;
 use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
 use crate::store::Store;
 use crate::wire::{Context, Result};
-use process::ExitCode;
 
 /// The exit code for a failure of cordon's own, where other codes are the command's.
 const OWN_FAILURE: u8 = 125;
@@ -89,39 +89,22 @@ enum Command {
     Man(manuals::Pages),
 }
 
-/// `cordon run -- PROGRAM…` has nothing to parse, and loading the parser would be a tenth of its start.
-fn plain_run() -> Option<run::Args> {
-    let mut words = std::env::args_os().skip(1);
-    let argv: Vec<_> = (words.next()? == "run" && words.next()? == "--").then(|| words.collect())?;
-    (!argv.is_empty()).then(|| run::Args::plain(argv))
-}
-
-pub fn main() -> ! {
-    process::run(dispatch)
-}
-
-fn dispatch() -> ExitCode {
+pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|argument| argument == LAUNCHER_ARGUMENT) {
         return serve_launcher()
             .cannot("go on as the launcher")
             .map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS);
     }
-    plain_run().map_or_else(parse_and_run, |args| args.run(None))
-}
 
-// Inlined, its frame would cost a plain run ten pages of stack.
-#[inline(never)]
-fn parse_and_run() -> ExitCode {
     let Cli { config, command } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
             let runs = std::env::args_os().any(|argument| argument == "run");
-            return ExitCode(if error.use_stderr() && runs { OWN_FAILURE } else { error.exit_code() as u8 });
+            return ExitCode::from(if error.use_stderr() && runs { OWN_FAILURE } else { error.exit_code() as u8 });
         }
     };
     match &command {
-        Command::Run(_) => {}
         Command::Serve(args) => log::start(Some(args.compat)),
         _ => log::start(None),
     }

@@ -9,8 +9,7 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
-use crate::broker::Role;
-use crate::broker::{Broker, Call, Caller, Client, Job, Settings, ToolSpec};
+use crate::broker::{Broker, Call, Caller, Client, Job, Role, Settings, ToolSpec};
 use crate::policy::{AccessLevel, Planned, Profile};
 use crate::redact::Redacted;
 use crate::sandbox::{Cgroups, Child, Exit, StartError};

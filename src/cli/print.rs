@@ -1,12 +1,12 @@
 //! Printing. Text that others wrote never reaches a terminal raw.
 
 use std::fmt::Display;
-use std::io::{self, Write};
-use std::process;
+use std::io::Write;
+use std::process::ExitCode;
+use std::{io, process};
 
 use serde::Serialize;
 
-use super::process::ExitCode;
 use crate::wire::text::{is_unprintable, name_of, printable};
 use crate::wire::{Change, Error, Review, Run, State};
 
@@ -55,7 +55,7 @@ pub fn remark(text: impl Display) {
 
 pub fn failure(error: &Error, code: u8) -> ExitCode {
     remark(error);
-    ExitCode(code)
+    ExitCode::from(code)
 }
 
 /// What the sandbox had to do with how a run went.

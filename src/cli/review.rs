@@ -1,28 +1,24 @@
 //! `cordon job diff`, `apply`, `undo` and `discard`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::io;
+use std::io::{BufRead, BufReader, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use serde_json::Value;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::operator::Operator;
 use super::print;
-use crate::broker::Role;
-use crate::broker::{Caller, LISTED_CHANGES};
-use crate::broker::{History, Settings};
+use crate::broker::{Caller, History, LISTED_CHANGES, Role, Settings};
 use crate::policy::Account;
 use crate::review::View;
 use crate::sandbox::Cgroups;
-use crate::store::NewAudit;
-use crate::store::Store;
-use crate::wire::AuditDetail;
+use crate::store::{NewAudit, Store};
 use crate::wire::text::{name_of, printable};
-use crate::wire::{Changes, Context, JobId, Result};
+use crate::wire::{AuditDetail, Changes, Context, JobId, Result};
 
 #[derive(clap::Subcommand)]
 pub enum Action {

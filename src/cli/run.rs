@@ -4,17 +4,16 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::sync::Arc;
 
 use serde_json::json;
 
 use super::local::Local;
 use super::operator::Operator;
-use super::process::ExitCode;
 use super::terminal::{Foreground, HeldSignals, Started, Watch};
 use super::{OWN_FAILURE, absolute, log, print, small_runtime};
-use crate::broker::Role;
-use crate::broker::{Outfit, Overrides, Settings, admit_limits};
+use crate::broker::{Outfit, Overrides, Role, Settings, admit_limits};
 use crate::egress::Port;
 use crate::plan::{Access, Program};
 use crate::policy::{Cpus, Environment, HostRule, Planner, Profile, Purpose, Resolved, Secrets, VariableName};
@@ -26,7 +25,7 @@ pub const TIMED_OUT: u8 = 124;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 #[command(after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for a failure of \
     cordon's own, and 126 or 127 if the program can't be run or found.")]
 pub struct Args {
@@ -75,10 +74,6 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn plain(argv: Vec<OsString>) -> Self {
-        Self { profile: PROFILE.to_owned(), argv, ..Self::default() }
-    }
-
     pub fn run(self, config: Option<&Path>) -> ExitCode {
         let error = match self.launch(config) {
             Ok((run, exit)) => {
@@ -108,9 +103,7 @@ impl Args {
         let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
         let mut local = Local::find(config, &self.profile, self.cwd.clone())?;
         self.adjust(&mut local.profile)?;
-        if cgroups.is_err() {
-            log::start(None);
-        }
+
         admit_limits(&cgroups, &local.profile, false)?;
 
         let planner = Planner { extra: &self.grants()?, ..local.planner() };
@@ -119,7 +112,6 @@ impl Args {
             Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &planner.workspace.cwd);
         let timeout = self.timeout.and_then(Span::unless_zero);
         if self.review || (local.profile.demands_review() && planned.writes_host()) {
-            log::start(None);
             let (config, roots) = (config.map(Path::to_owned), vec![local.roots.first().to_owned()]);
             let settings = Arc::new(Settings::load(&Overrides { config, roots, ..Overrides::default() })?);
             let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
@@ -143,7 +135,7 @@ impl Args {
         // The log, the event loop, the handlers and the sweep can wait until the program is starting and a core is free.
         let held = HeldSignals::new()?;
         let started = self.start(init, &child, &outfit, program)?;
-        log::start(None);
+
         let runtime = small_runtime()?;
         let outcome = runtime.block_on(async {
             let foreground = Foreground::new()?;
@@ -151,9 +143,9 @@ impl Args {
             cgroups.iter().for_each(Cgroups::sweep);
             foreground.run(started, outfit, timeout).await
         });
-        // The exit comes next. It need not wait for tidying, nor for a name look-up that hangs.
-        std::mem::forget((runtime, local));
-        outcome.inspect(|_| child.finish())
+        // A name look-up that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
     }
 
     fn adjust(&self, profile: &mut Profile) -> Result<()> {
@@ -199,7 +191,7 @@ impl Args {
 }
 
 pub fn exit_code(run: &Run, exit: Exit) -> ExitCode {
-    ExitCode(match exit {
+    ExitCode::from(match exit {
         _ if run.state == State::TimedOut => TIMED_OUT,
         Exit::Code(code) => code as u8,
         Exit::Signal(signal) => 128 + signal as u8,

@@ -9,8 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{absolute, log, print};
-use crate::broker::Role;
-use crate::broker::{Broker, Caller, Overrides, Settings};
+use crate::broker::{Broker, Caller, Overrides, Role, Settings};
 use crate::mcp::http::{Endpoint, Identity};
 use crate::mcp::{Server, Toolbox, stdio};
 use crate::policy::compat::Compat;

@@ -18,19 +18,22 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+#[cfg(any(test, fuzzing))]
+pub use forward::strip_hop_by_hop;
+use gate::Gate;
+pub use gate::Traffic;
+#[cfg(any(test, fuzzing))]
+pub use gate::vet;
+pub use git::Remotes;
+pub use health::Health;
+#[cfg(any(test, fuzzing))]
+pub use proxy::target_of;
+pub use publish::Port;
+pub use relay::Relay;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-
-use gate::Gate;
-pub use gate::Traffic;
-pub use git::Remotes;
-pub use health::Health;
-pub use publish::Port;
-pub use relay::Relay;
 pub use upstream::{secure, system_authorities};
-#[cfg(any(test, fuzzing))]
-pub use {forward::strip_hop_by_hop, gate::vet, proxy::target_of};
 
 use crate::policy::{Host, HostRule, Profile, Target};
 use crate::sandbox::Loopback;

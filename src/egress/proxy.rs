@@ -8,7 +8,8 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-use super::forward::{self, Background, Reply, plain};
+use super::forward;
+use super::forward::{Background, Reply, plain};
 use super::gate::{DialError, Gate};
 use super::git::Remotes;
 use crate::policy::{GIT_ROUTE, Origin, Target};

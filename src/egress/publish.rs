@@ -3,14 +3,15 @@
 //! Siblings are the runs of one profile and workspace, in any cordon process. The one that publishes a port
 //! holds a lock on a file of that name, which says whose the port is.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 

@@ -9,9 +9,9 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
-use super::forward::{self, Background, Reply, plain};
+use super::forward::{Background, Reply, plain};
 use super::gate::Gate;
-use super::upstream;
+use super::{forward, upstream};
 use crate::policy::Origin;
 use crate::wire::{Code, Result};
 

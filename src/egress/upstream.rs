@@ -12,7 +12,8 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::forward::{self, Background, Reply};
+use super::forward;
+use super::forward::{Background, Reply};
 use super::gate::{CONNECT_TIMEOUT, Gate};
 use crate::policy::Origin;
 

@@ -9,13 +9,13 @@ mod read;
 mod write;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::path::Path;
 
+pub use read::{MARGIN_BYTES, PAGE_BYTES, fitting};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use serde::Serialize;
-
-pub use read::{MARGIN_BYTES, PAGE_BYTES, fitting};
 
 use crate::wire::files::{FileAction, FileOp};
 use crate::wire::{Code, Context, Result};

@@ -1,7 +1,8 @@
 //! Lists the host's processes from its `/proc`.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 

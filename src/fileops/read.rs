@@ -1,7 +1,8 @@
 //! Reading a page of lines, in constant memory whatever the size of the file.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io;
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
 use rustix::fs::OFlags;

@@ -2,7 +2,8 @@
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata, Permissions, TryLockError};
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::time::{Duration, Instant};

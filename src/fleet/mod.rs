@@ -8,11 +8,10 @@ mod link;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use link::Link;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
-
-pub use link::Link;
 
 use crate::policy::{AccessLevel, Machine, Machines};
 use crate::wire::{Result, Span};

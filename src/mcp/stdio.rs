@@ -19,9 +19,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::Server;
-use super::bounds::{self, MAX_MESSAGE_BYTES};
+use super::bounds::MAX_MESSAGE_BYTES;
 use super::output::Output;
+use super::{Server, bounds};
 use crate::broker::sleep_for;
 use crate::fleet::{CAPABILITY, Principal};
 

@@ -1,9 +1,8 @@
 //! Finds profiles by name, among the shipped ones and the user's, and follows `extends`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::{Document, Profile, nearest};
 use crate::wire::{Code, Context, Error, Result};

@@ -1,11 +1,10 @@
 //! The variables of a run. Nothing of cordon's own environment gets in unless it is named.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::{env, fmt};
 
 use super::{Planned, Planner, Resolved};
 use crate::plan::Access;

@@ -1,12 +1,12 @@
 //! The files that a program on the host may run or obey without being asked.
 
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use super::account::Account;
 use super::git::{Ignores, Repository, UserConfig, repositories_around};
 use super::paths::Resolved;
-use std::collections::HashSet;
-use std::fs;
-use std::path::Path;
-use std::path::PathBuf;
 
 /// In lower case. A name stands for all that is beneath it too, and `*` for any text.
 const NAMES: &str = "

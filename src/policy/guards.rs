@@ -5,10 +5,9 @@
 //! root that is no repository, or a git work tree.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 use nix::unistd::{AccessFlags, access};
 use walkdir::{DirEntry, WalkDir};

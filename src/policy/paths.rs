@@ -1,9 +1,8 @@
 //! Paths as profiles write them, and as the file system has them.
 
-use std::fmt;
-use std::fs;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
+use std::{fmt, fs};
 
 use globset::{GlobBuilder, GlobMatcher};
 

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::Workspace;
 use crate::plan::{Access, Mount, MountKind, Overlay, Plan, Source};
-use crate::policy::Guards;
-use crate::policy::TrackedHidden;
+use crate::policy::{Guards, TrackedHidden};
 
 const AGENT_STATE: &str = "/run/agent";
 

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::paths::Anchor;
 use super::profile::ExtraSyscall;
-use super::tree::{self, Tree};
-use super::{Account, Catalog, Config, HostRule, PathSpec, Planned, Profile, Resolved, Roots, Workspace};
+use super::tree::Tree;
+use super::{Account, Catalog, Config, HostRule, PathSpec, Planned, Profile, Resolved, Roots, Workspace, tree};
 use crate::plan::{Access, Plan};
 use crate::wire::{Code, Result};
 

@@ -1,6 +1,7 @@
 //! Asks one of the operator's own programs a question, outside any sandbox, and does not wait for ever.
 
-use std::io::{self, IsTerminal, Read};
+use std::io;
+use std::io::{IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};

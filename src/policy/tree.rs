@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use super::guards::{Guards, Rule};
-use super::hidden_in_git::{self, TrackedHidden};
+use super::hidden_in_git::TrackedHidden;
 use super::layout::Layout;
 use super::paths::Anchor;
 use super::roots::is_reserved;
-use super::{Cache, Config, Planner, Purpose, Resolved};
+use super::{Cache, Config, Planner, Purpose, Resolved, hidden_in_git};
 use crate::plan::{Access, Mount, MountKind, Source};
 use crate::wire::{Code, Error, Result};
 

@@ -8,9 +8,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
-use serde_json::Value;
-
 pub use ansi::AnsiStripper;
+use serde_json::Value;
 pub use shapes::TOKEN_PREFIX;
 use shapes::{SHAPES, Verdict};
 pub use typed::Redacted;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::journal::{self, Origin, Step};
+use super::journal::{Origin, Step};
 use super::manifest::{Manifest, Record};
 use super::tree::{Node, Tree, is_folder, is_git};
-use super::{Name, View};
+use super::{Name, View, journal};
 use crate::store::remove_tree;
 use crate::wire::{Changes, Code, Context, Error, Result, Review};
 

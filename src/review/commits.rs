@@ -1,14 +1,14 @@
 //! The commits that a view's runs made. They leave as a bundle, since no file under `.git` is copied back.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use super::View;
 use super::tree::Tree;
 use crate::store::remove_tree;
-use crate::wire::Review;
-use crate::wire::{Context, JobId, Result};
+use crate::wire::{Context, JobId, Result, Review};
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 

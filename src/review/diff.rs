@@ -1,10 +1,11 @@
 //! A view's changes as a patch in git's format. It is always UTF-8: any other content goes as a binary patch.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::fs::File;
+use std::io::{BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use flate2::Compression;
 use flate2::read::ZlibEncoder;

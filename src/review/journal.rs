@@ -4,10 +4,10 @@
 //! written, old entries are renamed into that folder and new ones out of it, and saving the manifest commits.
 //! So rolling back needs nothing but renames.
 
-use std::fs::{self, File, Permissions};
-use std::io;
+use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{AtFlags, Mode};
 use serde::{Deserialize, Serialize};

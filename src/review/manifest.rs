@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Name;
 use super::outset::Outset;
 use super::tree::{Node, is_folder};
-use crate::policy::Account;
-use crate::policy::Flags;
+use crate::policy::{Account, Flags};
 use crate::wire::{Change, ChangeKind, Changes, Code, Result, Review};
 
 const NAMED_IGNORED: usize = 20;

@@ -1,7 +1,8 @@
 //! A path as text that leads back to the same bytes, whatever they are.
 
 use std::ffi::OsString;
-use std::fmt::{self, Write};
+use std::fmt;
+use std::fmt::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 

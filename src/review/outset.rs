@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
-use rustix::fs::MemfdFlags;
-use rustix::fs::{Dir, FileType};
+use rustix::fs::{Dir, FileType, MemfdFlags};
 use serde::{Deserialize, Serialize};
 
 use super::Name;

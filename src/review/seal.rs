@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-
 use std::path::{Path, PathBuf};
 
 use super::ignored::Patterns;

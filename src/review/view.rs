@@ -1,19 +1,17 @@
 //! One view: making it, taking turns with it, and putting a run on it.
 
-use rustix::fs::{AtFlags, Mode};
-use std::fs;
-use std::io;
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
+
+use rustix::fs::{AtFlags, Mode};
 
 use super::manifest::Manifest;
 use super::outset::Outset;
 use super::tree::{Content, Node, Tree};
 use super::{Name, journal};
 use crate::plan::{Access, Overlay, Source};
-use crate::policy::{Index, TrackedHidden};
-use crate::policy::{Planned, Workspace};
+use crate::policy::{Index, Planned, TrackedHidden, Workspace};
 use crate::sandbox::release_free_memory;
 use crate::store::{Lock, Store, remove_tree, write_atomically};
 use crate::wire::{Changes, Code, Context, JobId, Result, Review};

@@ -5,7 +5,8 @@
 
 use std::convert::Infallible;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, Scope, ScopedJoinHandle};
+use std::thread;
+use std::thread::{Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::kill;
@@ -13,14 +14,11 @@ use nix::unistd::{Pid, getpid, gettid};
 
 use super::channel::{Channel, Order, out_of_turn};
 use super::command::Starter;
+use super::landlock;
 use super::root::Root;
 use super::seccomp::Filter;
-use super::{cores, landlock};
 use crate::plan::Plan;
 use crate::wire::{Code, Context, Result};
-
-/// How long to stay awake for a builder that is nearly done. Waking a core again can take a third of this.
-const PATIENCE: Duration = Duration::from_micros(300);
 
 pub struct Builder<'scope> {
     thread: ScopedJoinHandle<'scope, Result<Tree>>,
@@ -50,7 +48,7 @@ impl<'scope> Builder<'scope> {
                 return Err(out_of_turn());
             };
             let plan = Arc::new(plan);
-            cores::elsewhere(getpid(), || drop(share.send((gettid(), Arc::clone(&plan)))));
+            let _ = share.send((gettid(), Arc::clone(&plan)));
             // For the first thread, which has more to do.
             Filter::get(plan.allow_ptrace)?;
 
@@ -66,14 +64,6 @@ impl<'scope> Builder<'scope> {
         match shared.recv() {
             Ok((id, plan)) => Ok((Self { thread, id }, plan, HostFiles { _needed: needed })),
             Err(mpsc::RecvError) => join(thread).and(Err(out_of_turn())),
-        }
-    }
-
-    /// Spins for a moment, in the hope that [`Self::finish`] then need not sleep.
-    pub fn stay_awake(&self) {
-        let began = Instant::now();
-        while exists(self.id) && began.elapsed() < PATIENCE {
-            thread::yield_now();
         }
     }
 

@@ -2,7 +2,8 @@
 //!
 //! A frame is a length and a postcard message on a Unix stream. Descriptors ride on its first byte.
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io;
+use std::io::{IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -17,6 +18,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::cgroup::Cgroup;
+use super::sys::Watched;
 use crate::plan::{Command, Plan};
 use crate::wire::{Code, Error};
 
@@ -104,12 +106,12 @@ impl AsFd for Channel {
 }
 
 /// The supervisor's end.
-pub struct AsyncChannel(AsyncFd<UnixStream>);
+pub struct AsyncChannel(Watched<UnixStream>);
 
 impl AsyncChannel {
     pub fn new(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        super::sys::register(stream).map(Self)
+        Watched::new(stream).map(Self)
     }
 
     pub async fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {

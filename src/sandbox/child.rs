@@ -11,8 +11,8 @@ use nix::unistd::Pid;
 use super::cgroup::{Cgroup, Cgroups};
 use super::channel::Channel;
 use super::handle::Unconfined;
-use super::init::{self, Parent};
-use super::{cores, namespaces, sys};
+use super::init::Parent;
+use super::{init, namespaces, sys};
 use crate::plan::Limits;
 use crate::wire::{Context, Result};
 
@@ -30,7 +30,7 @@ impl Child {
     pub fn launch(cgroups: Option<&Cgroups>) -> Result<(Self, Unconfined)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
         let mut child = Self::spawn(cgroups, None, Parent::Supervisor, &Channel(theirs))?;
-        child.init.inspect(|init| cores::elsewhere(*init, || ()));
+
         child._tie = ours.try_clone().ok();
         Ok((child, Unconfined { stream: ours, lease: None }))
     }
@@ -55,14 +55,6 @@ impl Child {
         let pid = sys::clone(namespaces::AT_CLONE, entrance.as_ref().map(AsFd::as_fd), channel.as_fd(), init);
         child.init = Some(pid.cannot("create a user namespace").map_err(namespaces::explain)?);
         Ok(child)
-    }
-
-    /// For a caller that has seen the command end and is about to exit. Only init can be left by then,
-    /// and it ends with this process, so it is waited for only if it is still in the cgroup.
-    pub fn finish(self) {
-        if self.cgroup.as_ref().is_none_or(Cgroup::remove) {
-            std::mem::forget(self);
-        }
     }
 
     /// Returns when every process and mount of the sandbox has gone.

@@ -9,9 +9,11 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use landlock::RulesetCreated;
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{self, Pid};
+use nix::unistd;
+use nix::unistd::Pid;
 use rustix::pty::OpenptFlags;
-use rustix::termios::{self, OptionalActions};
+use rustix::termios;
+use rustix::termios::OptionalActions;
 
 use super::sys;
 use crate::plan::{Attach, Program};
@@ -24,7 +26,6 @@ type Spawned = Result<(Pid, Option<OwnedFd>), Errno>;
 pub struct Starter {
     null: OwnedFd,
     domain: Option<RulesetCreated>,
-    stack: sys::Stack,
 }
 
 impl Starter {
@@ -32,7 +33,6 @@ impl Starter {
         Ok(Self {
             null: File::options().read(true).write(true).open("/dev/null").cannot("open /dev/null")?.into(),
             domain: super::landlock::command_domain(landlock_abi)?,
-            stack: sys::Stack::new(),
         })
     }
 
@@ -46,10 +46,13 @@ impl Starter {
         let image = Image::new(program).cannot("pass the command its arguments")?;
 
         let mut failure = None;
-        let pid = sys::vfork(&mut self.stack, || {
+        let child = || {
             failure = Some(prepare(&streams, slave.as_ref(), self.domain.take()).map(|()| image.execute()));
             1
-        });
+        };
+        // SAFETY: init's second thread has ended, and init has given every signal its default action. `child` neither
+        // panics nor recurses.
+        let pid = unsafe { sys::vfork(child) };
         match failure.transpose().cannot("give the command its streams and Landlock domain")? {
             Some(errno) => Ok(Err(errno)),
             None => Ok(Ok((pid.cannot("start the command")?, master))),

@@ -247,7 +247,7 @@ impl Sandbox {
     /// Returns when every process and mount of the sandbox has gone.
     pub async fn destroy(&self) {
         self.kill();
-        if let Ok(init) = self.init.try_clone().and_then(super::sys::register) {
+        if let Ok(init) = self.init.try_clone().and_then(super::sys::Watched::new) {
             let _ = init.readable().await;
         }
     }

@@ -1,25 +1,26 @@
 //! PID 1 of a sandbox. It lives only as long as its channel to the supervisor.
 
 use std::fs::File;
-use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
-use std::thread::{self, Scope};
+use std::thread::Scope;
+use std::{io, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeValLike;
-use nix::unistd::{self, Pid};
+use nix::unistd;
+use nix::unistd::Pid;
 use rustix::process::{PidfdFlags, WaitOptions};
 
 use super::builder::{Builder, Tree};
 use super::cgroup::{Cgroup, WayOut};
 use super::channel::{Channel, Event, Exit, Order, Whom, out_of_turn};
 use super::door::Keeper;
-use super::namespaces::{self, Caller};
-use super::{capabilities, network, seccomp, sys};
+use super::namespaces::Caller;
+use super::{capabilities, namespaces, network, seccomp, sys};
 use crate::fileops;
 use crate::plan::Command;
 use crate::wire::{Context, Result};
@@ -118,10 +119,7 @@ fn confine<'scope>(
     namespaces::enter_cgroup()?;
     capabilities::drop_all()?;
     seccomp::Filter::get(plan.allow_ptrace)?.install()?;
-    // A server's cores have other work.
-    if matches!(parent, Parent::Supervisor) {
-        builder.stay_awake();
-    }
+
     let tree = builder.finish()?;
     let door = plan.door.then(Keeper::new).transpose().cannot("make a way to the sandbox's ports")?;
     Ok(Confined { listeners, door, way_out, tree })

@@ -13,8 +13,9 @@ mod capabilities;
 mod cgroup;
 mod channel;
 mod child;
+#[allow(unsafe_code)]
 mod command;
-mod cores;
+
 mod door;
 mod handle;
 mod init;
@@ -34,4 +35,4 @@ pub use child::Child;
 pub use door::Door;
 pub use handle::{Change, Ending, Launched, Loopback, Sandbox, StartError, Unconfined};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};
-pub use sys::{ignore_broken_pipes, release_free_memory};
+pub use sys::release_free_memory;

@@ -25,9 +25,11 @@ pub fn clone(
     let alone = nix::sched::unshare(CloneFlags::CLONE_VM) != Err(Errno::EINVAL);
     assert!(alone, "a sandbox must be cloned from a process with one thread");
 
+    assert!(!namespaces.intersects(CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES), "the copy must share nothing");
     let flags = namespaces.bits() as u64;
     let pid = Errno::result(match cgroup {
-        Some(cgroup) => clone_into(flags, cgroup),
+        // SAFETY: there is no other thread, and `CloneFlags` for namespaces share nothing with the copy.
+        Some(cgroup) => unsafe { clone_into(flags, cgroup) },
         // Container runtimes often refuse clone3, so it is used only where it is needed.
         // SAFETY: without CLONE_VM or a stack this is a fork, and there is no other thread.
         None => unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD as u64, 0, 0, 0, 0) },
@@ -38,14 +40,19 @@ pub fn clone(
 
     // The caller's frames own the descriptors that are closed here, so control must never return to them.
     let channel = channel.as_raw_fd() as u32;
-    if close_range(3, channel - 1) && close_range(channel + 1, u32::MAX) {
+    let others = [(3, channel - 1), (channel + 1, u32::MAX)];
+    // SAFETY: this copy never again runs the code that owns them.
+    if others.into_iter().all(|(first, last)| unsafe { close_range(first, last) }) {
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(init));
     }
     // SAFETY: `_exit` has no precondition. Unlike `exit`, it runs none of the parent's handlers.
     unsafe { libc::_exit(0) }
 }
 
-fn clone_into(flags: u64, cgroup: BorrowedFd<'_>) -> libc::c_long {
+/// # Safety
+///
+/// This process must have one thread, and `flags` must not have the copy share its memory.
+unsafe fn clone_into(flags: u64, cgroup: BorrowedFd<'_>) -> libc::c_long {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let arguments = libc::clone_args {
         flags: flags | CLONE_INTO_CGROUP,
@@ -60,12 +67,15 @@ fn clone_into(flags: u64, cgroup: BorrowedFd<'_>) -> libc::c_long {
         set_tid: 0,
         set_tid_size: 0,
     };
-    // SAFETY: without CLONE_VM or a stack this is a fork, and `clone` found no other thread.
+    // SAFETY: without CLONE_VM or a stack this is a fork, and the caller has no other thread.
     unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) }
 }
 
-fn close_range(first: u32, last: u32) -> bool {
-    // SAFETY: called only in a fresh copy that never again runs the code that owns these descriptors.
+/// # Safety
+///
+/// Whatever owns these descriptors must never use or close them again.
+unsafe fn close_range(first: u32, last: u32) -> bool {
+    // SAFETY: the caller has given them up.
     first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
 }
 
@@ -77,12 +87,6 @@ pub fn reset_signal_actions() {
         // SAFETY: `default` is as large as the kernel's `sigaction`, and installs no handler.
         unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0, 8) };
     }
-}
-
-/// Makes a write to a closed pipe an error, instead of this process's end.
-pub fn ignore_broken_pipes() {
-    // SAFETY: this installs no handler.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
 }
 
 /// Gives freed memory back to the system. glibc keeps it for as long as anything above it is in use.
@@ -123,42 +127,36 @@ pub fn landlock_abi() -> io::Result<u32> {
     Ok(Errno::result(version)? as u32)
 }
 
-pub struct Stack(Vec<u8>);
+/// Runs `child` in a new process that borrows this one's memory, and returns once that has called `execve` or
+/// ended. Unlike `fork`, this copies no page tables.
+///
+/// # Safety
+///
+/// This process must have one thread and no signal handler. `child` must not unwind, and must need less than
+/// 256 KiB of stack.
+pub unsafe fn vfork(child: impl FnMut() -> isize) -> nix::Result<Pid> {
+    let mut stack = vec![0; 256 << 10];
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    // SAFETY: this thread is suspended meanwhile, and the caller has no other. So `child` has the memory to
+    // itself, as a plain call would.
+    unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
+}
 
-impl Stack {
-    pub fn new() -> Self {
-        let mut bytes = vec![0; 256 << 10];
-        // The page faults for its top happen now, while nobody waits.
-        bytes[248 << 10..].fill(1);
-        Self(bytes)
+/// A descriptor that tokio watches. It can't be swapped for another, which tokio would not notice.
+pub struct Watched<T: AsRawFd>(AsyncFd<T>);
+
+impl<T: AsRawFd + Into<OwnedFd>> Watched<T> {
+    pub fn new(owner: T) -> io::Result<Self> {
+        // SAFETY: `owner` owns its descriptor, and nothing here hands out `&mut T`. So the descriptor stays open
+        // and the same until it is dropped.
+        Ok(Self(unsafe { AsyncFd::register(owner) }?))
     }
 }
 
-/// Runs `child` in a new process that borrows this one's memory, and returns once that has called
-/// `execve` or ended. Unlike `fork`, this copies no page tables. For init alone.
-pub fn vfork(Stack(stack): &mut Stack, child: impl FnMut() -> isize) -> nix::Result<Pid> {
-    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-    // SAFETY: init has one thread and no signal handler, and is suspended meanwhile. So `child` has the
-    // memory to itself, as a plain call would. It does not recurse, so the stack is ample.
-    unsafe { nix::sched::clone(Box::new(child), stack, flags, Some(libc::SIGCHLD)) }
-}
+impl<T: AsRawFd> std::ops::Deref for Watched<T> {
+    type Target = AsyncFd<T>;
 
-/// Registers a descriptor with tokio. Callers must not swap the value out through `get_mut`.
-pub fn register<T: AsRawFd + Into<OwnedFd>>(owner: T) -> io::Result<AsyncFd<T>> {
-    // SAFETY: `owner` owns its descriptor, which therefore stays open and the same until it is dropped.
-    Ok(unsafe { AsyncFd::register(owner) }?)
-}
-
-// tokio and SQLite each call one function of the C library's mathematics. With these, it need not be loaded.
-
-// SAFETY: it has the signature and the meaning of the C function of this name.
-#[unsafe(no_mangle)]
-extern "C" fn pow(base: f64, exponent: f64) -> f64 {
-    libm::pow(base, exponent)
-}
-
-// SAFETY: as for `pow`.
-#[unsafe(no_mangle)]
-extern "C" fn log(number: f64) -> f64 {
-    libm::log(number)
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
 }

@@ -3,17 +3,17 @@
 //! `retention/BOUND.HASH` holds one config's path and amount. These are plain files, so that `cordon run` needs no
 //! database for them, and so that they outlive a damaged one.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::write_atomically;
-use crate::plan::any_path;
 use crate::policy::{Config, Resolved};
 use crate::wire::text::{name_for, name_of};
-use crate::wire::{Code, Result, Span};
+use crate::wire::{Code, Result, Span, any_path};
 
 /// A claim lapses when nothing has renewed it for this long, and its config file does not exist.
 const LAPSE: Duration = Duration::from_secs(30 * 24 * 3600);

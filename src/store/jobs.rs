@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 
 use super::{AuditId, ServerId, Store, audit, json_column, to_json};
-use crate::wire::State;
-use crate::wire::{AuditDetail, Context, JobId, Result, Run, Timestamp};
+use crate::wire::{AuditDetail, Context, JobId, Result, Run, State, Timestamp};
 
 #[derive(Debug)]
 pub struct JobRecord {

@@ -1,12 +1,12 @@
 //! What `cordon login` stores for each agent: a long-lived token, or a credential file that runs take turns with.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, TryLockError};
-use std::io;
+use std::fs::{File, TryLockError};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use super::{Store, write_atomically};
 use crate::wire::{Context, Result};

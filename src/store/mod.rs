@@ -18,19 +18,12 @@ mod schema;
 mod tokens;
 mod views;
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io;
+use std::fs::{DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
-
-use presence::Announcer;
-use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};
-use rusqlite::{Connection, ErrorCode, Row, ToSql};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use std::{fs, io};
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
 pub use caches::{CacheLease, CacheSummary, Caches};
@@ -41,7 +34,12 @@ pub use holds::Holds;
 pub use jobs::{JobRecord, Visible};
 pub use logins::{Logins, Turn};
 pub use output::{OutputReader, OutputWriter};
+use presence::Announcer;
 pub use presence::{Notice, Presence, Receipt, ServerId};
+use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};
+use rusqlite::{Connection, ErrorCode, Row, ToSql};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 pub use tokens::{Grant, Token, TokenHash};
 
 use crate::plan::Inode;

@@ -4,9 +4,10 @@
 //! the limit and stays. Of the later ones, a quarter each, only the last two stay.
 
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use crate::wire::Stream;
 

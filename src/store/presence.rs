@@ -3,11 +3,12 @@
 //! Each server holds a FIFO open under `servers/`. Opening it to write succeeds for exactly as long as
 //! that server lives, whatever ends it, and a line written there arrives whole.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};

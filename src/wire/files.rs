@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::any_path;
+use super::any_path;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileOp {

@@ -1,8 +1,9 @@
 //! What the tools that observe the machine answer.
 
-use super::text::{KEYWORD, PAGE};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::text::{KEYWORD, PAGE};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ProcessList {

@@ -1,11 +1,12 @@
 //! Jobs: their names, and how they are listed.
 
-use super::text::{KEYWORD, PAGE};
 use std::fmt;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::text::{KEYWORD, PAGE};
 
 /// `j-` and eight hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

@@ -1,5 +1,6 @@
 //! Plain data that leaves cordon. MCP results and `--json` output are these same types.
 
+pub mod any_path;
 mod audit;
 mod error;
 pub mod files;

@@ -1,8 +1,9 @@
 //! What a review run changed, and what became of it.
 
-use super::text::PAGE;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::text::PAGE;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

@@ -4,13 +4,13 @@ mod formats;
 
 use std::path::{Path, PathBuf};
 
+use formats::Format;
 use serde_json::{Map, Value, json};
 
 use super::edit::rewrite;
 use crate::mcp::bridge::Url;
 use crate::policy::{Account, Document};
 use crate::wire::{Code, Result};
-use formats::Format;
 
 /// As long as a profile lets a call last by default.
 const TIMEOUT_SECONDS: u64 = 14_400;

@@ -9,16 +9,17 @@ use std::task::Poll;
 use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
-use tokio::signal::unix::{self, SignalKind};
+use relay::Relay;
+pub use screen::Screen;
+pub use start::{Started, Watch};
+use tokio::signal::unix;
+use tokio::signal::unix::SignalKind;
 
 use crate::broker::{Excerpt, Execution, Outfit, sleep_for};
 use crate::plan::Attach;
 use crate::policy::Hindsight;
 use crate::sandbox::{Change, Exit, StartError, Whom};
 use crate::wire::{Context, Result, Run, State};
-use relay::Relay;
-pub use screen::Screen;
-pub use start::{Started, Watch};
 
 const HANDLED: [Signal; 9] = [
     Signal::SIGINT,

@@ -3,14 +3,16 @@
 //! The command never holds the caller's terminal, so it can't type into it or read it after the run.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
+use std::{io, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rustix::termios::{self, OptionalActions, SpecialCodeIndex, Termios};
+use rustix::termios;
+use rustix::termios::{OptionalActions, SpecialCodeIndex, Termios};
 
 use super::Screen;
 use crate::broker::lock;

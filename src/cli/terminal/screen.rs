@@ -1,7 +1,8 @@
 //! Remembers the end of what a command prints, while passing it on.
 
 use std::fs::File;
-use std::io::{self, PipeWriter, Read, Write};
+use std::io;
+use std::io::{PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;

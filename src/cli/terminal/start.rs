@@ -1,6 +1,7 @@
 //! Starts a program on this process's streams, in a sandbox that it has launched.
 
-use std::io::{self, IsTerminal, PipeReader};
+use std::io;
+use std::io::{IsTerminal, PipeReader};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::fs::FileType;

@@ -7,18 +7,17 @@ use std::sync::{Arc, Mutex};
 
 use http::StatusCode;
 use http_body_util::BodyExt;
+use remote::Session;
+pub use remote::{Remote, Url};
 use serde_json::{Value, json};
 use tokio::io::BufReader;
 use tokio::task::{AbortHandle, JoinSet};
-
-pub use remote::{Remote, Url};
 
 use super::bounds::MAX_MESSAGE_BYTES;
 use super::output::Output;
 use super::stdio::{Line, next_line};
 use crate::broker::lock;
 use crate::wire::{Code, Context, Result};
-use remote::Session;
 
 struct Bridge {
     remote: Remote,

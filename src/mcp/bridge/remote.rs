@@ -1,11 +1,10 @@
 //! One HTTP request to a remote server. Each has its own connection, so that dropping it cancels its call.
 
-use std::fmt;
-use std::io;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
 use http::{Request, Response, StatusCode};

@@ -11,7 +11,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use crate::broker::lock;
-use crate::mcp::bounds::{self, MAX_MESSAGE_BYTES};
+use crate::mcp::bounds;
+use crate::mcp::bounds::MAX_MESSAGE_BYTES;
 use crate::wire::{Code, Error};
 
 /// A body gets this long, and as much more as its bytes earn at the slowest pace.

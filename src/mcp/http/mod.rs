@@ -13,15 +13,14 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
+pub(super) use connections::tune;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
+pub use tls::{certificate_expiry, certificate_names, certificates};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
-
-pub(super) use connections::tune;
-pub use tls::{certificate_expiry, certificate_names, certificates};
 
 use super::Server;
 use super::bounds::MAX_MESSAGE_BYTES;

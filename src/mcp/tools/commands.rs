@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Effect, Tool};
-use crate::broker::{self, Call, Timing, Work};
+use crate::broker;
+use crate::broker::{Call, Timing, Work};
 use crate::policy::{AccessLevel, CommandRule};
 use crate::wire::{Code, JobId, Result, Run, Span};
 

@@ -17,8 +17,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::compat;
-use super::schema::{self, Object};
+use super::schema::Object;
+use super::{compat, schema};
 use crate::broker::{Call, Settings, ToolSpec};
 use crate::host::Errand;
 use crate::policy::{AccessLevel, Profile, nearest};

@@ -6,9 +6,8 @@ mod omarchy;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use secrecy::SecretString;
-
 pub use command_server::Extras;
+use secrecy::SecretString;
 
 use super::{AccessLevel, Account, Commands, Config, Machine, Profile};
 use crate::wire::Result;

@@ -3,8 +3,7 @@
 //! Git fails on a tracked file that it can't read. With the mark `skip-worktree`, it takes the index's word for it.
 
 use std::ffi::OsStr;
-use std::fs::Permissions;
-use std::fs::{File, Metadata};
+use std::fs::{File, Metadata, Permissions};
 use std::io;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
@@ -14,8 +13,8 @@ use std::time::SystemTime;
 
 use gix_index::entry::Flags;
 use gix_index::hash::Kind;
-use gix_index::write::{self, Extensions};
-use gix_index::{State, decode};
+use gix_index::write::Extensions;
+use gix_index::{State, decode, write};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use super::read_up_to;

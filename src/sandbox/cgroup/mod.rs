@@ -3,11 +3,12 @@
 mod discover;
 mod systemd;
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::unistd::Pid;

@@ -1,11 +1,12 @@
 //! The stack of layers in one workspace's cache. Whoever changes it must have the caches' turn.
 
-use rustix::fs::XattrFlags;
-use std::fs::{self, Permissions};
-use std::io;
+use std::fs::Permissions;
 use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use rustix::fs::XattrFlags;
 
 use crate::store::{Lock, remove_tree};
 

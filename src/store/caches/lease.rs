@@ -1,18 +1,17 @@
 //! One run's use of the caches.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, TryLockError};
-use std::io;
+use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use super::{Caches, layers, make_folder};
 use crate::plan::{Inode, Overlay, Source};
 use crate::policy::Cache;
-use crate::store::Claim;
-use crate::store::remove_tree;
+use crate::store::{Claim, remove_tree};
 use crate::wire::Timestamp;
 
 /// The numbers of the places that this process holds, which saves trying their locks.

@@ -14,14 +14,13 @@
 mod layers;
 mod lease;
 
-use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-
-use serde::{Deserialize, Serialize};
+use std::{fs, io};
 
 pub use lease::CacheLease;
+use serde::{Deserialize, Serialize};
 
 use super::{Lock, disk_usage, remove_tree};
 use crate::policy::Resolved;

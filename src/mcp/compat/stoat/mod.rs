@@ -12,7 +12,8 @@ use super::own::{Own, exit_code};
 use super::{Listing, adapter};
 use crate::broker::Call;
 use crate::mcp::tools::Entry;
-use crate::policy::AccessLevel::{self, Manage, Observe};
+use crate::policy::AccessLevel;
+use crate::policy::AccessLevel::{Manage, Observe};
 use crate::wire::host::ProcessList;
 use crate::wire::{Code, Error, Result, Run, State};
 
