@@ -1,6 +1,7 @@
 //! cordon lets an MCP client run commands and coding agents on a Linux machine, each in a fresh sandbox.
 //!
-//! This library exists for the binary and offers no stable Rust API. Imports point down this list.
+//! This library exists for the binary and offers no stable Rust API. `docs/architecture.md` says what each module
+//! is for. Imports point down this list, from one group to a later one.
 
 #[cfg(any(test, fuzzing))]
 pub mod properties;
@@ -8,25 +9,44 @@ pub mod properties;
 mod cli;
 
 mod admin;
+
+mod server;
+
 mod mcp;
+
+mod tools;
 
 mod broker;
 
 mod agents;
 mod fleet;
-mod host;
 mod review;
+mod system;
 
+mod jobs;
+
+mod run;
+
+mod caches;
 mod egress;
-mod redact;
+
 mod store;
 
 mod sandbox;
 
 mod fileops;
-mod policy;
+mod planner;
 
+mod config;
+
+mod git;
+mod redact;
+
+mod paths;
+
+mod blocking;
 mod plan;
+
 mod wire;
 
 pub use cli::main;

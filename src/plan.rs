@@ -2,6 +2,7 @@
 //!
 //! The two travel separately, so a sandbox can be built before its command is known.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::Metadata;
 use std::net::SocketAddr;
@@ -23,10 +24,11 @@ pub const MAX_LINKS: usize = 40;
 pub struct Plan {
     /// Sorted by path, so a folder comes before what is mounted in it.
     pub mounts: Vec<Mount>,
-    /// Addresses on the sandbox's own loopback whose listening sockets go to the supervisor.
-    pub listen: Vec<SocketAddr>,
-    /// Whether the supervisor gets a way to make further sockets on that loopback.
-    pub door: bool,
+    pub listeners: Vec<Listener>,
+    /// Whether the supervisor gets a way to make further sockets on the sandbox's loopback.
+    pub lends_sockets: bool,
+    /// As opposed to a file operation, which init carries out itself.
+    pub is_for_program: bool,
     pub limits: Limits,
     pub allow_ptrace: bool,
 }
@@ -40,7 +42,8 @@ impl Plan {
     /// Where an absolute path leads inside the sandbox, or else the first place on the way that can't be entered.
     /// `read_link` is asked only about host files that the sandbox can see.
     pub fn follow(&self, path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
-        let (mut place, mut links) = (PathBuf::new(), 0);
+        let mut place = PathBuf::new();
+        let mut links = 0;
         let mut pending: Vec<_> = path.iter().rev().map(OsString::from).collect();
         while let Some(part) = pending.pop() {
             if part == ".." {
@@ -70,18 +73,15 @@ impl Plan {
         self.mounts.iter().any(|mount| mount.path.starts_with(folder))
     }
 
-    /// Takes the place of whatever is mounted at `path` itself.
-    pub fn mount(&mut self, path: &Path, kind: MountKind) {
-        let (mounts, mount) = (&mut self.mounts, Mount { path: path.to_owned(), kind });
-        match mounts.binary_search_by(|mount| mount.path.as_path().cmp(path)) {
-            Ok(position) => mounts[position] = mount,
-            Err(position) => mounts.insert(position, mount),
-        }
+    pub fn caches(&self) -> impl Iterator<Item = &Cache> {
+        self.mounts.iter().filter_map(|mount| match &mount.kind {
+            MountKind::Cache(cache) => Some(cache),
+            _ => None,
+        })
     }
 
-    /// As opposed to a file operation, which has no proxy.
-    pub fn is_for_program(&self) -> bool {
-        !self.listen.is_empty()
+    pub fn writes_host(&self) -> bool {
+        self.mounts.iter().any(|mount| mount.kind.access() == Some(Access::Write))
     }
 
     pub fn has_overlay(&self) -> bool {
@@ -93,6 +93,25 @@ impl Plan {
         let find = |place: &Path| self.mounts.binary_search_by(|mount| mount.path.as_path().cmp(place)).ok();
         path.ancestors().find_map(find).map(|position| &self.mounts[position])
     }
+}
+
+/// A socket that listens on the sandbox's own loopback, and that the supervisor serves from outside.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listener {
+    pub role: ListenerRole,
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ListenerRole {
+    /// The HTTP proxy, which also relays git.
+    Proxy,
+    /// The way to an agent's API.
+    ApiRelay,
+    /// Leads to the same address on the host.
+    HostLoopback,
+    /// A port that the run may publish, but that is in use on the host. It is then in use inside as well.
+    TakenPort,
 }
 
 /// One entry of the sandbox's file tree. A host file has the same path inside as outside.
@@ -111,8 +130,8 @@ pub enum MountKind {
     Private(Source),
     /// Folders laid over each other, none of which is written but the upper one.
     Overlay(Overlay),
-    /// Like an overlay, but where there can be none, its upper folder alone will do.
-    Cache(Overlay),
+    /// What a package manager downloads. Its folders are leased when the sandbox is built; see [`CacheLayers`].
+    Cache(Cache),
     /// A socket of the host's that may be connected to.
     Socket(Inode),
     /// A symbolic link to this target.
@@ -185,13 +204,26 @@ pub struct Overlay {
     pub upper: Option<(Source, Source)>,
 }
 
-/// What the sandbox's cgroup holds it to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cache {
+    /// As the profile writes it.
+    pub name: String,
+    /// Shows through from beneath, and is never written.
+    pub host_copy: Option<Source>,
+}
+
+/// The folders in cordon's state that hold each of a plan's caches, by its name.
+pub type CacheLayers = BTreeMap<String, Overlay>;
+
+/// What the sandbox is held to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub memory_bytes: u64,
     /// Processes and threads, not counting init.
     pub pids: u32,
     pub cpus: Option<f64>,
+    /// What it may add to its view and caches. The supervisor sees to this one, and the cgroup to the others.
+    pub disk_bytes: Option<u64>,
 }
 
 /// The one piece of work that a sandbox does.
@@ -212,13 +244,6 @@ pub struct Program {
     pub cwd: PathBuf,
     /// Standard input, output and error.
     pub streams: [Attach; 3],
-}
-
-impl Program {
-    /// With every stream attached directly. `argv` is never empty.
-    pub fn new(mut argv: Vec<OsString>, env: Vec<(OsString, OsString)>, cwd: &Path) -> Self {
-        Self { name: argv.remove(0), args: argv, env, cwd: cwd.to_owned(), streams: [Attach::Directly; 3] }
-    }
 }
 
 /// What becomes of the descriptor that the supervisor sends for a standard stream.

@@ -90,10 +90,8 @@ impl Secure {
         let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let config =
             config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
-        let (connection, socket) = (
-            ClientConnection::new(config.into(), "localhost".try_into().unwrap()),
-            TcpStream::connect(address).unwrap(),
-        );
+        let connection = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
+        let socket = TcpStream::connect(address).unwrap();
         socket.set_nodelay(true).unwrap();
         Self {
             stream: BufReader::new(StreamOwned::new(connection.unwrap(), socket)),

@@ -17,7 +17,8 @@ for _ in sys.stdin:
 "#;
 
 pub fn cold() {
-    let (machine, cached) = (Machine::new("cold"), Machine::new("cached"));
+    let machine = Machine::new("cold");
+    let cached = Machine::new("cached");
     cached.shell("mkdir -p ~/.cargo/registry ~/.npm/_cacache ~/.cache/pip");
     let start = |machine: &Machine, flags: &[&str]| {
         run(&mut machine.command(&[&[&*cordon(), "run"], flags, &["--", TRUE]].concat()))
@@ -36,16 +37,20 @@ pub fn cold() {
 
 /// `CORDON_BENCH_CHART` names a file for the chart.
 pub fn calls() {
-    let (machine, tools, exec) = (Machine::new("calls"), tools(), || json!({ "argv": [TRUE] }));
+    let machine = Machine::new("calls");
+    let tools = tools();
+    let exec = || json!({ "argv": [TRUE] });
     machine.write("Work/project/file", &"sixteen letters\n".repeat(256));
     machine.write("srt.json", r#"{"network": {"allowedDomains": [], "deniedDomains": []}, "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []}}"#);
-    let (mut piped, mut reader, mut secure) =
-        (Piped::cordon(&machine), Piped::cordon(&machine), Secure::start(&machine));
+    let mut piped = Piped::cordon(&machine);
+    let mut reader = Piped::cordon(&machine);
+    let mut secure = Secure::start(&machine);
     let mut shell =
         Piped::start(machine.command(&[&format!("{tools}/peers/bin/mcp-shell-server")]).env("ALLOW_COMMANDS", "true"));
     let mut sandlock = Piped::spawn(&mut machine.command(&[&format!("{tools}/peers/bin/python"), "-c", SANDLOCK]));
-    let (node, srt, settings) =
-        (format!("{tools}/node/bin/node"), format!("{tools}/srt/node_modules/.bin/srt"), machine.home.join("srt.json"));
+    let node = format!("{tools}/node/bin/node");
+    let srt = format!("{tools}/srt/node_modules/.bin/srt");
+    let settings = machine.home.join("srt.json");
     // It puts files into its workspace, so it has one of its own.
     let apart = Machine::new("srt");
 
@@ -70,8 +75,11 @@ pub fn calls() {
 }
 
 pub fn remote() {
-    let (near, far) = (Machine::new("near"), Machine::new("far"));
-    let (keys, home, user) = (near.home.display(), far.home.display(), near.shell("id -un"));
+    let near = Machine::new("near");
+    let far = Machine::new("far");
+    let keys = near.home.display();
+    let home = far.home.display();
+    let user = near.shell("id -un");
     near.shell("cd; ssh-keygen -qt ed25519 -N '' -f key");
     near.write("sshd", &format!("ListenAddress 127.0.0.1:2222\nHostKey {keys}/key\nAuthorizedKeysFile {keys}/key.pub\nSetEnv HOME={home}\nStrictModes no\nPermitUserRC no\nPidFile none\n"));
     near.write("ssh", &format!("User {user}\nPort 2222\nIdentityFile {keys}/key\nIdentitiesOnly yes\nUserKnownHostsFile {keys}/known\nStrictHostKeyChecking accept-new\n"));
@@ -79,7 +87,8 @@ pub fn remote() {
         ".config/cordon/hosts.toml",
         &format!("[hosts.far]\nssh = '127.0.0.1'\nssh_options = ['-F', '{keys}/ssh']\nprogram = '{}'", cordon()),
     );
-    let (config, socket) = (format!("{keys}/ssh"), format!("{keys}/master"));
+    let config = format!("{keys}/ssh");
+    let socket = format!("{keys}/master");
     let ssh =
         |rest: &[&str]| near.command(&[&["/usr/bin/ssh", "-F", &config, "-S", &socket, "127.0.0.1"], rest].concat());
     let _sshd = Server(near.command(&["/usr/sbin/sshd", "-D", "-f", &format!("{keys}/sshd")]).spawn().unwrap());
@@ -110,7 +119,8 @@ pub fn review() {
         let run = client.call("exec", json!({ "script": "for n in {1..10}; do echo x > $n/$n; done", "review": true }));
         assert_eq!(run["changes"].as_array().unwrap().len(), 10);
     };
-    let (mut small, mut large) = (tree(10), tree(1000));
+    let mut small = tree(10);
+    let mut large = tree(1000);
     race(
         60,
         &mut [
@@ -135,7 +145,8 @@ pub fn history() {
             .unwrap();
         (Piped::cordon(&machine), machine)
     };
-    let (mut few, mut many) = (stored(1000), stored(100_000));
+    let mut few = stored(1000);
+    let mut many = stored(100_000);
     for (tool, arguments) in [("exec", json!({ "argv": [TRUE] })), ("job_list", json!({}))] {
         race(
             150,

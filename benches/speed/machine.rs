@@ -59,7 +59,8 @@ impl Machine {
     }
 
     pub fn bubblewrap(&self) -> Command {
-        let (workspace, mut argv) = (self.project.to_str().unwrap(), Vec::from_iter(BUBBLEWRAP.split(' ')));
+        let workspace = self.project.to_str().unwrap();
+        let mut argv = Vec::from_iter(BUBBLEWRAP.split(' '));
         argv.extend(["--bind", workspace, workspace, TRUE]);
         argv[0] = "/usr/bin/bwrap";
         self.command(&argv)

@@ -27,7 +27,9 @@ pub fn race(rounds: usize, contenders: &mut [Contender<'_>]) -> Vec<(String, f64
         .collect();
     println!("{:28} {:>5} {:>9} {:>9} {:>9} {:>7} {:>7}", "ms", "n", "median", "p99", "p99.9", "/ 1st", "/ 2nd");
     for ((name, median), times) in medians.iter().zip(&mut times) {
-        let (count, p99, p999) = (times.len(), quantile(times, 0.99), quantile(times, 0.999));
+        let count = times.len();
+        let p99 = quantile(times, 0.99);
+        let p999 = quantile(times, 0.999);
         println!(
             "{name:28} {count:5} {median:9.2} {p99:9.2} {p999:9.2} {:7.2} {:7.2}",
             median / medians[0].1,
@@ -54,7 +56,8 @@ pub fn chart(medians: &[(String, f64)]) -> String {
     medians.sort_by(|a, b| a.1.total_cmp(&b.1));
     let scale = 400.0 / medians[medians.len() - 2].1;
     let bar = |(row, (name, median)): (usize, &(String, f64))| {
-        let (y, colour) = (10 + row * 26, if name.starts_with("cordon") { "#2a6fb0" } else { "#999" });
+        let y = 10 + row * 26;
+        let colour = if name.starts_with("cordon") { "#2a6fb0" } else { "#999" };
         format!(
             "<text x='190' y='{0}' text-anchor='end'>{name}</text><text x='255' y='{0}' text-anchor='end'>{median:.1} ms</text>\
              <rect x='265' y='{y}' width='{1:.0}' height='18' fill='{colour}'/>\n",
@@ -62,7 +65,8 @@ pub fn chart(medians: &[(String, f64)]) -> String {
             (median * scale).min(455.0)
         )
     };
-    let (height, bars) = (14 + medians.len() * 26, medians.iter().enumerate().map(bar).collect::<String>());
+    let height = 14 + medians.len() * 26;
+    let bars = medians.iter().enumerate().map(bar).collect::<String>();
     format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='720' height='{height}' font-family='sans-serif' font-size='13'>\n\
          <rect width='100%' height='100%' fill='white'/>\n{bars}</svg>\n"

@@ -15,8 +15,10 @@ const IN_FLIGHT: usize = 8;
 const GIBIBYTE: u64 = 1 << 30;
 
 pub fn load() {
-    let (machine, span) = (Machine::new("load"), Duration::from_secs(2));
-    let (mut client, mut counts) = (Piped::cordon(&machine), [0, 0]);
+    let machine = Machine::new("load");
+    let span = Duration::from_secs(2);
+    let mut client = Piped::cordon(&machine);
+    let mut counts = [0, 0];
     for _ in 0..3 {
         let start = Instant::now();
         let spawn = || {
@@ -28,9 +30,9 @@ pub fn load() {
                 .sum::<usize>();
         std::thread::sleep(span / 2);
 
-        let (start, send) = (Instant::now(), |client: &mut Piped| {
-            client.send("tools/call", json!({ "name": "exec", "arguments": { "argv": [TRUE] } }))
-        });
+        let start = Instant::now();
+        let send =
+            |client: &mut Piped| client.send("tools/call", json!({ "name": "exec", "arguments": { "argv": [TRUE] } }));
         (0..IN_FLIGHT).for_each(|_| send(&mut client));
         while start.elapsed() < span {
             client.receive();
@@ -46,7 +48,9 @@ pub fn load() {
 
 /// Builds serde_json and what it needs, from the crates that cordon's own build has fetched, and runs a test.
 pub fn build() {
-    let (machine, rust, top) = (Machine::new("build"), format!("{}/rust", tools()), env!("CARGO_MANIFEST_DIR"));
+    let machine = Machine::new("build");
+    let rust = format!("{}/rust", tools());
+    let top = env!("CARGO_MANIFEST_DIR");
     let cargo_home = std::env::var("CARGO_HOME").unwrap();
     machine.write(
         "Work/project/Cargo.toml",
@@ -70,10 +74,12 @@ pub fn build() {
 }
 
 pub fn bulk() {
-    let (machine, source) = (Machine::new("bulk"), TcpListener::bind("127.0.0.2:0").unwrap());
+    let machine = Machine::new("bulk");
+    let source = TcpListener::bind("127.0.0.2:0").unwrap();
     let address = source.local_addr().unwrap();
     std::thread::spawn(move || {
-        let (mut stream, block) = (source.accept().unwrap().0, vec![0; 1 << 20]);
+        let mut stream = source.accept().unwrap().0;
+        let block = vec![0; 1 << 20];
         let _ = stream.read(&mut [0; 4096]);
         write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {GIBIBYTE}\r\n\r\n").unwrap();
         (0..1024).for_each(|_| stream.write_all(&block).unwrap());
@@ -85,8 +91,8 @@ pub fn bulk() {
         ("output", format!("yes '{line}' | head -c 1G")),
         ("proxy", format!("curl -sf --proxytunnel -o /dev/null http://{address}/")),
     ] {
-        let (pid, time) =
-            (client.server.0.id(), milliseconds(|| drop(client.call("exec", json!({ "script": script })))));
+        let pid = client.server.0.id();
+        let time = milliseconds(|| drop(client.call("exec", json!({ "script": script }))));
         println!(
             "1 GiB, {what}: {:.0} MB/s; the server's peak is {:.1} MB",
             GIBIBYTE as f64 / time / 1e3,
@@ -102,7 +108,8 @@ pub fn jobs() {
     client.call("status", json!({}));
     let launch = |_| milliseconds(|| drop(client.call("exec", json!({ "argv": ["sleep", "300"], "wait": 0 }))));
     let mut launches: Vec<_> = (0..1000).map(launch).collect();
-    let (first, last) = (quantile(&mut launches[..20], 0.5), quantile(&mut launches[980..], 0.5));
+    let first = quantile(&mut launches[..20], 0.5);
+    let last = quantile(&mut launches[980..], 0.5);
     let mut statuses: Vec<_> =
         (0..300).map(|_| milliseconds(|| assert_eq!(client.call("status", json!({}))["running_jobs"], 1000))).collect();
     println!("1,000 jobs: {:.2} MB each", own_memory(client.server.0.id()) / 1000.0);
@@ -111,7 +118,8 @@ pub fn jobs() {
 }
 
 pub fn idle() {
-    let (machine, mut clients) = (Machine::new("idle"), Vec::new());
+    let machine = Machine::new("idle");
+    let mut clients = Vec::new();
     let mut starts: Vec<_> = (0..21).map(|_| milliseconds(|| clients.push(Piped::cordon(&machine)))).collect();
     clients.truncate(1);
     clients[0].call("exec", json!({ "argv": [TRUE] }));
@@ -127,7 +135,11 @@ pub fn idle() {
     let before = busy();
     std::thread::sleep(Duration::from_secs(3));
     println!("first answer: median {:.1} ms, slowest {:.1} ms", quantile(&mut starts, 0.5), quantile(&mut starts, 1.0));
-    println!("idle: {:.1} MB with its launcher and a spare, and {} ns of CPU in 3 s", own_memory(pid), busy() - before);
+    println!(
+        "idle: {:.1} MB with its launcher and a warm sandbox, and {} ns of CPU in 3 s",
+        own_memory(pid),
+        busy() - before
+    );
 }
 
 /// The PSS of the server, its launcher and every init, but not of the commands.

@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use toml_edit::value;
 
 use super::edit::{append, parse_toml, rewrite, table};
-use crate::policy::{Config, HostRule};
+use crate::config::HostRule;
+use crate::config::file::Config;
 use crate::wire::Result;
 
 /// Returns the profile's file, and those of `hosts` that it lacked.
 pub fn allow(config: &Config, profile: &str, hosts: &[HostRule]) -> Result<(PathBuf, Vec<HostRule>)> {
     let catalog = config.catalog()?;
-    let (profile, mut added) = (catalog.get(profile)?, Vec::new());
+    let profile = catalog.get(profile)?;
+    let mut added = Vec::new();
     for host in hosts {
         if !profile.network.allow.contains(host) && !added.contains(host) {
             added.push(host.clone());

@@ -7,7 +7,7 @@ use rcgen::{
 };
 use time::{Duration, OffsetDateTime};
 
-use crate::policy::Document;
+use crate::config::Document;
 use crate::store::write_atomically;
 use crate::wire::{Code, Error, Result};
 
@@ -17,7 +17,8 @@ const SERVER_DAYS: i64 = 820;
 
 /// Writes `server.pem` and `server.key` into `folder`. An authority that is there is kept, so clients still trust it.
 pub fn issue(folder: &Path, names: &[String]) -> Result<()> {
-    let (authority, authority_key) = (folder.join("ca.pem"), folder.join("ca.key"));
+    let authority = folder.join("ca.pem");
+    let authority_key = folder.join("ca.key");
     if !authority.exists() {
         let mut params = parameters(&[], "cordon authority", AUTHORITY_DAYS)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

@@ -9,12 +9,14 @@ use clap::ValueEnum;
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 
-use super::Client;
-use crate::broker::{AgentStatus, Broker, Settings};
-use crate::mcp::http::{Identity, certificate_expiry};
-use crate::policy::{Account, Resolved};
+use super::{Client, selftest};
+use crate::agents::AgentStatus;
+use crate::broker::Broker;
+use crate::config::{Account, Settings, certificate_expiry};
+use crate::paths::Resolved;
+use crate::server::http::Identity;
 use crate::wire::text::name_of;
-use crate::wire::{Error, Layer, Timestamp};
+use crate::wire::{Cause, Error, Layer, Timestamp};
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
 const RENEWAL: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -44,26 +46,25 @@ impl Check {
         Self { name: name.to_string(), status: Status::Ok, detail: detail.to_string(), fix: None }
     }
 
-    /// `fix` is used unless `cause` brings its own.
     pub fn bad(status: Status, name: impl Display, cause: impl Display, fix: impl Display) -> Self {
-        let cause = cause.to_string();
-        let (detail, fix) =
-            cause.split_once("\n  fix: ").map_or((&*cause, fix.to_string()), |(detail, own)| (detail, own.to_owned()));
-        Self { status, fix: Some(fix), ..Self::ok(name, detail) }
+        Self { status, fix: Some(fix.to_string()), ..Self::ok(name, cause) }
     }
 
-    /// A mistake in a file begins with `FILE:LINE: `.
+    /// `fix` is used unless `error` brings its own.
+    pub fn of_error(status: Status, name: impl Display, error: &Error, fix: &str) -> Self {
+        Self::bad(status, name, error.summary(), error.remedy().unwrap_or(fix))
+    }
+
+    /// Its fix opens the file at the mistake.
     pub fn of_config(error: &Error, config: &Path) -> Self {
-        let place = error
-            .message
-            .split_once(": ")
-            .and_then(|(place, _)| place.rsplit_once(':'))
-            .filter(|(_, line)| line.parse::<u32>().is_ok());
-        let (file, line) = place.map_or((config, "1"), |(file, line)| (Path::new(file), line));
+        let (file, line) = match &error.cause {
+            Cause::InFile { path, line } => (Path::new(path), *line),
+            _ => (config, 1),
+        };
         Self::bad(
             Status::Fail,
             "config",
-            error.message.replace("\n  fix: ", "; "),
+            [error.summary()].into_iter().chain(error.remedy()).collect::<Vec<_>>().join("; "),
             format_args!("${{EDITOR:-vi}} +{line} {}", quoted(file)),
         )
     }
@@ -71,24 +72,23 @@ impl Check {
 
 pub async fn sandbox(broker: &Broker) -> Vec<Check> {
     let script = format!("cat /proc/self/status; cd /proc/self/ns && readlink {}", NAMESPACES.join(" "));
-    let (confinement, seen) =
-        match async { Ok::<_, Error>((broker.probe().await?, broker.try_script(&script).await?)) }.await {
-            Ok(outcome) => outcome,
-            Err(error) => {
-                return vec![Check::bad(
-                    Status::Fail,
-                    "sandbox",
-                    error,
-                    "CORDON_LOG=debug cordon run --profile base -- true",
-                )];
-            }
-        };
+    let (confinement, seen) = match selftest::run_script(broker, &script, Vec::new()).await {
+        Ok(output) => (output.run.sandbox, String::from_utf8_lossy(&output.stdout).into_owned()),
+        Err(error) => {
+            return vec![Check::of_error(
+                Status::Fail,
+                "sandbox",
+                &error,
+                "CORDON_LOG=debug cordon run --profile base -- true",
+            )];
+        }
+    };
     let verify = |name, holds, detail: &str| match holds {
         true => Check::ok(name, detail),
         false => Check::bad(
             Status::Fail,
             name,
-            format_args!("a trial run did not show this: {detail}"),
+            format_args!("a test run did not show this: {detail}"),
             "cordon run -- cat /proc/self/status",
         ),
     };
@@ -116,8 +116,8 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
             has("CapEff:", none) && has("CapBnd:", none) && has("NoNewPrivs:", "1"),
             "none, and no way to gain any",
         ),
-        match broker.cgroup() {
-            Ok(()) => {
+        match &broker.runner.cgroups {
+            Ok(_) => {
                 verify("cgroup", confinement.enforced.contains(&Layer::Cgroup), "memory and processes are limited")
             }
             Err(reason) => Check::bad(
@@ -127,7 +127,7 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
                 "sudo loginctl enable-linger \"$USER\"   # needs systemd and cgroup v2",
             ),
         },
-        match broker.try_overlay().await {
+        match selftest::write_overlay(broker).await {
             Ok(()) => Check::ok("overlay", "review mode and caches work"),
             Err(error) => Check::bad(
                 Status::Warn,
@@ -140,10 +140,11 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
 }
 
 pub fn certificates(settings: &Settings) -> Vec<Check> {
-    let (config, name) = (&settings.config, "certificate");
+    let config = &settings.config;
+    let name = "certificate";
     let setup = format!("cordon setup --config {}", quoted(&config.document.path));
     if let Err(error) = Identity::load(settings, config.http.listen.0) {
-        return vec![Check::bad(Status::Fail, name, error.message.lines().next().unwrap_or_default(), setup)];
+        return vec![Check::bad(Status::Fail, name, error.summary(), setup)];
     }
     let Some(certificate) = config.http.cert.as_ref().map(|path| config.path(path, &settings.account)) else {
         return vec![Check::ok(name, "none, so HTTP is served on loopback only")];
@@ -162,7 +163,7 @@ pub fn certificates(settings: &Settings) -> Vec<Check> {
             Check::bad(Status::Warn, name, format_args!("{} expires on {end}", file.display()), fix)
         }
         Ok(end) => Check::bad(Status::Fail, name, format_args!("{} expired on {end}", file.display()), fix),
-        Err(error) => Check::bad(Status::Fail, name, error, fix),
+        Err(error) => Check::of_error(Status::Fail, name, &error, &fix),
     };
     files.map(check).collect()
 }
@@ -171,7 +172,8 @@ pub fn certificates(settings: &Settings) -> Vec<Check> {
 pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> Vec<Check> {
     let check = |(name, status): (String, AgentStatus)| {
         let install = settings.profile(&name).ok().and_then(|profile| profile.agent.as_ref()?.install.clone());
-        let (label, login) = (format!("agent {name}"), format!("cordon login {name}"));
+        let label = format!("agent {name}");
+        let login = format!("cordon login {name}");
         match (status.problem.as_deref().and_then(|problem| problem.lines().next()), status.version) {
             (Some(problem), _) if !status.available => {
                 Check::bad(Status::Warn, label, problem, install.unwrap_or(format!("cordon profile show {name}")))
@@ -193,11 +195,13 @@ pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> V
 pub fn clients(account: &Account) -> Vec<Check> {
     let mut checks = Vec::new();
     for &client in Client::value_variants() {
-        let (label, user) = (format!("client {}", name_of(client)), client.user_file(account));
+        let label = format!("client {}", name_of(client));
+        let user = client.user_file(account);
         let project =
             client.project_file().and_then(|file| std::path::absolute(file).ok()).filter(|file| *file != user);
         for (file, flag) in [(user, "")].into_iter().chain(project.map(|file| (file, " --project"))) {
-            let (name, install) = (file.display(), format!("cordon install {}{flag}", name_of(client)));
+            let name = file.display();
+            let install = format!("cordon install {}{flag}", name_of(client));
             let entry = match client.installed(&file) {
                 Ok(Some(entry)) => entry,
                 Ok(None) => continue,

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
-use crate::policy::Document;
+use crate::config::Document;
 use crate::store::write_atomically;
 use crate::wire::{Code, Context, Result};
 

@@ -5,8 +5,9 @@ mod certificates;
 mod clients;
 pub mod doctor;
 mod edit;
+mod selftest;
 mod setup;
 
 pub use allow::allow;
-pub use clients::{Client, Way};
+pub use clients::{Client, ClientTransport};
 pub use setup::{Prepared, Setup};

@@ -11,9 +11,8 @@ use toml_edit::value;
 
 use super::certificates;
 use super::edit::{append, parse_toml, rewrite, table};
-use crate::mcp::http::certificate_names;
-use crate::policy::config::Listen;
-use crate::policy::{AccessLevel, Account, Config, Document, Host, Roots};
+use crate::config::file::{Config, Listen};
+use crate::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
 use crate::store::{Grant, Store};
 use crate::wire::{Code, Context, Result};
 

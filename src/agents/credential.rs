@@ -4,7 +4,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::LoginFile;
-use crate::policy::{Api, ApiKey, Profile, Secrets};
+use crate::config::{Api, ApiKey, Profile, Secrets};
 use crate::store::Logins;
 use crate::wire::{Code, Result};
 
@@ -26,7 +26,8 @@ pub enum Credential<'a> {
 impl<'a> Credential<'a> {
     /// A configured key comes first, then what `cordon login` has stored.
     pub fn find(profile: &'a Profile, secrets: &Secrets, logins: &Logins) -> Result<Self> {
-        let (name, agent) = (&profile.name, profile.agent()?);
+        let name = &profile.name;
+        let agent = profile.agent()?;
         let keys = || agent.api.iter().flat_map(|api| api.keys.iter().map(move |key| (api, key)));
         if let Some((api, key, value)) = keys().find_map(|(api, key)| Some((api, key, secrets.get(&key.secret)?))) {
             return Ok(Self::Key { api, key, value: value.clone() });

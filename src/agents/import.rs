@@ -7,7 +7,9 @@ use std::{fs, io};
 use serde_json::Value;
 
 use super::state::{create_file, is_executable, open_plain_file};
-use crate::policy::{AgentState, Planner, Resolved};
+use crate::config::AgentState;
+use crate::paths::Resolved;
+use crate::planner::PlanContext;
 use crate::redact::Redactor;
 
 const MAX_BYTES: u64 = 64 << 20;
@@ -19,7 +21,7 @@ const SECRET_TABLES: [&str; 4] = ["env", "headers", "mcp_servers", "mcpservers"]
 const SECRET_ENDINGS: [&str; 7] = ["key", "token", "secret", "password", "credential", "credentials", "authorization"];
 
 struct Import<'a> {
-    planner: &'a Planner<'a>,
+    context: &'a PlanContext,
     redactor: &'a Redactor,
     omit: &'a [String],
     bytes_left: u64,
@@ -30,12 +32,15 @@ struct Import<'a> {
 }
 
 /// Returns notes on what could not be copied.
-pub fn import(settings: &AgentState, planner: &Planner<'_>, redactor: &Redactor, state: &Path) -> Vec<String> {
+pub fn import(settings: &AgentState, context: &PlanContext, redactor: &Redactor, state: &Path) -> Vec<String> {
     let moved = settings.env.as_ref().and_then(|name| std::env::var_os(name.as_str())).map(PathBuf::from);
     let own =
-        moved.filter(|path| path.is_absolute()).unwrap_or_else(|| planner.account.home.path.join(&settings.folder.0));
-    let (bytes_left, files_left, within, notes) = (MAX_BYTES, MAX_FILES, Vec::new(), Vec::new());
-    let mut import = Import { planner, redactor, omit: &settings.omit, bytes_left, files_left, within, notes };
+        moved.filter(|path| path.is_absolute()).unwrap_or_else(|| context.account().home.path.join(&settings.folder.0));
+    let bytes_left = MAX_BYTES;
+    let files_left = MAX_FILES;
+    let within = Vec::new();
+    let notes = Vec::new();
+    let mut import = Import { context, redactor, omit: &settings.omit, bytes_left, files_left, within, notes };
     for name in &settings.import {
         import.entry(&own.join(&name.0), &state.join(&name.0));
     }
@@ -57,11 +62,11 @@ impl Import<'_> {
         {
             return Ok(());
         }
-        if source.links.iter().any(|(link, _)| self.planner.is_in_a_root(link)) {
+        if source.links.iter().any(|(link, _)| self.context.is_in_a_root(link)) {
             return Err(io::Error::other("it goes through a link inside a root, which a run could have made"));
         }
         if (self.within.is_empty() || !source.links.is_empty() || source.is_folder())
-            && self.planner.is_private(&source.path)
+            && self.context.is_private(&source.path)
         {
             return Err(io::Error::other("it is one of cordon's own files"));
         }
@@ -77,7 +82,8 @@ impl Import<'_> {
     }
 
     fn file(&mut self, from: &Path, to: &Path) -> io::Result<()> {
-        let (source, mut content) = (open_plain_file(from)?, Vec::new());
+        let source = open_plain_file(from)?;
+        let mut content = Vec::new();
         let length = source.metadata()?.len();
         self.bytes_left =
             self.bytes_left.checked_sub(length).ok_or_else(|| io::Error::other("there is more than 64 MiB"))?;

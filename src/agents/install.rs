@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::policy::{Planner, Resolved, output_within};
+use crate::config::output_within;
+use crate::paths::Resolved;
+use crate::planner::PlanContext;
 use crate::wire::{Code, Result};
 
 /// Anything longer is no stub.
@@ -28,19 +30,20 @@ pub struct Install {
 }
 
 struct Search<'a> {
-    planner: &'a Planner<'a>,
+    context: &'a PlanContext,
     files: Vec<Resolved>,
     hops: usize,
 }
 
 impl Install {
-    pub fn locate(planner: &Planner<'_>) -> Result<Self> {
-        let (name, agent) = (&planner.profile.name, planner.profile.agent()?);
-        let configured = planner.config.agents.get(name.as_str()).and_then(|agent| agent.program.as_ref());
+    pub fn locate(context: &PlanContext) -> Result<Self> {
+        let name = &context.profile.name;
+        let agent = context.profile.agent()?;
+        let configured = context.settings.config.agents.get(name.as_str()).and_then(|agent| agent.program.as_ref());
         let wanted = configured.unwrap_or(&agent.program).trim();
-        let mut search = Search { planner, files: Vec::new(), hops: 0 };
+        let mut search = Search { context, files: Vec::new(), hops: 0 };
         let program = if wanted.contains('/') {
-            Some(planner.config.path(wanted, planner.account))
+            Some(context.settings.config.path(wanted, context.account()))
         } else {
             search.by_name(wanted)
         };
@@ -62,7 +65,7 @@ impl Search<'_> {
     }
 
     fn on_path(&self, name: &str) -> Option<PathBuf> {
-        let folders = self.planner.search_path().into_iter().filter(|folder| self.planner.is_trusted_folder(folder));
+        let folders = self.context.search_path().into_iter().filter(|folder| self.context.is_trusted_folder(folder));
         folders.map(|folder| folder.join(name)).find(|path| is_program(path))
     }
 
@@ -73,7 +76,7 @@ impl Search<'_> {
         let mut mise = Command::new(self.on_path("mise")?);
         mise.env_clear()
             .envs(variables)
-            .env("HOME", &self.planner.account.home.path)
+            .env("HOME", &self.context.account().home.path)
             .env("PATH", "/usr/bin:/bin")
             .env("MISE_OFFLINE", "1");
         mise.args(["which", name]).current_dir("/").stderr(Stdio::null());
@@ -84,7 +87,7 @@ impl Search<'_> {
 
     /// The newest copy that `npx` has fetched.
     fn in_npx_cache(&self, name: &str) -> Option<PathBuf> {
-        let entries = fs::read_dir(self.planner.account.home.path.join(".npm/_npx")).ok()?.flatten();
+        let entries = fs::read_dir(self.context.account().home.path.join(".npm/_npx")).ok()?.flatten();
         let programs =
             entries.map(|entry| entry.path().join("node_modules/.bin").join(name)).filter(|path| is_program(path));
         programs.max_by_key(|path| path.symlink_metadata().and_then(|metadata| metadata.modified()).ok())
@@ -98,7 +101,7 @@ impl Search<'_> {
         if self.hops > MAX_HOPS {
             return Err(format!("{} leads back to itself", program.display()));
         }
-        if real.links.iter().map(|(link, _)| link).chain([&real.path]).any(|path| self.planner.is_in_a_root(path)) {
+        if real.links.iter().map(|(link, _)| link).chain([&real.path]).any(|path| self.context.is_in_a_root(path)) {
             return Err(format!("{} lies in a root, where any run could replace it", program.display()));
         }
 
@@ -138,7 +141,7 @@ impl Search<'_> {
         let beside = wrapper.parent()?.to_str()?;
         let expand =
             |word: &String| word.replacen("${HOME}", "~", 1).replacen("$HOME", "~", 1).replacen("$basedir", beside, 1);
-        let mut paths = words.iter().take(2).map(|word| self.planner.account.absolute(expand(word), Path::new("")));
+        let mut paths = words.iter().take(2).map(|word| self.context.account().absolute(expand(word), Path::new("")));
         paths.rfind(|path| path.is_absolute() && path.is_file())
     }
 
@@ -165,9 +168,9 @@ impl Search<'_> {
     /// A folder that is shared with much else, such as `/` or `~/.local`, is no install.
     fn add(&mut self, folder: Option<&Path>) {
         let Some(folder) = folder.filter(|folder| folder.is_absolute()).map(Resolved::new) else { return };
-        let home = &self.planner.account.home.path;
+        let home = &self.context.account().home.path;
         if !home.join(".local/share").starts_with(&folder.path)
-            && !folder.links.iter().any(|(link, _)| self.planner.is_in_a_root(link))
+            && !folder.links.iter().any(|(link, _)| self.context.is_in_a_root(link))
         {
             self.files.push(folder);
         }

@@ -1,13 +1,16 @@
-//! Puts together one run of an agent: its plan, state, environment and arguments.
+//! Puts together one run of an agent: its install, state, credential and arguments.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::{Credential, Install, LoginFile, import, state};
+use crate::config::{Agent, InnerPath, VariableName};
 use crate::egress::{Relay, Uplink};
-use crate::plan::{Access, Source};
-use crate::policy::{Agent, Environment, InnerPath, Planned, Planner, Purpose};
+use crate::plan::{Access, ListenerRole, Source};
+use crate::planner::{AGENT_STATE, AgentFolder, PlanContext};
 use crate::redact::Redactor;
+use crate::run::{ProgramSpec, RunSpec};
 use crate::wire::{Code, Context, Result};
 
 const PLACEHOLDER: &str = "placeholder-cordon-adds-the-real-key";
@@ -39,15 +42,22 @@ pub struct Resume {
 }
 
 pub struct Invocation {
-    pub planned: Planned,
-    /// Never empty.
-    pub argv: Vec<OsString>,
-    pub environment: Environment,
+    pub spec: RunSpec,
     pub stdin: Option<String>,
-    pub uplink: Option<Uplink>,
     /// Must be lent to the run before it starts.
     pub login: Option<LoginFile>,
-    pub notes: Vec<String>,
+    /// Knows the agent's credentials too.
+    pub redactor: Arc<Redactor>,
+}
+
+/// An invocation while it is being put together.
+struct Builder {
+    context: PlanContext,
+    program: ProgramSpec,
+    stdin: Option<String>,
+    uplink: Option<Uplink>,
+    login: Option<LoginFile>,
+    notes: Vec<String>,
 }
 
 impl<'a> Request<'a> {
@@ -102,42 +112,42 @@ impl<'a> Request<'a> {
 }
 
 impl Invocation {
-    /// `state` is an empty folder, which becomes the conversation's.
+    /// `state` is an empty folder, which becomes the conversation's. This copies files, so it can block.
     pub fn new(
-        planner: &Planner<'_>,
+        mut context: PlanContext,
         install: Install,
         credential: Credential<'_>,
         request: &Request<'_>,
         state: &Path,
-        redactor: &Redactor,
     ) -> Result<Self> {
-        let agent = planner.profile.agent()?;
-        let files: Vec<_> = install.files.into_iter().map(|files| (files, Access::Read)).collect();
-        let planner = Planner { extra: &files, ..*planner };
-        let planned = planner.plan(Purpose::Program)?;
-        let environment = Environment::new(&planner, &planned);
-        let (argv, notes) = (install.command, Vec::new());
-        let mut this = Self { planned, argv, environment, stdin: None, uplink: None, login: None, notes };
-
-        let program_words = this.argv.len();
-        this.give_state(&planner, request, state, redactor)?;
+        let profile = Arc::clone(&context.profile);
+        let agent = profile.agent()?;
+        let redactor = Arc::new(context.settings.redactor.with(credential.secrets()?.iter().map(String::as_str)));
+        context.grants = install.files.into_iter().map(|files| (files, Access::Read)).collect();
+        let program = ProgramSpec {
+            starts_at_home: matches!(request.mode, Mode::Login | Mode::Version),
+            ..ProgramSpec::new(install.command)
+        };
+        let mut this = Builder { context, program, stdin: None, uplink: None, login: None, notes: Vec::new() };
+        let program_words = this.program.argv.len();
+        this.give_state(agent, request, state, &redactor)?;
         match (request.mode, &agent.login) {
             (Mode::Unattended(_), _) => this.add_args(&agent.args, None),
             (Mode::Interactive, _) => this.add_args(&agent.interactive_args, None),
-            (Mode::Version, _) => this.argv.push("--version".into()),
+            (Mode::Version, _) => this.program.argv.push("--version".into()),
             (Mode::Login, Some(login)) => {
                 this.add_args(&login.args, None);
                 this.uplink = Some(Uplink::Direct(login.hosts.clone()));
             }
             (Mode::Login, None) => {
-                return Err(Code::InvalidArgument.because(format_args!("{} has no login", planner.profile.name)));
+                return Err(Code::InvalidArgument.because(format_args!("{} has no login", profile.name)));
             }
         }
-        this.connect(&planner, credential, state)?;
+        this.connect(credential, state)?;
         if let Some(model) = request.model() {
             this.add_args(&agent.model_args, Some(("{model}", model)));
         }
-        this.argv.extend_from_slice(request.extra_args);
+        this.program.argv.extend_from_slice(request.extra_args);
         if let Some(Resume { session, .. }) = &request.resume {
             this.add_args(&agent.resume_args, session.as_deref().map(|session| ("{session}", session)));
         }
@@ -146,12 +156,19 @@ impl Invocation {
             this.stdin = agent.prompt_args.iter().all(|arg| !arg.contains("{prompt}")).then(|| prompt.to_owned());
             this.add_report(program_words, &agent.report_args);
         }
-        Ok(this)
+        let Builder { context, program, stdin, uplink, login, notes } = this;
+        Ok(Self { spec: RunSpec { uplink, notes, ..RunSpec::program(context, program) }, stdin, login, redactor })
+    }
+}
+
+impl Builder {
+    fn set_variable(&mut self, name: &VariableName, value: impl Into<OsString>) {
+        self.program.variables.push((name.as_str().into(), value.into()));
     }
 
     fn add_args(&mut self, args: &[String], value: Option<(&str, &str)>) {
         let fill = |arg: &String| value.map_or_else(|| arg.clone(), |(name, value)| arg.replace(name, value));
-        self.argv.extend(args.iter().map(fill).map(OsString::from));
+        self.program.argv.extend(args.iter().map(fill).map(OsString::from));
     }
 
     /// Has a shell run the agent and then its report. Only the profile's own words go into the script.
@@ -160,31 +177,25 @@ impl Invocation {
         if !report.is_empty() {
             let program: String = (1..=program_words).map(|number| format!("\"${{{number}}}\" ")).collect();
             let script = format!("\"$@\"; code=$?; {program}{report}; exit $code");
-            self.argv.splice(..0, ["/bin/sh", "-c", &script, "sh"].map(OsString::from));
+            self.program.argv.splice(..0, ["/bin/sh", "-c", &script, "sh"].map(OsString::from));
         }
     }
 
-    fn give_state(
-        &mut self,
-        planner: &Planner<'_>,
-        request: &Request<'_>,
-        state: &Path,
-        redactor: &Redactor,
-    ) -> Result<()> {
-        let Some(settings) = &planner.profile.agent()?.state else { return Ok(()) };
-        let inside = self.planned.add_agent_state(Source::at(state)?, &settings.folder.0);
+    fn give_state(&mut self, agent: &Agent, request: &Request<'_>, state: &Path, redactor: &Redactor) -> Result<()> {
+        let Some(settings) = &agent.state else { return Ok(()) };
+        self.context.agent_state = Some(AgentFolder { source: Source::at(state)?, usual: settings.folder.0.clone() });
         if let Some(name) = &settings.env {
-            self.environment.set(name.as_str(), inside);
+            self.set_variable(name, AGENT_STATE);
         }
         match (&request.resume, request.mode) {
             (Some(resume), _) => return state::copy(&resume.state, state),
             (None, Mode::Login | Mode::Version) => {}
-            (None, _) => self.notes = import::import(settings, planner, redactor, state),
+            (None, _) => self.notes = import::import(settings, &self.context, redactor, state),
         }
         seed(state, &settings.seed)
     }
 
-    fn connect(&mut self, planner: &Planner<'_>, credential: Credential<'_>, state: &Path) -> Result<()> {
+    fn connect(&mut self, credential: Credential<'_>, state: &Path) -> Result<()> {
         match credential {
             Credential::NotNeeded => {}
             Credential::File(file) => {
@@ -193,14 +204,20 @@ impl Invocation {
                 self.login = Some(file);
             }
             Credential::Key { api, key, value } => {
-                let url = format!("http://{}{}", self.planned.relay(), key.url_path.as_ref().unwrap_or(&api.url_path));
-                self.environment.set(key.env.as_ref().unwrap_or(&key.secret).as_str(), PLACEHOLDER);
-                api.url_env.iter().for_each(|name| self.environment.set(name.as_str(), &url));
+                let relay = self.context.address_of(ListenerRole::ApiRelay);
+                let url = format!("http://{relay}{}", key.url_path.as_ref().unwrap_or(&api.url_path));
+                self.set_variable(key.env.as_ref().unwrap_or(&key.secret), PLACEHOLDER);
+                api.url_env.iter().for_each(|name| self.set_variable(name, &url));
                 self.add_args(&api.args, Some(("{url}", &url)));
                 seed(state, &api.seed)?;
 
-                let configured =
-                    planner.config.agents.get(planner.profile.name.as_str()).and_then(|agent| agent.upstream.as_ref());
+                let context = &self.context;
+                let configured = context
+                    .settings
+                    .config
+                    .agents
+                    .get(context.profile.name.as_str())
+                    .and_then(|agent| agent.upstream.as_ref());
                 // The key may be that gateway's, and must then not go to the maker.
                 let own_url = api.url_env.as_ref().and_then(|name| Some((name, std::env::var(name.as_str()).ok()?)));
                 if let (None, Some((name, _))) = (
@@ -211,7 +228,7 @@ impl Invocation {
                         Code::Conflict.because(format_args!("{name} names another API, which cordon does not follow"));
                     return Err(error.fix(format_args!(
                         "set `upstream` under [agents.{}] in the config, or unset it",
-                        planner.profile.name
+                        context.profile.name
                     )));
                 }
                 let upstream = configured.or(key.upstream.as_ref()).unwrap_or(&api.upstream).clone();

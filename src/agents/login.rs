@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::state::{create_file, open_plain_file};
-use crate::policy::{InnerPath, Login, Profile};
-use crate::store::{Logins, Turn};
+use crate::config::{InnerPath, Login, Profile};
+use crate::store::{LoginLock, Logins};
 use crate::wire::{Code, Context, Result};
 
 const MAX_BYTES: u64 = 256 << 10;
@@ -24,10 +24,10 @@ pub struct LoginFile {
     logins: Logins,
 }
 
-/// The file is in a run's state. Dropping this without [`Loan::settle`] leaves that to the next borrower.
-pub struct Loan {
+/// The file is in a run's state. Dropping this without [`LoginLease::settle`] leaves that to the next borrower.
+pub struct LoginLease {
     file: LoginFile,
-    turn: Turn,
+    turn: LoginLock,
 }
 
 impl LoginFile {
@@ -54,15 +54,15 @@ impl LoginFile {
     }
 
     /// Waits for this run's turn, and puts the file into its `state`.
-    pub async fn lend(self, state: &Path, waiting: impl FnOnce()) -> Result<Loan> {
-        let loan = Loan { turn: self.logins.take_turn(&self.agent, waiting).await?, file: self };
-        if let Some(note) = loan.take_back()? {
+    pub async fn lend(self, state: &Path, waiting: impl FnOnce()) -> Result<LoginLease> {
+        let lease = LoginLease { turn: self.logins.take_turn(&self.agent, waiting).await?, file: self };
+        if let Some(note) = lease.take_back()? {
             tracing::warn!("{note}");
         }
-        let copy = state.join(&loan.file.name.0);
-        create_file(&copy, loan.file.stored()?.as_bytes(), false).cannot("give the agent its login")?;
-        loan.turn.set_on_loan(Some(&copy))?;
-        Ok(loan)
+        let copy = state.join(&lease.file.name.0);
+        create_file(&copy, lease.file.stored()?.as_bytes(), false).cannot("give the agent its login")?;
+        lease.turn.set_on_loan(Some(&copy))?;
+        Ok(lease)
     }
 
     /// A refresh changes values. It drops no part of the file, and keeps the account.
@@ -76,7 +76,7 @@ impl LoginFile {
     }
 }
 
-impl Loan {
+impl LoginLease {
     /// Ends the turn, once no process of the run is left. Returns a note if the file could not be written back.
     pub fn settle(self) -> Option<String> {
         self.take_back().unwrap_or_else(|error| Some(format!("the refreshed login is not stored yet: {error}")))

@@ -1,15 +1,19 @@
 //! What running a coding agent takes: finding it, its private state, its credentials, and reading what it says.
 
+mod conversation;
 mod credential;
 mod import;
 mod install;
 mod invocation;
 mod login;
 mod state;
+mod status;
 mod transcript;
 
+pub use conversation::{Conversation, Resumption, WAITING_FOR_LOGIN};
 pub use credential::Credential;
 pub use install::Install;
-pub use invocation::{Invocation, Mode, Request, Resume};
-pub use login::{Loan, LoginFile, find_token};
+pub use invocation::{Invocation, Mode, Request};
+pub use login::{LoginFile, LoginLease, find_token};
+pub use status::{AgentChecker, AgentStatus};
 pub use transcript::Transcript;

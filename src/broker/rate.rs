@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
-use std::sync::Mutex;
 use std::time::Instant;
 
-use super::lock;
-use crate::policy::Config;
-use crate::policy::config::Rate;
+use parking_lot::Mutex;
+
+use crate::config::file::{Config, Rate};
 use crate::wire::{Code, Result};
 
 const FAILED_LOGINS: Rate = Rate { per_second: 0.2, burst: NonZeroU32::new(200).unwrap() };
@@ -50,7 +49,7 @@ impl Rates {
         rates: &[(Option<&'a str>, Rate)],
         now: Instant,
     ) -> Result<(), (Option<&'a str>, f64)> {
-        let mut buckets = lock(&self.0);
+        let mut buckets = self.0.lock();
         let key = |tool: &Option<&str>| (owner.to_owned(), tool.map(String::from));
         let rates = rates.iter().filter(|(_, rate)| rate.per_second > 0.0);
         let mut longest = (None, 0.0);
@@ -82,8 +81,10 @@ mod tests {
     #[test]
     fn a_refused_call_costs_nothing_and_learns_when_to_retry() {
         let rate = |per_second, burst| Rate { per_second, burst: NonZeroU32::new(burst).unwrap() };
-        let (client, tool) = ((None, rate(1.0, 2)), (Some("exec"), rate(0.25, 1)));
-        let (rates, start) = (Rates::default(), Instant::now());
+        let client = (None, rate(1.0, 2));
+        let tool = (Some("exec"), rate(0.25, 1));
+        let rates = Rates::default();
+        let start = Instant::now();
 
         assert_eq!(rates.take("a", &[client, tool], start), Ok(()));
         assert_eq!(rates.take("a", &[client, tool], start), Err((Some("exec"), 4.0)));

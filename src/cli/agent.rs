@@ -16,13 +16,15 @@ use super::operator::Operator;
 use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
 use super::{OWN_FAILURE, absolute, log, print};
-use crate::agents::{Mode, Request};
-use crate::broker::{
-    Answer, Broker, Caller, Client, History, Overrides, Prompt, Role, Sequel, Settings, Timing, ToolSpec,
-};
-use crate::policy::{AccessLevel, Account, HostRule, Roots};
+use crate::agents::{Mode, Request, Resumption};
+use crate::broker::{Answer, Broker, Caller, Client, ToolSpec};
+use crate::cli::open_store;
+use crate::config::{AccessLevel, HostRule, Overrides, Scope, Settings};
+use crate::jobs::History;
+use crate::run::Runner;
 use crate::sandbox::Cgroups;
-use crate::store::Store;
+use crate::server::Role;
+use crate::tools::{Prompt, Timing, prompt_agent};
 use crate::wire::text::printable;
 use crate::wire::{Code, Context, JobId, Result, Run, Span, State};
 
@@ -79,39 +81,45 @@ impl Args {
     }
 
     fn dispatch(self, config: Option<PathBuf>) -> Result<ExitCode> {
-        let account = Account::current()?;
-        let store = Store::open(&account.state_folder)?;
+        // An interactive session is this process's own child, so it is cloned before any secret is read.
+        let runner = self.prompt.is_none().then(Runner::for_one_run).transpose()?;
+        let store = open_store()?;
         let earlier_cwd = self.resume.map(|id| store.job(id)).transpose()?.flatten().map(|job| job.cwd);
         let cwd = self.cwd.clone().or(earlier_cwd).map_or_else(|| absolute("."), Ok)?;
-        let roots = vec![Roots::around(&cwd, &account)?.first().to_owned()];
-        let settings = Arc::new(Settings::load(&Overrides {
+        let overrides = Overrides {
             config,
-            roots,
+            around: Some(cwd.clone()),
             allow_hosts: self.allow_host.clone(),
             ..Overrides::default()
-        })?);
+        };
+        let settings = Settings::load(&overrides, Scope::Everything)?;
         log::redact_with(&settings.redactor);
         let profile = settings.profile(&self.name)?;
         profile.agent()?;
 
-        let Some(text) = self.read_prompt()? else {
-            let Sequel { conversation: resume, view, .. } =
-                self.resume.map(|id| History::whole(&store).sequel(id, profile)).transpose()?.unwrap_or_default();
+        if let Some(runner) = runner {
+            let Resumption { conversation: resume, view, .. } = self
+                .resume
+                .map(|id| Resumption::of(&History::whole(&store), id, profile))
+                .transpose()?
+                .unwrap_or_default();
             let request =
                 Request { mode: Mode::Interactive, model: self.model.as_deref(), resume, extra_args: &self.extra_args };
             let session = Session {
                 settings: &settings,
                 store: &store,
-                profile,
+                profile: Arc::clone(profile),
                 cwd: &cwd,
                 timeout: self.timeout,
                 review: self.review,
                 view,
             };
-            let finished = session.run(&request)?;
+            let finished = session.run(runner, &request)?;
             print::aftermath(&finished.run);
             return Ok(exit_code(&finished.run, finished.exit));
-        };
+        }
+
+        let text = self.read_prompt()?;
 
         let tool = ToolSpec::new(&profile.tool_name(), AccessLevel::Exec, Some(&profile.name));
         let Self { model, resume, review, extra_args, timeout, json, .. } = self;
@@ -124,18 +132,18 @@ impl Args {
             extra_args,
             timing: Timing { timeout, wait: None },
         };
-        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::Runner)?;
-        Ok(report(&operator.block_on(run_job(&operator.broker, &tool, prompt))?, json))
+        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::JobCommand)?;
+        Ok(report(&operator.block_on(run_job(operator.broker(), &tool, prompt))?, json))
     }
 
-    fn read_prompt(&self) -> Result<Option<String>> {
+    fn read_prompt(&self) -> Result<String> {
         if self.prompt.as_deref() != Some("-") {
-            return Ok(self.prompt.clone());
+            return Ok(self.prompt.clone().unwrap_or_default());
         }
         // Enough to see that it is too long.
         let mut bytes = Vec::new();
         io::stdin().take(2 << 20).read_to_end(&mut bytes).cannot("read the prompt")?;
-        Ok(Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()))
+        Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
     }
 }
 
@@ -150,14 +158,15 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
         [("prompt".to_owned(), json!(prompt.text)), ("cwd".to_owned(), json!(prompt.cwd))].into_iter().collect();
     let mut call = std::pin::pin!(broker.call(client, tool, arguments, |call, _| {
         async {
-            let run = call.prompt_agent(prompt).await?;
+            let run = prompt_agent(call, prompt).await?;
             call.settings.redactor.result(&run)
         }
         .boxed()
     }));
 
     let listen = |kind| signal(kind).cannot("handle signals");
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
     show_step("starting");
     let outcome = loop {
         tokio::select! {
@@ -179,7 +188,8 @@ fn show_step(step: &str) {
 }
 
 fn report(run: &Run, json: bool) -> ExitCode {
-    let (agent, id) = (run.agent.clone().unwrap_or_default(), run.job_id.map(String::from).unwrap_or_default());
+    let agent = run.agent.clone().unwrap_or_default();
+    let id = run.job_id.map(String::from).unwrap_or_default();
     if json {
         print::json(run);
     } else {

@@ -8,9 +8,10 @@ use serde_json::json;
 
 use super::{open_store, print};
 use crate::admin::allow;
-use crate::broker::History;
-use crate::policy::{Account, Config, HostRule, Target};
-use crate::store::Notice;
+use crate::config::file::Config;
+use crate::config::{Account, HostRule, Target};
+use crate::jobs::History;
+use crate::store::ControlMessage;
 use crate::wire::text::printable;
 use crate::wire::{Code, Context, DenialKind, JobId, Result, Run};
 
@@ -32,13 +33,14 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<()> {
-        let (config, store) = (Config::load(config, &Account::current()?)?, open_store()?);
+        let config = Config::load(config, &Account::current()?)?;
+        let store = open_store()?;
         let run = self.from.map(|job| History::whole(&store).status(job)).transpose()?;
         let profile = self.profile.or(run.as_ref().map(|run| run.sandbox.profile.clone())).unwrap_or("command".into());
         let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
 
         let (file, added) = allow(&config, &profile, &hosts)?;
-        if !added.is_empty() && store.ask_servers(Notice::Reload) > 0 {
+        if !added.is_empty() && store.ask_servers(ControlMessage::Reload) > 0 {
             print::remark("a running server has not picked it up yet; see its log");
         }
         if self.json {
@@ -64,8 +66,8 @@ fn choose(run: &Run, profile: &str) -> Result<Vec<HostRule>> {
     }
     let mut chosen = Vec::new();
     for target in hosts.iter().flat_map(|denial| Target::parse(&denial.target, 443)) {
-        let (question, mut answer) =
-            (format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] "), String::new());
+        let question = format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] ");
+        let mut answer = String::new();
         let _ = io::stderr().write_all(printable(&question, false).as_bytes());
         io::stdin().read_line(&mut answer).cannot("read the answer")?;
         if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {

@@ -27,8 +27,9 @@ impl Args {
     pub fn run(self) -> Result<()> {
         let store = open_store()?;
         let since = self.since.map_or(Timestamp(0), |Span(age)| Timestamp::ago(age));
-        let is_running = |record: &AuditRecord| record.detail.outcome == "running";
-        let (mut id, mut running) = (0, Vec::new());
+        let is_running = |record: &AuditRecord| record.detail.is_running();
+        let mut id = 0;
+        let mut running = Vec::new();
         loop {
             let records = store.audit(AuditQuery::After { id, since }, BATCH)?;
             records.iter().for_each(|record| self.print(record));

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{absolute, open_store, print};
-use crate::policy::{Account, Resolved};
-use crate::store::{CacheSummary, Caches, Notice};
+use crate::caches::{CacheSummary, Caches};
+use crate::config::Account;
+use crate::paths::Resolved;
+use crate::store::ControlMessage;
 use crate::wire::{Code, Result};
 
 #[derive(clap::Args)]
@@ -35,8 +37,8 @@ impl Args {
         let caches = Caches::new(&Account::current()?.state_folder);
         if let Action::Clear { workspace } = &self.action {
             let holding = |folder: &PathBuf| {
-                let (folder, known) =
-                    (Resolved::new(folder).path, caches.list().into_iter().map(|cache| PathBuf::from(cache.workspace)));
+                let folder = Resolved::new(folder).path;
+                let known = caches.list().into_iter().map(|cache| PathBuf::from(cache.workspace));
                 let unknown = || {
                     Code::NotFound
                         .because(format_args!("{} has no cache", folder.display()))
@@ -45,8 +47,8 @@ impl Args {
                 known.filter(|workspace| folder.starts_with(workspace)).max().ok_or_else(unknown)
             };
             let workspace = workspace.as_ref().map(holding).transpose()?;
-            // Their spare sandboxes use the caches too.
-            open_store()?.ask_servers(Notice::DropSpares);
+            // Their warm sandboxes use the caches too.
+            open_store()?.ask_servers(ControlMessage::DropSpares);
             if let Some(kept) = caches.clear(workspace.as_deref())?.first() {
                 let error = Code::Busy.because(format_args!("a run is using the cache of {}", kept.workspace));
                 return Err(error.fix("clear it when that has ended"));

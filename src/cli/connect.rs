@@ -24,7 +24,8 @@ impl Args {
                 .because("CORDON_TOKEN is not set")
                 .fix("set it to a token from `cordon token add` on the server")
         })?;
-        let (remote, runtime) = (Remote::new(self.url, token.trim().into(), self.ca.as_deref())?, small_runtime()?);
+        let remote = Remote::new(self.url, token.trim().into(), self.ca.as_deref())?;
+        let runtime = small_runtime()?;
         let outcome = runtime.block_on(bridge::run(remote));
         runtime.shutdown_background();
         outcome

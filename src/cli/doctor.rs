@@ -11,10 +11,11 @@ use super::operator::Operator;
 use super::print;
 use crate::admin::doctor;
 use crate::admin::doctor::{Check, Status};
-use crate::broker::{Overrides, Role, Settings};
-use crate::mcp::Toolbox;
-use crate::policy::{Account, Config};
+use crate::config::file::Config;
+use crate::config::{Account, Overrides, Scope, Settings};
 use crate::sandbox::Cgroups;
+use crate::server::Role;
+use crate::tools::Toolbox;
 use crate::wire::Result;
 use crate::wire::text::name_of;
 
@@ -50,8 +51,8 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
         // Without roots in the config a server offers the folder that it starts in, which need not be this one.
         let has_roots = !Config::load(config.as_deref(), account)?.roots.is_empty();
         let roots = if has_roots { Vec::new() } else { vec![account.home.path.clone()] };
-        let settings = Settings::load(&Overrides { config, roots, ..Overrides::default() })?;
-        Toolbox::new(&settings).map(|_| Arc::new(settings))
+        let settings = Settings::load(&Overrides { config, roots, ..Overrides::default() }, Scope::Everything)?;
+        Toolbox::new(&settings).map(|_| settings)
     };
     let settings = match load() {
         Ok(settings) => settings,
@@ -63,14 +64,15 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
     checks.extend(doctor::certificates(&settings));
 
     let with_broker = || {
-        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::Visitor)?;
-        let mut checks = operator.block_on(doctor::sandbox(&operator.broker));
-        let agents = operator.call("doctor", json!({}), |call| call.agent_statuses().map(Ok).boxed())?;
+        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::OtherCommand)?;
+        let mut checks = operator.block_on(doctor::sandbox(operator.broker()));
+        let agents =
+            operator.call("doctor", json!({}), |call| call.broker.agents.check_all(&call.settings).map(Ok).boxed())?;
         checks.extend(doctor::agents(agents, &settings));
         Result::<_>::Ok(checks)
     };
     let state = account.state_folder.to_string_lossy();
     let look = format!("ls -ld {0}; df -h {0}", shlex::try_quote(&state).unwrap_or_default());
-    checks.extend(with_broker().unwrap_or_else(|error| vec![Check::bad(Status::Fail, "state", error, look)]));
+    checks.extend(with_broker().unwrap_or_else(|error| vec![Check::of_error(Status::Fail, "state", &error, &look)]));
     checks
 }

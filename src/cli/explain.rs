@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use super::local::Local;
 use super::{absolute, print};
+use crate::config::{Overrides, Scope, Settings, Target};
 use crate::plan::Access;
-use crate::policy::{Explanation, Purpose, Target};
+use crate::planner::{Explanation, PlanContext};
 use crate::wire::Result;
 
 #[derive(clap::Args)]
@@ -40,23 +41,31 @@ enum Question {
 
 impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<ExitCode> {
-        let local = Local::find(config, &self.profile, self.cwd)?;
-        let planner = local.planner();
+        let cwd = self.cwd.map_or_else(|| absolute("."), Ok)?;
+        let overrides =
+            Overrides { config: config.map(Path::to_owned), around: Some(cwd.clone()), ..Overrides::default() };
+        let settings = Settings::load(&overrides, Scope::OneProfile { name: &self.profile, with_secrets: false })?;
+        let context = PlanContext::in_folder(
+            &settings,
+            Arc::clone(settings.profile(&self.profile)?),
+            settings.roots.clone(),
+            &cwd,
+        )?;
         let of_path = |path, access| {
-            let path = local.account.absolute(path, &planner.workspace.cwd);
-            planner.plan(Purpose::Program).map(|planned| planner.explain_path(&planned, &path, access))
+            let path = settings.account.absolute(path, &context.workspace.cwd);
+            crate::planner::plan(&context).map(|planned| context.explain_path(&planned, &path, access))
         };
         let (verb, explanation) = match &self.question {
             Question::Read { path } => ("read", of_path(path, Access::Read)?),
             Question::Write { path } => ("write", of_path(path, Access::Write)?),
-            Question::Connect { target } => ("connect", planner.explain_connection(target)),
+            Question::Connect { target } => ("connect", context.explain_connection(target)),
         };
         let Explanation { allowed, target, rule } = &explanation;
         if self.json {
             print::json(&explanation);
         } else {
             let verdict = if *allowed { "allowed" } else { "denied" };
-            print::line(format_args!("{verdict}: {verb} {target}\n  profile {}: {rule}", local.profile.name));
+            print::line(format_args!("{verdict}: {verb} {target}\n  profile {}: {rule}", context.profile.name));
         }
         Ok(ExitCode::from(u8::from(!allowed)))
     }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::{absolute, print};
-use crate::admin::{Client, Way};
+use crate::admin::{Client, ClientTransport};
+use crate::config::file::Config;
+use crate::config::{Account, Roots, read_certificates};
 use crate::mcp::bridge::Url;
-use crate::policy::{Account, Config, Roots};
 use crate::wire::text::name_of;
 use crate::wire::{Code, Context, Result};
 
@@ -36,7 +37,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<()> {
-        let (account, client) = (Account::current()?, self.client);
+        let account = Account::current()?;
+        let client = self.client;
         let file = match client.project_file() {
             _ if !self.project => client.user_file(&account),
             Some(file) => absolute(".")?.join(file).components().collect(),
@@ -47,12 +49,13 @@ impl Args {
             }
         };
         let way = self.way(config, &account)?;
-        let (entry, mut notes) = (client.entry(&way), client.advice(&way));
+        let entry = client.entry(&way);
+        let mut notes = client.advice(&way);
         match &way {
-            Way::Dial { ca: Some(ca), .. } if ca == CA_ELSEWHERE => {
+            ClientTransport::Dial { ca: Some(ca), .. } if ca == CA_ELSEWHERE => {
                 notes.insert(0, format!("copy the server's tls/ca.pem to the client, and put its path for {ca}"))
             }
-            Way::Dial { url, ca: None, .. } if url.origin.tls => {
+            ClientTransport::Dial { url, ca: None, .. } if url.origin.tls => {
                 notes.push("if `cordon setup` made the server's certificate, run this again with --ca".into())
             }
             _ => {}
@@ -80,17 +83,18 @@ impl Args {
         Ok(())
     }
 
-    fn way(&self, explicit: Option<&Path>, account: &Account) -> Result<Way> {
+    fn way(&self, explicit: Option<&Path>, account: &Account) -> Result<ClientTransport> {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         let program = text(&std::env::current_exe().cannot("find cordon's own path")?);
         if let Some(url) = self.url.clone() {
             if let Some(ca) = self.ca.as_deref().filter(|_| !self.print) {
-                crate::mcp::http::certificates(ca)?;
+                read_certificates(ca)?;
             }
             let ca = self.ca.as_deref().map(text).or((self.print && url.origin.tls).then(|| CA_ELSEWHERE.into()));
-            return Ok(Way::Dial { url, ca, bridge: (!self.print).then_some(program) });
+            return Ok(ClientTransport::Dial { url, ca, bridge: (!self.print).then_some(program) });
         }
-        let (config, mut args) = (Config::load(explicit, account)?, vec!["serve".to_owned()]);
+        let config = Config::load(explicit, account)?;
+        let mut args = vec!["serve".to_owned()];
         // Clients start their servers with few variables, so XDG_CONFIG_HOME would be lost.
         if explicit.is_some()
             || (config.document.path.exists() && !config.document.path.starts_with(account.home.path.join(".config")))
@@ -100,6 +104,6 @@ impl Args {
         if config.roots.is_empty() && !self.client.starts_in_project() {
             args.extend(["--root".to_owned(), text(Roots::new(&[absolute(".")?], account)?.first())]);
         }
-        Ok(Way::Start(program, args))
+        Ok(ClientTransport::Start(program, args))
     }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{print, review, small_runtime};
-use crate::broker::{History, parse_signal};
+use crate::config::Account;
 use crate::fileops::{PAGE_BYTES, fitting};
-use crate::policy::Account;
+use crate::jobs::{History, parse_signal};
 use crate::store::Store;
 use crate::wire::text::{name_of, printable};
 use crate::wire::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
@@ -99,7 +99,8 @@ impl Args {
         if self.json {
             return print::json(run);
         }
-        let (id, profile) = (run.job_id.map(String::from).unwrap_or_default(), &run.sandbox.profile);
+        let id = run.job_id.map(String::from).unwrap_or_default();
+        let profile = &run.sandbox.profile;
         let seconds = run.duration_ms as f64 / 1000.0;
         print::line(format_args!("{id}: {}, {seconds:.1} s, profile {profile}", state(run.state, run.exit_code)));
         let answer = run.agent.as_ref().map_or("", |agent| &agent.answer);
@@ -112,7 +113,7 @@ impl Args {
     }
 }
 
-fn copy_output(history: &History<'_>, job: JobId, stream: Stream, mut offset: u64, follow: bool) -> Result<()> {
+fn copy_output(history: &History, job: JobId, stream: Stream, mut offset: u64, follow: bool) -> Result<()> {
     loop {
         let (stored, state) = history.raw_output(job, stream)?;
         while offset < stored.size() {

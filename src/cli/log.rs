@@ -2,16 +2,16 @@
 
 use std::io;
 use std::io::Write;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::broker::lock;
-use crate::policy::compat::Compat;
+use crate::config::compat::Compat;
 use crate::redact::Redactor;
 use crate::wire::text::printable;
 
@@ -45,7 +45,7 @@ pub fn start(server: Option<Option<Compat>>) {
 }
 
 pub fn redact_with(redactor: &Arc<Redactor>) {
-    *lock(&REDACTOR) = Some(Arc::clone(redactor));
+    *REDACTOR.lock() = Some(Arc::clone(redactor));
 }
 
 /// The formatter hands over each event in one piece.
@@ -54,7 +54,7 @@ struct Sink;
 impl Write for Sink {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event);
-        let redactor = lock(&REDACTOR).clone();
+        let redactor = REDACTOR.lock().clone();
         let text = redactor.map_or_else(|| text.to_string(), |redactor| redactor.text(&text).into_owned());
         // There is nowhere to report that the log can't be written.
         let _ = io::stderr()

@@ -3,11 +3,13 @@
 use std::io;
 use std::io::IsTerminal;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::session::{Finished, Session};
 use super::{open_store, print, small_runtime};
 use crate::agents::{LoginFile, Mode, Request, find_token};
-use crate::broker::{Overrides, Settings};
+use crate::config::{Overrides, Scope, Settings};
+use crate::run::Runner;
 use crate::sandbox::Exit;
 use crate::wire::{Code, Context, Result};
 
@@ -19,18 +21,20 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<()> {
-        let settings = std::sync::Arc::new(Settings::load(&Overrides { config, ..Overrides::default() })?);
-        let (profile, store) = (settings.profile(&self.agent)?.without_data(), open_store()?);
+        let runner = Runner::for_one_run()?;
+        let settings = Settings::load(&Overrides { config, ..Overrides::default() }, Scope::Everything)?;
+        let profile = Arc::new(settings.profile(&self.agent)?.without_data());
+        let store = open_store()?;
         let session = Session {
             settings: &settings,
             store: &store,
-            profile: &profile,
+            profile: Arc::clone(&profile),
             cwd: settings.roots.first(),
             timeout: None,
             review: false,
             view: None,
         };
-        let Finished { run, exit, state, screen } = session.run(&Request::plain(Mode::Login))?;
+        let Finished { run, exit, state, screen } = session.run(runner, &Request::plain(Mode::Login))?;
         if exit != Exit::Code(0) {
             print::aftermath(&run);
             return Err(

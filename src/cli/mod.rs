@@ -2,6 +2,7 @@
 
 mod agent;
 mod allow;
+mod attended;
 mod audit;
 mod cache;
 mod connect;
@@ -9,7 +10,7 @@ mod doctor;
 mod explain;
 mod install;
 mod job;
-mod local;
+
 mod log;
 mod login;
 mod manuals;
@@ -27,10 +28,11 @@ mod token;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 
-use crate::policy::Account;
+use crate::config::Account;
 use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
 use crate::store::Store;
 use crate::wire::{Context, Result};
@@ -131,8 +133,8 @@ pub fn main() -> ExitCode {
     outcome.map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS)
 }
 
-fn open_store() -> Result<Store> {
-    Store::open(&Account::current()?.state_folder)
+fn open_store() -> Result<Arc<Store>> {
+    Store::open(&Account::current()?.state_folder).map(Arc::new)
 }
 
 /// Makes a path from the command line absolute.

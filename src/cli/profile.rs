@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::print;
-use crate::policy::{Account, Catalog, Config, Profile};
+use crate::config::file::Config;
+use crate::config::{Account, Catalog, Profile};
 use crate::wire::{Code, Result};
 
 #[derive(clap::Args)]

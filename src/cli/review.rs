@@ -12,11 +12,14 @@ use serde_json::{Value, json};
 
 use super::operator::Operator;
 use super::print;
-use crate::broker::{Caller, History, LISTED_CHANGES, Role, Settings};
-use crate::policy::Account;
-use crate::review::View;
+use crate::broker::Caller;
+use crate::config::{Account, Overrides, Scope, Settings};
+use crate::jobs::History;
+use crate::review::{LISTED_CHANGES, View};
 use crate::sandbox::Cgroups;
+use crate::server::Role;
 use crate::store::{NewAudit, Store};
+use crate::tools::{apply, diff_page, undo, whole_diff};
 use crate::wire::text::{name_of, printable};
 use crate::wire::{AuditDetail, Changes, Context, JobId, Result};
 
@@ -50,21 +53,22 @@ impl Action {
         let start = |with_secrets| {
             let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
             let root = if workspace.is_dir() { workspace } else { Account::current()?.home.path };
-            let settings = Settings::for_review(config.as_deref(), root, with_secrets)?;
-            Operator::start(settings.into(), Cgroups::discover(), Role::Visitor)
+            let overrides = Overrides { config, roots: vec![root], ..Overrides::default() };
+            let settings = Settings::load(&overrides, Scope::WhatWorks { with_secrets })?;
+            Operator::start(settings, Cgroups::discover(), Role::OtherCommand)
         };
         let arguments = json!({ "job_id": job });
         let changes = match self {
             Self::Diff { path, offset, .. } if as_json => {
                 let page = start(true)?.call("job diff", arguments, |call| {
-                    async move { call.diff(job, path.as_deref(), offset).await }.boxed()
+                    async move { diff_page(call, job, path.as_deref(), offset).await }.boxed()
                 })?;
                 print::json(&page);
                 return Ok(());
             }
             Self::Diff { path, .. } => {
                 let (changes, patch) = start(false)?.call("job diff", arguments, |call| {
-                    async move { call.whole_diff(job, path.as_deref()).await }.boxed()
+                    async move { whole_diff(call, job, path.as_deref()).await }.boxed()
                 })?;
 
                 return match show(&changes, patch) {
@@ -73,11 +77,11 @@ impl Action {
                 };
             }
             Self::Apply { paths, .. } => {
-                let (arguments, paths) =
-                    (json!({ "job_id": job, "paths": paths }), Some(paths).filter(|paths| !paths.is_empty()));
-                start(false)?.call("job apply", arguments, |call| call.apply(job, paths).boxed())?
+                let arguments = json!({ "job_id": job, "paths": paths });
+                let paths = Some(paths).filter(|paths| !paths.is_empty());
+                start(false)?.call("job apply", arguments, |call| apply(call, job, paths).boxed())?
             }
-            Self::Undo { .. } => start(false)?.call("job undo", arguments, |call| call.undo(job).boxed())?,
+            Self::Undo { .. } => start(false)?.call("job undo", arguments, |call| undo(call, job).boxed())?,
             Self::Discard { .. } => discard(store, job, &arguments)?,
         };
         if as_json {
@@ -97,7 +101,8 @@ fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes>
     let view = History::whole(store).view(job).or_else(|error| store.find_view(job).ok_or(error))?;
     let outcome = View::discard(store, view, LISTED_CHANGES);
     let caller = Caller::operator();
-    let record = NewAudit { owner: &caller.owner, client: &caller.name, tool: "job discard", arguments };
+    let record =
+        NewAudit { owner: caller.owner, client: caller.name, tool: "job discard".into(), arguments: arguments.clone() };
     let detail = AuditDetail {
         outcome: outcome.as_ref().map_or_else(|error| name_of(error.code), |_| "ok".into()),
         message: outcome.as_ref().err().map(|error| error.message.clone()),
@@ -128,8 +133,9 @@ fn show(changes: &Changes, mut patch: File) -> io::Result<()> {
 
 fn colour(changes: &Changes, patch: File, mut out: impl Write) -> io::Result<()> {
     lines(changes).try_for_each(|line| writeln!(out, "{line}"))?;
-    let (plain, mut in_hunk, mut in_binary) =
-        (std::env::var_os("NO_COLOR").is_some_and(|set| !set.is_empty()), false, false);
+    let plain = std::env::var_os("NO_COLOR").is_some_and(|set| !set.is_empty());
+    let mut in_hunk = false;
+    let mut in_binary = false;
     for line in BufReader::new(patch).split(b'\n') {
         let line = printable(String::from_utf8_lossy(&line?).trim_end_matches('\r'), true);
         if line.starts_with("diff --git ") {

@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::local::Local;
-use super::operator::Operator;
-use super::terminal::{Foreground, HeldSignals, Started, Watch};
-use super::{OWN_FAILURE, absolute, log, print, small_runtime};
-use crate::broker::{Outfit, Overrides, Role, Settings, admit_limits};
-use crate::egress::Port;
-use crate::plan::{Access, Program};
-use crate::policy::{Cpus, Environment, HostRule, Planner, Profile, Purpose, Resolved, Secrets, VariableName};
-use crate::sandbox::{Cgroups, Child, Exit, StartError, Unconfined};
+use super::attended::{Attended, UnderReview};
+use super::terminal::Watch;
+use super::{OWN_FAILURE, absolute, print};
+use crate::config::{Cpus, HostRule, Overrides, Profile, Scope, Settings, VariableName};
+use crate::paths::Resolved;
+use crate::plan::Access;
+use crate::planner::PlanContext;
+use crate::run::{ProgramSpec, RunSpec, Runner};
+use crate::sandbox::{Exit, StartError};
 use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
 
 const PROFILE: &str = "command";
@@ -99,59 +99,41 @@ impl Args {
     }
 
     fn launch(&self, config: Option<&Path>) -> Result<(Run, Exit), StartError> {
-        let cgroups = Cgroups::discover();
-        let (mut child, init) = Child::launch(cgroups.as_ref().ok())?;
-        let mut local = Local::find(config, &self.profile, self.cwd.clone())?;
-        self.adjust(&mut local.profile)?;
+        // First of all, while this process has one thread and no secret.
+        let runner = Runner::for_one_run()?;
+        let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
+        let overrides =
+            Overrides { config: config.map(Path::to_owned), around: Some(cwd.clone()), ..Overrides::default() };
+        let settings = Settings::load(&overrides, Scope::OneProfile { name: &self.profile, with_secrets: true })?;
+        let mut profile = Arc::clone(settings.profile(&self.profile)?);
+        self.adjust(Arc::make_mut(&mut profile))?;
+        let context = PlanContext::in_folder(&settings, profile, settings.roots.clone(), &cwd)?;
 
-        admit_limits(&cgroups, &local.profile, false)?;
-
-        let planner = Planner { extra: &self.grants()?, ..local.planner() };
-        let planned = planner.plan(Purpose::Program)?;
-        let program =
-            Program::new(self.argv.clone(), Environment::new(&planner, &planned).into_pairs(), &planner.workspace.cwd);
-        let timeout = self.timeout.and_then(Span::unless_zero);
-        if self.review || (local.profile.demands_review() && planned.writes_host()) {
-            let (config, roots) = (config.map(Path::to_owned), vec![local.roots.first().to_owned()]);
-            let settings = Arc::new(Settings::load(&Overrides { config, roots, ..Overrides::default() })?);
-            let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
-            let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
-            let (planned, job) = Operator::start(Arc::clone(&settings), cgroups, Role::Runner)?.review(
-                "run",
-                summary,
-                planned,
-                &local.profile,
-                None,
-            )?;
-            return job.run(&mut child, async |child| {
-                let outfit = settings.outfit(planned, &local.profile, None)?;
-                let foreground = Foreground::new()?;
-                foreground.run(self.start(init, child, &outfit, program)?, outfit, timeout).await
-            });
+        let program = ProgramSpec::new(&self.argv);
+        let spec = RunSpec::program(PlanContext { grants: self.grants()?, ..context }, program);
+        let attended = Attended {
+            runner,
+            spec: RunSpec { required_ports: self.publish.clone(), ..spec },
+            watch: if self.json { Watch::Capture } else { Watch::Errors },
+            timeout: self.timeout,
+            login: None,
+        };
+        if !self.review && !attended.must_be_reviewed()? {
+            return attended.run();
         }
-
-        let secrets = Secrets::load(&local.config, &local.account, local.profile.git.remotes.values())?;
-        let outfit = Outfit::new(planned, &local.profile, &local.account, &local.config, &secrets)?;
-        // The log, the event loop, the handlers and the sweep can wait until the program is starting and a core is free.
-        let held = HeldSignals::new()?;
-        let started = self.start(init, &child, &outfit, program)?;
-
-        let runtime = small_runtime()?;
-        let outcome = runtime.block_on(async {
-            let foreground = Foreground::new()?;
-            drop(held);
-            cgroups.iter().for_each(Cgroups::sweep);
-            foreground.run(started, outfit, timeout).await
-        });
-        // A name look-up that hangs must not hold up the exit.
-        runtime.shutdown_background();
-        outcome
+        let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
+        let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
+        attended.run_as_job(
+            Settings::load(&overrides, Scope::Everything)?,
+            UnderReview { name: "run", summary, resumed: None },
+        )
     }
 
     fn adjust(&self, profile: &mut Profile) -> Result<()> {
         let limits = &mut profile.limits;
-        (limits.memory, limits.pids, limits.cpus) =
-            (self.memory.or(limits.memory), self.pids.or(limits.pids), self.cpus.or(limits.cpus));
+        limits.memory = self.memory.or(limits.memory);
+        limits.pids = self.pids.or(limits.pids);
+        limits.cpus = self.cpus.or(limits.cpus);
         profile.network.allow.extend(self.allow_host.iter().cloned());
         profile.network.publish.extend(&self.publish);
         for setting in &self.env {
@@ -169,24 +151,13 @@ impl Args {
     }
 
     fn grants(&self) -> Result<Vec<(Resolved, Access)>> {
-        let (reads, writes) =
-            (self.read.iter().map(|path| (path, Access::Read)), self.write.iter().map(|path| (path, Access::Write)));
+        let reads = self.read.iter().map(|path| (path, Access::Read));
+        let writes = self.write.iter().map(|path| (path, Access::Write));
         let grant = |(path, access): (&PathBuf, _)| {
             path.metadata().cannot(format_args!("grant {}", path.display()))?;
             Ok((Resolved::new(path), access))
         };
         reads.chain(writes).map(grant).collect()
-    }
-
-    fn start(&self, init: Unconfined, child: &Child, outfit: &Outfit<'_>, program: Program) -> Result<Started> {
-        let is_asked_for = |port: &&Port| self.publish.iter().any(|asked| asked.get() == port.number());
-        if let Some(port) = outfit.ports.iter().filter(is_asked_for).find(|port| port.was_taken) {
-            let error =
-                Code::Busy.because(format_args!("port {} can't be published: it is in use on the host", port.number()));
-            return Err(error.fix("stop what has it, or publish another"));
-        }
-        let watch = if self.json { Watch::Capture } else { Watch::Errors };
-        Started::new(init, child, &outfit.planned.plan, program, watch)
     }
 }
 

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::{absolute, print};
 use crate::admin::{Prepared, Setup};
-use crate::policy::Account;
-use crate::policy::config::Listen;
+use crate::config::Account;
+use crate::config::file::Listen;
 use crate::wire::Result;
 
 #[derive(clap::Args)]

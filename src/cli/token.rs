@@ -7,9 +7,10 @@ use serde_json::json;
 
 use super::{absolute, open_store, print};
 use crate::broker::Caller;
-use crate::mcp::Toolbox;
-use crate::policy::{AccessLevel, Account, Config, Machines, Roots};
+use crate::config::file::Config;
+use crate::config::{AccessLevel, Account, Machines, Roots};
 use crate::store::{Grant, Token};
+use crate::tools::Toolbox;
 use crate::wire::{Code, Result, Span, Timestamp};
 
 #[derive(clap::Args)]
@@ -94,7 +95,8 @@ impl Add {
             roots => Roots::new(roots, &account)?.iter().map(|root| root.path.clone()).collect(),
         };
         let config = Config::load(config.as_deref(), &account)?;
-        let (catalog, machines) = (config.catalog()?, Machines::load(&config, &account)?);
+        let catalog = config.catalog()?;
+        let machines = Machines::load(&config, &account)?;
         let hosts = self.host.iter().map(|name| Ok(machines.get(name)?.name.clone())).collect::<Result<_>>()?;
         let profiles = catalog.names().into_iter().map(|name| catalog.get(name)).collect::<Result<Vec<_>>>()?;
         let toolbox = Toolbox::with_agents(profiles.iter().filter(|profile| profile.agent.is_some()));

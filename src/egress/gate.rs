@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Health;
-use crate::policy::{Host, HostRule, Profile, Target, allow_command, is_public};
+use crate::config::{Host, HostRule, Profile, Target, allow_command, is_public};
 use crate::wire::{Denial, DenialKind, Run};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -98,10 +98,10 @@ impl Gate {
 
     async fn connect(&self, target: &Target, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
         // Each address gets its share of the time, so a dead IPv6 route leaves IPv4 a chance.
-        let patience = CONNECT_TIMEOUT / addresses.len().clamp(1, 4) as u32;
+        let timeout = CONNECT_TIMEOUT / addresses.len().clamp(1, 4) as u32;
         let mut outcome = Err(io::Error::other("the name has no address"));
         for address in addresses {
-            outcome = tokio::time::timeout(patience, TcpStream::connect(address))
+            outcome = tokio::time::timeout(timeout, TcpStream::connect(address))
                 .await
                 .unwrap_or_else(|late| Err(late.into()));
             if outcome.is_ok() {

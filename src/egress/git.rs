@@ -11,7 +11,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::forward::{Background, Reply, plain};
 use super::gate::Gate;
 use super::upstream;
-use crate::policy::{GIT_ROUTE, Profile, Remote, Secrets, VariableName};
+use crate::config::{GIT_ROUTE, Profile, Remote, Secrets, VariableName};
 use crate::wire::{Denial, DenialKind};
 
 const OPERATIONS: [(Method, &str); 4] = [
@@ -88,7 +88,8 @@ impl Remotes {
         let passed = request.headers().iter().filter(|(name, _)| HEADERS.contains(&name.as_str()));
         let headers: HeaderMap =
             passed.map(|(name, value)| (name.clone(), value.clone())).chain([(AUTHORIZATION, credential)]).collect();
-        (*request.uri_mut(), *request.headers_mut()) = (uri, headers);
+        *request.uri_mut() = uri;
+        *request.headers_mut() = headers;
         match upstream::exchange(&remote.origin, request, gate, background).await {
             // Git would otherwise ask for a password.
             Ok(reply) if reply.status() == StatusCode::UNAUTHORIZED => {

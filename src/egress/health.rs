@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 /// How long failures may go on, with no success in between.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// A key that is refused this often in a row won't be accepted later.
 const MAX_REFUSALS: u32 = 3;
 
@@ -69,7 +69,7 @@ impl Health {
             match trouble {
                 Some(Trouble { refusals: MAX_REFUSALS.., .. }) => return,
                 Some(Trouble { failures: 2.., since, .. }) => {
-                    if tokio::time::timeout_at(since + PATIENCE, changes.changed()).await.is_err() {
+                    if tokio::time::timeout_at(since + TIMEOUT, changes.changed()).await.is_err() {
                         return;
                     }
                 }

@@ -10,8 +10,10 @@ mod health;
 mod proxy;
 mod publish;
 mod relay;
+mod tcp;
 mod upstream;
 
+use std::collections::HashMap;
 use std::future::Future;
 use std::io;
 use std::net::SocketAddr;
@@ -30,12 +32,14 @@ pub use health::Health;
 pub use proxy::target_of;
 pub use publish::Port;
 pub use relay::Relay;
+pub use tcp::tune;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 pub use upstream::{secure, system_authorities};
 
-use crate::policy::{Host, HostRule, Profile, Target};
+use crate::config::{Host, HostRule, Profile, Target};
+use crate::plan::{Listener, ListenerRole};
 use crate::sandbox::Loopback;
 
 /// For each listening socket. More wait in its backlog, so one sandbox can't use up the broker's descriptors.
@@ -55,9 +59,8 @@ pub struct Egress {
 }
 
 impl Egress {
-    /// The listeners are in the plan's order: the proxy, the relay, listed loopback ports, and taken `ports`.
     pub fn start(
-        Loopback { listeners, door }: Loopback,
+        Loopback { listeners, sockets }: Loopback,
         profile: &Profile,
         api: Option<Uplink>,
         remotes: Remotes,
@@ -68,32 +71,39 @@ impl Egress {
             Some(Uplink::Direct(hosts)) => (None, hosts),
             None => (None, Vec::new()),
         };
-        let (gate, remotes) = (Arc::new(Gate::new(profile, api_hosts)), Arc::new(remotes));
+        let gate = Arc::new(Gate::new(profile, api_hosts));
+        let remotes = Arc::new(remotes);
         let adopt = |listener: std::net::TcpListener| {
             listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
         };
-        let (mut services, mut listeners) = (JoinSet::new(), listeners);
-        if let Some(door) = door.map(Arc::new) {
-            for port in ports.into_iter().rev() {
-                port.obstacle().into_iter().for_each(|denial| gate.note_refusal(denial));
-                let inside = listeners.pop_if(|_| port.was_taken).map(adopt).transpose()?;
-                services.spawn(port.tend(inside, Arc::clone(&door), Arc::clone(&gate)));
+        let mut services = JoinSet::new();
+        let mut taken = HashMap::new();
+        for (Listener { role, address }, listener) in listeners {
+            let gate = Arc::clone(&gate);
+            match role {
+                ListenerRole::Proxy => {
+                    let remotes = Arc::clone(&remotes);
+                    let serve = move |inside| proxy::serve(inside, Arc::clone(&gate), Arc::clone(&remotes));
+                    services.spawn(accept(adopt(listener)?, serve));
+                }
+                ListenerRole::ApiRelay => {
+                    let Some(relay) = relay.take().map(Arc::new) else { continue };
+                    let serve = move |inside| Arc::clone(&relay).serve(inside, Arc::clone(&gate));
+                    services.spawn(accept(adopt(listener)?, serve));
+                }
+                ListenerRole::HostLoopback => {
+                    let serve = move |inside| mirror(inside, address, Arc::clone(&gate));
+                    services.spawn(accept(adopt(listener)?, serve));
+                }
+                ListenerRole::TakenPort => drop(taken.insert(address, adopt(listener)?)),
             }
         }
-        for (position, listener) in listeners.into_iter().enumerate() {
-            let (address, gate, remotes) = (listener.local_addr()?, Arc::clone(&gate), Arc::clone(&remotes));
-            match position {
-                0 => services.spawn(accept(adopt(listener)?, move |inside| {
-                    proxy::serve(inside, Arc::clone(&gate), Arc::clone(&remotes))
-                })),
-                1 => {
-                    let Some(relay) = relay.take().map(Arc::new) else { continue };
-                    services.spawn(accept(adopt(listener)?, move |inside| {
-                        Arc::clone(&relay).serve(inside, Arc::clone(&gate))
-                    }))
-                }
-                _ => services.spawn(accept(adopt(listener)?, move |inside| mirror(inside, address, Arc::clone(&gate)))),
-            };
+        if let Some(sockets) = sockets.map(Arc::new) {
+            for port in ports {
+                port.obstacle().into_iter().for_each(|denial| gate.note_refusal(denial));
+                let inside = taken.remove(&port.address);
+                services.spawn(port.serve(inside, Arc::clone(&sockets), Arc::clone(&gate)));
+            }
         }
         Ok(Self { gate, services })
     }

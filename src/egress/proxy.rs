@@ -12,7 +12,7 @@ use super::forward;
 use super::forward::{Background, Reply, plain};
 use super::gate::{DialError, Gate};
 use super::git::Remotes;
-use crate::policy::{GIT_ROUTE, Origin, Target};
+use crate::config::{GIT_ROUTE, Origin, Target};
 
 pub async fn serve(inside: TcpStream, gate: Arc<Gate>, remotes: Arc<Remotes>) {
     let background = Background::default();

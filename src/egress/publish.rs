@@ -17,8 +17,8 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use super::gate::Gate;
 use super::{accept, forward};
-use crate::policy::{Planned, Profile};
-use crate::sandbox::Door;
+use crate::config::Profile;
+use crate::sandbox::NetnsSockets;
 use crate::wire::{Denial, DenialKind};
 
 /// The kernel sends no word when a program starts to listen. Most do so early, so looks are frequent at first.
@@ -27,7 +27,7 @@ const EARLY: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Port {
-    address: SocketAddr,
+    pub address: SocketAddr,
     record: PathBuf,
     /// The profile and the workspace.
     family: Vec<u8>,
@@ -36,19 +36,19 @@ pub struct Port {
 }
 
 impl Port {
-    /// The ports that `profile` publishes. Those that are taken go to the end of the plan's addresses.
-    pub fn reserve(planned: &mut Planned, profile: &Profile, state_folder: &Path) -> Vec<Self> {
+    /// The ports that `profile` publishes. Each says whether it is in use on the host now.
+    pub fn of_profile(profile: &Profile, workspace: &Path, state_folder: &Path) -> Vec<Self> {
         let mut ports: Vec<Self> = Vec::new();
         for number in &profile.network.publish {
             let address = SocketAddr::from((Ipv4Addr::LOCALHOST, number.get()));
             if ports.iter().any(|port| port.address == address) {
                 continue;
             }
-            let family = [profile.name.as_bytes(), planned.workspace.path.as_os_str().as_bytes()].join(&0);
+            let family = [profile.name.as_bytes(), workspace.as_os_str().as_bytes()].join(&0);
             let mut port =
                 Self { address, record: state_folder.join(format!("ports/{number}")), family, was_taken: false };
             port.was_taken = port.is_taken();
-            planned.plan.listen.extend(port.was_taken.then_some(address));
+
             ports.push(port);
         }
         ports
@@ -64,10 +64,11 @@ impl Port {
     }
 
     /// `inside` holds the port in the sandbox if it was taken.
-    pub(super) async fn tend(self, mut inside: Option<TcpListener>, door: Arc<Door>, gate: Arc<Gate>) {
-        let (number, began) = (self.number(), Instant::now());
+    pub(super) async fn serve(self, mut inside: Option<TcpListener>, sockets: Arc<NetnsSockets>, gate: Arc<Gate>) {
+        let number = self.number();
+        let began = Instant::now();
         let pause = || tokio::time::sleep(INTERVALS[usize::from(began.elapsed() > EARLY)]);
-        let is_listening = || door.listening().contains(&number);
+        let is_listening = || sockets.listening().contains(&number);
         loop {
             if let Some(listener) = inside.take() {
                 tokio::select! {
@@ -82,7 +83,7 @@ impl Port {
                             traffic.refused.remove(&self.address.to_string());
                         });
                         tokio::select! {
-                            () = accept(listener, |outside| carry_in(outside, Arc::clone(&door), number)) => {}
+                            () = accept(listener, |outside| carry_in(outside, Arc::clone(&sockets), number)) => {}
                             () = async { while is_listening() { pause().await } } => {}
                         }
                     }
@@ -92,7 +93,7 @@ impl Port {
                     Err(error) => gate.note_refusal(self.denial(error)),
                 }
             } else if self.is_siblings() {
-                inside = door.listen(number).await.ok();
+                inside = sockets.listen(number).await.ok();
             }
             if inside.is_none() {
                 pause().await;
@@ -142,8 +143,8 @@ impl Port {
     }
 }
 
-async fn carry_in(mut outside: TcpStream, door: Arc<Door>, port: u16) {
-    if let Ok(mut inside) = door.connect(port).await {
+async fn carry_in(mut outside: TcpStream, sockets: Arc<NetnsSockets>, port: u16) {
+    if let Ok(mut inside) = sockets.connect(port).await {
         let _ = inside.set_nodelay(true);
         forward::splice(&mut outside, &mut inside).await;
     }

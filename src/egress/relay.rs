@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::forward::{Background, Reply, plain};
 use super::gate::Gate;
 use super::{forward, upstream};
-use crate::policy::Origin;
+use crate::config::Origin;
 use crate::wire::{Code, Result};
 
 pub struct Relay {
@@ -50,7 +50,8 @@ impl Relay {
         if request.headers().contains_key(UPGRADE) {
             return plain(StatusCode::UPGRADE_REQUIRED, "the relay carries no WebSocket");
         }
-        let (began, is_work) = (Instant::now(), request.method() == Method::POST);
+        let began = Instant::now();
+        let is_work = request.method() == Method::POST;
         let headers = request.headers_mut();
         forward::strip_hop_by_hop(headers);
         headers.remove(AUTHORIZATION);

@@ -15,7 +15,7 @@ use tokio_rustls::client::TlsStream;
 use super::forward;
 use super::forward::{Background, Reply};
 use super::gate::{CONNECT_TIMEOUT, Gate};
-use crate::policy::Origin;
+use crate::config::Origin;
 
 pub async fn exchange(
     origin: &Origin,
@@ -23,7 +23,8 @@ pub async fn exchange(
     gate: &Gate,
     background: &Background,
 ) -> io::Result<Reply> {
-    let (outside, host) = (timeout(CONNECT_TIMEOUT, gate.dial_trusted(&origin.target)).await??, origin.authority());
+    let outside = timeout(CONNECT_TIMEOUT, gate.dial_trusted(&origin.target)).await??;
+    let host = origin.authority();
     if origin.tls {
         forward::send(
             request,

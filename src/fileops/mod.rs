@@ -13,12 +13,12 @@ use std::io;
 use std::io::Write;
 use std::path::Path;
 
-pub use read::{MARGIN_BYTES, PAGE_BYTES, fitting};
+pub use read::{PAGE_BYTES, fitting};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use serde::Serialize;
 
 use crate::wire::files::{FileAction, FileOp};
-use crate::wire::{Code, Context, Result};
+use crate::wire::{Cause, Code, Context, Result};
 
 /// Carries out `op` and writes a `Result` of its answer to `output`.
 pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
@@ -52,7 +52,10 @@ fn require_regular(file: &File, path: &Path) -> Result<std::fs::Metadata> {
     let name = path.display();
     let metadata = file.metadata().cannot(format_args!("inspect {name}"))?;
     if metadata.is_dir() {
-        Err(Code::InvalidArgument.because(format_args!("{name} is a folder")).fix("use file_list"))
+        Err(Code::InvalidArgument
+            .because(format_args!("{name} is a folder"))
+            .fix("use file_list")
+            .caused_by(Cause::WrongKindOfFile))
     } else if !metadata.is_file() {
         Err(Code::InvalidArgument.because(format_args!("{name} is not a regular file but a FIFO, socket or device")))
     } else {

@@ -7,6 +7,8 @@ use std::io::Read;
 use std::path::Path;
 
 use nix::unistd::{SysconfVar, sysconf};
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 
 use crate::wire::host::{Process, ProcessList};
 use crate::wire::{Context, Result};
@@ -43,23 +45,18 @@ pub fn list(proc: &Path, broker: u32) -> Result<ProcessList> {
 
 /// With only its name for a command.
 fn describe(proc: &Path, pid: u32, uptime: u64) -> Option<Process> {
-    let stat = fs::read(proc.join(format!("{pid}/stat"))).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    // The name may itself hold brackets and spaces.
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-    let fields: Vec<_> = rest.split_whitespace().collect();
-    // As proc_pid_stat(5) numbers them.
-    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    let [ticks, page] = [SysconfVar::CLK_TCK, SysconfVar::PAGE_SIZE].map(|name| Some(sysconf(name).ok()?? as u64));
+    let stat = Stat::from_file(proc.join(format!("{pid}/stat"))).ok()?;
+    let ticks = sysconf(SysconfVar::CLK_TCK).ok()?? as u64;
+    let page = sysconf(SysconfVar::PAGE_SIZE).ok()?? as u64;
     Some(Process {
         pid,
-        ppid: field(4)? as u32,
+        ppid: stat.ppid as u32,
         user: String::new(),
-        state: (*fields.first()?).to_owned(),
-        elapsed_s: uptime.saturating_sub(field(22)? / ticks?),
-        cpu_s: (field(14)? + field(15)?) / ticks?,
-        memory_bytes: field(24)? * page?,
-        command: name.to_owned(),
+        state: stat.state.into(),
+        elapsed_s: uptime.saturating_sub(stat.starttime / ticks),
+        cpu_s: (stat.utime + stat.stime) / ticks,
+        memory_bytes: stat.rss * page,
+        command: stat.comm,
     })
 }
 

@@ -8,12 +8,11 @@ use std::path::Path;
 use rustix::fs::OFlags;
 
 use super::{open, require_regular};
+use crate::redact::MARGIN_BYTES;
 use crate::wire::files::Page;
 use crate::wire::{ByteSize, Code, Context, Result};
 
 pub const PAGE_BYTES: usize = 256 << 10;
-/// How much is read on each side of a page. It bounds the length of a secret that can be redacted.
-pub const MARGIN_BYTES: usize = 16 << 10;
 /// In base64 this stays below the 1 MiB that the Python SDK takes in one event.
 const IMAGE_BYTES: u64 = 720 << 10;
 const EDITABLE_BYTES: u64 = 64 << 20;
@@ -43,7 +42,8 @@ pub fn bytes(path: &Path, offset: u64) -> Result<Page> {
     let size = require_regular(&file, path)?.len();
     let (window, before) = window_at(&file, offset.min(size)).cannot(format_args!("read {name}"))?;
     let length = fitting(&window[before..], PAGE_BYTES);
-    let (lines, end) = (before..before + length, offset.min(size) + length as u64);
+    let lines = before..before + length;
+    let end = offset.min(size) + length as u64;
     Ok(Page {
         window,
         lines,
@@ -68,7 +68,8 @@ pub fn whole(path: &Path) -> Result<Vec<u8>> {
 }
 
 pub fn tail(path: &Path) -> Result<Vec<u8>> {
-    let (name, most) = (path.display(), (PAGE_BYTES + MARGIN_BYTES) as u64);
+    let name = path.display();
+    let most = (PAGE_BYTES + MARGIN_BYTES) as u64;
     let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
     read_at(&file, require_regular(&file, path)?.len().saturating_sub(most), most).cannot(format_args!("read {name}"))
 }
@@ -102,7 +103,8 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
     let rest = &window[before..];
 
     let room = fitting(rest, PAGE_BYTES);
-    let (mut length, mut returned_lines) = (0, 0);
+    let mut length = 0;
+    let mut returned_lines = 0;
     for line in rest.split_inclusive(|&byte| byte == b'\n').take(limit as usize) {
         if length + line.len() > room {
             break;
@@ -113,7 +115,8 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
     let line_cut = returned_lines == 0 && room > 0;
     if line_cut {
         // One line fills the page. Its start is better than nothing, and the caller can move on.
-        (length, returned_lines) = (room, 1);
+        length = room;
+        returned_lines = 1;
     }
     Ok(Page {
         truncated: length < rest.len(),
@@ -157,7 +160,8 @@ pub fn fitting(bytes: &[u8], room: usize) -> usize {
 fn skip_lines(mut file: &File, count: u64) -> io::Result<(u64, u64)> {
     file.rewind()?;
     let mut reader = BufReader::with_capacity(64 << 10, file);
-    let (mut lines, mut bytes) = (0, 0);
+    let mut lines = 0;
+    let mut bytes = 0;
     while lines < count {
         match reader.skip_until(b'\n')? {
             0 => break,

@@ -15,7 +15,7 @@ use super::{open, read, require_regular};
 use crate::wire::files::WriteMode;
 use crate::wire::{Code, Context, Result};
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn store(path: &Path, content: &[u8], mode: WriteMode, permissions: Option<u32>) -> Result<()> {
     Folder::lock(path, true)?.store(content, mode, permissions)
@@ -61,7 +61,7 @@ impl<'a> Folder<'a> {
         };
         let handle = open_folder(parent, make).cannot(format_args!("write {}", path.display()))?;
         // Any other error is a file system that can't lock a folder. The write is still atomic there.
-        let deadline = Instant::now() + LOCK_PATIENCE;
+        let deadline = Instant::now() + LOCK_TIMEOUT;
         while let Err(TryLockError::WouldBlock) = handle.try_lock() {
             if Instant::now() > deadline {
                 return Err(Code::Busy
@@ -96,10 +96,10 @@ impl<'a> Folder<'a> {
     }
 
     fn replace(&self, content: &[u8], previous: Option<&Metadata>, permissions: Option<u32>) -> io::Result<()> {
-        let draft = format!(".cordon-{:016x}", getrandom::u64()?);
+        let temporary = format!(".cordon-{:016x}", getrandom::u64()?);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let mode = Mode::from(if permissions.is_some() { 0o600 } else { 0o666 });
-        let mut file = File::from(rustix::fs::openat(&self.handle, &draft, flags, mode)?);
+        let mut file = File::from(rustix::fs::openat(&self.handle, &temporary, flags, mode)?);
         let mut complete = || {
             file.write_all(content)?;
             if let Some(previous) = previous {
@@ -107,10 +107,10 @@ impl<'a> Folder<'a> {
                 let _ = fchown(&file, None, Some(previous.gid()));
             }
             finish(&file, permissions)?;
-            Ok(rustix::fs::renameat(&self.handle, &draft, &self.handle, self.name)?)
+            Ok(rustix::fs::renameat(&self.handle, &temporary, &self.handle, self.name)?)
         };
         complete().inspect_err(|_| {
-            let _ = rustix::fs::unlinkat(&self.handle, &draft, AtFlags::empty());
+            let _ = rustix::fs::unlinkat(&self.handle, &temporary, AtFlags::empty());
         })
     }
 }

@@ -18,7 +18,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{CAPABILITY, Principal};
-use crate::policy::{Machine, NEVER_PASSED};
+use crate::config::{Machine, NEVER_PASSED};
 use crate::wire::{Code, Context, Error, Result};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,7 +51,8 @@ struct Process {
 
 impl Link {
     pub(super) async fn open(machine: &Machine, principal: &Principal, closing: CancellationToken) -> Result<Self> {
-        let (host, program) = (&machine.name, &machine.command[0]);
+        let host = &machine.name;
+        let program = &machine.command[0];
         let mut command = Command::new(program);
         // Away from any workspace, and out of reach of the terminal's signals.
         command.args(&machine.command[1..]).current_dir("/").process_group(0).kill_on_drop(true);
@@ -85,9 +86,11 @@ impl Link {
                 );
             }
         };
-        let ((reporter, ended), peer) = (watch::channel(None), service.peer().clone());
-        let (patience, closed) = (machine.link_timeout.0, closing.clone());
-        tokio::spawn(async move { reporter.send_replace(Some(tend(service, process, patience, closed).await)) });
+        let (reporter, ended) = watch::channel(None);
+        let peer = service.peer().clone();
+        let limit = machine.link_timeout.0;
+        let closed = closing.clone();
+        tokio::spawn(async move { reporter.send_replace(Some(watch_link(service, process, limit, closed).await)) });
         Ok(Self { host: host.clone(), peer, progress, ended, _tie: closing.clone().drop_guard(), closing })
     }
 
@@ -162,48 +165,49 @@ impl ClientHandler for Handler {
 }
 
 impl Process {
-    /// Its exit code, and the last that it said.
-    async fn finish(mut self, patience: Duration) -> (Option<i32>, String) {
-        let status = timeout(patience, self.child.wait()).await.ok().and_then(Result::ok);
+    /// Its exit code, and the last that it message.
+    async fn finish(mut self, limit: Duration) -> (Option<i32>, String) {
+        let status = timeout(limit, self.child.wait()).await.ok().and_then(Result::ok);
         let _ = self.child.kill().await;
-        let said = timeout(Duration::from_millis(200), &mut self.errors)
+        let message = timeout(Duration::from_millis(200), &mut self.errors)
             .await
             .ok()
             .and_then(Result::ok)
-            .filter(|said| !said.is_empty());
+            .filter(|message| !message.is_empty());
         (
             status.and_then(|status| status.code()),
-            said.or(status.map(|status| format!("its command ended with {status}"))).unwrap_or_default(),
+            message.or(status.map(|status| format!("its command ended with {status}"))).unwrap_or_default(),
         )
     }
 
     async fn failure(self, host: &str) -> Error {
         match self.finish(GRACE).await {
-            (Some(NOT_FOUND), said) => without_cordon(host, &said),
+            (Some(NOT_FOUND), message) => without_cordon(host, &message),
             // srun and kubectl have exit codes of their own.
-            (_, said)
-                if said.contains("cordon")
-                    && ["not found", "No such file"].iter().any(|words| said.contains(words)) =>
+            (_, message)
+                if message.contains("cordon")
+                    && ["not found", "No such file"].iter().any(|words| message.contains(words)) =>
             {
-                without_cordon(host, &said)
+                without_cordon(host, &message)
             }
-            (_, said) => Code::Unavailable.because(format_args!("can't reach cordon on the host {host}: {said}")),
+            (_, message) => Code::Unavailable.because(format_args!("can't reach cordon on the host {host}: {message}")),
         }
     }
 }
 
 /// Keeps the link alive, and returns why it has ended.
-async fn tend(
+async fn watch_link(
     service: RunningService<RoleClient, Handler>,
     process: Process,
-    patience: Duration,
+    limit: Duration,
     closing: CancellationToken,
 ) -> String {
-    let (peer, stop) = (service.peer().clone(), service.cancellation_token());
+    let peer = service.peer().clone();
+    let stop = service.cancellation_token();
     let silence = async {
         loop {
-            tokio::time::sleep(patience / 4).await;
-            if timeout(patience * 3 / 4, peer.send_request(ClientRequest::PingRequest(PingRequest::default())))
+            tokio::time::sleep(limit / 4).await;
+            if timeout(limit * 3 / 4, peer.send_request(ClientRequest::PingRequest(PingRequest::default())))
                 .await
                 .is_err()
             {
@@ -218,8 +222,8 @@ async fn tend(
     };
     closing.cancel();
     stop.cancel();
-    let (_, said) = process.finish(if is_silent { Duration::ZERO } else { GRACE }).await;
-    if is_silent { format!("nothing came back for {patience:?}") } else { said }
+    let (_, message) = process.finish(if is_silent { Duration::ZERO } else { GRACE }).await;
+    if is_silent { format!("nothing came back for {limit:?}") } else { message }
 }
 
 async fn last_words(mut errors: ChildStderr) -> String {

@@ -6,14 +6,15 @@
 mod link;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub use link::Link;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
-use crate::policy::{AccessLevel, Machine, Machines};
+use crate::config::{AccessLevel, Machine, Machines};
 use crate::wire::{Result, Span};
 
 /// The experimental client capability that carries a [`Principal`].
@@ -74,7 +75,7 @@ impl Fleet {
     }
 
     fn attempts(&self) -> MutexGuard<'_, HashMap<(Machine, Principal), Attempt>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

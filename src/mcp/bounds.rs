@@ -18,7 +18,9 @@ pub fn check(message: &[u8]) -> Result<()> {
 
 /// Each value but the outermost follows a comma or an opening bracket.
 fn count_values(json: &[u8]) -> usize {
-    let (mut bytes, mut in_string, mut count) = (json.iter(), false, 0);
+    let mut bytes = json.iter();
+    let mut in_string = false;
+    let mut count = 0;
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => drop(bytes.next()),

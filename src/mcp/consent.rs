@@ -4,11 +4,12 @@
 //! and the client repeats the call with the answer and a ticket.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use rmcp::model::{
     CallToolRequestParams, ElicitRequest, ElicitRequestParams, ElicitResult, ElicitationAction, ElicitationSchema,
     InputRequest, InputRequiredResult, ProtocolVersion,
@@ -17,7 +18,7 @@ use rmcp::service::{RequestContext, ServiceError};
 use rmcp::{Peer, RoleServer};
 use sha2::{Digest, Sha256};
 
-use crate::broker::{Answer, Caller, lock};
+use crate::broker::{Answer, Caller};
 
 const QUESTION_KEY: &str = "confirm";
 const MAX_OPEN_QUESTIONS: usize = 256;
@@ -69,15 +70,15 @@ impl Consent {
         }
     }
 
-    pub fn ask(self: Arc<Self>, question: String, patience: Duration) -> BoxFuture<'static, Answer> {
+    pub fn ask(self: Arc<Self>, question: String, timeout: Duration) -> BoxFuture<'static, Answer> {
         async move {
             if !self.can_ask {
                 return Answer::CannotAsk;
             }
             if self.by_repeating {
-                return self.ask_by_repeating(question, patience);
+                return self.ask_by_repeating(question, timeout);
             }
-            match self.peer.create_elicitation_with_timeout(form(question), Some(patience)).await {
+            match self.peer.create_elicitation_with_timeout(form(question), Some(timeout)).await {
                 Ok(result) => verdict(Some(&result)),
                 Err(ServiceError::Timeout { .. }) => Answer::Silence,
                 Err(_) => Answer::CannotAsk,
@@ -86,9 +87,9 @@ impl Consent {
         .boxed()
     }
 
-    fn ask_by_repeating(&self, question: String, patience: Duration) -> Answer {
+    fn ask_by_repeating(&self, question: String, timeout: Duration) -> Answer {
         let subject = self.call.clone().chain_update(&question).finalize().into();
-        let mut tickets = lock(&self.tickets.0);
+        let mut tickets = self.tickets.0.lock();
         let open = tickets.entry(self.owner.clone()).or_default();
 
         if let Some((id, result)) = &self.reply {
@@ -107,15 +108,15 @@ impl Consent {
         if open.len() == MAX_OPEN_QUESTIONS {
             open.pop_front();
         }
-        open.push_back(Ticket { id: id.clone(), subject, deadline: Instant::now() + patience });
+        open.push_back(Ticket { id: id.clone(), subject, deadline: Instant::now() + timeout });
         let requests = [(QUESTION_KEY.to_owned(), InputRequest::Elicitation(ElicitRequest::new(form(question))))];
-        *lock(&self.question) = Some(InputRequiredResult::new(Some(requests.into()), Some(id)));
+        *self.question.lock() = Some(InputRequiredResult::new(Some(requests.into()), Some(id)));
         Answer::Later
     }
 
     /// The question that is to be this call's result, if there is one.
     pub fn take_question(&self) -> Option<InputRequiredResult> {
-        lock(&self.question).take()
+        self.question.lock().take()
     }
 }
 

@@ -1,26 +1,29 @@
 //! Answers MCP requests, by passing each to the broker.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use rmcp::model::{
-    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
-    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse,
-    ReadResourceResult, Resource, ResourceContents, ServerCapabilities, ServerConfig,
+    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ClientCapabilities, ContentBlock,
+    Implementation, ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
+    ReadResourceResponse, ReadResourceResult, Resource, ResourceContents, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::consent::{Consent, Tickets};
-use super::http::Exchange;
-use super::stdio::principal;
-use super::{Toolbox, compat, progress};
-use crate::broker::{Broker, Caller, Client, Settings, ToolSpec, lock};
-use crate::policy::AccessLevel;
-use crate::policy::compat::Compat;
+use super::offer::ToolList;
+use super::{compat, progress};
+use crate::broker::{Broker, Caller, Client, ToolSpec};
+use crate::config::AccessLevel;
+use crate::config::compat::Compat;
+use crate::fleet::{CAPABILITY, Principal};
+use crate::jobs::History;
+use crate::store::AuditQuery;
 use crate::wire::text::abridged;
 use crate::wire::{Code, Result};
 
@@ -35,25 +38,20 @@ const AUDIT_RECORDS: u32 = 200;
 #[derive(Clone)]
 pub struct Server {
     pub broker: Arc<Broker>,
-    toolbox: Arc<Mutex<Arc<Toolbox>>>,
+    offer: Arc<ArcSwap<ToolList>>,
     tickets: Arc<Tickets>,
     /// Over HTTP there is none, and each request brings its own.
     stdio_caller: Option<Arc<Caller>>,
 }
 
 impl Server {
-    pub fn new(broker: Arc<Broker>, toolbox: Toolbox, stdio_caller: Option<Caller>) -> Self {
-        let toolbox = Arc::new(Mutex::new(Arc::new(toolbox)));
-        Self { broker, toolbox, tickets: Arc::default(), stdio_caller: stdio_caller.map(Arc::new) }
+    pub fn new(broker: Arc<Broker>, offer: ToolList, stdio_caller: Option<Caller>) -> Self {
+        let offer = Arc::new(ArcSwap::from_pointee(offer));
+        Self { broker, offer, tickets: Arc::default(), stdio_caller: stdio_caller.map(Arc::new) }
     }
 
-    pub fn reload(&self, settings: Settings, toolbox: Toolbox) {
-        self.broker.reload(settings);
-        *lock(&self.toolbox) = Arc::new(toolbox);
-    }
-
-    fn toolbox(&self) -> Arc<Toolbox> {
-        Arc::clone(&lock(&self.toolbox))
+    pub fn set_offer(&self, offer: ToolList) {
+        self.offer.store(Arc::new(offer));
     }
 
     fn caller(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Caller>, ErrorData> {
@@ -83,9 +81,9 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
-        let usable = toolbox.iter().filter(|tool| tool.is_listed && caller.may_use(&tool.spec, &settings).is_ok());
-        let mut result = ListToolsResult::with_all_items(usable.map(|tool| tool.definition(&settings)).collect());
+        let caller = self.caller(&context)?;
+        let mut result =
+            ListToolsResult::with_all_items(self.offer.load().definitions(&caller, &self.broker.settings()));
         result.cache_scope = Some(CacheScope::Private);
         Ok(result)
     }
@@ -95,13 +93,16 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (caller, settings, toolbox) = (self.caller(&context)?, self.broker.settings(), self.toolbox());
-        let Some(tool) = toolbox.get(&request.name) else {
+        let caller = self.caller(&context)?;
+        let settings = self.broker.settings();
+        let offer = self.offer.load_full();
+        let Some(tool) = offer.get(&request.name) else {
             let unknown =
                 ToolSpec::new(&abridged(&settings.redactor.text(&request.name), 100), AccessLevel::None, None);
             let refusal =
                 Code::NotFound.because(format_args!("there is no tool {:?}", unknown.name)).fix("see tools/list");
-            let (client, arguments) = (Client::unattended(caller), request.arguments.unwrap_or_default());
+            let client = Client::unattended(caller);
+            let arguments = request.arguments.unwrap_or_default();
             let outcome = self.broker.call(client, &unknown, arguments, |_, _| async { Err(refusal) }.boxed()).await;
             let message = outcome.err().map(|error| error.message).unwrap_or_default();
             return match settings.drop_in.kind {
@@ -120,7 +121,7 @@ impl ServerHandler for Server {
             .asks()
             .then(|| Arc::new(Consent::new(&self.tickets, &caller, &request, &context)));
         if let Some(consent) = consent.clone() {
-            client.ask = Box::new(move |question, patience| Arc::clone(&consent).ask(question, patience));
+            client.ask = Box::new(move |question, timeout| Arc::clone(&consent).ask(question, timeout));
         }
         let cancel = client.cancel.clone();
         exchange(&context).inspect(|exchange| exchange.begun.notify_one());
@@ -168,7 +169,14 @@ impl ServerHandler for Server {
         let spec = ToolSpec::new(AUDIT_URI, AccessLevel::None, None);
         let records =
             self.broker.call(Client::unattended(caller.into()), &spec, [].into_iter().collect(), |call, _| {
-                async { call.settings.redactor.result(&call.own_audit_records(AUDIT_RECORDS)?) }.boxed()
+                async {
+                    let owner = call.client.caller.owner.clone();
+                    let latest = move |history: &History| {
+                        history.store.audit(AuditQuery::Latest { owner: &owner }, AUDIT_RECORDS)
+                    };
+                    call.settings.redactor.result(&call.history()?.read(latest).await?)
+                }
+                .boxed()
             });
         let records = records.await.map_err(|error| ErrorData::internal_error(error.message, None))?;
         let kind = self.broker.settings().drop_in.kind;
@@ -216,4 +224,18 @@ fn tool_result(outcome: Result<Value>) -> CallToolResult {
     let mut result = CallToolResult::structured(value);
     result.content.extend(image);
     result
+}
+/// What the handler learns of the HTTP request behind a message.
+#[derive(Clone)]
+pub struct Exchange {
+    pub caller: Arc<Caller>,
+    /// Fires when the response is dropped: it is complete, or the client has gone.
+    pub closed: CancellationToken,
+    /// The handler's word that the request was valid, and a tool is at work.
+    pub begun: Arc<Notify>,
+}
+
+/// What the client says of its own client, if it is another cordon.
+pub(super) fn principal(capabilities: &ClientCapabilities) -> Option<Principal> {
+    serde_json::from_value(capabilities.experimental.as_ref()?.get(CAPABILITY)?.clone().into()).ok()
 }

@@ -1,16 +1,15 @@
-//! The MCP server: tools, and the two transports that carry them.
+//! MCP, as one face of the tools: the handler, the stdio transport, the drop-ins, and the bridge to a remote server.
 
-mod bounds;
+pub mod bounds;
 pub mod bridge;
 mod compat;
 mod consent;
 mod handler;
-pub mod http;
+mod offer;
 mod output;
 mod progress;
-mod schema;
 pub mod stdio;
-mod tools;
 
-pub use handler::Server;
-pub use tools::Toolbox;
+pub use handler::{Exchange, Server};
+pub use offer::ToolList;
+pub use progress::{HEARTBEAT, QUICK_CALL};

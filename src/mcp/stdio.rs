@@ -6,8 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use rmcp::model::{
-    ClientCapabilities, ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest, RequestId,
-    ServerJsonRpcMessage,
+    ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest, RequestId, ServerJsonRpcMessage,
 };
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::Transport;
@@ -20,10 +19,10 @@ use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::bounds::MAX_MESSAGE_BYTES;
+use super::handler::principal;
 use super::output::Output;
 use super::{Server, bounds};
-use crate::broker::sleep_for;
-use crate::fleet::{CAPABILITY, Principal};
+use crate::blocking::sleep_for;
 
 /// How much of each end of an oversized message is searched for its id.
 const ID_SEARCH_BYTES: usize = 128;
@@ -61,8 +60,8 @@ async fn read_messages(
     mut pipes: Pipes,
 ) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, input);
-    let mut patience = None;
-    while let Some(line) = tokio::select! { line = next_line(&mut input) => line?, () = sleep_for(patience) => None } {
+    let mut timeout = None;
+    while let Some(line) = tokio::select! { line = next_line(&mut input) => line?, () = sleep_for(timeout) => None } {
         match line {
             Line::Message(message) => {
                 if let JsonRpcMessage::Request(JsonRpcRequest {
@@ -70,12 +69,12 @@ async fn read_messages(
                     ..
                 }) = &message
                 {
-                    patience = principal(&greeting.params.capabilities).map(|principal| principal.link_timeout.0);
+                    timeout = principal(&greeting.params.capabilities).map(|principal| principal.link_timeout.0);
                 }
                 if let JsonRpcMessage::Request(request) = &message {
                     tokio::select! {
                         () = pipes.output.admit(json!(request.id)) => {}
-                        () = sleep_for(patience) => break,
+                        () = sleep_for(timeout) => break,
                     }
                 }
                 messages.send(message).await.map_err(io::Error::other)?;
@@ -84,11 +83,6 @@ async fn read_messages(
         }
     }
     Ok(())
-}
-
-/// What the client says of its own client, if it is another cordon.
-pub(super) fn principal(capabilities: &ClientCapabilities) -> Option<Principal> {
-    serde_json::from_value(capabilities.experimental.as_ref()?.get(CAPABILITY)?.clone().into()).ok()
 }
 
 pub(super) enum Line<T> {

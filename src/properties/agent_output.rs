@@ -2,7 +2,7 @@
 
 use super::{SEPARATOR, spell};
 use crate::agents::Transcript;
-use crate::policy::OutputFormat;
+use crate::config::OutputFormat;
 use crate::wire::{Run, State};
 
 const FORMATS: [OutputFormat; 4] =

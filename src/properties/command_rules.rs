@@ -1,7 +1,7 @@
 //! Splitting a command line, and system_run's rules.
 
 use super::fields;
-use crate::policy::{CommandRule, Commands, split_words};
+use crate::config::{CommandRule, Commands, split_words};
 
 const WORDS: &[&str] = &[
     " ", " ", " ", " -l", " -a", " -R", " -n", " --color", " --exec", "l", "R", "5", "=", "-", "'", "\"", "\\", "$",

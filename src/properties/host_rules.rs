@@ -1,7 +1,7 @@
 //! The network allow-list.
 
 use super::fields;
-use crate::policy::{HostRule, Target};
+use crate::config::{HostRule, Target};
 
 pub const HOST_WORDS: &[&str] = &[
     "example.com",
@@ -40,14 +40,16 @@ pub fn host_rules(input: &[u8]) -> bool {
     assert_eq!(format!(" {} ", rule.to_string().to_uppercase()).parse().as_ref(), Ok(&rule));
 
     let Ok(target) = Target::parse(&format!("{labels}{shared}"), 443) else { return false };
-    let (shown, listed) = (target.to_string(), rule.to_string());
+    let shown = target.to_string();
+    let listed = rule.to_string();
     assert_eq!(Target::parse(&shown, 1).as_ref(), Ok(&target));
     // It goes into a header, and into a command that the operator is told to paste.
     assert!(shown.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:[]".contains(&byte)), "{shown}");
     assert!(!shown.starts_with('-'), "{shown}");
 
     let labels = |text: &str| text.split(['.', ':']).map(String::from).collect::<Vec<_>>();
-    let (theirs, ours) = (labels(&shown), labels(&listed));
+    let theirs = labels(&shown);
+    let ours = labels(&listed);
     let is_name = shown.parse::<std::net::SocketAddr>().is_err();
     let expected = match &ours[..] {
         [star, port] if star == "*" => theirs.last() == Some(port),

@@ -42,8 +42,11 @@ pub fn redaction(input: &[u8]) -> bool {
     let plain = AnsiStripper::default().push(&raw).into_owned();
     let whole = REDACTOR.part(&plain, 0..plain.len());
 
-    let (mut stripper, mut stream, mut streamed) = (AnsiStripper::default(), StreamRedactor::default(), Vec::new());
-    let (mut sizes, mut rest) = (sizes.iter().chain(&[0]).cycle(), &raw[..]);
+    let mut stripper = AnsiStripper::default();
+    let mut stream = StreamRedactor::default();
+    let mut streamed = Vec::new();
+    let mut sizes = sizes.iter().chain(&[0]).cycle();
+    let mut rest = &raw[..];
     while !rest.is_empty() {
         let chunk = rest.split_off(..rest.len().min(1 + usize::from(sizes.next().unwrap() % 48))).unwrap();
         streamed.extend(stream.push(&REDACTOR, &stripper.push(chunk)));

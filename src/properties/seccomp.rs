@@ -73,7 +73,8 @@ fn expected(number: u32, [first, second, third]: [i32; 3], allow_ptrace: bool) -
 
 /// Runs `program` as the kernel would, on the words of a `struct seccomp_data`.
 fn evaluate(program: &[sock_filter], data: &[u32]) -> u32 {
-    let (mut accumulator, mut next) = (0, 0);
+    let mut accumulator = 0;
+    let mut next = 0;
     loop {
         let sock_filter { code, jt, jf, k } = program[next];
         let branch = |taken| usize::from(if taken { jt } else { jf });

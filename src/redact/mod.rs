@@ -15,6 +15,8 @@ use shapes::{SHAPES, Verdict};
 pub use typed::Redacted;
 
 pub const MARKER: &str = "[REDACTED]";
+/// How much is read on each side of a page. It bounds the length of a secret that can be redacted.
+pub const MARGIN_BYTES: usize = 16 << 10;
 /// Anything shorter is in too many innocent words.
 const SHORTEST_SECRET: usize = 4;
 /// A shape looks this far back, to see whether it starts a word.
@@ -76,7 +78,8 @@ impl Redactor {
     }
 
     fn scan(&self, bytes: &[u8], start: usize) -> Scan {
-        let (mut found, mut reaches) = (Vec::new(), Vec::<Range<usize>>::new());
+        let mut found = Vec::new();
+        let mut reaches = Vec::<Range<usize>>::new();
         let mut undecided = bytes.len();
 
         // Going on from just after each start finds secrets that overlap.
@@ -89,7 +92,8 @@ impl Redactor {
         }
         let mut position = start;
         while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
-            let (known, ends_key) = (found.len(), reaches.last().is_some_and(|reach| reach.contains(&hit.start())));
+            let known = found.len();
+            let ends_key = reaches.last().is_some_and(|reach| reach.contains(&hit.start()));
             let Verdict { next, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start(), ends_key, &mut found);
             reaches.extend(found[known..].last().map(|last| hit.start()..last.end));
             if could_grow {
@@ -209,7 +213,8 @@ mod tests {
         };
         let text = key([&line, &line, "YQ=="]);
         assert_eq!(redactor().text(&text), key([MARKER; 3]));
-        let (redactor, mut stream) = (redactor(), StreamRedactor::default());
+        let redactor = redactor();
+        let mut stream = StreamRedactor::default();
         let streamed: Vec<u8> = text.bytes().flat_map(|byte| stream.push(&redactor, &[byte])).collect();
         assert_eq!(streamed, key([MARKER; 3]).as_bytes());
 
@@ -219,14 +224,16 @@ mod tests {
 
     #[test]
     fn a_key_that_runs_into_the_next_shows_neither() {
-        let (body, heading) = ("A1".repeat(20), "-----BEGIN PRIVATE KEY-----\n");
+        let body = "A1".repeat(20);
+        let heading = "-----BEGIN PRIVATE KEY-----\n";
         for text in [
             format!("ghp_{body}ghp_{body}"),
             format!("ghp_{body}hf_{body}"),
             format!("sk-ant-{body}{heading}{body}\n"),
             format!("{heading}{body}sk-ant-{body}-----and so on"),
         ] {
-            let (redactor, mut stream) = (redactor(), StreamRedactor::default());
+            let redactor = redactor();
+            let mut stream = StreamRedactor::default();
             let mut streamed: Vec<u8> = text.bytes().flat_map(|byte| stream.push(&redactor, &[byte])).collect();
             streamed.extend(stream.finish(&redactor));
             assert_eq!(str::from_utf8(&streamed).unwrap(), redactor.text(&text));
@@ -258,7 +265,9 @@ mod tests {
         let folders =
             dependencies.map(|package| package["manifest_path"].as_str().unwrap().trim_end_matches("Cargo.toml"));
         let redactor = Redactor::new([]);
-        let (mut files, mut bytes, mut with_keys) = (0, 0, 0);
+        let mut files = 0;
+        let mut bytes = 0;
+        let mut with_keys = 0;
         for file in folders.flat_map(walkdir::WalkDir::new).flatten().filter(|entry| entry.file_type().is_file()) {
             let Ok(text) = std::fs::read_to_string(file.path()) else { continue };
             files += 1;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::fileops::MARGIN_BYTES;
+use super::MARGIN_BYTES;
 
 /// How cordon's own bearer tokens begin.
 pub const TOKEN_PREFIX: &str = "cordon_";
@@ -108,16 +108,20 @@ impl Shape {
 /// Tells a key that follows a letter, as in `%3Dsk-ant-…`, from a name such as `task-ant-build-configuration-step`.
 fn looks_random(body: &[u8]) -> bool {
     let mut runs = body.split(|byte| !byte.is_ascii_alphanumeric());
-    runs.any(|run| run.len() >= 30 || (run.len() >= 16 && run.iter().any(u8::is_ascii_digit)))
+    let is_mixed = |run: &[u8]| run.iter().any(u8::is_ascii_digit) && run.iter().any(u8::is_ascii_uppercase);
+    runs.any(|run| run.len() >= 30 || (run.len() >= 16 && is_mixed(run)))
 }
 
 /// Finds the base64 of each line after a heading, whatever stands before it, such as a line number.
 /// Nothing else is taken, so a made-up heading can't hide a command. Returns whether more could follow.
 fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool {
     let end = bytes.len().min(body + MARGIN_BYTES);
-    let (mut position, mut began, mut other_lines) = (body, false, 0);
+    let mut position = body;
+    let mut began = false;
+    let mut other_lines = 0;
     // Within the current line: where the latest run of base64 lies, and whether any was long.
-    let (mut last_run, mut has_long_run) = (None, false);
+    let mut last_run = None;
+    let mut has_long_run = false;
     while position < end {
         let rest = &bytes[position..end];
         let run = rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte)).count();
@@ -128,7 +132,8 @@ fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool
         };
         if run >= KEY_LINE_BYTES {
             found.push(position..position + run);
-            (began, has_long_run) = (true, true);
+            began = true;
+            has_long_run = true;
         } else if run > 0 {
             last_run = Some(position..position + run);
         }
@@ -138,7 +143,8 @@ fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool
                 found.extend(last_run.filter(|_| began));
                 return false;
             }
-            (last_run, has_long_run) = (None, false);
+            last_run = None;
+            has_long_run = false;
         }
         position += step;
     }

@@ -6,9 +6,10 @@
 use std::any::TypeId;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use base64::prelude::*;
+use parking_lot::Mutex;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::Serialize;
@@ -116,7 +117,7 @@ fn schema<T: JsonSchema + 'static>() -> Arc<Value> {
         let settings = SchemaSettings::default().for_serialize().with(|settings| settings.inline_subschemas = true);
         Arc::new(settings.into_generator().into_root_schema_for::<T>().to_value())
     };
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut known = KNOWN.lock();
     Arc::clone(known.entry(TypeId::of::<T>()).or_insert_with(generate))
 }
 

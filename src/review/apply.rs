@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::journal::{Origin, Step};
+use super::conflict::conflict;
+use super::journal::{ContentSource, Step};
 use super::manifest::{Manifest, Record};
 use super::tree::{Node, Tree, is_folder, is_git};
 use super::{Name, View, journal};
 use crate::store::remove_tree;
-use crate::wire::{Changes, Code, Context, Error, Result, Review};
-
-const NAMED_CONFLICTS: usize = 30;
+use crate::wire::{Changes, Code, Context, Result, Review};
 
 type Steps = BTreeMap<PathBuf, Step>;
 
@@ -25,7 +24,7 @@ impl View {
 
     /// Without `paths`, applies every change but those to files that git ignores.
     pub fn apply(&mut self, paths: Option<&[PathBuf]>, most: usize) -> Result<Changes> {
-        self.carry_out(self.choose(paths)?, Origin::View, most)
+        self.carry_out(self.choose(paths)?, ContentSource::View, most)
     }
 
     pub fn undo(&mut self, most: usize) -> Result<Changes> {
@@ -34,7 +33,7 @@ impl View {
         if steps.is_empty() && self.manifest.review != Review::Applied {
             return Err(Code::InvalidArgument.because(format_args!("nothing of the view of {} is applied", self.id)));
         }
-        self.carry_out(steps, Origin::Blobs, most)
+        self.carry_out(steps, ContentSource::Blobs, most)
     }
 
     fn choose(&self, paths: Option<&[PathBuf]>) -> Result<Steps> {
@@ -69,7 +68,7 @@ impl View {
     }
 
     /// Returns the steps that are to be taken. A folder that needs none after all is noted in `manifest`.
-    fn vet(&self, manifest: &mut Manifest, mut steps: Steps, origin: Origin) -> Result<Vec<Step>> {
+    fn vet(&self, manifest: &mut Manifest, mut steps: Steps, origin: ContentSource) -> Result<Vec<Step>> {
         let host = Tree::open(self.workspace()).cannot(format_args!("open {}", self.workspace().display()))?;
         let mut conflicts = Vec::new();
         // Deepest first, so that a folder is judged when it is known what stays in it.
@@ -79,7 +78,7 @@ impl View {
             match verdict {
                 Verdict::Go => continue,
                 // An undo leaves what has been put there since, such as a compiler's cache.
-                Verdict::FolderStays | Verdict::FolderHolds(_) if origin == Origin::Blobs => {
+                Verdict::FolderStays | Verdict::FolderHolds(_) if origin == ContentSource::Blobs => {
                     record.original = record.host.clone()
                 }
                 Verdict::FolderHolds(path) | Verdict::Conflict(path) => {
@@ -88,7 +87,8 @@ impl View {
                 }
                 Verdict::FolderIsThere => {
                     let folder = steps[&path].to.clone();
-                    (record.original, record.host) = (folder.clone(), folder);
+                    record.original = folder.clone();
+                    record.host = folder;
                 }
                 Verdict::FolderStays => record.ignored = true,
             }
@@ -97,7 +97,7 @@ impl View {
         if conflicts.is_empty() { Ok(steps.into_values().collect()) } else { Err(conflict(conflicts)) }
     }
 
-    fn carry_out(&mut self, steps: Steps, origin: Origin, most: usize) -> Result<Changes> {
+    fn carry_out(&mut self, steps: Steps, origin: ContentSource, most: usize) -> Result<Changes> {
         let _turn = self.take_turn()?;
         let mut manifest = self.manifest.clone();
         let steps = self.vet(&mut manifest, steps, origin)?;
@@ -109,16 +109,16 @@ impl View {
                 if !record.is_applied() {
                     record.original = from.clone();
                 }
-                if origin == Origin::View {
+                if origin == ContentSource::View {
                     record.view = to.clone();
                 }
                 record.host = to.clone();
             }
             manifest.review = match origin {
-                Origin::View if manifest.has_pending() => Review::Pending,
-                Origin::View => Review::Applied,
-                Origin::Blobs if manifest.review == Review::Discarded => Review::Discarded,
-                Origin::Blobs => Review::Undone,
+                ContentSource::View if manifest.has_pending() => Review::Pending,
+                ContentSource::View => Review::Applied,
+                ContentSource::Blobs if manifest.review == Review::Discarded => Review::Discarded,
+                ContentSource::Blobs => Review::Undone,
             };
             manifest
         })?;
@@ -140,7 +140,8 @@ enum Verdict {
 
 fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Result<Verdict> {
     let Step { from, to, .. } = &steps[path];
-    let (was_folder, becomes_folder) = (is_folder(from.as_ref()), is_folder(to.as_ref()));
+    let was_folder = is_folder(from.as_ref());
+    let becomes_folder = is_folder(to.as_ref());
     if from.is_none() && becomes_folder && host.is_folder(path)? {
         return Ok(Verdict::FolderIsThere);
     }
@@ -154,7 +155,7 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
         for child in host.children(path)?.into_iter().filter(|child| !steps.contains_key(child)) {
             let is_known = is_git(&child)
                 || manifest.paths.get(child.as_path()).is_some_and(|record| record.host.is_some())
-                || host.glance(&child)? == Some(Node::Special);
+                || host.stat_node(&child)? == Some(Node::Special);
             if to.is_some() {
                 return Ok(Verdict::Conflict(child));
             } else if !is_known {
@@ -168,13 +169,4 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
 
 fn step(path: &Path, record: &Record, to: &Option<Node>) -> (PathBuf, Step) {
     (path.to_owned(), Step { path: Name(path.to_owned()), from: record.host.clone(), to: to.clone() })
-}
-
-pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
-    paths.sort();
-    let mut named: Vec<_> = paths.iter().take(NAMED_CONFLICTS).map(Name::to_string).collect();
-    named.extend((paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())));
-    Code::Conflict
-        .because(format_args!("nothing was changed, because the host has changed, or may have: {}", named.join(", ")))
-        .fix("put those paths back as they were, or take what you need from the diff")
 }

@@ -22,7 +22,7 @@ use crate::wire::{Context, Result};
 
 const CONTEXT_LINES: usize = 3;
 /// After this long the diff of one file is still right, but no longer the shortest.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Comparing lines takes many times their size in memory.
 const MAX_TEXT_BYTES: usize = 16 << 20;
 const LINK_MODE: u32 = 0o120000;
@@ -49,12 +49,12 @@ impl View {
         let file = self.folder.join("diffs").join(hex(&Sha256::digest(path.as_os_str().as_bytes())));
         let make = || {
             if !file.exists() {
-                let draft = file.with_file_name("draft");
+                let temporary = file.with_file_name("draft");
                 self.tree("diffs")?;
-                let mut out = BufWriter::new(File::create(&draft)?);
+                let mut out = BufWriter::new(File::create(&temporary)?);
                 self.write_diff(path, &mut out)?;
                 out.into_inner()?.sync_data()?;
-                fs::rename(draft, &file)?;
+                fs::rename(temporary, &file)?;
             }
             File::open(&file)
         };
@@ -63,7 +63,8 @@ impl View {
 
     fn write_diff(&self, path: &Path, out: impl Write) -> io::Result<()> {
         let object_name = if self.uses_sha256() { object_name::<Sha256> } else { object_name::<Sha1> };
-        let (mut patch, upper) = (Patch { out, object_name }, self.tree("upper")?);
+        let mut patch = Patch { out, object_name };
+        let upper = self.tree("upper")?;
         for (path, from, to) in self.manifest.differences(path) {
             let old =
                 Side::of(from, |digest| digest.map(|name| self.blob(name)).filter(|blob| blob.exists()).map(fs::read))?;
@@ -127,9 +128,11 @@ impl<W: Write> Patch<W> {
         if is_same && modes.is_empty() {
             return Ok(());
         }
-        let (a, b) = (label("a", path), label("b", path));
+        let a = label("a", path);
+        let b = label("b", path);
         write!(self.out, "diff --git {a} {b}\n{modes}")?;
-        let (a, b) = (old.map_or("/dev/null", |_| &a), new.map_or("/dev/null", |_| &b));
+        let a = old.map_or("/dev/null", |_| &a);
+        let b = new.map_or("/dev/null", |_| &b);
         let (Some(before), Some(after)) = (before, after) else {
             return writeln!(self.out, "Binary files {a} and {b} differ");
         };
@@ -156,8 +159,7 @@ impl<W: Write> Patch<W> {
     fn hunks(&mut self, before: &str, after: &str) -> io::Result<()> {
         // For git a lone carriage return ends no line.
         let [old, new] = [before, after].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let edits =
-            similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+        let edits = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + TIMEOUT));
         for hunk in similar::group_diff_ops(edits, CONTEXT_LINES) {
             writeln!(self.out, "{}", UnifiedHunkHeader::new(&hunk))?;
             for change in hunk.iter().flat_map(|edit| edit.iter_changes(&old, &new)) {
@@ -172,7 +174,8 @@ impl<W: Write> Patch<W> {
     /// The new content, deflated, in lines of base 85 that each begin with a letter for their length.
     fn literal(&mut self, bytes: &[u8]) -> io::Result<()> {
         writeln!(self.out, "GIT binary patch\nliteral {}", bytes.len())?;
-        let (mut deflated, mut chunk) = (ZlibEncoder::new(bytes, Compression::fast()), Vec::new());
+        let mut deflated = ZlibEncoder::new(bytes, Compression::fast());
+        let mut chunk = Vec::new();
         while let length @ 1.. = (&mut deflated).take(52).read_to_end(&mut chunk)? {
             let mut line = vec![BASE85[9 + length]];
             chunk.resize(length.next_multiple_of(4), 0);

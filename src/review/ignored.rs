@@ -59,7 +59,8 @@ impl<'a> Patterns<'a> {
 
 /// A file that can't be read matches nothing, and neither does a bad line.
 fn parse(tree: &Tree, path: &Path) -> Gitignore {
-    let (mut bytes, mut builder) = (Vec::new(), GitignoreBuilder::new(""));
+    let mut bytes = Vec::new();
+    let mut builder = GitignoreBuilder::new("");
     let _ = tree.file(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
     for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
         // For git, braces are plain characters.

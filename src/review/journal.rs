@@ -12,7 +12,7 @@ use std::{fs, io};
 use rustix::fs::{AtFlags, Mode};
 use serde::{Deserialize, Serialize};
 
-use super::apply::conflict;
+use super::conflict::conflict;
 use super::manifest::Manifest;
 use super::tree::{Content, Node, Tree, digest, is_folder};
 use super::{Name, View};
@@ -34,7 +34,7 @@ pub struct Step {
 
 /// Where the new content comes from.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Origin {
+pub enum ContentSource {
     View,
     Blobs,
 }
@@ -47,7 +47,7 @@ struct Journal {
     steps: Vec<Step>,
 }
 
-struct Workplace {
+struct WorkDirs {
     host: Tree,
     staging: Tree,
     syncs_each: bool,
@@ -61,30 +61,34 @@ pub fn is_under_way(view_folder: &Path) -> bool {
 pub fn transact(
     view: &mut View,
     steps: Vec<Step>,
-    origin: Origin,
+    origin: ContentSource,
     outcome: impl FnOnce(&[Step]) -> Manifest,
 ) -> Result<Vec<Step>> {
     let mut journal = Journal { number: view.manifest.transactions + 1, steps };
     let attempt = || {
+        // First, so that a crash can't leave a staging folder that nobody knows of.
         write_atomically(&view.folder.join(MARKER), "", 0o600)?;
-        let place = Workplace::create(view, journal.steps.len()).cannot("make a staging folder in the workspace")?;
+        let place = WorkDirs::create(view, journal.steps.len()).cannot("make a staging folder in the workspace")?;
         for (index, step) in journal.steps.iter_mut().enumerate() {
             place.stage(view, index, step, origin)?;
         }
+        // The journal must never name a file that a power cut can still take away.
         let blobs = view.tree("blobs");
         blobs.and_then(|blobs| place.sync([&blobs, &place.staging, &place.host])).cannot("sync the staged files")?;
         let text = serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
         write_atomically(&view.folder.join(JOURNAL), &text, 0o600)?;
 
+        // Up to here the workspace is as it was. From here, the journal says how to get it back.
         let set_aside = place.swap(&journal.steps)?;
         place.sync_parents(&journal.steps).cannot("sync the workspace")?;
         // A program that had one of them open writes to it still, and that would be lost with the staging folder.
         for (index, stamp) in set_aside {
             let path = &journal.steps[index].path;
-            if place.staging.glance(&old_name(index)).cannot(format_args!("check {path}"))? != stamp {
+            if place.staging.stat_node(&old_name(index)).cannot(format_args!("check {path}"))? != stamp {
                 return Err(conflict(vec![path.clone()]));
             }
         }
+        // This is the commit: the journal's number is in the manifest, or it is not.
         view.manifest = Manifest { transactions: journal.number, ..outcome(&journal.steps) };
         view.save()
     };
@@ -119,12 +123,13 @@ pub fn settle(view: &View) -> Result<Vec<String>> {
     let mut settle = || -> io::Result<()> {
         let journal = unless_absent(fs::read(view.folder.join(JOURNAL)))?;
         let journal: Option<Journal> = journal.map(|text| serde_json::from_slice(&text)).transpose()?;
-        let place = unless_absent(Workplace::open(view, journal.as_ref().map_or(0, |journal| journal.steps.len())))?;
+        let place = unless_absent(WorkDirs::open(view, journal.as_ref().map_or(0, |journal| journal.steps.len())))?;
         if let Some(journal) = journal {
             if let Some(place) = place.as_ref().filter(|_| journal.number != view.manifest.transactions) {
                 leftovers = place.roll_back(&journal.steps)?;
                 place.sync_parents(&journal.steps)?;
             }
+            // Gone for good before the staging folder is cleared, or a later roll-back would miss the old files.
             fs::remove_file(view.folder.join(JOURNAL))?;
             File::open(&view.folder)?.sync_all()?;
         }
@@ -136,7 +141,7 @@ pub fn settle(view: &View) -> Result<Vec<String>> {
     unless_absent(fs::remove_file(view.folder.join(MARKER))).map(|_| leftovers).cannot("complete the journal")
 }
 
-impl Workplace {
+impl WorkDirs {
     fn create(view: &View, steps: usize) -> io::Result<Self> {
         rustix::fs::mkdirat(Tree::open(view.workspace())?.0, staging_name(view), Mode::RWXU)?;
         Self::open(view, steps)
@@ -148,9 +153,10 @@ impl Workplace {
     }
 
     /// Keeps the old content for an undo, and makes the new entry. Both are then known by their digests.
-    fn stage(&self, view: &View, index: usize, step: &mut Step, origin: Origin) -> Result<()> {
-        let (path, staged) = (&step.path.0, new_name(index));
-        if let (Origin::View, Some(Node::File { .. })) = (origin, &step.from) {
+    fn stage(&self, view: &View, index: usize, step: &mut Step, origin: ContentSource) -> Result<()> {
+        let path = &step.path.0;
+        let staged = new_name(index);
+        if let (ContentSource::View, Some(Node::File { .. })) = (origin, &step.from) {
             let keep = || {
                 let kept = view.keep(&self.host, path)?;
                 if let (true, Some(Node::File { content: Content::Sha256(name), .. })) = (self.syncs_each, &kept) {
@@ -169,9 +175,10 @@ impl Workplace {
             Some(Node::Link { target }) => Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?),
             Some(Node::File { mode, content }) => {
                 let source = match (origin, &*content) {
-                    (Origin::Blobs, Content::Sha256(name)) => File::open(view.blob(name))?,
+                    (ContentSource::Blobs, Content::Sha256(name)) => File::open(view.blob(name))?,
                     _ => view.tree("upper")?.file(path)?,
                 };
+                // Copied, not moved: the view must stay whole for a roll-back, and for its next run.
                 let mut file = self.staging.create(&staged)?;
                 let copied = digest(source, &mut file)?;
                 if matches!(content, Content::Sha256(_)) && *content != copied {
@@ -197,7 +204,7 @@ impl Workplace {
             let old = old_name(index);
             let mut set_aside = || {
                 self.host.rename(&step.path.0, &self.staging, &old)?;
-                stamps.push((index, self.staging.glance(&old)?));
+                stamps.push((index, self.staging.stat_node(&old)?));
                 // Checked again once it is out of the way, so that no edit can slip in between.
                 let is_emptied = !self.staging.is_folder(&old)? || self.staging.children(&old)?.is_empty();
                 Ok(is_emptied && self.staging.holds(&old, step.from.as_ref())?)
@@ -206,6 +213,7 @@ impl Workplace {
                 return Err(conflict(vec![step.path.clone()]));
             }
         }
+        // The outermost first, so that a file finds its folder.
         for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.to.is_some()) {
             let placed = match step.new_modes() {
                 Some((_, mode)) => set_folder_mode(&self.host, &step.path.0, mode),
@@ -236,6 +244,7 @@ impl Workplace {
                 leftovers.push(format!("{} is new, and stays with what was written there", step.path));
             }
         }
+        // Only now, when the new entries are out of the way.
         for (index, step) in steps.iter().enumerate() {
             if self.staging.metadata(&old_name(index))?.is_some() {
                 let place = self.put_back(&old_name(index), &step.path.0)?;

@@ -7,9 +7,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::Name;
-use super::outset::Outset;
+use super::baseline::Baseline;
 use super::tree::{Node, is_folder};
-use crate::policy::{Account, Flags};
+use crate::config::Account;
+use crate::planner::Flags;
 use crate::wire::{Change, ChangeKind, Changes, Code, Result, Review};
 
 const NAMED_IGNORED: usize = 20;
@@ -22,7 +23,8 @@ pub struct Manifest {
     pub review: Review,
 
     /// Set from the start of a run until its changes are in `paths`.
-    pub unsealed: Option<Outset>,
+    #[serde(rename = "unsealed")]
+    pub baseline: Option<Baseline>,
     /// Whether there is a bundle that no apply has fetched.
     pub unfetched: bool,
     /// How many applies and undos have been completed.
@@ -75,7 +77,7 @@ impl Manifest {
     pub fn state(&self) -> Review {
         match self.review {
             Review::Discarded => Review::Discarded,
-            _ if self.unsealed.is_some() => Review::Pending,
+            _ if self.baseline.is_some() => Review::Pending,
             Review::Pending if self.has_pending() => Review::Pending,
             Review::Pending if self.paths.values().any(Record::is_applied) => Review::Applied,
             Review::Pending => Review::Clean,
@@ -87,7 +89,7 @@ impl Manifest {
     pub fn discard(&mut self) {
         self.paths.retain(|_, record| record.is_applied());
         self.review = Review::Discarded;
-        self.unsealed = None;
+        self.baseline = None;
         self.unfetched = false;
     }
 
@@ -121,7 +123,8 @@ impl Manifest {
     pub fn changes(&self, path: &Path, most: usize) -> Changes {
         let is_file = |record: &Record| !is_folder(record.view.as_ref().or(record.original.as_ref()));
         let ignored = self.within(path).filter(|(_, record)| record.ignored && record.is_pending() && is_file(record));
-        let (mut count, mut tops) = (0, Vec::new());
+        let mut count = 0;
+        let mut tops = Vec::new();
         for (file, _) in ignored {
             let is_ignored = |place: &&Path| self.paths.get(*place).is_some_and(|record| record.ignored);
             let top = file.ancestors().take_while(is_ignored).last().unwrap_or(file);
@@ -172,7 +175,9 @@ impl Manifest {
                 path: Name(if folder { path.join("") } else { path.to_owned() }).to_string(),
                 kind,
                 runs_on_host: flags.as_mut().is_none_or(|flags| flags.runs_on_host(path))
-                    || self.is_in_new_git_folder(path),
+                    || self.is_in_new_git_folder(path)
+// It puts a whole folder of programs on the PATH of a shell that trusts `bin/`.
+|| (matches!(to, Some(Node::Link { .. })) && path.ends_with("bin")),
                 conflict: self.paths.get(path).is_some_and(|record| record.doubtful),
             });
         }

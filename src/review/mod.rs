@@ -6,21 +6,27 @@
 //!   upper/, git/    the overlays' upper layers, for the workspace and a linked worktree's git folder
 //!   blobs/          what the touched files held before, named by SHA-256
 //!   commits/bundle  the commits that were made inside
+//!   jobs/           who started each of its jobs, in case the database is lost
 //!   journal.json    the steps of an apply or undo that is under way
 //! ```
 
 mod apply;
+mod baseline;
 mod commits;
+mod conflict;
 mod diff;
+mod finalize;
+mod git;
 mod ignored;
 mod journal;
+mod lifecycle;
 mod manifest;
 mod name;
-mod outset;
+mod runs;
 mod scan;
-mod seal;
 mod tree;
 mod view;
 
 use name::Name;
+pub use runs::{LISTED_CHANGES, ViewChoice, ViewRun, Views};
 pub use view::View;

@@ -27,7 +27,8 @@ pub fn quoted(path: &Path) -> String {
 }
 
 fn unquoted(text: &str) -> Option<PathBuf> {
-    let (mut rest, mut bytes) = (text.strip_prefix('"')?.strip_suffix('"')?, Vec::new());
+    let mut rest = text.strip_prefix('"')?.strip_suffix('"')?;
+    let mut bytes = Vec::new();
     while let Some((plain, escaped)) = rest.split_once('\\') {
         let (byte, length) = match escaped.bytes().next()? {
             byte @ (b'"' | b'\\') => (byte, 1),

@@ -28,9 +28,13 @@ pub fn scan(upper: &Tree, lower: &Tree, git_folder: Option<&Path>) -> io::Result
 
     let mut pending: Vec<_> = upper.children(Path::new(""))?.into_iter().map(|path| (path, false)).collect();
     while let Some((path, covered)) = pending.pop() {
-        let (above, below) = (upper.metadata(&path)?, lower.is_folder(&path)?);
+        let above = upper.metadata(&path)?;
+        let below = lower.is_folder(&path)?;
         if is_git(&path) || Some(&*path) == git_folder {
-            scan.git_paths.push(path);
+            // `git status` rewrites the index, and so does the mark on a hidden file.
+            if !upper.children(&path).is_ok_and(|children| children.iter().all(|child| child.ends_with("index"))) {
+                scan.git_paths.push(path);
+            }
             continue;
         }
         make_readable(upper, &path)?;

@@ -52,7 +52,8 @@ impl Tree {
 
     fn open_inside(&self, path: &Path, flags: OFlags, mode: u32) -> io::Result<File> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-        let (flags, resolve) = (flags | OFlags::CLOEXEC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let flags = flags | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         Ok(rustix::fs::openat2(&self.0, path, flags, Mode::from(mode), resolve)?.into())
     }
 
@@ -98,7 +99,7 @@ impl Tree {
     }
 
     /// A file is known only by its stamp.
-    pub fn glance(&self, path: &Path) -> io::Result<Option<Node>> {
+    pub fn stat_node(&self, path: &Path) -> io::Result<Option<Node>> {
         let Some(found) = self.find(path)? else { return Ok(None) };
         let metadata = found.metadata()?;
         let mode = metadata.mode() & 0o777;
@@ -117,7 +118,7 @@ impl Tree {
 
     /// A file is known by its digest. Its content also goes to `copy`.
     pub fn read(&self, path: &Path, copy: &mut impl Write) -> io::Result<Option<Node>> {
-        match self.glance(path)? {
+        match self.stat_node(path)? {
             Some(Node::File { mode, .. }) => Ok(Some(Node::File { mode, content: digest(self.file(path)?, copy)? })),
             other => Ok(other),
         }
@@ -126,14 +127,15 @@ impl Tree {
     pub fn holds(&self, path: &Path, node: Option<&Node>) -> io::Result<bool> {
         let found = match node {
             Some(Node::File { content: Content::Sha256(_), .. }) => self.read(path, &mut io::sink())?,
-            _ => self.glance(path)?,
+            _ => self.stat_node(path)?,
         };
         Ok(found.as_ref() == node)
     }
 
     /// It fails rather than replace anything.
     pub fn rename(&self, path: &Path, other: &Self, to: &Path) -> io::Result<()> {
-        let ((folder, name), (to_folder, to_name)) = (self.parent(path)?, other.parent(to)?);
+        let (folder, name) = self.parent(path)?;
+        let (to_folder, to_name) = other.parent(to)?;
         Ok(rustix::fs::renameat_with(folder.0, name, to_folder.0, to_name, RenameFlags::NOREPLACE)?)
     }
 
@@ -144,7 +146,8 @@ impl Tree {
 }
 
 pub fn digest(mut source: impl Read, copy: &mut impl Write) -> io::Result<Content> {
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 64 << 10]);
+    let mut hash = Sha256::new();
+    let mut buffer = vec![0; 64 << 10];
     while let length @ 1.. = source.read(&mut buffer)? {
         hash.update(&buffer[..length]);
         copy.write_all(&buffer[..length])?;

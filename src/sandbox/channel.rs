@@ -15,34 +15,31 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::cgroup::Cgroup;
 use super::sys::Watched;
-use crate::plan::{Command, Plan};
-use crate::wire::{Code, Error};
+use crate::plan::{CacheLayers, Command, Plan};
+use crate::wire::{Code, Error, Layer};
 
 /// The kernel's own limit for one message.
 const MAX_DESCRIPTORS: usize = 253;
 
-/// From the supervisor to init: `Confine`, `Join`, `Run`, and then any number of signals.
+/// From the supervisor to init: `Confine`, `Run`, and then any number of signals.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
-    /// Comes with any streams that the command may open again.
-    Confine(Plan),
-    /// The cgroup has its limits.
-    Join,
+pub enum InitRequest {
+    /// The cgroup has its limits by now. Comes with any streams that the command may open again.
+    Confine(Plan, CacheLayers),
     /// Comes with standard input, output and error.
     Run(Command),
-    Signal(i32, Whom),
+    Signal(i32, SignalTarget),
 }
 
 pub fn out_of_turn() -> Error {
-    Code::Internal.because("init got an order out of turn")
+    Code::Internal.because("init got a request out of turn")
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Whom {
+pub enum SignalTarget {
     /// The command's process group, as a terminal would have it.
     Command,
     Everyone,
@@ -53,12 +50,9 @@ pub enum Whom {
 pub enum Event {
     /// Comes with init's pidfd.
     Born(Option<Cgroup>),
-    /// Comes with the plan's listening sockets, and then with the door if the plan has one.
-    Confined {
-        landlock_abi: u32,
-        cache_trouble: Option<String>,
-    },
-    /// The answer to a knock at the door. Comes with new sockets.
+    /// Comes with the plan's listening sockets, and then with the means to make more if the plan lends sockets.
+    Confined(Enforced),
+    /// The answer to a request for sockets. Comes with them.
     Sockets,
     /// Comes with the master side of the terminal, if the command has one.
     Running,
@@ -73,6 +67,15 @@ pub enum Event {
     },
     /// Set-up went wrong. This is never confused with an exit code.
     Failed(Error),
+}
+
+/// What init has done, in its own words.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Enforced {
+    pub layers: Vec<Layer>,
+    pub landlock_abi: u32,
+    /// Why a cache shows nothing of its lower layers, if one does not.
+    pub cache_trouble: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

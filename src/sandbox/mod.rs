@@ -1,38 +1,26 @@
 //! From a [`Plan`](crate::plan::Plan) to a confined process.
 //!
 //! ```text
-//! supervisor   holds a `Sandbox`; the broker, or `cordon run`
-//!   launcher   one thread: makes the cgroup, clones init, cleans up after it
-//!     init     PID 1: confines itself, starts the command, relays signals, reaps
+//! supervisor   holds a `Sandbox`; a server, or `cordon run`                       parent/
+//!   launcher   one thread: makes the cgroup, clones init, cleans up after it      parent/
+//!     init     PID 1: confines itself, starts the command, relays signals, reaps  init/
 //! ```
 //!
-//! Every `unsafe` block of the crate is in [`sys`].
+//! `cordon run` is its own launcher. All of the crate's `unsafe` is in [`sys`], but for the one call of its `vfork`.
 
-mod builder;
-mod capabilities;
 mod cgroup;
 mod channel;
-mod child;
-#[allow(unsafe_code)]
-mod command;
-
-mod door;
-mod handle;
 mod init;
-mod landlock;
-mod launcher;
-mod mounts;
-mod namespaces;
-mod network;
-mod root;
-pub mod seccomp;
+mod parent;
 #[allow(unsafe_code)]
 mod sys;
 
 pub use cgroup::Cgroups;
-pub use channel::{Exit, Whom};
-pub use child::Child;
-pub use door::Door;
-pub use handle::{Change, Ending, Launched, Loopback, Sandbox, StartError, Unconfined};
-pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve as serve_launcher};
+pub use channel::{Exit, SignalTarget};
+#[cfg(any(test, fuzzing))]
+pub use init::seccomp;
+pub use parent::{
+    Change, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, NetnsSockets, Sandbox, StartError, StartOutcome, Unconfined,
+    serve_launcher,
+};
 pub use sys::release_free_memory;

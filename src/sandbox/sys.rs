@@ -102,7 +102,8 @@ pub fn release_free_memory() {
 pub fn set_mount_attributes(mount: BorrowedFd<'_>, attributes: u64, recursive: bool) -> io::Result<()> {
     let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-    let (mount, size) = (mount.as_raw_fd(), size_of_val(&change));
+    let mount = mount.as_raw_fd();
+    let size = size_of_val(&change);
     // SAFETY: the path is a C string and `change` is `size` bytes long. The kernel only reads them.
     let result = unsafe { libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const change, size) };
     Ok(Errno::result(result).map(drop)?)
@@ -111,7 +112,8 @@ pub fn set_mount_attributes(mount: BorrowedFd<'_>, attributes: u64, recursive: b
 /// Brings up the loopback interface of the network namespace that `socket` belongs to.
 pub fn bring_up_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     let mut ifr_name = [0; libc::IFNAMSIZ];
-    (ifr_name[0], ifr_name[1]) = (b'l' as _, b'o' as _);
+    ifr_name[0] = b'l' as _;
+    ifr_name[1] = b'o' as _;
     let request =
         libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short } };
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, and of its union only the flags.

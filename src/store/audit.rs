@@ -3,8 +3,12 @@
 use rusqlite::{Connection, params};
 use serde_json::Value;
 
-use super::{ServerId, Store, json_column, to_json};
-use crate::wire::{AuditDetail, AuditRecord, Result, Timestamp};
+use super::control::ServerId;
+use super::{Store, json_column, to_json};
+use crate::wire::text::name_of;
+use crate::wire::{AuditDetail, AuditRecord, Result, State, Timestamp};
+
+const CALLS_A_CHECKPOINT: i64 = 256;
 
 /// With the record's time, since a database that has taken the place of a deleted one counts from 1 again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,11 +17,12 @@ pub struct AuditId {
     time: Timestamp,
 }
 
-pub struct NewAudit<'a> {
-    pub owner: &'a str,
-    pub client: &'a str,
-    pub tool: &'a str,
-    pub arguments: &'a Value,
+#[derive(Clone)]
+pub struct NewAudit {
+    pub owner: String,
+    pub client: String,
+    pub tool: String,
+    pub arguments: Value,
 }
 
 #[derive(Clone, Copy)]
@@ -36,23 +41,17 @@ pub enum AuditQuery<'a> {
     },
 }
 
-impl AuditId {
-    /// Names no record.
-    pub const UNRECORDED: Self = Self { row: -1, time: Timestamp(0) };
-
-    /// Whether enough calls have been recorded for a checkpoint to be due.
-    pub fn is_milestone(self) -> bool {
-        self.row % 256 == 0
-    }
-}
-
 impl Store {
-    pub fn open_audit(&self, server: ServerId, new: &NewAudit<'_>) -> Result<AuditId> {
-        self.insert_audit(Some(server), new, &AuditDetail { outcome: "running".into(), ..AuditDetail::default() })
+    pub fn open_audit(&self, server: ServerId, new: &NewAudit) -> Result<AuditId> {
+        let id = self.insert_audit(Some(server), new, &AuditDetail::running())?;
+        if id.row % CALLS_A_CHECKPOINT == 0 {
+            self.checkpoint_due.notify_one();
+        }
+        Ok(id)
     }
 
     /// Records something that is over already.
-    pub fn add_audit(&self, new: &NewAudit<'_>, detail: &AuditDetail) -> Result<()> {
+    pub fn add_audit(&self, new: &NewAudit, detail: &AuditDetail) -> Result<()> {
         self.insert_audit(None, new, detail).map(drop)
     }
 
@@ -60,11 +59,11 @@ impl Store {
         self.with(|db| update(db, id, None, detail))
     }
 
-    fn insert_audit(&self, server: Option<ServerId>, new: &NewAudit<'_>, detail: &AuditDetail) -> Result<AuditId> {
+    fn insert_audit(&self, server: Option<ServerId>, new: &NewAudit, detail: &AuditDetail) -> Result<AuditId> {
         let time = Timestamp::now();
         self.with(|db| {
             let values =
-                params![time, new.owner, new.client, new.tool, to_json(new.arguments)?, server, to_json(detail)?];
+                params![time, new.owner, new.client, new.tool, to_json(&new.arguments)?, server, to_json(detail)?];
             db.prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?
                 .insert(values)
                 .map(|row| AuditId { row, time })
@@ -73,22 +72,25 @@ impl Store {
 
     /// At most `limit` records, oldest first.
     pub fn audit(&self, query: AuditQuery<'_>, limit: u32) -> Result<Vec<AuditRecord>> {
-        self.settle_dead_servers()?;
         let (sql, values) = match &query {
             AuditQuery::Latest { owner } => ("WHERE owner = ? ORDER BY id DESC", params![*owner, limit]),
             AuditQuery::After { id, since } => ("WHERE id > ? AND time >= ? ORDER BY id", params![*id, *since, limit]),
             AuditQuery::One { id } => ("WHERE id = ?", params![*id, limit]),
         };
-        let mut records: Vec<_> = self.with(|db| {
+        let mut records: Vec<_> = self.read(|db| {
             let mut query = db.prepare_cached(&format!("SELECT * FROM audit {sql} LIMIT ?"))?;
             let records = query.query_map(values, |row| {
+                let mut detail: AuditDetail = json_column(row, "detail")?;
+                if row.get::<_, Option<ServerId>>("server")?.is_some_and(|server| self.is_dead(server)) {
+                    detail.outcome = name_of(State::Interrupted);
+                }
                 Ok(AuditRecord {
                     id: row.get("id")?,
                     time: row.get("time")?,
                     client: row.get("client")?,
                     tool: row.get("tool")?,
                     arguments: json_column(row, "arguments")?,
-                    detail: json_column(row, "detail")?,
+                    detail,
                 })
             });
             records?.collect()

@@ -11,7 +11,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::write_atomically;
-use crate::policy::{Config, Resolved};
+use crate::config::file::Config;
+use crate::paths::Resolved;
 use crate::wire::text::{name_for, name_of};
 use crate::wire::{Code, Result, Span, any_path};
 

@@ -2,13 +2,13 @@
 
 use std::fs::{DirBuilder, File, Permissions, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::{fs, io};
 
 use walkdir::WalkDir;
 
-use crate::policy::Resolved;
+use crate::paths::Resolved;
 use crate::wire::{Context, Result};
 
 /// The sole use of a folder or file, among all cordon processes. It ends with its process at the latest.
@@ -33,17 +33,17 @@ impl Lock {
 /// Replaces a file whole or not at all, through any link to it. Missing folders are made private.
 pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
     let path = Resolved::new(path).path;
-    let draft = path.with_added_extension(format!("{:08x}.new", getrandom::u32().cannot("get random bytes")?));
     let folder = path.parent().unwrap_or(&path);
     let write = || {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
+        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
         file.write_all(content.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(&draft, &path)?;
+        // Synced before it gets its name, and the name afterwards, so that a power cut leaves the old file or the new.
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
         File::open(folder)?.sync_all()
     };
-    write().inspect_err(|_| drop(fs::remove_file(&draft))).cannot(format_args!("write {}", path.display()))
+    write().cannot(format_args!("write {}", path.display()))
 }
 
 pub fn disk_usage(folder: &Path) -> u64 {

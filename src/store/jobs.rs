@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 
-use super::{AuditId, ServerId, Store, audit, json_column, to_json};
-use crate::wire::{AuditDetail, Context, JobId, Result, Run, State, Timestamp};
+use super::control::ServerId;
+use super::{AuditId, Store, audit, json_column, to_json};
+use crate::wire::{AuditDetail, Code, Context, JobId, Result, Run, State, Timestamp};
 
 #[derive(Debug)]
 pub struct JobRecord {
@@ -23,27 +24,32 @@ pub struct JobRecord {
     pub run: Run,
 }
 
+impl JobRecord {
+    pub fn require_view(&self) -> Result<JobId> {
+        self.view.ok_or_else(|| {
+            Code::InvalidArgument
+                .because(format_args!("{} was no review run, so it has no view", self.id))
+                .fix("start one with `review`")
+        })
+    }
+}
+
 /// Whose jobs someone may read.
-pub struct Visible<'a> {
+#[derive(Clone, Default)]
+pub struct Visible {
     /// `None` is the operator, who sees all.
-    pub owner: Option<&'a str>,
+    pub owner: Option<String>,
     /// Other owners' jobs are visible if they work beneath one of these.
     pub roots: Vec<PathBuf>,
 }
 
-impl JobRecord {
-    fn interrupted(mut self) -> Self {
-        self.server = None;
-        self.run.state = State::Interrupted;
-        self
+impl Visible {
+    pub fn owns(&self, owner: &str) -> bool {
+        self.owner.as_ref().is_none_or(|own| own == owner)
     }
-}
-
-impl Visible<'_> {
-    pub const ALL: Self = Self { owner: None, roots: Vec::new() };
 
     pub fn includes(&self, job: &JobRecord) -> bool {
-        self.owner.is_none_or(|owner| owner == job.owner) || self.roots.iter().any(|root| job.cwd.starts_with(root))
+        self.owns(&job.owner) || self.roots.iter().any(|root| job.cwd.starts_with(root))
     }
 }
 
@@ -59,7 +65,7 @@ impl Store {
     }
 
     pub(super) fn has_job(&self, id: JobId) -> Result<bool> {
-        self.with(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?")?.exists([id]))
+        self.read(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?")?.exists([id]))
     }
 
     /// Records a job that is about to start, and ties its call's audit record to it.
@@ -69,7 +75,8 @@ impl Store {
         }
         self.with(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let (cwd, run) = (job.cwd.to_string_lossy(), to_json(&job.run)?);
+            let cwd = job.cwd.to_string_lossy();
+            let run = to_json(&job.run)?;
             let values = params![
                 job.id,
                 job.owner,
@@ -100,8 +107,10 @@ impl Store {
         detail: &AuditDetail,
     ) -> Result<()> {
         self.with(|db| {
-            db.prepare_cached("UPDATE jobs SET run = ? WHERE id = ?")?.execute(params![to_json(run)?, id])?;
-            audit::update(db, audit, Some(server), detail)
+            let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            transaction.prepare_cached("UPDATE jobs SET run = ? WHERE id = ?")?.execute(params![to_json(run)?, id])?;
+            audit::update(&transaction, audit, Some(server), detail)?;
+            transaction.commit()
         })
     }
 
@@ -135,45 +144,39 @@ impl Store {
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        let fetch =
-            || self.with(|db| db.prepare_cached("SELECT * FROM jobs WHERE id = ?")?.query_row([id], record).optional());
-        match fetch()? {
-            Some(job @ JobRecord { server: Some(server), .. }) if self.is_dead(server) => match self.settle(server) {
-                Ok(()) => fetch(),
-                // On a full disk that can't be stored, and the job's view may be what has to go.
-                Err(_) => Ok(Some(job.interrupted())),
-            },
-            other => Ok(other),
-        }
+        let job =
+            self.read(|db| db.prepare_cached("SELECT * FROM jobs WHERE id = ?")?.query_row([id], record).optional())?;
+        Ok(job.map(|job| self.as_it_stands(job)))
     }
 
     /// Newest first.
-    pub fn jobs(&self, visible: &Visible<'_>, offset: usize, limit: usize) -> Result<Vec<JobRecord>> {
-        let is_settled = self.settle_dead_servers().is_ok();
-        let as_it_is = |job: JobRecord| match job.server {
-            Some(server) if !is_settled && self.is_dead(server) => job.interrupted(),
-            _ => job,
-        };
+    pub fn jobs(&self, visible: &Visible, offset: usize, limit: usize) -> Result<Vec<JobRecord>> {
         let sql = match visible.owner {
             Some(_) if visible.roots.is_empty() => "SELECT * FROM jobs WHERE owner = ?1 ORDER BY serial DESC",
             _ => "SELECT * FROM jobs WHERE ?1 IS ?1 ORDER BY serial DESC",
         };
-        self.with(|db| {
+        let jobs: Vec<_> = self.read(|db| {
             let mut query = db.prepare_cached(sql)?;
-            let jobs = query.query_map([visible.owner], record)?;
-            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job)))
-                .skip(offset)
-                .take(limit)
-                .map(|job| job.map(as_it_is))
-                .collect()
-        })
+            let jobs = query.query_map([&visible.owner], record)?;
+            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job))).skip(offset).take(limit).collect()
+        })?;
+        Ok(jobs.into_iter().map(|job| self.as_it_stands(job)).collect())
+    }
+
+    /// A job whose server is gone is interrupted. Storing that is left to pruning, so that reading needs neither the
+    /// lock nor free space.
+    fn as_it_stands(&self, mut job: JobRecord) -> JobRecord {
+        if job.server.take_if(|server| self.is_dead(*server)).is_some() {
+            job.run.state = State::Interrupted;
+        }
+        job
     }
 
     /// Marks as interrupted whatever a server that is gone had left unfinished.
     pub fn settle_dead_servers(&self) -> Result<()> {
         let sql =
             "SELECT server FROM jobs WHERE server IS NOT NULL UNION SELECT server FROM audit WHERE server IS NOT NULL";
-        let busy: Vec<ServerId> = self.with(|db| db.prepare_cached(sql)?.query_map([], |row| row.get(0))?.collect())?;
+        let busy: Vec<ServerId> = self.read(|db| db.prepare_cached(sql)?.query_map([], |row| row.get(0))?.collect())?;
         busy.into_iter().filter(|server| self.is_dead(*server)).try_for_each(|server| self.settle(server))
     }
 

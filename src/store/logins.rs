@@ -20,7 +20,7 @@ pub struct Logins(PathBuf);
 ///
 /// The lock file names the copy that is in use. So after a crash, the next holder finds a refresh that
 /// was never written back.
-pub struct Turn(File);
+pub struct LoginLock(File);
 
 impl Store {
     pub fn logins(&self) -> Logins {
@@ -41,19 +41,20 @@ impl Logins {
         write_atomically(&self.0.join(format!("{agent}.token")), token, 0o600)
     }
 
-    pub fn store_file(&self, agent: &str, content: &str, _turn: &Turn) -> Result<()> {
+    pub fn store_file(&self, agent: &str, content: &str, _turn: &LoginLock) -> Result<()> {
         write_atomically(&self.0.join(format!("{agent}.json")), content, 0o600)
     }
 
     /// Calls `waiting` once if someone else has the turn.
-    pub async fn take_turn(&self, agent: &str, waiting: impl FnOnce()) -> Result<Turn> {
-        let (path, mut waiting) = (self.0.join(format!("{agent}.lock")), Some(waiting));
+    pub async fn take_turn(&self, agent: &str, waiting: impl FnOnce()) -> Result<LoginLock> {
+        let path = self.0.join(format!("{agent}.lock"));
+        let mut waiting = Some(waiting);
         let opened = File::options().read(true).write(true).create(true).truncate(false).open(&path);
         let lock = opened.cannot(format_args!("open {}", path.display()))?;
         loop {
             match lock.try_lock() {
                 Err(TryLockError::WouldBlock) => waiting.take().map_or((), |waiting| waiting()),
-                other => return other.map(|()| Turn(lock)).cannot(format_args!("lock {}", path.display())),
+                other => return other.map(|()| LoginLock(lock)).cannot(format_args!("lock {}", path.display())),
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
@@ -63,7 +64,7 @@ impl Logins {
     pub(super) fn is_awaiting(&self, folder: &Path) -> bool {
         let paths = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path());
         let locks = paths.filter(|path| path.extension().is_some_and(|extension| extension == "lock"));
-        locks.flat_map(File::open).any(|lock| Turn(lock).on_loan().is_some_and(|copy| copy.starts_with(folder)))
+        locks.flat_map(File::open).any(|lock| LoginLock(lock).on_loan().is_some_and(|copy| copy.starts_with(folder)))
     }
 
     fn read(&self, name: &str) -> Result<Option<String>> {
@@ -74,7 +75,7 @@ impl Logins {
     }
 }
 
-impl Turn {
+impl LoginLock {
     pub fn on_loan(&self) -> Option<PathBuf> {
         let mut bytes = [0; libc::PATH_MAX as usize];
         let length = self.0.read_at(&mut bytes, 0).ok().filter(|length| *length > 0)?;

@@ -1,46 +1,49 @@
 //! cordon's state: tokens, jobs and the audit log in SQLite, and each job's files beside it.
 //!
-//! Any number of cordon processes can share it.
+//! Any number of cordon processes can share it. Every method here can block: a server writes through its
+//! [`Writer`], and reads on the blocking pool.
 
 mod audit;
-mod caches;
+mod writer;
+
 mod claims;
-mod drafts;
+mod control;
 mod files;
 mod holds;
 mod jobs;
 mod logins;
 mod output;
-mod presence;
 mod recovery;
 mod retention;
 mod schema;
+mod staging;
 mod tokens;
 mod views;
 
 use std::fs::{DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fs, io};
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
-pub use caches::{CacheLease, CacheSummary, Caches};
 pub use claims::{Bound, Claim};
-pub use drafts::Draft;
+pub use control::{Acknowledgement, ControlChannel, ControlMessage, ServerId};
 pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use holds::Holds;
 pub use jobs::{JobRecord, Visible};
-pub use logins::{Logins, Turn};
+pub use logins::{LoginLock, Logins};
 pub use output::{OutputReader, OutputWriter};
-use presence::Announcer;
-pub use presence::{Notice, Presence, Receipt, ServerId};
+use parking_lot::Mutex;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};
 use rusqlite::{Connection, ErrorCode, Row, ToSql};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use staging::StagingDir;
 pub use tokens::{Grant, Token, TokenHash};
+use tokio::sync::Notify;
+pub use writer::Writer;
 
 use crate::plan::Inode;
 use crate::wire::{Code, Context, Error, JobId, Result, Timestamp};
@@ -50,10 +53,21 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Store {
     folder: PathBuf,
-    /// `None` until it is first needed.
-    database: Mutex<Option<Database>>,
+    /// Each is `None` until it is first needed. In WAL mode, reading never waits for a writer, so it has its own.
+    writing: Mutex<Option<Database>>,
+    reading: Mutex<Option<Database>>,
+    /// The database file that was opened last.
+    latest: Mutex<Option<Inode>>,
     /// Set in a server, which must announce itself again if the folder is deleted.
     announcer: OnceLock<Announcer>,
+    /// Fires when enough calls have been recorded for a checkpoint.
+    pub checkpoint_due: Notify,
+}
+
+struct Announcer {
+    id: ServerId,
+    /// Takes the new FIFO to the control channel.
+    successors: tokio::sync::mpsc::UnboundedSender<fs::File>,
 }
 
 struct Database {
@@ -73,12 +87,56 @@ impl Store {
         make_folders(folder).cannot(step)?;
         // What a sandbox has written is opened without following links, so none may be on the way here.
         let folder = folder.canonicalize().cannot(step)?;
-        Ok(Self { folder, database: Mutex::new(None), announcer: OnceLock::new() })
+        Ok(Self {
+            folder,
+            writing: Mutex::new(None),
+            reading: Mutex::new(None),
+            latest: Mutex::new(None),
+            announcer: OnceLock::new(),
+            checkpoint_due: Notify::new(),
+        })
     }
 
     /// Opens the database, unless the one that is open is still in its place.
     pub fn check(&self) -> Result<()> {
-        self.with(|_| Ok(()))
+        self.read(|_| Ok(()))
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
+        self.on(&self.writing, work)
+    }
+
+    fn read<T>(&self, work: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T> {
+        self.on(&self.reading, |connection| work(connection))
+    }
+
+    fn on<T>(
+        &self,
+        slot: &Mutex<Option<Database>>,
+        work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>,
+    ) -> Result<T> {
+        let mut slot = slot.lock();
+        // A deleted database stays open, and would go on accepting tokens that nobody can revoke.
+        let present = self.folder.join(DATABASE).metadata().ok().map(|file| Inode::from(&file));
+        let database = match &mut *slot {
+            Some(database) if Some(database.file) == present => database,
+            // The old one stays open meanwhile, so that the new one can't get its inode.
+            stale => {
+                let database = self.open_database()?;
+                if self.latest.lock().replace(database.file).is_some_and(|before| before != database.file) {
+                    self.announce_again()?;
+                }
+                stale.insert(database)
+            }
+        };
+        work(&mut database.connection).map_err(|error| failure(&self.folder, &error))
+    }
+
+    /// Sets how long a write waits for another process's lock.
+    fn wait_for_locks(&self, timeout: Duration) {
+        if let Some(database) = &*self.writing.lock() {
+            let _ = database.connection.busy_timeout(timeout);
+        }
     }
 
     fn open_database(&self) -> Result<Database> {
@@ -117,21 +175,6 @@ impl Store {
         // The second pass takes what was written during the first, so that the log can start over.
         let passes = "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(PASSIVE)";
         connect(&self.folder).and_then(|db| db.execute_batch(passes)).map_err(|error| failure(&self.folder, &error))
-    }
-
-    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> rusqlite::Result<T>) -> Result<T> {
-        let mut slot = self.database.lock().unwrap_or_else(PoisonError::into_inner);
-        // A deleted database stays open, and would go on accepting tokens that nobody can revoke.
-        let present = self.folder.join(DATABASE).metadata().ok().map(|file| Inode::from(&file));
-        let database = match slot.take().filter(|database| Some(database.file) == present) {
-            Some(database) => slot.insert(database),
-            None => {
-                let database = self.open_database()?;
-                self.announce_again()?;
-                slot.insert(database)
-            }
-        };
-        work(&mut database.connection).map_err(|error| failure(&self.folder, &error))
     }
 }
 

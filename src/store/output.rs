@@ -99,7 +99,8 @@ impl OutputReader {
         let start = segments.peek().map_or(offset, |first| first.start.max(offset));
         let mut bytes = Vec::new();
         for Segment { file, start: segment_start, end } in segments {
-            let (mut file, position) = (file, start + bytes.len() as u64);
+            let mut file = file;
+            let position = start + bytes.len() as u64;
             let Some(inside) = position.checked_sub(*segment_start) else { break };
             file.seek(SeekFrom::Start(inside))?;
             file.take((end - position).min((most - bytes.len()) as u64)).read_to_end(&mut bytes)?;

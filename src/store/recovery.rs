@@ -13,7 +13,7 @@ use crate::wire::{Confinement, Context, JobId, Result, Review, Run, State, Times
 
 /// What is kept of a review job in `views/VIEW/jobs/JOB`, so that its client finds it again.
 #[derive(Default, Serialize, Deserialize)]
-struct Origin {
+struct JobOrigin {
     owner: String,
     client: String,
     tool: String,
@@ -30,7 +30,7 @@ struct Manifest {
 
 impl Store {
     pub(super) fn save_origin(&self, job: &JobRecord, view: JobId) -> Result<()> {
-        let origin = Origin {
+        let origin = JobOrigin {
             owner: job.owner.clone(),
             client: job.client.clone(),
             tool: job.tool.clone(),
@@ -54,7 +54,7 @@ impl Store {
     /// For a database that has just been made: every view is adopted, since an applied one can still be undone.
     pub(super) fn adopt_all(&self, db: &Connection) -> rusqlite::Result<()> {
         self.views().try_for_each(|view| self.adopt_view(db, view))?;
-        ids_in(&self.folder.join("jobs")).try_for_each(|job| self.adopt(db, job, None, &Origin::default()))
+        ids_in(&self.folder.join("jobs")).try_for_each(|job| self.adopt(db, job, None, &JobOrigin::default()))
     }
 
     /// For one that has been in use, and may have been put back from a backup.
@@ -70,7 +70,7 @@ impl Store {
         for job in ids_in(&self.folder.join("jobs")) {
             // A folder is made after its record and removed before it, so the second look rules out a removal.
             if !self.has_job(job)? && self.job_folder(job).exists() {
-                self.with(|db| self.adopt(db, job, None, &Origin::default()))?;
+                self.with(|db| self.adopt(db, job, None, &JobOrigin::default()))?;
             }
         }
         Ok(())
@@ -84,11 +84,11 @@ impl Store {
         // A view from format 1 names no client, so it is the operator's.
         let manifest: Option<Manifest> = read_json(&self.view_folder(view).join("manifest.json"));
         let cwd = manifest.map(|manifest| manifest.workspace).unwrap_or_default();
-        self.adopt(db, view, Some(view), &Origin { cwd, ..Origin::default() })
+        self.adopt(db, view, Some(view), &JobOrigin { cwd, ..JobOrigin::default() })
     }
 
     /// A job that has a record keeps it.
-    fn adopt(&self, db: &Connection, id: JobId, view: Option<JobId>, origin: &Origin) -> rusqlite::Result<()> {
+    fn adopt(&self, db: &Connection, id: JobId, view: Option<JobId>, origin: &JobOrigin) -> rusqlite::Result<()> {
         let run = Run {
             job_id: Some(id),
             state: State::Interrupted,
@@ -96,7 +96,7 @@ impl Store {
             notes: vec!["this job's record was lost, and has been made anew from its files".into()],
             ..Run::default()
         };
-        let Origin { owner, client, tool, command, cwd, .. } = origin;
+        let JobOrigin { owner, client, tool, command, cwd, .. } = origin;
         let now = Timestamp::now();
         let bytes = disk_usage(&self.job_folder(id)) as i64;
         let sql = "INSERT INTO jobs (id, owner, client, tool, command, cwd, view, started, ended, bytes, run)

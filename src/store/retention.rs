@@ -6,7 +6,7 @@ use rusqlite::{Connection, OptionalExtension, params};
 
 use super::Store;
 use super::claims::{Bound, Claim};
-use crate::policy::Config;
+use crate::config::file::Config;
 use crate::wire::{JobId, Result, Review, Timestamp};
 
 /// Rows removed in one transaction, so that calls get their turn in between.
@@ -31,11 +31,11 @@ impl Store {
         for server in self.announced().filter(|server| self.is_dead(*server)) {
             self.withdraw(server);
         }
-        self.remove_abandoned_drafts();
+        self.remove_abandoned_staging();
         self.adopt_strays()?;
 
         let widest = |bound| Claim::new(bound, config).widest(&self.folder);
-        let inherited = self.with(|db| inherited(db))?;
+        let inherited = self.read(inherited)?;
         // This scan is long, so it has a connection of its own.
         let expired = super::connect(&self.folder)
             .and_then(|db| expired_jobs(&db, oldest(widest(Bound::JobAge)), widest(Bound::JobBytes), inherited))

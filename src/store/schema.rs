@@ -91,8 +91,8 @@ mod tests {
     fn migrations_keep_the_data_and_happen_whole_or_not_at_all() {
         let mut database = Connection::open_in_memory().unwrap();
         let mut apply = |extra: &[&str]| migrate(&mut database, &[MIGRATIONS, extra].concat(), Path::new("state"));
-        let (fill, widen) =
-            ("INSERT INTO tokens VALUES ('a', x'00', 1, NULL, '{}')", "ALTER TABLE tokens ADD note TEXT DEFAULT 'n'");
+        let fill = "INSERT INTO tokens VALUES ('a', x'00', 1, NULL, '{}')";
+        let widen = "ALTER TABLE tokens ADD note TEXT DEFAULT 'n'";
 
         apply(&[fill]).unwrap();
         assert!(apply(&[fill, "DELETE FROM tokens", "NONSENSE"]).is_err());

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::{Notice, Store, json_column, to_json};
-use crate::policy::AccessLevel;
+use super::control::ControlMessage;
+use super::{Store, json_column, to_json};
+use crate::config::AccessLevel;
 use crate::redact::TOKEN_PREFIX;
 use crate::wire::text::hex;
 use crate::wire::{Code, Context, Result, Timestamp};
@@ -57,7 +58,7 @@ impl TokenHash {
 }
 
 impl Token {
-    /// Whom its jobs belong to. A later token of the same name is someone else.
+    /// SignalTarget its jobs belong to. A later token of the same name is someone else.
     pub fn owner(&self) -> String {
         format!("token:{}", hex(&self.hash.0[..8]))
     }
@@ -90,12 +91,12 @@ impl Store {
                 .because(format_args!("there is no token named {name}"))
                 .fix("see `cordon token list`"));
         }
-        self.notify_all(Notice::TokensChanged);
+        self.notify_all(ControlMessage::TokensChanged);
         Ok(())
     }
 
     pub fn tokens(&self) -> Result<Vec<Token>> {
-        self.with(|db| {
+        self.read(|db| {
             let mut query = db.prepare_cached("SELECT * FROM tokens ORDER BY name")?;
             let tokens = query.query_map([], |row| {
                 Ok(Token {

@@ -45,7 +45,7 @@ impl Store {
     }
 
     pub(super) fn has_job_on(&self, view: JobId) -> Result<bool> {
-        self.with(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE view = ?")?.exists([view]))
+        self.read(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE view = ?")?.exists([view]))
     }
 
     /// A view goes with the last of its jobs, unless it is pending.

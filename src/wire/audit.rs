@@ -41,3 +41,16 @@ pub struct AuditDetail {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hosts_refused: Vec<String>,
 }
+
+impl AuditDetail {
+    const RUNNING: &str = "running";
+
+    /// That of a call which has just been recorded.
+    pub fn running() -> Self {
+        Self { outcome: Self::RUNNING.into(), ..Self::default() }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.outcome == Self::RUNNING
+    }
+}

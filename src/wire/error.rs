@@ -3,16 +3,55 @@
 use std::fmt::Display;
 use std::io;
 
+use serde::ser::SerializeStruct;
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something was refused or did not run. The message says what to do next.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub code: Code,
     pub message: String,
+    #[serde(default)]
+    pub cause: Cause,
+}
+
+/// What cordon's own code can tell apart among errors of one code. Clients don't see it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    #[default]
+    Other,
+    OutsideRoots,
+    /// A folder where a file is needed, or the other way round.
+    WrongKindOfFile,
+    /// The person who was asked for consent gave no answer in time.
+    NoAnswer,
+    /// A mistake in a file that a person wrote.
+    InFile {
+        path: String,
+        line: usize,
+    },
+    /// The message is in a drop-in's own words already.
+    Reworded,
+}
+
+/// Stands between what went wrong and how to put it right.
+const FIX: &str = "\n  fix: ";
+
+impl Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // JSON is for clients. The binary form goes between cordon's own processes.
+        let has_cause = !serializer.is_human_readable();
+        let mut fields = serializer.serialize_struct("Error", 2 + usize::from(has_cause))?;
+        fields.serialize_field("code", &self.code)?;
+        fields.serialize_field("message", &self.message)?;
+        if has_cause {
+            fields.serialize_field("cause", &self.cause)?;
+        }
+        fields.end()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +72,7 @@ pub enum Code {
 
 impl Code {
     pub fn because(self, message: impl Display) -> Error {
-        Error { code: self, message: message.to_string() }
+        Error { code: self, message: message.to_string(), cause: Cause::Other }
     }
 }
 
@@ -58,13 +97,31 @@ impl Error {
     pub fn from_io(error: &io::Error, step: impl Display) -> Self {
         let cause = error.to_string();
         let cause = cause.split(" (os error").next().unwrap_or_default();
-        Code::from(error.kind()).because(format_args!("can't {step}: {cause}"))
+        let failure = Code::from(error.kind()).because(format_args!("can't {step}: {cause}"));
+        match error.kind() {
+            io::ErrorKind::IsADirectory | io::ErrorKind::NotADirectory => failure.caused_by(Cause::WrongKindOfFile),
+            _ => failure,
+        }
+    }
+
+    #[must_use]
+    pub fn caused_by(self, cause: Cause) -> Self {
+        Self { cause, ..self }
+    }
+
+    /// What went wrong, without how to put it right.
+    pub fn summary(&self) -> &str {
+        self.message.split(FIX).next().unwrap_or_default()
+    }
+
+    pub fn remedy(&self) -> Option<&str> {
+        self.message.split_once(FIX).map(|(_, remedy)| remedy)
     }
 
     /// Adds the line that says how to put it right.
     #[must_use]
     pub fn fix(mut self, fix: impl Display) -> Self {
-        self.message = format!("{}\n  fix: {fix}", self.message);
+        self.message = format!("{}{FIX}{fix}", self.message);
         self
     }
 }

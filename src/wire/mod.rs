@@ -13,7 +13,7 @@ mod time;
 mod units;
 
 pub use audit::{AuditDetail, AuditRecord};
-pub use error::{Code, Context, Error, Result};
+pub use error::{Cause, Code, Context, Error, Result};
 pub use job::*;
 pub use review::*;
 pub use run::*;

@@ -19,12 +19,12 @@ BINARY = os.environ["CORDON_TEST_BINARY"]
 TOOLS = Path(os.environ["CORDON_TEST_TOOLS"])
 AGENTS = ["claude", "codex", "grok", "hermes"]
 ERAS = ["legacy", "2026-07-28"]
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def eventually(check):
     """Returns the first true value of `check`."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := check()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
@@ -80,7 +80,7 @@ class Machine:
     def close(self):
         for server in self.servers:
             server.process.terminate()
-            server.process.wait(PATIENCE)
+            server.process.wait(TIMEOUT)
 
 
 class Server:
@@ -103,7 +103,7 @@ class Server:
         @asynccontextmanager
         async def client():
             headers = {"Authorization": f"Bearer {token or self.machine.token}"}
-            http = httpx2.AsyncClient(headers=headers, verify=tls or self.tls(), trust_env=False, timeout=PATIENCE * 2)
+            http = httpx2.AsyncClient(headers=headers, verify=tls or self.tls(), trust_env=False, timeout=TIMEOUT * 2)
             async with http, Client(streamable_http_client(self.url, http_client=http), mode=mode, **options) as inner:
                 yield inner
 

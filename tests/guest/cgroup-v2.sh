@@ -12,7 +12,7 @@ echo "-- an ordinary user gets a scope from their systemd"
 loginctl enable-linger tester
 systemctl start user@1000
 "${as_tester[@]}" "${tests[@]}" CORDON_TEST_CGROUP=yes ./integration --quiet \
-    limits:: confinement:: git::a_linked run::files lifetime::a_signal lifetime::a_cancel lifetime::a_killed spares::a_spare_counts
+    limits:: confinement:: git::a_linked run::files lifetime::a_signal lifetime::a_cancel lifetime::a_killed warm::a_warm_sandbox_counts
 
 echo "-- root gets a scope from the system's"
 "${tests[@]}" CORDON_TEST_CGROUP=yes ./integration --quiet limits::a_command confinement::the_secrets

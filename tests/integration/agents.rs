@@ -136,7 +136,9 @@ fn the_users_files_are_copied_in_without_credentials_and_never_back() {
         host.write(name, "lost");
     }
     host.script("/shared/skill/run", "echo skill");
-    let (skill, secret, link) = (host.path("/shared/skill"), host.path("/outside/secret"), host.path("link"));
+    let skill = host.path("/shared/skill");
+    let secret = host.path("/outside/secret");
+    let link = host.path("link");
     host.outside(&format!("cd ~/.mine && mkdir skills && ln -s {skill} skills/a && ln -s . skills/loop && ln -s {secret} {link} && ln -s {link} planted")).succeeds();
 
     let script = "cd ~/.mine && skills/a/run && cat NOTES.md settings.json config.* && ! grep -r lost . && echo changed > $MINE_HOME/NOTES.md";

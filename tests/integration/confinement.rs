@@ -50,7 +50,8 @@ fn landlock_holds_where_the_mounts_do_not() {
 fn every_namespace_is_new_and_the_user_is_the_same() {
     let host = Host::new();
     let script = "for name in user mnt pid ipc uts cgroup net; do readlink /proc/self/ns/$name; done";
-    let (outside, inside) = (host.outside(script), host.inside(script));
+    let outside = host.outside(script);
+    let inside = host.inside(script);
     assert_eq!(inside.succeeds().lines().count(), 7);
     assert!(inside.stdout.lines().all(|namespace| !outside.succeeds().contains(namespace)));
     host.inside("id -u; id -g; uname -n").succeeds_with(host.outside("id -u; id -g; uname -n").succeeds());
@@ -193,7 +194,8 @@ fn as_root_someone_elses_workspace_is_refused() {
 #[test]
 fn a_socket_of_the_host_does_not_answer() {
     let host = Host::new().with_probe();
-    let (outside, in_project) = (host.path("/socket"), host.path("socket"));
+    let outside = host.path("/socket");
+    let in_project = host.path("socket");
     let _listeners = [&outside, &in_project].map(|path| UnixListener::bind(path).unwrap());
     host.outside(&format!("probe unix {outside} && probe unix socket")).succeeds();
 

@@ -26,8 +26,8 @@ fn calls_and_cancels_get_through_in_both_eras_and_after_a_restart() {
     let host = Host::new();
     let token = host.cli(["setup", "--json"]).json()["token"].as_str().unwrap().to_owned();
     let (server, url) = serve(&host, "127.0.0.1:0");
-    let (mut legacy, mut modern) =
-        (Client::start(&mut bridge(&host, &url, &token)), Client::uninitialized(&mut bridge(&host, &url, &token)));
+    let mut legacy = Client::start(&mut bridge(&host, &url, &token));
+    let mut modern = Client::uninitialized(&mut bridge(&host, &url, &token));
 
     for (client, meta) in [(&mut legacy, json!({})), (&mut modern, modern_meta())] {
         let call = |client: &mut Client, name, arguments| {

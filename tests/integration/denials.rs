@@ -10,7 +10,8 @@ use crate::support::{Host, Terminal, WebServer};
 #[test]
 fn a_path_outside_the_view_is_named_whether_or_not_the_host_has_it() {
     let host = Host::new();
-    let (present, absent) = (host.write("/outside/yes", "text"), host.path("/outside/not"));
+    let present = host.write("/outside/yes", "text");
+    let absent = host.path("/outside/not");
     let mut client = host.serve();
     let denials = [&present, &absent].map(|path| client.exec(&format!("cat {path}"))["denials"].clone());
     assert_eq!(denials[0].to_string().replace("/yes", "/not"), denials[1].to_string());
@@ -57,7 +58,8 @@ fn cordon_run_prints_denials_after_the_output_on_any_kind_of_stream() {
 
 #[test]
 fn allow_adds_a_host_keeps_the_file_as_it_was_and_reaches_a_running_server() {
-    let (host, web) = (Host::new(), WebServer::start());
+    let host = Host::new();
+    let web = WebServer::start();
     let before = "\u{feff}# Mine\r\nextends = 'command' # the shipped one\r\n\r\n[network]\r\nallow = [\r\n  'a.example.com', # first\r\n]\r\n";
     host.profile("command", before);
     let mut client = host.serve();

@@ -44,7 +44,8 @@ fn a_bad_profile_a_lost_program_and_an_expired_certificate_are_failures_with_a_f
     let mut parameters = rcgen::CertificateParams::new(["vm.example.com".to_owned()]).unwrap();
     parameters.not_after = rcgen::date_time_ymd(2020, 1, 1);
     host.write("~/.config/cordon/tls/server.pem", parameters.self_signed(&key).unwrap().pem());
-    let (expired, authority) = (check(&host, "certificate", 1), host.read("~/.config/cordon/tls/ca.pem"));
+    let expired = check(&host, "certificate", 1);
+    let authority = host.read("~/.config/cordon/tls/ca.pem");
     assert!(expired["detail"].as_str().unwrap().contains("expired on 2020-01-01"));
     paste_fix(&host, &expired);
     assert_eq!(

@@ -23,7 +23,8 @@ fn text(client: &mut Client, tool: &str, arguments: Value) -> String {
 #[test]
 fn omarchy_serves_its_nine_tools_to_its_own_clients() {
     let host = Host::new();
-    let (token, second) = ("made-up $token#1", host.write("/second/file", "").replace("/file", ""));
+    let token = "made-up $token#1";
+    let second = host.write("/second/file", "").replace("/file", "");
     let settings = format!(
         "\u{feff}# mine\r\nexport OMARCHY_MCP_TOKEN = '{token}'\r\nPORT=0 # any\r\nOMARCHY_FILE_ROOTS=\"~: {second}\"\r\nXAI_API_KEY=made-up-key\r\n"
     );
@@ -112,7 +113,8 @@ fn omarchy_serves_its_nine_tools_to_its_own_clients() {
 
 #[test]
 fn stoat_has_its_tools_inside_a_machine() {
-    let (near, far) = (Host::new(), Host::new());
+    let near = Host::new();
+    let far = Host::new();
     link(
         &near,
         &far,
@@ -130,8 +132,8 @@ fn stoat_has_its_tools_inside_a_machine() {
         arguments["vm"] = "far".into();
         client.call(tool, arguments)
     };
-    let (path, usage) =
-        (far.path("file"), |reply: Reply| reply.0["content"][1]["text"].as_str().unwrap().contains("usage"));
+    let path = far.path("file");
+    let usage = |reply: Reply| reply.0["content"][1]["text"].as_str().unwrap().contains("usage");
     assert!(
         usage(attempt("stat", json!({ "path": "relative" })))
             && usage(attempt("stat", json!({ "path": path, "more": 1 })))
@@ -214,7 +216,8 @@ fn stoat_has_its_tools_inside_a_machine() {
 
 #[test]
 fn sympathy_answers_in_text() {
-    let (near, far) = (Host::new(), Host::new());
+    let near = Host::new();
+    let far = Host::new();
     link(&near, &far, "");
     let client = &mut Client::start(&mut drop_in(&near, "sympathy"));
     let mut exec = |command: &str, timeout: u64| {

@@ -69,7 +69,8 @@ fn a_linked_worktree_can_commit() {
 #[test]
 fn a_forged_git_file_gets_nothing() {
     let host = Host::new();
-    let (linked, forged) = (host.path("/linked"), host.path("/forged"));
+    let linked = host.path("/linked");
+    let forged = host.path("/forged");
     host.outside(&format!("git commit -qm one --allow-empty && git worktree add -q {linked} && mkdir {forged} && cp {linked}/.git {forged}")).succeeds();
     let head = host.path(".git/HEAD");
     host.run(["--cwd", &linked, "cat", &head]).succeeds();

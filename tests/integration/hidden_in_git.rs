@@ -65,3 +65,28 @@ fn the_marks_last_while_any_run_needs_them_and_only_cordons_own_are_taken_back()
     let _next = host.serve();
     eventually("the next server has taken it back", || marked() == "S keys/id\n");
 }
+
+#[test]
+fn marks_are_taken_back_after_a_crash_though_the_state_is_lost_and_the_repository_has_moved() {
+    let host = repository(":");
+    let mut client = host.serve();
+    client.background("touch .git/began; sleep 60");
+    eventually("it runs", || host.exists(".git/began"));
+    client.server.signal(nix::sys::signal::Signal::SIGKILL);
+    client.server.exit_code();
+    host.outside("rm -r ~/.local/state/cordon; cp -a ../project ../moved").succeeds();
+    let marked = || host.outside("git -C ../moved ls-files -v | grep -c ^S").stdout;
+    assert_eq!(marked(), "2\n");
+    host.run(["--cwd", "../moved", "true"]).succeeds();
+    assert_eq!(marked(), "0\n");
+}
+
+#[test]
+fn a_note_says_when_git_can_not_be_made_to_pass_over_a_hidden_file() {
+    let host = Host::new();
+    host.profile("base", "extends = 'base'\nfiles.hide = ['$workspace/.env']");
+    host.write(".env", "secret");
+    assert!(host.serve().exec("git add -A")["notes"].is_null());
+    host.outside("rm -r .git/info").succeeds();
+    assert!(host.serve().exec("true")["notes"].to_string().contains("info/exclude"));
+}

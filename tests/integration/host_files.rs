@@ -103,3 +103,32 @@ fn a_program_that_shadows_the_systems_is_flagged() {
         assert_eq!([written["notes"].is_array(), edited["notes"].is_array()], [is_flagged; 2], "{path}");
     }
 }
+
+#[test]
+fn the_steps_of_a_rebase_are_reported_only_if_one_runs_a_command() {
+    let host = repository();
+    let mut client = host.serve();
+    let mut notes = |step: &str| {
+        let script = format!("mkdir -p .git/rebase-merge; echo '{step}' > .git/rebase-merge/git-rebase-todo");
+        client.exec(&script)["notes"].to_string()
+    };
+    assert_eq!(notes("pick 1234567 exec it"), "null");
+    assert!(notes("exec make").contains("git-rebase-todo"));
+    assert!(notes("  x make").contains("git-rebase-todo"));
+}
+
+#[test]
+fn a_file_that_an_alias_names_counts_only_if_the_alias_is_a_shell_command() {
+    for (alias, is_reported) in [("log -- src/tool", false), ("!sh src/tool", true)] {
+        let host = repository();
+        host.outside(&format!("git config alias.it '{alias}'")).succeeds();
+        assert_eq!(host.serve().exec("echo >> src/tool")["notes"].is_array(), is_reported, "{alias}");
+    }
+}
+
+#[test]
+fn a_link_in_the_place_of_a_folder_of_programs_is_flagged() {
+    let host = repository();
+    let view = host.serve().review("mkdir tools; echo > tools/git; ln -s tools bin; ln -s tools other");
+    assert_eq!(flagged(&view), ["bin"]);
+}

@@ -19,7 +19,8 @@ fn far_jobs(far: &Host) -> Value {
 
 #[test]
 fn tools_work_there_under_its_own_profiles_on_one_kept_connection() {
-    let (near, far) = (Host::new(), Host::new());
+    let near = Host::new();
+    let far = Host::new();
     assert!(!near.serve().request("tools/list", json!({})).to_string().contains("host_list"));
     link(
         &near,
@@ -61,7 +62,8 @@ fn tools_work_there_under_its_own_profiles_on_one_kept_connection() {
 
 #[test]
 fn a_link_that_breaks_or_falls_silent_is_reopened_and_nothing_is_sent_twice() {
-    let (near, far) = (Host::new(), Host::new());
+    let near = Host::new();
+    let far = Host::new();
     link(&near, &far, "link_timeout = 4");
     let mut client = near.serve();
     for (round, (signal, cause)) in
@@ -83,7 +85,8 @@ fn a_link_that_breaks_or_falls_silent_is_reopened_and_nothing_is_sent_twice() {
 
 #[test]
 fn a_tokens_hosts_level_and_own_jobs_hold_there_too() {
-    let (near, far) = (Host::new(), Host::new());
+    let near = Host::new();
+    let far = Host::new();
     link(&near, &far, "");
     let server = near.serve_http();
     let token =
@@ -91,9 +94,10 @@ fn a_tokens_hosts_level_and_own_jobs_hold_there_too() {
     let call = |token: &str, tool, arguments| {
         server.call_modern(&[("Authorization", token)], tool, arguments).result()["structuredContent"].take()
     };
-    let (only_far, other) = (token("a", &["--access", "exec", "--host", "far"]), token("b", &["--access", "exec"]));
-    let (only_local, rooted) =
-        (token("c", &["--access", "exec", "--host", "local"]), token("d", &["--access", "exec", "--root", "."]));
+    let only_far = token("a", &["--access", "exec", "--host", "far"]);
+    let other = token("b", &["--access", "exec"]);
+    let only_local = token("c", &["--access", "exec", "--host", "local"]);
+    let rooted = token("d", &["--access", "exec", "--root", "."]);
     let observer = token("e", &[]);
 
     let script = |host| json!({ "host": host, "script": "sleep 60", "wait": 0 });
@@ -103,7 +107,8 @@ fn a_tokens_hosts_level_and_own_jobs_hold_there_too() {
     assert_eq!(call(&observer, "file_list", json!({ "host": "far" }))["count"], 1);
     assert_eq!(call(&only_far, "host_list", json!({}))["hosts"].as_array().unwrap().len(), 1);
 
-    let (run, _others) = (call(&only_far, "exec", script("far")), call(&other, "exec", script("far")));
+    let run = call(&only_far, "exec", script("far"));
+    let _others = call(&other, "exec", script("far"));
     assert_eq!(
         call(&other, "job_kill", json!({ "host": "far", "job_id": run["job_id"] }))["error"]["code"],
         "not_found"
@@ -115,7 +120,8 @@ fn a_tokens_hosts_level_and_own_jobs_hold_there_too() {
 
 #[test]
 fn per_call_starts_anew_and_waits_to_the_end() {
-    let (near, far) = (Host::new(), Host::new());
+    let near = Host::new();
+    let far = Host::new();
     link(&near, &far, "per_call = true");
     let mut client = near.serve();
     for _ in 0..2 {

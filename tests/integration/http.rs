@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::support::{Host, Outcome, PATIENCE};
+use crate::support::{Host, Outcome, TIMEOUT};
 
 #[test]
 fn a_request_needs_a_valid_token() {
@@ -62,7 +62,7 @@ fn a_connection_that_shows_no_token_is_closed() {
     let host = Host::new();
     let mut server = host.serve_http();
     let mut idle = TcpStream::connect(&server.address).unwrap();
-    idle.set_read_timeout(Some(PATIENCE)).unwrap();
+    idle.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(server.call_modern(&[], "status", json!({})).status, 200);
     assert_eq!(idle.read(&mut [0]).unwrap(), 0);
     assert!(server.process.0.try_wait().unwrap().is_none());
@@ -85,7 +85,8 @@ fn setup_keeps_what_is_there() {
     assert_eq!(host.cli(["setup", "--json"]).json()["url"], "https://127.0.0.1:8911/mcp");
     let first = host.cli(["setup", "--name", "vm.example.com", "--json"]).json();
     assert_eq!([&first["url"], &first["listen"]], ["https://vm.example.com:8911/mcp", "0.0.0.0:8911"]);
-    let (authority, config) = (host.read("~/.config/cordon/tls/ca.pem"), host.read("~/.config/cordon/config.toml"));
+    let authority = host.read("~/.config/cordon/tls/ca.pem");
+    let config = host.read("~/.config/cordon/config.toml");
     assert!(config.contains("# mine") && config.contains("burst = 7") && config.contains("~/Work"), "{config}");
     host.outside("stat -c %a ~/.config/cordon/tls/*.key").succeeds_with("600\n600");
 

@@ -10,8 +10,10 @@ const WAITS_FOR_GO: &str = "echo first; until test -e go; do sleep 0.05; done; e
 #[test]
 fn a_second_process_can_follow_and_end_a_job() {
     let host = Host::new();
-    let (mut first, mut second) = (host.serve(), host.serve());
-    let (waiting, sleeping) = (first.background(WAITS_FOR_GO), first.background("sleep 100"));
+    let mut first = host.serve();
+    let mut second = host.serve();
+    let waiting = first.background(WAITS_FOR_GO);
+    let sleeping = first.background("sleep 100");
     eventually("the output shows", || host.cli(["job", "output", &waiting]).succeeds() == "first");
     assert_eq!(host.cli(["job", "wait", &waiting, "--wait", "0.1", "--json"]).exits(124).json()["stdout"], "first\n");
 
@@ -45,7 +47,8 @@ fn output_is_paged_without_splitting_a_character() {
     host.write("text", &text);
     let mut client = host.serve();
     let job_id = client.exec("cat text >&2")["job_id"].take();
-    let (mut joined, mut page) = (String::new(), json!({ "next_offset": 0, "truncated": true }));
+    let mut joined = String::new();
+    let mut page = json!({ "next_offset": 0, "truncated": true });
     while page["truncated"] == true {
         page = client
             .call(
@@ -77,7 +80,8 @@ fn past_the_output_limit_the_start_and_the_end_are_kept() {
 fn after_a_crash_finished_jobs_are_whole_and_the_rest_say_interrupted() {
     let host = Host::new();
     let mut client = host.serve();
-    let (finished, unfinished) = (client.exec("seq 5000"), client.background(WAITS_FOR_GO));
+    let finished = client.exec("seq 5000");
+    let unfinished = client.background(WAITS_FOR_GO);
     eventually("the output shows", || {
         client.call("job_output", json!({ "job_id": unfinished })).ok()["content"] == "first\n"
     });

@@ -105,7 +105,8 @@ fn term_comes_first_and_reaches_every_process() {
 #[test]
 fn a_time_out_ends_everything_and_keeps_the_output() {
     let host = host();
-    let (mut client, mut arguments) = (host.serve(), stubborn(&host));
+    let mut client = host.serve();
+    let mut arguments = stubborn(&host);
     arguments["timeout"] = 3.into();
     let id = client.begin("exec", arguments);
     let traces = Traces::once_running(&host);
@@ -199,7 +200,8 @@ fn in_a_session_a_dropped_connection_a_cancel_and_a_delete_each_end_everything()
 #[test]
 fn revoking_a_token_ends_its_jobs() {
     let host = host();
-    let (server, mut arguments) = (host.serve_http(), stubborn(&host));
+    let server = host.serve_http();
+    let mut arguments = stubborn(&host);
     arguments["wait"] = 0.into();
     server.call_modern(&[], "exec", arguments).result();
     let traces = Traces::once_running(&host);

@@ -77,7 +77,8 @@ fn a_job_that_exceeds_a_limit_is_stopped_alone() {
         return;
     }
     let neighbour = client.background("until test -e go; do sleep 0.1; done; echo survived");
-    let (hog, forker) = (client.exec("probe touch-megabytes 256"), client.exec("probe fork 40"));
+    let hog = client.exec("probe touch-megabytes 256");
+    let forker = client.exec("probe fork 40");
     assert_eq!([&hog["state"], &hog["denials"][0]["target"]], ["out_of_memory", "memory"]);
     assert_eq!([&forker["denials"][0]["kind"], &forker["denials"][0]["target"]], ["limit", "pids"]);
     host.write("go", "");

@@ -74,10 +74,8 @@ fn a_refresh_survives_a_crash_and_a_queued_run_can_be_ended() {
 #[test]
 fn only_a_sound_file_is_written_back() {
     let (host, _issuer) = logged_in();
-    let (stored, secret) = (
-        "~/.local/state/cordon/logins/mine.json",
-        host.write("/outside/secret", r#"{"account": "me", "refresh": "x"}"#),
-    );
+    let stored = "~/.local/state/cordon/logins/mine.json";
+    let secret = host.write("/outside/secret", r#"{"account": "me", "refresh": "x"}"#);
     for (serial, damage) in
         ["echo nonsense >", "echo {} >", "sed -i s/me/you/", &format!("ln -sf {secret}"), "rm"].into_iter().enumerate()
     {
@@ -90,7 +88,8 @@ fn only_a_sound_file_is_written_back() {
 
 #[test]
 fn a_long_lived_token_stays_with_the_broker() {
-    let (host, api) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let api = WebServer::start();
     let token = format!("sk-ant-oat01-{}", "a".repeat(60));
     let login = format!("printf 'Your token:\\n\\033[1m%.40s\\033[0m\\n%s\\n\\nStore it.\\n' {token} {}", &token[40..]);
     let work = r"env > seen; printf 'POST / HTTP/1.0\r\n\r\n' | probe talk ${ANTHROPIC_BASE_URL##*:}";

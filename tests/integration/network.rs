@@ -16,7 +16,8 @@ fn get(address: &str) -> String {
 
 #[test]
 fn the_hosts_loopback_is_out_of_reach_unless_listed() {
-    let (host, web) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let web = WebServer::start();
     let script = format!(r"printf 'GET / HTTP/1.0\r\n\r\n' | probe talk {}", web.port);
     host.inside(&script).fails_with("ECONNREFUSED");
     assert!(web.requests().is_empty());
@@ -28,14 +29,16 @@ fn the_hosts_loopback_is_out_of_reach_unless_listed() {
 
 #[test]
 fn plain_http_goes_to_the_listed_host_under_its_own_name() {
-    let (host, web) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let web = WebServer::start();
     assert!(through_proxy(&host, &["--allow-host", &web.address], &get(&web.address)).succeeds().ends_with("hello"));
     assert_eq!(web.requests(), [format!("get /page?q http/1.1\nhost: {}", web.address)]);
 }
 
 #[test]
 fn connect_opens_a_tunnel() {
-    let (host, web) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let web = WebServer::start();
     let request = format!("CONNECT {} HTTP/1.1\r\n\r\nGET /inner HTTP/1.0\r\n\r\n", web.address);
     assert!(through_proxy(&host, &["--allow-host", &web.address], &request).succeeds().ends_with("hello"));
     assert_eq!(web.requests(), ["get /inner http/1.0"]);
@@ -43,7 +46,9 @@ fn connect_opens_a_tunnel() {
 
 #[test]
 fn another_port_of_an_allowed_host_is_refused_by_name() {
-    let (host, allowed, other) = (Host::new().with_probe(), WebServer::start(), WebServer::start());
+    let host = Host::new().with_probe();
+    let allowed = WebServer::start();
+    let other = WebServer::start();
     let run = through_proxy(&host, &["--json", "--allow-host", &allowed.address], &get(&other.address)).json();
     assert!(run["stdout"].as_str().unwrap().starts_with("HTTP/1.1 403"));
     assert_eq!([&run["denials"][0]["kind"], &run["denials"][0]["target"]], ["network", &other.address]);
@@ -55,7 +60,8 @@ fn another_port_of_an_allowed_host_is_refused_by_name() {
 
 #[test]
 fn a_wildcard_does_not_reach_loopback() {
-    let (host, web) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let web = WebServer::start();
     let outcome = through_proxy(&host, &["--allow-host", &format!("*:{}", web.port)], &get(&web.address));
     assert!(outcome.stdout.contains("must itself be listed") && web.requests().is_empty(), "{outcome:?}");
 }
@@ -70,7 +76,8 @@ fn the_proxy_refuses_what_is_no_proxy_request() {
 
 #[test]
 fn the_relay_adds_the_key_that_the_sandbox_never_sees() {
-    let (host, web) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let web = WebServer::start();
     let body = r#"cat > prompt; env > seen; cat /proc/*/environ >> seen
         for method in GET TRACE; do
             printf "$method http://example.com/v1/x HTTP/1.1\r\nx-api-key: $MY_KEY\r\nConnection: close\r\n\r\n" | probe talk ${MY_URL##*:} | tail -n 1

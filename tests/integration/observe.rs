@@ -11,7 +11,8 @@ use crate::support::{Client, Host, Process, eventually};
 fn ps_shows_the_host_but_no_arguments_of_any_cordons_runs() {
     let host = Host::new();
     let outside = Process::spawn(host.command("sleep").arg("61.5"));
-    let (mut client, mut other) = (host.serve(), host.serve());
+    let mut client = host.serve();
+    let mut other = host.serve();
     client.background("touch one; sleep 62.5; : own-prompt");
     other.background("touch two; sleep 63.5; : other-prompt");
     eventually("both have started", || host.exists("one") && host.exists("two"));

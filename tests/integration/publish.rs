@@ -21,10 +21,12 @@ fn greeting(port: u16) -> String {
 
 #[test]
 fn a_port_is_published_for_as_long_as_a_run_listens_on_it() {
-    let (host, port) = (Host::new().with_probe(), free_port());
+    let host = Host::new().with_probe();
+    let port = free_port();
     host.profile("command", &format!("extends = 'command'\nnetwork.publish = [{port}]"));
     host.write("../other/file", "");
-    let (mut client, talk) = (host.serve(), format!("probe talk {port} </dev/null"));
+    let mut client = host.serve();
+    let talk = format!("probe talk {port} </dev/null");
     let earlier = client.background(&format!("until {talk} | grep served; do sleep 0.02; done"));
 
     for _ in 0..2 {
@@ -46,8 +48,10 @@ fn a_port_is_published_for_as_long_as_a_run_listens_on_it() {
 
 #[test]
 fn a_port_in_use_is_a_clear_error_and_stays_out_of_reach() {
-    let (host, port) = (Host::new().with_probe(), free_port());
-    let (number, owner) = (port.to_string(), TcpListener::bind(("127.0.0.1", port)).unwrap());
+    let host = Host::new().with_probe();
+    let port = free_port();
+    let number = port.to_string();
+    let owner = TcpListener::bind(("127.0.0.1", port)).unwrap();
     host.run(["--publish", &number, "true"])
         .exits(125)
         .fails_with(&format!("port {port} can't be published: it is in use"));

@@ -17,7 +17,8 @@ fn run(host: &Host, web: &WebServer, flags: &[&str], script: &str) -> Outcome {
 
 #[test]
 fn each_address_of_the_repository_gets_the_token_and_the_run_does_not() {
-    let (host, web) = (Host::new(), WebServer::answering(|_| (200, String::new())));
+    let host = Host::new();
+    let web = WebServer::answering(|_| (200, String::new()));
     for address in
         [&format!("http://{}/me/app", web.address), "git@127.0.0.1:me/app.git", "ssh://git@127.0.0.1/me/app/"]
     {
@@ -36,7 +37,8 @@ fn each_address_of_the_repository_gets_the_token_and_the_run_does_not() {
 
 #[test]
 fn no_other_repository_path_or_header_is_passed_on() {
-    let (host, web) = (Host::new().with_probe(), WebServer::start());
+    let host = Host::new().with_probe();
+    let web = WebServer::start();
     let send = |line: &str| {
         let request = format!(
             r"{line} HTTP/1.1\r\nHost: x\r\nX-Original-URL: /api\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
@@ -67,7 +69,8 @@ fn no_other_repository_path_or_header_is_passed_on() {
 
 #[test]
 fn a_refused_or_missing_token_and_a_push_under_review_are_denials() {
-    let (host, web) = (crate::review::repository(), WebServer::answering(|_| (401, String::new())));
+    let host = crate::review::repository();
+    let web = WebServer::answering(|_| (401, String::new()));
     let push = "git push git@127.0.0.1:me/app";
     run(&host, &web, &["--review"], push).fails_with("a review run can't push");
     host.inside(push).fails_with("needs the secret GIT_TOKEN");

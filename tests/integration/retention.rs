@@ -48,6 +48,8 @@ fn without_a_server_old_jobs_and_clean_views_go_and_pending_ones_stay() {
     // A crash leaves a view of which no stock has been taken.
     host.outside("$CORDON run --review -- sh -c 'echo up; sleep 60' > ../up & until test -s ../up; do sleep 0.02; done; kill -9 $!").succeeds();
     eventually("it is interrupted", || host.cli(["job", "list"]).stdout.contains("interrupted"));
+    // Its age counts from when its end is recorded, which the next run does.
+    review("true");
     age(&host);
     let latest = review("true");
     assert_eq!(host.jobs(), [latest["job_id"].clone(), pending["job_id"].clone()]);

@@ -23,7 +23,8 @@ fn listed(result: &Value) -> String {
 #[test]
 fn three_parallel_runs_leave_the_repository_as_it_was_and_one_is_applied_and_undone() {
     let host = repository();
-    let (before, mut client) = (host.snapshot("", true), host.serve());
+    let before = host.snapshot("", true);
+    let mut client = host.serve();
     let calls = [1, 2, 3].map(|number| {
         let script = format!(
             "echo {number} >> a; rm -r docs; echo new > src/{number}; git add .; trap 'exit 0' INT; echo ready; while :; do sleep 0.02; done"
@@ -97,10 +98,13 @@ fn git_applies_the_diff_to_the_same_effect() {
         head -c 70000 /dev/urandom >> bin; printf 'x\r\nY\rz\n' > ends; sed -i 's/7$/seven/' long; printf '\351\n' >> latin
         for name in 'with space' '"quoted"' $'new\nline' $'\xff\xfe' 'café' '-dash' 'back\slash' $'tab\t'; do echo "$name" > "./$name"; done"#,
     );
-    let (mut patch, mut offset, mut pages) = (String::new(), json!(0), 0);
+    let mut patch = String::new();
+    let mut offset = json!(0);
+    let mut pages = 0;
     while !offset.is_null() {
         let page = client.call("job_diff", json!({ "job_id": run["job_id"], "offset": offset })).ok();
-        (offset, pages) = (page["next_offset"].clone(), pages + 1);
+        offset = page["next_offset"].clone();
+        pages += 1;
         patch += page["diff"].as_str().unwrap();
     }
     assert!(pages > 2 && patch.contains("-7\n+seven\n"));
@@ -167,14 +171,16 @@ fn commits_arrive_as_a_ref_and_nothing_else_of_git_does() {
     for place in ["project", "linked"] {
         let host = repository();
         host.outside("git worktree add -q ../linked").succeeds();
-        let (before, mut client) = (host.snapshot("", true), host.serve());
+        let before = host.snapshot("", true);
+        let mut client = host.serve();
         let script = "git switch -qc side && git commit -qm aside --allow-empty && git switch -q - &&
             echo 2 > a && git commit -qam inside && touch $(git rev-parse --git-common-dir)/planted && git init -q nested";
         let run = client.call("exec", json!({ "script": script, "cwd": place, "review": true })).ok();
         assert_eq!((&run["exit_code"], listed(&run)), (&json!(0), "modified a, added nested/".into()), "{run:#}");
         assert_eq!(host.snapshot("", true), before);
 
-        let (id, branches) = (run["job_id"].as_str().unwrap(), host.outside("git branch -v").stdout);
+        let id = run["job_id"].as_str().unwrap();
+        let branches = host.outside("git branch -v").stdout;
         assert_eq!(client.on_job("job_apply", &run).ok()["ref"], format!("refs/cordon/{id}"));
         host.outside(&format!("git log --format=%s refs/cordon/{id}")).succeeds_with("inside\nfirst");
         host.outside(&format!("git log -1 --format=%s refs/cordon/branches/{id}/side")).succeeds_with("aside");
@@ -233,7 +239,8 @@ fn a_profile_can_demand_review() {
     host.profile("base", "extends = 'base'\nreview = true");
     host.profile("mine", "files.write = ['$workspace']\nagent.program = 'mine'");
     host.script("~/.local/bin/mine", "echo agent >> a; cat a");
-    let (before, mut client) = (host.snapshot("", true), host.serve());
+    let before = host.snapshot("", true);
+    let mut client = host.serve();
 
     let run = client.call("exec", json!({ "script": "echo 1 > a", "cwd": "project", "review": false })).ok();
     let agent = client.call("mine_execute", json!({ "prompt": "Go", "resume": run["job_id"] })).ok();

@@ -3,7 +3,6 @@
 use nix::sys::signal::Signal;
 use proptest::prelude::*;
 use proptest::sample::select;
-
 use serde_json::json;
 
 use crate::review::repository;
@@ -83,7 +82,9 @@ fn an_apply_that_is_killed_at_any_step_is_finished_or_rolled_back_at_the_next_st
     let after = host.snapshot("", false);
     host.cli(["job", "undo", id]).succeeds();
 
-    let (mut half_done, mut rolled_back, mut finished) = (0, 0, 0);
+    let mut half_done = 0;
+    let mut rolled_back = 0;
+    let mut finished = 0;
     for step in 0.. {
         assert_eq!(host.snapshot("", false), before);
         if host.outside(&format!("probe kill-at {step} $CORDON job apply {id}")).succeeds() == "exited 0" {

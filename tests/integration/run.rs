@@ -85,7 +85,8 @@ fn a_compiler_works() {
 #[test]
 fn a_stream_that_is_a_file_elsewhere_can_be_opened_by_name() {
     let host = Host::new();
-    let (input, log) = (host.write("/outside/input", "text"), host.path("/outside/log"));
+    let input = host.write("/outside/input", "text");
+    let log = host.path("/outside/log");
     host.outside(&format!("$CORDON run -- sh -c 'cat /dev/stdin > /dev/stdout' < {input} > {log}")).succeeds();
     assert_eq!(host.read("/outside/log"), "text");
 }

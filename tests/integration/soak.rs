@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -16,7 +17,7 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
-use crate::support::{Host, HttpServer, PATIENCE, Reply, children_of, eventually, has_cgroup, status_of};
+use crate::support::{Host, HttpServer, Reply, TIMEOUT, children_of, eventually, has_cgroup, status_of};
 
 const CLIENTS: u8 = 6;
 /// Enough to start the server's threads and to bring the database to its first checkpoint.
@@ -72,8 +73,10 @@ impl Soak {
     }
 
     fn play(&self, random: &mut TestRng, session: &str, file: &str) -> Option<&'static str> {
-        let (word, code) = (format!("{:x}", random.next_u64()), random.next_u32() % 100);
-        let (moment, own) = (Duration::from_micros(random.next_u64() % 30_000), (code % 2 == 0).then_some(session));
+        let word = format!("{:x}", random.next_u64());
+        let code = random.next_u32() % 100;
+        let moment = Duration::from_micros(random.next_u64() % 30_000);
+        let own = code.is_multiple_of(2).then_some(session);
         let sleep = || json!({ "argv": ["sleep", "600"], "cwd": "project" });
         Some(match random.next_u32() % 200 {
             0..80 => {
@@ -125,7 +128,7 @@ impl Soak {
                 let session = self.server.initialize("2025-11-25");
                 let response = self.server.call_in_session(&[("Connection", "close")], &session, "exec", sleep());
                 std::thread::sleep(moment);
-                if code % 2 == 0 {
+                if code.is_multiple_of(2) {
                     self.server.notify(&session, "notifications/cancelled", json!({ "requestId": 1 }));
                     response.text();
                 }
@@ -191,13 +194,14 @@ impl Soak {
                 running_jobs,
             }
         };
-        let (began, mut before) = (Instant::now(), look());
+        let began = Instant::now();
+        let mut before = look();
         loop {
             let now = look();
             if now == before && now.processes == 1 && now.cgroups == 0 && now.running_jobs == 0 {
                 return now;
             }
-            assert!(began.elapsed() < PATIENCE, "it does not come to rest: {now:?}");
+            assert!(began.elapsed() < TIMEOUT, "it does not come to rest: {now:?}");
             before = now;
         }
     }
@@ -221,9 +225,11 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     soak.call(None, "job_kill", json!({ "job_id": job["job_id"] }));
 
     soak.run(0, WARM_UP_CALLS);
-    let (before, memory_before) = (soak.holdings(), memory());
+    let before = soak.holdings();
+    let memory_before = memory();
     soak.run(CLIENTS, calls);
-    let (after, memory_after) = (soak.holdings(), memory());
+    let after = soak.holdings();
+    let memory_after = memory();
 
     let tally = soak.tally.lock().unwrap();
     println!("{tally:?}\n{before:?}, {memory_before} KiB\n{after:?}, {memory_after} KiB");

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::support::{Host, HttpServer, PATIENCE, Process, Reply, Response, eventually, modern_meta};
+use crate::support::{Host, HttpServer, Process, Reply, Response, TIMEOUT, eventually, modern_meta};
 
 #[track_caller]
 fn serves(server: &HttpServer, headers: &[(&str, &str)]) {
@@ -69,7 +69,8 @@ fn a_body_that_trickles_is_refused_and_one_that_merely_pauses_is_not() {
     let server = host.serve_http();
     let mut trickling = server.begin("POST", &[("Content-Length", "1000000")], "{");
     let ping = r#"{"jsonrpc": "2.0", "id": 1, "method": "ping"}"#;
-    let (session, length) = (server.initialize("2025-06-18"), ping.len().to_string());
+    let session = server.initialize("2025-06-18");
+    let length = ping.len().to_string();
     let mut pausing = server.begin("POST", &[("Mcp-Session-Id", &session), ("Content-Length", &length)], &ping[..9]);
     serves(&server, &[]);
     pausing.write_all(&ping.as_bytes()[9..]).unwrap();
@@ -77,7 +78,7 @@ fn a_body_that_trickles_is_refused_and_one_that_merely_pauses_is_not() {
 
     trickling.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
     eventually("it is answered", || trickling.peek(&mut [0]).is_ok() || trickling.write(b" ").is_err());
-    trickling.set_read_timeout(Some(PATIENCE)).unwrap();
+    trickling.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(Response::read(trickling).status, 408);
 }
 
@@ -86,7 +87,8 @@ fn large_bodies_that_stall_take_bounded_memory_and_hold_up_no_small_one() {
     let host = Host::new();
     let server = host.serve_http();
     serves(&server, &[]);
-    let (before, most) = (server.process.peak_memory_bytes(), vec![b' '; 15 << 20]);
+    let before = server.process.peak_memory_bytes();
+    let most = vec![b' '; 15 << 20];
     let stall = || {
         let mut stream = server.begin("POST", &[("Content-Length", "16000000")], "");
         stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
@@ -122,7 +124,8 @@ fn one_tokens_connections_are_bounded_and_keep_no_other_out() {
 fn a_client_that_stops_reading_blocks_nobody_else() {
     let host = Host::new();
     host.write("large", "x".repeat(200_000));
-    let (server, read) = (host.serve_http(), json!({ "path": "project/large" }));
+    let server = host.serve_http();
+    let read = json!({ "path": "project/large" });
     let session = server.initialize("2025-06-18");
 
     // Far more than the sockets' buffers take is asked for, in the very session that then goes on.
@@ -130,7 +133,8 @@ fn a_client_that_stops_reading_blocks_nobody_else() {
     let mut deaf = server.begin("POST", &[("Mcp-Session-Id", &session)], &call(100).to_string());
     rustix::net::sockopt::set_socket_recv_buffer_size(&deaf, 64 << 10).unwrap();
     for id in 101..140 {
-        let (body, HttpServer { address, token, .. }) = (call(id).to_string(), &server);
+        let body = call(id).to_string();
+        let HttpServer { address, token, .. } = &server;
         let head = format!(
             "POST /mcp HTTP/1.1\r\nHost: {address}\r\nAuthorization: Bearer {token}\r\nMcp-Session-Id: {session}\r\n\
              Content-Type: application/json\r\nAccept: application/json, text/event-stream\r\nContent-Length: {}",

@@ -86,7 +86,8 @@ fn json_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<St
 }
 
 fn toml_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
-    let (mut document, before) = (parse_toml(text)?, Format::Toml.parse(text)?);
+    let mut document = parse_toml(text)?;
+    let before = Format::Toml.parse(text)?;
     let mut implicit = Table::new();
     implicit.set_implicit(true);
     let servers = document.entry(section).or_insert(Item::Table(implicit));

@@ -8,8 +8,8 @@ use formats::Format;
 use serde_json::{Map, Value, json};
 
 use super::edit::rewrite;
+use crate::config::{Account, Document};
 use crate::mcp::bridge::Url;
-use crate::policy::{Account, Document};
 use crate::wire::{Code, Result};
 
 /// As long as a profile lets a call last by default.
@@ -29,7 +29,7 @@ pub enum Client {
 }
 
 /// How a client is to reach cordon.
-pub enum Way {
+pub enum ClientTransport {
     /// It starts this program with these arguments.
     Start(String, Vec<String>),
     /// `bridge` is this program, unless the client is on a machine without it.
@@ -38,7 +38,8 @@ pub enum Way {
 
 impl Client {
     pub fn user_file(self, account: &Account) -> PathBuf {
-        let (home, config) = (&account.home.path, account.config_folder.parent().unwrap_or(&account.home.path));
+        let home = &account.home.path;
+        let config = account.config_folder.parent().unwrap_or(&account.home.path);
         let folder = |variable, usual: PathBuf| {
             std::env::var_os(variable).filter(|set| !set.is_empty()).map_or(usual, PathBuf::from)
         };
@@ -81,35 +82,35 @@ impl Client {
         !matches!(self, Self::ClaudeDesktop | Self::Cursor)
     }
 
-    pub fn entry(self, way: &Way) -> Map<String, Value> {
+    pub fn entry(self, way: &ClientTransport) -> Map<String, Value> {
         let bearer = |variable: &str| json!({ "Authorization": format!("Bearer ${{{variable}}}") });
         let mut entry = match (self, way) {
-            (Self::ClaudeCode | Self::Vscode, Way::Start(command, args)) => {
+            (Self::ClaudeCode | Self::Vscode, ClientTransport::Start(command, args)) => {
                 json!({ "type": "stdio", "command": command, "args": args })
             }
-            (_, Way::Start(command, args)) => json!({ "command": command, "args": args }),
-            (Self::ClaudeCode, Way::Dial { url, .. }) => {
+            (_, ClientTransport::Start(command, args)) => json!({ "command": command, "args": args }),
+            (Self::ClaudeCode, ClientTransport::Dial { url, .. }) => {
                 json!({ "type": "http", "url": url.to_string(), "headers": bearer("CORDON_TOKEN") })
             }
-            (Self::Vscode, Way::Dial { url, .. }) => {
+            (Self::Vscode, ClientTransport::Dial { url, .. }) => {
                 json!({ "type": "http", "url": url.to_string(), "headers": bearer("env:CORDON_TOKEN") })
             }
-            (Self::Cursor, Way::Dial { url, .. }) => {
+            (Self::Cursor, ClientTransport::Dial { url, .. }) => {
                 json!({ "url": url.to_string(), "headers": bearer("env:CORDON_TOKEN") })
             }
-            (Self::Codex, Way::Dial { url, .. }) => {
+            (Self::Codex, ClientTransport::Dial { url, .. }) => {
                 json!({ "url": url.to_string(), "bearer_token_env_var": "CORDON_TOKEN" })
             }
-            (Self::Hermes, Way::Dial { url, ca, .. }) => {
+            (Self::Hermes, ClientTransport::Dial { url, ca, .. }) => {
                 json!({ "url": url.to_string(), "headers": bearer("CORDON_TOKEN"), "ssl_verify": ca })
             }
             // It speaks only stdio to a server that is not on the internet.
-            (Self::ClaudeDesktop, Way::Dial { url, ca, bridge: Some(command) }) => {
+            (Self::ClaudeDesktop, ClientTransport::Dial { url, ca, bridge: Some(command) }) => {
                 let trust = ca.iter().flat_map(|ca| ["--ca".to_owned(), ca.clone()]);
                 let args: Vec<_> = ["connect".to_owned(), url.to_string()].into_iter().chain(trust).collect();
                 json!({ "command": command, "args": args })
             }
-            (Self::ClaudeDesktop, Way::Dial { url, ca, bridge: None }) => json!({
+            (Self::ClaudeDesktop, ClientTransport::Dial { url, ca, bridge: None }) => json!({
                 "command": "npx",
                 "args": ["-y", "mcp-remote", url.to_string(), "--header", "Authorization: Bearer ${CORDON_TOKEN}"],
                 "env": ca.as_ref().map(|ca| json!({ "NODE_EXTRA_CA_CERTS": ca })),
@@ -132,8 +133,8 @@ impl Client {
     }
 
     /// What is left for the person to do.
-    pub fn advice(self, way: &Way) -> Vec<String> {
-        let Way::Dial { ca, .. } = way else { return Vec::new() };
+    pub fn advice(self, way: &ClientTransport) -> Vec<String> {
+        let ClientTransport::Dial { ca, .. } = way else { return Vec::new() };
         let token = match self {
             Self::ClaudeDesktop => {
                 "add \"CORDON_TOKEN\": \"TOKEN\" under \"env\" in that entry, as the app passes on no variable"

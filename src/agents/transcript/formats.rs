@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Findings, MAX_ANSWER_BYTES, without_middle};
-use crate::policy::OutputFormat;
+use crate::config::OutputFormat;
 
 impl Findings {
     pub fn read(&mut self, format: OutputFormat, line: &str) -> Option<String> {
@@ -94,7 +94,8 @@ impl Findings {
     }
 
     fn finish(&mut self, failed: bool, usage: &Value) {
-        (self.complete, self.report.failed) = (true, failed);
+        self.complete = true;
+        self.report.failed = failed;
         self.report.input_tokens = usage["input_tokens"].as_u64();
         self.report.output_tokens = usage["output_tokens"].as_u64();
     }

@@ -4,7 +4,7 @@
 
 mod formats;
 
-use crate::policy::OutputFormat;
+use crate::config::OutputFormat;
 use crate::wire::text::abridged;
 use crate::wire::{AgentReport, Run, State};
 
@@ -64,7 +64,8 @@ impl Transcript {
         report.failed |= unfinished || run.state != State::Exited || run.exit_code != Some(0);
         if self.format != OutputFormat::Text && (complete || report.session_id.is_some()) {
             // The events are of no use inline, and would crowd out the answer.
-            (run.stdout, run.truncated) = (String::new(), true);
+            run.stdout = String::new();
+            run.truncated = true;
         }
         if report.failed {
             let own = [report.answer, complaint.unwrap_or_default(), run.stderr.clone()]
@@ -87,10 +88,8 @@ fn without_middle(answer: &str) -> String {
     if answer.len() <= MAX_ANSWER_BYTES {
         return answer.to_owned();
     }
-    let (start, end) = (
-        answer.floor_char_boundary(MAX_ANSWER_BYTES / 4),
-        answer.ceil_char_boundary(answer.len() - MAX_ANSWER_BYTES / 2),
-    );
+    let start = answer.floor_char_boundary(MAX_ANSWER_BYTES / 4);
+    let end = answer.ceil_char_boundary(answer.len() - MAX_ANSWER_BYTES / 2);
     format!("{}\n[… job_output has what is left out here …]\n{}", &answer[..start], &answer[end..])
 }
 
@@ -99,8 +98,8 @@ mod tests {
     use super::*;
 
     fn report(format: OutputFormat, output: &str) -> AgentReport {
-        let (mut transcript, mut run) =
-            (Transcript::new(format, None), Run { state: State::Exited, exit_code: Some(0), ..Run::default() });
+        let mut transcript = Transcript::new(format, None);
+        let mut run = Run { state: State::Exited, exit_code: Some(0), ..Run::default() };
         output.as_bytes().chunks(7).for_each(|chunk| drop(transcript.push(chunk)));
         transcript.conclude(&mut run, None);
         run.agent.unwrap()

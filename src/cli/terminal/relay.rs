@@ -5,17 +5,17 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{io, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
 use rustix::termios;
 use rustix::termios::{OptionalActions, SpecialCodeIndex, Termios};
 
 use super::Screen;
-use crate::broker::lock;
 use crate::plan::Attach;
 
 /// A shell tells a running job nothing when it brings it to the foreground.
@@ -87,7 +87,7 @@ impl Shared {
 
     fn refresh(&self) {
         let _ = termios::tcgetwinsize(&self.outer).and_then(|size| termios::tcsetwinsize(&self.master, size));
-        let mut mode = lock(&self.mode);
+        let mut mode = self.mode.lock();
         if let (Mode::Cooked, true, Ok(saved)) = (&*mode, self.is_foreground(), termios::tcgetattr(&self.outer)) {
             let mut raw = saved.clone();
             raw.make_raw();
@@ -98,7 +98,7 @@ impl Shared {
     }
 
     fn restore(&self, next: Mode) {
-        let mut mode = lock(&self.mode);
+        let mut mode = self.mode.lock();
         if let Mode::Raw(saved) = &*mode {
             let _ = termios::tcsetattr(&self.outer, OptionalActions::Drain, saved);
         }

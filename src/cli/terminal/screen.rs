@@ -4,12 +4,12 @@ use std::fs::File;
 use std::io;
 use std::io::{PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
 
-use crate::broker::lock;
 use crate::redact::AnsiStripper;
 
 const KEPT_BYTES: usize = 64 << 10;
@@ -25,7 +25,7 @@ pub struct Tee {
 
 impl Screen {
     pub fn push(&self, bytes: &[u8]) {
-        let mut kept = lock(&self.0);
+        let mut kept = self.0.lock();
         let excess = (kept.len() + bytes.len()).saturating_sub(KEPT_BYTES).min(kept.len());
         kept.drain(..excess);
         kept.extend_from_slice(bytes);
@@ -33,12 +33,13 @@ impl Screen {
 
     /// Without escape sequences.
     pub fn text(&self) -> String {
-        String::from_utf8_lossy(&AnsiStripper::default().push(&lock(&self.0))).into_owned()
+        String::from_utf8_lossy(&AnsiStripper::default().push(&self.0.lock())).into_owned()
     }
 
     pub fn tee(&self, stream: BorrowedFd<'_>) -> io::Result<Tee> {
-        let ((mut reader, pipe), screen, stream) =
-            (io::pipe()?, self.clone(), File::from(stream.try_clone_to_owned()?));
+        let (mut reader, pipe) = io::pipe()?;
+        let screen = self.clone();
+        let stream = File::from(stream.try_clone_to_owned()?);
         // When the stream breaks, so does the pipe, and the command learns of it as it would have.
         let copier = std::thread::Builder::new().spawn(move || {
             let mut buffer = vec![0; KEPT_BYTES];

@@ -3,10 +3,11 @@
 mod remote;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use http::StatusCode;
 use http_body_util::BodyExt;
+use parking_lot::Mutex;
 use remote::Session;
 pub use remote::{Remote, Url};
 use serde_json::{Value, json};
@@ -16,7 +17,6 @@ use tokio::task::{AbortHandle, JoinSet};
 use super::bounds::MAX_MESSAGE_BYTES;
 use super::output::Output;
 use super::stdio::{Line, next_line};
-use crate::broker::lock;
 use crate::wire::{Code, Context, Result};
 
 struct Bridge {
@@ -33,8 +33,9 @@ pub async fn run(remote: Remote) -> Result<()> {
     let output = Arc::new(Output::new(stdout));
     let bridge = Arc::new(Bridge { remote, session: Mutex::default(), greeting: None.into(), output });
     let read = async {
-        let (mut input, mut tasks, mut calls) =
-            (BufReader::new(input), JoinSet::new(), HashMap::<String, AbortHandle>::new());
+        let mut input = BufReader::new(input);
+        let mut tasks = JoinSet::new();
+        let mut calls = HashMap::<String, AbortHandle>::new();
         while let Some(line) = next_line::<Value>(&mut input).await? {
             let message = match line {
                 Line::Message(message) => message,
@@ -85,7 +86,7 @@ impl Bridge {
 
     async fn exchange(&self, message: &Value) -> Result<()> {
         let is_greeting = message["method"] == "initialize";
-        let session = if is_greeting { Session::default() } else { lock(&self.session).clone() };
+        let session = if is_greeting { Session::default() } else { self.session.lock().clone() };
         let mut reply = self.remote.post(message, &session).await?;
         // The server has not acted on it, so it is safe to send again.
         if reply.response.status() == StatusCode::NOT_FOUND && session.id.is_some() {
@@ -93,19 +94,20 @@ impl Bridge {
         }
         if is_greeting {
             *self.greeting.lock().await = Some(message.clone());
-            *lock(&self.session) = Session { id: reply.session_id(), version: None };
+            *self.session.lock() = Session { id: reply.session_id(), version: None };
         }
 
-        let (status, is_events) = (reply.response.status(), reply.is_events());
-        let (mut pending, mut is_answered) =
-            (Vec::new(), message.get("method").is_none() || message.get("id").is_none());
+        let status = reply.response.status();
+        let is_events = reply.is_events();
+        let mut pending = Vec::new();
+        let mut is_answered = message.get("method").is_none() || message.get("id").is_none();
         let mut deliver = async |bytes: &[u8]| {
             let Some(incoming) = serde_json::from_slice::<Value>(bytes).ok().filter(|it| it["jsonrpc"] == "2.0") else {
                 return;
             };
             is_answered |= incoming.get("method").is_none() && incoming["id"] == message["id"];
             if let (true, Some(version)) = (is_greeting, incoming["result"]["protocolVersion"].as_str()) {
-                lock(&self.session).version = Some(version.to_owned());
+                self.session.lock().version = Some(version.to_owned());
             }
             self.send(incoming).await;
         };
@@ -131,13 +133,13 @@ impl Bridge {
 
     async fn renew(&self, lost: &Session) -> Result<Session> {
         let greeting = self.greeting.lock().await;
-        let current = lock(&self.session).clone();
+        let current = self.session.lock().clone();
         let Some(greeting) = greeting.as_ref().filter(|_| current.id == lost.id) else { return Ok(current) };
         let mut reply = self.remote.post(greeting, &Session::default()).await?;
         let session = Session { id: reply.session_id(), version: current.version };
         while let Some(Ok(_)) = reply.response.body_mut().frame().await {}
         self.remote.post(&json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }), &session).await?;
-        *lock(&self.session) = session.clone();
+        *self.session.lock() = session.clone();
         Ok(session)
     }
 }

@@ -18,9 +18,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::egress::{secure, system_authorities};
-use crate::mcp::http::{certificates, tune};
-use crate::policy::Origin;
+use crate::config::{Origin, read_certificates};
+use crate::egress::{secure, system_authorities, tune};
 use crate::wire::text::abridged;
 use crate::wire::{Code, Error, Result};
 
@@ -58,7 +57,7 @@ impl Remote {
         let authorities = match ca {
             Some(file) => {
                 let mut authorities = RootCertStore::empty();
-                authorities.add_parsable_certificates(certificates(file)?);
+                authorities.add_parsable_certificates(read_certificates(file)?);
                 authorities.into()
             }
             None => system_authorities(),
@@ -67,7 +66,8 @@ impl Remote {
     }
 
     pub(super) async fn post(&self, message: &Value, session: &Session) -> Result<Reply> {
-        let (origin, params) = (&self.url.origin, &message["params"]);
+        let origin = &self.url.origin;
+        let params = &message["params"];
         let version =
             params["_meta"]["io.modelcontextprotocol/protocolVersion"].as_str().or(session.version.as_deref());
         let optional = [
@@ -112,11 +112,12 @@ impl Remote {
     }
 
     pub(super) fn refusal(&self, status: StatusCode, body: &[u8]) -> Error {
-        let said = serde_json::from_slice::<Value>(body)
+        let message = serde_json::from_slice::<Value>(body)
             .ok()
             .and_then(|body| Some(body["error"]["message"].as_str()?.to_owned()));
-        let said = said.unwrap_or_else(|| String::from_utf8_lossy(body).into_owned());
-        let error = Code::Unavailable.because(format_args!("{} answered {status}: {}", self.url, abridged(&said, 500)));
+        let message = message.unwrap_or_else(|| String::from_utf8_lossy(body).into_owned());
+        let error =
+            Code::Unavailable.because(format_args!("{} answered {status}: {}", self.url, abridged(&message, 500)));
         if status == StatusCode::UNAUTHORIZED {
             error.fix("set CORDON_TOKEN to one of that server's tokens")
         } else {

@@ -4,12 +4,13 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::own::{Own, exit_code};
+use super::native::{NativeTools, exit_code};
 use super::{Listing, adapter};
-use crate::broker::{Call, Settings};
-use crate::mcp::tools::Entry;
-use crate::policy::compat::Extras;
-use crate::wire::{Code, Error, Result};
+use crate::broker::Call;
+use crate::config::Settings;
+use crate::config::compat::Extras;
+use crate::tools::{Entry, start_folder};
+use crate::wire::{Cause, Code, Error, Result};
 
 pub const TOOLS: &[Listing] = &[
     ("execute_command", "system_run", Entry::drop_in::<Execute>),
@@ -22,9 +23,9 @@ adapter! {
     Execute { command: String, #[serde(default)] args: Vec<String>, path: Option<String> }
     Runs, |call| -> String {
         let Vetted { line, cwd, max_entries } = vet(call, command, args, path).await?;
-        let patience = call.settings.config.tool("system_run").confirm_timeout.0.as_secs_f64();
-        let run = Own::here(call).run("system_run", json!({ "command": line, "cwd": cwd })).await.map_err(|error| match error.code {
-            Code::Declined if error.message.contains("no answer came") => error.code.because(format_args!("User confirmation timeout after {patience} seconds")),
+        let timeout = call.settings.config.tool("system_run").confirm_timeout.0.as_secs_f64();
+        let run = NativeTools::here(call).run("system_run", json!({ "command": line, "cwd": cwd })).await.map_err(|error| match error.code {
+            Code::Declined if error.cause == Cause::NoAnswer => error.code.because(format_args!("User confirmation timeout after {timeout} seconds")),
             _ => error,
         })?;
         match exit_code(&run) {
@@ -70,13 +71,14 @@ async fn vet(call: &mut Call, command: String, args: Vec<String>, path: Option<S
     let Extras { max_file_size, working_dir, max_entries, .. } =
         settings.drop_in.extras.get(key).cloned().unwrap_or_default();
     let cwd = path.filter(|path| !path.is_empty()).or(working_dir.map(|folder| folder.to_string_lossy().into_owned()));
-    let start = call.start_folder(rule, cwd.as_deref()).map_err(first_line)?;
+    let start = start_folder(call, rule, cwd.as_deref()).map_err(first_line)?;
     for word in words[1..].iter().filter(|word| max_file_size.is_some() && !word.starts_with('-')) {
         // As a read, unlike file_stat, follows a link.
-        let size = match Own::here(call).read(&Path::new(&start).join(word).to_string_lossy(), u64::MAX, 1).await {
-            Err(error) if matches!(error.code, Code::NotFound | Code::InvalidArgument) => 0,
-            other => other.map_err(first_line)?.size,
-        };
+        let size =
+            match NativeTools::here(call).read(&Path::new(&start).join(word).to_string_lossy(), u64::MAX, 1).await {
+                Err(error) if matches!(error.code, Code::NotFound | Code::InvalidArgument) => 0,
+                other => other.map_err(first_line)?.size,
+            };
         if let Some(limit) = max_file_size.filter(|limit| size > limit.0) {
             return Err(Code::TooLarge.because(format_args!("File '{word}' is larger than max_file_size, {limit}")));
         }
@@ -86,7 +88,7 @@ async fn vet(call: &mut Call, command: String, args: Vec<String>, path: Option<S
 
 /// The fix would name tools that this client does not have.
 fn first_line(error: Error) -> Error {
-    error.code.because(error.message.lines().next().unwrap_or_default())
+    error.code.because(error.summary())
 }
 
 pub fn descriptions(settings: &Settings) -> String {

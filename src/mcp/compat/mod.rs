@@ -1,19 +1,18 @@
 //! The tools of the servers that cordon can stand in for. Each only calls cordon's own, and reshapes the result.
 
 mod command_server;
+mod native;
 mod omarchy;
-mod own;
 mod stoat;
 mod sympathy;
 
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde_json::{Value, json};
 
-use super::Toolbox;
-use super::tools::Entry;
-use crate::broker::Settings;
-use crate::policy::compat::Compat;
-use crate::wire::{Code, Result};
+use crate::config::Settings;
+use crate::config::compat::Compat;
+use crate::tools::{Entry, Toolbox};
+use crate::wire::{Cause, Code, Result};
 
 /// Declares a tool from its arguments, whose doc comment is its description, and the body that carries it out.
 macro_rules! adapter {
@@ -25,11 +24,11 @@ macro_rules! adapter {
         $(#[$attribute])*
         pub struct $name { $($(#[$field_attribute])* $field: $type),* }
 
-        impl $crate::mcp::tools::Tool for $name {
+        impl $crate::tools::Tool for $name {
             type Output = $output;
             // That of the tool that it stands on counts instead.
-            const LEVEL: $crate::policy::AccessLevel = $crate::policy::AccessLevel::Exec;
-            const EFFECT: $crate::mcp::tools::Effect = $crate::mcp::tools::Effect::$effect;
+            const LEVEL: $crate::config::AccessLevel = $crate::config::AccessLevel::Exec;
+            const EFFECT: $crate::tools::Effect = $crate::tools::Effect::$effect;
 
             async fn act(self, $call: &mut $crate::broker::Call) -> $crate::wire::Result<$output> {
                 let Self { $($field),* } = self;
@@ -87,7 +86,7 @@ pub fn result(kind: Compat, outcome: Result<Value>) -> CallToolResult {
         (Compat::Omarchy, Err(error)) if error.code != Code::InvalidArgument => {
             CallToolResult::success(text(json!({ "error": error.message }).to_string()))
         }
-        (Compat::Sympathy, Err(error)) if error.message.starts_with("ERROR") => {
+        (Compat::Sympathy, Err(error)) if error.cause == Cause::Reworded => {
             CallToolResult::success(text(error.message))
         }
         (Compat::Sympathy, Err(error)) => CallToolResult::success(text(format!("ERROR: {error}"))),

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::own::{Own, content, exit_code};
+use super::native::{NativeTools, content, exit_code};
 use super::{Listing, adapter};
 use crate::broker::Call;
-use crate::mcp::tools::Entry;
-use crate::policy::Resolved;
+use crate::paths::Resolved;
+use crate::tools::Entry;
 use crate::wire::files::EntryKind;
-use crate::wire::{Code, Error, Result, State};
+use crate::wire::{Cause, Code, Error, Result, State};
 
 pub const TOOLS: &[Listing] = &[
     ("claude_execute", "claude_execute", Entry::drop_in::<Claude>),
@@ -58,7 +58,7 @@ adapter! {
     FileRead { path: String, #[serde(default)] offset: i64, #[serde(default = "number::<2000>")] limit: i64 }
     Reads, |call| -> String {
         let arguments = json!({ "path": absolute(call, Some(&path)), "offset": offset.max(0), "limit": limit.max(1) });
-        let page = Own::here(call).tool::<Value>("file_read", arguments).await;
+        let page = NativeTools::here(call).tool::<Value>("file_read", arguments).await;
         let page = page.map_err(|error| reword(error, &path, "File not found", "Path is a directory"))?;
         let mut answer = json!({ "content": String::from_utf8_lossy(&content(&page)) });
         ["total_lines", "offset", "returned_lines", "truncated"].into_iter().for_each(|key| answer[key] = page[key].clone());
@@ -71,7 +71,7 @@ adapter! {
     FileWrite { path: String, content: String, #[serde(default = "overwrite")] mode: String }
     Changes, |call| -> String {
         let arguments = json!({ "path": absolute(call, Some(&path)), "content": content, "mode": (mode == "append").then_some(&mode) });
-        let written = Own::here(call).tool::<Value>("file_write", arguments).await;
+        let written = NativeTools::here(call).tool::<Value>("file_write", arguments).await;
         let written = written.map_err(|error| reword(error, &path, "cannot resolve path", "Path is a directory"))?;
         Ok(json!({ "ok": true, "path": written["path"], "mode": mode, "bytes": written["bytes"] }).to_string())
     }
@@ -87,7 +87,7 @@ adapter! {
     /// Describes the machine, and says which agents are installed.
     Status {}
     Reads, |call| -> String {
-        let status: Value = Own::here(call).tool("status", json!({})).await?;
+        let status: Value = NativeTools::here(call).tool("status", json!({})).await?;
         let mebibytes = |key: &str| status["memory"][key].as_u64().map(|bytes| bytes >> 20);
         let has = |agent: &str| status["agents"][agent]["available"] == true;
         let answer = json!({
@@ -102,7 +102,7 @@ adapter! {
 
 async fn prompt_agent(call: &mut Call, tool: &str, prompt: String, cwd: Option<String>, timeout: i64) -> String {
     let arguments = json!({ "prompt": prompt, "cwd": absolute(call, cwd.as_deref()), "timeout": timeout });
-    let (text, code) = match Own::here(call).run(tool, arguments).await {
+    let (text, code) = match NativeTools::here(call).run(tool, arguments).await {
         Ok(run) if run.state == State::TimedOut => return format!("Command timed out after {timeout}s ()"),
         Ok(run) => match (exit_code(&run), run.agent.unwrap_or_default()) {
             (_, report) if !report.failed => return report.answer.trim().to_owned(),
@@ -139,7 +139,7 @@ async fn system_run(call: &mut Call, command: String, cwd: Option<String>, timeo
     // Quoted anew, so that `<` and `>` are plain arguments.
     let line = words.and_then(|words| shlex::try_join(words.iter().map(String::as_str)).ok()).unwrap_or(command);
     let arguments = json!({ "command": line, "cwd": absolute(call, cwd.as_deref()), "timeout": timeout });
-    let (output, code, duration_ms, error) = match Own::here(call).run("system_run", arguments).await {
+    let (output, code, duration_ms, error) = match NativeTools::here(call).run("system_run", arguments).await {
         Ok(run) => {
             let code = if run.state == State::TimedOut { -1 } else { exit_code(&run) };
             let error = if run.state == State::TimedOut {
@@ -159,7 +159,7 @@ async fn system_run(call: &mut Call, command: String, cwd: Option<String>, timeo
 
 async fn file_list(call: &mut Call, path: Option<String>) -> Result<String> {
     let folder = absolute(call, path.as_deref());
-    let mut own = Own::here(call);
+    let mut own = NativeTools::here(call);
     let listed = own.list(&folder, MAX_ENTRIES).await;
     let mut entries = Vec::new();
     for entry in listed
@@ -189,7 +189,8 @@ async fn file_list(call: &mut Call, path: Option<String>) -> Result<String> {
 
 /// From the original's home folder, if the roots hold that.
 fn absolute(call: &Call, path: Option<&str>) -> String {
-    let (settings, account) = (&call.settings, &call.settings.account);
+    let settings = &call.settings;
+    let account = &call.settings.account;
     let home = settings
         .drop_in
         .start_folder
@@ -204,11 +205,10 @@ fn absolute(call: &Call, path: Option<&str>) -> String {
 }
 
 fn reword(error: Error, path: &str, if_absent: &str, if_other_kind: &str) -> Error {
-    let says = |words| error.message.contains(words);
     let message = match error.code {
-        Code::AccessDenied if says("outside the roots") => "path must be under allowed roots".to_owned(),
+        Code::AccessDenied if error.cause == Cause::OutsideRoots => "path must be under allowed roots".to_owned(),
         Code::NotFound => format!("{if_absent}: {path}"),
-        Code::InvalidArgument if says("a folder") || says("Not a directory") => format!("{if_other_kind}: {path}"),
+        Code::InvalidArgument if error.cause == Cause::WrongKindOfFile => format!("{if_other_kind}: {path}"),
         Code::InvalidArgument => format!("cannot resolve path: {path}"),
         _ => return error,
     };

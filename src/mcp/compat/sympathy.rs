@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::own::{Own, copy, exit_code};
+use super::native::{NativeTools, copy, exit_code};
 use super::{Listing, adapter};
-use crate::mcp::tools::Entry;
-use crate::policy::LOCAL;
-use crate::wire::{Code, Error, State};
+use crate::config::LOCAL;
+use crate::tools::{Entry, list_hosts};
+use crate::wire::{Cause, Code, Error, State};
 
 pub const TOOLS: &[Listing] = &[
     ("vm_exec", "exec", Entry::drop_in::<Exec>),
@@ -34,7 +34,7 @@ adapter! {
             return Err(Code::InvalidArgument.because("Command cannot be empty"));
         }
         let arguments = json!({ "script": command, "cwd": (workdir != "/").then_some(workdir), "timeout": timeout });
-        let run = Own::on(call, &vm).run("exec", arguments).await?;
+        let run = NativeTools::on(call, &vm).run("exec", arguments).await?;
         if run.state == State::TimedOut {
             return Ok(format!("ERROR: SSH command timed out after {timeout}s on {vm}"));
         }
@@ -48,7 +48,7 @@ adapter! {
     List {}
     Reads, |call| -> String {
         let row = |name: &str, status: &str, kind: &str, address: &str| format!("{name:20} {status:12} {kind:18} {address:16}");
-        let rows = call.hosts().into_iter().map(|host| {
+        let rows = list_hosts(call).into_iter().map(|host| {
             let address = host.address.as_deref().and_then(|address| address.rsplit('@').next()).unwrap_or("-");
             row(&host.name, if host.connected { "Running" } else { "Unknown" }, &host.kind, address)
         });
@@ -61,7 +61,7 @@ adapter! {
     Read { vm: String, path: String }
     Reads, |call| -> String {
         let failure = prefixed(format!("ERROR: Failed to read {path} from {vm}"));
-        match Own::on(call, &vm).read(&path, 0, READ_BYTES).await {
+        match NativeTools::on(call, &vm).read(&path, 0, READ_BYTES).await {
             Ok(file) if file.truncated => Err(failure(Code::TooLarge.because("it is larger than 4 MiB"))),
             other => other.map(|file| String::from_utf8_lossy(&file.bytes).into_owned()).map_err(failure),
         }
@@ -72,7 +72,7 @@ adapter! {
     /// Replaces a file within that machine's roots. Its folder must exist.
     Write { vm: String, path: String, content: String }
     Changes, |call| -> String {
-        let mut own = Own::on(call, &vm);
+        let mut own = NativeTools::on(call, &vm);
         let write = async {
             own.require_parent(&path).await?;
             own.tool::<Value>("file_write", json!({ "path": path, "content": content })).await
@@ -101,5 +101,5 @@ adapter! {
 }
 
 fn prefixed(prefix: String) -> impl Fn(Error) -> Error {
-    move |error| error.code.because(format_args!("{prefix}: {error}"))
+    move |error| error.code.because(format_args!("{prefix}: {error}")).caused_by(Cause::Reworded)
 }

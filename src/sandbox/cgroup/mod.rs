@@ -5,7 +5,6 @@ mod systemd;
 
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, io};
@@ -14,9 +13,8 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::handle::went_away;
 use crate::plan::Limits;
-use crate::wire::{Code, Context, Result};
+use crate::wire::{Code, Context, Error, Result};
 
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
@@ -40,14 +38,9 @@ enum Folders {
 }
 
 /// Init's way into a sandbox's cgroup, on v1.
-pub struct WayIn(Vec<(PathBuf, File)>);
+pub struct Membership(Vec<(PathBuf, File)>);
 
-/// Init's way back to cordon's own cgroup, on v1.
-pub struct WayOut(Vec<File>);
-
-/// The files that say what a sandbox has used.
-pub struct Counters([Option<File>; 3]);
-
+/// What a sandbox has used.
 #[derive(Default)]
 pub struct Reading {
     pub peak_bytes: Option<u64>,
@@ -95,7 +88,9 @@ impl Cgroups {
 
 impl Cgroup {
     pub(super) fn limit(&self, limits: &Limits) -> Result<()> {
-        let (memory, pids) = (limits.memory_bytes, u64::from(limits.pids) + 1);
+        let memory = limits.memory_bytes;
+        // Init counts too.
+        let pids = u64::from(limits.pids) + 1;
         let quota = limits.cpus.map(|cpus| (cpus * CPU_PERIOD_MICROSECONDS as f64) as u64);
         let no_cpu_controller = || {
             let error = Code::Unavailable.because("can't limit CPU: cordon's cgroup has no cpu controller");
@@ -104,7 +99,9 @@ impl Cgroup {
         match &self.0 {
             Folders::V2(folder) => {
                 set(folder, "memory.max", memory)?;
+                // With swap, the limit would only make the sandbox slow.
                 set_if_offered(folder, "memory.swap.max", 0)?;
+                // A build with one process killed is of no use, so all go together.
                 set(folder, "memory.oom.group", 1)?;
                 set(folder, "pids.max", pids)?;
                 if let Some(quota) = quota
@@ -116,6 +113,7 @@ impl Cgroup {
             Folders::V1 { memory: memory_folder, pids: pids_folder, cpu } => {
                 self.to_join(limits).into_iter().try_for_each(|folder| make(folder))?;
                 set(memory_folder, "memory.limit_in_bytes", memory)?;
+                // This one counts memory and swap together. Without it, the sandbox is asked not to swap.
                 if !set_if_offered(memory_folder, "memory.memsw.limit_in_bytes", memory)? {
                     set(memory_folder, "memory.swappiness", 0)?;
                 }
@@ -135,16 +133,11 @@ impl Cgroup {
     }
 
     /// On v1, `tasks` moves a thread in. `cgroup.procs` would take a global lock that can stall.
-    pub(super) fn way_in(&self, limits: &Limits) -> Result<WayIn> {
+    pub(super) fn membership(&self, limits: &Limits) -> Result<Membership> {
         let open = |folder: &PathBuf| {
             Ok((folder.clone(), joining(folder, File::options().write(true).open(folder.join("tasks")))?))
         };
-        self.to_join(limits).into_iter().map(open).collect::<Result<_>>().map(WayIn)
-    }
-
-    pub(super) fn way_out(&self, limits: &Limits) -> WayOut {
-        let open = |folder: &PathBuf| File::options().write(true).open(folder.with_file_name("tasks")).ok();
-        WayOut(self.to_join(limits).into_iter().filter_map(open).collect())
+        self.to_join(limits).into_iter().map(open).collect::<Result<_>>().map(Membership)
     }
 
     fn to_join(&self, limits: &Limits) -> Vec<&PathBuf> {
@@ -156,12 +149,16 @@ impl Cgroup {
         }
     }
 
-    pub(super) fn counters(&self) -> Counters {
+    pub(super) fn read(&self) -> Reading {
         let (memory, peak, events, pids) = match &self.0 {
             Folders::V2(folder) => (folder, "memory.peak", "memory.events", folder),
             Folders::V1 { memory, pids, .. } => (memory, "memory.max_usage_in_bytes", "memory.oom_control", pids),
         };
-        Counters([memory.join(peak), memory.join(events), pids.join("pids.events")].map(|path| File::open(path).ok()))
+        Reading {
+            peak_bytes: counter(&memory.join(peak), ""),
+            oom_kills: counter(&memory.join(events), "oom_kill ").unwrap_or(0),
+            refused_forks: counter(&pids.join("pids.events"), "max ").unwrap_or(0),
+        }
     }
 
     /// Returns whether it is gone. Whatever stays is swept by a later start.
@@ -172,29 +169,9 @@ impl Cgroup {
     }
 }
 
-impl Counters {
-    pub fn read(&self) -> Reading {
-        let [peak, memory_events, pids_events] = &self.0;
-        Reading {
-            peak_bytes: counter(peak, ""),
-            oom_kills: counter(memory_events, "oom_kill ").unwrap_or(0),
-            refused_forks: counter(pids_events, "max ").unwrap_or(0),
-        }
-    }
-}
-
-impl WayIn {
+impl Membership {
     pub fn take(self) -> Result<()> {
         self.0.into_iter().try_for_each(|(folder, mut tasks)| joining(&folder, tasks.write_all(b"0")))
-    }
-}
-
-impl WayOut {
-    /// Lets the cgroup be removed without waiting for init's exit, which takes the kernel over a millisecond.
-    pub fn take(self) {
-        for mut tasks in self.0 {
-            let _ = tasks.write_all(b"0");
-        }
     }
 }
 
@@ -220,7 +197,8 @@ fn make(folder: &Path) -> Result<()> {
 }
 
 fn set(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
-    let (path, value) = (folder.join(file), value.to_string());
+    let path = folder.join(file);
+    let value = value.to_string();
     write(&path, &value).cannot(format_args!("write {value} to {}", path.display()))
 }
 
@@ -236,11 +214,12 @@ fn set_if_offered(folder: &Path, file: &str, value: impl ToString) -> Result<boo
     }
 }
 
-fn counter(file: &Option<File>, label: &str) -> Option<u64> {
-    // The kernel hands over such a file in one read.
-    let mut bytes = [0; 512];
-    let length = file.as_ref()?.read_at(&mut bytes, 0).ok()?;
-    str::from_utf8(&bytes[..length]).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
+fn counter(file: &Path, label: &str) -> Option<u64> {
+    fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
+}
+
+pub(super) fn went_away(cause: impl std::fmt::Display) -> Error {
+    Code::Unavailable.because(format_args!("the sandbox went away while it was starting: {cause}")).fix("try again")
 }
 
 #[cfg(test)]
@@ -251,11 +230,11 @@ mod tests {
     fn joining_a_swept_cgroup_asks_for_another_try() {
         let folder = tempfile::tempdir().unwrap();
         let cgroup = Cgroup(Folders::V1 { memory: folder.path().into(), pids: folder.path().into(), cpu: None });
-        let limits = Limits { memory_bytes: 1 << 30, pids: 1, cpus: None };
+        let limits = Limits { memory_bytes: 1 << 30, pids: 1, cpus: None, disk_bytes: None };
         File::create(folder.path().join("tasks")).unwrap();
-        assert_eq!(cgroup.way_in(&limits).and_then(WayIn::take), Ok(()));
+        assert_eq!(cgroup.membership(&limits).and_then(Membership::take), Ok(()));
 
         folder.close().unwrap();
-        assert_eq!(cgroup.way_in(&limits).and_then(WayIn::take), Err(went_away("its cgroup was removed")));
+        assert_eq!(cgroup.membership(&limits).and_then(Membership::take), Err(went_away("its cgroup was removed")));
     }
 }

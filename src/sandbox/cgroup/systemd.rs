@@ -8,7 +8,7 @@ use nix::unistd::Uid;
 
 use crate::wire::{Code, Context, Result};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn is_running() -> bool {
     sd_notify::booted().unwrap_or(false)
@@ -29,7 +29,7 @@ pub fn enter_delegated_scope(own_folder: impl Fn() -> Result<PathBuf>) -> Result
         .env_clear()
         .env("XDG_RUNTIME_DIR", runtime)
         .arg(if uid.is_root() { "--system" } else { "--user" })
-        .arg(format!("--timeout={}", PATIENCE.as_secs()))
+        .arg(format!("--timeout={}", TIMEOUT.as_secs()))
         .args(["call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"])
         .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail", "4"])
         .args(["PIDs", "au", "1", &pid])
@@ -46,7 +46,7 @@ pub fn enter_delegated_scope(own_folder: impl Fn() -> Result<PathBuf>) -> Result
     }
 
     // The reply only says that the job is queued.
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
         match own_folder()? {
             folder if folder.ends_with(&scope) => return Ok(folder),

@@ -104,7 +104,8 @@ impl Host {
         let top = self.path(name);
         let walk = walkdir::WalkDir::new(&top).min_depth(1).into_iter();
         let describe = |entry: walkdir::DirEntry| {
-            let (path, metadata) = (entry.path(), entry.path().symlink_metadata().unwrap());
+            let path = entry.path();
+            let metadata = entry.path().symlink_metadata().unwrap();
             let content = match fs::read_link(path) {
                 Ok(target) => target.into_os_string().into_encoded_bytes(),
                 Err(_) if metadata.is_file() => fs::read(path).unwrap(),
@@ -118,7 +119,7 @@ impl Host {
 
     pub fn database(&self) -> rusqlite::Connection {
         let database = rusqlite::Connection::open(self.path("~/.local/state/cordon/cordon.db")).unwrap();
-        database.busy_timeout(super::PATIENCE).unwrap();
+        database.busy_timeout(super::TIMEOUT).unwrap();
         database
     }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::{Host, PATIENCE, Process, Reply, eventually, modern_meta};
+use super::{Host, Process, Reply, TIMEOUT, eventually, modern_meta};
 
 pub struct HttpServer {
     pub process: Process,
@@ -45,7 +45,8 @@ impl HttpServer {
 
     /// Like `send`, but reads nothing.
     pub fn begin(&self, method: &str, headers: &[(&str, &str)], body: &str) -> TcpStream {
-        let (bearer, length) = (format!("Bearer {}", self.token), body.len().to_string());
+        let bearer = format!("Bearer {}", self.token);
+        let length = body.len().to_string();
         let usual = [
             ("Host", self.address.as_str()),
             ("Authorization", &bearer),
@@ -57,7 +58,7 @@ impl HttpServer {
         let head: String =
             all.filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         // The server may answer and close before it has read a body that it refuses.
         let _ = stream.write_all(format!("{method} /mcp HTTP/1.1\r\n{head}\r\n{body}").as_bytes());
 

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::{Value, json};
 
-use super::{Host, PATIENCE, Process};
+use super::{Host, Process, TIMEOUT};
 
 pub struct Client {
     pub server: Process,
@@ -44,7 +44,8 @@ impl Client {
     pub fn uninitialized(command: &mut Command) -> Self {
         let mut server =
             Process::spawn(command.env("CORDON_LOG", "error").stdin(Stdio::piped()).stdout(Stdio::piped()));
-        let (output, (sender, messages)) = (BufReader::new(server.0.stdout.take().unwrap()), channel());
+        let output = BufReader::new(server.0.stdout.take().unwrap());
+        let (sender, messages) = channel();
         std::thread::spawn(move || {
             output.lines().try_for_each(|line| sender.send(serde_json::from_str(&line.unwrap()).unwrap()))
         });
@@ -77,7 +78,7 @@ impl Client {
             if let Some(position) = self.unclaimed.iter().position(&wanted) {
                 return self.unclaimed.remove(position).unwrap();
             }
-            self.unclaimed.push_back(self.messages.recv_timeout(PATIENCE).unwrap());
+            self.unclaimed.push_back(self.messages.recv_timeout(TIMEOUT).unwrap());
         }
     }
 

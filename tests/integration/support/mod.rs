@@ -9,24 +9,23 @@ mod web;
 
 use std::time::{Duration, Instant};
 
-use proptest::test_runner::{Config, RngSeed, TestRunner};
-
 pub use host::{Host, Outcome, has_cgroup};
 pub use http::{HttpServer, Response};
 pub use mcp::{Client, Reply, modern_meta};
 pub use process::{Process, children_of, status_of};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 pub use pty::Terminal;
 pub use web::WebServer;
 
 /// Generous, because the guest emulates its processor. Nothing waits this long unless it is failing.
-pub const PATIENCE: Duration = Duration::from_secs(45);
+pub const TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Waits for something that sends no word when it happens.
 #[track_caller]
 pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < PATIENCE, "it never happened that {what}");
+        assert!(start.elapsed() < TIMEOUT, "it never happened that {what}");
         std::thread::sleep(Duration::from_millis(5));
     }
 }

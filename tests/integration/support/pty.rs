@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, Winsize};
 
-use super::{Host, PATIENCE, Process};
+use super::{Host, Process, TIMEOUT};
 
 pub struct Terminal {
     shell: Process,
@@ -31,7 +31,8 @@ impl Terminal {
         let terminal = Self { shell: Process::spawn(&mut command), master, screen: Arc::default() };
         terminal.resize(24, 80);
 
-        let (mut master, screen) = (terminal.master.try_clone().unwrap(), Arc::clone(&terminal.screen));
+        let mut master = terminal.master.try_clone().unwrap();
+        let screen = Arc::clone(&terminal.screen);
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(length @ 1..) = master.read(&mut buffer) {
@@ -56,7 +57,7 @@ impl Terminal {
                 screen.drain(..position + text.len());
                 return;
             }
-            assert!(start.elapsed() < PATIENCE, "no {text:?} in {screen:?}");
+            assert!(start.elapsed() < TIMEOUT, "no {text:?} in {screen:?}");
             drop(screen);
             std::thread::sleep(std::time::Duration::from_millis(5));
         }

@@ -19,7 +19,8 @@ impl WebServer {
     /// `answer` is given the head of each request, and returns a status and a body.
     pub fn answering(mut answer: impl FnMut(&str) -> (u16, String) + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, requests) = (listener.local_addr().unwrap(), Arc::new(Mutex::new(Vec::new())));
+        let address = listener.local_addr().unwrap();
+        let requests = Arc::new(Mutex::new(Vec::new()));
         let seen = Arc::clone(&requests);
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {

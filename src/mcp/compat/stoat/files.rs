@@ -6,10 +6,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::{Cmd, enter};
+use crate::config::AccessLevel::{Manage, Observe};
+use crate::config::LOCAL;
 use crate::mcp::compat::adapter;
-use crate::mcp::compat::own::{Bytes, copy};
-use crate::policy::AccessLevel::{Manage, Observe};
-use crate::policy::LOCAL;
+use crate::mcp::compat::native::{Bytes, copy};
 use crate::wire::files::{Entry, EntryKind};
 use crate::wire::{Code, Result};
 

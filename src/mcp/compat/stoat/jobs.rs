@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::files::{absolute, capped, content};
 use super::{Cmd, enter};
+use crate::config::AccessLevel;
 use crate::mcp::compat::adapter;
-use crate::mcp::compat::own::exit_code;
-use crate::policy::AccessLevel;
+use crate::mcp::compat::native::{Paged, exit_code};
 use crate::wire::{Code, Result, Run, State};
 
 const LEVEL: AccessLevel = AccessLevel::Exec;
@@ -51,7 +51,9 @@ adapter! {
         let run: Run = enter(call, &vm, LEVEL)?.tool("job_wait", arguments).await?;
         let tail = |text: &str| json!(text[text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES))..]);
         let mut answer = status(&run);
-        (answer["timed_out"], answer["stdout"], answer["stderr"]) = (json!(run.state == State::Running), tail(&run.stdout), tail(&run.stderr));
+        answer["timed_out"] = json!(run.state == State::Running);
+        answer["stdout"] = tail(&run.stdout);
+        answer["stderr"] = tail(&run.stderr);
         Ok(answer)
     }
 }
@@ -61,9 +63,10 @@ adapter! {
     #[serde(deny_unknown_fields)]
     Output { vm: String, job_id: String, stream: Option<String>, offset: Option<u64>, max_bytes: Option<usize> }
     Reads, |call| -> Value {
-        let (most, stream) = (capped(max_bytes), stream.filter(|name| !name.is_empty()));
+        let most = capped(max_bytes);
+        let stream = stream.filter(|name| !name.is_empty());
         let arguments = json!({ "job_id": job_id, "stream": stream, "max_bytes": most });
-        enter(call, &vm, LEVEL)?.pages("job_output", arguments, offset.unwrap_or(0), most).await.map(content)
+        enter(call, &vm, LEVEL)?.pages(Paged::JobOutput, arguments, offset.unwrap_or(0), most).await.map(content)
     }
 }
 
@@ -83,7 +86,8 @@ adapter! {
     #[serde(deny_unknown_fields)]
     List { vm: String }
     Reads, |call| -> Value {
-        let (mut own, mut jobs) = (enter(call, &vm, LEVEL)?, Vec::new());
+        let mut own = enter(call, &vm, LEVEL)?;
+        let mut jobs = Vec::new();
         loop {
             let page: Value = own.tool("job_list", json!({ "offset": jobs.len() })).await?;
             jobs.extend(page["jobs"].as_array().into_iter().flatten().map(|job| {

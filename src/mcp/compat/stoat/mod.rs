@@ -8,12 +8,12 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::own::{Own, exit_code};
+use super::native::{NativeTools, exit_code};
 use super::{Listing, adapter};
 use crate::broker::Call;
-use crate::mcp::tools::Entry;
-use crate::policy::AccessLevel;
-use crate::policy::AccessLevel::{Manage, Observe};
+use crate::config::AccessLevel;
+use crate::config::AccessLevel::{Manage, Observe};
+use crate::tools::{Entry, list_hosts};
 use crate::wire::host::ProcessList;
 use crate::wire::{Code, Error, Result, Run, State};
 
@@ -109,7 +109,7 @@ adapter! {
     #[serde(deny_unknown_fields)]
     Machines {}
     Reads, |call| -> Value {
-        let shown = call.hosts().into_iter().map(|host| {
+        let shown = list_hosts(call).into_iter().map(|host| {
             let state = if host.connected { "running" } else { "unknown" };
             json!({ "name": host.name, "state": state, "agent_access": host.access, "allow_exec": host.access == "exec" })
         });
@@ -129,12 +129,12 @@ impl From<Run> for Cmd {
 }
 
 /// Some of stoat's tools need a higher level than cordon's.
-fn enter<'a>(call: &'a mut Call, vm: &'a str, needed: AccessLevel) -> Result<Own<'a>> {
+fn enter<'a>(call: &'a mut Call, vm: &'a str, needed: AccessLevel) -> Result<NativeTools<'a>> {
     match call.settings.drop_in.access_on(call.settings.machines.get(vm)?) {
         access if access < needed => {
             Err(Code::AccessDenied.because(format_args!("vm {vm:?} has agent_access = {access}; needs {needed}")))
         }
-        _ => Ok(Own::on(call, vm)),
+        _ => Ok(NativeTools::on(call, vm)),
     }
 }
 

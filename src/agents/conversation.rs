@@ -1,0 +1,103 @@
+//! An agent's part in a job: its private state, its turn with a login, and its transcript.
+
+use std::path::PathBuf;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::invocation::Resume;
+use super::login::{LoginFile, LoginLease};
+use super::transcript::Transcript;
+use crate::blocking::unblock;
+use crate::config::Profile;
+use crate::jobs::{Extension, History};
+use crate::run::RunSpec;
+use crate::store::StagingDir;
+use crate::wire::{AgentReport, Code, JobId, Result, Run, State};
+
+pub const WAITING_FOR_LOGIN: &str = "waiting for another run that uses the same login";
+
+pub struct Conversation {
+    /// Until the job exists, whose folder it then moves into.
+    staged: Option<StagingDir>,
+    folder: PathBuf,
+    login: Option<LoginFile>,
+    lease: Option<LoginLease>,
+    transcript: Transcript,
+}
+
+/// What an earlier job hands on to the one that resumes it.
+#[derive(Default)]
+pub struct Resumption {
+    /// Absent if the job was another program's run on a view.
+    pub conversation: Option<Resume>,
+    pub view: Option<JobId>,
+    pub cwd: Option<PathBuf>,
+}
+
+impl Resumption {
+    /// What the agent of `profile` goes on with when it resumes job `id`.
+    pub fn of(history: &History, id: JobId, profile: &Profile) -> Result<Self> {
+        let record = history.own_record(id)?;
+        let state = history.store.agent_folder(id);
+        if record.run.state == State::Running {
+            return Err(Code::Busy.because(format_args!("{id} is still running")).fix("wait for it to end"));
+        }
+        let is_conversation = record.run.sandbox.profile == profile.name && state.exists();
+        if !is_conversation && record.view.is_none() {
+            return Err(Code::InvalidArgument.because(format_args!("{id} is not a conversation with {}", profile.name)));
+        }
+        let AgentReport { session_id: session, model, .. } = record.run.agent.unwrap_or_default();
+        let conversation = is_conversation.then_some(Resume { session, model, state });
+        Ok(Self { conversation, view: record.view, cwd: Some(record.cwd) })
+    }
+}
+
+impl Conversation {
+    /// `folder` is where the job keeps the state that is now in `staged`.
+    pub fn new(staged: StagingDir, folder: PathBuf, login: Option<LoginFile>, transcript: Transcript) -> Self {
+        Self { staged: Some(staged), folder, login, lease: None, transcript }
+    }
+}
+
+impl Extension for Conversation {
+    fn before_plan<'a>(
+        &'a mut self,
+        spec: &'a mut RunSpec,
+        waiting: &'a (dyn Fn(&str) + Sync),
+    ) -> BoxFuture<'a, Result<()>> {
+        async move {
+            if let Some(staged) = self.staged.take() {
+                let folder = self.folder.clone();
+                unblock(move || staged.move_to(&folder)).await?;
+            }
+            if let Some(state) = &mut spec.context.agent_state {
+                state.source.path.clone_from(&self.folder);
+            }
+            if let Some(login) = self.login.take() {
+                self.lease = Some(login.lend(&self.folder, || waiting(WAITING_FOR_LOGIN)).await?);
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn read_output(&mut self, bytes: &[u8]) -> Vec<String> {
+        self.transcript.push(bytes)
+    }
+
+    fn finish<'a>(self: Box<Self>, run: &'a mut Run, api_trouble: Option<&'a str>) -> BoxFuture<'a, ()> {
+        async move {
+            if let Some(lease) = self.lease {
+                run.notes.extend(unblock(|| lease.settle()).await);
+            }
+            self.transcript.conclude(run, api_trouble.map(String::from));
+        }
+        .boxed()
+    }
+
+    fn abandon(self: Box<Self>) -> BoxFuture<'static, ()> {
+        // Otherwise the next run would take the missing copy for a damaged one.
+        unblock(|| drop(self.lease.map(LoginLease::settle))).boxed()
+    }
+}

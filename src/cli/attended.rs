@@ -1,0 +1,120 @@
+//! A run that the operator attends at a shell: `cordon run`, an interactive agent, or a login.
+//!
+//! It is a job, and audited, only under review. Its output is never stored.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use serde_json::json;
+
+use super::operator::Operator;
+use super::terminal::Watch;
+use super::{print, small_runtime, terminal};
+use crate::agents::{LoginFile, LoginLease, WAITING_FOR_LOGIN};
+use crate::config::Settings;
+use crate::planner;
+use crate::review::ViewChoice;
+use crate::run::{Failure, Outcome, RunSpec, Runner, Running, Supervisor};
+use crate::sandbox::{Exit, StartError};
+use crate::server::Role;
+use crate::tools::add_job;
+use crate::wire::{Code, Confinement, JobId, Result, Run, Span};
+
+pub struct Attended {
+    /// It has cloned this run's init.
+    pub runner: Arc<Runner>,
+    pub spec: RunSpec,
+    pub watch: Watch,
+    pub timeout: Option<Span>,
+    /// An agent's login, and the folder that it is lent to.
+    pub login: Option<(LoginFile, PathBuf)>,
+}
+
+/// What makes an attended run a job.
+pub struct UnderReview {
+    /// What the audit log calls the command.
+    pub name: &'static str,
+    pub summary: String,
+    /// The view to go on with.
+    pub resumed: Option<JobId>,
+}
+
+impl Attended {
+    /// Whether its profile makes it a review run, whatever the flags say.
+    pub fn must_be_reviewed(&self) -> Result<bool> {
+        let context = &self.spec.context;
+        Ok(context.profile.demands_review() && planner::plan(context)?.plan.writes_host())
+    }
+
+    pub fn run(self) -> Result<(Run, Exit), StartError> {
+        let runtime = small_runtime()?;
+        let profile = self.spec.context.profile.name.clone();
+        let mut supervisor = Supervisor::new(self.timeout.and_then(Span::unless_zero));
+        let outcome = runtime.block_on(self.attend(&mut supervisor, |_| ()));
+        // A name look-up that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        match outcome {
+            Ok(outcome) => Ok((outcome.run, outcome.exit)),
+            Err(Failure::Stopped(stop)) => {
+                let so_far = Run { sandbox: Confinement { profile, ..Confinement::default() }, ..Run::default() };
+                Ok((stop.before_start(so_far), Exit::Signal(stop.signal as i32)))
+            }
+            Err(Failure::Start(error)) => Err(error),
+        }
+    }
+
+    /// `settings` are all of them, as a job needs.
+    pub fn run_as_job(mut self, settings: Arc<Settings>, review: UnderReview) -> Result<(Run, Exit), StartError> {
+        let operator = Operator::start(settings, self.runner.cgroups.clone(), Role::JobCommand)?;
+        let timeout = self.timeout.and_then(Span::unless_zero);
+        let mut spec = self.spec;
+        let arguments = json!({ "command": review.summary, "review": true });
+        let (mut job, spec) = operator.call(review.name, arguments, |call| {
+            async move {
+                let viewing = match review.resumed {
+                    Some(view) => ViewChoice::Again(call.broker.views().open(view).await?.into()),
+                    None => ViewChoice::New,
+                };
+                let job = add_job(call, &mut spec, &review.summary, viewing, timeout, None).await?;
+                // The job completes the record.
+                call.audit = None;
+                Ok((job, spec))
+            }
+            .boxed()
+        })?;
+        self.spec = spec;
+
+        operator.block_on(async {
+            match self.attend(&mut job.supervisor, |running| job.record.update(running)).await {
+                Ok(outcome) => {
+                    job.record.note_hosts(outcome.traffic);
+                    Ok((job.finish(outcome.run, None).await, outcome.exit))
+                }
+                Err(Failure::Stopped(stop)) => {
+                    let run = job.record.not_started(Ok(stop));
+                    Ok((job.finish(run, None).await, Exit::Signal(stop.signal as i32)))
+                }
+                Err(Failure::Start(error)) => {
+                    job.finish_refused(Code::Unavailable.because(&error)).await;
+                    Err(error)
+                }
+            }
+        })
+    }
+
+    async fn attend(self, supervisor: &mut Supervisor, on_change: impl FnMut(&Running)) -> Result<Outcome, Failure> {
+        let lease = match self.login {
+            Some((login, folder)) => {
+                Some(supervisor.set_up(login.lend(&folder, || print::remark(WAITING_FOR_LOGIN))).await?)
+            }
+            None => None,
+        };
+        let outcome = terminal::run(&self.runner, self.spec, self.watch, supervisor, on_change).await;
+        let note = lease.and_then(LoginLease::settle);
+        outcome.map(|mut outcome| {
+            outcome.run.notes.extend(note);
+            outcome
+        })
+    }
+}

@@ -1,0 +1,46 @@
+//! From the operator's files to typed settings: the config, profiles, hosts, secrets and roots.
+//!
+//! [`Settings::load`] is the one way in. Nothing here knows what a sandbox is made of: that is the planner's job.
+
+mod account;
+mod agent;
+mod catalog;
+mod certificates;
+mod commands;
+pub mod compat;
+mod document;
+pub mod file;
+mod hosts;
+mod level;
+mod machines;
+mod patterns;
+mod profile;
+mod remote;
+mod roots;
+mod secrets;
+mod settings;
+mod subprocess;
+mod variable;
+mod words;
+
+pub use account::Account;
+pub use agent::{Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat};
+pub use catalog::Catalog;
+pub use certificates::{certificate_expiry, certificate_names, read_certificates, unusable_for_tls};
+pub use commands::CommandRule;
+#[cfg(any(test, fuzzing))]
+pub use commands::Commands;
+pub use document::{Document, nearest};
+pub use file::Config;
+pub use hosts::{Host, HostRule, Origin, Target, is_public};
+pub use level::AccessLevel;
+pub use machines::{LOCAL, Machine, Machines};
+pub use patterns::{Anchor, PathSpec, Pattern};
+pub use profile::{Cpus, ExtraSyscall, Profile, allow_command};
+pub use remote::{GIT_ROUTE, Remote};
+pub use roots::{Roots, Workspace, is_reserved};
+pub use secrets::Secrets;
+pub use settings::{Overrides, Scope, Settings};
+pub use subprocess::output_within;
+pub use variable::{NEVER_PASSED, VariableName};
+pub use words::split_words;

@@ -1,0 +1,280 @@
+//! A profile: what one kind of run may see, reach and use.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::patterns::{PathSpec, Pattern};
+use super::remote::Remote;
+use super::{Agent, HostRule, VariableName};
+use crate::plan;
+use crate::wire::{ByteSize, Code, Result, Span};
+
+const DEFAULT_MEMORY: ByteSize = ByteSize(4 << 30);
+const DEFAULT_PIDS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
+const DEFAULT_TMP: ByteSize = ByteSize(2 << 30);
+const DEFAULT_OUTPUT: ByteSize = ByteSize(256 << 20);
+const DEFAULT_TIMEOUT: Span = Span::seconds(600);
+const DEFAULT_MAX_TIMEOUT: Span = Span::seconds(14_400);
+
+/// One profile file, or a whole chain of them once the [`Catalog`](super::Catalog) has merged it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Profile {
+    #[serde(skip)]
+    pub name: String,
+    pub description: String,
+    #[serde(skip_serializing)]
+    pub extends: Option<toml::Spanned<String>>,
+    /// Every run works on a view, whatever the caller asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub review: Option<bool>,
+    pub files: Files,
+    pub network: Network,
+    pub git: Git,
+    pub env: Env,
+    pub limits: Limits,
+    pub syscalls: Syscalls,
+    #[serde(skip_serializing_if = "HostView::is_closed")]
+    pub host: HostView,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<Agent>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    pub read: Vec<PathSpec>,
+    pub write: Vec<PathSpec>,
+    pub protect: Vec<Pattern>,
+    pub hide: Vec<Pattern>,
+    /// Writable, and kept for each workspace. The host's copy shows through, and is never written.
+    pub cache: Vec<PathSpec>,
+    /// Readable by programs, but not through the file tools.
+    pub runtime: Vec<PathSpec>,
+    /// What a grant of `/etc` stands for when cordon runs as root.
+    pub etc_for_root: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Network {
+    pub allow: Vec<HostRule>,
+    pub publish: Vec<NonZeroU16>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Git {
+    /// Each repository, with the secret that the broker adds on the way there.
+    pub remotes: BTreeMap<Remote, VariableName>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Env {
+    pub pass: Vec<VariableName>,
+    pub path: Vec<PathSpec>,
+    pub set: BTreeMap<VariableName, String>,
+}
+
+/// No shipped profile sets `memory`, `pids` or `cpus`. So where one is set, the user asked for it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub memory: Option<ByteSize>,
+    pub pids: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Cpus>,
+    /// What a run may add to its view and caches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<ByteSize>,
+    pub tmp: Option<ByteSize>,
+    pub output: Option<ByteSize>,
+    pub timeout: Option<Span>,
+    pub max_timeout: Option<Span>,
+}
+
+/// What cordon's own fixed programs may see of the running host. Nothing else runs in a profile that has any of it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HostView {
+    pub proc: Option<bool>,
+    /// The system bus.
+    pub bus: Option<bool>,
+}
+
+impl HostView {
+    pub fn is_closed(&self) -> bool {
+        self.proc != Some(true) && self.bus != Some(true)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Syscalls {
+    pub allow: Vec<ExtraSyscall>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExtraSyscall {
+    Ptrace,
+}
+
+/// CPU time for each second that passes. The kernel's smallest quota is a hundredth.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Cpus(f64);
+
+impl Profile {
+    /// This profile with no project files and no hosts, for a run that needs only the program.
+    pub fn without_data(&self) -> Self {
+        let files = Files { read: Vec::new(), write: Vec::new(), cache: Vec::new(), ..self.files.clone() };
+        Self { files, review: None, network: Network::default(), git: Git::default(), ..self.clone() }
+    }
+
+    pub fn admit_any_program(&self) -> Result<()> {
+        if self.host.is_closed() {
+            return Ok(());
+        }
+        let error = format!(
+            "the profile {} shows the host's processes or bus, so only cordon's fixed programs run in it",
+            self.name
+        );
+        Err(Code::NotAllowed.because(error).fix("use another profile"))
+    }
+
+    pub fn demands_review(&self) -> bool {
+        self.review == Some(true)
+    }
+
+    /// The tool that a profile with an `[agent]` table becomes.
+    pub fn tool_name(&self) -> String {
+        self.name.replace(|character: char| !character.is_ascii_alphanumeric() && character != '-', "_") + "_execute"
+    }
+
+    pub fn agent(&self) -> Result<&Agent> {
+        let missing = || Code::InvalidArgument.because(format_args!("the profile {} has no [agent] table", self.name));
+        self.agent.as_ref().ok_or_else(missing)
+    }
+
+    /// Lays `child` over this profile: lists add up and single values override.
+    pub(super) fn extend(&mut self, child: Self) {
+        let Self { name, description, extends: _, review, files, network, git, env, limits, syscalls, host, agent } =
+            child;
+        if !description.is_empty() || name != self.name {
+            self.description = description;
+        }
+        self.name = name;
+        self.review = review.or(self.review);
+        self.files.read.extend(files.read);
+        self.files.write.extend(files.write);
+        self.files.protect.extend(files.protect);
+        self.files.hide.extend(files.hide);
+        self.files.cache.extend(files.cache);
+        self.files.runtime.extend(files.runtime);
+        self.files.etc_for_root.extend(files.etc_for_root);
+        self.network.allow.extend(network.allow);
+        self.network.publish.extend(network.publish);
+        self.git.remotes.extend(git.remotes);
+        self.env.pass.extend(env.pass);
+        self.env.path.extend(env.path);
+        self.env.set.extend(env.set);
+        self.limits = limits.or(&self.limits);
+        self.syscalls.allow.extend(syscalls.allow);
+        self.host = HostView { proc: host.proc.or(self.host.proc), bus: host.bus.or(self.host.bus) };
+        self.agent = agent.or(self.agent.take());
+    }
+}
+
+impl Limits {
+    fn or(self, parent: &Self) -> Self {
+        Self {
+            memory: self.memory.or(parent.memory),
+            pids: self.pids.or(parent.pids),
+            cpus: self.cpus.or(parent.cpus),
+            disk: self.disk.or(parent.disk),
+            tmp: self.tmp.or(parent.tmp),
+            output: self.output.or(parent.output),
+            timeout: self.timeout.or(parent.timeout),
+            max_timeout: self.max_timeout.or(parent.max_timeout),
+        }
+    }
+
+    /// With every default written out, for showing.
+    pub fn or_defaults(self) -> Self {
+        self.or(&Self {
+            memory: Some(DEFAULT_MEMORY),
+            pids: Some(DEFAULT_PIDS),
+            cpus: None,
+            disk: None,
+            tmp: Some(DEFAULT_TMP),
+            output: Some(DEFAULT_OUTPUT),
+            timeout: Some(DEFAULT_TIMEOUT),
+            max_timeout: Some(DEFAULT_MAX_TIMEOUT),
+        })
+    }
+
+    /// The first limit that the user set and that only a cgroup can hold.
+    pub fn needing_cgroup(&self) -> Option<&'static str> {
+        self.memory.map(|_| "memory").or(self.pids.map(|_| "pids")).or(self.cpus.map(|_| "cpus"))
+    }
+
+    pub fn for_plan(&self) -> plan::Limits {
+        /// The kernel has no more process ids than this, and refuses a higher limit.
+        const MOST_PIDS: u32 = (1 << 22) - 1;
+        plan::Limits {
+            memory_bytes: self.memory.unwrap_or(DEFAULT_MEMORY).0,
+            pids: self.pids.unwrap_or(DEFAULT_PIDS).get().min(MOST_PIDS),
+            cpus: self.cpus.map(|cpus| cpus.0),
+            disk_bytes: self.disk.map(|disk| disk.0),
+        }
+    }
+
+    pub fn tmp_bytes(&self) -> u64 {
+        self.tmp.unwrap_or(DEFAULT_TMP).0
+    }
+
+    pub fn output_bytes(&self) -> u64 {
+        self.output.unwrap_or(DEFAULT_OUTPUT).0
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT).unless_zero()
+    }
+
+    pub fn max_timeout(&self) -> Option<Duration> {
+        self.max_timeout.unwrap_or(DEFAULT_MAX_TIMEOUT).unless_zero()
+    }
+}
+
+impl FromStr for Cpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let cpus = text.trim().parse().ok().filter(|cpus| (0.01..=100_000.0).contains(cpus));
+        cpus.map(Self).ok_or_else(|| format!("{text:?} is not a number of CPUs; the least is 0.01"))
+    }
+}
+
+impl fmt::Display for Cpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl<'de> Deserialize<'de> for Cpus {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        crate::wire::parse_scalar(deserializer)
+    }
+}
+
+/// The command that adds `host` to a profile.
+pub fn allow_command(profile: &str, host: impl fmt::Display) -> String {
+    shlex::try_join(["cordon", "allow", &host.to_string(), "--profile", profile]).unwrap_or_default()
+}

@@ -1,0 +1,174 @@
+//! Follows git's config to the other files that git obeys: includes, hooks, and programs that it names.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use gix_config::file::Metadata;
+
+use super::read_text;
+use super::repository::{OBEYED, Repository};
+use crate::paths::Resolved;
+
+/// Includes can go in a circle, and a run can write any number of them.
+const MAX_FILES: usize = 64;
+
+/// The last part, in lower case, of each key whose value is a command line.
+const COMMAND_KEYS: &str = "askpass clean cmd command defaultkeycommand driver editor external fsmonitor gitproxy \
+    helper packobjectshook pager path process program receivepack smudge sshcommand textconv uploadpack \
+    alternaterefscommand difffilter tunnel sendmailcmd tocmd cccmd headercmd update";
+/// In these sections, every value can be one.
+const COMMAND_SECTIONS: [&str; 2] = ["alias", "pager"];
+
+/// The steps of a rebase that is under way. `git rebase --continue` runs those that say `exec`.
+const REBASE_STEPS: &str = "rebase-merge/git-rebase-todo";
+
+/// The system's and the user's git config, which hold in every repository.
+pub struct UserConfig {
+    home: PathBuf,
+    named: Named,
+}
+
+/// What some config files name. A relative path starts at the top of the work tree.
+#[derive(Clone, Default)]
+struct Named {
+    /// The files themselves, and all that they include under any condition. They need not exist.
+    files: BTreeSet<PathBuf>,
+    /// Folders of hooks, and of templates for them.
+    folders: Vec<PathBuf>,
+    /// The words of command lines. Each may be the path of a script.
+    programs: Vec<PathBuf>,
+    /// `core.worktree`, by which a submodule's git folder leads to its files.
+    work_tree: Option<PathBuf>,
+}
+
+impl UserConfig {
+    /// `config_home` is `~/.config`, or where `XDG_CONFIG_HOME` has moved it.
+    pub fn read(home: &Path, config_home: &Path) -> Self {
+        let home = home.to_owned();
+        let usual = ["/etc/gitconfig".into(), home.join(".gitconfig"), config_home.join("git/config")];
+        let moved = ["GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"].into_iter().filter_map(std::env::var_os);
+        let mut named = Named::default();
+        for file in usual.into_iter().chain(moved.map(PathBuf::from)) {
+            named.read(file, &home);
+        }
+        Self { home, named }
+    }
+
+    /// What git obeys wherever it runs.
+    pub fn obeyed_everywhere(&self) -> Vec<PathBuf> {
+        self.named.clone().into_paths(None)
+    }
+
+    /// What git obeys in `repository` besides, present or not.
+    pub fn obeyed_in(&self, repository: &Repository) -> Vec<PathBuf> {
+        let mut paths = repository.sensitive_paths();
+        for worktree in fs::read_dir(repository.common.join("worktrees")).into_iter().flatten().flatten() {
+            paths.extend(OBEYED.map(|name| worktree.path().join(name)));
+        }
+        for folder in repository.git_folders() {
+            let mut named = Named { files: BTreeSet::new(), work_tree: None, ..self.named.clone() };
+            named.folders.push(folder.join("hooks"));
+            paths.push(folder.join(REBASE_STEPS));
+            named.read(folder.join("config"), &self.home);
+            named.read(folder.join("config.worktree"), &self.home);
+            let top = match named.work_tree.take() {
+                Some(tree) if folder != repository.common => Resolved::beneath(&folder, &tree).path,
+                _ => repository.top.clone(),
+            };
+            if top != repository.top {
+                paths.push(top.join(".git"));
+            }
+            paths.extend(named.into_paths(Some(&top)));
+        }
+        paths
+    }
+}
+
+impl Named {
+    fn read(&mut self, file: PathBuf, home: &Path) {
+        if self.files.len() == MAX_FILES || !self.files.insert(file.clone()) {
+            return;
+        }
+        let parse =
+            |text: Vec<u8>| gix_config::File::from_bytes_no_includes(&text, Metadata::api(), Default::default()).ok();
+        // Git itself refuses to run with a config that can't be parsed.
+        let Some(config) = read_text(&file).and_then(parse) else { return };
+        for section in config.sections() {
+            let name = section.header().name().to_string().to_lowercase();
+            for (key, value) in section.body() {
+                let path = expand(&value, home);
+                match (name.as_str(), key.to_lowercase().as_str()) {
+                    _ if value.is_empty() => {}
+                    ("include" | "includeif", "path") => self.read(file.with_file_name(path), home),
+                    ("core", "hookspath") | ("init", "templatedir") => self.folders.push(path),
+                    ("core", "worktree") => self.work_tree = Some(path),
+                    // Any other alias stands for one of git's own commands.
+                    ("alias", _) if !value.starts_with(b"!") => {}
+                    (section, key) if is_command(section, key) => self.add_command(&value, home),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn add_command(&mut self, line: &[u8], home: &Path) {
+        let line = line.strip_prefix(b"!").unwrap_or(line);
+        // Quotes can hold a path with a space in it, or a whole script. So the line is split both ways.
+        let quoted = shlex::bytes::split(line).unwrap_or_default();
+        let bare = line.split(|byte| byte.is_ascii_whitespace() || b";&|()<>`'\"".contains(byte));
+        for word in quoted.iter().map(Vec::as_slice).chain(bare).filter(|word| !word.is_empty()) {
+            self.programs.push(expand(word, home));
+            // What follows `$(git rev-parse --show-toplevel)` starts with a slash, but at the top of the work tree.
+            self.programs.extend(word.strip_prefix(b"/").map(|rest| expand(rest, home)));
+        }
+    }
+
+    /// With `top`, that includes the relative ones.
+    fn into_paths(self, top: Option<&Path>) -> Vec<PathBuf> {
+        let absolute = |path: PathBuf| match top {
+            Some(top) => Some(top.join(path)),
+            None => path.is_absolute().then_some(path),
+        };
+        let mut paths = Vec::from_iter(self.files);
+        for word in self.programs {
+            // A word such as `sh` counts only if there is a file of that name.
+            let has_folder = word.components().nth(1).is_some();
+            paths.extend(absolute(word).filter(|path| path.is_file() || (has_folder && !path.is_dir())));
+        }
+        for folder in self.folders.into_iter().filter_map(absolute) {
+            // A hook is often a link to a script that the project tracks.
+            let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+            let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+            paths.extend(links.map(|link| link.path()));
+            // Husky's hooks are in `.husky/_`, and each runs its namesake in the folder above.
+            match folder.parent() {
+                Some(parent) if folder.ends_with("_") => paths.push(parent.to_owned()),
+                _ => paths.push(folder),
+            }
+        }
+        paths
+    }
+}
+
+fn is_command(section: &str, key: &str) -> bool {
+    let is_listed = COMMAND_KEYS.split_whitespace().any(|listed| listed == key);
+    COMMAND_SECTIONS.contains(&section) || (is_listed && (section, key) != ("submodule", "path"))
+}
+
+fn expand(text: &[u8], home: &Path) -> PathBuf {
+    let path = Path::new(OsStr::from_bytes(text));
+    let rest = ["~", "$HOME", "${HOME}"].into_iter().find_map(|start| path.strip_prefix(start).ok());
+    rest.map_or_else(|| path.to_owned(), |rest| home.join(rest))
+}
+
+/// Whether git would run nothing from `path` as it is now, though it could.
+pub fn is_harmless(path: &Path) -> bool {
+    let runs_command = |line: &[u8]| {
+        let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        matches!(words.next(), Some(b"exec" | b"x"))
+    };
+    path.ends_with(REBASE_STEPS) && !read_text(path).unwrap_or_default().split(|byte| *byte == b'\n').any(runs_command)
+}

@@ -1,0 +1,40 @@
+//! What cordon knows of git's files. It never runs git here, which would obey the workspace's config.
+//!
+//! A run may have written any of these files, so each read is bounded and can't block.
+
+mod config;
+mod ignore;
+mod index;
+mod marks;
+mod repository;
+mod search;
+
+use std::fs::File;
+use std::io;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+pub use config::{UserConfig, is_harmless};
+pub use ignore::Ignores;
+pub use index::Index;
+pub use marks::Marks;
+pub use repository::Repository;
+pub use search::Search;
+
+/// No config, ignore file or pointer that a person wrote is longer.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+
+/// The start of the regular file at `path`. Links are followed, as git follows them.
+fn read_text(path: &Path) -> Option<Vec<u8>> {
+    // Opening a device can have effects, so it is ruled out first.
+    path.metadata().ok().filter(|found| found.is_file())?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    read_up_to(&file, MAX_TEXT_BYTES).ok()
+}
+
+fn read_up_to(file: &File, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(most).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

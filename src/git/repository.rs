@@ -1,0 +1,126 @@
+//! Where a repository keeps its parts.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Uid;
+
+use super::read_text;
+use crate::paths::Resolved;
+
+/// What git on the host obeys in a git folder. The last two say where else to look.
+pub(super) const OBEYED: [&str; 4] = ["config", "hooks", "config.worktree", "commondir"];
+const MAX_SUBMODULE_DEPTH: usize = 6;
+
+/// Its paths hold no links.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Repository {
+    /// The top of the work tree. For a bare repository, the git folder.
+    pub top: PathBuf,
+    /// The folder that holds objects and refs.
+    pub common: PathBuf,
+    /// The folder that holds `HEAD` and the index. It differs from `common` in a linked worktree.
+    pub own: PathBuf,
+}
+
+impl Repository {
+    /// The first of `candidates` that is the top of a work tree, and can be trusted as a workspace.
+    ///
+    /// A submodule is passed over: its git folder lies in its parent's, so the parent is the workspace.
+    pub fn find<'a>(mut candidates: impl Iterator<Item = &'a Path>, user: Uid) -> Option<Self> {
+        candidates.find_map(|top| {
+            let owner = top.join(".git").symlink_metadata().ok()?.uid();
+            // Anyone can plant a `.git` in a shared folder such as /tmp.
+            if owner != user.as_raw() && owner != top.metadata().ok()?.uid() {
+                return None;
+            }
+            Self::of_work_tree(top).filter(|found| found.is_self_contained() || found.is_linked_worktree())
+        })
+    }
+
+    /// The repository that git would use in `top`. A run may have made its `.git` point anywhere.
+    pub fn of_work_tree(top: &Path) -> Option<Self> {
+        let dot_git = Resolved::beneath(top, Path::new(".git"));
+        if dot_git.inode?.folder {
+            return Some(Self { top: top.to_owned(), common: dot_git.path.clone(), own: dot_git.path });
+        }
+        let own = read_pointer(&top.join(".git"), b"gitdir: ").filter(|own| own.join("HEAD").exists())?;
+        let common = match own.parent() {
+            Some(parent) if parent.ends_with("worktrees") => parent.parent()?.to_owned(),
+            _ => own.clone(),
+        };
+        Some(Self { top: top.to_owned(), common, own })
+    }
+
+    /// The repository of `folder`, if that is a work tree's top or a git folder.
+    pub fn at(folder: &Path) -> Option<Self> {
+        let is_git_folder = || ["HEAD", "objects", "refs"].iter().all(|name| folder.join(name).exists());
+        let bare = || Self { top: folder.to_owned(), common: folder.to_owned(), own: folder.to_owned() };
+        Self::of_work_tree(folder).or_else(|| is_git_folder().then(bare))
+    }
+
+    /// Whether its git folder lies in the work tree, so that it needs no grant of its own.
+    fn is_self_contained(&self) -> bool {
+        self.own == self.common && self.common != self.top && self.common.starts_with(&self.top)
+    }
+
+    /// A run can write the `.git` file, so it counts only if the folder that it names points back.
+    fn is_linked_worktree(&self) -> bool {
+        self.own != self.common
+            && !self.own.starts_with(&self.top)
+            && read_pointer(&self.own.join("gitdir"), b"") == Some(self.top.join(".git"))
+            && self.common.join("objects").is_dir()
+    }
+
+    /// In a linked worktree's folder, the file that points back at it.
+    pub fn back_pointer(&self) -> Option<PathBuf> {
+        (self.own != self.common).then(|| self.own.join("gitdir"))
+    }
+
+    /// Its own git folders and those of its submodules.
+    pub(super) fn git_folders(&self) -> Vec<PathBuf> {
+        let mut folders = vec![self.common.clone()];
+        add_submodules(&self.common.join("modules"), MAX_SUBMODULE_DEPTH, &mut folders);
+        if self.own != self.common {
+            folders.push(self.own.clone());
+        }
+        folders
+    }
+
+    /// The files of git's own, present or not, through which a run could make git on the host run something.
+    pub fn sensitive_paths(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        let dot_git = self.top.join(".git");
+        if self.own != dot_git && self.own != self.top {
+            paths.push(dot_git);
+        }
+
+        paths.extend(self.git_folders().iter().flat_map(|folder| OBEYED.map(|name| folder.join(name))));
+        paths
+    }
+}
+
+/// Reads a file that holds one path, relative to the file's folder.
+fn read_pointer(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
+    let bytes = read_text(file).filter(|bytes| bytes.len() < libc::PATH_MAX as usize)?;
+    let path = OsStr::from_bytes(bytes.strip_prefix(prefix)?.trim_ascii_end());
+    Some(Resolved::new(&file.parent()?.join(path)).path)
+}
+
+fn add_submodules(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let path = entry.path();
+        if depth == 0 || !entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            continue;
+        }
+        if path.join("HEAD").exists() {
+            add_submodules(&path.join("modules"), depth - 1, found);
+            found.push(path);
+        } else {
+            add_submodules(&path, depth - 1, found);
+        }
+    }
+}

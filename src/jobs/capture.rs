@@ -1,0 +1,47 @@
+//! Takes in a command's output, in constant memory: strips it, redacts it, stores it, and keeps an excerpt.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::net::unix::pipe;
+
+use crate::redact::{AnsiStripper, Redactor, StreamRedactor};
+use crate::run::{Excerpt, drain};
+use crate::store::OutputWriter;
+
+/// One stream of a job.
+pub struct Capture {
+    pub excerpt: Excerpt,
+    /// Becomes the error at the first failure. The job goes on, and the excerpt with it.
+    pub stored: io::Result<OutputWriter>,
+    redactor: Arc<Redactor>,
+    stripper: AnsiStripper,
+    pending: StreamRedactor,
+}
+
+impl Capture {
+    pub fn new(writer: OutputWriter, redactor: Arc<Redactor>) -> Self {
+        let (excerpt, stripper, pending) = Default::default();
+        Self { excerpt, stored: Ok(writer), redactor, stripper, pending }
+    }
+
+    /// Reads `pipe` to its end, and shows `watch` each piece once it is redacted.
+    pub async fn run(&mut self, pipe: pipe::Receiver, mut watch: impl FnMut(&[u8])) {
+        drain(pipe, |chunk| {
+            let clean = self.pending.push(&self.redactor, &self.stripper.push(chunk));
+            self.keep(&clean);
+            watch(&clean);
+        })
+        .await;
+        let clean = self.pending.finish(&self.redactor);
+        self.keep(&clean);
+        watch(&clean);
+    }
+
+    fn keep(&mut self, bytes: &[u8]) {
+        self.excerpt.push(bytes);
+        if let Ok(Err(error)) = self.stored.as_mut().map(|writer| writer.append(bytes)) {
+            self.stored = Err(error);
+        }
+    }
+}

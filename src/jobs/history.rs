@@ -1,0 +1,212 @@
+//! Reading and signalling jobs, whichever process runs them. The job tools and `cordon job` are both this.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use super::table::{Handle, Jobs};
+use crate::blocking::{sleep_for, unblock};
+use crate::fileops::{PAGE_BYTES, fitting};
+use crate::redact::{MARGIN_BYTES, Redactor};
+use crate::run::Excerpt;
+use crate::store::{ControlMessage, JobRecord, OutputReader, Store, Visible};
+use crate::wire::{Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State, Stream};
+
+const PAGE_JOBS: usize = 100;
+/// How often another process's job is looked at.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Long enough for TERM, the grace period and KILL.
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// Other signals need not end the job, so they get only a moment.
+const SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The jobs that one caller may see. What is not `async` here reads the disk, so a server goes through [`Self::read`].
+#[derive(Clone)]
+pub struct History {
+    pub store: Arc<Store>,
+    visible: Visible,
+    /// This process's own jobs. What it knows of them is newer than their records.
+    jobs: Option<Arc<Jobs>>,
+    redactor: Option<Arc<Redactor>>,
+}
+
+impl History {
+    /// Every job, for the operator.
+    pub fn whole(store: &Arc<Store>) -> Self {
+        Self { store: Arc::clone(store), visible: Visible::default(), jobs: None, redactor: None }
+    }
+
+    pub fn of_client(jobs: &Arc<Jobs>, visible: Visible, redactor: Arc<Redactor>) -> Self {
+        Self { store: Arc::clone(&jobs.store), visible, jobs: Some(Arc::clone(jobs)), redactor: Some(redactor) }
+    }
+
+    /// Does `read` off the event loop.
+    pub async fn read<T: Send + 'static>(&self, read: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+        let this = self.clone();
+        unblock(move || read(&this)).await
+    }
+
+    /// Someone else's job is as absent as one that never was.
+    pub fn record(&self, id: JobId) -> Result<JobRecord> {
+        // Looked up first: a job leaves the table only after its record is complete.
+        let handle = self.handle(id);
+        let mut record = self.store.job(id)?.filter(|job| self.visible.includes(job)).ok_or_else(|| {
+            Code::NotFound
+                .because(format_args!("there is no job {id}, or it is past retention"))
+                .fix("see the list of jobs")
+        })?;
+        if let Some(handle) = handle.filter(|_| record.server.is_some()) {
+            record.run = handle.status.borrow().clone();
+        }
+        record.run.review = self.review(&record);
+        if record.run.state == State::Running {
+            record.run.duration_ms = record.started.elapsed_ms();
+        }
+        Ok(record)
+    }
+
+    /// A job that the caller may not only see, but act on.
+    pub fn own_record(&self, id: JobId) -> Result<JobRecord> {
+        let record = self.record(id)?;
+        if !self.visible.owns(&record.owner) {
+            return Err(
+                Code::AccessDenied.because(format_args!("{id} is another client's job, so it can only be read"))
+            );
+        }
+        Ok(record)
+    }
+
+    fn handle(&self, id: JobId) -> Option<Handle> {
+        self.jobs.as_ref()?.get(id)
+    }
+
+    /// Returns when the job has ended or `timeout` has passed. The job is not affected.
+    pub async fn wait(&self, id: JobId, timeout: Option<Duration>) -> Result<Run> {
+        let ended = async {
+            while self.read(move |history| history.record(id)).await?.run.state == State::Running {
+                match self.handle(id) {
+                    Some(mut job) if job.status.has_changed().is_ok() => {
+                        drop(job.status.wait_for(|run| run.state != State::Running).await)
+                    }
+                    _ => tokio::time::sleep(POLL_INTERVAL).await,
+                }
+            }
+            Result::<_>::Ok(())
+        };
+        tokio::select! {
+            outcome = ended => outcome?,
+            () = sleep_for(timeout) => {}
+        }
+        self.read(move |history| history.status(id)).await
+    }
+
+    pub async fn kill(&self, id: JobId, signal: Signal) -> Result<Run> {
+        match self.handle(id).filter(|job| self.visible.owns(&job.owner)) {
+            // Before the database is so much as read.
+            Some(job) => job.controller.signal(signal),
+            None => self.read(move |history| history.signal_through_server(id, signal)).await?,
+        }
+        let ends_it = matches!(signal, Signal::SIGTERM | Signal::SIGKILL);
+        self.wait(id, Some(if ends_it { KILL_TIMEOUT } else { SIGNAL_TIMEOUT })).await
+    }
+
+    fn signal_through_server(&self, id: JobId, signal: Signal) -> Result<()> {
+        let Some(server) = self.own_record(id)?.server else { return Ok(()) };
+        match self.store.notify(server, ControlMessage::Signal(id, signal as i32)) {
+            // Its server has just died, which ends the job as well.
+            Err(_) if self.record(id)?.server.is_none() => Ok(()),
+            other => other.cannot(format_args!("reach the server that runs {id}")),
+        }
+    }
+
+    /// The view that job `id` worked on.
+    pub fn view(&self, id: JobId) -> Result<JobId> {
+        self.record(id)?.require_view()
+    }
+
+    fn review(&self, job: &JobRecord) -> Option<Review> {
+        job.view.map(|view| self.store.review(view))
+    }
+
+    pub fn status(&self, id: JobId) -> Result<Run> {
+        let mut run = self.record(id)?.run;
+        // Only a job that was seen to its end has its excerpt in the record.
+        if run.usage.is_none() {
+            let excerpt =
+                |stream| Excerpt::of_stored(&self.stored(id, stream)?).cannot(format_args!("read the output of {id}"));
+            Excerpt::fill(&mut run, &excerpt(Stream::Stdout)?, &excerpt(Stream::Stderr)?);
+        }
+        Ok(run)
+    }
+
+    /// The stored bytes of a stream, for a reader that wants them as they are.
+    pub fn raw_output(&self, id: JobId, stream: Stream) -> Result<(OutputReader, State)> {
+        let state = self.record(id)?.run.state;
+        Ok((self.stored(id, stream)?, state))
+    }
+
+    pub fn output(&self, id: JobId, stream: Stream, offset: u64, max_bytes: usize) -> Result<OutputPage> {
+        let (stored, state) = self.raw_output(id, stream)?;
+        let room = max_bytes.clamp(char::MAX.len_utf8(), PAGE_BYTES);
+        let read = |offset, most| stored.read(offset, most).cannot(format_args!("read the output of {id}"));
+        let (start, mut bytes) = read(offset, room + MARGIN_BYTES)?;
+        let after = bytes.clone();
+        bytes.truncate(fitting(&bytes, room));
+        if let (State::Running, Err(cut)) = (state, str::from_utf8(&bytes))
+            && cut.error_len().is_none()
+        {
+            // The rest of the last character is still to be written.
+            bytes.truncate(cut.valid_up_to());
+        }
+        let next_offset = start + bytes.len() as u64;
+        // It was redacted as it was stored, but a secret may have been configured since.
+        if let Some(redactor) = &self.redactor {
+            let margin = start.min(MARGIN_BYTES as u64);
+            let before =
+                Some(read(start - margin, margin as usize)?).filter(|(from, bytes)| from + bytes.len() as u64 == start);
+            let before = before.map(|(_, bytes)| bytes).unwrap_or_default();
+            bytes = redactor.part(&[&before[..], &after].concat(), before.len()..before.len() + bytes.len());
+        }
+        Ok(OutputPage {
+            content: String::from_utf8_lossy(&bytes).into_owned(),
+            next_offset,
+            size: stored.size(),
+            truncated: next_offset < stored.size(),
+            skipped_bytes: (start > offset).then(|| start - offset),
+        })
+    }
+
+    pub fn list(&self, offset: usize) -> Result<JobList> {
+        let records = self.store.jobs(&self.visible, offset, PAGE_JOBS + 1)?;
+        let truncated = records.len() > PAGE_JOBS;
+        let summary = |job: JobRecord| JobSummary {
+            job_id: job.id,
+            review: self.review(&job),
+            state: job.run.state,
+            exit_code: job.run.exit_code,
+            client: job.client,
+            tool: job.tool,
+            command: job.command,
+            cwd: job.cwd.to_string_lossy().into_owned(),
+            started: job.started,
+            duration_ms: if job.server.is_some() { job.started.elapsed_ms() } else { job.run.duration_ms },
+        };
+        Ok(JobList { jobs: records.into_iter().take(PAGE_JOBS).map(summary).collect(), truncated })
+    }
+
+    fn stored(&self, id: JobId, stream: Stream) -> Result<OutputReader> {
+        OutputReader::open(&self.store.job_folder(id), stream).cannot(format_args!("read the output of {id}"))
+    }
+}
+
+/// Takes `TERM`, `sigterm` or `15`.
+pub fn parse_signal(text: &str) -> Result<Signal> {
+    let upper = text.trim().to_ascii_uppercase();
+    let by_number = upper.parse::<i32>().ok().and_then(|number| Signal::try_from(number).ok());
+    by_number.or_else(|| format!("SIG{}", upper.trim_start_matches("SIG")).parse().ok()).ok_or_else(|| {
+        Code::InvalidArgument
+            .because(format_args!("{text:?} is not a signal"))
+            .fix("use one like TERM, KILL, INT or HUP")
+    })
+}

@@ -1,0 +1,228 @@
+//! One job's record, from its creation to its final state.
+
+use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::watch;
+
+use super::table::{Handle, Jobs};
+use crate::blocking::unblock;
+use crate::egress::Traffic;
+use crate::redact::Redactor;
+use crate::run::{RunSpec, Running, Stop, Supervisor};
+use crate::store::{AuditId, JobRecord, disk_usage};
+use crate::wire::text::name_of;
+use crate::wire::{AuditDetail, DenialKind, JobId, Result, Run, State};
+
+/// How long a result waits to be stored. After that it is served from memory meanwhile.
+const STORE_TIMEOUT: Duration = Duration::from_secs(1);
+const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What a capability adds to a job: an agent its conversation, review its view.
+pub trait Extension: Send {
+    /// Called before the run is planned. It calls `waiting` with a reason if it has to wait for long.
+    fn before_plan<'a>(
+        &'a mut self,
+        _spec: &'a mut RunSpec,
+        _waiting: &'a (dyn Fn(&str) + Sync),
+    ) -> BoxFuture<'a, Result<()>> {
+        std::future::ready(Ok(())).boxed()
+    }
+
+    /// Sees standard output as it comes. Returns a line about each step of the work.
+    fn read_output(&mut self, _bytes: &[u8]) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Adds to the result, when no process of the run is left.
+    fn finish<'a>(self: Box<Self>, run: &'a mut Run, api_trouble: Option<&'a str>) -> BoxFuture<'a, ()>;
+
+    /// Called instead of `finish` if the run was refused, so that the job is removed.
+    fn abandon(self: Box<Self>) -> BoxFuture<'static, ()> {
+        std::future::ready(()).boxed()
+    }
+}
+
+pub struct NewJob {
+    pub record: JobRecord,
+    /// The record of its call, which the job completes.
+    pub audit: AuditId,
+    pub detail: AuditDetail,
+    pub timeout: Option<Duration>,
+    pub redactor: Arc<Redactor>,
+    pub extensions: Vec<Box<dyn Extension>>,
+    /// Whether someone at a shell waits for it. They must get their prompt back even if the result can't be stored.
+    pub is_attended: bool,
+}
+
+pub struct Job {
+    pub supervisor: Supervisor,
+    pub record: Record,
+    pub(super) extensions: Vec<Box<dyn Extension>>,
+}
+
+/// Keeps what others see of a job up to date, in memory at once and in the database soon after.
+pub struct Record {
+    pub id: JobId,
+    pub(super) jobs: Arc<Jobs>,
+    audit: AuditId,
+    detail: AuditDetail,
+    redactor: Arc<Redactor>,
+    status: watch::Sender<Run>,
+    is_attended: bool,
+}
+
+impl Job {
+    /// Records it, and enters it in the table. It must then be given to [`Self::finish`] or [`Self::abandon`].
+    pub async fn add(jobs: &Arc<Jobs>, new: NewJob) -> Result<Self> {
+        let NewJob { record, audit, detail, timeout, redactor, extensions, is_attended } = new;
+        let id = record.id;
+        let detail = AuditDetail { job_id: Some(id), profile: detail.profile, ..AuditDetail::running() };
+        let supervisor = Supervisor::new(timeout);
+        let (status, watcher) = watch::channel(record.run.clone());
+        // In the table first, so that whoever finds the record can also reach the job.
+        jobs.insert(id, Handle { owner: record.owner.clone(), controller: supervisor.controller(), status: watcher });
+        let stored = detail.clone();
+        let added = jobs.writer.submit(move |store| store.add_job(&record, audit, &stored)).await;
+
+        let record = Record { id, jobs: Arc::clone(jobs), audit, detail, redactor, status, is_attended };
+        let job = Self { supervisor, record, extensions };
+        match added {
+            Ok(()) => Ok(job),
+            Err(error) => {
+                job.abandon().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Removes a job whose run was refused. Its call reports why.
+    pub async fn abandon(self) {
+        let Record { id, jobs, .. } = self.record;
+        for extension in self.extensions {
+            extension.abandon().await;
+        }
+        // If this fails too, the record shows as interrupted once the server has gone.
+        let _ = jobs.writer.submit(move |store| store.remove_job(id)).await;
+        jobs.remove(id);
+    }
+
+    pub async fn finish(self, mut run: Run, api_trouble: Option<&str>) -> Run {
+        for extension in self.extensions {
+            if AssertUnwindSafe(extension.finish(&mut run, api_trouble)).catch_unwind().await.is_err() {
+                run.notes.push("cordon hit a bug while it completed this result; report it with the log".into());
+            }
+        }
+        self.record.complete(run).await
+    }
+}
+
+impl Record {
+    pub fn watch(&self) -> watch::Receiver<Run> {
+        self.status.subscribe()
+    }
+
+    pub fn so_far(&self) -> Run {
+        self.status.borrow().clone()
+    }
+
+    /// The result of a job whose command has not run, for want of a sandbox or because it was ended first.
+    pub fn not_started(&self, failure: Result<Stop>) -> Run {
+        match failure {
+            Ok(stop) => stop.before_start(self.so_far()),
+            Err(error) => {
+                Run { state: State::Killed, notes: vec![format!("it did not start: {error}")], ..self.so_far() }
+            }
+        }
+    }
+
+    /// So that it shows while the job runs, and is not lost in a crash.
+    pub fn update(&mut self, running: &Running) {
+        let traffic = running.traffic();
+        let mut run = Run { job_id: Some(self.id), ..running.status() };
+        traffic.show_in(&mut run);
+        self.note_hosts(traffic);
+        let (Ok(run), Ok(detail)) = (self.redactor.copy(&run), self.redactor.copy(&self.detail)) else { return };
+        self.status.send_replace(run.clone());
+        let Self { id, audit, .. } = *self;
+        let server = self.jobs.server;
+        drop(self.jobs.writer.submit(move |store| {
+            store.update_job(id, &run, server, audit, &detail).inspect_err(|error| tracing::warn!("{error}"))
+        }));
+    }
+
+    pub fn note_hosts(&mut self, traffic: Traffic) {
+        self.detail.hosts_reached = traffic.reached.into_iter().collect();
+        let refused = traffic.refused.into_values().filter(|denial| denial.kind != DenialKind::Publish);
+        self.detail.hosts_refused = refused.map(|denial| denial.target).collect();
+    }
+
+    /// Stores the result before anyone sees it, unless the database is locked or the disk is full.
+    async fn complete(self, run: Run) -> Run {
+        let Self { id, jobs, audit, .. } = &self;
+        let run = self.redacted(run);
+        let detail = AuditDetail {
+            outcome: name_of(run.state),
+            job_id: run.job_id,
+            exit_code: run.exit_code,
+            ..self.redactor.copy(&self.detail).unwrap_or_default()
+        };
+        let folder = jobs.store.job_folder(*id);
+        let bytes = unblock(move || disk_usage(&folder)).await;
+        let store = || {
+            let id = *id;
+            let audit = *audit;
+            let run = run.clone();
+            let detail = detail.clone();
+            jobs.writer.submit(move |store| store.finish_job(id, &run, bytes, audit, &detail))
+        };
+        let serve_from_memory = |cause: &dyn Display| {
+            let mut for_now = run.clone();
+            for_now.notes.push(format!("this result is not stored yet: {cause}"));
+            self.status.send_replace(for_now);
+        };
+
+        let mut attempt = pin!(store());
+        let mut stored = match tokio::time::timeout(STORE_TIMEOUT, &mut attempt).await {
+            Ok(stored) => stored,
+            Err(_) => {
+                serve_from_memory(&"the database is busy");
+                attempt.await
+            }
+        };
+        if let Err(error) = &stored {
+            tracing::error!("{id} has ended, but is not recorded yet: {error}");
+            serve_from_memory(error);
+            if self.is_attended {
+                return self.so_far();
+            }
+        }
+        while stored.is_err() && !jobs.stopping.is_cancelled() {
+            jobs.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY_INTERVAL)).await;
+            stored = store().await;
+        }
+        jobs.stored_bytes.send_modify(|total| *total += bytes + (run.stdout.len() + run.stderr.len()) as u64);
+        self.status.send_replace(run.clone());
+        jobs.remove(*id);
+        run
+    }
+
+    /// If that fails, all but how it ended is withheld.
+    fn redacted(&self, run: Run) -> Run {
+        let run = Run { job_id: Some(self.id), ..run };
+        self.redactor.copy(&run).unwrap_or_else(|error| Run {
+            job_id: run.job_id,
+            state: run.state,
+            exit_code: run.exit_code,
+            usage: run.usage,
+            sandbox: run.sandbox,
+            notes: vec![error.message],
+            ..Run::default()
+        })
+    }
+}

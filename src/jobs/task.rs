@@ -1,0 +1,243 @@
+//! The task that sees a server's job through: it plans the run, starts it, and stores its output.
+
+use std::os::fd::AsFd;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::capture::Capture;
+use super::job::Job;
+use super::slots::Slot;
+use crate::redact::Redactor;
+use crate::run::{Event, Excerpt, Failure, Outcome, Pipes, RunSpec, Runner, Running, Stop};
+use crate::store::OutputWriter;
+use crate::wire::{Error, Result, Run, State, Stream};
+
+/// Every process is gone by then, so a pipe stays open only if one was passed to another sandbox.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Task {
+    pub runner: Arc<Runner>,
+    pub spec: RunSpec,
+    pub stdin: Option<String>,
+    /// For the output. An agent's knows its credentials too.
+    pub redactor: Arc<Redactor>,
+    /// Takes a line about each step of the work.
+    pub progress: mpsc::Sender<String>,
+    /// Fires when its caller has gone without the job's id, or has lost its token.
+    pub cancelled: CancellationToken,
+}
+
+/// Tells the call that the job is under way, or why it was refused. It is empty once it has.
+type Acceptance = Mutex<Option<oneshot::Sender<Result<()>>>>;
+
+impl Job {
+    /// The receiver learns whether the run was refused, in which case the job is removed. If it has stopped
+    /// listening by then, the job ends with a note instead.
+    pub fn spawn(self, task: Task, slot: Option<Slot>) -> oneshot::Receiver<Result<()>> {
+        let (accept, accepted) = oneshot::channel();
+        let jobs = Arc::clone(&self.record.jobs);
+        jobs.tasks.spawn(self.see_through(task, slot, Mutex::new(Some(accept))));
+        accepted
+    }
+
+    async fn see_through(mut self, task: Task, slot: Option<Slot>, acceptance: Acceptance) {
+        let name = task.spec.name();
+        let controller = self.supervisor.controller();
+        let stopping = self.record.jobs.stopping.clone();
+        let cancelled = task.cancelled.clone();
+        let relay_stops = async {
+            let state = tokio::select! {
+                biased;
+                () = stopping.cancelled() => State::Interrupted,
+                () = cancelled.cancelled() => State::Cancelled,
+            };
+            controller.stop(Stop::new(state, Signal::SIGTERM));
+            std::future::pending().await
+        };
+        // The job itself stays outside what can panic, so that it always gets its final state.
+        let work = AssertUnwindSafe(self.work(task, &acceptance)).catch_unwind();
+        let worked = tokio::select! { biased; never = relay_stops => never, worked = work => worked };
+        drop(slot);
+
+        let accept = acceptance.into_inner();
+        let (run, api_trouble) = match worked {
+            Ok(Ok(outcome)) => (outcome.run, outcome.api_trouble),
+            Ok(Err(Failure::Stopped(stop))) => (self.record.not_started(Ok(stop)), None),
+            Ok(Err(Failure::Start(error))) => {
+                let error = error.explain(&name);
+                if let Some(accept) = accept.filter(|accept| !accept.is_closed()) {
+                    self.abandon().await;
+                    return drop(accept.send(Err(error)));
+                }
+                return drop(self.finish_refused(error).await);
+            }
+            Err(_) => {
+                let notes = vec!["cordon hit a bug in this job, and ended it; report it with the server's log".into()];
+                (Run { state: State::Interrupted, notes, ..self.record.so_far() }, None)
+            }
+        };
+        let _ = accept.map(|accept| accept.send(Ok(())));
+        self.finish(run, api_trouble.as_deref()).await;
+    }
+
+    /// For a run that was refused when its call could no longer say so.
+    pub async fn finish_refused(self, error: Error) -> Run {
+        let run = self.record.not_started(Err(error));
+        self.finish(run, None).await
+    }
+
+    async fn work(&mut self, task: Task, acceptance: &Acceptance) -> Result<Outcome, Failure> {
+        let Task { runner, mut spec, stdin, redactor, progress, .. } = task;
+        let Self { supervisor, record, extensions } = self;
+        let accept = || drop(acceptance.lock().take().map(|accept| accept.send(Ok(()))));
+        let report = |step: &str| drop(progress.try_send(step.to_owned()));
+        let output_limit = spec.context.profile.limits.output_bytes();
+        supervisor.needs_api = true;
+
+        let waiting = |reason: &str| {
+            report(reason);
+            accept();
+        };
+        for extension in extensions.iter_mut() {
+            supervisor.set_up(extension.before_plan(&mut spec, &waiting)).await?;
+        }
+        let planned = supervisor.set_up(spec.plan()).await?;
+        let Pipes { stdin: mut input, stdout, stderr, inside } = Pipes::new()?;
+        let running = supervisor.start(&runner, planned, inside.each_ref().map(AsFd::as_fd)).await?;
+        drop(inside);
+        record.update(&running);
+        accept();
+
+        let capture = |stream| {
+            let writer = OutputWriter::new(record.jobs.store.job_folder(record.id), stream, output_limit);
+            Capture::new(writer, Arc::clone(&redactor))
+        };
+        let mut out = capture(Stream::Stdout);
+        let mut err = capture(Stream::Stderr);
+        let mut outcome = {
+            // A command need not read its input, and a broken pipe is how that shows.
+            let feed = async move { drop(input.write_all(stdin.unwrap_or_default().as_bytes()).await) };
+            let follow = |bytes: &[u8]| {
+                extensions.iter_mut().flat_map(|extension| extension.read_output(bytes)).for_each(|step| report(&step));
+            };
+            let mut transfer = pin!(async { tokio::join!(feed, out.run(stdout, follow), err.run(stderr, |_| ())) });
+            let observe = |running: &Running, event| {
+                if let Event::Traffic = event {
+                    record.update(running);
+                }
+            };
+            let mut supervision = pin!(supervisor.supervise(running, observe));
+            tokio::select! {
+                _ = &mut transfer => supervision.await,
+                outcome = &mut supervision => {
+                    let _ = tokio::time::timeout(DRAIN_TIMEOUT, transfer).await;
+                    outcome
+                }
+            }
+        };
+
+        Excerpt::fill(&mut outcome.run, &out.excerpt, &err.excerpt);
+        outcome.read_errors(&err.excerpt.text());
+        if let Err(error) = out.stored.and(err.stored) {
+            outcome
+                .run
+                .notes
+                .push(format!("job_output has only the first part, because the rest could not be stored: {error}"));
+        }
+        record.note_hosts(outcome.traffic.clone());
+        Ok(outcome)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::BoxFuture;
+
+    use super::*;
+    use crate::jobs::Jobs;
+    use crate::jobs::job::{Extension, NewJob};
+    use crate::planner::tests::Machine;
+    use crate::run::ProgramSpec;
+    use crate::store::{AuditQuery, JobRecord, NewAudit, Store};
+    use crate::wire::{AuditDetail, JobId, Timestamp};
+
+    /// Panics before the run is planned, and again when the result is completed.
+    struct Bug;
+
+    impl Extension for Bug {
+        fn before_plan<'a>(
+            &'a mut self,
+            _: &'a mut RunSpec,
+            _: &'a (dyn Fn(&str) + Sync),
+        ) -> BoxFuture<'a, Result<()>> {
+            async { panic!("a bug") }.boxed()
+        }
+
+        fn finish<'a>(self: Box<Self>, _: &'a mut Run, _: Option<&'a str>) -> BoxFuture<'a, ()> {
+            async { panic!("another") }.boxed()
+        }
+    }
+
+    #[tokio::test]
+    async fn a_job_whose_task_panics_reaches_a_final_state() {
+        let machine = Machine::new();
+        let context = machine.context("", "Work");
+        let store = Arc::new(Store::open(&context.account().state_folder).unwrap());
+        let control = store.announce().unwrap();
+        let jobs = Jobs::new(Arc::clone(&store), control.id).unwrap();
+        let call = NewAudit { owner: String::new(), client: String::new(), tool: String::new(), arguments: ().into() };
+        let id = JobId(1);
+        let record = JobRecord {
+            id,
+            owner: String::new(),
+            client: String::new(),
+            tool: String::new(),
+            command: String::new(),
+            cwd: "/".into(),
+            view: None,
+            server: Some(control.id),
+            started: Timestamp::now(),
+            run: Run::default(),
+        };
+        let redactor = Arc::clone(&context.settings.redactor);
+        let new = NewJob {
+            record,
+            audit: store.open_audit(control.id, &call).unwrap(),
+            detail: AuditDetail::default(),
+            timeout: None,
+            redactor: Arc::clone(&redactor),
+            extensions: vec![Box::new(Bug)],
+            is_attended: false,
+        };
+        let job = Job::add(&jobs, new).await.unwrap();
+        assert_eq!(store.job(id).unwrap().unwrap().run.state, State::Running);
+
+        let spec = RunSpec::program(context, ProgramSpec::new(["true"]));
+        let progress = mpsc::channel(1).0;
+        let task = Task {
+            runner: Runner::exhausted(),
+            spec,
+            stdin: None,
+            redactor,
+            progress,
+            cancelled: CancellationToken::new(),
+        };
+        job.spawn(task, None).await.unwrap().unwrap();
+        jobs.tasks.close();
+        jobs.tasks.wait().await;
+
+        let stored = store.job(id).unwrap().unwrap();
+        assert_eq!((stored.run.state, stored.server, stored.run.notes.len()), (State::Interrupted, None, 2));
+        assert_eq!(store.audit(AuditQuery::One { id: 1 }, 1).unwrap()[0].detail.outcome, "interrupted");
+        assert!(jobs.ids().is_empty());
+    }
+}

@@ -1,0 +1,207 @@
+//! All that shapes one sandbox: where the call works, under which profile, and what it brings from cordon's state.
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::config::file::Config;
+use crate::config::{Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Workspace};
+use crate::paths::Resolved;
+use crate::plan::{Access, Listener, ListenerRole, Mount, Overlay, Source};
+use crate::wire::Result;
+
+/// Above the ports that the kernel hands out, and those that dev servers like.
+const FIRST_SERVICE_PORT: u16 = 61080;
+
+/// Where an agent finds its state.
+pub const AGENT_STATE: &str = "/run/agent";
+
+#[derive(Clone)]
+pub struct PlanContext {
+    pub settings: Arc<Settings>,
+    pub profile: Arc<Profile>,
+    /// The roots of this call. A token can narrow the server's.
+    pub roots: Roots,
+    pub workspace: Workspace,
+    pub purpose: Purpose,
+    /// Leaves out what the profile reads or writes beyond `roots`.
+    pub only_roots: bool,
+    /// Further grants from the operator: flags, or an agent's own files.
+    pub grants: Vec<(Resolved, Access)>,
+    pub view: Option<ViewLayers>,
+    pub agent_state: Option<AgentFolder>,
+    /// Further folders from cordon's state, each at a place of its own under `/run`.
+    pub own_mounts: Vec<Mount>,
+    /// The ports that the profile publishes and that are in use on the host.
+    pub taken_ports: Vec<SocketAddr>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Purpose {
+    /// A program of the caller's choosing.
+    Program,
+    /// A program that cordon runs for its own ends, such as git. It gets no cache.
+    Helper,
+    /// A helper that looks at the host. It also gets the profile's `[host]`.
+    HostTool,
+    /// A file operation gets no runtime, scratch folder or network.
+    ReadFile,
+    WriteFile(PathBuf),
+}
+
+/// The overlays of a review run.
+#[derive(Clone)]
+pub struct ViewLayers {
+    /// The view's folder in cordon's state.
+    pub folder: PathBuf,
+    /// Each with the host's folder that it covers.
+    pub overlays: Vec<(PathBuf, Overlay)>,
+}
+
+/// A conversation's private state.
+#[derive(Clone)]
+pub struct AgentFolder {
+    pub source: Source,
+    /// Its usual place beneath the home folder.
+    pub usual: PathBuf,
+}
+
+impl Purpose {
+    pub fn is_program(&self) -> bool {
+        matches!(self, Self::Program | Self::Helper | Self::HostTool)
+    }
+}
+
+impl PlanContext {
+    /// For a program that starts in `cwd`.
+    pub fn in_folder(settings: &Arc<Settings>, profile: Arc<Profile>, roots: Roots, cwd: &Path) -> Result<Self> {
+        let workspace = roots.workspace(cwd, &settings.account)?;
+        Ok(Self::new(settings, profile, roots, workspace, Purpose::Program))
+    }
+
+    /// For work on the file at `path`, which holds no links and need not exist.
+    pub fn at_file(
+        settings: &Arc<Settings>,
+        profile: Arc<Profile>,
+        roots: Roots,
+        path: &Path,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let workspace = roots.workspace_of_file(path, &settings.account)?;
+        Ok(Self::new(settings, profile, roots, workspace, purpose))
+    }
+
+    /// For a program that sees no project's files and no hosts.
+    pub fn without_data(settings: &Arc<Settings>, profile: &Profile) -> Result<Self> {
+        let roots = &settings.roots;
+        Self::at_file(settings, profile.without_data().into(), roots.clone(), roots.first(), Purpose::Helper)
+    }
+
+    fn new(
+        settings: &Arc<Settings>,
+        profile: Arc<Profile>,
+        roots: Roots,
+        workspace: Workspace,
+        purpose: Purpose,
+    ) -> Self {
+        Self {
+            settings: Arc::clone(settings),
+            profile,
+            roots,
+            workspace,
+            purpose,
+            only_roots: false,
+            grants: Vec::new(),
+            view: None,
+            agent_state: None,
+            own_mounts: Vec::new(),
+            taken_ports: Vec::new(),
+        }
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.settings.account
+    }
+
+    /// Finds the workspace again. While a run has waited, its folder may have become part of a repository.
+    pub fn refresh_workspace(&mut self) -> Result<()> {
+        // A view stays with its workspace, and its `cwd` may exist only in the view.
+        if self.view.is_none() && self.purpose == Purpose::Program {
+            self.workspace = self.roots.workspace(&self.workspace.cwd, self.account())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn listeners(&self) -> Vec<Listener> {
+        let own =
+            [ListenerRole::Proxy, ListenerRole::ApiRelay].map(|role| Listener { role, address: self.address_of(role) });
+        let with_role = |role| move |address| Listener { role, address };
+        let listed = self.listed_loopback().into_iter().map(with_role(ListenerRole::HostLoopback));
+        let taken = self.taken_ports.iter().copied().map(with_role(ListenerRole::TakenPort));
+        own.into_iter().chain(listed).chain(taken).collect()
+    }
+
+    /// Where the proxy or the API relay listens: on the first ports that the profile has no use for.
+    pub fn address_of(&self, role: ListenerRole) -> SocketAddr {
+        let listed = self.listed_loopback();
+        let is_published = |port| self.profile.network.publish.iter().any(|published| published.get() == port);
+        let address = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        let mut free =
+            (FIRST_SERVICE_PORT..u16::MAX).filter(|port| !listed.contains(&address(*port)) && !is_published(*port));
+        address(free.nth(usize::from(role == ListenerRole::ApiRelay)).unwrap_or(u16::MAX))
+    }
+
+    fn listed_loopback(&self) -> BTreeSet<SocketAddr> {
+        let addresses = self.profile.network.allow.iter().filter_map(HostRule::address);
+        addresses.filter(|address| address.ip().is_loopback()).collect()
+    }
+
+    /// The paths that `spec` stands for in this call.
+    pub fn expand(&self, spec: &PathSpec) -> Vec<PathBuf> {
+        self.anchors(spec).into_iter().map(|anchor| anchor.join(&spec.rest)).collect()
+    }
+
+    /// These hold no links.
+    fn anchors(&self, spec: &PathSpec) -> Vec<&Path> {
+        match spec.anchor {
+            Anchor::Top => vec![Path::new("/")],
+            Anchor::Home => vec![&self.account().home.path],
+            Anchor::Workspace => vec![&self.workspace.path],
+            Anchor::Roots => self.roots.iter().map(|root| root.path.as_path()).collect(),
+        }
+    }
+
+    /// Whether some run of this server could have put something at `path`.
+    pub fn is_in_a_root(&self, path: &Path) -> bool {
+        self.settings.roots.holding(path, self.account()).is_some()
+    }
+
+    /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its config names.
+    pub fn is_private(&self, path: &Path) -> bool {
+        let folders = Config::own_folders(self.account()).map(Path::to_owned);
+        let mut all = folders.into_iter().chain(self.settings.config.private_files(self.account()));
+        all.any(|private| path.starts_with(Resolved::new(&private).path))
+    }
+
+    pub(super) fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
+        specs
+            .iter()
+            .flat_map(|spec| self.anchors(spec).into_iter().map(|anchor| Resolved::beneath(anchor, &spec.rest)))
+            .collect()
+    }
+
+    /// The roots that `hide` and `protect` go by. The config's count too where a flag or `cordon run` names others.
+    pub(super) fn guarded_roots(&self) -> Vec<PathBuf> {
+        let configured = self
+            .settings
+            .config
+            .roots
+            .iter()
+            .map(|root| Resolved::new(&self.settings.config.path(root, self.account())));
+        let mut roots: Vec<_> = configured.chain(self.settings.roots.iter().cloned()).map(|root| root.path).collect();
+        roots.sort();
+        roots.dedup();
+        roots
+    }
+}

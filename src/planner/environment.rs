@@ -1,0 +1,114 @@
+//! The variables of a run. Nothing of cordon's own environment gets in unless it is named.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use super::Planned;
+use super::context::PlanContext;
+use super::guards::Guard;
+use crate::config::NEVER_PASSED;
+use crate::paths::Resolved;
+use crate::plan::{Access, ListenerRole};
+
+#[derive(Debug)]
+pub struct Environment(BTreeMap<OsString, OsString>);
+
+impl Environment {
+    pub fn new(context: &PlanContext, planned: &Planned) -> Self {
+        let settings = &context.profile.env;
+        let mut this = Self(BTreeMap::new());
+        this.set("TERM", "dumb");
+        this.set("LANG", "C.UTF-8");
+        for (name, value) in env::vars_os() {
+            let Some(text) = name.to_str() else { continue };
+            let usual = matches!(text, "TERM" | "LANG" | "TZ") || text.starts_with("LC_");
+            let listed = settings.pass.iter().any(|listed| listed.as_str() == text) && !NEVER_PASSED.contains(&text);
+            if usual || listed {
+                this.set(name, value);
+            }
+        }
+        this.set("USER", context.account().name());
+        this.set("HOME", &planned.home);
+
+        this.set_path(context.search_path());
+
+        // Set even when no host is allowed, so that a refusal is quick and has a name.
+        let proxy = context.address_of(ListenerRole::Proxy);
+        for name in ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"] {
+            this.set(name, format!("http://{proxy}"));
+        }
+        for name in ["NO_PROXY", "no_proxy"] {
+            this.set(name, "localhost,127.0.0.1,::1");
+        }
+        this.set("NODE_USE_ENV_PROXY", "1");
+
+        for (name, value) in &settings.set {
+            this.set(name.as_str(), value);
+        }
+        for (number, remote) in context.profile.git.remotes.keys().enumerate() {
+            for (key, value) in remote.rewrites(proxy, number) {
+                this.add_git_setting(key, value);
+            }
+        }
+        if planned.guards.all.iter().any(Guard::hides) {
+            // In a sparse checkout, git would otherwise take the mark off each hidden file that it finds present.
+            this.add_git_setting("sparse.expectFilesOutsideOfPatterns".into(), "true".into());
+        }
+        this
+    }
+
+    fn add_git_setting(&mut self, key: String, value: String) {
+        let count =
+            self.0.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|count| count.to_str()?.parse().ok()).unwrap_or(0_u64);
+        self.set(format!("GIT_CONFIG_KEY_{count}"), key);
+        self.set(format!("GIT_CONFIG_VALUE_{count}"), value);
+        self.set("GIT_CONFIG_COUNT", count.saturating_add(1).to_string());
+    }
+
+    pub fn set(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub fn set_path(&mut self, mut folders: Vec<PathBuf>) {
+        folders.retain(|folder| env::join_paths([folder]).is_ok());
+        // An empty PATH would stand for the working folder.
+        let path = env::join_paths(folders).ok().filter(|path| !path.is_empty());
+        self.set("PATH", path.unwrap_or_else(|| "/usr/bin:/bin".into()));
+    }
+
+    /// Leaves on the `PATH` only the folders in which no run can have put a program.
+    pub fn keep_trusted_path(&mut self, context: &PlanContext, planned: &Planned) {
+        let mut path: Vec<_> = self.0.get(OsStr::new("PATH")).into_iter().flat_map(env::split_paths).collect();
+        path.retain(|folder| {
+            context.is_trusted_folder(folder) && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
+        });
+        self.set_path(path);
+    }
+
+    pub fn into_pairs(self) -> Vec<(OsString, OsString)> {
+        self.0.into_iter().collect()
+    }
+}
+
+impl PlanContext {
+    /// cordon's own `PATH`, followed by the profile's additions.
+    pub fn search_path(&self) -> Vec<PathBuf> {
+        let mut path: Vec<PathBuf> = env::var_os("PATH").iter().flat_map(env::split_paths).collect();
+        for folder in self.profile.env.path.iter().flat_map(|spec| self.expand(spec)) {
+            if !path.contains(&folder) && folder.is_dir() {
+                path.push(folder);
+            }
+        }
+        path
+    }
+
+    /// Whether programs in this `PATH` entry can be trusted not to come from a workspace.
+    pub fn is_trusted_folder(&self, folder: &Path) -> bool {
+        folder.is_absolute() && {
+            let Resolved { path, links, .. } = Resolved::new(folder);
+            !links.iter().map(|(link, _)| link).chain([&path]).any(|place| self.is_in_a_root(place))
+        }
+    }
+}

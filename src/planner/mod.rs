@@ -1,0 +1,64 @@
+//! From a profile and the state of the host to a [`Plan`].
+//!
+//! All that shapes a sandbox is in its [`PlanContext`]. [`plan`] turns that into a plan, checks it last of all, and
+//! hands it out behind an `Arc`, so that nothing can change it afterwards.
+
+mod context;
+mod denials;
+mod environment;
+mod explain;
+mod flagged;
+mod guards;
+mod hidden_in_git;
+mod host_watch;
+mod layout;
+mod planned;
+#[cfg(test)]
+pub mod tests;
+mod tree;
+
+use std::net::Ipv4Addr;
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+pub use context::{AGENT_STATE, AgentFolder, PlanContext, Purpose, ViewLayers};
+pub use denials::DenialDetector;
+pub use environment::Environment;
+pub use explain::Explanation;
+pub use flagged::Flags;
+pub use guards::{Guard, Guards};
+pub use hidden_in_git::TrackedHidden;
+pub use host_watch::HostWatch;
+pub use planned::Planned;
+use tree::Tree;
+
+use crate::config::ExtraSyscall;
+use crate::plan::Plan;
+use crate::wire::{Code, Result};
+
+/// It looks at the file system, and can walk all the roots. So it does not belong on the event loop.
+pub fn plan(context: &PlanContext) -> Result<Planned> {
+    let profile = &context.profile;
+    if matches!(context.purpose, Purpose::Program | Purpose::Helper) {
+        profile.admit_any_program()?;
+    }
+    let is_hosts = |port: &&NonZeroU16| {
+        profile.network.allow.iter().any(|rule| rule.address() == Some((Ipv4Addr::LOCALHOST, port.get()).into()))
+    };
+    if let Some(port) = profile.network.publish.iter().find(is_hosts) {
+        let error = format!("the profile {} both publishes port {port} and allows the host's", profile.name);
+        return Err(Code::InvalidArgument.because(error).fix("take it out of `allow` or of `publish`"));
+    }
+
+    let Tree { mounts, home, guards, tracked_hidden, notes } = tree::lay_out(context)?;
+    let is_for_program = context.purpose.is_program();
+    let plan = Plan {
+        mounts,
+        listeners: if is_for_program { context.listeners() } else { Vec::new() },
+        lends_sockets: context.purpose == Purpose::Program && !profile.network.publish.is_empty(),
+        is_for_program,
+        limits: profile.limits.for_plan(),
+        allow_ptrace: profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),
+    };
+    Ok(Planned { plan: Arc::new(plan), home, guards, tracked_hidden, notes })
+}

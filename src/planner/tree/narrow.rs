@@ -1,0 +1,90 @@
+//! What takes away from the grants: git's own files, `hide` and `protect`, and review.
+
+use std::path::Path;
+
+use super::TreeBuilder;
+use crate::paths::Resolved;
+use crate::plan::{Access, MountKind};
+use crate::planner::context::{PlanContext, Purpose};
+use crate::planner::guards::{Guards, Rule};
+use crate::wire::{Code, Result};
+
+impl TreeBuilder<'_> {
+    /// Puts the view's overlays on the workspace, and makes every other path of the host read-only.
+    pub(super) fn put_under_review(&mut self) -> Result<()> {
+        let Some(view) = &self.context.view else { return Ok(()) };
+        let is_writable = |folder: &Path| self.layout.access(folder) == Some(Access::Write);
+        if !is_writable(&self.context.workspace.path) {
+            let profile = &self.context.profile.name;
+            let error = format!("review needs a profile that writes the whole workspace, and {profile} does not");
+            return Err(Code::NotAllowed.because(error).fix("use another profile"));
+        }
+        let overlays: Vec<_> = view.overlays.iter().filter(|(folder, _)| is_writable(folder)).collect();
+        for (folder, overlay) in overlays {
+            // A pin in there would show the host's folder instead of the view's.
+            self.layout.remove_within(folder, |mount| mount.kind.access() == Some(Access::Write));
+            self.layout.replace(folder, MountKind::Overlay(overlay.clone()));
+        }
+        self.layout.make_read_only(Path::new("/"));
+        Ok(())
+    }
+
+    /// Without this, a run in a hidden folder would fail with a puzzling error.
+    pub(super) fn check_start_folder(&self, hidden: &[Resolved]) -> Result<()> {
+        let PlanContext { workspace, profile, purpose, .. } = self.context;
+        let is_masked = matches!(self.layout.covering(&workspace.cwd), Some((_, MountKind::Mask { .. })));
+        if is_masked
+            || (*purpose == Purpose::Program && hidden.iter().any(|target| workspace.cwd.starts_with(&target.path)))
+        {
+            let error = format!("{} is hidden from the profile {}", workspace.cwd.display(), profile.name);
+            return Err(Code::AccessDenied.because(error));
+        }
+        Ok(())
+    }
+
+    /// Makes what git obeys in the workspace's own git folder read-only. `HostWatch` reports on the rest.
+    pub(super) fn guard_git(&mut self) {
+        let Some(repository) = &self.context.workspace.repository else { return };
+        if self.layout.access(&repository.common) != Some(Access::Write) {
+            return;
+        }
+        // Otherwise a run could move the git folder away, and put one of its own in that place.
+        self.layout.pin_parents(&repository.common.join("config"));
+        self.layout.pin(&repository.top.join(".git"));
+        for path in repository.sensitive_paths().into_iter().chain(repository.back_pointer()) {
+            let target = Resolved::near(&repository.top, &path);
+            // A `.git` that is a link leads to the whole git folder, which must stay writable.
+            if target.path != repository.common {
+                self.layout.protect(&target);
+            }
+        }
+    }
+
+    /// Applies `hide` and `protect`. Returns a note for each folder that is hidden without a rule.
+    pub(super) fn narrow(&mut self, guards: &Guards) -> Vec<String> {
+        for path in &guards.pinned {
+            self.layout.pin(path);
+        }
+        for guard in guards.all.iter().filter(|guard| guard.target.inode.is_some()) {
+            // With a link on the way gone, the next run's rule would no longer lead to the target.
+            guard.target.links.iter().for_each(|(link, _)| self.layout.pin(link));
+        }
+        for guard in guards.all.iter().filter(|guard| !guard.hides()) {
+            self.layout.protect(&guard.target);
+        }
+        // Hiding comes last, since it takes out whatever else was planned beneath.
+        let mut notes = Vec::new();
+        for guard in guards.all.iter().filter(|guard| guard.hides()) {
+            let path = &guard.target.path;
+            if matches!(guard.rule, Rule::Unsearchable) && self.layout.access(path).is_some() {
+                notes.push(format!(
+                    "{} is hidden, since it can't be searched for what the profile hides or protects; \
+                 the operator can run `chmod u+rx` on it",
+                    path.display()
+                ));
+            }
+            self.layout.hide(&guard.target);
+        }
+        notes
+    }
+}

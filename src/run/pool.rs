@@ -1,0 +1,160 @@
+//! Warm sandboxes: built ahead, so that the next call like the last has only its command to start.
+//!
+//! Every call is still planned afresh. It gets a warm sandbox only if that was built from the very same plan, which
+//! names each host file by its inode, and if nothing that a plan leaves out has changed either.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::build::{Blueprint, Built, SandboxSource};
+use crate::blocking::unblock;
+use crate::caches::CacheLease;
+use crate::plan::{Inode, Mount, MountKind, Plan};
+use crate::sandbox::Sandbox;
+
+const MAX_WARM: usize = 16;
+/// A warm sandbox keeps the host's file systems busy, so it does not wait for ever.
+const LIFETIME: Duration = Duration::from_secs(120);
+/// Lets the answer to the last call go out first.
+const HEAD_START: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub struct WarmPool {
+    /// The oldest first.
+    entries: Mutex<Vec<PoolEntry>>,
+    added: Notify,
+}
+
+struct PoolEntry {
+    blueprint: Blueprint,
+    expires: Instant,
+    wanted: Arc<Notify>,
+    building: AbortOnDropHandle<Option<(Built, HostState)>>,
+}
+
+/// What a plan leaves out, as it was before a sandbox was built.
+struct HostState {
+    /// Polls as an exception once the host's mounts have changed.
+    mount_table: File,
+    hostname: Option<OsString>,
+    /// The times of change of the files that are mounted within a tree of the host's. Removing one detaches its
+    /// mount, even if another link then brings the inode back.
+    nested_files: Vec<Option<(i64, i64)>>,
+}
+
+impl WarmPool {
+    /// Whether a sandbox with this plan has nothing that is one run's alone.
+    pub fn suits(plan: &Plan) -> bool {
+        let is_private = |mount: &Mount| matches!(mount.kind, MountKind::Private(_) | MountKind::Overlay(_));
+        !plan.lends_sockets && !plan.mounts.iter().any(is_private)
+    }
+
+    /// Taking one removes it, so none is ever used twice. One that is still being built is waited for.
+    ///
+    /// It may have been killed while it waited, which only starting its command tells for sure.
+    pub async fn take(&self, blueprint: &Blueprint) -> Option<Built> {
+        loop {
+            let entry = {
+                let mut entries = self.entries.lock();
+                let position = entries.iter().position(|entry| entry.blueprint == *blueprint)?;
+                entries.remove(position)
+            };
+            entry.wanted.notify_one();
+            let Ok(Some((built, then))) = entry.building.await else { continue };
+            let if_fresh = move || {
+                let is_fresh =
+                    then.is_current(&entry.blueprint.plan) && built.lease.as_ref().is_none_or(CacheLease::is_current);
+                is_fresh.then_some(built)
+            };
+            if let Some(built) = unblock(if_fresh).await {
+                return Some(built);
+            }
+        }
+    }
+
+    /// Takes a used sandbox down, and builds another like it.
+    pub fn replace(&self, used: Sandbox, blueprint: Blueprint, source: Arc<SandboxSource>) {
+        let wanted = Arc::new(Notify::new());
+        let hurry = Arc::clone(&wanted);
+        let own = blueprint.clone();
+        let building = AbortOnDropHandle::new(tokio::spawn(async move {
+            let _ = timeout(HEAD_START, hurry.notified()).await;
+            drop(used);
+            let plan = Arc::clone(&own.plan);
+            let state = unblock(move || HostState::now(&plan)).await.ok()?;
+            let built = own.build(&source, &[]).await.ok()?;
+            // One that could not lease its caches is dropped: the call may fare better.
+            let lacks_caches = built.lease.is_none() && own.plan.caches().next().is_some();
+            (!lacks_caches).then_some((built, state))
+        }));
+        let mut entries = self.entries.lock();
+        if entries.len() == MAX_WARM {
+            entries.remove(0);
+        }
+        entries.push(PoolEntry { blueprint, expires: Instant::now() + LIFETIME, wanted, building });
+        self.added.notify_one();
+    }
+
+    pub fn clear(&self) {
+        self.entries.lock().clear();
+    }
+
+    /// Returns when they have let go of all that they held.
+    pub async fn clear_and_wait(&self) {
+        let entries = std::mem::take(&mut *self.entries.lock());
+        for entry in entries {
+            entry.building.abort();
+            let _ = entry.building.await;
+        }
+    }
+
+    /// It never returns, and costs nothing while the pool is empty.
+    pub async fn expire(&self) {
+        loop {
+            let next = self.entries.lock().first().map(|entry| entry.expires);
+            match next {
+                Some(moment) => tokio::time::sleep_until(moment).await,
+                None => self.added.notified().await,
+            }
+            self.entries.lock().retain(|entry| entry.expires > Instant::now());
+        }
+    }
+}
+
+impl HostState {
+    fn now(plan: &Plan) -> io::Result<Self> {
+        Ok(Self {
+            mount_table: File::open("/proc/self/mounts")?,
+            hostname: nix::unistd::gethostname().ok(),
+            nested_files: nested_files(plan),
+        })
+    }
+
+    fn is_current(&self, plan: &Plan) -> bool {
+        poll(&mut [PollFd::new(self.mount_table.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO) == Ok(0)
+            && self.hostname == nix::unistd::gethostname().ok()
+            && self.nested_files == nested_files(plan)
+    }
+}
+
+fn nested_files(plan: &Plan) -> Vec<Option<(i64, i64)>> {
+    let is_nested = |mount: &&Mount| {
+        matches!(
+            mount.kind,
+            MountKind::Host(Inode { folder: false, .. }, _) | MountKind::Mask { .. } | MountKind::File { .. }
+        ) && mount.path.parent().is_some_and(|parent| plan.access(parent).is_some())
+    };
+    let changed = |mount: &Mount| mount.path.symlink_metadata().ok().map(|file| (file.ctime(), file.ctime_nsec()));
+    plan.mounts.iter().filter(is_nested).map(changed).collect()
+}

@@ -1,0 +1,132 @@
+//! What a caller wants of a run, and the step from that to a frozen plan.
+
+use std::ffi::OsString;
+use std::num::NonZeroU16;
+
+use crate::blocking::unblock;
+use crate::egress::{Port, Uplink};
+use crate::plan::{Attach, Command, Program};
+use crate::planner;
+use crate::planner::{Environment, PlanContext, Planned, Purpose};
+use crate::wire::files::FileOp;
+use crate::wire::{Code, Result};
+
+pub struct RunSpec {
+    pub context: PlanContext,
+    pub work: Work,
+    /// An agent's way to its model.
+    pub uplink: Option<Uplink>,
+    /// The published ports that must be free on the host. For any other that is taken, the run gets a denial.
+    pub required_ports: Vec<NonZeroU16>,
+    /// What the caller is to be told with the result.
+    pub notes: Vec<String>,
+}
+
+pub enum Work {
+    Program(ProgramSpec),
+    File(FileOp),
+}
+
+pub struct ProgramSpec {
+    /// Never empty.
+    pub argv: Vec<OsString>,
+    /// These go on top of the profile's.
+    pub variables: Vec<(OsString, OsString)>,
+    /// Leaves on the `PATH` only the folders in which no run can have put a program.
+    pub trusted_path_only: bool,
+    /// Instead of the call's `cwd`.
+    pub starts_at_home: bool,
+    pub streams: [Attach; 3],
+}
+
+/// A run whose plan has passed the planner's checks. Nothing changes that plan from here on.
+pub struct PlannedRun {
+    pub context: PlanContext,
+    pub planned: Planned,
+    pub(super) command: Command,
+    pub(super) ports: Vec<Port>,
+    pub(super) uplink: Option<Uplink>,
+    pub(super) notes: Vec<String>,
+}
+
+impl ProgramSpec {
+    pub fn new(argv: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        Self {
+            argv: argv.into_iter().map(Into::into).collect(),
+            variables: Vec::new(),
+            trusted_path_only: false,
+            starts_at_home: false,
+            streams: [Attach::Directly; 3],
+        }
+    }
+
+    fn into_program(mut self, context: &PlanContext, planned: &Planned) -> Program {
+        let mut environment = Environment::new(context, planned);
+        if self.trusted_path_only {
+            environment.keep_trusted_path(context, planned);
+        }
+        for (name, value) in self.variables {
+            environment.set(name, value);
+        }
+        Program {
+            name: self.argv.remove(0),
+            args: self.argv,
+            env: environment.into_pairs(),
+            cwd: if self.starts_at_home { &planned.home } else { &context.workspace.cwd }.clone(),
+            streams: self.streams,
+        }
+    }
+}
+
+impl RunSpec {
+    pub fn new(context: PlanContext, work: Work) -> Self {
+        Self { context, work, uplink: None, required_ports: Vec::new(), notes: Vec::new() }
+    }
+
+    pub fn program(context: PlanContext, program: ProgramSpec) -> Self {
+        Self::new(context, Work::Program(program))
+    }
+
+    /// What a message calls the work.
+    pub fn name(&self) -> String {
+        match &self.work {
+            Work::Program(program) => program.argv[0].to_string_lossy().into_owned(),
+            Work::File(_) => "the file operation".into(),
+        }
+    }
+
+    /// Call it when the run has nothing more to wait for: a plan covers only what exists when it is made.
+    pub async fn plan(self) -> Result<PlannedRun> {
+        unblock(|| self.plan_here()).await
+    }
+
+    fn plan_here(self) -> Result<PlannedRun> {
+        let Self { mut context, work, uplink, required_ports, mut notes } = self;
+        context.refresh_workspace()?;
+
+        let mut ports = Vec::new();
+        if context.purpose == Purpose::Program {
+            ports = Port::of_profile(&context.profile, &context.workspace.path, &context.account().state_folder);
+        }
+        context.taken_ports = ports.iter().filter(|port| port.was_taken).map(|port| port.address).collect();
+        if let Some(port) =
+            required_ports.iter().find(|port| context.taken_ports.iter().any(|taken| taken.port() == port.get()))
+        {
+            let error = Code::Busy.because(format_args!("port {port} can't be published: it is in use on the host"));
+            return Err(error.fix("stop what has it, or publish another"));
+        }
+
+        let planned = planner::plan(&context)?;
+        // Its caller has found that it needs no view, but the host has changed since.
+        if context.profile.demands_review() && context.purpose == Purpose::Program && planned.plan.writes_host() {
+            let error = format!("the profile {} writes only under review", context.profile.name);
+            return Err(Code::NotAllowed.because(error).fix("try again"));
+        }
+        notes.extend_from_slice(&planned.notes);
+        let command = match work {
+            Work::Program(program) => Command::Program(program.into_program(&context, &planned)),
+            Work::File(operation) => Command::File(operation),
+        };
+        Ok(PlannedRun { context, planned, command, ports, uplink, notes })
+    }
+}

@@ -1,0 +1,107 @@
+//! What every request must get past: `Host`, `Origin`, the bearer token, and the owner of its session.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderValue, StatusCode};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::connections::Connection;
+use super::{Endpoint, omarchy, stream};
+use crate::config::compat::Compat;
+use crate::config::{Host, Target};
+use crate::mcp::Exchange;
+use crate::wire::{Code, Error, Result};
+
+const SESSION_ID: &str = "mcp-session-id";
+
+pub async fn admit(
+    State(endpoint): State<Arc<Endpoint>>,
+    Extension(connection): Extension<Connection>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (mut head, body) = request.into_parts();
+    let headers = &head.headers;
+    let is_omarchy = endpoint.broker.settings().drop_in.kind == Some(Compat::Omarchy);
+    if let Err(error) = check_names(headers, &endpoint.identity().names) {
+        endpoint.logins.audit_failure("", &error.message, connection.peer).await;
+        return refuse(StatusCode::FORBIDDEN, &error);
+    }
+    let caller = match endpoint.logins.authenticate(bearer_token(headers), connection.peer).await {
+        Ok(caller) => Arc::new(caller),
+        Err(error) if error.code == Code::AccessDenied && is_omarchy => {
+            return omarchy::unauthorized(bearer_token(headers).is_some());
+        }
+        Err(error) if error.code == Code::AccessDenied => return refuse(StatusCode::UNAUTHORIZED, &error),
+        Err(error) => {
+            tracing::error!("{error}");
+            return refuse(
+                StatusCode::SERVICE_UNAVAILABLE,
+                &Code::Unavailable.because("tokens can't be checked; see the server's log"),
+            );
+        }
+    };
+    if let Err(error) = endpoint.connections.take(&caller.owner, &connection) {
+        return refuse(StatusCode::TOO_MANY_REQUESTS, &error);
+    }
+
+    // Another client's session looks the same as one that never was.
+    if !headers.get_all(SESSION_ID).iter().all(|id| endpoint.sessions.belongs_to(id, &caller.owner)) {
+        return refuse(
+            StatusCode::NOT_FOUND,
+            &Code::NotFound.because("there is no such session").fix("initialize a new one"),
+        );
+    }
+
+    let mut body = match endpoint.bodies.receive(&caller.owner, body).await {
+        Ok(body) => body,
+        Err((status, error)) => return refuse(status, &error),
+    };
+    if is_omarchy {
+        omarchy::conform(&mut head, &mut body);
+    }
+    let exchange = Exchange { caller, closed: CancellationToken::new(), begun: Arc::default() };
+    head.extensions.insert(exchange.clone());
+    let response = stream::respond(next.run(Request::from_parts(head, body.into())), &exchange).await;
+    if let Some(id) = response.headers().get(SESSION_ID) {
+        endpoint.sessions.claim(id, &exchange.caller.owner).await;
+    }
+    response
+}
+
+/// Keeps a web page from reaching the server through its visitor's browser.
+fn check_names(headers: &HeaderMap, names: &[Host]) -> Result<()> {
+    let is_ours = |authority: &str| Target::parse(authority, 443).is_ok_and(|target| names.contains(&target.host));
+    if !headers.get(HOST).and_then(|host| host.to_str().ok()).is_some_and(is_ours) {
+        let error = Code::AccessDenied.because("the Host header is not one of this server's names");
+        return Err(error.fix("add the name with `cordon setup --name`, or to `names` under [http]"));
+    }
+    let is_our_origin = |origin: &HeaderValue| {
+        origin.to_str().ok().and_then(|origin| origin.split_once("://")).is_some_and(|(_, rest)| is_ours(rest))
+    };
+    if !headers.get_all(ORIGIN).iter().all(is_our_origin) {
+        return Err(Code::AccessDenied.because("the Origin header names another site"));
+    }
+    Ok(())
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
+
+fn refuse(status: StatusCode, error: &Error) -> Response {
+    let mut response =
+        (status, [(CONTENT_TYPE, "application/json")], json!({ "error": error }).to_string()).into_response();
+    if status == StatusCode::UNAUTHORIZED {
+        // No OAuth metadata is named, so that no client starts a login flow.
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
+}

@@ -1,0 +1,110 @@
+//! One cordon process that takes calls: a server, or a command of the operator's for as long as it lasts.
+
+use std::sync::{Arc, OnceLock};
+
+use nix::sys::signal::Signal;
+use tokio::sync::mpsc;
+
+use super::tokens::Logins;
+use super::upkeep::{Role, Upkeep};
+use crate::broker::Broker;
+use crate::config::Settings;
+use crate::jobs::Jobs;
+use crate::review::View;
+use crate::run::Runner;
+use crate::sandbox::Cgroups;
+use crate::store::{Acknowledgement, ControlChannel, ControlMessage, Store};
+use crate::wire::{JobId, Result};
+
+pub struct Instance {
+    pub broker: Arc<Broker>,
+    pub logins: Arc<Logins>,
+    upkeep: Arc<Upkeep>,
+    /// Takes requests for a reload, if this process reloads.
+    reloads: OnceLock<mpsc::UnboundedSender<Acknowledgement>>,
+}
+
+impl Instance {
+    /// It blocks while it opens the state, which is before anything can be waiting for an answer.
+    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>, role: Role) -> Result<Arc<Self>> {
+        let store = Arc::new(Store::open(&settings.account.state_folder)?);
+        View::recover_all(&store);
+        let control = store.announce()?;
+        let broker = Broker::new(settings, Jobs::new(store, control.id)?, Runner::with_launcher(cgroups)?);
+        let instance = Arc::new(Self {
+            logins: Logins::new(Arc::clone(&broker)),
+            upkeep: Upkeep::start(Arc::clone(&broker), role),
+            reloads: OnceLock::new(),
+            broker,
+        });
+        tokio::spawn(Arc::clone(&instance).take_messages(control));
+        Ok(instance)
+    }
+
+    /// Running jobs keep the settings that they started with. It can block.
+    pub fn reload(&self, settings: Arc<Settings>) {
+        self.broker.fleet.keep_only(&settings.machines);
+        self.broker.set_settings(settings);
+        self.broker.runner.pool.clear();
+        self.upkeep.settings_have_changed();
+    }
+
+    /// Other processes' requests for a reload. Each waits until its receipt is dropped.
+    pub fn reload_requests(&self) -> mpsc::UnboundedReceiver<Acknowledgement> {
+        let (sender, requests) = mpsc::unbounded_channel();
+        let _ = self.reloads.set(sender);
+        requests
+    }
+
+    /// Ends every job, and returns when nothing of them is left.
+    pub async fn shut_down(&self) {
+        let Broker { jobs, runner, fleet, .. } = &*self.broker;
+        jobs.stopping.cancel();
+        jobs.tasks.close();
+        jobs.tasks.wait().await;
+        self.upkeep.finish().await;
+        tokio::join!(runner.stop(), fleet.close());
+        jobs.store.withdraw(jobs.server);
+    }
+
+    /// Whatever can take a while gets a task of its own, so that it never holds up a signal.
+    async fn take_messages(self: Arc<Self>, mut control: ControlChannel) {
+        while let Ok(message) = control.next_message().await {
+            let this = Arc::clone(&self);
+            match message {
+                ControlMessage::Signal(id, number) => {
+                    if let Ok(signal) = Signal::try_from(number) {
+                        self.broker.jobs.signal(id, signal);
+                    }
+                }
+                ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || this.logins.end_revoked())),
+                ControlMessage::StateReplaced => drop(tokio::task::spawn_blocking(move || this.start_over())),
+                ControlMessage::DropSpares(number) => drop(tokio::spawn(async move {
+                    this.broker.runner.pool.clear_and_wait().await;
+                    drop(this.broker.store().receipt(number));
+                })),
+                ControlMessage::Reload(number) => {
+                    let receipt = self.broker.store().receipt(number);
+                    let _ = self.reloads.get().map(|reloads| reloads.send(receipt));
+                }
+            }
+        }
+    }
+
+    /// The database is another one now. Its tokens count, and a job that it does not know could never be found.
+    fn start_over(&self) {
+        tracing::warn!("the state has been deleted or replaced; going on with what is there now");
+        let jobs = &self.broker.jobs;
+        self.logins.end_revoked();
+        let running = jobs.ids();
+        // Behind whatever is being recorded just now, so that a job which is new is not taken for a lost one.
+        let own = Arc::clone(jobs);
+        drop(jobs.writer.submit(move |store| {
+            let is_lost =
+                |id: &JobId| !store.job(*id).is_ok_and(|job| job.is_some_and(|job| job.server == Some(own.server)));
+            running.into_iter().filter(is_lost).for_each(|id| own.signal(id, Signal::SIGTERM));
+            Ok(())
+        }));
+        self.upkeep.settings_have_changed();
+    }
+}

@@ -1,0 +1,11 @@
+//! Puts a running cordon together: the broker with its state, the control channel, tokens, HTTP, and reloading.
+
+pub mod http;
+mod instance;
+mod serve;
+mod tokens;
+mod upkeep;
+
+pub use instance::Instance;
+pub use serve::{Serve, Transport};
+pub use upkeep::Role;

@@ -1,0 +1,210 @@
+//! The tools that run commands, and the one that says what can run.
+
+const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::launch::{JobRequest, Timing};
+use super::{Effect, Tool, launch};
+use crate::broker::Call;
+use crate::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
+use crate::planner::PlanContext;
+use crate::review::ViewChoice;
+use crate::run::{ProgramSpec, RunSpec};
+use crate::wire::{Code, JobId, Result, Run, Span};
+
+/// Runs a program (argv) or a bash script (script) in a fresh sandbox. Give exactly one of the two.
+///
+/// By default it can read the roots, write its workspace (the git work tree that holds cwd, else cwd), and reach
+/// no network. $HOME, /tmp and /dev/shm are scratch: they start empty and are lost when the run ends, as are
+/// background processes. Only package caches last. ps and df describe the sandbox, not the machine; status does that.
+///
+/// A non-zero exit_code is an ordinary result; denials says what the sandbox refused. If state is "running", the
+/// job goes on: follow it with job_wait. Long output is cut in the middle, and job_output has all of it.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Exec {
+    /// The program and its arguments, passed as they are, with no shell.
+    argv: Option<Vec<String>>,
+    /// A script for bash, or for sh where there is no bash. At most 128 KiB.
+    script: Option<String>,
+    /// Text for standard input. Without it, input is empty.
+    stdin: Option<String>,
+    /// A folder within the roots. Default, and start of a relative path: the first root.
+    cwd: Option<String>,
+    /// Further environment variables.
+    env: Option<BTreeMap<String, String>>,
+    /// Seconds until the work is ended. Default 600, or the profile's maximum with wait: 0.
+    timeout: Option<Span>,
+    /// Another sandbox profile, if the operator offers one.
+    profile: Option<String>,
+    /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a background job.
+    wait: Option<Span>,
+    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows the changes.
+    review: Option<bool>,
+    /// The job_id of a finished review run. Goes on with its view, for example to test an agent's work.
+    resume: Option<JobId>,
+}
+
+impl Tool for Exec {
+    type Output = Run;
+    const WAITS: bool = true;
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Runs;
+
+    async fn act(self, call: &mut Call) -> Result<Run> {
+        let Self { argv, script, stdin, mut cwd, env, timeout, profile, wait, review, resume } = self;
+        // Some models fill in every argument, and leave the unused ones empty.
+        let (summary, argv) = match (argv.filter(|argv| !argv.is_empty()), script.filter(|script| !script.is_empty())) {
+            (Some(argv), None) => (quoted(&argv)?, argv),
+            (None, Some(script)) => (script.clone(), in_shell(script)?),
+            _ => return Err(Code::InvalidArgument.because("give either `argv` or `script`, and not both")),
+        };
+        let profile = call.choose_profile(profile.as_deref().filter(|name| !name.is_empty()))?;
+        let mut program = ProgramSpec::new(argv);
+        for (name, value) in env.unwrap_or_default() {
+            reject_nul("`env`", &value)?;
+            let name: VariableName = name.parse().map_err(|error| Code::InvalidArgument.because(error))?;
+            program.variables.push((name.as_str().into(), value.into()));
+        }
+        let mut view = None;
+        if let Some(id) = resume {
+            let record = call.history()?.read(move |history| history.own_record(id)).await?;
+            view = Some(record.require_view()?);
+            cwd.get_or_insert_with(|| record.cwd.to_string_lossy().into_owned());
+        }
+        let (context, viewing) = launch::locate(call, profile, cwd.as_deref(), review.unwrap_or(false), view).await?;
+
+        call.confirm(|| {
+            let variables: String =
+                program.variables.iter().map(|(name, value)| format!("Variable: {name:?} = {value:?}\n")).collect();
+            let input = stdin.as_ref().map(|stdin| format!("Input: {stdin:?}\n")).unwrap_or_default();
+            format!("Folder: {:?}\n{variables}{input}Command: {summary}", context.workspace.cwd)
+        })
+        .await?;
+        let timing = Timing { timeout, wait: Some(call.wait_time(wait)) };
+        let request =
+            JobRequest { stdin, viewing, ..JobRequest::new(RunSpec::program(context, program), summary, timing) };
+        launch::run_job(call, request).await
+    }
+}
+
+/// Runs one command from the operator's allow-list (see list_allowed_commands) in a fresh sandbox, and waits for it.
+///
+/// There is no shell. The line is split into words, with quotes honoured, and nothing is expanded: not *, not ~,
+/// not $NAME. For pipes, redirections or several commands, use exec.
+///
+/// $HOME, /tmp and /dev/shm are scratch and are lost when the run ends. ps and df describe the sandbox, not the
+/// machine; status does that. A non-zero exit_code is an ordinary result.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SystemRun {
+    /// For example: git log --oneline -5
+    command: String,
+    /// A folder within the roots. Default, and start of a relative path: the first root.
+    cwd: Option<String>,
+    /// Seconds until the command is ended. Default 60.
+    timeout: Option<Span>,
+}
+
+impl Tool for SystemRun {
+    type Output = Run;
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Runs;
+
+    async fn act(self, call: &mut Call) -> Result<Run> {
+        let settings = Arc::clone(&call.settings);
+        let mut profile = call.choose_profile(None)?;
+        reject_nul("`command`", &self.command)?;
+        let argv = split_words(&self.command)?;
+        let rule = settings.commands.check(&argv[0], &argv[1..])?;
+        if !rule.hide.is_empty() {
+            Arc::make_mut(&mut profile).files.hide.extend(rule.hide.clone());
+        }
+        let limits = profile.limits.timeout().into_iter().chain(profile.limits.max_timeout());
+        let default_timeout = limits.map(Span).fold(SYSTEM_RUN_TIMEOUT, Span::min);
+        let roots = roots_under(call, rule)?;
+        let cwd = launch::absolute(&settings, &roots, self.cwd.as_deref().unwrap_or_default())?;
+        let context = PlanContext {
+            only_roots: rule.paths.is_some(),
+            ..PlanContext::in_folder(&settings, profile, roots, &cwd)?
+        };
+        let viewing = call.unless_cancelled(ViewChoice::unless_resumed(false, &context)).await??;
+
+        let summary = quoted(&argv)?;
+        call.confirm(|| format!("Folder: {:?}\nCommand: {summary}", context.workspace.cwd)).await?;
+        let program = ProgramSpec { trusted_path_only: true, ..ProgramSpec::new(argv) };
+        let timing = Timing { timeout: self.timeout.or(Some(default_timeout)), wait: None };
+        let request = JobRequest { viewing, ..JobRequest::new(RunSpec::program(context, program), summary, timing) };
+        launch::run_job(call, request).await
+    }
+}
+
+/// Lists the commands that system_run accepts, and any rules on their subcommands, flags and paths.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ListAllowed {}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Allowed {
+    commands: Vec<String>,
+    /// For the commands that have any.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    rules: BTreeMap<String, CommandRule>,
+}
+
+impl Tool for ListAllowed {
+    type Output = Allowed;
+    const LEVEL: AccessLevel = AccessLevel::Observe;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn act(self, call: &mut Call) -> Result<Allowed> {
+        let mut rules = call.settings.commands.0.clone();
+        let commands = rules.keys().cloned().collect();
+        rules.retain(|_, rule| [&rule.subcommands, &rule.flags, &rule.paths].iter().any(|list| list.is_some()));
+        Ok(Allowed { commands, rules })
+    }
+}
+
+/// Where a command with this rule would start.
+pub fn start_folder(call: &Call, rule: &CommandRule, cwd: Option<&str>) -> Result<PathBuf> {
+    let roots = roots_under(call, rule)?;
+    let cwd = launch::absolute(&call.settings, &roots, cwd.unwrap_or_default())?;
+    Ok(roots.workspace(&cwd, &call.settings.account)?.cwd)
+}
+
+fn roots_under(call: &Call, rule: &CommandRule) -> Result<Roots> {
+    let settings = &call.settings;
+    let roots = call.roots()?;
+    let Some(paths) = &rule.paths else { return Ok(roots) };
+    let paths: Vec<_> =
+        paths.iter().map(|path| settings.account.absolute(path.trim(), settings.roots.first())).collect();
+    let outside =
+        || Code::NotAllowed.because("none of the paths that the command is held to is a folder within the roots");
+    roots.narrowed(&paths, &settings.account).ok_or_else(outside)
+}
+
+fn in_shell(script: String) -> Result<Vec<String>> {
+    reject_nul("`script`", &script)?;
+    let shell = ["/bin/bash", "/usr/bin/bash"].into_iter().find(|shell| Path::new(shell).exists());
+    Ok(vec![shell.unwrap_or("/bin/sh").into(), "-c".into(), "--".into(), script])
+}
+/// As it would be typed into a shell.
+fn quoted(argv: &[String]) -> Result<String> {
+    argv.iter().try_for_each(|word| reject_nul("an argument", word))?;
+    shlex::try_join(argv.iter().map(String::as_str)).map_err(|error| Code::InvalidArgument.because(error))
+}
+
+fn reject_nul(what: &str, text: &str) -> Result<()> {
+    if text.contains('\0') {
+        return Err(
+            Code::InvalidArgument.because(format_args!("{what} holds a NUL character, which no program can be given"))
+        );
+    }
+    Ok(())
+}

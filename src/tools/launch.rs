@@ -1,0 +1,248 @@
+//! From a call to a job: a place among the running, a view if it is to have one, a record, and the wait for a result.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use crate::agents::{Conversation, LoginFile, Transcript};
+use crate::blocking::{sleep_for, unblock};
+use crate::broker::{Call, CallerKind};
+use crate::config::{Profile, Roots, Settings};
+use crate::jobs::{Extension, Job, NewJob, Task};
+use crate::paths::Resolved;
+use crate::plan::Attach;
+use crate::planner::PlanContext;
+use crate::redact::Redactor;
+use crate::review::{ViewChoice, ViewRun};
+use crate::run::{RunSpec, Work};
+use crate::store::{JobRecord, StagingDir};
+use crate::wire::text::abridged;
+use crate::wire::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
+
+const SUMMARY_BYTES: usize = 200;
+/// How long a call that waits for nothing else waits for a place.
+const LEAST_WAIT_FOR_A_PLACE: Duration = Duration::from_secs(1);
+/// How long it waits to hear whether its run is refused. A set-up that takes longer goes on as a job.
+const LEAST_WAIT_FOR_SET_UP: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Default)]
+pub struct Timing {
+    /// Ends the work.
+    pub timeout: Option<Span>,
+    /// Ends only the call. Without one, the call waits for the work.
+    pub wait: Option<Duration>,
+}
+
+/// All that it takes to start a job.
+pub struct JobRequest {
+    pub spec: RunSpec,
+    /// The command or prompt, for the list of jobs.
+    pub summary: String,
+    pub stdin: Option<String>,
+    pub viewing: ViewChoice,
+    pub timing: Timing,
+    pub agent: Option<AgentPart>,
+}
+
+/// What an agent's job has besides.
+pub struct AgentPart {
+    pub state: StagingDir,
+    pub login: Option<LoginFile>,
+    pub transcript: Transcript,
+    pub redactor: Arc<Redactor>,
+}
+
+impl JobRequest {
+    pub fn new(spec: RunSpec, summary: String, timing: Timing) -> Self {
+        Self { spec, summary, stdin: None, viewing: ViewChoice::None, timing, agent: None }
+    }
+}
+
+/// Where a run works and on which view: the one with the id `resumed`, else a new one if `review` or the profile says so.
+pub async fn locate(
+    call: &Call,
+    profile: Arc<Profile>,
+    cwd: Option<&str>,
+    review: bool,
+    resumed: Option<JobId>,
+) -> Result<(PlanContext, ViewChoice)> {
+    let settings = Arc::clone(&call.settings);
+    let roots = call.roots()?;
+    let cwd = absolute(&settings, &roots, cwd.unwrap_or_default())?;
+    let Some(id) = resumed else {
+        let context = unblock(move || PlanContext::in_folder(&settings, profile, roots, &cwd)).await?;
+        let viewing = call.unless_cancelled(ViewChoice::unless_resumed(review, &context)).await??;
+        return Ok((context, viewing));
+    };
+    let view = call.broker.views().open(id).await?;
+    let mut context = PlanContext::in_folder(&settings, profile, roots, view.workspace())?;
+    // The folder may exist only in the view.
+    context.workspace.cwd = Resolved::new(&cwd).path;
+    if !context.workspace.cwd.starts_with(view.workspace()) {
+        let error = Code::InvalidArgument.because(format_args!("that view is of {}", view.workspace().display()));
+        return Err(error.fix("leave `cwd` out"));
+    }
+    Ok((context, ViewChoice::Again(view.into())))
+}
+
+/// A caller's path, with `~` expanded and a relative one started at the first root.
+pub fn absolute(settings: &Settings, roots: &Roots, path: &str) -> Result<PathBuf> {
+    if path.contains('\0') {
+        return Err(Code::InvalidArgument.because("a path can't hold a NUL character"));
+    }
+    if path.len() >= libc::PATH_MAX as usize {
+        return Err(Code::TooLarge.because(format_args!("a path must be shorter than {} bytes", libc::PATH_MAX)));
+    }
+    Ok(settings.account.absolute(path, roots.first()))
+}
+
+/// Starts a job, and waits for it for as long as its timing says.
+pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
+    let began = Instant::now();
+    let JobRequest { mut spec, summary, stdin, viewing, timing, agent } = request;
+    let timeout = effective_timeout(&mut spec, timing)?;
+    // An empty pipe would not do for no input: `rg` takes any pipe for the text to search.
+    if let (Work::Program(program), None) = (&mut spec.work, &stdin) {
+        program.streams[0] = Attach::Null;
+    }
+
+    // The place comes first and the plan after it, or the plan would miss what has changed during the wait.
+    let limit = call.settings.config.jobs.max_running.get();
+    let wait = timing.wait.unwrap_or(call.wait_time(None)).max(LEAST_WAIT_FOR_A_PLACE);
+    let slot = call.unless_cancelled(call.broker.jobs.slots.acquire(limit, wait)).await??;
+    let redactor = Arc::clone(agent.as_ref().map_or(&call.settings.redactor, |agent| &agent.redactor));
+    let job = add_job(call, &mut spec, &summary, viewing, timeout, agent).await?;
+
+    let id = job.record.id;
+    let mut status = job.record.watch();
+    // Until the caller has the job's id, any way out of this call ends the job.
+    let cancelled = call.client.caller.revoked.child_token();
+    let tie = cancelled.clone().drop_guard();
+    let runner = Arc::clone(&call.broker.runner);
+    let progress = call.client.progress.clone();
+    let accepted =
+        job.spawn(Task { runner, spec, stdin, redactor, progress, cancelled: cancelled.clone() }, Some(slot));
+
+    let left = || timing.wait.map(|wait| wait.saturating_sub(began.elapsed()));
+    let audit = call.audit.take();
+    let follow = async {
+        tokio::select! {
+            biased;
+            accepted = accepted => accepted.unwrap_or(Ok(()))?,
+            () = sleep_for(left().map(|left| left.max(LEAST_WAIT_FOR_SET_UP))) => {}
+        }
+        match result_within(&mut status, left()).await? {
+            // A cancelled call waits for the end, so that nothing of it is left when it returns.
+            None if cancelled.is_cancelled() => result_within(&mut status, None).await,
+            result => Ok(result),
+        }
+    };
+    let relay_cancel = async {
+        call.client.cancel.cancelled().await;
+        cancelled.cancel();
+        std::future::pending().await
+    };
+    let followed = tokio::select! { biased; never = relay_cancel => never, followed = follow => followed };
+    match followed {
+        Ok(Some(run)) => Ok(run),
+        Ok(None) => {
+            let run = call.history()?.read(move |history| history.status(id)).await?;
+            tie.disarm();
+            Ok(run)
+        }
+        Err(refusal) => {
+            // The job is gone, so the record is the call's again.
+            call.audit = audit;
+            Err(refusal)
+        }
+    }
+}
+
+/// Records a job, and puts `spec` on its view. The job completes the call's audit record.
+pub async fn add_job(
+    call: &mut Call,
+    spec: &mut RunSpec,
+    summary: &str,
+    viewing: ViewChoice,
+    timeout: Option<Duration>,
+    agent: Option<AgentPart>,
+) -> Result<Job> {
+    let audit = call.audit.ok_or_else(|| Code::Internal.because("a job's call has no record"))?;
+    let id = call.history()?.read(|history| history.store.fresh_job_id()).await?;
+    let view_run = call.broker.views().enter(viewing, id, &mut spec.context)?;
+    let view = view_run.as_ref().map(ViewRun::view);
+    let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
+    if let Some(AgentPart { state, login, transcript, .. }) = agent {
+        extensions.push(Box::new(Conversation::new(state, call.broker.store().agent_folder(id), login, transcript)));
+    }
+    if let Some(view_run) = view_run {
+        extensions.push(Box::new(view_run));
+    }
+
+    let caller = &call.client.caller;
+    let profile = spec.context.profile.name.clone();
+    let cwd = match &spec.work {
+        Work::Program(program) if program.starts_at_home => &spec.context.account().home.path,
+        _ => &spec.context.workspace.cwd,
+    };
+    let record = JobRecord {
+        id,
+        owner: caller.owner.clone(),
+        client: caller.name.clone(),
+        tool: call.tool().name.clone(),
+        command: abridged(&call.for_record(summary), SUMMARY_BYTES).into_owned(),
+        cwd: cwd.clone(),
+        view,
+        server: Some(call.broker.jobs.server),
+        started: Timestamp::now(),
+        run: Run {
+            job_id: Some(id),
+            sandbox: Confinement { profile: profile.clone(), ..Confinement::default() },
+            ..Run::default()
+        },
+    };
+    let new = NewJob {
+        record,
+        audit,
+        detail: AuditDetail { profile: Some(profile), ..AuditDetail::default() },
+        timeout,
+        redactor: Arc::clone(&call.settings.redactor),
+        extensions,
+        is_attended: caller.kind == CallerKind::Operator,
+    };
+    Job::add(&call.broker.jobs, new).await
+}
+
+/// Returns the result when the job has ended, or `None` if `wait` passes first.
+async fn result_within(status: &mut watch::Receiver<Run>, wait: Option<Duration>) -> Result<Option<Run>> {
+    tokio::select! {
+        biased;
+        ended = status.wait_for(|run| run.state != State::Running) => {
+            ended.map(|run| Some(run.clone())).map_err(|_| Code::Internal.because("cordon lost track of the job"))
+        }
+        () = sleep_for(wait) => Ok(None),
+    }
+}
+
+fn effective_timeout(spec: &mut RunSpec, timing: Timing) -> Result<Option<Duration>> {
+    let limits = &spec.context.profile.limits;
+    let wanted = match timing.timeout {
+        Some(Span(Duration::ZERO)) => {
+            return Err(Code::InvalidArgument
+                .because("`timeout` must be more than 0")
+                .fix("leave it out for the default"));
+        }
+        Some(Span(timeout)) => Some(timeout),
+        None if timing.wait == Some(Duration::ZERO) => None,
+        None => limits.timeout(),
+    };
+    let timeout = wanted.into_iter().chain(limits.max_timeout()).min();
+    if let (Some(asked), Some(given)) = (timing.timeout, timeout.map(Span))
+        && asked > given
+    {
+        spec.notes.push(format!("the timeout of {asked} was cut to the profile's max_timeout of {given}"));
+    }
+    Ok(timeout)
+}

@@ -1,0 +1,126 @@
+//! The tools. Each file has one family: the arguments, the level and the body of each, side by side.
+//!
+//! A new tool is a type that implements [`Tool`], and a line in [`all`].
+
+mod agent;
+mod commands;
+mod files;
+mod hosts;
+mod jobs;
+mod launch;
+mod review;
+mod schema;
+mod status;
+mod system;
+mod target;
+mod tool;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub use agent::{Prompt, prompt_agent};
+pub use commands::start_folder;
+pub use hosts::{FOR_EVER, list_hosts};
+pub use launch::{Timing, add_job};
+pub use review::{apply, diff_page, undo, whole_diff};
+pub use status::probe;
+pub use tool::{Effect, Entry, Tool};
+
+use crate::config::{AccessLevel, Profile, Settings, nearest};
+use crate::planner;
+use crate::planner::{PlanContext, Purpose};
+use crate::system::{PrivilegedAction, has_systemd};
+use crate::wire::{Code, Result};
+
+/// Each with its name and its default profile.
+fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
+    let only_if = |is_listed, entry| Entry { is_listed, ..entry };
+    let mut tools = vec![
+        Entry::new::<status::Status>("status", None),
+        only_if(false, Entry { travels: false, ..Entry::new::<system::List>("host_list", None) }),
+        Entry::new::<commands::Exec>("exec", Some("command")),
+        Entry::new::<commands::SystemRun>("system_run", Some("command")),
+        Entry::new::<commands::ListAllowed>("list_allowed_commands", None),
+        Entry::new::<files::Read>("file_read", Some("files")),
+        Entry::new::<files::List>("file_list", Some("files")),
+        Entry::new::<files::Stat>("file_stat", Some("files")),
+        Entry::new::<files::Write>("file_write", Some("files")),
+        Entry::new::<files::Edit>("file_edit", Some("files")),
+        Entry::new::<jobs::Status>("job_status", None),
+        Entry::new::<jobs::Wait>("job_wait", None),
+        Entry::new::<jobs::Output>("job_output", None),
+        Entry::new::<jobs::List>("job_list", None),
+        Entry::new::<jobs::Kill>("job_kill", None),
+        Entry::new::<system::Processes>("ps", Some("observe")),
+        Entry::new::<system::TailLog>("tail_log", Some("observe")),
+        only_if(has_systemd(), Entry::new::<system::UnitStatus>("svc_status", Some("observe"))),
+        only_if(PrivilegedAction::Service.is_offered(), Entry::new::<system::Service>("svc", Some("manage"))),
+        only_if(PrivilegedAction::Package.is_offered(), Entry::new::<system::Install>("pkg_install", Some("manage"))),
+        Entry::new::<review::Diff>("job_diff", None),
+        Entry::new::<review::Apply>("job_apply", None),
+        Entry::new::<review::Undo>("job_undo", None),
+        Entry::new::<review::Discard>("job_discard", None),
+    ];
+    tools.extend(agents.map(|profile| Entry {
+        preface: format!("{}\n\n", profile.description),
+        ..Entry::new::<agent::Execute>(&profile.tool_name(), Some(&profile.name))
+    }));
+    tools
+}
+
+/// The tools of one set of settings.
+pub struct Toolbox(Vec<Entry>);
+
+impl Toolbox {
+    /// Also checks the parts of the config that concern tools.
+    pub fn new(settings: &Arc<Settings>) -> Result<Self> {
+        let mut toolbox = Self::with_agents(settings.agents().map(|profile| &**profile));
+        let config = &settings.config;
+        for name in config.tools.keys() {
+            toolbox.check_name(name.get_ref()).map_err(|error| config.document.error_at(name.span().start, error))?;
+        }
+        let mut profiles = BTreeSet::new();
+        for Entry { spec, .. } in &toolbox.0 {
+            let own = config.tool(&spec.name);
+            for name in own.profiles.iter().chain(own.profile.iter().filter(|_| spec.level == AccessLevel::Exec)) {
+                let place = config.tools.get_key_value(spec.name.as_str()).map_or(0, |(key, _)| key.span().start);
+                settings.profile(name)?.admit_any_program().map_err(|error| config.document.error_at(place, error))?;
+            }
+            if own.enabled {
+                profiles.extend(own.profile.or(spec.profile.clone()).into_iter().chain(own.profiles));
+            }
+        }
+        profiles.iter().try_for_each(|profile| check_privacy(settings, profile))?;
+        for tool in &mut toolbox.0 {
+            // Another host may have what this machine lacks.
+            tool.is_listed |= settings.machines.has_others();
+        }
+        Ok(toolbox)
+    }
+
+    pub fn with_agents<'a>(agents: impl Iterator<Item = &'a Profile>) -> Self {
+        Self(all(agents))
+    }
+
+    pub fn into_entries(self) -> Vec<Entry> {
+        self.0
+    }
+
+    pub fn check_name(&self, name: &str) -> Result<&Entry> {
+        self.0.iter().find(|tool| tool.spec.name == name).ok_or_else(|| {
+            let nearest = nearest(name, self.0.iter().map(|tool| tool.spec.name.as_str())).unwrap_or_default();
+            Code::NotFound.because(format_args!("unknown tool `{name}`; the nearest is `{nearest}`"))
+        })
+    }
+}
+
+/// Refuses, before any call comes, a root that would put one of cordon's own files in a sandbox.
+fn check_privacy(settings: &Arc<Settings>, profile: &str) -> Result<()> {
+    let profile = settings.profile(profile)?;
+    for root in settings.roots.iter() {
+        let context =
+            PlanContext::at_file(settings, Arc::clone(profile), settings.roots.clone(), &root.path, Purpose::HostTool)?;
+        planner::plan(&context)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,219 @@
+//! The tools that deal with what a review run changed. `cordon job` calls their bodies too.
+
+const PAGE_BYTES: usize = 32 << 10;
+/// Long enough for another call to finish with a view, but no wait for a run.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
+
+use std::fs::File;
+use std::io;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::task::block_in_place;
+
+use super::{Effect, Tool};
+use crate::blocking::unblock;
+use crate::broker::{Call, CallerKind};
+use crate::config::AccessLevel;
+use crate::fileops::fitting;
+use crate::planner::{Guard, Guards, PlanContext, Purpose};
+use crate::redact::MARGIN_BYTES;
+use crate::review::{LISTED_CHANGES, View};
+use crate::store::JobRecord;
+use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
+
+/// Shows what review runs changed on their view, as a unified diff, 32 KiB a call. The first page lists the changes.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Diff {
+    /// Any job that worked on the view.
+    job_id: JobId,
+    /// Only this file or folder, relative to the workspace. Files that git ignores show only when named.
+    path: Option<String>,
+    /// In bytes. Pass the last page's next_offset to go on.
+    offset: Option<u64>,
+}
+
+impl Tool for Diff {
+    type Output = DiffPage;
+    const LEVEL: AccessLevel = AccessLevel::Observe;
+    const EFFECT: Effect = Effect::Reads;
+
+    async fn act(self, call: &mut Call) -> Result<DiffPage> {
+        diff_page(call, self.job_id, self.path.as_deref(), self.offset.unwrap_or(0)).await
+    }
+}
+
+/// Copies a view's changes into the real workspace, wholly or not at all. job_undo takes that back.
+///
+/// If one of the paths has changed on the host since the run began, the error is conflict and nothing changes.
+/// Commits that were made inside arrive as the git ref in ref, and no branch moves.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Apply {
+    /// Any job that worked on the view.
+    job_id: JobId,
+    /// Only these files or folders, relative to the workspace. Default: all but what git ignores.
+    paths: Option<Vec<String>>,
+}
+
+impl Tool for Apply {
+    type Output = Changes;
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn act(self, call: &mut Call) -> Result<Changes> {
+        apply(call, self.job_id, self.paths).await
+    }
+}
+
+/// Restores what job_apply replaced. If one of those paths has changed since, nothing changes.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Undo {
+    /// Any job that worked on the view.
+    job_id: JobId,
+}
+
+impl Tool for Undo {
+    type Output = Changes;
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn act(self, call: &mut Call) -> Result<Changes> {
+        undo(call, self.job_id).await
+    }
+}
+
+/// Drops a view, and those of its changes that are not applied, for good. Until then they are kept.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Discard {
+    /// Any job that worked on the view.
+    job_id: JobId,
+}
+
+impl Tool for Discard {
+    type Output = Changes;
+    const IS_WAY_OUT: bool = true;
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Changes;
+
+    async fn act(self, call: &mut Call) -> Result<Changes> {
+        call.history()?
+            .read(move |history| {
+                View::discard(&history.store, history.own_record(self.job_id)?.require_view()?, LISTED_CHANGES)
+            })
+            .await
+    }
+}
+
+pub async fn diff_page(call: &Call, id: JobId, path: Option<&str>, offset: u64) -> Result<DiffPage> {
+    let (mut changes, file) = whole_diff(call, id, path).await?;
+    if offset > 0 {
+        changes.changes.clear();
+        changes.more_changes = None;
+    }
+    let redactor = Arc::clone(&call.settings.redactor);
+    let page = move || {
+        let size = file.metadata()?.len();
+        // With the bytes around the page, in which a secret can begin or end.
+        let before = offset.min(MARGIN_BYTES as u64);
+        let mut window = Vec::new();
+        (&file).seek(SeekFrom::Start(offset.min(size + before) - before))?;
+        (&file).take(before + (PAGE_BYTES + MARGIN_BYTES) as u64).read_to_end(&mut window)?;
+        let start = window.len().min(before as usize);
+        let end = start + fitting(&window[start..], PAGE_BYTES);
+        let shown = redactor.part(&window, start..end);
+        io::Result::Ok(DiffPage {
+            changes,
+            diff: String::from_utf8_lossy(&shown).into_owned(),
+            redacted: shown != window[start..end],
+            next_offset: Some(offset.saturating_add((end - start) as u64)).filter(|next| *next < size),
+        })
+    };
+    unblock(page).await.cannot("read the diff")
+}
+
+/// The patch is not redacted.
+pub async fn whole_diff(call: &Call, id: JobId, path: Option<&str>) -> Result<(Changes, File)> {
+    let record = call.history()?.read(move |history| history.record(id)).await?;
+    let view = await_view(call, &record).await?;
+    block_in_place(move || {
+        let path = view.inner_path(path.unwrap_or_default());
+        refuse_guarded(call, &record, &view, view.shown_of_host(&path), Guard::hides)?;
+        Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?))
+    })
+}
+
+pub async fn apply(call: &Call, id: JobId, paths: Option<Vec<String>>) -> Result<Changes> {
+    if paths.as_ref().is_some_and(Vec::is_empty) {
+        return Err(Code::InvalidArgument.because("`paths` is empty").fix("leave it out to apply every change"));
+    }
+    let (record, mut view) = view_to_write(call, id).await?;
+    let paths: Option<Vec<PathBuf>> = paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
+    block_in_place(|| {
+        let everything = [PathBuf::new()];
+        let chosen = paths.as_deref().unwrap_or(&everything).iter().flat_map(|path| view.pending(path));
+        refuse_guarded(call, &record, &view, chosen, |_| true)
+    })?;
+    let applied = call.broker.views().apply(&mut view, id, paths.as_deref()).await;
+    block_in_place(|| drop(view));
+    applied
+}
+
+pub async fn undo(call: &Call, id: JobId) -> Result<Changes> {
+    let (_, mut view) = view_to_write(call, id).await?;
+    block_in_place(move || view.undo(LISTED_CHANGES))
+}
+
+async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, View)> {
+    let record = call.history()?.read(move |history| history.own_record(id)).await?;
+    let view = await_view(call, &record).await?;
+    let roots = call.roots()?;
+    match roots.holding(view.workspace(), &call.settings.account) {
+        Some(_) => Ok((record, view)),
+        None => Err(roots.outside(view.workspace())),
+    }
+}
+
+async fn await_view(call: &Call, record: &JobRecord) -> Result<View> {
+    let id = record.require_view()?;
+    let views = call.broker.views();
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    loop {
+        match views.open(id).await {
+            Err(error) if error.code == Code::Busy && record.server.is_none() && Instant::now() < deadline => {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            other => return other,
+        }
+    }
+}
+
+/// A run can't touch a guarded path, but the host may have made one since. A client can't reach that through a view.
+fn refuse_guarded<'a>(
+    call: &Call,
+    record: &JobRecord,
+    view: &View,
+    mut paths: impl Iterator<Item = &'a Path>,
+    applies: fn(&Guard) -> bool,
+) -> Result<()> {
+    if call.client.caller.kind == CallerKind::Operator {
+        return Ok(());
+    }
+    let settings = &call.settings;
+    let workspace = view.workspace();
+    let profile = settings.profile(&record.run.sandbox.profile).or_else(|_| settings.profile("base"))?;
+    let context =
+        PlanContext::at_file(settings, Arc::clone(profile), settings.roots.clone(), workspace, Purpose::ReadFile)?;
+    let guards = Guards::find(&context, &|folder| folder.starts_with(workspace) || workspace.starts_with(folder))?;
+    let guarded = |path: &'a Path| Some((path, guards.covering(&workspace.join(path)).filter(|guard| applies(guard))?));
+    let Some((path, guard)) = paths.find_map(guarded) else { return Ok(()) };
+    let error = format!("the view has changed {}, which is guarded now: {}", path.display(), guard.rule);
+    Err(Code::AccessDenied.because(error).fix("name the other paths, or ask the operator"))
+}
