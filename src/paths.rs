@@ -23,7 +23,11 @@ impl Resolved {
 
     /// Resolves `rest` from `folder`, which holds no links.
     pub fn beneath(folder: &Path, rest: &Path) -> Self {
-        let mut resolved = Self { path: folder.to_owned(), links: Vec::new(), inode: None };
+        let mut resolved = Self {
+            path: folder.to_owned(),
+            links: Vec::new(),
+            inode: None,
+        };
         if resolved.walk(rest) && resolved.inode.is_none() {
             resolved.inode = inode(&resolved.path);
         }
@@ -32,7 +36,8 @@ impl Resolved {
 
     /// The same as `new`, but quicker for a path beneath `folder`, which holds no links.
     pub fn near(folder: &Path, path: &Path) -> Self {
-        path.strip_prefix(folder).map_or_else(|_| Self::new(path), |rest| Self::beneath(folder, rest))
+        path.strip_prefix(folder)
+            .map_or_else(|_| Self::new(path), |rest| Self::beneath(folder, rest))
     }
 
     /// Returns false if the end is known not to exist.
@@ -54,7 +59,9 @@ impl Resolved {
     }
 
     fn follow(&mut self) -> bool {
-        let Ok(metadata) = fs::symlink_metadata(&self.path) else { return false };
+        let Ok(metadata) = fs::symlink_metadata(&self.path) else {
+            return false;
+        };
         if !metadata.is_symlink() {
             self.inode = Some(Inode::from(&metadata));
         } else if self.links.len() < MAX_LINKS
@@ -74,5 +81,9 @@ impl Resolved {
 
 /// The file at `path`, unless that is a link.
 pub fn inode(path: &Path) -> Option<Inode> {
-    fs::symlink_metadata(path).ok().filter(|metadata| !metadata.is_symlink()).as_ref().map(Inode::from)
+    fs::symlink_metadata(path)
+        .ok()
+        .filter(|metadata| !metadata.is_symlink())
+        .as_ref()
+        .map(Inode::from)
 }

@@ -70,7 +70,9 @@ impl Plan {
 
     /// Whether something is mounted at `folder` or beneath it.
     pub fn leads_on(&self, folder: &Path) -> bool {
-        self.mounts.iter().any(|mount| mount.path.starts_with(folder))
+        self.mounts
+            .iter()
+            .any(|mount| mount.path.starts_with(folder))
     }
 
     pub fn caches(&self) -> impl Iterator<Item = &Cache> {
@@ -81,17 +83,27 @@ impl Plan {
     }
 
     pub fn writes_host(&self) -> bool {
-        self.mounts.iter().any(|mount| mount.kind.access() == Some(Access::Write))
+        self.mounts
+            .iter()
+            .any(|mount| mount.kind.access() == Some(Access::Write))
     }
 
     pub fn has_overlay(&self) -> bool {
-        self.mounts.iter().any(|mount| matches!(mount.kind, MountKind::Overlay(_)))
+        self.mounts
+            .iter()
+            .any(|mount| matches!(mount.kind, MountKind::Overlay(_)))
     }
 
     /// The mount at `path`, or else the nearest above it.
     pub fn covering(&self, path: &Path) -> Option<&Mount> {
-        let find = |place: &Path| self.mounts.binary_search_by(|mount| mount.path.as_path().cmp(place)).ok();
-        path.ancestors().find_map(find).map(|position| &self.mounts[position])
+        let find = |place: &Path| {
+            self.mounts
+                .binary_search_by(|mount| mount.path.as_path().cmp(place))
+                .ok()
+        };
+        path.ancestors()
+            .find_map(find)
+            .map(|position| &self.mounts[position])
     }
 }
 
@@ -143,7 +155,10 @@ pub enum MountKind {
     /// Covers a host file or folder with one that can't be opened.
     Mask { folder: bool },
     /// Covers a host file with a read-only one that has this content.
-    File { content: Vec<u8>, modified: SystemTime },
+    File {
+        content: Vec<u8>,
+        modified: SystemTime,
+    },
     /// A read-only `/proc` that shows the sandbox's own processes.
     Proc,
     /// The harmless devices and a private set of pseudo-terminals.
@@ -176,7 +191,11 @@ pub struct Inode {
 
 impl From<&Metadata> for Inode {
     fn from(metadata: &Metadata) -> Self {
-        Self { device: metadata.dev(), number: metadata.ino(), folder: metadata.is_dir() }
+        Self {
+            device: metadata.dev(),
+            number: metadata.ino(),
+            folder: metadata.is_dir(),
+        }
     }
 }
 
@@ -191,8 +210,13 @@ pub struct Source {
 impl Source {
     pub fn at(path: impl Into<PathBuf>) -> Result<Self> {
         let path = path.into();
-        let metadata = path.symlink_metadata().cannot(format_args!("find {}", path.display()))?;
-        Ok(Self { inode: Inode::from(&metadata), path })
+        let metadata = path
+            .symlink_metadata()
+            .cannot(format_args!("find {}", path.display()))?;
+        Ok(Self {
+            inode: Inode::from(&metadata),
+            path,
+        })
     }
 }
 

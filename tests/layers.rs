@@ -22,7 +22,8 @@ impl Imports {
         if path[0] == "crate" {
             self.found.insert(path[1..].to_vec());
         } else if ups > 0 {
-            self.found.insert([&self.module[..self.module.len() - ups], &path[ups..]].concat());
+            self.found
+                .insert([&self.module[..self.module.len() - ups], &path[ups..]].concat());
         }
     }
 
@@ -33,7 +34,10 @@ impl Imports {
             syn::UseTree::Name(name) => self.add(&with(&name.ident)),
             syn::UseTree::Rename(name) => self.add(&with(&name.ident)),
             syn::UseTree::Glob(_) => self.add(start),
-            syn::UseTree::Group(group) => group.items.iter().for_each(|tree| self.add_tree(start, tree)),
+            syn::UseTree::Group(group) => group
+                .items
+                .iter()
+                .for_each(|tree| self.add_tree(start, tree)),
         }
     }
 }
@@ -44,7 +48,9 @@ impl Visit<'_> for Imports {
     }
 
     fn visit_path(&mut self, path: &syn::Path) {
-        self.add(&Vec::from_iter(path.segments.iter().map(|part| part.ident.to_string())));
+        self.add(&Vec::from_iter(
+            path.segments.iter().map(|part| part.ident.to_string()),
+        ));
         visit::visit_path(self, path);
     }
 
@@ -64,12 +70,24 @@ fn imports() -> BTreeMap<Module, BTreeSet<Module>> {
     for entry in walkdir::WalkDir::new(&source) {
         let file = entry.unwrap().into_path();
         let name = file.strip_prefix(&source).unwrap().to_str().unwrap();
-        let Some(name) = name.strip_suffix(".rs") else { continue };
-        let module: Module = name.split('/').filter(|part| *part != "mod").map(str::to_owned).collect();
-        if module.iter().any(|part| ["lib", "main", "properties", "tests"].contains(&part.as_str())) {
+        let Some(name) = name.strip_suffix(".rs") else {
+            continue;
+        };
+        let module: Module = name
+            .split('/')
+            .filter(|part| *part != "mod")
+            .map(str::to_owned)
+            .collect();
+        if module
+            .iter()
+            .any(|part| ["lib", "main", "properties", "tests"].contains(&part.as_str()))
+        {
             continue;
         }
-        let mut imports = Imports { module, found: BTreeSet::new() };
+        let mut imports = Imports {
+            module,
+            found: BTreeSet::new(),
+        };
         imports.visit_file(&syn::parse_file(&fs::read_to_string(&file).unwrap()).unwrap());
         all.insert(imports.module, imports.found);
     }
@@ -79,7 +97,10 @@ fn imports() -> BTreeMap<Module, BTreeSet<Module>> {
 /// The row of each top-level module in the table.
 fn rows() -> BTreeMap<String, usize> {
     let page = fs::read_to_string(project_file("docs/architecture.md")).unwrap();
-    let table = page.lines().skip_while(|line| *line != "| `src/` | Job |").skip(2);
+    let table = page
+        .lines()
+        .skip_while(|line| *line != "| `src/` | Job |")
+        .skip(2);
     let mut rows = BTreeMap::new();
     for (row, line) in table.take_while(|line| line.starts_with('|')).enumerate() {
         for name in line.split('|').nth(1).unwrap().split(',') {
@@ -95,10 +116,21 @@ fn imports_point_down_the_table() {
     let rows = rows();
     let mut wrong = BTreeSet::new();
     for (module, imported) in imports() {
-        assert!(rows.contains_key(&module[0]), "{} is not in the table", module[0]);
+        assert!(
+            rows.contains_key(&module[0]),
+            "{} is not in the table",
+            module[0]
+        );
         for other in imported.iter().filter(|other| other[0] != module[0]) {
-            if rows.get(&other[0]).is_some_and(|row| *row <= rows[&module[0]]) {
-                wrong.insert(format!("{} imports {}", module.join("::"), other.join("::")));
+            if rows
+                .get(&other[0])
+                .is_some_and(|row| *row <= rows[&module[0]])
+            {
+                wrong.insert(format!(
+                    "{} imports {}",
+                    module.join("::"),
+                    other.join("::")
+                ));
             }
         }
     }
@@ -112,7 +144,11 @@ fn no_modules_import_each_other_in_a_circle() {
     let mut edges = BTreeSet::new();
     for (module, imported) in &all {
         for other in imported {
-            let shared = module.iter().zip(other).take_while(|(ours, theirs)| ours == theirs).count();
+            let shared = module
+                .iter()
+                .zip(other)
+                .take_while(|(ours, theirs)| ours == theirs)
+                .count();
             if let (Some(from), Some(to)) = (module.get(..=shared), other.get(..=shared))
                 && all.contains_key(to)
             {
@@ -125,7 +161,9 @@ fn no_modules_import_each_other_in_a_circle() {
     // An edge that leads nowhere, or that nothing leads to, is part of no circle.
     loop {
         let before = edges.clone();
-        edges.retain(|(from, to)| before.iter().any(|edge| edge.0 == *to) && before.iter().any(|edge| edge.1 == *from));
+        edges.retain(|(from, to)| {
+            before.iter().any(|edge| edge.0 == *to) && before.iter().any(|edge| edge.1 == *from)
+        });
         if edges.len() == before.len() {
             break;
         }

@@ -30,7 +30,10 @@ pub struct Secure {
 impl Drop for Server {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
-        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.0.id() as i32), nix::sys::signal::SIGTERM);
+        let _ = nix::sys::signal::kill(
+            nix::unistd::Pid::from_raw(self.0.id() as i32),
+            nix::sys::signal::SIGTERM,
+        );
         let _ = self.0.wait();
     }
 }
@@ -38,14 +41,25 @@ impl Drop for Server {
 impl Piped {
     /// For a program that answers each line with a line.
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        Self { output: BufReader::new(child.stdout.take().unwrap()), server: Server(child), id: 0 }
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        Self {
+            output: BufReader::new(child.stdout.take().unwrap()),
+            server: Server(child),
+            id: 0,
+        }
     }
 
     pub fn start(command: &mut Command) -> Self {
         let mut this = Self::spawn(command);
         let client = json!({ "name": "bench", "version": "0" });
-        this.send("initialize", json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }));
+        this.send(
+            "initialize",
+            json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client }),
+        );
         this.receive();
         this.write(json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }));
         this
@@ -67,29 +81,54 @@ impl Piped {
     }
 
     pub fn call(&mut self, tool: &str, arguments: Value) -> Value {
-        self.send("tools/call", json!({ "name": tool, "arguments": arguments }));
+        self.send(
+            "tools/call",
+            json!({ "name": tool, "arguments": arguments }),
+        );
         self.receive()
     }
 
     fn write(&mut self, message: Value) {
-        self.server.0.stdin.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).unwrap();
+        self.server
+            .0
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(format!("{message}\n").as_bytes())
+            .unwrap();
     }
 }
 
 impl Secure {
     pub fn start(machine: &Machine) -> Self {
-        let setup: Value = serde_json::from_str(&machine.shell(&format!("{} setup --json", cordon()))).unwrap();
+        let setup: Value =
+            serde_json::from_str(&machine.shell(&format!("{} setup --json", cordon()))).unwrap();
         let mut server = Server(
-            machine.command(&[&cordon(), "serve", "--http", "127.0.0.1:0"]).stderr(Stdio::piped()).spawn().unwrap(),
+            machine
+                .command(&[&cordon(), "serve", "--http", "127.0.0.1:0"])
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap(),
         );
-        let mut log = BufReader::new(server.0.stderr.take().unwrap()).lines().map(Result::unwrap);
-        let address = log.find_map(|line| Some(line.split_once("https://")?.1.replace("/mcp", ""))).unwrap();
+        let mut log = BufReader::new(server.0.stderr.take().unwrap())
+            .lines()
+            .map(Result::unwrap);
+        let address = log
+            .find_map(|line| Some(line.split_once("https://")?.1.replace("/mcp", "")))
+            .unwrap();
 
         let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(setup["ca"].as_str().unwrap()).unwrap()).unwrap();
-        let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        let config =
-            config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
+        roots
+            .add(CertificateDer::from_pem_file(setup["ca"].as_str().unwrap()).unwrap())
+            .unwrap();
+        let config = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
+        let config = config
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         let connection = ClientConnection::new(config.into(), "localhost".try_into().unwrap());
         let socket = TcpStream::connect(address).unwrap();
         socket.set_nodelay(true).unwrap();
@@ -107,7 +146,8 @@ impl Secure {
             "io.modelcontextprotocol/clientInfo": { "name": "bench", "version": "0" },
         });
         let params = json!({ "name": tool, "arguments": arguments, "_meta": meta });
-        let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params }).to_string();
+        let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params })
+            .to_string();
         let request = format!(
             "POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Type: application/json\r\n\
              Accept: application/json, text/event-stream\r\nMCP-Protocol-Version: 2026-07-28\r\nMcp-Method: tools/call\r\n\
@@ -119,18 +159,31 @@ impl Secure {
 
         let mut lines = (&mut self.stream).lines().map(Result::unwrap);
         let head: Vec<_> = lines.by_ref().take_while(|line| !line.is_empty()).collect();
-        let Some(length) = head.iter().find_map(|line| line.strip_prefix("content-length: ")) else {
+        let Some(length) = head
+            .iter()
+            .find_map(|line| line.strip_prefix("content-length: "))
+        else {
             let chunks: Vec<_> = lines.by_ref().take_while(|line| line != "0").collect();
             lines.next();
-            return result_of(chunks.iter().find_map(|line| line.strip_prefix("data: ")).unwrap());
+            return result_of(
+                chunks
+                    .iter()
+                    .find_map(|line| line.strip_prefix("data: "))
+                    .unwrap(),
+            );
         };
-        result_of(&std::io::read_to_string((&mut self.stream).take(length.parse().unwrap())).unwrap())
+        result_of(
+            &std::io::read_to_string((&mut self.stream).take(length.parse().unwrap())).unwrap(),
+        )
     }
 }
 
 fn result_of(message: &str) -> Value {
     let mut result = serde_json::from_str::<Value>(message).unwrap()["result"].take();
     let code = &result["structuredContent"]["exit_code"];
-    assert!(result.is_object() && result["isError"] != true && (code.is_null() || code == 0), "{message}");
+    assert!(
+        result.is_object() && result["isError"] != true && (code.is_null() || code == 0),
+        "{message}"
+    );
     result["structuredContent"].take()
 }

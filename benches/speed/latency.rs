@@ -29,7 +29,9 @@ pub fn cold() {
             ("bare spawn", 1, &mut || run(&mut machine.command(&[TRUE]))),
             ("bubblewrap", 1, &mut || run(&mut machine.bubblewrap())),
             ("cordon run", 1, &mut || start(&machine, &[])),
-            ("cordon run, with a flag", 3, &mut || start(&machine, &["--timeout", "9"])),
+            ("cordon run, with a flag", 3, &mut || {
+                start(&machine, &["--timeout", "9"])
+            }),
             ("cordon run, 3 host caches", 3, &mut || start(&cached, &[])),
         ],
     );
@@ -45,9 +47,13 @@ pub fn calls() {
     let mut piped = Piped::cordon(&machine);
     let mut reader = Piped::cordon(&machine);
     let mut secure = Secure::start(&machine);
-    let mut shell =
-        Piped::start(machine.command(&[&format!("{tools}/peers/bin/mcp-shell-server")]).env("ALLOW_COMMANDS", "true"));
-    let mut sandlock = Piped::spawn(&mut machine.command(&[&format!("{tools}/peers/bin/python"), "-c", SANDLOCK]));
+    let mut shell = Piped::start(
+        machine
+            .command(&[&format!("{tools}/peers/bin/mcp-shell-server")])
+            .env("ALLOW_COMMANDS", "true"),
+    );
+    let mut sandlock =
+        Piped::spawn(&mut machine.command(&[&format!("{tools}/peers/bin/python"), "-c", SANDLOCK]));
     let node = format!("{tools}/node/bin/node");
     let srt = format!("{tools}/srt/node_modules/.bin/srt");
     let settings = machine.home.join("srt.json");
@@ -59,19 +65,36 @@ pub fn calls() {
         &mut [
             ("bare spawn", 1, &mut || run(&mut machine.command(&[TRUE]))),
             ("bubblewrap", 1, &mut || run(&mut machine.bubblewrap())),
-            ("cordon exec, stdio", 1, &mut || drop(piped.call("exec", exec()))),
-            ("cordon exec, TLS", 1, &mut || drop(secure.call("exec", exec()))),
-            ("cordon file_read", 2, &mut || drop(reader.call("file_read", json!({ "path": "file" })))),
+            ("cordon exec, stdio", 1, &mut || {
+                drop(piped.call("exec", exec()))
+            }),
+            ("cordon exec, TLS", 1, &mut || {
+                drop(secure.call("exec", exec()))
+            }),
+            ("cordon file_read", 2, &mut || {
+                drop(reader.call("file_read", json!({ "path": "file" })))
+            }),
             ("mcp-shell-server", 5, &mut || {
-                drop(shell.call("shell_execute", json!({ "command": ["true"], "directory": machine.project })))
+                drop(shell.call(
+                    "shell_execute",
+                    json!({ "command": ["true"], "directory": machine.project }),
+                ))
             }),
             ("sandlock", 5, &mut || drop(sandlock.call("", json!({})))),
             ("sandbox-runtime", 40, &mut || {
-                run(&mut apart.command(&[&node, &srt, "--settings", settings.to_str().unwrap(), TRUE]))
+                run(&mut apart.command(&[
+                    &node,
+                    &srt,
+                    "--settings",
+                    settings.to_str().unwrap(),
+                    TRUE,
+                ]))
             }),
         ],
     );
-    std::env::var_os("CORDON_BENCH_CHART").into_iter().for_each(|file| std::fs::write(file, chart(&medians)).unwrap());
+    std::env::var_os("CORDON_BENCH_CHART")
+        .into_iter()
+        .for_each(|file| std::fs::write(file, chart(&medians)).unwrap());
 }
 
 pub fn remote() {
@@ -85,13 +108,27 @@ pub fn remote() {
     near.write("ssh", &format!("User {user}\nPort 2222\nIdentityFile {keys}/key\nIdentitiesOnly yes\nUserKnownHostsFile {keys}/known\nStrictHostKeyChecking accept-new\n"));
     near.write(
         ".config/cordon/hosts.toml",
-        &format!("[hosts.far]\nssh = '127.0.0.1'\nssh_options = ['-F', '{keys}/ssh']\nprogram = '{}'", cordon()),
+        &format!(
+            "[hosts.far]\nssh = '127.0.0.1'\nssh_options = ['-F', '{keys}/ssh']\nprogram = '{}'",
+            cordon()
+        ),
     );
     let config = format!("{keys}/ssh");
     let socket = format!("{keys}/master");
-    let ssh =
-        |rest: &[&str]| near.command(&[&["/usr/bin/ssh", "-F", &config, "-S", &socket, "127.0.0.1"], rest].concat());
-    let _sshd = Server(near.command(&["/usr/sbin/sshd", "-D", "-f", &format!("{keys}/sshd")]).spawn().unwrap());
+    let ssh = |rest: &[&str]| {
+        near.command(
+            &[
+                &["/usr/bin/ssh", "-F", &config, "-S", &socket, "127.0.0.1"],
+                rest,
+            ]
+            .concat(),
+        )
+    };
+    let _sshd = Server(
+        near.command(&["/usr/sbin/sshd", "-D", "-f", &format!("{keys}/sshd")])
+            .spawn()
+            .unwrap(),
+    );
     std::thread::sleep(Duration::from_millis(500));
     let _master = Server(ssh(&["-M", "-N"]).spawn().unwrap());
     std::thread::sleep(Duration::from_secs(1));
@@ -101,8 +138,12 @@ pub fn remote() {
     race(
         100,
         &mut [
-            ("ssh over a ControlMaster", 1, &mut || run(&mut ssh(&[TRUE]))),
-            ("cordon exec on a host", 1, &mut || drop(client.call("exec", json!({ "host": "far", "argv": [TRUE] })))),
+            ("ssh over a ControlMaster", 1, &mut || {
+                run(&mut ssh(&[TRUE]))
+            }),
+            ("cordon exec on a host", 1, &mut || {
+                drop(client.call("exec", json!({ "host": "far", "argv": [TRUE] })))
+            }),
         ],
     );
 }
@@ -116,7 +157,10 @@ pub fn review() {
         (Piped::cordon(&machine), machine)
     };
     let work = |client: &mut Piped| {
-        let run = client.call("exec", json!({ "script": "for n in {1..10}; do echo x > $n/$n; done", "review": true }));
+        let run = client.call(
+            "exec",
+            json!({ "script": "for n in {1..10}; do echo x > $n/$n; done", "review": true }),
+        );
         assert_eq!(run["changes"].as_array().unwrap().len(), 10);
     };
     let mut small = tree(10);
@@ -134,7 +178,9 @@ pub fn history() {
     let stored = |count: u32| {
         let machine = Machine::new(&format!("stored-{count}"));
         Piped::cordon(&machine).call("exec", json!({ "argv": [TRUE] }));
-        let copies = format!("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})");
+        let copies = format!(
+            "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})"
+        );
         let fill = format!(
             "{copies} INSERT INTO jobs SELECT NULL, abs(random()) % 40000 + i * 40000, owner, client, tool, command, cwd, view, server, started, ended, bytes, run FROM n, jobs WHERE serial = 1 ON CONFLICT DO NOTHING;
              {copies} INSERT INTO audit SELECT NULL, time, owner, client, tool, arguments, server, detail FROM n, audit WHERE id = 1"
@@ -151,8 +197,12 @@ pub fn history() {
         race(
             150,
             &mut [
-                (&format!("{tool}, 1,000 jobs"), 1, &mut || drop(few.0.call(tool, arguments.clone()))),
-                (&format!("{tool}, 100,000 jobs"), 1, &mut || drop(many.0.call(tool, arguments.clone()))),
+                (&format!("{tool}, 1,000 jobs"), 1, &mut || {
+                    drop(few.0.call(tool, arguments.clone()))
+                }),
+                (&format!("{tool}, 100,000 jobs"), 1, &mut || {
+                    drop(many.0.call(tool, arguments.clone()))
+                }),
             ],
         );
     }

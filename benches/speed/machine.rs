@@ -24,7 +24,10 @@ pub fn tools() -> String {
 impl Machine {
     pub fn new(name: &str) -> Self {
         let home = std::env::temp_dir().join(format!("cordon-bench-{}-{name}", std::process::id()));
-        let machine = Self { project: home.join("Work/project"), home };
+        let machine = Self {
+            project: home.join("Work/project"),
+            home,
+        };
         fs::create_dir_all(&machine.project).unwrap();
         machine.write(
             ".config/cordon/config.toml",
@@ -47,13 +50,21 @@ impl Machine {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        command.env_clear().env("HOME", &self.home).env("USER", "bench").env("PATH", "/usr/bin:/bin");
+        command
+            .env_clear()
+            .env("HOME", &self.home)
+            .env("USER", "bench")
+            .env("PATH", "/usr/bin:/bin");
         command
     }
 
     pub fn shell(&self, script: &str) -> String {
-        let output =
-            self.command(&["/bin/sh", "-ec", script]).stdout(Stdio::piped()).stderr(Stdio::piped()).output().unwrap();
+        let output = self
+            .command(&["/bin/sh", "-ec", script])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .output()
+            .unwrap();
         assert!(output.status.success(), "{script}: {output:?}");
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }

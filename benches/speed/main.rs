@@ -24,10 +24,19 @@ const SECTIONS: [(&str, fn()); 10] = [
 ];
 
 fn main() {
-    let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    assert!(wanted.iter().all(|word| SECTIONS.iter().any(|(name, _)| name == word)), "there is no such section");
-    for (name, section) in
-        SECTIONS.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+    let wanted: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .collect();
+    assert!(
+        wanted
+            .iter()
+            .all(|word| SECTIONS.iter().any(|(name, _)| name == word)),
+        "there is no such section"
+    );
+    for (name, section) in SECTIONS
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
     {
         println!("\n== {name}");
         section();

@@ -13,8 +13,10 @@ pub fn race(rounds: usize, contenders: &mut [Contender<'_>]) -> Vec<(String, f64
     let mut times = vec![Vec::new(); contenders.len()];
     contenders.iter_mut().for_each(|(_, _, work)| work());
     for round in 0..rounds {
-        for ((_, _, work), times) in
-            contenders.iter_mut().zip(&mut times).filter(|((_, every, _), _)| round % every == 0)
+        for ((_, _, work), times) in contenders
+            .iter_mut()
+            .zip(&mut times)
+            .filter(|((_, every, _), _)| round % every == 0)
         {
             std::thread::sleep(PAUSE);
             times.push(milliseconds(work));
@@ -25,7 +27,10 @@ pub fn race(rounds: usize, contenders: &mut [Contender<'_>]) -> Vec<(String, f64
         .zip(&mut times)
         .map(|((name, ..), times)| ((*name).to_owned(), quantile(times, 0.5)))
         .collect();
-    println!("{:28} {:>5} {:>9} {:>9} {:>9} {:>7} {:>7}", "ms", "n", "median", "p99", "p99.9", "/ 1st", "/ 2nd");
+    println!(
+        "{:28} {:>5} {:>9} {:>9} {:>9} {:>7} {:>7}",
+        "ms", "n", "median", "p99", "p99.9", "/ 1st", "/ 2nd"
+    );
     for ((name, median), times) in medians.iter().zip(&mut times) {
         let count = times.len();
         let p99 = quantile(times, 0.99);
@@ -57,7 +62,11 @@ pub fn chart(medians: &[(String, f64)]) -> String {
     let scale = 400.0 / medians[medians.len() - 2].1;
     let bar = |(row, (name, median)): (usize, &(String, f64))| {
         let y = 10 + row * 26;
-        let colour = if name.starts_with("cordon") { "#2a6fb0" } else { "#999" };
+        let colour = if name.starts_with("cordon") {
+            "#2a6fb0"
+        } else {
+            "#999"
+        };
         format!(
             "<text x='190' y='{0}' text-anchor='end'>{name}</text><text x='255' y='{0}' text-anchor='end'>{median:.1} ms</text>\
              <rect x='265' y='{y}' width='{1:.0}' height='18' fill='{colour}'/>\n",

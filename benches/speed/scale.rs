@@ -22,17 +22,26 @@ pub fn load() {
     for _ in 0..3 {
         let start = Instant::now();
         let spawn = || {
-            std::iter::repeat_with(|| run(&mut machine.bubblewrap())).take_while(|()| start.elapsed() < span).count()
+            std::iter::repeat_with(|| run(&mut machine.bubblewrap()))
+                .take_while(|()| start.elapsed() < span)
+                .count()
         };
-        counts[0] +=
-            std::thread::scope(|scope| [(); IN_FLIGHT].map(|()| scope.spawn(spawn)).map(|it| it.join().unwrap()))
-                .iter()
-                .sum::<usize>();
+        counts[0] += std::thread::scope(|scope| {
+            [(); IN_FLIGHT]
+                .map(|()| scope.spawn(spawn))
+                .map(|it| it.join().unwrap())
+        })
+        .iter()
+        .sum::<usize>();
         std::thread::sleep(span / 2);
 
         let start = Instant::now();
-        let send =
-            |client: &mut Piped| client.send("tools/call", json!({ "name": "exec", "arguments": { "argv": [TRUE] } }));
+        let send = |client: &mut Piped| {
+            client.send(
+                "tools/call",
+                json!({ "name": "exec", "arguments": { "argv": [TRUE] } }),
+            )
+        };
         (0..IN_FLIGHT).for_each(|_| send(&mut client));
         while start.elapsed() < span {
             client.receive();
@@ -43,7 +52,10 @@ pub fn load() {
         std::thread::sleep(span / 2);
     }
     let [theirs, ours] = counts.map(|count| count as f64 / (3 * span).as_secs_f64());
-    println!("calls a second: bubblewrap {theirs:.0}, cordon {ours:.0}, ratio {:.2}", ours / theirs);
+    println!(
+        "calls a second: bubblewrap {theirs:.0}, cordon {ours:.0}, ratio {:.2}",
+        ours / theirs
+    );
 }
 
 /// Builds serde_json and what it needs, from the crates that cordon's own build has fetched, and runs a test.
@@ -65,9 +77,19 @@ pub fn build() {
     race(
         15,
         &mut [
-            ("outside", 1, &mut || run(&mut machine.command(&["/bin/sh", "-c", &script]))),
+            ("outside", 1, &mut || {
+                run(&mut machine.command(&["/bin/sh", "-c", &script]))
+            }),
             ("inside", 1, &mut || {
-                run(&mut machine.command(&[&cordon(), "run", "--read", &rust, "/bin/sh", "-c", &script]))
+                run(&mut machine.command(&[
+                    &cordon(),
+                    "run",
+                    "--read",
+                    &rust,
+                    "/bin/sh",
+                    "-c",
+                    &script,
+                ]))
             }),
         ],
     );
@@ -81,15 +103,27 @@ pub fn bulk() {
         let mut stream = source.accept().unwrap().0;
         let block = vec![0; 1 << 20];
         let _ = stream.read(&mut [0; 4096]);
-        write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {GIBIBYTE}\r\n\r\n").unwrap();
+        write!(
+            stream,
+            "HTTP/1.1 200 OK\r\nContent-Length: {GIBIBYTE}\r\n\r\n"
+        )
+        .unwrap();
         (0..1024).for_each(|_| stream.write_all(&block).unwrap());
     });
-    let mut client = Piped::start(&mut machine.command(&[&cordon(), "serve", "--allow-host", &address.to_string()]));
+    let mut client = Piped::start(&mut machine.command(&[
+        &cordon(),
+        "serve",
+        "--allow-host",
+        &address.to_string(),
+    ]));
     client.call("exec", json!({ "argv": [TRUE] }));
     let line = "test parser::tokens::a_quoted_word_keeps_its_spaces ... ok (0.004 s)";
     for (what, script) in [
         ("output", format!("yes '{line}' | head -c 1G")),
-        ("proxy", format!("curl -sf --proxytunnel -o /dev/null http://{address}/")),
+        (
+            "proxy",
+            format!("curl -sf --proxytunnel -o /dev/null http://{address}/"),
+        ),
     ] {
         let pid = client.server.0.id();
         let time = milliseconds(|| drop(client.call("exec", json!({ "script": script }))));
@@ -103,24 +137,40 @@ pub fn bulk() {
 
 pub fn jobs() {
     let machine = Machine::new("jobs");
-    let mut client =
-        Piped::start(&mut machine.command(&["/bin/sh", "-c", &format!("ulimit -Sn 1024; exec {} serve", cordon())]));
+    let mut client = Piped::start(&mut machine.command(&[
+        "/bin/sh",
+        "-c",
+        &format!("ulimit -Sn 1024; exec {} serve", cordon()),
+    ]));
     client.call("status", json!({}));
-    let launch = |_| milliseconds(|| drop(client.call("exec", json!({ "argv": ["sleep", "300"], "wait": 0 }))));
+    let launch = |_| {
+        milliseconds(|| drop(client.call("exec", json!({ "argv": ["sleep", "300"], "wait": 0 }))))
+    };
     let mut launches: Vec<_> = (0..1000).map(launch).collect();
     let first = quantile(&mut launches[..20], 0.5);
     let last = quantile(&mut launches[980..], 0.5);
-    let mut statuses: Vec<_> =
-        (0..300).map(|_| milliseconds(|| assert_eq!(client.call("status", json!({}))["running_jobs"], 1000))).collect();
-    println!("1,000 jobs: {:.2} MB each", own_memory(client.server.0.id()) / 1000.0);
-    println!("launch, median of 20: first {first:.2} ms, last {last:.2} ms, ratio {:.2}", last / first);
+    let mut statuses: Vec<_> = (0..300)
+        .map(|_| {
+            milliseconds(|| assert_eq!(client.call("status", json!({}))["running_jobs"], 1000))
+        })
+        .collect();
+    println!(
+        "1,000 jobs: {:.2} MB each",
+        own_memory(client.server.0.id()) / 1000.0
+    );
+    println!(
+        "launch, median of 20: first {first:.2} ms, last {last:.2} ms, ratio {:.2}",
+        last / first
+    );
     println!("status: p99 {:.2} ms", quantile(&mut statuses, 0.99));
 }
 
 pub fn idle() {
     let machine = Machine::new("idle");
     let mut clients = Vec::new();
-    let mut starts: Vec<_> = (0..21).map(|_| milliseconds(|| clients.push(Piped::cordon(&machine)))).collect();
+    let mut starts: Vec<_> = (0..21)
+        .map(|_| milliseconds(|| clients.push(Piped::cordon(&machine))))
+        .collect();
     clients.truncate(1);
     clients[0].call("exec", json!({ "argv": [TRUE] }));
     let pid = clients[0].server.0.id();
@@ -134,7 +184,11 @@ pub fn idle() {
     std::thread::sleep(Duration::from_secs(1));
     let before = busy();
     std::thread::sleep(Duration::from_secs(3));
-    println!("first answer: median {:.1} ms, slowest {:.1} ms", quantile(&mut starts, 0.5), quantile(&mut starts, 1.0));
+    println!(
+        "first answer: median {:.1} ms, slowest {:.1} ms",
+        quantile(&mut starts, 0.5),
+        quantile(&mut starts, 1.0)
+    );
     println!(
         "idle: {:.1} MB with its launcher and a warm sandbox, and {} ns of CPU in 3 s",
         own_memory(pid),
@@ -146,17 +200,34 @@ pub fn idle() {
 fn own_memory(server: u32) -> f64 {
     let children = |pid: &u32| {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-        let lists: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
-        lists.split_whitespace().map(|child| child.parse().unwrap()).collect::<Vec<u32>>()
+        let lists: String = threads
+            .flat_map(|thread| fs::read_to_string(thread.path().join("children")))
+            .collect();
+        lists
+            .split_whitespace()
+            .map(|child| child.parse().unwrap())
+            .collect::<Vec<u32>>()
     };
     let launchers = children(&server);
-    let all = launchers.iter().flat_map(children).chain(launchers.clone()).chain([server]);
+    let all = launchers
+        .iter()
+        .flat_map(children)
+        .chain(launchers.clone())
+        .chain([server]);
     all.map(|pid| megabytes(pid, "smaps_rollup", "Pss:")).sum()
 }
 
 fn megabytes(pid: u32, file: &str, label: &str) -> f64 {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
-    text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse::<f64>().ok()).unwrap()
+    text.lines()
+        .find_map(|line| {
+            line.strip_prefix(label)?
+                .split_whitespace()
+                .next()?
+                .parse::<f64>()
+                .ok()
+        })
+        .unwrap()
         * 1024.0
         / 1e6
 }

@@ -10,7 +10,11 @@ use crate::config::file::Config;
 use crate::wire::Result;
 
 /// Returns the profile's file, and those of `hosts` that it lacked.
-pub fn allow(config: &Config, profile: &str, hosts: &[HostRule]) -> Result<(PathBuf, Vec<HostRule>)> {
+pub fn allow(
+    config: &Config,
+    profile: &str,
+    hosts: &[HostRule],
+) -> Result<(PathBuf, Vec<HostRule>)> {
     let catalog = config.catalog()?;
     let profile = catalog.get(profile)?;
     let mut added = Vec::new();
@@ -20,7 +24,14 @@ pub fn allow(config: &Config, profile: &str, hosts: &[HostRule]) -> Result<(Path
         }
     }
     let own = catalog.user_file(&profile.name);
-    let path = own.map_or_else(|| config.folder().join(format!("profiles/{}.toml", profile.name)), PathBuf::from);
+    let path = own.map_or_else(
+        || {
+            config
+                .folder()
+                .join(format!("profiles/{}.toml", profile.name))
+        },
+        PathBuf::from,
+    );
     if !added.is_empty() {
         rewrite(&path, |text| {
             let mut document = parse_toml(text)?;
@@ -28,7 +39,10 @@ pub fn allow(config: &Config, profile: &str, hosts: &[HostRule]) -> Result<(Path
                 document["extends"] = value(&profile.name);
             }
             for host in added.iter().map(HostRule::to_string) {
-                append(&mut table(&mut document, "network")["allow"], host.strip_suffix(":443").unwrap_or(&host));
+                append(
+                    &mut table(&mut document, "network")["allow"],
+                    host.strip_suffix(":443").unwrap_or(&host),
+                );
             }
             Ok(document.to_string())
         })?;

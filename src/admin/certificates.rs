@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
 };
 use time::{Duration, OffsetDateTime};
 
@@ -25,15 +26,24 @@ pub fn issue(folder: &Path, names: &[String]) -> Result<()> {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = KeyPair::generate().map_err(failure)?;
         write_atomically(&authority_key, &key.serialize_pem(), 0o600)?;
-        write_atomically(&authority, &params.self_signed(&key).map_err(failure)?.pem(), 0o644)?;
+        write_atomically(
+            &authority,
+            &params.self_signed(&key).map_err(failure)?.pem(),
+            0o644,
+        )?;
     }
     let signer = KeyPair::from_pem(&Document::read(&authority_key)?.text).map_err(failure)?;
-    let issuer = Issuer::from_ca_cert_pem(&Document::read(&authority)?.text, signer).map_err(failure)?;
+    let issuer =
+        Issuer::from_ca_cert_pem(&Document::read(&authority)?.text, signer).map_err(failure)?;
 
     // Keeping the key means that the pair on disk matches at every moment.
     let key_file = folder.join("server.key");
     if !key_file.exists() {
-        write_atomically(&key_file, &KeyPair::generate().map_err(failure)?.serialize_pem(), 0o600)?;
+        write_atomically(
+            &key_file,
+            &KeyPair::generate().map_err(failure)?.serialize_pem(),
+            0o600,
+        )?;
     }
     let key = KeyPair::from_pem(&Document::read(&key_file)?.text).map_err(failure)?;
     let mut params = parameters(names, "cordon server", SERVER_DAYS)?;
@@ -42,13 +52,19 @@ pub fn issue(folder: &Path, names: &[String]) -> Result<()> {
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     // Python 3.13 and later insist on it.
     params.use_authority_key_identifier_extension = true;
-    write_atomically(&folder.join("server.pem"), &params.signed_by(&key, &issuer).map_err(failure)?.pem(), 0o644)
+    write_atomically(
+        &folder.join("server.pem"),
+        &params.signed_by(&key, &issuer).map_err(failure)?.pem(),
+        0o644,
+    )
 }
 
 fn parameters(names: &[String], common_name: &str, days: i64) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(names).map_err(failure)?;
     let now = OffsetDateTime::now_utc();
-    params.distinguished_name.push(DnType::CommonName, common_name);
+    params
+        .distinguished_name
+        .push(DnType::CommonName, common_name);
     params.serial_number = Some((now.unix_timestamp_nanos() as u64).into());
     // A client's clock may be behind.
     params.not_before = now - Duration::days(1);

@@ -43,11 +43,20 @@ pub enum Status {
 
 impl Check {
     pub fn ok(name: impl Display, detail: impl Display) -> Self {
-        Self { name: name.to_string(), status: Status::Ok, detail: detail.to_string(), fix: None }
+        Self {
+            name: name.to_string(),
+            status: Status::Ok,
+            detail: detail.to_string(),
+            fix: None,
+        }
     }
 
     pub fn bad(status: Status, name: impl Display, cause: impl Display, fix: impl Display) -> Self {
-        Self { status, fix: Some(fix.to_string()), ..Self::ok(name, cause) }
+        Self {
+            status,
+            fix: Some(fix.to_string()),
+            ..Self::ok(name, cause)
+        }
     }
 
     /// `fix` is used unless `error` brings its own.
@@ -64,16 +73,26 @@ impl Check {
         Self::bad(
             Status::Fail,
             "config",
-            [error.summary()].into_iter().chain(error.remedy()).collect::<Vec<_>>().join("; "),
+            [error.summary()]
+                .into_iter()
+                .chain(error.remedy())
+                .collect::<Vec<_>>()
+                .join("; "),
             format_args!("${{EDITOR:-vi}} +{line} {}", quoted(file)),
         )
     }
 }
 
 pub async fn sandbox(broker: &Broker) -> Vec<Check> {
-    let script = format!("cat /proc/self/status; cd /proc/self/ns && readlink {}", NAMESPACES.join(" "));
+    let script = format!(
+        "cat /proc/self/status; cd /proc/self/ns && readlink {}",
+        NAMESPACES.join(" ")
+    );
     let (confinement, seen) = match selftest::run_script(broker, &script, Vec::new()).await {
-        Ok(output) => (output.run.sandbox, String::from_utf8_lossy(&output.stdout).into_owned()),
+        Ok(output) => (
+            output.run.sandbox,
+            String::from_utf8_lossy(&output.stdout).into_owned(),
+        ),
         Err(error) => {
             return vec![Check::of_error(
                 Status::Fail,
@@ -92,10 +111,14 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
             "cordon run -- cat /proc/self/status",
         ),
     };
-    let has = |field, value| seen.lines().any(|line| line.split_whitespace().eq([field, value]));
+    let has = |field, value| {
+        seen.lines()
+            .any(|line| line.split_whitespace().eq([field, value]))
+    };
     let is_own = |kind| {
         let hosts = std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default();
-        seen.lines().any(|line| line.starts_with(&format!("{kind}:[")) && Path::new(line) != hosts)
+        seen.lines()
+            .any(|line| line.starts_with(&format!("{kind}:[")) && Path::new(line) != hosts)
     };
     let sockets = if confinement.landlock_abi < SOCKET_ABI {
         "; a run can connect to a Unix socket in a folder that it sees"
@@ -104,7 +127,11 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
     };
     let none = "0000000000000000";
     vec![
-        verify("namespaces", NAMESPACES.into_iter().all(is_own), &format!("its own {}", NAMESPACES.join(", "))),
+        verify(
+            "namespaces",
+            NAMESPACES.into_iter().all(is_own),
+            &format!("its own {}", NAMESPACES.join(", ")),
+        ),
         verify(
             "landlock",
             confinement.enforced.contains(&Layer::Landlock),
@@ -117,9 +144,11 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
             "none, and no way to gain any",
         ),
         match &broker.runner.cgroups {
-            Ok(_) => {
-                verify("cgroup", confinement.enforced.contains(&Layer::Cgroup), "memory and processes are limited")
-            }
+            Ok(_) => verify(
+                "cgroup",
+                confinement.enforced.contains(&Layer::Cgroup),
+                "memory and processes are limited",
+            ),
             Err(reason) => Check::bad(
                 Status::Warn,
                 "cgroup",
@@ -146,23 +175,42 @@ pub fn certificates(settings: &Settings) -> Vec<Check> {
     if let Err(error) = Identity::load(settings, config.http.listen.0) {
         return vec![Check::bad(Status::Fail, name, error.summary(), setup)];
     }
-    let Some(certificate) = config.http.cert.as_ref().map(|path| config.path(path, &settings.account)) else {
+    let Some(certificate) = config
+        .http
+        .cert
+        .as_ref()
+        .map(|path| config.path(path, &settings.account))
+    else {
         return vec![Check::ok(name, "none, so HTTP is served on loopback only")];
     };
-    let authority =
-        Some(config.folder().join("tls/ca.pem")).filter(|file| file.exists() && certificate.parent() == file.parent());
-    let replace =
-        |file: &Path| format!("mv {0} {0}.old && {setup}   # then copy the new one to each client", quoted(file));
-    let files =
-        [(certificate.clone(), setup.clone())].into_iter().chain(authority.map(|file| (file.clone(), replace(&file))));
+    let authority = Some(config.folder().join("tls/ca.pem"))
+        .filter(|file| file.exists() && certificate.parent() == file.parent());
+    let replace = |file: &Path| {
+        format!(
+            "mv {0} {0}.old && {setup}   # then copy the new one to each client",
+            quoted(file)
+        )
+    };
+    let files = [(certificate.clone(), setup.clone())]
+        .into_iter()
+        .chain(authority.map(|file| (file.clone(), replace(&file))));
     let check = |(file, fix): (std::path::PathBuf, String)| match certificate_expiry(&file) {
-        Ok(end) if end > Timestamp::after(RENEWAL) => {
-            Check::ok(name, format_args!("{} is valid until {end}", file.display()))
-        }
-        Ok(end) if end > Timestamp::now() => {
-            Check::bad(Status::Warn, name, format_args!("{} expires on {end}", file.display()), fix)
-        }
-        Ok(end) => Check::bad(Status::Fail, name, format_args!("{} expired on {end}", file.display()), fix),
+        Ok(end) if end > Timestamp::after(RENEWAL) => Check::ok(
+            name,
+            format_args!("{} is valid until {end}", file.display()),
+        ),
+        Ok(end) if end > Timestamp::now() => Check::bad(
+            Status::Warn,
+            name,
+            format_args!("{} expires on {end}", file.display()),
+            fix,
+        ),
+        Ok(end) => Check::bad(
+            Status::Fail,
+            name,
+            format_args!("{} expired on {end}", file.display()),
+            fix,
+        ),
         Err(error) => Check::of_error(Status::Fail, name, &error, &fix),
     };
     files.map(check).collect()
@@ -171,15 +219,29 @@ pub fn certificates(settings: &Settings) -> Vec<Check> {
 /// Nobody needs every agent, so none is a failure.
 pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> Vec<Check> {
     let check = |(name, status): (String, AgentStatus)| {
-        let install = settings.profile(&name).ok().and_then(|profile| profile.agent.as_ref()?.install.clone());
+        let install = settings
+            .profile(&name)
+            .ok()
+            .and_then(|profile| profile.agent.as_ref()?.install.clone());
         let label = format!("agent {name}");
         let login = format!("cordon login {name}");
-        match (status.problem.as_deref().and_then(|problem| problem.lines().next()), status.version) {
-            (Some(problem), _) if !status.available => {
-                Check::bad(Status::Warn, label, problem, install.unwrap_or(format!("cordon profile show {name}")))
-            }
+        match (
+            status
+                .problem
+                .as_deref()
+                .and_then(|problem| problem.lines().next()),
+            status.version,
+        ) {
+            (Some(problem), _) if !status.available => Check::bad(
+                Status::Warn,
+                label,
+                problem,
+                install.unwrap_or(format!("cordon profile show {name}")),
+            ),
             (Some(problem), _) => Check::bad(Status::Warn, label, problem, login),
-            (None, Some(version)) => Check::ok(label, format_args!("version {version}, with credentials")),
+            (None, Some(version)) => {
+                Check::ok(label, format_args!("version {version}, with credentials"))
+            }
             (None, None) => Check::bad(
                 Status::Warn,
                 label,
@@ -197,9 +259,14 @@ pub fn clients(account: &Account) -> Vec<Check> {
     for &client in Client::value_variants() {
         let label = format!("client {}", name_of(client));
         let user = client.user_file(account);
-        let project =
-            client.project_file().and_then(|file| std::path::absolute(file).ok()).filter(|file| *file != user);
-        for (file, flag) in [(user, "")].into_iter().chain(project.map(|file| (file, " --project"))) {
+        let project = client
+            .project_file()
+            .and_then(|file| std::path::absolute(file).ok())
+            .filter(|file| *file != user);
+        for (file, flag) in [(user, "")]
+            .into_iter()
+            .chain(project.map(|file| (file, " --project")))
+        {
             let name = file.display();
             let install = format!("cordon install {}{flag}", name_of(client));
             let entry = match client.installed(&file) {
@@ -216,52 +283,73 @@ pub fn clients(account: &Account) -> Vec<Check> {
                 }
             };
             let text = |key| entry.get(key).and_then(|value| value.as_str());
-            checks.push(match (text("url"), text("command").map(|command| (command, find_program(command)))) {
-                (Some(url), _)
-                    if std::env::var_os("CORDON_TOKEN").is_none()
-                        && serde_json::json!(entry).to_string().contains("CORDON_TOKEN") =>
-                {
-                    Check::bad(
-                        Status::Warn,
+            checks.push(
+                match (
+                    text("url"),
+                    text("command").map(|command| (command, find_program(command))),
+                ) {
+                    (Some(url), _)
+                        if std::env::var_os("CORDON_TOKEN").is_none()
+                            && serde_json::json!(entry)
+                                .to_string()
+                                .contains("CORDON_TOKEN") =>
+                    {
+                        Check::bad(
+                            Status::Warn,
+                            &label,
+                            format_args!("{name} uses {url}, but CORDON_TOKEN is not set here"),
+                            "read -rs CORDON_TOKEN && export CORDON_TOKEN",
+                        )
+                    }
+                    (Some(url), _) => Check::ok(&label, format_args!("{name} uses {url}")),
+                    (_, Some((command, Some(path))))
+                        if path.ends_with("cordon")
+                            && std::env::current_exe().is_ok_and(|own| own != path) =>
+                    {
+                        Check::bad(
+                            Status::Warn,
+                            &label,
+                            format_args!("{name} starts another cordon, {command}"),
+                            install,
+                        )
+                    }
+                    (_, Some((command, Some(_)))) => {
+                        Check::ok(&label, format_args!("{name} starts {command}"))
+                    }
+                    (_, Some((command, None))) => Check::bad(
+                        Status::Fail,
                         &label,
-                        format_args!("{name} uses {url}, but CORDON_TOKEN is not set here"),
-                        "read -rs CORDON_TOKEN && export CORDON_TOKEN",
-                    )
-                }
-                (Some(url), _) => Check::ok(&label, format_args!("{name} uses {url}")),
-                (_, Some((command, Some(path))))
-                    if path.ends_with("cordon") && std::env::current_exe().is_ok_and(|own| own != path) =>
-                {
-                    Check::bad(Status::Warn, &label, format_args!("{name} starts another cordon, {command}"), install)
-                }
-                (_, Some((command, Some(_)))) => Check::ok(&label, format_args!("{name} starts {command}")),
-                (_, Some((command, None))) => Check::bad(
-                    Status::Fail,
-                    &label,
-                    format_args!("{name} starts {command}, which is not there"),
-                    install,
-                ),
-                (None, None) => Check::bad(
-                    Status::Fail,
-                    &label,
-                    format_args!("{name} has neither a command nor a URL for cordon"),
-                    install,
-                ),
-            });
+                        format_args!("{name} starts {command}, which is not there"),
+                        install,
+                    ),
+                    (None, None) => Check::bad(
+                        Status::Fail,
+                        &label,
+                        format_args!("{name} has neither a command nor a URL for cordon"),
+                        install,
+                    ),
+                },
+            );
         }
     }
     if checks.is_empty() {
-        checks.push(Check::ok("clients", "none on this machine uses cordon; `cordon install CLIENT` sets one up"));
+        checks.push(Check::ok(
+            "clients",
+            "none on this machine uses cordon; `cordon install CLIENT` sets one up",
+        ));
     }
     checks
 }
 
 fn find_program(command: &str) -> Option<std::path::PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
-    let mut candidates = std::env::split_paths(&path).map(|folder| Resolved::new(&folder.join(command)).path);
+    let mut candidates =
+        std::env::split_paths(&path).map(|folder| Resolved::new(&folder.join(command)).path);
     candidates.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
 }
 
 fn quoted(path: &Path) -> String {
-    shlex::try_quote(&path.to_string_lossy()).unwrap_or_default().into_owned()
+    shlex::try_quote(&path.to_string_lossy())
+        .unwrap_or_default()
+        .into_owned()
 }

@@ -10,11 +10,23 @@ use crate::wire::{Context, Result};
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs a script in a sandbox that has no project files.
-pub async fn run_script(broker: &Broker, script: &str, own_mounts: Vec<Mount>) -> Result<CommandOutput> {
+pub async fn run_script(
+    broker: &Broker,
+    script: &str,
+    own_mounts: Vec<Mount>,
+) -> Result<CommandOutput> {
     let settings = broker.settings();
-    let context = PlanContext { own_mounts, ..PlanContext::without_data(&settings, settings.profile("base")?)? };
-    let program = ProgramSpec { starts_at_home: true, ..ProgramSpec::new(["/bin/sh", "-c", script]) };
-    ShortRun::within(TIMEOUT).succeed(&broker.runner, RunSpec::program(context, program)).await
+    let context = PlanContext {
+        own_mounts,
+        ..PlanContext::without_data(&settings, settings.profile("base")?)?
+    };
+    let program = ProgramSpec {
+        starts_at_home: true,
+        ..ProgramSpec::new(["/bin/sh", "-c", script])
+    };
+    ShortRun::within(TIMEOUT)
+        .succeed(&broker.runner, RunSpec::program(context, program))
+        .await
 }
 
 /// Writes to an overlay like a view's.
@@ -22,9 +34,19 @@ pub async fn write_overlay(broker: &Broker) -> Result<()> {
     let staging = broker.store().staging_dir()?;
     let layer = |name| {
         let path = staging.path.join(name);
-        std::fs::create_dir(&path).cannot("make a folder").and_then(|()| Source::at(path))
+        std::fs::create_dir(&path)
+            .cannot("make a folder")
+            .and_then(|()| Source::at(path))
     };
-    let overlay = Overlay { lower: vec![layer("lower")?], upper: Some((layer("upper")?, layer("work")?)) };
-    let mount = Mount { path: "/run/selftest".into(), kind: MountKind::Overlay(overlay) };
-    run_script(broker, ": > /run/selftest/file", vec![mount]).await.map(drop)
+    let overlay = Overlay {
+        lower: vec![layer("lower")?],
+        upper: Some((layer("upper")?, layer("work")?)),
+    };
+    let mount = Mount {
+        path: "/run/selftest".into(),
+        kind: MountKind::Overlay(overlay),
+    };
+    run_script(broker, ": > /run/selftest/file", vec![mount])
+        .await
+        .map(drop)
 }

@@ -45,25 +45,41 @@ impl Setup {
     pub fn run(self) -> Result<Prepared> {
         let account = Account::current()?;
         for name in &self.names {
-            name.parse::<Host>().map_err(|error| Code::InvalidArgument.because(error))?;
+            name.parse::<Host>()
+                .map_err(|error| Code::InvalidArgument.because(error))?;
         }
         let before = match &self.config {
             Some(path) if !path.exists() => {
-                let path = std::path::absolute(path).cannot(format_args!("find {}", path.display()))?;
-                Config::parse(Document { path, text: String::new() })?
+                let path =
+                    std::path::absolute(path).cannot(format_args!("find {}", path.display()))?;
+                Config::parse(Document {
+                    path,
+                    text: String::new(),
+                })?
             }
             explicit => Config::load(explicit.as_deref(), &account)?,
         };
-        let config = Config::parse(Document { text: self.edit(&before)?, path: before.document.path.clone() })?;
+        let config = Config::parse(Document {
+            text: self.edit(&before)?,
+            path: before.document.path.clone(),
+        })?;
 
-        let roots: Vec<_> = config.roots.iter().map(|root| config.path(root, &account)).collect();
+        let roots: Vec<_> = config
+            .roots
+            .iter()
+            .map(|root| config.path(root, &account))
+            .collect();
         for root in &roots {
             fs::create_dir_all(root).cannot(format_args!("create {}", root.display()))?;
         }
         Roots::new(&roots, &account)?;
 
         let certificate = config.folder().join(CERTIFICATE);
-        let is_ours = config.http.cert.as_ref().is_some_and(|path| config.path(path, &account) == certificate);
+        let is_ours = config
+            .http
+            .cert
+            .as_ref()
+            .is_some_and(|path| config.path(path, &account) == certificate);
         let tls = config.folder().join("tls");
         if is_ours {
             certificates::issue(&tls, &self.all_names(&config, &certificate))?;
@@ -71,11 +87,15 @@ impl Setup {
         rewrite(&config.document.path, |_| Ok(config.document.text.clone()))?;
 
         let store = Store::open(&account.state_folder)?;
-        let first =
-            store.tokens()?.is_empty().then(|| store.add_token(FIRST_TOKEN, &Grant::whole(AccessLevel::Exec), None));
+        let first = store
+            .tokens()?
+            .is_empty()
+            .then(|| store.add_token(FIRST_TOKEN, &Grant::whole(AccessLevel::Exec), None));
         let listen = config.http.listen.0;
         Ok(Prepared {
-            token: first.transpose()?.map(|token| token.expose_secret().to_owned()),
+            token: first
+                .transpose()?
+                .map(|token| token.expose_secret().to_owned()),
             url: format!("https://{}/mcp", self.authority(listen, &certificate)),
             ca: is_ours.then(|| tls.join("ca.pem")),
             config: config.document.path,
@@ -86,8 +106,12 @@ impl Setup {
     /// The config's text with the flags applied and the gaps filled. Its comments stay.
     fn edit(&self, config: &Config) -> Result<String> {
         let mut document = parse_toml(&config.document.text)?;
-        let root = self.root.as_ref().map(|root| root.to_string_lossy().into_owned());
-        if let Some(root) = root.or_else(|| config.roots.is_empty().then(|| DEFAULT_ROOT.to_owned()))
+        let root = self
+            .root
+            .as_ref()
+            .map(|root| root.to_string_lossy().into_owned());
+        if let Some(root) =
+            root.or_else(|| config.roots.is_empty().then(|| DEFAULT_ROOT.to_owned()))
             && !config.roots.contains(&root)
         {
             append(&mut document["roots"], &root);
@@ -95,10 +119,16 @@ impl Setup {
 
         let http = table(&mut document, "http");
         // Naming the machine says that clients come from elsewhere.
-        let is_remote =
-            self.names.iter().any(|name| !matches!(name.parse(), Ok(Host::Address(address)) if address.is_loopback()));
-        let everywhere = Listen(SocketAddr::new(Ipv4Addr::UNSPECIFIED.into(), config.http.listen.0.port()));
-        if let Some(Listen(address)) = self.listen.or((is_remote && http.get("listen").is_none()).then_some(everywhere))
+        let is_remote = self.names.iter().any(
+            |name| !matches!(name.parse(), Ok(Host::Address(address)) if address.is_loopback()),
+        );
+        let everywhere = Listen(SocketAddr::new(
+            Ipv4Addr::UNSPECIFIED.into(),
+            config.http.listen.0.port(),
+        ));
+        if let Some(Listen(address)) = self
+            .listen
+            .or((is_remote && http.get("listen").is_none()).then_some(everywhere))
         {
             http["listen"] = value(address.to_string());
         }
@@ -118,18 +148,37 @@ impl Setup {
     /// The new names, the old certificate's, and those that the machine has anyway.
     fn all_names(&self, config: &Config, certificate: &Path) -> Vec<String> {
         let listen = config.http.listen.0.ip();
-        let own = ["localhost", "127.0.0.1", "::1"].map(String::from).into_iter().chain(hostname());
-        let addresses = if listen.is_unspecified() { interface_addresses() } else { vec![listen] };
-        let names = own.chain(addresses.iter().map(IpAddr::to_string)).chain(self.names.clone());
+        let own = ["localhost", "127.0.0.1", "::1"]
+            .map(String::from)
+            .into_iter()
+            .chain(hostname());
+        let addresses = if listen.is_unspecified() {
+            interface_addresses()
+        } else {
+            vec![listen]
+        };
+        let names = own
+            .chain(addresses.iter().map(IpAddr::to_string))
+            .chain(self.names.clone());
         let names = names.chain(certificate_names(certificate).unwrap_or_default());
-        names.map(|name| name.trim_matches(['[', ']']).to_lowercase()).collect::<BTreeSet<_>>().into_iter().collect()
+        names
+            .map(|name| name.trim_matches(['[', ']']).to_lowercase())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
 
     fn authority(&self, listen: SocketAddr, certificate: &Path) -> String {
         let was_given = |name: &String| {
-            matches!(name.parse(), Ok(Host::Name(_))) && hostname().is_none_or(|own| !own.eq_ignore_ascii_case(name))
+            matches!(name.parse(), Ok(Host::Name(_)))
+                && hostname().is_none_or(|own| !own.eq_ignore_ascii_case(name))
         };
-        let earlier = || certificate_names(certificate).ok()?.into_iter().find(was_given);
+        let earlier = || {
+            certificate_names(certificate)
+                .ok()?
+                .into_iter()
+                .find(was_given)
+        };
         match self
             .names
             .first()
@@ -147,10 +196,16 @@ impl Setup {
 }
 
 fn hostname() -> Option<String> {
-    nix::unistd::gethostname().ok()?.into_string().ok().filter(|name| name.parse::<Host>().is_ok())
+    nix::unistd::gethostname()
+        .ok()?
+        .into_string()
+        .ok()
+        .filter(|name| name.parse::<Host>().is_ok())
 }
 
 fn interface_addresses() -> Vec<IpAddr> {
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    interfaces.filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip().into())).collect()
+    interfaces
+        .filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip().into()))
+        .collect()
 }

@@ -41,22 +41,50 @@ impl Resumption {
         let record = history.own_record(id)?;
         let state = history.store.agent_folder(id);
         if record.run.state == State::Running {
-            return Err(Code::Busy.because(format_args!("{id} is still running")).fix("wait for it to end"));
+            return Err(Code::Busy
+                .because(format_args!("{id} is still running"))
+                .fix("wait for it to end"));
         }
         let is_conversation = record.run.sandbox.profile == profile.name && state.exists();
         if !is_conversation && record.view.is_none() {
-            return Err(Code::InvalidArgument.because(format_args!("{id} is not a conversation with {}", profile.name)));
+            return Err(Code::InvalidArgument.because(format_args!(
+                "{id} is not a conversation with {}",
+                profile.name
+            )));
         }
-        let AgentReport { session_id: session, model, .. } = record.run.agent.unwrap_or_default();
-        let conversation = is_conversation.then_some(Resume { session, model, state });
-        Ok(Self { conversation, view: record.view, cwd: Some(record.cwd) })
+        let AgentReport {
+            session_id: session,
+            model,
+            ..
+        } = record.run.agent.unwrap_or_default();
+        let conversation = is_conversation.then_some(Resume {
+            session,
+            model,
+            state,
+        });
+        Ok(Self {
+            conversation,
+            view: record.view,
+            cwd: Some(record.cwd),
+        })
     }
 }
 
 impl Conversation {
     /// `folder` is where the job keeps the state that is now in `staged`.
-    pub fn new(staged: StagingDir, folder: PathBuf, login: Option<LoginFile>, transcript: Transcript) -> Self {
-        Self { staged: Some(staged), folder, login, lease: None, transcript }
+    pub fn new(
+        staged: StagingDir,
+        folder: PathBuf,
+        login: Option<LoginFile>,
+        transcript: Transcript,
+    ) -> Self {
+        Self {
+            staged: Some(staged),
+            folder,
+            login,
+            lease: None,
+            transcript,
+        }
     }
 }
 
@@ -75,7 +103,11 @@ impl Extension for Conversation {
                 state.source.path.clone_from(&self.folder);
             }
             if let Some(login) = self.login.take() {
-                self.lease = Some(login.lend(&self.folder, || waiting(WAITING_FOR_LOGIN)).await?);
+                self.lease = Some(
+                    login
+                        .lend(&self.folder, || waiting(WAITING_FOR_LOGIN))
+                        .await?,
+                );
             }
             Ok(())
         }
@@ -86,7 +118,11 @@ impl Extension for Conversation {
         self.transcript.push(bytes)
     }
 
-    fn finish<'a>(self: Box<Self>, run: &'a mut Run, api_trouble: Option<&'a str>) -> BoxFuture<'a, ()> {
+    fn finish<'a>(
+        self: Box<Self>,
+        run: &'a mut Run,
+        api_trouble: Option<&'a str>,
+    ) -> BoxFuture<'a, ()> {
         async move {
             if let Some(lease) = self.lease {
                 run.notes.extend(unblock(|| lease.settle()).await);

@@ -28,26 +28,51 @@ impl<'a> Credential<'a> {
     pub fn find(profile: &'a Profile, secrets: &Secrets, logins: &Logins) -> Result<Self> {
         let name = &profile.name;
         let agent = profile.agent()?;
-        let keys = || agent.api.iter().flat_map(|api| api.keys.iter().map(move |key| (api, key)));
-        if let Some((api, key, value)) = keys().find_map(|(api, key)| Some((api, key, secrets.get(&key.secret)?))) {
-            return Ok(Self::Key { api, key, value: value.clone() });
-        }
-        if let (Some((api, key)), Some(token)) =
-            (keys().find(|(_, key)| key.token_prefix.is_some()), logins.token(name)?)
+        let keys = || {
+            agent
+                .api
+                .iter()
+                .flat_map(|api| api.keys.iter().map(move |key| (api, key)))
+        };
+        if let Some((api, key, value)) =
+            keys().find_map(|(api, key)| Some((api, key, secrets.get(&key.secret)?)))
         {
-            return Ok(Self::Key { api, key, value: token.trim().into() });
+            return Ok(Self::Key {
+                api,
+                key,
+                value: value.clone(),
+            });
+        }
+        if let (Some((api, key)), Some(token)) = (
+            keys().find(|(_, key)| key.token_prefix.is_some()),
+            logins.token(name)?,
+        ) {
+            return Ok(Self::Key {
+                api,
+                key,
+                value: token.trim().into(),
+            });
         }
         if let (Some(file), Some(_)) = (LoginFile::of(profile, logins), logins.file(name)?) {
             return Ok(Self::File(file));
         }
 
         let names: Vec<_> = keys().map(|(_, key)| key.secret.as_str()).collect();
-        let login = agent.login.as_ref().map(|_| format!("run `cordon login {name}`"));
-        let key = (!names.is_empty())
-            .then(|| format!("set {} in cordon's environment or under [secrets]", names.join(" or ")));
+        let login = agent
+            .login
+            .as_ref()
+            .map(|_| format!("run `cordon login {name}`"));
+        let key = (!names.is_empty()).then(|| {
+            format!(
+                "set {} in cordon's environment or under [secrets]",
+                names.join(" or ")
+            )
+        });
         match login.into_iter().chain(key).collect::<Vec<_>>() {
             ways if ways.is_empty() => Ok(Self::NotNeeded),
-            ways => Err(Code::Unavailable.because(format_args!("{name} has no credentials")).fix(ways.join(", or "))),
+            ways => Err(Code::Unavailable
+                .because(format_args!("{name} has no credentials"))
+                .fix(ways.join(", or "))),
         }
     }
 
@@ -55,9 +80,15 @@ impl<'a> Credential<'a> {
     pub fn secrets(&self) -> Result<Vec<String>> {
         fn collect(value: Value, found: &mut Vec<String>) {
             match value {
-                Value::String(text) if text.len() >= SHORTEST_TOKEN && !text.starts_with("http") => found.push(text),
+                Value::String(text)
+                    if text.len() >= SHORTEST_TOKEN && !text.starts_with("http") =>
+                {
+                    found.push(text)
+                }
                 Value::Array(items) => items.into_iter().for_each(|item| collect(item, found)),
-                Value::Object(fields) => fields.into_iter().for_each(|(_, field)| collect(field, found)),
+                Value::Object(fields) => fields
+                    .into_iter()
+                    .for_each(|(_, field)| collect(field, found)),
                 _ => {}
             }
         }
@@ -65,7 +96,10 @@ impl<'a> Credential<'a> {
         match self {
             Self::NotNeeded => {}
             Self::Key { value, .. } => found.push(value.expose_secret().to_owned()),
-            Self::File(file) => collect(serde_json::from_str(&file.stored()?).unwrap_or_default(), &mut found),
+            Self::File(file) => collect(
+                serde_json::from_str(&file.stored()?).unwrap_or_default(),
+                &mut found,
+            ),
         }
         Ok(found)
     }

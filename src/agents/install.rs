@@ -39,21 +39,42 @@ impl Install {
     pub fn locate(context: &PlanContext) -> Result<Self> {
         let name = &context.profile.name;
         let agent = context.profile.agent()?;
-        let configured = context.settings.config.agents.get(name.as_str()).and_then(|agent| agent.program.as_ref());
+        let configured = context
+            .settings
+            .config
+            .agents
+            .get(name.as_str())
+            .and_then(|agent| agent.program.as_ref());
         let wanted = configured.unwrap_or(&agent.program).trim();
-        let mut search = Search { context, files: Vec::new(), hops: 0 };
+        let mut search = Search {
+            context,
+            files: Vec::new(),
+            hops: 0,
+        };
         let program = if wanted.contains('/') {
             Some(context.settings.config.path(wanted, context.account()))
         } else {
             search.by_name(wanted)
         };
-        let command = program.filter(|program| is_program(program)).ok_or_else(|| format!("there is no {wanted}"));
+        let command = program
+            .filter(|program| is_program(program))
+            .ok_or_else(|| format!("there is no {wanted}"));
         match command.and_then(|program| search.follow(&program)) {
-            Ok(command) => Ok(Self { command, files: search.files }),
+            Ok(command) => Ok(Self {
+                command,
+                files: search.files,
+            }),
             Err(reason) => {
-                let install = agent.install.as_ref().map(|command| format!("run `{command}`, or ")).unwrap_or_default();
-                let error = Code::Unavailable.because(format_args!("{name} is not installed: {reason}"));
-                Err(error.fix(format_args!("{install}set `program` under [agents.{name}] in cordon's config")))
+                let install = agent
+                    .install
+                    .as_ref()
+                    .map(|command| format!("run `{command}`, or "))
+                    .unwrap_or_default();
+                let error =
+                    Code::Unavailable.because(format_args!("{name} is not installed: {reason}"));
+                Err(error.fix(format_args!(
+                    "{install}set `program` under [agents.{name}] in cordon's config"
+                )))
             }
         }
     }
@@ -65,21 +86,30 @@ impl Search<'_> {
     }
 
     fn on_path(&self, name: &str) -> Option<PathBuf> {
-        let folders = self.context.search_path().into_iter().filter(|folder| self.context.is_trusted_folder(folder));
-        folders.map(|folder| folder.join(name)).find(|path| is_program(path))
+        let folders = self
+            .context
+            .search_path()
+            .into_iter()
+            .filter(|folder| self.context.is_trusted_folder(folder));
+        folders
+            .map(|folder| folder.join(name))
+            .find(|path| is_program(path))
     }
 
     /// mise reads the config of the folder that it starts in, so it starts in `/`.
     fn ask_mise(&self, name: &str) -> Option<PathBuf> {
         let is_for_mise = |name: &str| name.starts_with("MISE_") || name.starts_with("XDG_");
-        let variables = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_for_mise));
+        let variables =
+            std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_for_mise));
         let mut mise = Command::new(self.on_path("mise")?);
         mise.env_clear()
             .envs(variables)
             .env("HOME", &self.context.account().home.path)
             .env("PATH", "/usr/bin:/bin")
             .env("MISE_OFFLINE", "1");
-        mise.args(["which", name]).current_dir("/").stderr(Stdio::null());
+        mise.args(["which", name])
+            .current_dir("/")
+            .stderr(Stdio::null());
         let output = output_within(&mut mise, MISE_TIMEOUT).ok()?;
         let path = PathBuf::from(String::from_utf8(output.stdout).ok()?.trim());
         (output.status.success() && path.is_absolute() && is_program(&path)).then_some(path)
@@ -87,10 +117,17 @@ impl Search<'_> {
 
     /// The newest copy that `npx` has fetched.
     fn in_npx_cache(&self, name: &str) -> Option<PathBuf> {
-        let entries = fs::read_dir(self.context.account().home.path.join(".npm/_npx")).ok()?.flatten();
-        let programs =
-            entries.map(|entry| entry.path().join("node_modules/.bin").join(name)).filter(|path| is_program(path));
-        programs.max_by_key(|path| path.symlink_metadata().and_then(|metadata| metadata.modified()).ok())
+        let entries = fs::read_dir(self.context.account().home.path.join(".npm/_npx"))
+            .ok()?
+            .flatten();
+        let programs = entries
+            .map(|entry| entry.path().join("node_modules/.bin").join(name))
+            .filter(|path| is_program(path));
+        programs.max_by_key(|path| {
+            path.symlink_metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok()
+        })
     }
 
     /// Adds what `program` needs to `files`, and returns the command that starts it.
@@ -101,21 +138,48 @@ impl Search<'_> {
         if self.hops > MAX_HOPS {
             return Err(format!("{} leads back to itself", program.display()));
         }
-        if real.links.iter().map(|(link, _)| link).chain([&real.path]).any(|path| self.context.is_in_a_root(path)) {
-            return Err(format!("{} lies in a root, where any run could replace it", program.display()));
+        if real
+            .links
+            .iter()
+            .map(|(link, _)| link)
+            .chain([&real.path])
+            .any(|path| self.context.is_in_a_root(path))
+        {
+            return Err(format!(
+                "{} lies in a root, where any run could replace it",
+                program.display()
+            ));
         }
 
         let script = read_script(&real.path).unwrap_or_default();
-        let shebang: Vec<_> = script.lines().next().unwrap_or_default().split_whitespace().collect();
-        let is_shell = shebang.iter().any(|word| matches!(word.rsplit('/').next(), Some("sh" | "bash")));
+        let shebang: Vec<_> = script
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .split_whitespace()
+            .collect();
+        let is_shell = shebang
+            .iter()
+            .any(|word| matches!(word.rsplit('/').next(), Some("sh" | "bash")));
         let mentions = |tool| {
-            is_shell && script.lines().skip(1).filter(|line| !line.starts_with('#')).any(|line| has_word(line, tool))
+            is_shell
+                && script
+                    .lines()
+                    .skip(1)
+                    .filter(|line| !line.starts_with('#'))
+                    .any(|line| has_word(line, tool))
         };
         // A stub would install or update the tool, which can't be done in a sandbox.
         if real.path.ends_with("mise") || mentions("mise") || mentions("npx") {
-            let target = mentions("npx").then(|| self.in_npx_cache(&name)).flatten().or_else(|| self.ask_mise(&name));
+            let target = mentions("npx")
+                .then(|| self.in_npx_cache(&name))
+                .flatten()
+                .or_else(|| self.ask_mise(&name));
             return self.follow(&target.ok_or_else(|| {
-                format!("{} is a stub that has yet to fetch it; run `{name}` once", program.display())
+                format!(
+                    "{} is a stub that has yet to fetch it; run `{name}` once",
+                    program.display()
+                )
             })?);
         }
 
@@ -123,13 +187,20 @@ impl Search<'_> {
         let mut command = vec![program.as_os_str().to_owned()];
         self.files.push(real);
         match shebang[..] {
-            _ if is_shell => drop(self.executed_by(&script, program).map(|target| self.follow(&target)).transpose()?),
+            _ if is_shell => drop(
+                self.executed_by(&script, program)
+                    .map(|target| self.follow(&target))
+                    .transpose()?,
+            ),
             [env, interpreter] if env.ends_with("/env") => {
-                let path =
-                    self.by_name(interpreter).ok_or_else(|| format!("{} needs {interpreter}", program.display()))?;
+                let path = self
+                    .by_name(interpreter)
+                    .ok_or_else(|| format!("{} needs {interpreter}", program.display()))?;
                 command.splice(..0, self.follow(&path)?);
             }
-            [interpreter, ..] if is_program(Path::new(interpreter)) => drop(self.follow(Path::new(interpreter))?),
+            [interpreter, ..] if is_program(Path::new(interpreter)) => {
+                drop(self.follow(Path::new(interpreter))?)
+            }
             _ => {}
         }
         Ok(command)
@@ -137,11 +208,22 @@ impl Search<'_> {
 
     /// The program that a wrapper script hands over to with `exec`, directly or through an interpreter.
     fn executed_by(&self, script: &str, wrapper: &Path) -> Option<PathBuf> {
-        let words = shlex::split(script.lines().rev().find_map(|line| line.trim().strip_prefix("exec "))?)?;
+        let words = shlex::split(
+            script
+                .lines()
+                .rev()
+                .find_map(|line| line.trim().strip_prefix("exec "))?,
+        )?;
         let beside = wrapper.parent()?.to_str()?;
-        let expand =
-            |word: &String| word.replacen("${HOME}", "~", 1).replacen("$HOME", "~", 1).replacen("$basedir", beside, 1);
-        let mut paths = words.iter().take(2).map(|word| self.context.account().absolute(expand(word), Path::new("")));
+        let expand = |word: &String| {
+            word.replacen("${HOME}", "~", 1)
+                .replacen("$HOME", "~", 1)
+                .replacen("$basedir", beside, 1)
+        };
+        let mut paths = words
+            .iter()
+            .take(2)
+            .map(|word| self.context.account().absolute(expand(word), Path::new("")));
         paths.rfind(|path| path.is_absolute() && path.is_file())
     }
 
@@ -149,28 +231,54 @@ impl Search<'_> {
     fn add_surroundings(&mut self, path: &Path) {
         let above = || path.ancestors().skip(1);
         // Dependencies are hoisted beside a package, so the outermost folder counts.
-        self.add(above().filter(|folder| folder.ends_with("node_modules")).last());
         self.add(
             above()
-                .find(|folder| folder.ancestors().nth(2).is_some_and(|installs| installs.ends_with("mise/installs"))),
+                .filter(|folder| folder.ends_with("node_modules"))
+                .last(),
         );
-        if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python")) {
+        self.add(above().find(|folder| {
+            folder
+                .ancestors()
+                .nth(2)
+                .is_some_and(|installs| installs.ends_with("mise/installs"))
+        }));
+        if path
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
+        {
             self.add(above().nth(1));
         }
-        let Some(venv) = above().take(2).find(|folder| folder.join("pyvenv.cfg").is_file()) else { return };
+        let Some(venv) = above()
+            .take(2)
+            .find(|folder| folder.join("pyvenv.cfg").is_file())
+        else {
+            return;
+        };
         self.add(Some(venv));
         let settings = fs::read_to_string(venv.join("pyvenv.cfg")).unwrap_or_default();
-        let base = settings.lines().find_map(|line| line.strip_prefix("home")?.trim().strip_prefix('='));
+        let base = settings
+            .lines()
+            .find_map(|line| line.strip_prefix("home")?.trim().strip_prefix('='));
         self.add(base.and_then(|bin| Path::new(bin.trim()).parent()));
-        editable_sources(venv).iter().for_each(|source| self.add(Some(source)));
+        editable_sources(venv)
+            .iter()
+            .for_each(|source| self.add(Some(source)));
     }
 
     /// A folder that is shared with much else, such as `/` or `~/.local`, is no install.
     fn add(&mut self, folder: Option<&Path>) {
-        let Some(folder) = folder.filter(|folder| folder.is_absolute()).map(Resolved::new) else { return };
+        let Some(folder) = folder
+            .filter(|folder| folder.is_absolute())
+            .map(Resolved::new)
+        else {
+            return;
+        };
         let home = &self.context.account().home.path;
         if !home.join(".local/share").starts_with(&folder.path)
-            && !folder.links.iter().any(|(link, _)| self.context.is_in_a_root(link))
+            && !folder
+                .links
+                .iter()
+                .any(|(link, _)| self.context.is_in_a_root(link))
         {
             self.files.push(folder);
         }
@@ -179,25 +287,40 @@ impl Search<'_> {
 
 /// The checkouts that `pip install -e` has tied to a venv.
 fn editable_sources(venv: &Path) -> Vec<PathBuf> {
-    let entries = walkdir::WalkDir::new(venv.join("lib")).min_depth(3).max_depth(3).into_iter().flatten();
+    let entries = walkdir::WalkDir::new(venv.join("lib"))
+        .min_depth(3)
+        .max_depth(3)
+        .into_iter()
+        .flatten();
     let source = |entry: walkdir::DirEntry| {
-        entry.path().extension().filter(|extension| *extension == "dist-info")?;
+        entry
+            .path()
+            .extension()
+            .filter(|extension| *extension == "dist-info")?;
         let origin: serde_json::Value =
             serde_json::from_slice(&fs::read(entry.path().join("direct_url.json")).ok()?).ok()?;
-        let path = origin["url"].as_str()?.strip_prefix("file://")?.replace("%20", " ");
+        let path = origin["url"]
+            .as_str()?
+            .strip_prefix("file://")?
+            .replace("%20", " ");
         (origin["dir_info"]["editable"] == true).then(|| path.into())
     };
     entries.filter_map(source).collect()
 }
 
 fn is_program(path: &Path) -> bool {
-    path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
+    path.metadata()
+        .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
 }
 
 /// The start of a script, after its `#!`.
 fn read_script(path: &Path) -> Option<String> {
     let mut bytes = Vec::new();
-    File::open(path).ok()?.take(SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
+    File::open(path)
+        .ok()?
+        .take(SCRIPT_BYTES)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Some(String::from_utf8_lossy(bytes.strip_prefix(b"#!")?).into_owned())
 }
 

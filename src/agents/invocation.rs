@@ -62,12 +62,18 @@ struct Builder {
 
 impl<'a> Request<'a> {
     pub fn plain(mode: Mode<'a>) -> Self {
-        Self { mode, model: None, resume: None, extra_args: &[] }
+        Self {
+            mode,
+            model: None,
+            resume: None,
+            extra_args: &[],
+        }
     }
 
     /// The model that is named now, else the one that the conversation had.
     pub fn model(&self) -> Option<&str> {
-        self.model.or_else(|| self.resume.as_ref()?.model.as_deref())
+        self.model
+            .or_else(|| self.resume.as_ref()?.model.as_deref())
     }
 
     /// Refuses what the agent can't be given, before any work is done.
@@ -84,14 +90,25 @@ impl<'a> Request<'a> {
             if agent.resume_args.is_empty() {
                 return refuse("can't resume a conversation");
             }
-            if resume.session.is_none() && agent.resume_args.iter().any(|arg| arg.contains("{session}")) {
+            if resume.session.is_none()
+                && agent
+                    .resume_args
+                    .iter()
+                    .any(|arg| arg.contains("{session}"))
+            {
                 return refuse("did not get as far as starting a conversation in that job");
             }
         }
-        let Mode::Unattended(prompt) = self.mode else { return Ok(()) };
-        let as_argument = agent.prompt_args.iter().find(|arg| arg.contains("{prompt}"));
-        let limit =
-            as_argument.map_or(MAX_PROMPT_BYTES, |arg| MAX_ARGUMENT_BYTES - 1 - arg.replace("{prompt}", "").len());
+        let Mode::Unattended(prompt) = self.mode else {
+            return Ok(());
+        };
+        let as_argument = agent
+            .prompt_args
+            .iter()
+            .find(|arg| arg.contains("{prompt}"));
+        let limit = as_argument.map_or(MAX_PROMPT_BYTES, |arg| {
+            MAX_ARGUMENT_BYTES - 1 - arg.replace("{prompt}", "").len()
+        });
         if prompt.trim().is_empty() {
             refuse("needs a prompt that is not empty")
         } else if prompt.len() > limit {
@@ -122,13 +139,29 @@ impl Invocation {
     ) -> Result<Self> {
         let profile = Arc::clone(&context.profile);
         let agent = profile.agent()?;
-        let redactor = Arc::new(context.settings.redactor.with(credential.secrets()?.iter().map(String::as_str)));
-        context.grants = install.files.into_iter().map(|files| (files, Access::Read)).collect();
+        let redactor = Arc::new(
+            context
+                .settings
+                .redactor
+                .with(credential.secrets()?.iter().map(String::as_str)),
+        );
+        context.grants = install
+            .files
+            .into_iter()
+            .map(|files| (files, Access::Read))
+            .collect();
         let program = ProgramSpec {
             starts_at_home: matches!(request.mode, Mode::Login | Mode::Version),
             ..ProgramSpec::new(install.command)
         };
-        let mut this = Builder { context, program, stdin: None, uplink: None, login: None, notes: Vec::new() };
+        let mut this = Builder {
+            context,
+            program,
+            stdin: None,
+            uplink: None,
+            login: None,
+            notes: Vec::new(),
+        };
         let program_words = this.program.argv.len();
         this.give_state(agent, request, state, &redactor)?;
         match (request.mode, &agent.login) {
@@ -140,7 +173,9 @@ impl Invocation {
                 this.uplink = Some(Uplink::Direct(login.hosts.clone()));
             }
             (Mode::Login, None) => {
-                return Err(Code::InvalidArgument.because(format_args!("{} has no login", profile.name)));
+                return Err(
+                    Code::InvalidArgument.because(format_args!("{} has no login", profile.name))
+                );
             }
         }
         this.connect(credential, state)?;
@@ -149,41 +184,87 @@ impl Invocation {
         }
         this.program.argv.extend_from_slice(request.extra_args);
         if let Some(Resume { session, .. }) = &request.resume {
-            this.add_args(&agent.resume_args, session.as_deref().map(|session| ("{session}", session)));
+            this.add_args(
+                &agent.resume_args,
+                session.as_deref().map(|session| ("{session}", session)),
+            );
         }
         if let Mode::Unattended(prompt) = request.mode {
             this.add_args(&agent.prompt_args, Some(("{prompt}", prompt)));
-            this.stdin = agent.prompt_args.iter().all(|arg| !arg.contains("{prompt}")).then(|| prompt.to_owned());
+            this.stdin = agent
+                .prompt_args
+                .iter()
+                .all(|arg| !arg.contains("{prompt}"))
+                .then(|| prompt.to_owned());
             this.add_report(program_words, &agent.report_args);
         }
-        let Builder { context, program, stdin, uplink, login, notes } = this;
-        Ok(Self { spec: RunSpec { uplink, notes, ..RunSpec::program(context, program) }, stdin, login, redactor })
+        let Builder {
+            context,
+            program,
+            stdin,
+            uplink,
+            login,
+            notes,
+        } = this;
+        Ok(Self {
+            spec: RunSpec {
+                uplink,
+                notes,
+                ..RunSpec::program(context, program)
+            },
+            stdin,
+            login,
+            redactor,
+        })
     }
 }
 
 impl Builder {
     fn set_variable(&mut self, name: &VariableName, value: impl Into<OsString>) {
-        self.program.variables.push((name.as_str().into(), value.into()));
+        self.program
+            .variables
+            .push((name.as_str().into(), value.into()));
     }
 
     fn add_args(&mut self, args: &[String], value: Option<(&str, &str)>) {
-        let fill = |arg: &String| value.map_or_else(|| arg.clone(), |(name, value)| arg.replace(name, value));
-        self.program.argv.extend(args.iter().map(fill).map(OsString::from));
+        let fill = |arg: &String| {
+            value.map_or_else(|| arg.clone(), |(name, value)| arg.replace(name, value))
+        };
+        self.program
+            .argv
+            .extend(args.iter().map(fill).map(OsString::from));
     }
 
     /// Has a shell run the agent and then its report. Only the profile's own words go into the script.
     fn add_report(&mut self, program_words: usize, report_args: &[String]) {
-        let Ok(report) = shlex::try_join(report_args.iter().map(String::as_str)) else { return };
+        let Ok(report) = shlex::try_join(report_args.iter().map(String::as_str)) else {
+            return;
+        };
         if !report.is_empty() {
-            let program: String = (1..=program_words).map(|number| format!("\"${{{number}}}\" ")).collect();
+            let program: String = (1..=program_words)
+                .map(|number| format!("\"${{{number}}}\" "))
+                .collect();
             let script = format!("\"$@\"; code=$?; {program}{report}; exit $code");
-            self.program.argv.splice(..0, ["/bin/sh", "-c", &script, "sh"].map(OsString::from));
+            self.program
+                .argv
+                .splice(..0, ["/bin/sh", "-c", &script, "sh"].map(OsString::from));
         }
     }
 
-    fn give_state(&mut self, agent: &Agent, request: &Request<'_>, state: &Path, redactor: &Redactor) -> Result<()> {
-        let Some(settings) = &agent.state else { return Ok(()) };
-        self.context.agent_state = Some(AgentFolder { source: Source::at(state)?, usual: settings.folder.0.clone() });
+    fn give_state(
+        &mut self,
+        agent: &Agent,
+        request: &Request<'_>,
+        state: &Path,
+        redactor: &Redactor,
+    ) -> Result<()> {
+        let Some(settings) = &agent.state else {
+            return Ok(());
+        };
+        self.context.agent_state = Some(AgentFolder {
+            source: Source::at(state)?,
+            usual: settings.folder.0.clone(),
+        });
         if let Some(name) = &settings.env {
             self.set_variable(name, AGENT_STATE);
         }
@@ -205,9 +286,14 @@ impl Builder {
             }
             Credential::Key { api, key, value } => {
                 let relay = self.context.address_of(ListenerRole::ApiRelay);
-                let url = format!("http://{relay}{}", key.url_path.as_ref().unwrap_or(&api.url_path));
+                let url = format!(
+                    "http://{relay}{}",
+                    key.url_path.as_ref().unwrap_or(&api.url_path)
+                );
                 self.set_variable(key.env.as_ref().unwrap_or(&key.secret), PLACEHOLDER);
-                api.url_env.iter().for_each(|name| self.set_variable(name, &url));
+                api.url_env
+                    .iter()
+                    .for_each(|name| self.set_variable(name, &url));
                 self.add_args(&api.args, Some(("{url}", &url)));
                 seed(state, &api.seed)?;
 
@@ -219,21 +305,31 @@ impl Builder {
                     .get(context.profile.name.as_str())
                     .and_then(|agent| agent.upstream.as_ref());
                 // The key may be that gateway's, and must then not go to the maker.
-                let own_url = api.url_env.as_ref().and_then(|name| Some((name, std::env::var(name.as_str()).ok()?)));
+                let own_url = api
+                    .url_env
+                    .as_ref()
+                    .and_then(|name| Some((name, std::env::var(name.as_str()).ok()?)));
                 if let (None, Some((name, _))) = (
                     configured,
-                    own_url.filter(|(_, url)| !url.is_empty() && !url.starts_with(&api.upstream.to_string())),
+                    own_url.filter(|(_, url)| {
+                        !url.is_empty() && !url.starts_with(&api.upstream.to_string())
+                    }),
                 ) {
-                    let error =
-                        Code::Conflict.because(format_args!("{name} names another API, which cordon does not follow"));
+                    let error = Code::Conflict.because(format_args!(
+                        "{name} names another API, which cordon does not follow"
+                    ));
                     return Err(error.fix(format_args!(
                         "set `upstream` under [agents.{}] in the config, or unset it",
                         context.profile.name
                     )));
                 }
-                let upstream = configured.or(key.upstream.as_ref()).unwrap_or(&api.upstream).clone();
+                let upstream = configured
+                    .or(key.upstream.as_ref())
+                    .unwrap_or(&api.upstream)
+                    .clone();
                 self.uplink = Some(Uplink::Relay(
-                    Relay::new(upstream, key.header.as_deref(), key.secret.as_str(), &value)?.into(),
+                    Relay::new(upstream, key.header.as_deref(), key.secret.as_str(), &value)?
+                        .into(),
                 ));
             }
         }
@@ -241,7 +337,10 @@ impl Builder {
     }
 }
 
-fn seed<'a>(state: &Path, files: impl IntoIterator<Item = (&'a InnerPath, &'a String)>) -> Result<()> {
+fn seed<'a>(
+    state: &Path,
+    files: impl IntoIterator<Item = (&'a InnerPath, &'a String)>,
+) -> Result<()> {
     files.into_iter().try_for_each(|(name, content)| {
         state::create_file(&state.join(&name.0), content.as_bytes(), false)
             .cannot(format_args!("create the agent's {name}"))

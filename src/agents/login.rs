@@ -33,7 +33,12 @@ pub struct LoginLease {
 impl LoginFile {
     pub fn of(profile: &Profile, logins: &Logins) -> Option<Self> {
         let settings = profile.agent.as_ref()?.login.clone()?;
-        Some(Self { agent: profile.name.clone(), name: settings.file.clone()?, settings, logins: logins.clone() })
+        Some(Self {
+            agent: profile.name.clone(),
+            name: settings.file.clone()?,
+            settings,
+            logins: logins.clone(),
+        })
     }
 
     pub(super) fn stored(&self) -> Result<String> {
@@ -55,12 +60,16 @@ impl LoginFile {
 
     /// Waits for this run's turn, and puts the file into its `state`.
     pub async fn lend(self, state: &Path, waiting: impl FnOnce()) -> Result<LoginLease> {
-        let lease = LoginLease { turn: self.logins.take_turn(&self.agent, waiting).await?, file: self };
+        let lease = LoginLease {
+            turn: self.logins.take_turn(&self.agent, waiting).await?,
+            file: self,
+        };
         if let Some(note) = lease.take_back()? {
             tracing::warn!("{note}");
         }
         let copy = state.join(&lease.file.name.0);
-        create_file(&copy, lease.file.stored()?.as_bytes(), false).cannot("give the agent its login")?;
+        create_file(&copy, lease.file.stored()?.as_bytes(), false)
+            .cannot("give the agent its login")?;
         lease.turn.set_on_loan(Some(&copy))?;
         Ok(lease)
     }
@@ -69,7 +78,9 @@ impl LoginFile {
     fn check(&self, before: &Value, after: &Value) -> Result<()> {
         let is_kept = |pointer: &String| before.pointer(pointer) == after.pointer(pointer);
         let has_value = |(key, value): (&String, &Value)| value.is_null() || !after[key].is_null();
-        if !before.as_object().into_iter().flatten().all(has_value) || !self.settings.unchanged.iter().all(is_kept) {
+        if !before.as_object().into_iter().flatten().all(has_value)
+            || !self.settings.unchanged.iter().all(is_kept)
+        {
             return Err(Code::Conflict.because("it lacks a part, or is for another account"));
         }
         Ok(())
@@ -79,14 +90,18 @@ impl LoginFile {
 impl LoginLease {
     /// Ends the turn, once no process of the run is left. Returns a note if the file could not be written back.
     pub fn settle(self) -> Option<String> {
-        self.take_back().unwrap_or_else(|error| Some(format!("the refreshed login is not stored yet: {error}")))
+        self.take_back()
+            .unwrap_or_else(|error| Some(format!("the refreshed login is not stored yet: {error}")))
     }
 
     fn take_back(&self) -> Result<Option<String>> {
-        let (Self { file, turn }, Some(copy)) = (self, self.turn.on_loan()) else { return Ok(None) };
+        let (Self { file, turn }, Some(copy)) = (self, self.turn.on_loan()) else {
+            return Ok(None);
+        };
         let before = file.stored()?;
         let checked = read_json(&copy).and_then(|(text, after)| {
-            file.check(&serde_json::from_str(&before).unwrap_or_default(), &after).map(|()| text)
+            file.check(&serde_json::from_str(&before).unwrap_or_default(), &after)
+                .map(|()| text)
         });
         if let Ok(after) = &checked
             && *after != before
@@ -95,22 +110,30 @@ impl LoginLease {
         }
         remove_copy(&copy);
         turn.set_on_loan(None)?;
-        Ok(checked
-            .err()
-            .map(|error| format!("{} changed its credential file, and the old one is kept: {error}", file.agent)))
+        Ok(checked.err().map(|error| {
+            format!(
+                "{} changed its credential file, and the old one is kept: {error}",
+                file.agent
+            )
+        }))
     }
 }
 
 /// The run may have put a link in place of a folder on the way.
 fn remove_copy(copy: &Path) {
-    if copy.parent().is_some_and(|folder| folder.canonicalize().is_ok_and(|real: PathBuf| real == folder)) {
+    if copy.parent().is_some_and(|folder| {
+        folder
+            .canonicalize()
+            .is_ok_and(|real: PathBuf| real == folder)
+    }) {
         let _ = fs::remove_file(copy);
     }
 }
 
 fn read_json(path: &Path) -> Result<(String, Value)> {
     let mut text = String::new();
-    let read = open_plain_file(path).and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
+    let read =
+        open_plain_file(path).and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
     read.cannot("read the agent's credential file")?;
     match serde_json::from_str(&text) {
         Ok(value @ Value::Object(_)) => Ok((text, value)),
@@ -125,9 +148,10 @@ pub fn find_token(screen: &str, prefix: &str) -> Option<String> {
     let first = lines.next()?;
     let token = match first.split_once(|character| !in_token(character)) {
         Some((token, _)) => token.to_owned(),
-        None => {
-            [first].into_iter().chain(lines.take_while(|line| !line.is_empty() && line.chars().all(in_token))).collect()
-        }
+        None => [first]
+            .into_iter()
+            .chain(lines.take_while(|line| !line.is_empty() && line.chars().all(in_token)))
+            .collect(),
     };
     (token.len() >= SHORTEST_TOKEN).then_some(token)
 }
@@ -140,8 +164,14 @@ mod tests {
     fn a_token_is_found_whole_or_not_at_all() {
         let body = "a".repeat(30);
         let find = |screen: String| find_token(&screen, "pre-");
-        assert_eq!(find(format!("Yours:\r\n pre-{body}\r\n b_c\r\n\r\n Keep\r\n")), Some(format!("pre-{body}b_c")));
-        assert_eq!(find(format!("pre-{body} is yours\nKeep")), Some(format!("pre-{body}")));
+        assert_eq!(
+            find(format!("Yours:\r\n pre-{body}\r\n b_c\r\n\r\n Keep\r\n")),
+            Some(format!("pre-{body}b_c"))
+        );
+        assert_eq!(
+            find(format!("pre-{body} is yours\nKeep")),
+            Some(format!("pre-{body}"))
+        );
         assert_eq!(find("tokens look like pre-…".into()), None);
     }
 }

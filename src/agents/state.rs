@@ -20,7 +20,12 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut room = MAX_BYTES;
     for entry in WalkDir::new(from).min_depth(1) {
         let entry = entry.cannot("copy the conversation's state")?;
-        let destination = to.join(entry.path().strip_prefix(from).unwrap_or(entry.file_name().as_ref()));
+        let destination = to.join(
+            entry
+                .path()
+                .strip_prefix(from)
+                .unwrap_or(entry.file_name().as_ref()),
+        );
         let mut duplicate = || -> io::Result<()> {
             if entry.file_type().is_dir() {
                 fs::create_dir(&destination)?;
@@ -33,8 +38,13 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
         };
         duplicate().cannot(format_args!("copy {}", entry.path().display()))?;
         if room == 0 {
-            let error = format!("the conversation's state is larger than {}", ByteSize(MAX_BYTES));
-            return Err(Code::TooLarge.because(error).fix("start a new conversation"));
+            let error = format!(
+                "the conversation's state is larger than {}",
+                ByteSize(MAX_BYTES)
+            );
+            return Err(Code::TooLarge
+                .because(error)
+                .fix("start a new conversation"));
         }
     }
     Ok(())
@@ -43,12 +53,23 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
 /// Opens a regular file, unless a link is on the way.
 pub fn open_plain_file(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+    let file = File::from(rustix::fs::openat2(
+        CWD,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?);
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
 }
 
 pub fn is_executable(file: &File) -> bool {
-    file.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o100 != 0)
+    file.metadata()
+        .is_ok_and(|metadata| metadata.permissions().mode() & 0o100 != 0)
 }
 
 /// For a state folder that no run has used yet.
@@ -58,5 +79,10 @@ pub fn create_file(path: &Path, content: &[u8], executable: bool) -> io::Result<
 }
 
 fn new_file(path: &Path, executable: bool) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(true).mode(if executable { 0o700 } else { 0o600 }).open(path)
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(if executable { 0o700 } else { 0o600 })
+        .open(path)
 }

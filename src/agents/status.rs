@@ -44,14 +44,25 @@ pub struct AgentChecker {
 
 impl AgentChecker {
     pub fn new(store: Arc<Store>, runner: Arc<Runner>) -> Self {
-        Self { store, runner, versions: Mutex::default() }
+        Self {
+            store,
+            runner,
+            versions: Mutex::default(),
+        }
     }
 
     pub async fn check_all(&self, settings: &Arc<Settings>) -> BTreeMap<String, AgentStatus> {
-        let check =
-            async |profile: Arc<Profile>| (profile.name.clone(), self.check(Arc::clone(settings), profile).await);
+        let check = async |profile: Arc<Profile>| {
+            (
+                profile.name.clone(),
+                self.check(Arc::clone(settings), profile).await,
+            )
+        };
         let profiles: Vec<_> = settings.agents().cloned().collect();
-        join_all(profiles.into_iter().map(check)).await.into_iter().collect()
+        join_all(profiles.into_iter().map(check))
+            .await
+            .into_iter()
+            .collect()
     }
 
     async fn check(&self, settings: Arc<Settings>, profile: Arc<Profile>) -> AgentStatus {
@@ -59,29 +70,55 @@ impl AgentChecker {
         let (found, credential) = unblock(move || {
             let found = PlanContext::without_data(&settings, &profile)
                 .and_then(|context| Ok((Install::locate(&context)?, context)));
-            (found, Credential::find(&profile, &settings.secrets, &logins).map(drop))
+            (
+                found,
+                Credential::find(&profile, &settings.secrets, &logins).map(drop),
+            )
         })
         .await;
-        let problem = found.as_ref().err().or(credential.as_ref().err()).map(ToString::to_string);
+        let problem = found
+            .as_ref()
+            .err()
+            .or(credential.as_ref().err())
+            .map(ToString::to_string);
         let available = found.is_ok();
         let version = match found {
             Ok((install, context)) => self.version(context, install).await,
             Err(_) => None,
         };
-        AgentStatus { available, version, credentials: credential.is_ok(), problem }
+        AgentStatus {
+            available,
+            version,
+            credentials: credential.is_ok(),
+            problem,
+        }
     }
 
     async fn version(&self, context: PlanContext, install: Install) -> Option<String> {
         let program = Resolved::new(Path::new(install.command.last()?)).path;
-        let changed = program.metadata().and_then(|metadata| metadata.modified()).ok()?;
-        if let Some((_, version)) = self.versions.lock().get(&program).filter(|(then, _)| *then == changed) {
+        let changed = program
+            .metadata()
+            .and_then(|metadata| metadata.modified())
+            .ok()?;
+        if let Some((_, version)) = self
+            .versions
+            .lock()
+            .get(&program)
+            .filter(|(then, _)| *then == changed)
+        {
             return version.clone();
         }
         let answer = self.ask_version(context, install).await.ok()?;
-        let mut words = answer.split_whitespace().map(|word| word.trim_start_matches('v'));
-        let is_version = |word: &&str| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.');
+        let mut words = answer
+            .split_whitespace()
+            .map(|word| word.trim_start_matches('v'));
+        let is_version = |word: &&str| {
+            word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.')
+        };
         let version = words.find(is_version).map(String::from);
-        self.versions.lock().insert(program, (changed, version.clone()));
+        self.versions
+            .lock()
+            .insert(program, (changed, version.clone()));
         version
     }
 
@@ -91,13 +128,20 @@ impl AgentChecker {
         let (state, invocation) = unblock(move || {
             let state = store.staging_dir()?;
             let request = Request::plain(Mode::Version);
-            let invocation = Invocation::new(context, install, Credential::NotNeeded, &request, &state.path)?;
+            let invocation = Invocation::new(
+                context,
+                install,
+                Credential::NotNeeded,
+                &request,
+                &state.path,
+            )?;
             Result::<_>::Ok((state, invocation))
         })
         .await?;
         let name = invocation.spec.name();
-        let output =
-            ShortRun::within(VERSION_TIMEOUT).collect(&self.runner, invocation.spec.plan().await?, &name).await;
+        let output = ShortRun::within(VERSION_TIMEOUT)
+            .collect(&self.runner, invocation.spec.plan().await?, &name)
+            .await;
         unblock(|| drop(state)).await;
         Ok(String::from_utf8_lossy(&output?.stdout).into_owned())
     }

@@ -30,12 +30,16 @@ impl Entry {
     pub async fn open(jobs: &Jobs, record: NewAudit, is_way_out: bool) -> Result<Self> {
         let server = jobs.server;
         let own = record.clone();
-        let opened = jobs.writer.submit(move |store| store.open_audit(server, &own));
+        let opened = jobs
+            .writer
+            .submit(move |store| store.open_audit(server, &own));
         if is_way_out {
             return Ok(Self::Queued(opened.boxed(), record));
         }
         let refusal = |error: Error| {
-            error.code.because(format_args!("nothing was done, because the call can't be audited: {error}"))
+            error.code.because(format_args!(
+                "nothing was done, because the call can't be audited: {error}"
+            ))
         };
         opened.await.map(Self::Stored).map_err(refusal)
     }
@@ -56,7 +60,12 @@ impl Entry {
                 });
                 let Err(error) = stored.await else { return };
                 tracing::error!("{error}");
-                if own.stopping.run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL)).await.is_none() {
+                if own
+                    .stopping
+                    .run_until_cancelled(tokio::time::sleep(RETRY_INTERVAL))
+                    .await
+                    .is_none()
+                {
                     return;
                 }
             }
@@ -74,9 +83,10 @@ pub(super) fn for_audit(arguments: &Map<String, Value>, redactor: &Redactor) -> 
         match value {
             Value::String(text) => shorten(text, redactor).into(),
             Value::Array(items) => items.iter().map(|item| bounded(item, redactor)).collect(),
-            Value::Object(fields) => {
-                fields.iter().map(|(key, field)| (shorten(key, redactor), bounded(field, redactor))).collect()
-            }
+            Value::Object(fields) => fields
+                .iter()
+                .map(|(key, field)| (shorten(key, redactor), bounded(field, redactor)))
+                .collect(),
             other => other.clone(),
         }
     }
@@ -85,7 +95,11 @@ pub(super) fn for_audit(arguments: &Map<String, Value>, redactor: &Redactor) -> 
         let json = value.to_string();
         (
             shorten(name, redactor),
-            if json.len() > AUDITED_BYTES { abridged(&json, AUDITED_BYTES).into() } else { value },
+            if json.len() > AUDITED_BYTES {
+                abridged(&json, AUDITED_BYTES).into()
+            } else {
+                value
+            },
         )
     };
     arguments.iter().take(16).map(argument).collect()
@@ -96,5 +110,9 @@ pub(super) fn shorten(text: &str, redactor: &Redactor) -> String {
     let end = text.floor_char_boundary(AUDITED_STRING_BYTES);
     let window = &text.as_bytes()[..text.len().min(end + MARGIN_BYTES)];
     let start = String::from_utf8_lossy(&redactor.part(window, 0..end)).into_owned();
-    if end == text.len() { start } else { format!("{start}… ({} bytes)", text.len()) }
+    if end == text.len() {
+        start
+    } else {
+        format!("{start}… ({} bytes)", text.len())
+    }
 }

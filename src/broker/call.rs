@@ -61,7 +61,12 @@ impl Client {
     /// One that never cancels, wants no progress and has nobody to ask.
     pub fn unattended(caller: Arc<Caller>) -> Self {
         let ask = Box::new(|_, _| std::future::ready(Answer::CannotAsk).boxed());
-        Self { caller, cancel: CancellationToken::new(), progress: mpsc::channel(1).0, ask }
+        Self {
+            caller,
+            cancel: CancellationToken::new(),
+            progress: mpsc::channel(1).0,
+            ask,
+        }
     }
 }
 
@@ -82,12 +87,18 @@ impl Broker {
         let caller = &client.caller;
 
         // Past the rate limit a record has no arguments, or a flood of refused calls could fill the disk.
-        let within_rate = self.rates.admit(&caller.owner, &tool.name, &settings.config);
+        let within_rate = self
+            .rates
+            .admit(&caller.owner, &tool.name, &settings.config);
         let record = NewAudit {
             owner: caller.owner.clone(),
             client: caller.name.clone(),
             tool: tool.alias.as_ref().unwrap_or(&tool.name).clone(),
-            arguments: if within_rate.is_ok() { for_audit(&arguments, &redactor) } else { Map::new().into() },
+            arguments: if within_rate.is_ok() {
+                for_audit(&arguments, &redactor)
+            } else {
+                Map::new().into()
+            },
         };
         let entry = Entry::open(&self.jobs, record, tool.is_way_out).await?;
         let audit = match entry {
@@ -117,7 +128,9 @@ impl Broker {
         if call.audit == audit {
             let mut detail = call.detail;
             if detail.outcome.is_empty() {
-                detail.outcome = outcome.as_ref().map_or_else(|error| name_of(error.code), |_| "ok".into());
+                detail.outcome = outcome
+                    .as_ref()
+                    .map_or_else(|error| name_of(error.code), |_| "ok".into());
                 detail.message = outcome.as_ref().err().map(|error| error.message.clone());
             }
             entry.complete(&self.jobs, detail).await;
@@ -137,9 +150,17 @@ impl Call {
         let roots = caller.grant.all_jobs.then(|| self.roots()).transpose()?;
         let visible = Visible {
             owner: (caller.kind == CallerKind::Client).then(|| caller.owner.clone()),
-            roots: roots.iter().flat_map(Roots::iter).map(|root| root.path.clone()).collect(),
+            roots: roots
+                .iter()
+                .flat_map(Roots::iter)
+                .map(|root| root.path.clone())
+                .collect(),
         };
-        Ok(History::of_client(&self.broker.jobs, visible, Arc::clone(&self.settings.redactor)))
+        Ok(History::of_client(
+            &self.broker.jobs,
+            visible,
+            Arc::clone(&self.settings.redactor),
+        ))
     }
 
     /// `text` as a record may hold it: redacted, and cut short if it is long.
@@ -152,13 +173,18 @@ impl Call {
         // A tool that has a sandbox asks later, when it can show where and how it will run.
         if self.tool.profile.is_none() {
             let redactor = Arc::clone(&self.settings.redactor);
-            self.confirm(|| format!("Arguments: {}", for_audit(arguments, &redactor))).await?;
+            self.confirm(|| format!("Arguments: {}", for_audit(arguments, &redactor)))
+                .await?;
         }
         Ok(())
     }
 
     /// Goes on as another tool, if the caller may use that. A drop-in's tool can take several of cordon's.
-    pub async fn become_tool(&mut self, tool: &ToolSpec, arguments: &Map<String, Value>) -> Result<()> {
+    pub async fn become_tool(
+        &mut self,
+        tool: &ToolSpec,
+        arguments: &Map<String, Value>,
+    ) -> Result<()> {
         self.tool = tool.clone();
         self.admit(arguments).await
     }
@@ -174,17 +200,23 @@ impl Call {
         let settings = &self.settings;
         let own = settings.config.tool(&self.tool.name);
         let default = own.profile.as_ref().or(self.tool.profile.as_ref());
-        let mut offered = default.into_iter().chain(&own.profiles).map(|name| name.trim());
-        let chosen =
-            offered.clone().find(|name| requested.is_none_or(|requested| name.eq_ignore_ascii_case(requested.trim())));
+        let mut offered = default
+            .into_iter()
+            .chain(&own.profiles)
+            .map(|name| name.trim());
+        let chosen = offered.clone().find(|name| {
+            requested.is_none_or(|requested| name.eq_ignore_ascii_case(requested.trim()))
+        });
         let Some(name) = chosen else {
             let requested = requested.unwrap_or_default();
             let offered = offered.by_ref().collect::<Vec<_>>().join(", ");
-            let error = Code::NotAllowed
-                .because(format_args!("the profile {requested:?} is not on offer; there is only: {offered}"));
-            return Err(
-                error.fix(format_args!("the operator can add it to `profiles` under [tools.{}]", self.tool.name))
-            );
+            let error = Code::NotAllowed.because(format_args!(
+                "the profile {requested:?} is not on offer; there is only: {offered}"
+            ));
+            return Err(error.fix(format_args!(
+                "the operator can add it to `profiles` under [tools.{}]",
+                self.tool.name
+            )));
         };
         let profile = settings.profile(name)?;
         self.detail.profile = Some(profile.name.clone());
@@ -221,11 +253,14 @@ impl Call {
 
 /// rmcp would leave a call whose handler panics without any reply.
 async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| {
-        Err(Code::Internal
-            .because("cordon hit a bug in this call, and goes on serving")
-            .fix("report it with the server's log"))
-    })
+    AssertUnwindSafe(work)
+        .catch_unwind()
+        .await
+        .unwrap_or_else(|_| {
+            Err(Code::Internal
+                .because("cordon hit a bug in this call, and goes on serving")
+                .fix("report it with the server's log"))
+        })
 }
 
 #[cfg(test)]

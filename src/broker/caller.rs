@@ -35,13 +35,23 @@ impl Caller {
 
     /// stdio servers with the same roots are one owner, so jobs are found again after a restart.
     pub fn stdio(settings: &Settings) -> Self {
-        let roots: Vec<_> = settings.roots.iter().map(|root| root.path.to_string_lossy()).collect();
-        Self { owner: format!("stdio:{}", roots.join(":")), ..Self::without_token(STDIO) }
+        let roots: Vec<_> = settings
+            .roots
+            .iter()
+            .map(|root| root.path.to_string_lossy())
+            .collect();
+        Self {
+            owner: format!("stdio:{}", roots.join(":")),
+            ..Self::without_token(STDIO)
+        }
     }
 
     /// This stdio client, when it is another cordon that calls for one of its own clients.
     pub fn acting_for(&self, principal: &Principal) -> Self {
-        let grant = Grant { access: self.grant.access.min(principal.access), ..self.grant.clone() };
+        let grant = Grant {
+            access: self.grant.access.min(principal.access),
+            ..self.grant.clone()
+        };
         Self {
             owner: format!("{}#{}", self.owner, principal.owner),
             name: format!("{}:{}", self.name, abridged(&principal.name, 64)),
@@ -51,7 +61,10 @@ impl Caller {
     }
 
     pub fn operator() -> Self {
-        Self { kind: CallerKind::Operator, ..Self::without_token(OPERATOR) }
+        Self {
+            kind: CallerKind::Operator,
+            ..Self::without_token(OPERATOR)
+        }
     }
 
     /// The holder of `CORDON_SERVE_TOKEN`.
@@ -76,13 +89,23 @@ impl Caller {
         if self.revoked.is_cancelled() {
             Err(Code::AccessDenied.because("this token has been revoked"))
         } else if !settings.config.tool(name).enabled {
-            Err(Code::NotAllowed.because(format_args!("the operator has switched {name} off")).fix("use another tool"))
+            Err(Code::NotAllowed
+                .because(format_args!("the operator has switched {name} off"))
+                .fix("use another tool"))
         } else if access < tool.level {
-            let error = format!("{name} needs the level {}, and this client has {access}", tool.level);
-            Err(Code::AccessDenied.because(error).fix(format_args!("ask the operator for `--access {}`", tool.level)))
+            let error = format!(
+                "{name} needs the level {}, and this client has {access}",
+                tool.level
+            );
+            Err(Code::AccessDenied.because(error).fix(format_args!(
+                "ask the operator for `--access {}`",
+                tool.level
+            )))
         } else if !tools.is_empty() && !tools.contains(name) {
             let error = format!("this token may use only {}", tools.join(", "));
-            Err(Code::AccessDenied.because(error).fix(format_args!("ask the operator for one with `--tool {name}`")))
+            Err(Code::AccessDenied.because(error).fix(format_args!(
+                "ask the operator for one with `--tool {name}`"
+            )))
         } else {
             Ok(())
         }
@@ -92,11 +115,14 @@ impl Caller {
         if self.grant.roots.is_empty() {
             return Ok(settings.roots.clone());
         }
-        settings.roots.narrowed(&self.grant.roots, &settings.account).ok_or_else(|| {
-            Code::AccessDenied
-                .because("none of this token's roots is a folder within the server's")
-                .fix("ask the operator for a new token")
-        })
+        settings
+            .roots
+            .narrowed(&self.grant.roots, &settings.account)
+            .ok_or_else(|| {
+                Code::AccessDenied
+                    .because("none of this token's roots is a folder within the server's")
+                    .fix("ask the operator for a new token")
+            })
     }
 }
 
@@ -115,6 +141,12 @@ pub struct ToolSpec {
 
 impl ToolSpec {
     pub fn new(name: &str, level: AccessLevel, profile: Option<&str>) -> Self {
-        Self { name: name.to_owned(), level, profile: profile.map(String::from), alias: None, is_way_out: false }
+        Self {
+            name: name.to_owned(),
+            level,
+            profile: profile.map(String::from),
+            alias: None,
+            is_way_out: false,
+        }
     }
 }

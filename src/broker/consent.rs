@@ -6,7 +6,8 @@ use crate::wire::{Cause, Code, Result};
 
 impl Call {
     pub fn needs_consent(&self) -> bool {
-        self.settings.config.tool(&self.tool.name).asks() && self.confirmed.as_ref() != Some(&self.tool.name)
+        self.settings.config.tool(&self.tool.name).asks()
+            && self.confirmed.as_ref() != Some(&self.tool.name)
     }
 
     /// `describe` gives what the person is shown.
@@ -16,10 +17,20 @@ impl Call {
         }
         let name = self.tool.name.clone();
         let timeout = self.settings.config.tool(&name).confirm_timeout;
-        let profile = self.detail.profile.as_ref().map(|name| format!("Profile: {name}\n")).unwrap_or_default();
+        let profile = self
+            .detail
+            .profile
+            .as_ref()
+            .map(|name| format!("Profile: {name}\n"))
+            .unwrap_or_default();
         // It is not redacted: it holds only what the client sent, and the person must see all of that.
-        let question = printable(&format!("Allow this call of {name}?\n{profile}{}", describe()), true);
-        let answer = self.unless_cancelled((self.client.ask)(question, timeout.0)).await?;
+        let question = printable(
+            &format!("Allow this call of {name}?\n{profile}{}", describe()),
+            true,
+        );
+        let answer = self
+            .unless_cancelled((self.client.ask)(question, timeout.0))
+            .await?;
         let reason = match answer {
             Answer::Yes => {
                 self.confirmed = Some(name);
@@ -34,8 +45,13 @@ impl Call {
                 "the answer is still to come".to_owned()
             }
         };
-        let error =
-            Code::Declined.because(format_args!("{name} needs a person's consent, and {reason}; nothing was done"));
-        Err(if answer == Answer::Silence { error.caused_by(Cause::NoAnswer) } else { error })
+        let error = Code::Declined.because(format_args!(
+            "{name} needs a person's consent, and {reason}; nothing was done"
+        ));
+        Err(if answer == Answer::Silence {
+            error.caused_by(Cause::NoAnswer)
+        } else {
+            error
+        })
     }
 }

@@ -68,6 +68,10 @@ impl Broker {
     }
 
     pub fn views(&self) -> Views {
-        Views { store: Arc::clone(self.store()), runner: Arc::clone(&self.runner), settings: self.settings() }
+        Views {
+            store: Arc::clone(self.store()),
+            runner: Arc::clone(&self.runner),
+            settings: self.settings(),
+        }
     }
 }

@@ -35,13 +35,18 @@ pub fn live(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 fn superseded(layers: &[PathBuf]) -> Range<usize> {
     let bottom = layers.len().saturating_sub(1);
-    let squashed = layers.iter().position(|layer| layer.join(SQUASHED).exists());
+    let squashed = layers
+        .iter()
+        .position(|layer| layer.join(SQUASHED).exists());
     squashed.map_or(bottom, |position| bottom.min(position + 1))..bottom
 }
 
 /// The top of the stack, down to the first layer that a run has pinned. The newest first.
 pub fn unpinned(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    Ok(all(folder)?.into_iter().take_while(|layer| is_free(layer)).collect())
+    Ok(all(folder)?
+        .into_iter()
+        .take_while(|layer| is_free(layer))
+        .collect())
 }
 
 pub fn push(folder: &Path, upper: &Path) -> io::Result<()> {
@@ -49,14 +54,19 @@ pub fn push(folder: &Path, upper: &Path) -> io::Result<()> {
     let layers = all(folder)?;
     let mut is_merge_safe = true;
     for layer in &layers[superseded(&layers)] {
-        if is_free(layer) { remove_tree(layer)? } else { is_merge_safe = false }
+        if is_free(layer) {
+            remove_tree(layer)?
+        } else {
+            is_merge_safe = false
+        }
     }
     // Nothing is merged into a superseded layer, even if its last run has ended just now.
     let mut top = unpinned(folder)?;
     if !is_merge_safe {
         top.truncate(superseded(&layers).start);
     }
-    top.windows(2).try_for_each(|pair| merge(&pair[0], &pair[1]))?;
+    top.windows(2)
+        .try_for_each(|pair| merge(&pair[0], &pair[1]))?;
 
     let layers = live(folder)?;
     if layers.len() >= MAX_LAYERS {
@@ -67,7 +77,10 @@ pub fn push(folder: &Path, upper: &Path) -> io::Result<()> {
 }
 
 fn put_on_top(folder: &Path, layer: &Path) -> io::Result<()> {
-    let next = all(folder)?.first().and_then(|top| number(top)).map_or(0, |top| top + 1);
+    let next = all(folder)?
+        .first()
+        .and_then(|top| number(top))
+        .map_or(0, |top| top + 1);
     fs::rename(layer, folder.join(next.to_string()))
 }
 
@@ -120,7 +133,9 @@ fn merge(newer: &Path, older: &Path) -> io::Result<()> {
     let mut pending = vec![(newer.to_owned(), older.to_owned())];
     while let Some((newer, older)) = pending.pop() {
         // Go makes its folders read-only.
-        [&newer, &older].into_iter().try_for_each(|folder| open_up(folder))?;
+        [&newer, &older]
+            .into_iter()
+            .try_for_each(|folder| open_up(folder))?;
         for entry in fs::read_dir(&newer)?.collect::<io::Result<Vec<_>>>()? {
             let from = entry.path();
             let to = older.join(entry.file_name());

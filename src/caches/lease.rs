@@ -54,8 +54,12 @@ impl Caches {
             let _ = File::open(&kept).and_then(|folder| folder.set_modified(SystemTime::now()));
         }
         let (folder, place) = match view {
-            Some(view) => remove_tree(&view.join("caches/work")).map(|()| (view.join("caches"), None))?,
-            None => self.take_place().map(|(folder, place)| (folder, Some(place)))?,
+            Some(view) => {
+                remove_tree(&view.join("caches/work")).map(|()| (view.join("caches"), None))?
+            }
+            None => self
+                .take_place()
+                .map(|(folder, place)| (folder, Some(place)))?,
         };
         Ok(CacheLease {
             caches: self.clone(),
@@ -72,7 +76,13 @@ impl Caches {
         let mut held = HELD.lock();
         for number in (0..=u32::MAX).filter(|number| !held.contains(number)) {
             let folder = self.0.join(format!("runs/{number}"));
-            let open = || File::options().write(true).create(true).truncate(false).open(folder.join("lock"));
+            let open = || {
+                File::options()
+                    .write(true)
+                    .create(true)
+                    .truncate(false)
+                    .open(folder.join("lock"))
+            };
             let lock = open().or_else(|_| make_folder(&folder).and_then(|()| open()))?;
             match lock.try_lock() {
                 Err(TryLockError::WouldBlock) => continue,
@@ -92,35 +102,63 @@ impl Caches {
 
 impl CacheLease {
     /// The folders for each of `caches`. What is missing is made.
-    pub fn layers<'a>(&mut self, caches: impl Iterator<Item = &'a Cache>) -> io::Result<CacheLayers> {
-        caches.map(|cache| Ok((cache.name.clone(), self.overlay(cache)?))).collect()
+    pub fn layers<'a>(
+        &mut self,
+        caches: impl Iterator<Item = &'a Cache>,
+    ) -> io::Result<CacheLayers> {
+        caches
+            .map(|cache| Ok((cache.name.clone(), self.overlay(cache)?)))
+            .collect()
     }
 
     fn overlay(&mut self, cache: &Cache) -> io::Result<Overlay> {
         let name = cache.name.replace('%', "%25").replace('/', "%2F");
         let source = |path: PathBuf| {
             let found = path.symlink_metadata()?;
-            io::Result::Ok((Source { path, inode: Inode::from(&found) }, (found.ctime(), found.ctime_nsec())))
+            io::Result::Ok((
+                Source {
+                    path,
+                    inode: Inode::from(&found),
+                },
+                (found.ctime(), found.ctime_nsec()),
+            ))
         };
         let own = |part| {
             let path = self.folder.join(part).join(&name);
             source(path.clone()).or_else(|_| make_folder(&path).and_then(|()| source(path)))
         };
-        let earlier = self.layers.iter().flat_map(|(layer, _)| source(layer.join(&name))).map(|(layer, _)| layer);
+        let earlier = self
+            .layers
+            .iter()
+            .flat_map(|(layer, _)| source(layer.join(&name)))
+            .map(|(layer, _)| layer);
         let lower: Vec<_> = earlier.chain(cache.host_copy.clone()).collect();
         let (upper, changed) = own("upper")?;
         // Without a lower layer there is no overlay, and so no need for a work folder.
-        let work = if lower.is_empty() { upper.clone() } else { own("work")?.0 };
+        let work = if lower.is_empty() {
+            upper.clone()
+        } else {
+            own("work")?.0
+        };
         // An overlay leaves traces in its folders even if the run writes nothing, so it always counts as a change.
-        self.uppers.push((upper.path.clone(), if lower.is_empty() { changed } else { (0, 0) }));
-        Ok(Overlay { lower, upper: Some((upper, work)) })
+        self.uppers.push((
+            upper.path.clone(),
+            if lower.is_empty() { changed } else { (0, 0) },
+        ));
+        Ok(Overlay {
+            lower,
+            upper: Some((upper, work)),
+        })
     }
 
     /// Whether its folders are still there, and no run has added a layer since.
     pub fn is_current(&self) -> bool {
         let layers = layers::live(&self.caches.kept(&self.workspace)).unwrap_or_default();
         layers.iter().eq(self.layers.iter().map(|(layer, _)| layer))
-            && self.place.iter().all(|place| place.lock.metadata().is_ok_and(|lock| lock.nlink() > 0))
+            && self
+                .place
+                .iter()
+                .all(|place| place.lock.metadata().is_ok_and(|lock| lock.nlink() > 0))
     }
 
     /// Call it when no process of the run is left. Returns the lease if the run has written something.
@@ -129,11 +167,23 @@ impl CacheLease {
         let touched: Vec<_> = self
             .uppers
             .iter()
-            .filter(|(upper, changed)| !upper.metadata().is_ok_and(|it| (it.ctime(), it.ctime_nsec()) == *changed))
+            .filter(|(upper, changed)| {
+                !upper
+                    .metadata()
+                    .is_ok_and(|it| (it.ctime(), it.ctime_nsec()) == *changed)
+            })
             .collect();
         // A folder that was made just now can be changed within the same tick of the clock.
-        let recent = self.uppers.iter().filter(|(_, (seconds, _))| *seconds >= self.began - 1);
-        if touched.iter().copied().chain(recent).any(|(upper, _)| !is_empty(upper)) {
+        let recent = self
+            .uppers
+            .iter()
+            .filter(|(_, (seconds, _))| *seconds >= self.began - 1);
+        if touched
+            .iter()
+            .copied()
+            .chain(recent)
+            .any(|(upper, _)| !is_empty(upper))
+        {
             return Some(self);
         }
         if touched.is_empty() {
@@ -149,7 +199,9 @@ impl CacheLease {
         for entry in fs::read_dir(&upper)? {
             let _ = fs::remove_dir(entry?.path());
         }
-        let kept = limit.map_or(Ok(()), |limit| self.caches.add(&self.workspace, &upper, limit));
+        let kept = limit.map_or(Ok(()), |limit| {
+            self.caches.add(&self.workspace, &upper, limit)
+        });
         clear(&self.folder).and(kept)
     }
 }

@@ -57,13 +57,16 @@ impl Caches {
     /// The least recently used first.
     pub fn list(&self) -> Vec<CacheSummary> {
         let mut all = self.estimates();
-        all.iter_mut().for_each(|cache| cache.bytes = measure(&cache.folder));
+        all.iter_mut()
+            .for_each(|cache| cache.bytes = measure(&cache.folder));
         all
     }
 
     /// Clears the cache of `workspace`, or all. Returns those that a run is still using.
     pub fn clear(&self, workspace: Option<&Path>) -> Result<Vec<CacheSummary>> {
-        let is_meant = |cache: &CacheSummary| workspace.is_none_or(|workspace| cache.folder == self.kept(workspace));
+        let is_meant = |cache: &CacheSummary| {
+            workspace.is_none_or(|workspace| cache.folder == self.kept(workspace))
+        };
         let clear = || {
             let turn = self.take_turn()?;
             self.estimates()
@@ -84,10 +87,24 @@ impl Caches {
         let summary = |entry: fs::DirEntry| {
             let About { workspace, bytes } = About::read(&entry.path());
             let folder = entry.path();
-            let used = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
-            CacheSummary { workspace, bytes, used: Timestamp::ago(used.unwrap_or_default()), folder }
+            let used = entry
+                .metadata()
+                .and_then(|it| it.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
+            CacheSummary {
+                workspace,
+                bytes,
+                used: Timestamp::ago(used.unwrap_or_default()),
+                folder,
+            }
         };
-        let mut all: Vec<_> = fs::read_dir(self.0.join("kept")).into_iter().flatten().flatten().map(summary).collect();
+        let mut all: Vec<_> = fs::read_dir(self.0.join("kept"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(summary)
+            .collect();
         all.sort_by_key(|cache| cache.used);
         all
     }
@@ -104,15 +121,26 @@ impl Caches {
         let turn = self.take_turn()?;
         fs::create_dir_all(&folder)?;
         let bytes = About::read(&folder).bytes.saturating_add(bytes);
-        About { workspace: workspace.to_string_lossy().into_owned(), bytes }.write(&folder)?;
+        About {
+            workspace: workspace.to_string_lossy().into_owned(),
+            bytes,
+        }
+        .write(&folder)?;
         layers::push(&folder, upper)?;
 
-        let total = |all: &[CacheSummary]| all.iter().fold(0, |sum: u64, cache| sum.saturating_add(cache.bytes));
+        let total = |all: &[CacheSummary]| {
+            all.iter()
+                .fold(0, |sum: u64, cache| sum.saturating_add(cache.bytes))
+        };
         if total(&self.estimates()) > max_bytes {
             let all = self.list();
             let mut total = total(&all);
             for cache in &all {
-                About { workspace: cache.workspace.clone(), bytes: cache.bytes }.write(&cache.folder)?;
+                About {
+                    workspace: cache.workspace.clone(),
+                    bytes: cache.bytes,
+                }
+                .write(&cache.folder)?;
                 if total > max_bytes {
                     total = total.saturating_sub(cache.bytes - self.evict(cache)?.min(cache.bytes));
                 }
@@ -122,7 +150,12 @@ impl Caches {
     }
 
     /// Moves the layers that are not in use to the trash. Returns the size of the rest.
-    fn evict(&self, CacheSummary { workspace, folder, .. }: &CacheSummary) -> io::Result<u64> {
+    fn evict(
+        &self,
+        CacheSummary {
+            workspace, folder, ..
+        }: &CacheSummary,
+    ) -> io::Result<u64> {
         let trash = self.0.join(format!("trash/{:016x}", getrandom::u64()?));
         fs::create_dir_all(&trash)?;
         for (number, layer) in layers::unpinned(folder)?.iter().enumerate() {
@@ -132,7 +165,12 @@ impl Caches {
             return remove_tree(folder).map(|()| 0);
         }
         let bytes = measure(folder);
-        About { workspace: workspace.clone(), bytes }.write(folder).map(|()| bytes)
+        About {
+            workspace: workspace.clone(),
+            bytes,
+        }
+        .write(folder)
+        .map(|()| bytes)
     }
 
     fn take_turn(&self) -> io::Result<Lock> {
@@ -141,24 +179,40 @@ impl Caches {
 
     /// Removing a large tree takes long, and no run has to wait for that.
     fn end_turn(&self, turn: Lock) -> io::Result<()> {
-        let trash: Vec<_> = fs::read_dir(self.0.join("trash")).into_iter().flatten().flatten().collect();
+        let trash: Vec<_> = fs::read_dir(self.0.join("trash"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .collect();
         drop(turn);
-        trash.iter().try_for_each(|entry| remove_tree(&entry.path()))
+        trash
+            .iter()
+            .try_for_each(|entry| remove_tree(&entry.path()))
     }
 }
 
 impl About {
     fn read(folder: &Path) -> Self {
-        fs::read(folder.join(ABOUT)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+        fs::read(folder.join(ABOUT))
+            .ok()
+            .and_then(|text| serde_json::from_slice(&text).ok())
+            .unwrap_or_default()
     }
 
     fn write(&self, folder: &Path) -> io::Result<()> {
-        Ok(serde_json::to_writer(File::create(folder.join(ABOUT))?, self)?)
+        Ok(serde_json::to_writer(
+            File::create(folder.join(ABOUT))?,
+            self,
+        )?)
     }
 }
 
 fn measure(folder: &Path) -> u64 {
-    layers::live(folder).into_iter().flatten().map(|layer| disk_usage(&layer)).sum()
+    layers::live(folder)
+        .into_iter()
+        .flatten()
+        .map(|layer| disk_usage(&layer))
+        .sum()
 }
 
 /// The state folder may not exist yet, and must be private.

@@ -82,10 +82,23 @@ impl Args {
 
     fn dispatch(self, config: Option<PathBuf>) -> Result<ExitCode> {
         // An interactive session is this process's own child, so it is cloned before any secret is read.
-        let runner = self.prompt.is_none().then(Runner::for_one_run).transpose()?;
+        let runner = self
+            .prompt
+            .is_none()
+            .then(Runner::for_one_run)
+            .transpose()?;
         let store = open_store()?;
-        let earlier_cwd = self.resume.map(|id| store.job(id)).transpose()?.flatten().map(|job| job.cwd);
-        let cwd = self.cwd.clone().or(earlier_cwd).map_or_else(|| absolute("."), Ok)?;
+        let earlier_cwd = self
+            .resume
+            .map(|id| store.job(id))
+            .transpose()?
+            .flatten()
+            .map(|job| job.cwd);
+        let cwd = self
+            .cwd
+            .clone()
+            .or(earlier_cwd)
+            .map_or_else(|| absolute("."), Ok)?;
         let overrides = Overrides {
             config,
             around: Some(cwd.clone()),
@@ -98,13 +111,21 @@ impl Args {
         profile.agent()?;
 
         if let Some(runner) = runner {
-            let Resumption { conversation: resume, view, .. } = self
+            let Resumption {
+                conversation: resume,
+                view,
+                ..
+            } = self
                 .resume
                 .map(|id| Resumption::of(&History::whole(&store), id, profile))
                 .transpose()?
                 .unwrap_or_default();
-            let request =
-                Request { mode: Mode::Interactive, model: self.model.as_deref(), resume, extra_args: &self.extra_args };
+            let request = Request {
+                mode: Mode::Interactive,
+                model: self.model.as_deref(),
+                resume,
+                extra_args: &self.extra_args,
+            };
             let session = Session {
                 settings: &settings,
                 store: &store,
@@ -122,7 +143,15 @@ impl Args {
         let text = self.read_prompt()?;
 
         let tool = ToolSpec::new(&profile.tool_name(), AccessLevel::Exec, Some(&profile.name));
-        let Self { model, resume, review, extra_args, timeout, json, .. } = self;
+        let Self {
+            model,
+            resume,
+            review,
+            extra_args,
+            timeout,
+            json,
+            ..
+        } = self;
         let prompt = Prompt {
             text,
             cwd: Some(cwd.to_string_lossy().into()),
@@ -130,10 +159,17 @@ impl Args {
             resume,
             review,
             extra_args,
-            timing: Timing { timeout, wait: None },
+            timing: Timing {
+                timeout,
+                wait: None,
+            },
         };
-        let operator = Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::JobCommand)?;
-        Ok(report(&operator.block_on(run_job(operator.broker(), &tool, prompt))?, json))
+        let operator =
+            Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::JobCommand)?;
+        Ok(report(
+            &operator.block_on(run_job(operator.broker(), &tool, prompt))?,
+            json,
+        ))
     }
 
     fn read_prompt(&self) -> Result<String> {
@@ -142,8 +178,13 @@ impl Args {
         }
         // Enough to see that it is too long.
         let mut bytes = Vec::new();
-        io::stdin().take(2 << 20).read_to_end(&mut bytes).cannot("read the prompt")?;
-        Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+        io::stdin()
+            .take(2 << 20)
+            .read_to_end(&mut bytes)
+            .cannot("read the prompt")?;
+        Ok(String::from_utf8_lossy(&bytes)
+            .trim_start_matches('\u{feff}')
+            .to_owned())
     }
 }
 
@@ -152,10 +193,18 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     let (progress, mut steps) = mpsc::channel::<String>(64);
     // Whoever typed the command has agreed to it.
     let ask = Box::new(|_, _| std::future::ready(Answer::Yes).boxed());
-    let client = Client { progress, ask, ..Client::unattended(Caller::operator().into()) };
+    let client = Client {
+        progress,
+        ask,
+        ..Client::unattended(Caller::operator().into())
+    };
     let cancel = client.cancel.clone();
-    let arguments =
-        [("prompt".to_owned(), json!(prompt.text)), ("cwd".to_owned(), json!(prompt.cwd))].into_iter().collect();
+    let arguments = [
+        ("prompt".to_owned(), json!(prompt.text)),
+        ("cwd".to_owned(), json!(prompt.cwd)),
+    ]
+    .into_iter()
+    .collect();
     let mut call = std::pin::pin!(broker.call(client, tool, arguments, |call, _| {
         async {
             let run = prompt_agent(call, prompt).await?;
@@ -183,7 +232,11 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
 /// Rewrites one line of the terminal. With wrapping off, a long step can't spill onto the next.
 fn show_step(step: &str) {
     if io::stderr().is_terminal() {
-        let _ = write!(io::stderr(), "\r\x1b[K\x1b[?7l{}\x1b[?7h", printable(step, false));
+        let _ = write!(
+            io::stderr(),
+            "\r\x1b[K\x1b[?7l{}\x1b[?7h",
+            printable(step, false)
+        );
     }
 }
 
@@ -204,7 +257,11 @@ fn report(run: &Run, json: bool) -> ExitCode {
             .zip(agent.output_tokens)
             .map(|(input, output)| format!(", {input} tokens in, {output} out"));
         let cost = agent.cost_usd.map(|cost| format!(", ${cost:.4}"));
-        print::remark(format_args!("job {id}{}{}", tokens.unwrap_or_default(), cost.unwrap_or_default()));
+        print::remark(format_args!(
+            "job {id}{}{}",
+            tokens.unwrap_or_default(),
+            cost.unwrap_or_default()
+        ));
     }
     ExitCode::from(match run.state {
         State::TimedOut => TIMED_OUT,

@@ -18,7 +18,11 @@ use crate::wire::{Code, Context, DenialKind, JobId, Result, Run};
 #[derive(clap::Args)]
 pub struct Args {
     /// On port 443 unless given
-    #[arg(value_name = "HOST[:PORT]", required_unless_present = "from", conflicts_with = "from")]
+    #[arg(
+        value_name = "HOST[:PORT]",
+        required_unless_present = "from",
+        conflicts_with = "from"
+    )]
     hosts: Vec<HostRule>,
     /// Show what this job was refused, and ask about each host
     #[arg(long, value_name = "JOB")]
@@ -35,8 +39,14 @@ impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<()> {
         let config = Config::load(config, &Account::current()?)?;
         let store = open_store()?;
-        let run = self.from.map(|job| History::whole(&store).status(job)).transpose()?;
-        let profile = self.profile.or(run.as_ref().map(|run| run.sandbox.profile.clone())).unwrap_or("command".into());
+        let run = self
+            .from
+            .map(|job| History::whole(&store).status(job))
+            .transpose()?;
+        let profile = self
+            .profile
+            .or(run.as_ref().map(|run| run.sandbox.profile.clone()))
+            .unwrap_or("command".into());
         let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
 
         let (file, added) = allow(&config, &profile, &hosts)?;
@@ -44,7 +54,9 @@ impl Args {
             print::remark("a running server has not picked it up yet; see its log");
         }
         if self.json {
-            print::json(&json!({ "profile": profile, "file": file.to_string_lossy(), "added": added }));
+            print::json(
+                &json!({ "profile": profile, "file": file.to_string_lossy(), "added": added }),
+            );
             return Ok(());
         }
         for host in &hosts {
@@ -59,20 +71,33 @@ impl Args {
 
 /// A run chooses what it asks for, so each host gets its own question.
 fn choose(run: &Run, profile: &str) -> Result<Vec<HostRule>> {
-    let (hosts, others): (Vec<_>, Vec<_>) = run.denials.iter().partition(|denial| denial.kind == DenialKind::Network);
+    let (hosts, others): (Vec<_>, Vec<_>) = run
+        .denials
+        .iter()
+        .partition(|denial| denial.kind == DenialKind::Network);
     others.iter().for_each(|denial| print::remark(&denial.hint));
     if hosts.is_empty() {
         return Err(Code::NotFound.because("that job was refused no host"));
     }
     let mut chosen = Vec::new();
-    for target in hosts.iter().flat_map(|denial| Target::parse(&denial.target, 443)) {
-        let question = format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] ");
+    for target in hosts
+        .iter()
+        .flat_map(|denial| Target::parse(&denial.target, 443))
+    {
+        let question =
+            format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] ");
         let mut answer = String::new();
         let _ = io::stderr().write_all(printable(&question, false).as_bytes());
-        io::stdin().read_line(&mut answer).cannot("read the answer")?;
+        io::stdin()
+            .read_line(&mut answer)
+            .cannot("read the answer")?;
         if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
             chosen.push(HostRule::Exactly(target));
         }
     }
-    if chosen.is_empty() { Err(Code::Declined.because("nothing was added")) } else { Ok(chosen) }
+    if chosen.is_empty() {
+        Err(Code::Declined.because("nothing was added"))
+    } else {
+        Ok(chosen)
+    }
 }

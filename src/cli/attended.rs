@@ -57,7 +57,13 @@ impl Attended {
         match outcome {
             Ok(outcome) => Ok((outcome.run, outcome.exit)),
             Err(Failure::Stopped(stop)) => {
-                let so_far = Run { sandbox: Confinement { profile, ..Confinement::default() }, ..Run::default() };
+                let so_far = Run {
+                    sandbox: Confinement {
+                        profile,
+                        ..Confinement::default()
+                    },
+                    ..Run::default()
+                };
                 Ok((stop.before_start(so_far), Exit::Signal(stop.signal as i32)))
             }
             Err(Failure::Start(error)) => Err(error),
@@ -65,7 +71,11 @@ impl Attended {
     }
 
     /// `settings` are all of them, as a job needs.
-    pub fn run_as_job(mut self, settings: Arc<Settings>, review: UnderReview) -> Result<(Run, Exit), StartError> {
+    pub fn run_as_job(
+        mut self,
+        settings: Arc<Settings>,
+        review: UnderReview,
+    ) -> Result<(Run, Exit), StartError> {
         let operator = Operator::start(settings, self.runner.cgroups.clone(), Role::JobCommand)?;
         let timeout = self.timeout.and_then(Span::unless_zero);
         let mut spec = self.spec;
@@ -86,14 +96,20 @@ impl Attended {
         self.spec = spec;
 
         operator.block_on(async {
-            match self.attend(&mut job.supervisor, |running| job.record.update(running)).await {
+            match self
+                .attend(&mut job.supervisor, |running| job.record.update(running))
+                .await
+            {
                 Ok(outcome) => {
                     job.record.note_hosts(outcome.traffic);
                     Ok((job.finish(outcome.run, None).await, outcome.exit))
                 }
                 Err(Failure::Stopped(stop)) => {
                     let run = job.record.not_started(Ok(stop));
-                    Ok((job.finish(run, None).await, Exit::Signal(stop.signal as i32)))
+                    Ok((
+                        job.finish(run, None).await,
+                        Exit::Signal(stop.signal as i32),
+                    ))
                 }
                 Err(Failure::Start(error)) => {
                     job.finish_refused(Code::Unavailable.because(&error)).await;
@@ -103,14 +119,21 @@ impl Attended {
         })
     }
 
-    async fn attend(self, supervisor: &mut Supervisor, on_change: impl FnMut(&Running)) -> Result<Outcome, Failure> {
+    async fn attend(
+        self,
+        supervisor: &mut Supervisor,
+        on_change: impl FnMut(&Running),
+    ) -> Result<Outcome, Failure> {
         let lease = match self.login {
-            Some((login, folder)) => {
-                Some(supervisor.set_up(login.lend(&folder, || print::remark(WAITING_FOR_LOGIN))).await?)
-            }
+            Some((login, folder)) => Some(
+                supervisor
+                    .set_up(login.lend(&folder, || print::remark(WAITING_FOR_LOGIN)))
+                    .await?,
+            ),
             None => None,
         };
-        let outcome = terminal::run(&self.runner, self.spec, self.watch, supervisor, on_change).await;
+        let outcome =
+            terminal::run(&self.runner, self.spec, self.watch, supervisor, on_change).await;
         let note = lease.and_then(LoginLease::settle);
         outcome.map(|mut outcome| {
             outcome.run.notes.extend(note);

@@ -26,14 +26,21 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<()> {
         let store = open_store()?;
-        let since = self.since.map_or(Timestamp(0), |Span(age)| Timestamp::ago(age));
+        let since = self
+            .since
+            .map_or(Timestamp(0), |Span(age)| Timestamp::ago(age));
         let is_running = |record: &AuditRecord| record.detail.is_running();
         let mut id = 0;
         let mut running = Vec::new();
         loop {
             let records = store.audit(AuditQuery::After { id, since }, BATCH)?;
             records.iter().for_each(|record| self.print(record));
-            running.extend(records.iter().filter(|record| is_running(record)).map(|record| record.id));
+            running.extend(
+                records
+                    .iter()
+                    .filter(|record| is_running(record))
+                    .map(|record| record.id),
+            );
             if let Some(last) = records.last() {
                 id = last.id;
                 continue;
@@ -44,7 +51,11 @@ impl Args {
             std::thread::sleep(FOLLOW_INTERVAL);
             for id in std::mem::take(&mut running) {
                 for record in store.audit(AuditQuery::One { id }, 1)? {
-                    if is_running(&record) { running.push(id) } else { self.print(&record) }
+                    if is_running(&record) {
+                        running.push(id)
+                    } else {
+                        self.print(&record)
+                    }
                 }
             }
         }
@@ -54,19 +65,44 @@ impl Args {
         if self.json {
             return print::json(record);
         }
-        let AuditRecord { time, client, tool, arguments, detail, .. } = record;
-        let AuditDetail { outcome, message, profile, job_id, exit_code, hosts_reached, hosts_refused } = detail;
-        let hosts = |label, hosts: &[String]| (!hosts.is_empty()).then(|| format!("{label}={}", hosts.join(",")));
+        let AuditRecord {
+            time,
+            client,
+            tool,
+            arguments,
+            detail,
+            ..
+        } = record;
+        let AuditDetail {
+            outcome,
+            message,
+            profile,
+            job_id,
+            exit_code,
+            hosts_reached,
+            hosts_refused,
+        } = detail;
+        let hosts = |label, hosts: &[String]| {
+            (!hosts.is_empty()).then(|| format!("{label}={}", hosts.join(",")))
+        };
         let parts = [
-            Some(format!("{time} {} {tool} {outcome}", if client.is_empty() { "-" } else { client })),
+            Some(format!(
+                "{time} {} {tool} {outcome}",
+                if client.is_empty() { "-" } else { client }
+            )),
             exit_code.map(|code| format!("exit={code}")),
             job_id.map(|id| format!("job={id}")),
             profile.as_ref().map(|name| format!("profile={name}")),
             hosts("reached", hosts_reached),
             hosts("refused", hosts_refused),
             Some(arguments.to_string()),
-            message.as_ref().map(|message| format!("({})", message.lines().next().unwrap_or_default())),
+            message
+                .as_ref()
+                .map(|message| format!("({})", message.lines().next().unwrap_or_default())),
         ];
-        print::line(printable(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "), false));
+        print::line(printable(
+            &parts.into_iter().flatten().collect::<Vec<_>>().join(" "),
+            false,
+        ));
     }
 }

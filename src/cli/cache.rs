@@ -38,28 +38,49 @@ impl Args {
         if let Action::Clear { workspace } = &self.action {
             let holding = |folder: &PathBuf| {
                 let folder = Resolved::new(folder).path;
-                let known = caches.list().into_iter().map(|cache| PathBuf::from(cache.workspace));
+                let known = caches
+                    .list()
+                    .into_iter()
+                    .map(|cache| PathBuf::from(cache.workspace));
                 let unknown = || {
                     Code::NotFound
                         .because(format_args!("{} has no cache", folder.display()))
                         .fix("see `cordon cache list`")
                 };
-                known.filter(|workspace| folder.starts_with(workspace)).max().ok_or_else(unknown)
+                known
+                    .filter(|workspace| folder.starts_with(workspace))
+                    .max()
+                    .ok_or_else(unknown)
             };
             let workspace = workspace.as_ref().map(holding).transpose()?;
             // Their warm sandboxes use the caches too.
             open_store()?.ask_servers(ControlMessage::DropSpares);
             if let Some(kept) = caches.clear(workspace.as_deref())?.first() {
-                let error = Code::Busy.because(format_args!("a run is using the cache of {}", kept.workspace));
+                let error = Code::Busy.because(format_args!(
+                    "a run is using the cache of {}",
+                    kept.workspace
+                ));
                 return Err(error.fix("clear it when that has ended"));
             }
         }
-        let row = |CacheSummary { workspace, bytes, used, .. }| {
-            [format!("{:.1}M", bytes as f64 / 1048576.0), used.to_string(), workspace]
+        let row = |CacheSummary {
+                       workspace,
+                       bytes,
+                       used,
+                       ..
+                   }| {
+            [
+                format!("{:.1}M", bytes as f64 / 1048576.0),
+                used.to_string(),
+                workspace,
+            ]
         };
         match self.action {
             _ if self.json => print::json(&json!({ "caches": caches.list() })),
-            Action::List => print::table(["SIZE", "USED", "WORKSPACE"], caches.list().into_iter().map(row)),
+            Action::List => print::table(
+                ["SIZE", "USED", "WORKSPACE"],
+                caches.list().into_iter().map(row),
+            ),
             Action::Clear { .. } => {}
         }
         Ok(())

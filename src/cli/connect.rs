@@ -19,11 +19,14 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<()> {
-        let token = std::env::var("CORDON_TOKEN").ok().filter(|token| !token.trim().is_empty()).ok_or_else(|| {
-            Code::InvalidArgument
-                .because("CORDON_TOKEN is not set")
-                .fix("set it to a token from `cordon token add` on the server")
-        })?;
+        let token = std::env::var("CORDON_TOKEN")
+            .ok()
+            .filter(|token| !token.trim().is_empty())
+            .ok_or_else(|| {
+                Code::InvalidArgument
+                    .because("CORDON_TOKEN is not set")
+                    .fix("set it to a token from `cordon token add` on the server")
+            })?;
         let remote = Remote::new(self.url, token.trim().into(), self.ca.as_deref())?;
         let runtime = small_runtime()?;
         let outcome = runtime.block_on(bridge::run(remote));

@@ -42,9 +42,18 @@ enum Question {
 impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<ExitCode> {
         let cwd = self.cwd.map_or_else(|| absolute("."), Ok)?;
-        let overrides =
-            Overrides { config: config.map(Path::to_owned), around: Some(cwd.clone()), ..Overrides::default() };
-        let settings = Settings::load(&overrides, Scope::OneProfile { name: &self.profile, with_secrets: false })?;
+        let overrides = Overrides {
+            config: config.map(Path::to_owned),
+            around: Some(cwd.clone()),
+            ..Overrides::default()
+        };
+        let settings = Settings::load(
+            &overrides,
+            Scope::OneProfile {
+                name: &self.profile,
+                with_secrets: false,
+            },
+        )?;
         let context = PlanContext::in_folder(
             &settings,
             Arc::clone(settings.profile(&self.profile)?),
@@ -53,19 +62,27 @@ impl Args {
         )?;
         let of_path = |path, access| {
             let path = settings.account.absolute(path, &context.workspace.cwd);
-            crate::planner::plan(&context).map(|planned| context.explain_path(&planned, &path, access))
+            crate::planner::plan(&context)
+                .map(|planned| context.explain_path(&planned, &path, access))
         };
         let (verb, explanation) = match &self.question {
             Question::Read { path } => ("read", of_path(path, Access::Read)?),
             Question::Write { path } => ("write", of_path(path, Access::Write)?),
             Question::Connect { target } => ("connect", context.explain_connection(target)),
         };
-        let Explanation { allowed, target, rule } = &explanation;
+        let Explanation {
+            allowed,
+            target,
+            rule,
+        } = &explanation;
         if self.json {
             print::json(&explanation);
         } else {
             let verdict = if *allowed { "allowed" } else { "denied" };
-            print::line(format_args!("{verdict}: {verb} {target}\n  profile {}: {rule}", context.profile.name));
+            print::line(format_args!(
+                "{verdict}: {verb} {target}\n  profile {}: {rule}",
+                context.profile.name
+            ));
         }
         Ok(ExitCode::from(u8::from(!allowed)))
     }

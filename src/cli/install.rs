@@ -44,7 +44,10 @@ impl Args {
             Some(file) => absolute(".")?.join(file).components().collect(),
             None => {
                 return Err(Code::InvalidArgument
-                    .because(format_args!("{} has no settings for a project", name_of(client)))
+                    .because(format_args!(
+                        "{} has no settings for a project",
+                        name_of(client)
+                    ))
                     .fix("leave --project out"));
             }
         };
@@ -52,30 +55,40 @@ impl Args {
         let entry = client.entry(&way);
         let mut notes = client.advice(&way);
         match &way {
-            ClientTransport::Dial { ca: Some(ca), .. } if ca == CA_ELSEWHERE => {
-                notes.insert(0, format!("copy the server's tls/ca.pem to the client, and put its path for {ca}"))
-            }
-            ClientTransport::Dial { url, ca: None, .. } if url.origin.tls => {
-                notes.push("if `cordon setup` made the server's certificate, run this again with --ca".into())
-            }
+            ClientTransport::Dial { ca: Some(ca), .. } if ca == CA_ELSEWHERE => notes.insert(
+                0,
+                format!("copy the server's tls/ca.pem to the client, and put its path for {ca}"),
+            ),
+            ClientTransport::Dial { url, ca: None, .. } if url.origin.tls => notes.push(
+                "if `cordon setup` made the server's certificate, run this again with --ca".into(),
+            ),
             _ => {}
         }
         let changed = !self.print && client.install(&file, &entry)?;
 
         if self.json {
             let file = (!self.print).then(|| file.to_string_lossy());
-            print::json(&json!({ "client": client, "file": file, "changed": changed, "entry": entry, "notes": notes }));
+            print::json(
+                &json!({ "client": client, "file": file, "changed": changed, "entry": entry, "notes": notes }),
+            );
             return Ok(());
         }
         if self.print {
-            let place =
-                client.project_file().filter(|_| self.project).and_then(Path::to_str).unwrap_or(client.usual_file());
+            let place = client
+                .project_file()
+                .filter(|_| self.project)
+                .and_then(Path::to_str)
+                .unwrap_or(client.usual_file());
             print::remark(format_args!("add this to {place}"));
             print::line(client.snippet(&entry)?.trim());
         } else {
             print::line(format_args!(
                 "{} {}",
-                if changed { "added cordon to" } else { "cordon is already in" },
+                if changed {
+                    "added cordon to"
+                } else {
+                    "cordon is already in"
+                },
                 file.display()
             ));
         }
@@ -90,19 +103,34 @@ impl Args {
             if let Some(ca) = self.ca.as_deref().filter(|_| !self.print) {
                 read_certificates(ca)?;
             }
-            let ca = self.ca.as_deref().map(text).or((self.print && url.origin.tls).then(|| CA_ELSEWHERE.into()));
-            return Ok(ClientTransport::Dial { url, ca, bridge: (!self.print).then_some(program) });
+            let ca = self
+                .ca
+                .as_deref()
+                .map(text)
+                .or((self.print && url.origin.tls).then(|| CA_ELSEWHERE.into()));
+            return Ok(ClientTransport::Dial {
+                url,
+                ca,
+                bridge: (!self.print).then_some(program),
+            });
         }
         let config = Config::load(explicit, account)?;
         let mut args = vec!["serve".to_owned()];
         // Clients start their servers with few variables, so XDG_CONFIG_HOME would be lost.
         if explicit.is_some()
-            || (config.document.path.exists() && !config.document.path.starts_with(account.home.path.join(".config")))
+            || (config.document.path.exists()
+                && !config
+                    .document
+                    .path
+                    .starts_with(account.home.path.join(".config")))
         {
             args.extend(["--config".to_owned(), text(&config.document.path)]);
         }
         if config.roots.is_empty() && !self.client.starts_in_project() {
-            args.extend(["--root".to_owned(), text(Roots::new(&[absolute(".")?], account)?.first())]);
+            args.extend([
+                "--root".to_owned(),
+                text(Roots::new(&[absolute(".")?], account)?.first()),
+            ]);
         }
         Ok(ClientTransport::Start(program, args))
     }

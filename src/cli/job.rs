@@ -72,21 +72,40 @@ impl Args {
             Action::List { offset } if self.json => print::json(&history.list(offset)?),
             Action::List { offset } => {
                 let list = history.list(offset)?;
-                print::table(["JOB", "STATE", "STARTED", "CLIENT", "TOOL", "COMMAND"], list.jobs.iter().map(row));
+                print::table(
+                    ["JOB", "STATE", "STARTED", "CLIENT", "TOOL", "COMMAND"],
+                    list.jobs.iter().map(row),
+                );
                 if list.truncated {
-                    print::remark(format_args!("there are more; pass --offset {}", offset + list.jobs.len()));
+                    print::remark(format_args!(
+                        "there are more; pass --offset {}",
+                        offset + list.jobs.len()
+                    ));
                 }
             }
             Action::Show { job } => self.show(&history.status(job)?),
             Action::Wait { job, wait } => {
-                let run = small_runtime()?.block_on(history.wait(job, wait.map(|Span(wait)| wait)))?;
+                let run =
+                    small_runtime()?.block_on(history.wait(job, wait.map(|Span(wait)| wait)))?;
                 self.show(&run);
-                return Ok(ExitCode::from(if run.state == State::Running { 124 } else { 0 }));
+                return Ok(ExitCode::from(if run.state == State::Running {
+                    124
+                } else {
+                    0
+                }));
             }
-            Action::Output { job, stream, offset, .. } if self.json => {
-                print::json(&history.output(job, stream, offset, PAGE_BYTES)?)
-            }
-            Action::Output { job, stream, offset, follow } => copy_output(&history, job, stream, offset, follow)?,
+            Action::Output {
+                job,
+                stream,
+                offset,
+                ..
+            } if self.json => print::json(&history.output(job, stream, offset, PAGE_BYTES)?),
+            Action::Output {
+                job,
+                stream,
+                offset,
+                follow,
+            } => copy_output(&history, job, stream, offset, follow)?,
             Action::Review(action) => action.run(&store, config, self.json)?,
             Action::Kill { job, ref signal } => {
                 self.show(&small_runtime()?.block_on(history.kill(job, parse_signal(signal)?))?)
@@ -102,9 +121,16 @@ impl Args {
         let id = run.job_id.map(String::from).unwrap_or_default();
         let profile = &run.sandbox.profile;
         let seconds = run.duration_ms as f64 / 1000.0;
-        print::line(format_args!("{id}: {}, {seconds:.1} s, profile {profile}", state(run.state, run.exit_code)));
+        print::line(format_args!(
+            "{id}: {}, {seconds:.1} s, profile {profile}",
+            state(run.state, run.exit_code)
+        ));
         let answer = run.agent.as_ref().map_or("", |agent| &agent.answer);
-        for (heading, text) in [("stdout", &*run.stdout), ("stderr", &run.stderr), ("answer", answer)] {
+        for (heading, text) in [
+            ("stdout", &*run.stdout),
+            ("stderr", &run.stderr),
+            ("answer", answer),
+        ] {
             if !text.is_empty() {
                 print::line(format_args!("--- {heading}\n{}", text.trim_end()));
             }
@@ -113,12 +139,19 @@ impl Args {
     }
 }
 
-fn copy_output(history: &History, job: JobId, stream: Stream, mut offset: u64, follow: bool) -> Result<()> {
+fn copy_output(
+    history: &History,
+    job: JobId,
+    stream: Stream,
+    mut offset: u64,
+    follow: bool,
+) -> Result<()> {
     loop {
         let (stored, state) = history.raw_output(job, stream)?;
         while offset < stored.size() {
-            let (start, mut bytes) =
-                stored.read(offset, PAGE_BYTES + 1).cannot(format_args!("read the output of {job}"))?;
+            let (start, mut bytes) = stored
+                .read(offset, PAGE_BYTES + 1)
+                .cannot(format_args!("read the output of {job}"))?;
             bytes.truncate(fitting(&bytes, PAGE_BYTES));
             if start > offset {
                 print::remark(format_args!(
@@ -140,11 +173,21 @@ fn copy_output(history: &History, job: JobId, stream: Stream, mut offset: u64, f
 }
 
 fn row(job: &JobSummary) -> [String; 6] {
-    let JobSummary { job_id, started, client, tool, command, .. } = job;
+    let JobSummary {
+        job_id,
+        started,
+        client,
+        tool,
+        command,
+        ..
+    } = job;
     [
         job_id.to_string(),
         state(job.state, job.exit_code)
-            + &job.review.map(|review| format!(", {}", name_of(review))).unwrap_or_default(),
+            + &job
+                .review
+                .map(|review| format!(", {}", name_of(review)))
+                .unwrap_or_default(),
         started.to_string(),
         client.clone(),
         tool.clone(),

@@ -30,8 +30,11 @@ impl Completions {
 
 impl Pages {
     pub fn run(self) -> Result<()> {
-        let written =
-            std::fs::create_dir_all(&self.folder).and_then(|()| clap_mangen::generate_to(Cli::command(), &self.folder));
-        written.cannot(format_args!("write the manual pages into {}", self.folder.display()))
+        let written = std::fs::create_dir_all(&self.folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), &self.folder));
+        written.cannot(format_args!(
+            "write the manual pages into {}",
+            self.folder.display()
+        ))
     }
 }

@@ -92,7 +92,10 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|argument| argument == LAUNCHER_ARGUMENT) {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|argument| argument == LAUNCHER_ARGUMENT)
+    {
         return serve_launcher()
             .cannot("go on as the launcher")
             .map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS);
@@ -103,7 +106,11 @@ pub fn main() -> ExitCode {
         Err(error) => {
             let _ = error.print();
             let runs = std::env::args_os().any(|argument| argument == "run");
-            return ExitCode::from(if error.use_stderr() && runs { OWN_FAILURE } else { error.exit_code() as u8 });
+            return ExitCode::from(if error.use_stderr() && runs {
+                OWN_FAILURE
+            } else {
+                error.exit_code() as u8
+            });
         }
     };
     match &command {
@@ -115,17 +122,29 @@ pub fn main() -> ExitCode {
         Command::Run(args) => return args.run(config.as_deref()),
         Command::Agent(args) => return args.run(config),
         Command::Login(args) => args.run(config),
-        Command::Job(args) => return args.run(config).unwrap_or_else(|error| print::failure(&error, 1)),
+        Command::Job(args) => {
+            return args
+                .run(config)
+                .unwrap_or_else(|error| print::failure(&error, 1));
+        }
         Command::Serve(args) => args.run(config),
         Command::Setup(args) => args.run(config),
         Command::Token(args) => args.run(config),
         Command::Profile(args) => args.run(config.as_deref()),
         Command::Allow(args) => args.run(config.as_deref()),
-        Command::Explain(args) => return args.run(config.as_deref()).unwrap_or_else(|error| print::failure(&error, 2)),
+        Command::Explain(args) => {
+            return args
+                .run(config.as_deref())
+                .unwrap_or_else(|error| print::failure(&error, 2));
+        }
         Command::Cache(args) => args.run(),
         Command::Install(args) => args.run(config.as_deref()),
         Command::Connect(args) => args.run(),
-        Command::Doctor(args) => return args.run(config).unwrap_or_else(|error| print::failure(&error, 1)),
+        Command::Doctor(args) => {
+            return args
+                .run(config)
+                .unwrap_or_else(|error| print::failure(&error, 1));
+        }
         Command::Completions(args) => args.run(),
         Command::Man(args) => args.run(),
         Command::Audit(args) => args.run(),
@@ -140,11 +159,18 @@ fn open_store() -> Result<Arc<Store>> {
 /// Makes a path from the command line absolute.
 fn absolute(text: &str) -> Result<PathBuf> {
     let current = std::env::current_dir().cannot("find the current folder");
-    let base = if text.starts_with(['/', '~']) { Path::new("/").to_owned() } else { current? };
+    let base = if text.starts_with(['/', '~']) {
+        Path::new("/").to_owned()
+    } else {
+        current?
+    };
     Ok(Account::current()?.absolute(text, &base))
 }
 
 /// A runtime that starts no thread of its own.
 fn small_runtime() -> Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start the event loop")
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .cannot("start the event loop")
 }

@@ -25,7 +25,10 @@ impl Operator {
     pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>, role: Role) -> Result<Self> {
         let runtime = Runtime::new().cannot("start the event loop")?;
         let instance = runtime.block_on(async { Instance::start(settings, cgroups, role) })?;
-        Ok(Self { instance, runtime: Some(runtime) })
+        Ok(Self {
+            instance,
+            runtime: Some(runtime),
+        })
     }
 
     pub fn broker(&self) -> &Arc<Broker> {
@@ -33,7 +36,10 @@ impl Operator {
     }
 
     pub fn block_on<T>(&self, work: impl Future<Output = T>) -> T {
-        self.runtime.as_ref().expect("only the drop takes it").block_on(work)
+        self.runtime
+            .as_ref()
+            .expect("only the drop takes it")
+            .block_on(work)
     }
 
     /// `name` is what the audit log calls it. The outcome is not redacted.
@@ -47,9 +53,13 @@ impl Operator {
         let arguments = arguments.as_object().cloned().unwrap_or_default();
         let (sender, mut outcome) = oneshot::channel();
         self.block_on(self.broker().call(client, &spec, arguments, |call, _| {
-            act(call).map(|outcome| Redacted::reshaped(&sender.send(outcome?).is_ok())).boxed()
+            act(call)
+                .map(|outcome| Redacted::reshaped(&sender.send(outcome?).is_ok()))
+                .boxed()
         }))?;
-        outcome.try_recv().map_err(|error| Code::Internal.because(error))
+        outcome
+            .try_recv()
+            .map_err(|error| Code::Internal.because(error))
     }
 }
 
@@ -57,6 +67,9 @@ impl Drop for Operator {
     fn drop(&mut self) {
         self.block_on(self.instance.shut_down());
         // A name look-up that hangs must not hold up the exit.
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        self.runtime
+            .take()
+            .into_iter()
+            .for_each(Runtime::shutdown_background);
     }
 }

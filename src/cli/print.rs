@@ -32,25 +32,46 @@ pub fn json(value: &impl Serialize) {
     let text = serde_json::to_string(value)
         .unwrap_or_else(|error| serde_json::json!({ "error": error.to_string() }).to_string());
     let escape = |character| {
-        if is_unprintable(character) { format!("\\u{:04x}", character as u32) } else { String::from(character) }
+        if is_unprintable(character) {
+            format!("\\u{:04x}", character as u32)
+        } else {
+            String::from(character)
+        }
     };
     line(text.chars().map(escape).collect::<String>());
 }
 
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell, false)));
-    let rows: Vec<_> = [headings.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let rows = rows
+        .into_iter()
+        .map(|row| row.map(|cell| printable(&cell, false)));
+    let rows: Vec<_> = [headings.map(String::from)]
+        .into_iter()
+        .chain(rows)
+        .collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
     for row in &rows {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
         line(cells.join("  ").trim_end());
     }
 }
 
 /// Says something on standard error, in cordon's own name.
 pub fn remark(text: impl Display) {
-    let _ = writeln!(io::stderr(), "cordon: {}", printable(&text.to_string(), true));
+    let _ = writeln!(
+        io::stderr(),
+        "cordon: {}",
+        printable(&text.to_string(), true)
+    );
 }
 
 pub fn failure(error: &Error, code: u8) -> ExitCode {
@@ -61,17 +82,29 @@ pub fn failure(error: &Error, code: u8) -> ExitCode {
 /// What the sandbox had to do with how a run went.
 pub fn aftermath(run: &Run) {
     for denial in &run.denials {
-        remark(format_args!("{} denial: {}", name_of(denial.kind), denial.hint));
+        remark(format_args!(
+            "{} denial: {}",
+            name_of(denial.kind),
+            denial.hint
+        ));
     }
     run.notes.iter().for_each(remark);
     if run.state == State::TimedOut {
         remark("the command was ended at its time-out");
     }
     if let (Some(id), Some(review), Some(changes)) = (run.job_id, run.review, &run.changes) {
-        change_lines(changes, run.more_changes, run.ignored_changes, &run.ignored_paths).for_each(remark);
+        change_lines(
+            changes,
+            run.more_changes,
+            run.ignored_changes,
+            &run.ignored_paths,
+        )
+        .for_each(remark);
         match review {
             Review::Clean => remark(format_args!("{id} has no changes to apply")),
-            Review::Pending => remark(format_args!("next: cordon job diff {id}, and then apply or discard")),
+            Review::Pending => remark(format_args!(
+                "next: cordon job diff {id}, and then apply or discard"
+            )),
             other => remark(format_args!("the changes of {id} are {}", name_of(other))),
         }
     }
@@ -83,14 +116,32 @@ pub fn change_lines(
     ignored: Option<usize>,
     ignored_paths: &[String],
 ) -> impl Iterator<Item = String> {
-    let line = |Change { path, kind, runs_on_host, conflict }: &Change| {
-        let flags = [(runs_on_host, "  (runs on the host)"), (conflict, "  (conflict)")];
-        let flags: String = flags.iter().filter(|(set, _)| **set).map(|(_, flag)| *flag).collect();
+    let line = |Change {
+                    path,
+                    kind,
+                    runs_on_host,
+                    conflict,
+                }: &Change| {
+        let flags = [
+            (runs_on_host, "  (runs on the host)"),
+            (conflict, "  (conflict)"),
+        ];
+        let flags: String = flags
+            .iter()
+            .filter(|(set, _)| **set)
+            .map(|(_, flag)| *flag)
+            .collect();
         format!("{:9}{}{flags}", name_of(kind), printable(path, false))
     };
     let more = more.map(|count| format!("and {count} more"));
-    changes.iter().map(line).chain(more).chain(
-        ignored
-            .map(|count| format!("and {count} that git ignores, in: {}", printable(&ignored_paths.join(", "), false))),
-    )
+    changes
+        .iter()
+        .map(line)
+        .chain(more)
+        .chain(ignored.map(|count| {
+            format!(
+                "and {count} that git ignores, in: {}",
+                printable(&ignored_paths.join(", "), false)
+            )
+        }))
 }

@@ -35,16 +35,18 @@ impl Args {
             Action::List => self.list(&catalog),
             Action::Show { name } => self.show(catalog.get(name)?),
             Action::Check { file } if self.json => self.show(catalog.check(file)?),
-            Action::Check { file } => {
-                catalog.check(file).map(|_| print::line(format_args!("{} is valid", file.display())))
-            }
+            Action::Check { file } => catalog
+                .check(file)
+                .map(|_| print::line(format_args!("{} is valid", file.display()))),
         }
     }
 
     fn list(&self, catalog: &Catalog) -> Result<()> {
         let mut rows = Vec::new();
         for name in catalog.names() {
-            let source = catalog.user_file(name).map_or("shipped".into(), |file| file.display().to_string());
+            let source = catalog
+                .user_file(name)
+                .map_or("shipped".into(), |file| file.display().to_string());
             rows.push([name.to_owned(), source, catalog.get(name)?.description]);
         }
         if self.json {
@@ -61,7 +63,11 @@ impl Args {
         if self.json {
             print::json(&profile);
         } else {
-            print::line(toml::to_string_pretty(&profile).map_err(|error| Code::Internal.because(error))?.trim_end());
+            print::line(
+                toml::to_string_pretty(&profile)
+                    .map_err(|error| Code::Internal.because(error))?
+                    .trim_end(),
+            );
         }
         Ok(())
     }

@@ -48,12 +48,23 @@ pub enum Action {
 
 impl Action {
     pub fn run(self, store: &Arc<Store>, config: Option<PathBuf>, as_json: bool) -> Result<()> {
-        let (Self::Diff { job, .. } | Self::Apply { job, .. } | Self::Undo { job } | Self::Discard { job }) = self;
+        let (Self::Diff { job, .. }
+        | Self::Apply { job, .. }
+        | Self::Undo { job }
+        | Self::Discard { job }) = self;
         // Changes can be looked at after their workspace has gone.
         let start = |with_secrets| {
             let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
-            let root = if workspace.is_dir() { workspace } else { Account::current()?.home.path };
-            let overrides = Overrides { config, roots: vec![root], ..Overrides::default() };
+            let root = if workspace.is_dir() {
+                workspace
+            } else {
+                Account::current()?.home.path
+            };
+            let overrides = Overrides {
+                config,
+                roots: vec![root],
+                ..Overrides::default()
+            };
             let settings = Settings::load(&overrides, Scope::WhatWorks { with_secrets })?;
             Operator::start(settings, Cgroups::discover(), Role::OtherCommand)
         };
@@ -79,9 +90,13 @@ impl Action {
             Self::Apply { paths, .. } => {
                 let arguments = json!({ "job_id": job, "paths": paths });
                 let paths = Some(paths).filter(|paths| !paths.is_empty());
-                start(false)?.call("job apply", arguments, |call| apply(call, job, paths).boxed())?
+                start(false)?.call("job apply", arguments, |call| {
+                    apply(call, job, paths).boxed()
+                })?
             }
-            Self::Undo { .. } => start(false)?.call("job undo", arguments, |call| undo(call, job).boxed())?,
+            Self::Undo { .. } => {
+                start(false)?.call("job undo", arguments, |call| undo(call, job).boxed())?
+            }
             Self::Discard { .. } => discard(store, job, &arguments)?,
         };
         if as_json {
@@ -89,7 +104,10 @@ impl Action {
             return Ok(());
         }
         lines(&changes).for_each(print::line);
-        changes.reference.iter().for_each(|name| print::line(format_args!("the commits are in {name}")));
+        changes
+            .reference
+            .iter()
+            .for_each(|name| print::line(format_args!("the commits are in {name}")));
         changes.notes.iter().for_each(print::remark);
         print::line(format_args!("{job}: {}", name_of(changes.review)));
         Ok(())
@@ -98,13 +116,21 @@ impl Action {
 
 /// It frees space, so it needs no broker and no database, and is recorded afterwards.
 fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes> {
-    let view = History::whole(store).view(job).or_else(|error| store.find_view(job).ok_or(error))?;
+    let view = History::whole(store)
+        .view(job)
+        .or_else(|error| store.find_view(job).ok_or(error))?;
     let outcome = View::discard(store, view, LISTED_CHANGES);
     let caller = Caller::operator();
-    let record =
-        NewAudit { owner: caller.owner, client: caller.name, tool: "job discard".into(), arguments: arguments.clone() };
+    let record = NewAudit {
+        owner: caller.owner,
+        client: caller.name,
+        tool: "job discard".into(),
+        arguments: arguments.clone(),
+    };
     let detail = AuditDetail {
-        outcome: outcome.as_ref().map_or_else(|error| name_of(error.code), |_| "ok".into()),
+        outcome: outcome
+            .as_ref()
+            .map_or_else(|error| name_of(error.code), |_| "ok".into()),
         message: outcome.as_ref().err().map(|error| error.message.clone()),
         ..AuditDetail::default()
     };
@@ -115,7 +141,12 @@ fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes>
 }
 
 fn lines(changes: &Changes) -> impl Iterator<Item = String> {
-    print::change_lines(&changes.changes, changes.more_changes, changes.ignored_changes, &changes.ignored_paths)
+    print::change_lines(
+        &changes.changes,
+        changes.more_changes,
+        changes.ignored_changes,
+        &changes.ignored_paths,
+    )
 }
 
 /// Anything but a terminal gets the patch as it is.
@@ -123,11 +154,21 @@ fn show(changes: &Changes, mut patch: File) -> io::Result<()> {
     if !io::stdout().is_terminal() {
         return io::copy(&mut patch, &mut io::stdout().lock()).map(drop);
     }
-    let name = std::env::var("PAGER").unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
+    let name = std::env::var("PAGER")
+        .unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
     let mut pager = Command::new("/bin/sh");
-    pager.args(["-c", if name.trim().is_empty() { "cat" } else { &name }]).stdin(Stdio::piped());
-    let mut pager = pager.env("LESS", std::env::var_os("LESS").unwrap_or_else(|| "FRX".into())).spawn()?;
-    let written = pager.stdin.take().map_or(Ok(()), |input| colour(changes, patch, io::BufWriter::new(input)));
+    pager
+        .args(["-c", if name.trim().is_empty() { "cat" } else { &name }])
+        .stdin(Stdio::piped());
+    let mut pager = pager
+        .env(
+            "LESS",
+            std::env::var_os("LESS").unwrap_or_else(|| "FRX".into()),
+        )
+        .spawn()?;
+    let written = pager.stdin.take().map_or(Ok(()), |input| {
+        colour(changes, patch, io::BufWriter::new(input))
+    });
     pager.wait().and(written)
 }
 
@@ -153,7 +194,11 @@ fn colour(changes: &Changes, patch: File, mut out: impl Write) -> io::Result<()>
             Some(b'@') => "36",
             _ => "0",
         };
-        if plain { writeln!(out, "{line}") } else { writeln!(out, "\x1b[{style}m{line}\x1b[m") }?;
+        if plain {
+            writeln!(out, "{line}")
+        } else {
+            writeln!(out, "\x1b[{style}m{line}\x1b[m")
+        }?;
     }
     out.flush()
 }

@@ -26,8 +26,10 @@ const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
-#[command(after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for a failure of \
-    cordon's own, and 126 or 127 if the program can't be run or found.")]
+#[command(
+    after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for a failure of \
+    cordon's own, and 126 or 127 if the program can't be run or found."
+)]
 pub struct Args {
     /// The sandbox profile
     #[arg(long, default_value = PROFILE, value_name = "P")]
@@ -102,30 +104,60 @@ impl Args {
         // First of all, while this process has one thread and no secret.
         let runner = Runner::for_one_run()?;
         let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
-        let overrides =
-            Overrides { config: config.map(Path::to_owned), around: Some(cwd.clone()), ..Overrides::default() };
-        let settings = Settings::load(&overrides, Scope::OneProfile { name: &self.profile, with_secrets: true })?;
+        let overrides = Overrides {
+            config: config.map(Path::to_owned),
+            around: Some(cwd.clone()),
+            ..Overrides::default()
+        };
+        let settings = Settings::load(
+            &overrides,
+            Scope::OneProfile {
+                name: &self.profile,
+                with_secrets: true,
+            },
+        )?;
         let mut profile = Arc::clone(settings.profile(&self.profile)?);
         self.adjust(Arc::make_mut(&mut profile))?;
         let context = PlanContext::in_folder(&settings, profile, settings.roots.clone(), &cwd)?;
 
         let program = ProgramSpec::new(&self.argv);
-        let spec = RunSpec::program(PlanContext { grants: self.grants()?, ..context }, program);
+        let spec = RunSpec::program(
+            PlanContext {
+                grants: self.grants()?,
+                ..context
+            },
+            program,
+        );
         let attended = Attended {
             runner,
-            spec: RunSpec { required_ports: self.publish.clone(), ..spec },
-            watch: if self.json { Watch::Capture } else { Watch::Errors },
+            spec: RunSpec {
+                required_ports: self.publish.clone(),
+                ..spec
+            },
+            watch: if self.json {
+                Watch::Capture
+            } else {
+                Watch::Errors
+            },
             timeout: self.timeout,
             login: None,
         };
         if !self.review && !attended.must_be_reviewed()? {
             return attended.run();
         }
-        let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
+        let words: Vec<_> = self
+            .argv
+            .iter()
+            .map(|word| word.to_string_lossy())
+            .collect();
         let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
         attended.run_as_job(
             Settings::load(&overrides, Scope::Everything)?,
-            UnderReview { name: "run", summary, resumed: None },
+            UnderReview {
+                name: "run",
+                summary,
+                resumed: None,
+            },
         )
     }
 
@@ -134,13 +166,20 @@ impl Args {
         limits.memory = self.memory.or(limits.memory);
         limits.pids = self.pids.or(limits.pids);
         limits.cpus = self.cpus.or(limits.cpus);
-        profile.network.allow.extend(self.allow_host.iter().cloned());
+        profile
+            .network
+            .allow
+            .extend(self.allow_host.iter().cloned());
         profile.network.publish.extend(&self.publish);
         for setting in &self.env {
-            let (name, value) =
-                setting.split_once('=').map_or((setting.as_str(), None), |(name, value)| (name, Some(value)));
-            let name: VariableName =
-                name.parse().map_err(|error| Code::InvalidArgument.because(format_args!("--env: {error}")))?;
+            let (name, value) = setting
+                .split_once('=')
+                .map_or((setting.as_str(), None), |(name, value)| {
+                    (name, Some(value))
+                });
+            let name: VariableName = name
+                .parse()
+                .map_err(|error| Code::InvalidArgument.because(format_args!("--env: {error}")))?;
             profile.env.set.remove(&name);
             match value {
                 Some(value) => drop(profile.env.set.insert(name, value.to_owned())),
@@ -154,7 +193,8 @@ impl Args {
         let reads = self.read.iter().map(|path| (path, Access::Read));
         let writes = self.write.iter().map(|path| (path, Access::Write));
         let grant = |(path, access): (&PathBuf, _)| {
-            path.metadata().cannot(format_args!("grant {}", path.display()))?;
+            path.metadata()
+                .cannot(format_args!("grant {}", path.display()))?;
             Ok((Resolved::new(path), access))
         };
         reads.chain(writes).map(grant).collect()

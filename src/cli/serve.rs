@@ -34,16 +34,35 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<()> {
-        let Self { http, root: roots, access, allow_host: allow_hosts, require_limits, compat } = self;
+        let Self {
+            http,
+            root: roots,
+            access,
+            allow_host: allow_hosts,
+            require_limits,
+            compat,
+        } = self;
         let transport = match http {
             Some(address) => Transport::Http(address),
             None if compat == Some(Compat::Omarchy) => Transport::Http(None),
             None => Transport::Stdio,
         };
-        let overrides =
-            Overrides { config, roots, around: None, allow_hosts, require_limits, access: Some(access), compat };
-        Serve { overrides, transport, on_settings: |settings| log::redact_with(&settings.redactor), on_ready: greet }
-            .run()
+        let overrides = Overrides {
+            config,
+            roots,
+            around: None,
+            allow_hosts,
+            require_limits,
+            access: Some(access),
+            compat,
+        };
+        Serve {
+            overrides,
+            transport,
+            on_settings: |settings| log::redact_with(&settings.redactor),
+            on_ready: greet,
+        }
+        .run()
     }
 }
 

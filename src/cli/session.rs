@@ -35,29 +35,59 @@ pub struct Finished {
 
 impl Session<'_> {
     pub fn run(self, runner: Arc<Runner>, request: &Request<'_>) -> Result<Finished> {
-        let Self { settings, store, profile, .. } = &self;
+        let Self {
+            settings,
+            store,
+            profile,
+            ..
+        } = &self;
         request.check(&profile.name, profile.agent()?)?;
-        let context = PlanContext::in_folder(settings, Arc::clone(profile), settings.roots.clone(), self.cwd)?;
+        let context = PlanContext::in_folder(
+            settings,
+            Arc::clone(profile),
+            settings.roots.clone(),
+            self.cwd,
+        )?;
         let install = Install::locate(&context)?;
         let screen = Screen::default();
         let (credential, watch) = match request.mode {
             Mode::Login => (Credential::NotNeeded, Watch::Output(screen.clone())),
-            _ => (Credential::find(profile, &settings.secrets, &store.logins())?, Watch::Nothing),
+            _ => (
+                Credential::find(profile, &settings.secrets, &store.logins())?,
+                Watch::Nothing,
+            ),
         };
         let state = store.staging_dir()?;
-        let Invocation { mut spec, login, .. } = Invocation::new(context, install, credential, request, &state.path)?;
+        let Invocation {
+            mut spec, login, ..
+        } = Invocation::new(context, install, credential, request, &state.path)?;
         // Now, since they are of no use after the session.
         spec.notes.drain(..).for_each(print::remark);
 
         let login = login.map(|login| (login, state.path.clone()));
-        let attended = Attended { runner, spec, watch, timeout: self.timeout, login };
+        let attended = Attended {
+            runner,
+            spec,
+            watch,
+            timeout: self.timeout,
+            login,
+        };
         let outcome = if self.review || self.view.is_some() || attended.must_be_reviewed()? {
-            let review = UnderReview { name: "agent", summary: profile.name.clone(), resumed: self.view };
+            let review = UnderReview {
+                name: "agent",
+                summary: profile.name.clone(),
+                resumed: self.view,
+            };
             attended.run_as_job(Arc::clone(settings), review)
         } else {
             attended.run()
         };
         let (run, exit) = outcome.map_err(|error| error.explain(&profile.name))?;
-        Ok(Finished { run, exit, state, screen: screen.text() })
+        Ok(Finished {
+            run,
+            exit,
+            state,
+            screen: screen.text(),
+        })
     }
 }

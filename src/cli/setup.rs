@@ -27,20 +27,42 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<()> {
-        let names = self.name.iter().map(|name| name.trim().to_owned()).collect();
-        let prepared = Setup { config, root: self.root, names, listen: self.listen }.run()?;
+        let names = self
+            .name
+            .iter()
+            .map(|name| name.trim().to_owned())
+            .collect();
+        let prepared = Setup {
+            config,
+            root: self.root,
+            names,
+            listen: self.listen,
+        }
+        .run()?;
         if self.json {
             print::json(&prepared);
             return Ok(());
         }
-        let Prepared { config, ca, listen, url, token } = prepared;
-        print::line(format_args!("Config:   {}\nListens:  {listen}\nURL:      {url}", config.display()));
-        ca.iter().for_each(|ca| print::line(format_args!("CA:       {}", ca.display())));
+        let Prepared {
+            config,
+            ca,
+            listen,
+            url,
+            token,
+        } = prepared;
+        print::line(format_args!(
+            "Config:   {}\nListens:  {listen}\nURL:      {url}",
+            config.display()
+        ));
+        ca.iter()
+            .for_each(|ca| print::line(format_args!("CA:       {}", ca.display())));
         match token {
-            Some(token) => {
-                print::line(format_args!("Token:    {token}\n          (level exec; it is not shown again)"))
+            Some(token) => print::line(format_args!(
+                "Token:    {token}\n          (level exec; it is not shown again)"
+            )),
+            None => {
+                print::line("Token:    kept; `cordon token add NAME --access exec` makes another")
             }
-            None => print::line("Token:    kept; `cordon token add NAME --access exec` makes another"),
         }
         for (what, command) in next_steps(listen, &url) {
             print::line(format_args!("\n{what}:\n\n  {command}"));
@@ -51,13 +73,21 @@ impl Args {
 
 fn next_steps(listen: SocketAddr, url: &str) -> Vec<(&'static str, String)> {
     let is_there = |path: &str| Path::new(path).exists();
-    let user = Account::current().map(|account| account.name().to_string_lossy().into_owned()).unwrap_or_default();
-    let unit = shlex::try_quote(&format!("cordon@{user}")).unwrap_or_default().into_owned();
+    let user = Account::current()
+        .map(|account| account.name().to_string_lossy().into_owned())
+        .unwrap_or_default();
+    let unit = shlex::try_quote(&format!("cordon@{user}"))
+        .unwrap_or_default()
+        .into_owned();
     let mut steps = vec![match is_there("/usr/lib/systemd/system/cordon@.service") {
-        true => {
-            ("Start the service (if it is running, reload it instead)", format!("sudo systemctl enable --now {unit}"))
-        }
-        false => ("Start the server (the package has it as a service, cordon@USER)", "cordon serve --http".into()),
+        true => (
+            "Start the service (if it is running, reload it instead)",
+            format!("sudo systemctl enable --now {unit}"),
+        ),
+        false => (
+            "Start the server (the package has it as a service, cordon@USER)",
+            "cordon serve --http".into(),
+        ),
     }];
     if !listen.ip().is_loopback() {
         let port = listen.port();
@@ -72,7 +102,10 @@ fn next_steps(listen: SocketAddr, url: &str) -> Vec<(&'static str, String)> {
     let clients = "Print the settings for a client (claude-code, claude-desktop, codex, hermes, cursor or vscode)";
     steps.push((
         clients,
-        format!("cordon install claude-code --url {} --print", shlex::try_quote(url).unwrap_or_default()),
+        format!(
+            "cordon install claude-code --url {} --print",
+            shlex::try_quote(url).unwrap_or_default()
+        ),
     ));
     steps
 }

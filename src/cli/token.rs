@@ -60,10 +60,17 @@ impl Args {
         match self.action {
             Action::Add(add) => {
                 let grant = add.grant(config)?;
-                let token =
-                    open_store()?.add_token(&add.name, &grant, add.expires.map(|Span(age)| Timestamp::after(age)))?;
+                let token = open_store()?.add_token(
+                    &add.name,
+                    &grant,
+                    add.expires.map(|Span(age)| Timestamp::after(age)),
+                )?;
                 let token = token.expose_secret();
-                if self.json { print::json(&json!({ "name": add.name, "token": token })) } else { print::line(token) }
+                if self.json {
+                    print::json(&json!({ "name": add.name, "token": token }))
+                } else {
+                    print::line(token)
+                }
             }
             Action::List if self.json => print::json(&json!({ "tokens": open_store()?.tokens()? })),
             Action::List => print::table(
@@ -78,12 +85,14 @@ impl Args {
 
 impl Add {
     fn grant(&self, config: Option<PathBuf>) -> Result<Grant> {
-        let is_plain = |character: char| character.is_ascii_alphanumeric() || "._-@".contains(character);
+        let is_plain =
+            |character: char| character.is_ascii_alphanumeric() || "._-@".contains(character);
         if !(1..=64).contains(&self.name.len())
             || !self.name.chars().all(is_plain)
             || Caller::RESERVED_NAMES.contains(&&*self.name)
         {
-            let error = Code::InvalidArgument.because(format_args!("{:?} can't be a token's name", self.name));
+            let error = Code::InvalidArgument
+                .because(format_args!("{:?} can't be a token's name", self.name));
             return Err(error.fix(format_args!(
                 "use up to 64 letters, digits and . _ - @, but not {}",
                 Caller::RESERVED_NAMES.join(", ")
@@ -92,28 +101,55 @@ impl Add {
         let account = Account::current()?;
         let roots = match &self.root[..] {
             [] => Vec::new(),
-            roots => Roots::new(roots, &account)?.iter().map(|root| root.path.clone()).collect(),
+            roots => Roots::new(roots, &account)?
+                .iter()
+                .map(|root| root.path.clone())
+                .collect(),
         };
         let config = Config::load(config.as_deref(), &account)?;
         let catalog = config.catalog()?;
         let machines = Machines::load(&config, &account)?;
-        let hosts = self.host.iter().map(|name| Ok(machines.get(name)?.name.clone())).collect::<Result<_>>()?;
-        let profiles = catalog.names().into_iter().map(|name| catalog.get(name)).collect::<Result<Vec<_>>>()?;
-        let toolbox = Toolbox::with_agents(profiles.iter().filter(|profile| profile.agent.is_some()));
+        let hosts = self
+            .host
+            .iter()
+            .map(|name| Ok(machines.get(name)?.name.clone()))
+            .collect::<Result<_>>()?;
+        let profiles = catalog
+            .names()
+            .into_iter()
+            .map(|name| catalog.get(name))
+            .collect::<Result<Vec<_>>>()?;
+        let toolbox =
+            Toolbox::with_agents(profiles.iter().filter(|profile| profile.agent.is_some()));
         for name in &self.tool {
             let level = toolbox.check_name(name)?.spec.level;
             if level > self.access {
-                let error = Code::InvalidArgument.because(format_args!("{name} needs the level {level}"));
+                let error =
+                    Code::InvalidArgument.because(format_args!("{name} needs the level {level}"));
                 return Err(error.fix(format_args!("add --access {level}")));
             }
         }
-        Ok(Grant { access: self.access, roots, tools: self.tool.clone(), hosts, all_jobs: self.all_jobs })
+        Ok(Grant {
+            access: self.access,
+            roots,
+            tools: self.tool.clone(),
+            hosts,
+            all_jobs: self.all_jobs,
+        })
     }
 }
 
 fn row(token: &Token) -> [String; 5] {
-    let Grant { access, roots, tools, hosts, all_jobs } = &token.grant;
-    let roots = roots.iter().map(|root| format!("--root {}", root.display()));
+    let Grant {
+        access,
+        roots,
+        tools,
+        hosts,
+        all_jobs,
+    } = &token.grant;
+    let roots = roots
+        .iter()
+        .map(|root| format!("--root {}", root.display()));
     let limits: Vec<_> = roots
         .chain(tools.iter().map(|tool| format!("--tool {tool}")))
         .chain(hosts.iter().map(|host| format!("--host {host}")))
@@ -124,5 +160,11 @@ fn row(token: &Token) -> [String; 5] {
         Some(expires) => expires.to_string(),
         None => "never".to_owned(),
     };
-    [token.name.clone(), access.to_string(), token.created.to_string(), expires, limits.join(" ")]
+    [
+        token.name.clone(),
+        access.to_string(),
+        token.created.to_string(),
+        expires,
+        limits.join(" "),
+    ]
 }

@@ -22,11 +22,23 @@ pub struct Account {
 impl Account {
     pub fn current() -> Result<Self> {
         let uid = Uid::effective();
-        let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let absolute = |name| {
+            env::var_os(name)
+                .map(PathBuf::from)
+                .filter(|path| path.is_absolute())
+        };
         let home = absolute("HOME")
             .or_else(|| Some(User::from_uid(uid).ok()??.dir))
-            .ok_or_else(|| Code::Unavailable.because("this user has no home folder").fix("set HOME"))?;
-        let folder = |variable, default| absolute(variable).unwrap_or_else(|| home.join(default)).join("cordon");
+            .ok_or_else(|| {
+                Code::Unavailable
+                    .because("this user has no home folder")
+                    .fix("set HOME")
+            })?;
+        let folder = |variable, default| {
+            absolute(variable)
+                .unwrap_or_else(|| home.join(default))
+                .join("cordon")
+        };
         Ok(Self {
             uid,
             config_folder: folder("XDG_CONFIG_HOME", ".config"),
@@ -56,7 +68,12 @@ impl Account {
 
     /// The repository that holds `folder`. One of dot files must not turn every folder beneath home into all of home.
     pub fn repository_holding(&self, folder: &Path) -> Option<Repository> {
-        Repository::find(folder.ancestors().take_while(|above| !self.home.path.starts_with(above)), self.uid)
+        Repository::find(
+            folder
+                .ancestors()
+                .take_while(|above| !self.home.path.starts_with(above)),
+            self.uid,
+        )
     }
 
     /// While this file exists, `root` counts as no repository even if it has become one.
@@ -66,6 +83,7 @@ impl Account {
 
     /// Whether `path` is, or lies in, one of the home folder's dot entries.
     pub fn is_dot_path(&self, path: &Path) -> bool {
-        path.strip_prefix(&self.home.path).is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
+        path.strip_prefix(&self.home.path)
+            .is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
     }
 }

@@ -136,7 +136,11 @@ impl FromStr for InnerPath {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let path = PathBuf::from(text.trim());
-        if path.as_os_str().is_empty() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
+        if path.as_os_str().is_empty()
+            || !path
+                .components()
+                .all(|part| matches!(part, Component::Normal(_)))
+        {
             return Err(format!("{text:?} must be a relative path without `..`"));
         }
         Ok(Self(path))

@@ -17,7 +17,8 @@ macro_rules! shipped {
     };
 }
 const SHIPPED: &[(&str, &str)] = &shipped!(
-    "base", "command", "readonly", "online", "files", "observe", "manage", "claude", "codex", "grok", "hermes"
+    "base", "command", "readonly", "online", "files", "observe", "manage", "claude", "codex",
+    "grok", "hermes"
 );
 
 #[derive(Debug, Default)]
@@ -34,10 +35,21 @@ impl Catalog {
             other => other.cannot(format_args!("list {}", folder.display()))?,
         };
         for entry in entries {
-            let path = entry.cannot(format_args!("list {}", folder.display()))?.path();
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+            let path = entry
+                .cannot(format_args!("list {}", folder.display()))?
+                .path();
+            let name = path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .to_lowercase();
             // Editors keep lock and swap files under names with a leading dot.
-            let Some(name) = name.strip_suffix(".toml").filter(|name| !name.starts_with('.')) else { continue };
+            let Some(name) = name
+                .strip_suffix(".toml")
+                .filter(|name| !name.starts_with('.'))
+            else {
+                continue;
+            };
             if let Some(twin) = catalog.user.insert(name.trim().to_owned(), path) {
                 let message = format!("two files in {} are the profile {name}", folder.display());
                 return Err(Code::InvalidArgument
@@ -49,7 +61,11 @@ impl Catalog {
     }
 
     pub fn names(&self) -> BTreeSet<&str> {
-        SHIPPED.iter().map(|(name, _)| *name).chain(self.user.keys().map(String::as_str)).collect()
+        SHIPPED
+            .iter()
+            .map(|(name, _)| *name)
+            .chain(self.user.keys().map(String::as_str))
+            .collect()
     }
 
     pub fn user_file(&self, name: &str) -> Option<&Path> {
@@ -68,28 +84,42 @@ impl Catalog {
 
     /// The profile that `file` would be if it stood among the user's.
     pub fn check(&self, file: &Path) -> Result<Profile> {
-        let name = file.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+        let name = file
+            .file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .to_lowercase();
         self.merge(name, &Document::read(file)?, 0)
     }
 
     fn find(&self, name: &str) -> Result<Option<Document>> {
-        self.user.get(name).map_or_else(|| Ok(shipped(name)), |path| Document::read(path).map(Some))
+        self.user
+            .get(name)
+            .map_or_else(|| Ok(shipped(name)), |path| Document::read(path).map(Some))
     }
 
     fn merge(&self, name: String, document: &Document, depth: usize) -> Result<Profile> {
-        let profile = Profile { name, ..document.parse()? };
+        let profile = Profile {
+            name,
+            ..document.parse()?
+        };
         let (parent, offset) = match &profile.extends {
             Some(parent) => (parent.get_ref().trim().to_lowercase(), parent.span().start),
             None if profile.name == BASE => return Ok(profile),
             None => (BASE.to_owned(), 0),
         };
         if depth == MAX_DEPTH {
-            return Err(
-                document.error_at(offset, format_args!("`extends` goes in a circle, or more than {MAX_DEPTH} deep"))
-            );
+            return Err(document.error_at(
+                offset,
+                format_args!("`extends` goes in a circle, or more than {MAX_DEPTH} deep"),
+            ));
         }
         // A file that extends its own name adds to the shipped profile of that name.
-        let found = if parent == profile.name { shipped(&parent) } else { self.find(&parent)? };
+        let found = if parent == profile.name {
+            shipped(&parent)
+        } else {
+            self.find(&parent)?
+        };
         let found = found.ok_or_else(|| document.error_at(offset, self.unknown(&parent)))?;
         let mut merged = self.merge(parent, &found, depth + 1)?;
         merged.extend(profile);
@@ -99,13 +129,18 @@ impl Catalog {
     pub fn unknown(&self, name: &str) -> Error {
         let others = self.names().into_iter().filter(|other| *other != name);
         let nearest = nearest(name, others).unwrap_or(BASE);
-        Code::NotFound.because(format_args!("there is no profile `{name}`; the nearest is `{nearest}`"))
+        Code::NotFound.because(format_args!(
+            "there is no profile `{name}`; the nearest is `{nearest}`"
+        ))
     }
 }
 
 fn shipped(name: &str) -> Option<Document> {
     let (_, text) = SHIPPED.iter().find(|(shipped, _)| *shipped == name)?;
-    Some(Document { path: format!("shipped profile {name}").into(), text: (*text).to_owned() })
+    Some(Document {
+        path: format!("shipped profile {name}").into(),
+        text: (*text).to_owned(),
+    })
 }
 
 #[cfg(test)]
@@ -114,10 +149,18 @@ mod tests {
 
     #[test]
     fn every_file_in_profiles_is_shipped_and_sets_no_limit_that_needs_a_cgroup() {
-        let on_disk = Catalog::scan(&Path::new(env!("CARGO_MANIFEST_DIR")).join("profiles")).unwrap();
+        let on_disk =
+            Catalog::scan(&Path::new(env!("CARGO_MANIFEST_DIR")).join("profiles")).unwrap();
         assert_eq!(on_disk.user.len(), SHIPPED.len());
         for name in on_disk.names() {
-            assert_eq!(Catalog::default().get(name).unwrap().limits.needing_cgroup(), None);
+            assert_eq!(
+                Catalog::default()
+                    .get(name)
+                    .unwrap()
+                    .limits
+                    .needing_cgroup(),
+                None
+            );
         }
     }
 }

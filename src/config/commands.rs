@@ -10,8 +10,7 @@ use super::document::Document;
 use super::patterns::Pattern;
 use crate::wire::{Code, Result};
 
-const DEFAULT: &str =
-    "git,python3,ls,cat,head,tail,grep,rg,which,whoami,hostname,uname,date,pwd,echo,wc,find,du,df,ps,uptime,free";
+const DEFAULT: &str = "git,python3,ls,cat,head,tail,grep,rg,which,whoami,hostname,uname,date,pwd,echo,wc,find,du,df,ps,uptime,free";
 
 /// An absent list allows anything. An empty one allows nothing.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -43,14 +42,28 @@ impl Commands {
         let mut rules = BTreeMap::new();
         for (name, rule) in table.into_iter().flatten() {
             if name.get_ref().trim().contains(['/', ' ']) {
-                return Err(document.error_at(name.span().start, "a command is a bare name, with no path or argument"));
+                return Err(document.error_at(
+                    name.span().start,
+                    "a command is a bare name, with no path or argument",
+                ));
             }
             rules.insert(name.get_ref().trim().to_owned(), rule.clone());
         }
-        let names = env::var("ALLOWED_COMMANDS").ok().or_else(|| table.is_none().then(|| DEFAULT.to_owned()));
-        let Some(names) = names else { return Ok(Self(rules)) };
+        let names = env::var("ALLOWED_COMMANDS")
+            .ok()
+            .or_else(|| table.is_none().then(|| DEFAULT.to_owned()));
+        let Some(names) = names else {
+            return Ok(Self(rules));
+        };
         Ok(Self(
-            split_names(&names).map(|name| (name.to_owned(), rules.get(name).cloned().unwrap_or_default())).collect(),
+            split_names(&names)
+                .map(|name| {
+                    (
+                        name.to_owned(),
+                        rules.get(name).cloned().unwrap_or_default(),
+                    )
+                })
+                .collect(),
         ))
     }
 
@@ -58,12 +71,19 @@ impl Commands {
     pub fn find(&self, name: &str, args: &[String]) -> Option<(&String, &CommandRule)> {
         let words = || [name].into_iter().chain(args.iter().map(String::as_str));
         let fits = |key: &str| key.split(' ').eq(words().take(key.split(' ').count()));
-        self.0.iter().rfind(|(key, _)| fits(key)).filter(|_| !name.contains('/'))
+        self.0
+            .iter()
+            .rfind(|(key, _)| fits(key))
+            .filter(|_| !name.contains('/'))
     }
 
     /// Returns the rule that allows `name` to run with `args`.
     pub fn check(&self, name: &str, args: &[String]) -> Result<&CommandRule> {
-        let refuse = |what: String| Err(Code::NotAllowed.because(what).fix("see list_allowed_commands, or use exec"));
+        let refuse = |what: String| {
+            Err(Code::NotAllowed
+                .because(what)
+                .fix("see list_allowed_commands, or use exec"))
+        };
         let Some((key, rule)) = self.find(name, args) else {
             return refuse(format!("`{name}` is not among system_run's commands"));
         };
@@ -75,19 +95,29 @@ impl Commands {
         if let Some(subcommands) = &rule.subcommands
             && !subcommands.iter().any(begins_with)
         {
-            return refuse(format!("`{name}` must be followed at once by one of: {}", subcommands.join(", ")));
+            return refuse(format!(
+                "`{name}` must be followed at once by one of: {}",
+                subcommands.join(", ")
+            ));
         }
         if let Some(flags) = &rule.flags
-            && let Some(arg) = args.iter().skip(key.matches(' ').count()).find(|arg| !is_permitted(arg, flags))
+            && let Some(arg) = args
+                .iter()
+                .skip(key.matches(' ').count())
+                .find(|arg| !is_permitted(arg, flags))
         {
-            return refuse(format!("`{name}` may not be given `{arg}`; its flags are: {}", flags.join(" ")));
+            return refuse(format!(
+                "`{name}` may not be given `{arg}`; its flags are: {}",
+                flags.join(" ")
+            ));
         }
         Ok(rule)
     }
 }
 
 fn split_names(list: &str) -> impl Iterator<Item = &str> {
-    list.split([',', ' ', '"', '\'', '\t', '\r', '\n', '\u{feff}']).filter(|name| !name.is_empty())
+    list.split([',', ' ', '"', '\'', '\t', '\r', '\n', '\u{feff}'])
+        .filter(|name| !name.is_empty())
 }
 
 /// `--` does not end the check: it may be another flag's value, and some programs read on past it.
@@ -96,7 +126,9 @@ fn is_permitted(arg: &str, flags: &[String]) -> bool {
     match arg.strip_prefix('-') {
         None | Some("" | "-") => true,
         _ if listed(arg) => true,
-        Some(long) if long.starts_with('-') => arg.split_once('=').is_some_and(|(flag, _)| listed(flag)),
+        Some(long) if long.starts_with('-') => {
+            arg.split_once('=').is_some_and(|(flag, _)| listed(flag))
+        }
         // A cluster of short flags, of which the last may carry a number, as in `-qn5`.
         Some(cluster) => {
             let letters = cluster.trim_end_matches(|character: char| character.is_ascii_digit());
@@ -112,16 +144,39 @@ mod tests {
 
     fn allows(rule: &str, line: &str) -> bool {
         let commands = Commands([("x".to_owned(), toml::from_str(rule).unwrap())].into());
-        commands.check("x", &line.split_whitespace().map(String::from).collect::<Vec<_>>()).is_ok()
+        commands
+            .check(
+                "x",
+                &line
+                    .split_whitespace()
+                    .map(String::from)
+                    .collect::<Vec<_>>(),
+            )
+            .is_ok()
     }
 
     #[test]
     fn flags_are_compared_one_by_one() {
         let rule = r#"flags = ["-l", "-a", "-n", "--color", "-name"]"#;
-        for line in ["-la", "-l -a file", "--color=never", "-n5", "-name x", "- --"] {
+        for line in [
+            "-la",
+            "-l -a file",
+            "--color=never",
+            "-n5",
+            "-name x",
+            "- --",
+        ] {
             assert!(allows(rule, line), "{line}");
         }
-        for line in ["-lR", "--col", "--colors=x", "-5", "-- -R", "file -R", "-l=R"] {
+        for line in [
+            "-lR",
+            "--col",
+            "--colors=x",
+            "-5",
+            "-- -R",
+            "file -R",
+            "-l=R",
+        ] {
             assert!(!allows(rule, line), "{line}");
         }
     }

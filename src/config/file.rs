@@ -118,12 +118,22 @@ impl Config {
     pub fn load(explicit: Option<&Path>, account: &Account) -> Result<Self> {
         let users = account.config_folder.join(FILE_NAME);
         let path = match explicit {
-            Some(path) => std::path::absolute(path).cannot(format_args!("find {}", path.display()))?,
+            Some(path) => {
+                std::path::absolute(path).cannot(format_args!("find {}", path.display()))?
+            }
             None => {
                 let candidates = [users.clone(), Path::new(SYSTEM_FOLDER).join(FILE_NAME)];
-                match candidates.into_iter().find(|path| path.symlink_metadata().is_ok()) {
+                match candidates
+                    .into_iter()
+                    .find(|path| path.symlink_metadata().is_ok())
+                {
                     Some(path) => path,
-                    None => return Self::parse(Document { path: users, text: String::new() }),
+                    None => {
+                        return Self::parse(Document {
+                            path: users,
+                            text: String::new(),
+                        });
+                    }
                 }
             }
         };
@@ -131,7 +141,10 @@ impl Config {
     }
 
     pub fn parse(document: Document) -> Result<Self> {
-        Ok(Self { document: document.clone(), ..document.parse()? })
+        Ok(Self {
+            document: document.clone(),
+            ..document.parse()?
+        })
     }
 
     pub fn folder(&self) -> &Path {
@@ -162,7 +175,11 @@ impl Config {
 
     /// The folders that are cordon's alone, whether or not they exist yet.
     pub fn own_folders(account: &Account) -> [&Path; 3] {
-        [&account.state_folder, &account.config_folder, Path::new(SYSTEM_FOLDER)]
+        [
+            &account.state_folder,
+            &account.config_folder,
+            Path::new(SYSTEM_FOLDER),
+        ]
     }
 
     /// The other files that no sandbox may see.
@@ -171,7 +188,9 @@ impl Config {
             SecretSource::File(path) => Some(path),
             _ => None,
         });
-        let named = secret_files.chain(&self.http.key).map(|path| self.path(path, account));
+        let named = secret_files
+            .chain(&self.http.key)
+            .map(|path| self.path(path, account));
         let own = [
             self.document.path.clone(),
             self.folder().join("profiles"),
@@ -204,7 +223,10 @@ impl Default for Tool {
 
 impl Default for Rate {
     fn default() -> Self {
-        Self { per_second: 50.0, burst: const { NonZeroU32::new(500).unwrap() } }
+        Self {
+            per_second: 50.0,
+            burst: const { NonZeroU32::new(500).unwrap() },
+        }
     }
 }
 
@@ -221,13 +243,17 @@ impl Default for Jobs {
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { keep: Span::seconds(90 * 24 * 3600) }
+        Self {
+            keep: Span::seconds(90 * 24 * 3600),
+        }
     }
 }
 
 impl Default for Caches {
     fn default() -> Self {
-        Self { max_bytes: ByteSize(20 << 30) }
+        Self {
+            max_bytes: ByteSize(20 << 30),
+        }
     }
 }
 
@@ -244,10 +270,17 @@ impl FromStr for Listen {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let default = Self::default().0;
-        let with_default_port = || HostRule::Exactly(Target::parse(text, default.port()).ok()?).address();
+        let with_default_port =
+            || HostRule::Exactly(Target::parse(text, default.port()).ok()?).address();
         let with_default_address = || Some(SocketAddr::new(default.ip(), text.parse().ok()?));
-        let address = text.parse().ok().or_else(with_default_address).or_else(with_default_port);
-        address.map(Self).ok_or_else(|| format!("{text:?} is not an address; write one like 0.0.0.0:8911"))
+        let address = text
+            .parse()
+            .ok()
+            .or_else(with_default_address)
+            .or_else(with_default_port);
+        address
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not an address; write one like 0.0.0.0:8911"))
     }
 }
 

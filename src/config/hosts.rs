@@ -37,7 +37,10 @@ impl HostRule {
             (Self::Exactly(listed), _) => listed == target,
             (Self::Anywhere(port), _) => *port == target.port,
             (Self::Beneath(domain, port), Host::Name(name)) => {
-                *port == target.port && name.strip_suffix(domain).is_some_and(|labels| labels.ends_with('.'))
+                *port == target.port
+                    && name
+                        .strip_suffix(domain)
+                        .is_some_and(|labels| labels.ends_with('.'))
             }
             (Self::Beneath(..), Host::Address(_)) => false,
         }
@@ -46,7 +49,10 @@ impl HostRule {
     /// The one address that this rule names, if it is that kind of rule.
     pub fn address(&self) -> Option<SocketAddr> {
         match self {
-            Self::Exactly(Target { host: Host::Address(address), port }) => Some(SocketAddr::new(*address, *port)),
+            Self::Exactly(Target {
+                host: Host::Address(address),
+                port,
+            }) => Some(SocketAddr::new(*address, *port)),
             _ => None,
         }
     }
@@ -57,7 +63,10 @@ impl FromStr for Host {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(&name);
+        let bare = text
+            .strip_prefix('[')
+            .and_then(|text| text.strip_suffix(']'))
+            .unwrap_or(&name);
         if let Ok(address) = bare.parse::<IpAddr>() {
             return Ok(Self::Address(address.to_canonical()));
         }
@@ -65,7 +74,9 @@ impl FromStr for Host {
             // A hint puts the name in a command, where it must not pass for a flag.
             (1..=63).contains(&label.len())
                 && !text.starts_with('-')
-                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         if name == "localhost" {
             Ok(Self::Address(Ipv4Addr::LOCALHOST.into()))
@@ -81,7 +92,10 @@ impl Target {
     /// Parses `HOST` or `HOST:PORT`.
     pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
         let (host, port) = split_port(text, default_port)?;
-        Ok(Self { host: host.parse()?, port })
+        Ok(Self {
+            host: host.parse()?,
+            port,
+        })
     }
 }
 
@@ -101,14 +115,21 @@ impl FromStr for HostRule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if text.contains('/') {
-            return Err(format!("{text:?} is not a host; write one like example.com or example.com:8443"));
+            return Err(format!(
+                "{text:?} is not a host; write one like example.com or example.com:8443"
+            ));
         }
         let (host, port) = split_port(text.trim(), DEFAULT_PORT)?;
         match host.strip_prefix("*.").map(str::parse) {
             None if host == "*" => Ok(Self::Anywhere(port)),
-            None => Ok(Self::Exactly(Target { host: host.parse()?, port })),
+            None => Ok(Self::Exactly(Target {
+                host: host.parse()?,
+                port,
+            })),
             Some(Ok(Host::Name(domain))) => Ok(Self::Beneath(domain, port)),
-            Some(_) => Err(format!("{text:?} needs a domain after the *, as in *.example.com")),
+            Some(_) => Err(format!(
+                "{text:?} needs a domain after the *, as in *.example.com"
+            )),
         }
     }
 }
@@ -152,7 +173,9 @@ impl Origin {
     /// The value of a `Host` header for it.
     pub fn authority(&self) -> String {
         let full = self.target.to_string();
-        full.strip_suffix(if self.tls { ":443" } else { ":80" }).unwrap_or(&full).to_owned()
+        full.strip_suffix(if self.tls { ":443" } else { ":80" })
+            .unwrap_or(&full)
+            .to_owned()
     }
 }
 
@@ -164,12 +187,23 @@ impl FromStr for Origin {
         let origin = match lower.split_once("://") {
             Some((scheme @ ("https" | "http"), host)) if !host.contains('/') => {
                 let tls = scheme == "https";
-                Self { tls, target: Target::parse(host, if tls { 443 } else { 80 })? }
+                Self {
+                    tls,
+                    target: Target::parse(host, if tls { 443 } else { 80 })?,
+                }
             }
-            _ => return Err(format!("{text:?} is not an origin; write one like https://example.com, with no path")),
+            _ => {
+                return Err(format!(
+                    "{text:?} is not an origin; write one like https://example.com, with no path"
+                ));
+            }
         };
-        if !origin.tls && !matches!(origin.target.host, Host::Address(address) if address.is_loopback()) {
-            return Err(format!("{text:?} would send a secret in the clear; only a loopback address may use http"));
+        if !origin.tls
+            && !matches!(origin.target.host, Host::Address(address) if address.is_loopback())
+        {
+            return Err(format!(
+                "{text:?} would send a secret in the clear; only a loopback address may use http"
+            ));
         }
         Ok(origin)
     }
@@ -177,7 +211,12 @@ impl FromStr for Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}", if self.tls { "https" } else { "http" }, self.authority())
+        write!(
+            f,
+            "{}://{}",
+            if self.tls { "https" } else { "http" },
+            self.authority()
+        )
     }
 }
 
@@ -202,10 +241,11 @@ fn is_public_v4(address: Ipv4Addr) -> bool {
 }
 
 fn is_public_v6(address: Ipv6Addr) -> bool {
-    let embedded = |high: u16, low: u16| is_public_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
+    let embedded =
+        |high: u16, low: u16| is_public_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
     match address.segments() {
         [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => embedded(high, low), // NAT64 and 6to4
-        [0x2001, 0, ..] => false,                                                               // Teredo
+        [0x2001, 0, ..] => false, // Teredo
         [first, ..] => (0x2000..0x4000).contains(&first),
     }
 }
@@ -215,7 +255,9 @@ mod tests {
     use super::*;
 
     fn allows(rule: &str, target: &str) -> bool {
-        rule.parse::<HostRule>().unwrap().matches(&Target::parse(target, 443).unwrap())
+        rule.parse::<HostRule>()
+            .unwrap()
+            .matches(&Target::parse(target, 443).unwrap())
     }
 
     #[test]
@@ -234,9 +276,16 @@ mod tests {
 
     #[test]
     fn what_is_no_rule_is_refused() {
-        for text in
-            ["", "https://example.com", "a*.example.com", "*.*.com", "example.com:0", "a..b", "a b", "*.127.0.0.1"]
-        {
+        for text in [
+            "",
+            "https://example.com",
+            "a*.example.com",
+            "*.*.com",
+            "example.com:0",
+            "a..b",
+            "a b",
+            "*.127.0.0.1",
+        ] {
             assert!(text.parse::<HostRule>().is_err(), "{text}");
         }
     }

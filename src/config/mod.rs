@@ -26,7 +26,9 @@ mod words;
 pub use account::Account;
 pub use agent::{Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat};
 pub use catalog::Catalog;
-pub use certificates::{certificate_expiry, certificate_names, read_certificates, unusable_for_tls};
+pub use certificates::{
+    certificate_expiry, certificate_names, read_certificates, unusable_for_tls,
+};
 pub use commands::CommandRule;
 #[cfg(any(test, fuzzing))]
 pub use commands::Commands;

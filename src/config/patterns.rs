@@ -22,27 +22,40 @@ pub enum Anchor {
     Roots,
 }
 
-const ANCHORS: [(&str, Anchor); 4] =
-    [("", Anchor::Top), ("~", Anchor::Home), ("$workspace", Anchor::Workspace), ("$roots", Anchor::Roots)];
+const ANCHORS: [(&str, Anchor); 4] = [
+    ("", Anchor::Top),
+    ("~", Anchor::Home),
+    ("$workspace", Anchor::Workspace),
+    ("$roots", Anchor::Roots),
+];
 
 impl FromStr for PathSpec {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (first, rest) = text.trim().split_once('/').unwrap_or((text.trim(), ""));
-        let anchor = ANCHORS.iter().find(|(name, _)| first.eq_ignore_ascii_case(name));
+        let anchor = ANCHORS
+            .iter()
+            .find(|(name, _)| first.eq_ignore_ascii_case(name));
         match anchor {
-            Some(&(_, anchor)) if !text.trim().is_empty() && !text.contains('\0') => {
-                Ok(Self { anchor, rest: rest.trim_matches('/').into() })
-            }
-            _ => Err(format!("the path {text:?} must start with /, ~, $workspace or $roots")),
+            Some(&(_, anchor)) if !text.trim().is_empty() && !text.contains('\0') => Ok(Self {
+                anchor,
+                rest: rest.trim_matches('/').into(),
+            }),
+            _ => Err(format!(
+                "the path {text:?} must start with /, ~, $workspace or $roots"
+            )),
         }
     }
 }
 
 impl fmt::Display for PathSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match ANCHORS.iter().find(|(_, anchor)| *anchor == self.anchor).map_or("", |(name, _)| name) {
+        match ANCHORS
+            .iter()
+            .find(|(_, anchor)| *anchor == self.anchor)
+            .map_or("", |(name, _)| name)
+        {
             name if !name.is_empty() && self.rest.as_os_str().is_empty() => f.write_str(name),
             name => write!(f, "{name}/{}", self.rest.display()),
         }
@@ -61,7 +74,10 @@ impl Pattern {
     /// Matches only this absolute path, whatever characters it has.
     pub fn literal(path: &Path) -> Self {
         Self {
-            start: PathSpec { anchor: Anchor::Top, rest: path.strip_prefix("/").unwrap_or(path).to_owned() },
+            start: PathSpec {
+                anchor: Anchor::Top,
+                rest: path.strip_prefix("/").unwrap_or(path).to_owned(),
+            },
             glob: None,
         }
     }
@@ -69,7 +85,11 @@ impl Pattern {
     /// How many folders deep beneath its start it can match. `None` if it has no wildcard.
     pub fn depth(&self) -> Option<usize> {
         let text = self.glob.as_ref()?.glob().glob();
-        Some(if text.contains("**") { usize::MAX } else { text.split('/').count() })
+        Some(if text.contains("**") {
+            usize::MAX
+        } else {
+            text.split('/').count()
+        })
     }
 
     /// `rest` is a path beneath the place that `self.start` stands for.
@@ -83,19 +103,36 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let Some(wildcard) = text.find(['*', '?', '[', '{']) else {
-            return Ok(Self { start: text.parse()?, glob: None });
+            return Ok(Self {
+                start: text.parse()?,
+                glob: None,
+            });
         };
-        let (start, glob) = text.split_at(text[..wildcard].rfind('/').map_or(text.len(), |slash| slash + 1));
+        let (start, glob) = text.split_at(
+            text[..wildcard]
+                .rfind('/')
+                .map_or(text.len(), |slash| slash + 1),
+        );
         let start = start.parse()?;
-        let glob = GlobBuilder::new(glob.trim_end().trim_end_matches('/')).literal_separator(true).build();
-        Ok(Self { start, glob: Some(glob.map_err(|error| error.to_string())?.compile_matcher()) })
+        let glob = GlobBuilder::new(glob.trim_end().trim_end_matches('/'))
+            .literal_separator(true)
+            .build();
+        Ok(Self {
+            start,
+            glob: Some(glob.map_err(|error| error.to_string())?.compile_matcher()),
+        })
     }
 }
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.glob {
-            Some(glob) => write!(f, "{}/{}", self.start.to_string().trim_end_matches('/'), glob.glob()),
+            Some(glob) => write!(
+                f,
+                "{}/{}",
+                self.start.to_string().trim_end_matches('/'),
+                glob.glob()
+            ),
             None => self.start.fmt(f),
         }
     }

@@ -134,8 +134,19 @@ pub struct Cpus(f64);
 impl Profile {
     /// This profile with no project files and no hosts, for a run that needs only the program.
     pub fn without_data(&self) -> Self {
-        let files = Files { read: Vec::new(), write: Vec::new(), cache: Vec::new(), ..self.files.clone() };
-        Self { files, review: None, network: Network::default(), git: Git::default(), ..self.clone() }
+        let files = Files {
+            read: Vec::new(),
+            write: Vec::new(),
+            cache: Vec::new(),
+            ..self.files.clone()
+        };
+        Self {
+            files,
+            review: None,
+            network: Network::default(),
+            git: Git::default(),
+            ..self.clone()
+        }
     }
 
     pub fn admit_any_program(&self) -> Result<()> {
@@ -155,18 +166,38 @@ impl Profile {
 
     /// The tool that a profile with an `[agent]` table becomes.
     pub fn tool_name(&self) -> String {
-        self.name.replace(|character: char| !character.is_ascii_alphanumeric() && character != '-', "_") + "_execute"
+        self.name.replace(
+            |character: char| !character.is_ascii_alphanumeric() && character != '-',
+            "_",
+        ) + "_execute"
     }
 
     pub fn agent(&self) -> Result<&Agent> {
-        let missing = || Code::InvalidArgument.because(format_args!("the profile {} has no [agent] table", self.name));
+        let missing = || {
+            Code::InvalidArgument.because(format_args!(
+                "the profile {} has no [agent] table",
+                self.name
+            ))
+        };
         self.agent.as_ref().ok_or_else(missing)
     }
 
     /// Lays `child` over this profile: lists add up and single values override.
     pub(super) fn extend(&mut self, child: Self) {
-        let Self { name, description, extends: _, review, files, network, git, env, limits, syscalls, host, agent } =
-            child;
+        let Self {
+            name,
+            description,
+            extends: _,
+            review,
+            files,
+            network,
+            git,
+            env,
+            limits,
+            syscalls,
+            host,
+            agent,
+        } = child;
         if !description.is_empty() || name != self.name {
             self.description = description;
         }
@@ -187,7 +218,10 @@ impl Profile {
         self.env.set.extend(env.set);
         self.limits = limits.or(&self.limits);
         self.syscalls.allow.extend(syscalls.allow);
-        self.host = HostView { proc: host.proc.or(self.host.proc), bus: host.bus.or(self.host.bus) };
+        self.host = HostView {
+            proc: host.proc.or(self.host.proc),
+            bus: host.bus.or(self.host.bus),
+        };
         self.agent = agent.or(self.agent.take());
     }
 }
@@ -222,7 +256,10 @@ impl Limits {
 
     /// The first limit that the user set and that only a cgroup can hold.
     pub fn needing_cgroup(&self) -> Option<&'static str> {
-        self.memory.map(|_| "memory").or(self.pids.map(|_| "pids")).or(self.cpus.map(|_| "cpus"))
+        self.memory
+            .map(|_| "memory")
+            .or(self.pids.map(|_| "pids"))
+            .or(self.cpus.map(|_| "cpus"))
     }
 
     pub fn for_plan(&self) -> plan::Limits {
@@ -249,7 +286,9 @@ impl Limits {
     }
 
     pub fn max_timeout(&self) -> Option<Duration> {
-        self.max_timeout.unwrap_or(DEFAULT_MAX_TIMEOUT).unless_zero()
+        self.max_timeout
+            .unwrap_or(DEFAULT_MAX_TIMEOUT)
+            .unless_zero()
     }
 }
 
@@ -257,8 +296,13 @@ impl FromStr for Cpus {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let cpus = text.trim().parse().ok().filter(|cpus| (0.01..=100_000.0).contains(cpus));
-        cpus.map(Self).ok_or_else(|| format!("{text:?} is not a number of CPUs; the least is 0.01"))
+        let cpus = text
+            .trim()
+            .parse()
+            .ok()
+            .filter(|cpus| (0.01..=100_000.0).contains(cpus));
+        cpus.map(Self)
+            .ok_or_else(|| format!("{text:?} is not a number of CPUs; the least is 0.01"))
     }
 }
 
@@ -276,5 +320,6 @@ impl<'de> Deserialize<'de> for Cpus {
 
 /// The command that adds `host` to a profile.
 pub fn allow_command(profile: &str, host: impl fmt::Display) -> String {
-    shlex::try_join(["cordon", "allow", &host.to_string(), "--profile", profile]).unwrap_or_default()
+    shlex::try_join(["cordon", "allow", &host.to_string(), "--profile", profile])
+        .unwrap_or_default()
 }

@@ -27,8 +27,17 @@ impl Remote {
     pub fn rewrites(&self, proxy: SocketAddr, number: usize) -> [(String, String); 3] {
         let host = &self.origin.target.host;
         let path = self.bare_path();
-        [format!("{}/{path}", self.origin), format!("git@{host}:{path}"), format!("ssh://git@{host}/{path}")]
-            .map(|address| (format!("url.http://{proxy}{GIT_ROUTE}{number}/{path}.insteadOf"), address))
+        [
+            format!("{}/{path}", self.origin),
+            format!("git@{host}:{path}"),
+            format!("ssh://git@{host}/{path}"),
+        ]
+        .map(|address| {
+            (
+                format!("url.http://{proxy}{GIT_ROUTE}{number}/{path}.insteadOf"),
+                address,
+            )
+        })
     }
 }
 
@@ -36,18 +45,28 @@ impl FromStr for Remote {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let invalid =
-            || "a remote is an address like https://git.example.com/me/app, with no user or password".to_owned();
+        let invalid = || {
+            "a remote is an address like https://git.example.com/me/app, with no user or password"
+                .to_owned()
+        };
         let (scheme, rest) = text.trim().split_once("://").ok_or_else(invalid)?;
-        let (host, path) = rest.trim_end_matches('/').split_once('/').ok_or_else(invalid)?;
+        let (host, path) = rest
+            .trim_end_matches('/')
+            .split_once('/')
+            .ok_or_else(invalid)?;
         let is_plain = |part: &str| {
             !matches!(part, "" | "." | "..")
-                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~%+".contains(&byte))
+                && part
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-._~%+".contains(&byte))
         };
         if host.contains('@') || !path.split('/').all(is_plain) {
             return Err(invalid());
         }
-        Ok(Self { origin: format!("{scheme}://{host}").parse()?, path: path.to_owned() })
+        Ok(Self {
+            origin: format!("{scheme}://{host}").parse()?,
+            path: path.to_owned(),
+        })
     }
 }
 

@@ -27,11 +27,14 @@ impl Roots {
         let resolve = |path: &PathBuf| {
             let root = Resolved::new(path);
             if !root.is_folder() {
-                let error = Code::NotFound.because(format_args!("the root {} is not a folder", path.display()));
+                let error = Code::NotFound
+                    .because(format_args!("the root {} is not a folder", path.display()));
                 return Err(error.fix("create it, or name another"));
             }
-            if is_reserved(&root.path) || (account.uid.is_root() && root.path == Path::new("/etc")) {
-                let error = Code::NotAllowed.because(format_args!("{} can't be a root", root.path.display()));
+            if is_reserved(&root.path) || (account.uid.is_root() && root.path == Path::new("/etc"))
+            {
+                let error = Code::NotAllowed
+                    .because(format_args!("{} can't be a root", root.path.display()));
                 return Err(error.fix("start cordon in a project's folder, or name one"));
             }
             Ok(root)
@@ -45,7 +48,9 @@ impl Roots {
     /// The one root of a command that was started by hand in `folder`: its repository, else itself.
     pub fn around(folder: &Path, account: &Account) -> Result<Self> {
         let folder = Resolved::new(folder);
-        let top = account.repository_holding(&folder.path).map_or(folder.path.clone(), |repository| repository.top);
+        let top = account
+            .repository_holding(&folder.path)
+            .map_or(folder.path.clone(), |repository| repository.top);
         let mut roots = Self::new(&[top], account)?;
         roots.0[0].links = folder.links;
         Ok(roots)
@@ -56,13 +61,21 @@ impl Roots {
         let mut common = Vec::new();
         for path in paths.iter().map(|path| Resolved::new(path)) {
             // A run could have planted a link inside a root, and would then choose what the path means.
-            if path.links.iter().any(|(link, _)| self.holding(link, account).is_some()) {
+            if path
+                .links
+                .iter()
+                .any(|(link, _)| self.holding(link, account).is_some())
+            {
                 continue;
             }
             if self.holding(&path.path, account).is_some() {
                 common.extend(Some(path).filter(Resolved::is_folder));
             } else {
-                common.extend(self.iter().filter(|root| root.path.starts_with(&path.path)).cloned());
+                common.extend(
+                    self.iter()
+                        .filter(|root| root.path.starts_with(&path.path))
+                        .cloned(),
+                );
             }
         }
         (!common.is_empty()).then_some(Self(common))
@@ -80,18 +93,26 @@ impl Roots {
     /// The outermost root that offers `path`, which holds no links.
     pub fn holding(&self, path: &Path, account: &Account) -> Option<&Path> {
         let offers = |root: &&Path| {
-            path.starts_with(root) && !(account.home.path.starts_with(root) && account.is_dot_path(path))
+            path.starts_with(root)
+                && !(account.home.path.starts_with(root) && account.is_dot_path(path))
         };
-        self.iter().map(|root| root.path.as_path()).filter(offers).min()
+        self.iter()
+            .map(|root| root.path.as_path())
+            .filter(offers)
+            .min()
     }
 
     /// The workspace of a call that works in `cwd`.
     pub fn workspace(&self, cwd: &Path, account: &Account) -> Result<Workspace> {
         let resolved = Resolved::new(cwd);
-        let root = self.holding(&resolved.path, account).ok_or_else(|| self.outside(cwd))?;
+        let root = self
+            .holding(&resolved.path, account)
+            .ok_or_else(|| self.outside(cwd))?;
         if !resolved.is_folder() {
-            let error = Code::NotFound
-                .because(format_args!("the working folder {} does not exist or is no folder", cwd.display()));
+            let error = Code::NotFound.because(format_args!(
+                "the working folder {} does not exist or is no folder",
+                cwd.display()
+            ));
             return Err(error.fix("create it first, or name another"));
         }
         Workspace::holding(&resolved.path, root, &resolved.path, account)
@@ -105,7 +126,10 @@ impl Roots {
 
     /// Says nothing of whether `path` exists, or where a link leads.
     pub fn outside(&self, path: &Path) -> Error {
-        let roots: Vec<_> = self.iter().map(|root| root.path.to_string_lossy()).collect();
+        let roots: Vec<_> = self
+            .iter()
+            .map(|root| root.path.to_string_lossy())
+            .collect();
         let error = format!(
             "{} is outside the roots, or leads out of them, or is a dot file of the home folder",
             path.display()
@@ -120,23 +144,39 @@ impl Roots {
 impl Workspace {
     /// The folder that holds the repository's objects and refs, if this is a git work tree.
     pub fn git_folder(&self) -> Option<&Path> {
-        self.repository.as_ref().map(|repository| repository.common.as_path())
+        self.repository
+            .as_ref()
+            .map(|repository| repository.common.as_path())
     }
 
     fn holding(path: &Path, root: &Path, cwd: &Path, account: &Account) -> Result<Self> {
-        let candidates =
-            path.ancestors().take_while(|ancestor| ancestor.starts_with(root) && *ancestor != account.home.path);
+        let candidates = path
+            .ancestors()
+            .take_while(|ancestor| ancestor.starts_with(root) && *ancestor != account.home.path);
         let repository = Repository::find(candidates, account.uid);
-        let top = repository.as_ref().map_or(cwd, |repository| &repository.top).to_owned();
+        let top = repository
+            .as_ref()
+            .map_or(cwd, |repository| &repository.top)
+            .to_owned();
         // Without capabilities, root could neither write there nor get git to trust it.
         if let Ok(metadata) = top.metadata()
             && account.uid.is_root()
             && metadata.uid() != 0
         {
-            let error = format!("cordon runs as root, but {} belongs to uid {}", top.display(), metadata.uid());
-            return Err(Code::NotAllowed.because(error).fix("run cordon as its owner"));
+            let error = format!(
+                "cordon runs as root, but {} belongs to uid {}",
+                top.display(),
+                metadata.uid()
+            );
+            return Err(Code::NotAllowed
+                .because(error)
+                .fix("run cordon as its owner"));
         }
-        Ok(Self { path: top, cwd: cwd.to_owned(), repository })
+        Ok(Self {
+            path: top,
+            cwd: cwd.to_owned(),
+            repository,
+        })
     }
 }
 

@@ -20,14 +20,39 @@ pub struct Secrets(BTreeMap<VariableName, SecretString>);
 
 impl Secrets {
     /// Fetches each of `names` as `[secrets]` says, or else from the environment if it is there.
-    pub fn load<'a>(config: &Config, account: &Account, names: impl Iterator<Item = &'a VariableName>) -> Result<Self> {
+    pub fn load<'a>(
+        config: &Config,
+        account: &Account,
+        names: impl Iterator<Item = &'a VariableName>,
+    ) -> Result<Self> {
         let mut values = BTreeMap::new();
         for name in names.collect::<BTreeSet<_>>() {
-            let value = fetch(config.secrets.get(name).unwrap_or(&SecretSource::Env(name.clone())), config, account);
-            values.insert(name, value.map_err(|error| error.code.because(format_args!("the secret {name}: {error}")))?);
+            let value = fetch(
+                config
+                    .secrets
+                    .get(name)
+                    .unwrap_or(&SecretSource::Env(name.clone())),
+                config,
+                account,
+            );
+            values.insert(
+                name,
+                value.map_err(|error| {
+                    error
+                        .code
+                        .because(format_args!("the secret {name}: {error}"))
+                })?,
+            );
         }
-        let trimmed = values.iter().map(|(name, value)| (*name, value.trim())).filter(|(_, value)| !value.is_empty());
-        Ok(Self(trimmed.map(|(name, value)| (name.clone(), value.into())).collect()))
+        let trimmed = values
+            .iter()
+            .map(|(name, value)| (*name, value.trim()))
+            .filter(|(_, value)| !value.is_empty());
+        Ok(Self(
+            trimmed
+                .map(|(name, value)| (name.clone(), value.into()))
+                .collect(),
+        ))
     }
 
     /// Those of `names` that can be fetched.
@@ -37,7 +62,9 @@ impl Secrets {
         names: impl Iterator<Item = &'a VariableName>,
     ) -> Self {
         let distinct: BTreeSet<_> = names.collect();
-        let each = distinct.into_iter().filter_map(|name| Self::load(config, account, [name].into_iter()).ok());
+        let each = distinct
+            .into_iter()
+            .filter_map(|name| Self::load(config, account, [name].into_iter()).ok());
         Self(each.flat_map(|one| one.0).collect())
     }
 
@@ -56,14 +83,17 @@ fn fetch(source: &SecretSource, config: &Config, account: &Account) -> Result<St
         SecretSource::Env(name) => Ok(env::var(name.as_str()).unwrap_or_default()),
         SecretSource::File(path) => Ok(Document::read(&config.path(path, account))?.text),
         SecretSource::Command(words) => {
-            let (program, args) =
-                words.split_first().ok_or_else(|| Code::InvalidArgument.because("its command is empty"))?;
+            let (program, args) = words
+                .split_first()
+                .ok_or_else(|| Code::InvalidArgument.because("its command is empty"))?;
             // Away from any workspace, whose files a program might take for its config.
             let mut command = Command::new(account.absolute(program, "".as_ref()));
             command.args(args).current_dir("/").stderr(Stdio::inherit());
-            let output = output_within(&mut command, COMMAND_TIMEOUT).cannot(format_args!("run {program}"))?;
+            let output = output_within(&mut command, COMMAND_TIMEOUT)
+                .cannot(format_args!("run {program}"))?;
             if !output.status.success() {
-                return Err(Code::Unavailable.because(format_args!("{program} ended with {}", output.status)));
+                return Err(Code::Unavailable
+                    .because(format_args!("{program} ended with {}", output.status)));
             }
             Ok(String::from_utf8_lossy(&output.stdout).into_owned())
         }

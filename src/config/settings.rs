@@ -73,28 +73,47 @@ impl Settings {
         Self::load_for(Account::current()?, overrides, scope)
     }
 
-    pub fn load_for(account: Account, overrides: &Overrides, scope: Scope<'_>) -> Result<Arc<Self>> {
+    pub fn load_for(
+        account: Account,
+        overrides: &Overrides,
+        scope: Scope<'_>,
+    ) -> Result<Arc<Self>> {
         let is_whole = matches!(scope, Scope::Everything);
         let is_lenient = matches!(scope, Scope::WhatWorks { .. });
         let mut config = match Config::load(overrides.config.as_deref(), &account) {
             Err(error) if is_lenient => {
                 tracing::warn!("going on without the config: {error}");
-                Config::parse(Document { path: account.config_folder.join("config.toml"), text: String::new() })?
+                Config::parse(Document {
+                    path: account.config_folder.join("config.toml"),
+                    text: String::new(),
+                })?
             }
             other => other?,
         };
         let mut drop_in = DropIn::load(overrides.compat, &mut config, &account)?;
-        let catalog = if is_lenient { config.catalog().unwrap_or_default() } else { config.catalog()? };
+        let catalog = if is_lenient {
+            config.catalog().unwrap_or_default()
+        } else {
+            config.catalog()?
+        };
 
         let mut profiles = BTreeMap::new();
         for mut profile in read_profiles(&catalog, scope)? {
-            profile.network.allow.extend(overrides.allow_hosts.iter().cloned());
+            profile
+                .network
+                .allow
+                .extend(overrides.allow_hosts.iter().cloned());
             drop_in.adjust(&mut profile);
             profiles.insert(profile.name.clone(), Arc::new(profile));
         }
         let secrets = fetch_secrets(&config, &account, &profiles, scope)?;
-        let serve_token = std::env::var("CORDON_SERVE_TOKEN").ok().filter(|token| !token.trim().is_empty());
-        let serve_token = drop_in.token.take().or(serve_token.map(|token| SecretString::from(token.trim())));
+        let serve_token = std::env::var("CORDON_SERVE_TOKEN")
+            .ok()
+            .filter(|token| !token.trim().is_empty());
+        let serve_token = drop_in
+            .token
+            .take()
+            .or(serve_token.map(|token| SecretString::from(token.trim())));
         let commands = match drop_in.commands.take() {
             Some(commands) => commands,
             None if is_whole => config.allowed_commands()?,
@@ -102,9 +121,19 @@ impl Settings {
         };
 
         let settings = Self {
-            redactor: Redactor::new(secrets.values().chain(&serve_token).map(ExposeSecret::expose_secret)).into(),
+            redactor: Redactor::new(
+                secrets
+                    .values()
+                    .chain(&serve_token)
+                    .map(ExposeSecret::expose_secret),
+            )
+            .into(),
             roots: overrides.roots(&config, &account)?,
-            machines: if is_whole { Machines::load(&config, &account)? } else { Machines(BTreeMap::new()) },
+            machines: if is_whole {
+                Machines::load(&config, &account)?
+            } else {
+                Machines(BTreeMap::new())
+            },
             require_limits: overrides.require_limits,
             max_access: overrides.access.unwrap_or(AccessLevel::Exec),
             commands,
@@ -123,32 +152,49 @@ impl Settings {
     }
 
     pub fn profile(&self, name: &str) -> Result<&Arc<Profile>> {
-        self.profiles.get(&name.trim().to_lowercase()).ok_or_else(|| self.catalog.unknown(name))
+        self.profiles
+            .get(&name.trim().to_lowercase())
+            .ok_or_else(|| self.catalog.unknown(name))
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Arc<Profile>> {
-        self.profiles.values().filter(|profile| profile.agent.is_some())
+        self.profiles
+            .values()
+            .filter(|profile| profile.agent.is_some())
     }
 
     /// Every profile and agent that the config names must exist, and no secret may be named for a sandbox.
     fn check_names(&self) -> Result<()> {
         let document = &self.config.document;
         for profile in self.profiles.values() {
-            if let Some(name) = profile.env.pass.iter().find(|name| self.secrets.get(name).is_some()) {
-                let error = format!("the profile {} passes on {name}, which is one of cordon's secrets", profile.name);
-                return Err(Code::NotAllowed.because(error).fix("take it out of `pass` under [env]"));
+            if let Some(name) = profile
+                .env
+                .pass
+                .iter()
+                .find(|name| self.secrets.get(name).is_some())
+            {
+                let error = format!(
+                    "the profile {} passes on {name}, which is one of cordon's secrets",
+                    profile.name
+                );
+                return Err(Code::NotAllowed
+                    .because(error)
+                    .fix("take it out of `pass` under [env]"));
             }
         }
         for (tool, settings) in &self.config.tools {
             for name in settings.profile.iter().chain(&settings.profiles) {
-                self.profile(name).map_err(|error| document.error_at(tool.span().start, error))?;
+                self.profile(name)
+                    .map_err(|error| document.error_at(tool.span().start, error))?;
             }
         }
         for name in self.config.agents.keys() {
             let agents = || self.agents().map(|profile| profile.name.as_str());
             if !agents().any(|agent| agent == name.get_ref()) {
                 let nearest = nearest(name.get_ref(), agents()).unwrap_or_default();
-                let error = Code::NotFound.because(format_args!("unknown agent `{name}`; the nearest is `{nearest}`"));
+                let error = Code::NotFound.because(format_args!(
+                    "unknown agent `{name}`; the nearest is `{nearest}`"
+                ));
                 return Err(document.error_at(name.span().start, error));
             }
         }
@@ -163,7 +209,10 @@ impl Overrides {
         }
         let paths = match (&self.roots[..], &config.roots[..]) {
             ([], []) => vec![std::env::current_dir().cannot("find the current folder")?],
-            ([], configured) => configured.iter().map(|root| config.path(root, account)).collect(),
+            ([], configured) => configured
+                .iter()
+                .map(|root| config.path(root, account))
+                .collect(),
             (given, _) => given.to_vec(),
         };
         Roots::new(&paths, account)
@@ -176,7 +225,10 @@ fn read_profiles(catalog: &Catalog, scope: Scope<'_>) -> Result<Vec<Profile>> {
         Scope::Everything => all.collect(),
         Scope::OneProfile { name, .. } => Ok(vec![catalog.get(name)?]),
         // Git's part in a review needs `base`. The user's own comes later, and takes the place of the shipped one.
-        Scope::WhatWorks { .. } => Ok([Catalog::default().get("base")?].into_iter().chain(all.flatten()).collect()),
+        Scope::WhatWorks { .. } => Ok([Catalog::default().get("base")?]
+            .into_iter()
+            .chain(all.flatten())
+            .collect()),
     }
 }
 
@@ -186,14 +238,24 @@ fn fetch_secrets(
     profiles: &BTreeMap<String, Arc<Profile>>,
     scope: Scope<'_>,
 ) -> Result<Secrets> {
-    let git_tokens = || profiles.values().flat_map(|profile| profile.git.remotes.values());
-    let apis = profiles.values().filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
+    let git_tokens = || {
+        profiles
+            .values()
+            .flat_map(|profile| profile.git.remotes.values())
+    };
+    let apis = profiles
+        .values()
+        .filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
     let keys = apis.flat_map(|api| &api.keys).map(|key| &key.secret);
     let all = config.secrets.keys().chain(keys).chain(git_tokens());
     match scope {
         Scope::Everything => Secrets::load(config, account, all),
-        Scope::OneProfile { with_secrets: true, .. } => Secrets::load(config, account, git_tokens()),
-        Scope::WhatWorks { with_secrets: true } => Ok(Secrets::load_available(config, account, all)),
+        Scope::OneProfile {
+            with_secrets: true, ..
+        } => Secrets::load(config, account, git_tokens()),
+        Scope::WhatWorks { with_secrets: true } => {
+            Ok(Secrets::load_available(config, account, all))
+        }
         _ => Ok(Secrets::default()),
     }
 }

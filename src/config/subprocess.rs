@@ -19,7 +19,10 @@ pub fn output_within(command: &mut Command, timeout: Duration) -> io::Result<Out
     if has_own_group {
         command.process_group(0);
     }
-    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
     let stdout = read_until_exit(&mut child, timeout);
     if stdout.is_err() {
         if has_own_group {
@@ -28,7 +31,11 @@ pub fn output_within(command: &mut Command, timeout: Duration) -> io::Result<Out
         let _ = child.kill();
     }
     let status = child.wait()?;
-    Ok(Output { status, stdout: stdout?, stderr: Vec::new() })
+    Ok(Output {
+        status,
+        stdout: stdout?,
+        stderr: Vec::new(),
+    })
 }
 
 /// The end of the pipe is not waited for: a password manager may leave its agent running with it.
@@ -38,17 +45,30 @@ fn read_until_exit(child: &mut Child, timeout: Duration) -> io::Result<Vec<u8>> 
     let mut pipe = child.stdout.take();
     let mut output = Vec::new();
     while output.len() <= MAX_OUTPUT_BYTES {
-        let sources = [exit.as_fd()].into_iter().chain(pipe.as_ref().map(AsFd::as_fd));
-        let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let left =
-            PollTimeout::try_from(deadline.saturating_duration_since(Instant::now())).map_err(io::Error::other)?;
+        let sources = [exit.as_fd()]
+            .into_iter()
+            .chain(pipe.as_ref().map(AsFd::as_fd));
+        let mut sources: Vec<_> = sources
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .collect();
+        let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()))
+            .map_err(io::Error::other)?;
         match poll(&mut sources, left) {
-            Ok(0) => return Err(io::Error::other(format!("it gave no answer within {} s", timeout.as_secs()))),
+            Ok(0) => {
+                return Err(io::Error::other(format!(
+                    "it gave no answer within {} s",
+                    timeout.as_secs()
+                )));
+            }
             Err(nix::errno::Errno::EINTR) => continue,
             other => other?,
         };
-        let has_output = sources.get(1).is_some_and(|source| source.any() != Some(false));
-        let Some(reader) = pipe.as_mut().filter(|_| has_output) else { return Ok(output) };
+        let has_output = sources
+            .get(1)
+            .is_some_and(|source| source.any() != Some(false));
+        let Some(reader) = pipe.as_mut().filter(|_| has_output) else {
+            return Ok(output);
+        };
         let mut chunk = [0; 4096];
         match reader.read(&mut chunk)? {
             0 => pipe = None,
@@ -63,17 +83,30 @@ mod tests {
     use super::*;
 
     fn ask(script: &str, timeout: Duration) -> io::Result<Vec<u8>> {
-        output_within(Command::new("sh").args(["-c", script]).stderr(Stdio::null()), timeout)
-            .map(|output| output.stdout)
+        output_within(
+            Command::new("sh")
+                .args(["-c", script])
+                .stderr(Stdio::null()),
+            timeout,
+        )
+        .map(|output| output.stdout)
     }
 
     #[test]
     fn a_program_that_hangs_or_floods_is_ended_and_its_daemon_is_not_waited_for() {
         let long = Duration::from_secs(60);
-        assert_eq!(ask("echo key; (sleep 1; echo late) &", long).unwrap(), b"key\n");
+        assert_eq!(
+            ask("echo key; (sleep 1; echo late) &", long).unwrap(),
+            b"key\n"
+        );
         assert!(ask("yes", long).unwrap_err().to_string().contains("1 MiB"));
         for script in ["exec sleep 60", "exec sleep 60 >&-"] {
-            assert!(ask(script, Duration::from_millis(50)).unwrap_err().to_string().contains("no answer"));
+            assert!(
+                ask(script, Duration::from_millis(50))
+                    .unwrap_err()
+                    .to_string()
+                    .contains("no answer")
+            );
         }
     }
 }

@@ -68,7 +68,9 @@ impl Gate {
         if self.api_hosts.iter().any(|rule| rule.matches(target)) {
             match &outcome {
                 Ok(_) => self.health.note_success(),
-                Err(error) => self.health.note_failure(began, format!("can't reach {target}: {error}")),
+                Err(error) => self
+                    .health
+                    .note_failure(began, format!("can't reach {target}: {error}")),
             }
         }
         outcome
@@ -87,7 +89,11 @@ impl Gate {
 
     pub fn note_refusal(&self, denial: Denial) {
         self.traffic.send_if_modified(|traffic| {
-            traffic.refused.len() < MAX_REMEMBERED && traffic.refused.insert(denial.target.clone(), denial).is_none()
+            traffic.refused.len() < MAX_REMEMBERED
+                && traffic
+                    .refused
+                    .insert(denial.target.clone(), denial)
+                    .is_none()
         });
     }
 
@@ -111,7 +117,11 @@ impl Gate {
         let stream = outcome?;
         stream.set_nodelay(true)?;
         let is_full = self.traffic.borrow().reached.len() >= MAX_REMEMBERED;
-        if is_full || self.traffic.send_if_modified(|traffic| traffic.reached.insert(target.to_string())) {
+        if is_full
+            || self
+                .traffic
+                .send_if_modified(|traffic| traffic.reached.insert(target.to_string()))
+        {
             tracing::info!("a sandbox reached {target}");
         }
         Ok(stream)
@@ -121,7 +131,9 @@ impl Gate {
 async fn resolve(target: &Target) -> io::Result<Vec<SocketAddr>> {
     match &target.host {
         Host::Address(address) => Ok(vec![SocketAddr::new(*address, target.port)]),
-        Host::Name(name) => Ok(tokio::net::lookup_host((name.as_str(), target.port)).await?.collect()),
+        Host::Name(name) => Ok(tokio::net::lookup_host((name.as_str(), target.port))
+            .await?
+            .collect()),
     }
 }
 
@@ -138,17 +150,27 @@ pub async fn vet(
             "{what} {why}; the operator can run `{}`, or pass --allow-host {what}",
             allow_command(profile, what)
         );
-        Err(DialError::Refused(Denial::new(DenialKind::Network, what, hint)))
+        Err(DialError::Refused(Denial::new(
+            DenialKind::Network,
+            what,
+            hint,
+        )))
     };
     if !rules.iter().any(|rule| rule.matches(target)) {
         return refuse(target, "is not on the allow-list");
     }
-    let resolved =
-        resolution.await?.into_iter().map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
-    let (allowed, refused): (Vec<_>, Vec<_>) = resolved
-        .partition(|address| is_public(address.ip()) || rules.iter().any(|rule| rule.address() == Some(*address)));
+    let resolved = resolution
+        .await?
+        .into_iter()
+        .map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
+    let (allowed, refused): (Vec<_>, Vec<_>) = resolved.partition(|address| {
+        is_public(address.ip()) || rules.iter().any(|rule| rule.address() == Some(*address))
+    });
     match refused.first() {
-        Some(address) if allowed.is_empty() => refuse(address, "is not a public address, so it must itself be listed"),
+        Some(address) if allowed.is_empty() => refuse(
+            address,
+            "is not a public address, so it must itself be listed",
+        ),
         _ => Ok(allowed),
     }
 }
@@ -160,8 +182,19 @@ mod tests {
     /// Vets `target` as if it resolved to `answers`. Nothing is dialled.
     async fn vetted(rules: &[&str], target: &str, answers: &[&str]) -> Result<Vec<String>, String> {
         let rules: Vec<HostRule> = rules.iter().map(|rule| rule.parse().unwrap()).collect();
-        let resolution = async { Ok(answers.iter().map(|answer| answer.parse().unwrap()).collect()) };
-        let addresses = vet(&rules, "command", &Target::parse(target, 443).unwrap(), resolution).await;
+        let resolution = async {
+            Ok(answers
+                .iter()
+                .map(|answer| answer.parse().unwrap())
+                .collect())
+        };
+        let addresses = vet(
+            &rules,
+            "command",
+            &Target::parse(target, 443).unwrap(),
+            resolution,
+        )
+        .await;
         addresses
             .map(|addresses| addresses.iter().map(SocketAddr::to_string).collect())
             .map_err(|error| error.to_string())
@@ -170,22 +203,54 @@ mod tests {
     #[tokio::test]
     async fn a_name_that_is_not_allowed_is_never_resolved() {
         let target = Target::parse("example.org", 443).unwrap();
-        let refusal = vet(&["example.com".parse().unwrap()], "command", &target, async { panic!("resolved") }).await;
-        assert!(refusal.unwrap_err().to_string().contains("--allow-host example.org:443"));
+        let refusal = vet(
+            &["example.com".parse().unwrap()],
+            "command",
+            &target,
+            async { panic!("resolved") },
+        )
+        .await;
+        assert!(
+            refusal
+                .unwrap_err()
+                .to_string()
+                .contains("--allow-host example.org:443")
+        );
     }
 
     #[tokio::test]
     async fn a_private_address_must_itself_be_listed() {
         let private = ["10.1.2.3:443"];
-        assert!(vetted(&["example.com"], "example.com", &private).await.unwrap_err().contains("not a public address"));
-        assert!(vetted(&["*", "10.1.2.3:80"], "example.com", &private).await.is_err());
-        assert_eq!(vetted(&["example.com", "10.1.2.3"], "example.com", &private).await.unwrap(), private);
+        assert!(
+            vetted(&["example.com"], "example.com", &private)
+                .await
+                .unwrap_err()
+                .contains("not a public address")
+        );
+        assert!(
+            vetted(&["*", "10.1.2.3:80"], "example.com", &private)
+                .await
+                .is_err()
+        );
+        assert_eq!(
+            vetted(&["example.com", "10.1.2.3"], "example.com", &private)
+                .await
+                .unwrap(),
+            private
+        );
     }
 
     #[tokio::test]
     async fn only_the_public_answers_of_a_mixed_set_are_dialled() {
-        let answers = ["[::ffff:127.0.0.1]:443", "203.0.113.7:443", "169.254.169.254:443"];
-        assert_eq!(vetted(&["*"], "example.com", &answers).await.unwrap(), ["203.0.113.7:443"]);
+        let answers = [
+            "[::ffff:127.0.0.1]:443",
+            "203.0.113.7:443",
+            "169.254.169.254:443",
+        ];
+        assert_eq!(
+            vetted(&["*"], "example.com", &answers).await.unwrap(),
+            ["203.0.113.7:443"]
+        );
     }
 
     #[test]
@@ -195,7 +260,12 @@ mod tests {
         for address in special.split_whitespace() {
             assert!(!is_public(address.parse().unwrap()), "{address}");
         }
-        for address in ["203.0.113.7", "172.32.0.1", "2001:db8::1", "64:ff9b::cb00:7107"] {
+        for address in [
+            "203.0.113.7",
+            "172.32.0.1",
+            "2001:db8::1",
+            "64:ff9b::cb00:7107",
+        ] {
             assert!(is_public(address.parse().unwrap()), "{address}");
         }
     }

@@ -42,7 +42,12 @@ impl Health {
 
     fn note(&self, since: Instant, cause: String, failures: u32, refusals: u32) {
         self.0.send_modify(|trouble| {
-            let earlier = trouble.take().unwrap_or(Trouble { since, failures: 0, refusals: 0, cause: String::new() });
+            let earlier = trouble.take().unwrap_or(Trouble {
+                since,
+                failures: 0,
+                refusals: 0,
+                cause: String::new(),
+            });
             *trouble = Some(Trouble {
                 failures: earlier.failures + failures,
                 refusals: earlier.refusals + refusals,
@@ -53,12 +58,18 @@ impl Health {
     }
 
     pub(super) fn is_unreachable(&self) -> bool {
-        self.0.borrow().as_ref().is_some_and(|trouble| trouble.failures > 0 && trouble.refusals == 0)
+        self.0
+            .borrow()
+            .as_ref()
+            .is_some_and(|trouble| trouble.failures > 0 && trouble.refusals == 0)
     }
 
     /// What went wrong with the latest request, if anything.
     pub fn trouble(&self) -> Option<String> {
-        self.0.borrow().as_ref().map(|trouble| trouble.cause.clone())
+        self.0
+            .borrow()
+            .as_ref()
+            .map(|trouble| trouble.cause.clone())
     }
 
     /// Returns when it is time to give up. One failure alone never is.
@@ -67,9 +78,19 @@ impl Health {
         loop {
             let trouble = changes.borrow_and_update().clone();
             match trouble {
-                Some(Trouble { refusals: MAX_REFUSALS.., .. }) => return,
-                Some(Trouble { failures: 2.., since, .. }) => {
-                    if tokio::time::timeout_at(since + TIMEOUT, changes.changed()).await.is_err() {
+                Some(Trouble {
+                    refusals: MAX_REFUSALS..,
+                    ..
+                }) => return,
+                Some(Trouble {
+                    failures: 2..,
+                    since,
+                    ..
+                }) => {
+                    if tokio::time::timeout_at(since + TIMEOUT, changes.changed())
+                        .await
+                        .is_err()
+                    {
                         return;
                     }
                 }

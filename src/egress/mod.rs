@@ -74,7 +74,9 @@ impl Egress {
         let gate = Arc::new(Gate::new(profile, api_hosts));
         let remotes = Arc::new(remotes);
         let adopt = |listener: std::net::TcpListener| {
-            listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener))
+            listener
+                .set_nonblocking(true)
+                .and_then(|()| TcpListener::from_std(listener))
         };
         let mut services = JoinSet::new();
         let mut taken = HashMap::new();
@@ -83,11 +85,14 @@ impl Egress {
             match role {
                 ListenerRole::Proxy => {
                     let remotes = Arc::clone(&remotes);
-                    let serve = move |inside| proxy::serve(inside, Arc::clone(&gate), Arc::clone(&remotes));
+                    let serve =
+                        move |inside| proxy::serve(inside, Arc::clone(&gate), Arc::clone(&remotes));
                     services.spawn(accept(adopt(listener)?, serve));
                 }
                 ListenerRole::ApiRelay => {
-                    let Some(relay) = relay.take().map(Arc::new) else { continue };
+                    let Some(relay) = relay.take().map(Arc::new) else {
+                        continue;
+                    };
                     let serve = move |inside| Arc::clone(&relay).serve(inside, Arc::clone(&gate));
                     services.spawn(accept(adopt(listener)?, serve));
                 }
@@ -100,7 +105,9 @@ impl Egress {
         }
         if let Some(sockets) = sockets.map(Arc::new) {
             for port in ports {
-                port.obstacle().into_iter().for_each(|denial| gate.note_refusal(denial));
+                port.obstacle()
+                    .into_iter()
+                    .for_each(|denial| gate.note_refusal(denial));
                 let inside = taken.remove(&port.address);
                 services.spawn(port.serve(inside, Arc::clone(&sockets), Arc::clone(&gate)));
             }
@@ -135,7 +142,10 @@ impl Egress {
     }
 }
 
-async fn accept<F: Future<Output = ()> + Send + 'static>(listener: TcpListener, serve: impl Fn(TcpStream) -> F) {
+async fn accept<F: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    serve: impl Fn(TcpStream) -> F,
+) {
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
@@ -154,7 +164,10 @@ async fn accept<F: Future<Output = ()> + Send + 'static>(listener: TcpListener, 
 
 /// Joins a connection to a listed loopback port inside to the same address outside.
 async fn mirror(mut inside: TcpStream, address: SocketAddr, gate: Arc<Gate>) {
-    let target = Target { host: Host::Address(address.ip()), port: address.port() };
+    let target = Target {
+        host: Host::Address(address.ip()),
+        port: address.port(),
+    };
     if let Ok(mut outside) = gate.dial(&target).await {
         forward::splice(&mut inside, &mut outside).await;
     }

@@ -45,8 +45,12 @@ impl Port {
                 continue;
             }
             let family = [profile.name.as_bytes(), workspace.as_os_str().as_bytes()].join(&0);
-            let mut port =
-                Self { address, record: state_folder.join(format!("ports/{number}")), family, was_taken: false };
+            let mut port = Self {
+                address,
+                record: state_folder.join(format!("ports/{number}")),
+                family,
+                was_taken: false,
+            };
             port.was_taken = port.is_taken();
 
             ports.push(port);
@@ -64,7 +68,12 @@ impl Port {
     }
 
     /// `inside` holds the port in the sandbox if it was taken.
-    pub(super) async fn serve(self, mut inside: Option<TcpListener>, sockets: Arc<NetnsSockets>, gate: Arc<Gate>) {
+    pub(super) async fn serve(
+        self,
+        mut inside: Option<TcpListener>,
+        sockets: Arc<NetnsSockets>,
+        gate: Arc<Gate>,
+    ) {
         let number = self.number();
         let began = Instant::now();
         let pause = || tokio::time::sleep(INTERVALS[usize::from(began.elapsed() > EARLY)]);
@@ -103,7 +112,10 @@ impl Port {
 
     fn claim(&self) -> io::Result<(TcpListener, File)> {
         let listener = self.bind()?.listen(128)?;
-        self.record.parent().map(|folder| DirBuilder::new().recursive(true).mode(0o700).create(folder)).transpose()?;
+        self.record
+            .parent()
+            .map(|folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))
+            .transpose()?;
         let mut record = File::create(&self.record)?;
         record.write_all(&self.family)?;
         // Others hold it only for a moment, to see whether anyone does.
@@ -118,11 +130,13 @@ impl Port {
     }
 
     fn is_taken(&self) -> bool {
-        self.bind().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+        self.bind()
+            .is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
     }
 
     fn is_siblings(&self) -> bool {
-        File::open(&self.record).is_ok_and(|record| matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        File::open(&self.record)
+            .is_ok_and(|record| matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock)))
             && fs::read(&self.record).is_ok_and(|family| family == self.family)
     }
 
@@ -137,8 +151,10 @@ impl Port {
     }
 
     fn denial(&self, cause: impl std::fmt::Display) -> Denial {
-        let hint =
-            format!("port {} can't be published: {cause}; stop what has it there, or publish another", self.number());
+        let hint = format!(
+            "port {} can't be published: {cause}; stop what has it there, or publish another",
+            self.number()
+        );
         Denial::new(DenialKind::Publish, self.address, hint)
     }
 }

@@ -24,16 +24,36 @@ pub struct Relay {
 
 impl Relay {
     /// `secret` is the name of `key`, for the message when it is refused.
-    pub fn new(upstream: Origin, header: Option<&str>, secret: &str, key: &SecretString) -> Result<Self> {
+    pub fn new(
+        upstream: Origin,
+        header: Option<&str>,
+        secret: &str,
+        key: &SecretString,
+    ) -> Result<Self> {
         let header = header.map_or(Ok(AUTHORIZATION), |name| {
-            let invalid = |_| Code::InvalidArgument.because(format_args!("{name:?} is not the name of an HTTP header"));
+            let invalid = |_| {
+                Code::InvalidArgument
+                    .because(format_args!("{name:?} is not the name of an HTTP header"))
+            };
             HeaderName::try_from(name.trim()).map_err(invalid)
         })?;
-        let scheme = if header == AUTHORIZATION { "Bearer " } else { "" };
+        let scheme = if header == AUTHORIZATION {
+            "Bearer "
+        } else {
+            ""
+        };
         let mut credential = HeaderValue::try_from(format!("{scheme}{}", key.expose_secret()))
-            .map_err(|_| Code::InvalidArgument.because("the API key holds a line break or a control character"))?;
+            .map_err(|_| {
+                Code::InvalidArgument
+                    .because("the API key holds a line break or a control character")
+            })?;
         credential.set_sensitive(true);
-        Ok(Self { upstream, header, secret: secret.to_owned(), credential })
+        Ok(Self {
+            upstream,
+            header,
+            secret: secret.to_owned(),
+            credential,
+        })
     }
 
     pub(super) async fn serve(self: Arc<Self>, inside: TcpStream, gate: Arc<Gate>) {
@@ -41,14 +61,25 @@ impl Relay {
         forward::serve_http(inside, |request| self.answer(request, &gate, &background)).await;
     }
 
-    async fn answer(&self, mut request: Request<Incoming>, gate: &Gate, background: &Background) -> Reply {
+    async fn answer(
+        &self,
+        mut request: Request<Incoming>,
+        gate: &Gate,
+        background: &Background,
+    ) -> Reply {
         // TRACE asks a server to repeat the request, key included.
         if [Method::TRACE, Method::CONNECT].contains(request.method()) {
-            return plain(StatusCode::METHOD_NOT_ALLOWED, "the relay carries only API requests");
+            return plain(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "the relay carries only API requests",
+            );
         }
         // Codex tries a WebSocket first, and on this answer falls back at once.
         if request.headers().contains_key(UPGRADE) {
-            return plain(StatusCode::UPGRADE_REQUIRED, "the relay carries no WebSocket");
+            return plain(
+                StatusCode::UPGRADE_REQUIRED,
+                "the relay carries no WebSocket",
+            );
         }
         let began = Instant::now();
         let is_work = request.method() == Method::POST;
@@ -59,12 +90,16 @@ impl Relay {
 
         match upstream::exchange(&self.upstream, request, gate, background).await {
             Ok(reply) => {
-                let refusal = |status| format!("{} refused {} (HTTP {status})", self.upstream, self.secret);
+                let refusal =
+                    |status| format!("{} refused {} (HTTP {status})", self.upstream, self.secret);
                 match reply.status().as_u16() {
-                    status @ (401 | 403) if is_work => gate.health.note_refusal(began, refusal(status)),
-                    status @ 502..=504 => {
-                        gate.health.note_failure(began, format!("{} is unavailable (HTTP {status})", self.upstream))
+                    status @ (401 | 403) if is_work => {
+                        gate.health.note_refusal(began, refusal(status))
                     }
+                    status @ 502..=504 => gate.health.note_failure(
+                        began,
+                        format!("{} is unavailable (HTTP {status})", self.upstream),
+                    ),
                     // Agents also probe paths that say little about the key, either way.
                     401 => gate.health.note_doubt(began, refusal(401)),
                     _ if is_work || gate.health.is_unreachable() => gate.health.note_success(),

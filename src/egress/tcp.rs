@@ -13,5 +13,8 @@ pub fn tune(stream: &TcpStream) -> std::io::Result<()> {
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, DEAD_PEER_TIMEOUT / 2)?;
     sockopt::set_tcp_keepintvl(stream, DEAD_PEER_TIMEOUT / 6)?;
-    Ok(sockopt::set_tcp_user_timeout(stream, DEAD_PEER_TIMEOUT.as_millis() as u32)?)
+    Ok(sockopt::set_tcp_user_timeout(
+        stream,
+        DEAD_PEER_TIMEOUT.as_millis() as u32,
+    )?)
 }

@@ -28,7 +28,11 @@ pub async fn exchange(
     if origin.tls {
         forward::send(
             request,
-            timeout(CONNECT_TIMEOUT, secure(origin, outside, system_authorities())).await??,
+            timeout(
+                CONNECT_TIMEOUT,
+                secure(origin, outside, system_authorities()),
+            )
+            .await??,
             &host,
             background,
         )
@@ -52,9 +56,16 @@ pub async fn secure(
     outside: TcpStream,
     authorities: Arc<RootCertStore>,
 ) -> io::Result<TlsStream<TcpStream>> {
-    let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-    let connector = TlsConnector::from(Arc::new(builder.with_root_certificates(authorities).with_no_client_auth()));
+    let builder =
+        ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let builder = builder
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?;
+    let connector = TlsConnector::from(Arc::new(
+        builder
+            .with_root_certificates(authorities)
+            .with_no_client_auth(),
+    ));
     let name = ServerName::try_from(origin.target.host.to_string()).map_err(io::Error::other)?;
     connector.connect(name, outside).await
 }

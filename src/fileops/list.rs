@@ -32,7 +32,11 @@ pub fn folder(path: &Path, offset: usize) -> Result<Listing> {
             }
         }
         let truncated = names.len().saturating_sub(offset) > PAGE_ENTRIES;
-        Ok(Listing { count: entries.len(), entries, truncated })
+        Ok(Listing {
+            count: entries.len(),
+            entries,
+            truncated,
+        })
     };
     list().cannot(format_args!("list {}", path.display()))
 }

@@ -31,9 +31,11 @@ pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
         FileAction::Processes { broker } => answer(output, processes::list(path, *broker)),
         FileAction::List { offset } => answer(output, list::folder(path, *offset)),
         FileAction::Stat => answer(output, list::stat(path)),
-        FileAction::Write { content, mode, permissions } => {
-            answer(output, write::store(path, content, *mode, *permissions))
-        }
+        FileAction::Write {
+            content,
+            mode,
+            permissions,
+        } => answer(output, write::store(path, content, *mode, *permissions)),
         FileAction::Edit { old, new, all } => answer(output, write::edit(path, old, new, *all)),
     }
 }
@@ -44,7 +46,11 @@ fn answer(mut output: impl Write, result: Result<impl Serialize>) -> io::Result<
 
 /// Opens `path` unless a link is on the way. `NONBLOCK` keeps a FIFO from stalling the open.
 fn open(path: &Path, flags: OFlags) -> io::Result<File> {
-    let flags = if flags.contains(OFlags::PATH) { flags } else { flags | OFlags::NONBLOCK | OFlags::NOCTTY };
+    let flags = if flags.contains(OFlags::PATH) {
+        flags
+    } else {
+        flags | OFlags::NONBLOCK | OFlags::NOCTTY
+    };
     Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?.into())
 }
 
@@ -57,7 +63,9 @@ fn require_regular(file: &File, path: &Path) -> Result<std::fs::Metadata> {
             .fix("use file_list")
             .caused_by(Cause::WrongKindOfFile))
     } else if !metadata.is_file() {
-        Err(Code::InvalidArgument.because(format_args!("{name} is not a regular file but a FIFO, socket or device")))
+        Err(Code::InvalidArgument.because(format_args!(
+            "{name} is not a regular file but a FIFO, socket or device"
+        )))
     } else {
         Ok(metadata)
     }

@@ -27,7 +27,8 @@ pub fn page(path: &Path, offset: u64, limit: u64) -> Result<Page> {
     let page = match image_type(&magic) {
         Some(_) if size > IMAGE_BYTES => {
             let limit = ByteSize(IMAGE_BYTES);
-            let error = Code::TooLarge.because(format_args!("{name} is an image of more than {limit}"));
+            let error =
+                Code::TooLarge.because(format_args!("{name} is an image of more than {limit}"));
             return Err(error.fix("scale a copy down with exec"));
         }
         Some(media_type) => image(&file, media_type),
@@ -40,7 +41,8 @@ pub fn bytes(path: &Path, offset: u64) -> Result<Page> {
     let name = path.display();
     let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
     let size = require_regular(&file, path)?.len();
-    let (window, before) = window_at(&file, offset.min(size)).cannot(format_args!("read {name}"))?;
+    let (window, before) =
+        window_at(&file, offset.min(size)).cannot(format_args!("read {name}"))?;
     let length = fitting(&window[before..], PAGE_BYTES);
     let lines = before..before + length;
     let end = offset.min(size) + length as u64;
@@ -62,7 +64,9 @@ pub fn whole(path: &Path) -> Result<Vec<u8>> {
     let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
     if require_regular(&file, path)?.len() > EDITABLE_BYTES {
         let limit = ByteSize(EDITABLE_BYTES);
-        return Err(Code::TooLarge.because(format_args!("{name} is larger than {limit}")).fix("change it with exec"));
+        return Err(Code::TooLarge
+            .because(format_args!("{name} is larger than {limit}"))
+            .fix("change it with exec"));
     }
     read_at(&file, 0, u64::MAX).cannot(format_args!("read {name}"))
 }
@@ -71,7 +75,12 @@ pub fn tail(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
     let most = (PAGE_BYTES + MARGIN_BYTES) as u64;
     let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
-    read_at(&file, require_regular(&file, path)?.len().saturating_sub(most), most).cannot(format_args!("read {name}"))
+    read_at(
+        &file,
+        require_regular(&file, path)?.len().saturating_sub(most),
+        most,
+    )
+    .cannot(format_args!("read {name}"))
 }
 
 fn image_type(magic: &[u8]) -> Option<&'static str> {
@@ -105,7 +114,10 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
     let room = fitting(rest, PAGE_BYTES);
     let mut length = 0;
     let mut returned_lines = 0;
-    for line in rest.split_inclusive(|&byte| byte == b'\n').take(limit as usize) {
+    for line in rest
+        .split_inclusive(|&byte| byte == b'\n')
+        .take(limit as usize)
+    {
         if length + line.len() > room {
             break;
         }
@@ -126,7 +138,11 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
         end: start + length as u64,
         window,
         returned_lines,
-        total_lines: if size <= COUNTED_BYTES { Some(skip_lines(file, u64::MAX)?.0) } else { None },
+        total_lines: if size <= COUNTED_BYTES {
+            Some(skip_lines(file, u64::MAX)?.0)
+        } else {
+            None
+        },
         image: None,
     })
 }
@@ -134,7 +150,11 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
 /// A page from `start` on, with its margins, and the length of the first margin.
 fn window_at(file: &File, start: u64) -> io::Result<(Vec<u8>, usize)> {
     let before = start.min(MARGIN_BYTES as u64);
-    let window = read_at(file, start - before, before + (PAGE_BYTES + MARGIN_BYTES) as u64)?;
+    let window = read_at(
+        file,
+        start - before,
+        before + (PAGE_BYTES + MARGIN_BYTES) as u64,
+    )?;
     let before = window.len().min(before as usize);
     Ok((window, before))
 }
@@ -146,12 +166,18 @@ fn window_at(file: &File, start: u64) -> io::Result<(Vec<u8>, usize)> {
 pub fn fitting(bytes: &[u8], room: usize) -> usize {
     let mut spent = 0;
     let affordable = |byte: &&u8| {
-        spent += if **byte < b' ' && !b"\t\n\r".contains(byte) { 6 } else { 1 };
+        spent += if **byte < b' ' && !b"\t\n\r".contains(byte) {
+            6
+        } else {
+            1
+        };
         spent <= PAGE_BYTES
     };
     let length = bytes.iter().take(room).take_while(affordable).count();
     match str::from_utf8(&bytes[..length]) {
-        Err(cut) if cut.error_len().is_none() && length < bytes.len() && cut.valid_up_to() > 0 => cut.valid_up_to(),
+        Err(cut) if cut.error_len().is_none() && length < bytes.len() && cut.valid_up_to() > 0 => {
+            cut.valid_up_to()
+        }
         _ => length,
     }
 }

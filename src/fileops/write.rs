@@ -25,23 +25,39 @@ pub fn edit(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
     let name = path.display();
     let folder = Folder::lock(path, false)?;
     let text = String::from_utf8(read::whole(path)?).map_err(|_| {
-        Code::InvalidArgument.because(format_args!("{name} is not UTF-8 text")).fix("replace it with file_write")
+        Code::InvalidArgument
+            .because(format_args!("{name} is not UTF-8 text"))
+            .fix("replace it with file_write")
     })?;
 
     // A model writes "\n" for the line ends of a file that was saved with CRLF.
     let with_crlf = |part: &str| part.replace("\r\n", "\n").replace('\n', "\r\n");
-    let only_crlf = text.contains('\n') && text.matches('\n').count() == text.matches("\r\n").count();
-    let (old, new) = if only_crlf { (with_crlf(old), with_crlf(new)) } else { (old.into(), new.into()) };
+    let only_crlf =
+        text.contains('\n') && text.matches('\n').count() == text.matches("\r\n").count();
+    let (old, new) = if only_crlf {
+        (with_crlf(old), with_crlf(new))
+    } else {
+        (old.into(), new.into())
+    };
 
     match text.matches(&old).count() {
         0 => Err(Code::NotFound
-            .because(format_args!("`old` does not occur in {name}; nothing was changed"))
+            .because(format_args!(
+                "`old` does not occur in {name}; nothing was changed"
+            ))
             .fix("read the file again and copy the text exactly")),
         count if !all && text.find(&old) != text.rfind(&old) => Err(Code::InvalidArgument
-            .because(format_args!("`old` occurs {} times in {name}; nothing was changed", count.max(2)))
+            .because(format_args!(
+                "`old` occurs {} times in {name}; nothing was changed",
+                count.max(2)
+            ))
             .fix("include more of the text around it, or set all")),
         count => {
-            folder.store(text.replace(&old, &new).as_bytes(), WriteMode::Overwrite, None)?;
+            folder.store(
+                text.replace(&old, &new).as_bytes(),
+                WriteMode::Overwrite,
+                None,
+            )?;
             Ok(count)
         }
     }
@@ -65,7 +81,10 @@ impl<'a> Folder<'a> {
         while let Err(TryLockError::WouldBlock) = handle.try_lock() {
             if Instant::now() > deadline {
                 return Err(Code::Busy
-                    .because(format_args!("another program keeps {} locked", parent.display()))
+                    .because(format_args!(
+                        "another program keeps {} locked",
+                        parent.display()
+                    ))
                     .fix("try again"));
             }
             std::thread::sleep(Duration::from_millis(2));
@@ -85,17 +104,27 @@ impl<'a> Folder<'a> {
         // A rename would get round the file's own permissions, so it is opened in either mode.
         let mut file = open(self.path, OFlags::WRONLY | OFlags::APPEND).cannot(step)?;
         match mode {
-            WriteMode::Overwrite => {
-                self.replace(content, Some(&metadata), permissions.or(Some(metadata.mode() & 0o777)))
-            }
-            WriteMode::Append => file.write_all(content).and_then(|()| finish(&file, permissions)).inspect_err(|_| {
-                let _ = file.set_len(metadata.len());
-            }),
+            WriteMode::Overwrite => self.replace(
+                content,
+                Some(&metadata),
+                permissions.or(Some(metadata.mode() & 0o777)),
+            ),
+            WriteMode::Append => file
+                .write_all(content)
+                .and_then(|()| finish(&file, permissions))
+                .inspect_err(|_| {
+                    let _ = file.set_len(metadata.len());
+                }),
         }
         .cannot(step)
     }
 
-    fn replace(&self, content: &[u8], previous: Option<&Metadata>, permissions: Option<u32>) -> io::Result<()> {
+    fn replace(
+        &self,
+        content: &[u8],
+        previous: Option<&Metadata>,
+        permissions: Option<u32>,
+    ) -> io::Result<()> {
         let temporary = format!(".cordon-{:016x}", getrandom::u64()?);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let mode = Mode::from(if permissions.is_some() { 0o600 } else { 0o666 });
@@ -107,7 +136,12 @@ impl<'a> Folder<'a> {
                 let _ = fchown(&file, None, Some(previous.gid()));
             }
             finish(&file, permissions)?;
-            Ok(rustix::fs::renameat(&self.handle, &temporary, &self.handle, self.name)?)
+            Ok(rustix::fs::renameat(
+                &self.handle,
+                &temporary,
+                &self.handle,
+                self.name,
+            )?)
         };
         complete().inspect_err(|_| {
             let _ = rustix::fs::unlinkat(&self.handle, &temporary, AtFlags::empty());
@@ -116,14 +150,18 @@ impl<'a> Folder<'a> {
 }
 
 fn finish(file: &File, permissions: Option<u32>) -> io::Result<()> {
-    permissions.map(|mode| file.set_permissions(Permissions::from_mode(mode))).transpose()?;
+    permissions
+        .map(|mode| file.set_permissions(Permissions::from_mode(mode)))
+        .transpose()?;
     file.sync_data()
 }
 
 fn open_folder(path: &Path, make: bool) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY;
     match (open(path, flags), path.parent(), path.file_name()) {
-        (Err(error), Some(parent), Some(name)) if make && error.kind() == io::ErrorKind::NotFound => {
+        (Err(error), Some(parent), Some(name))
+            if make && error.kind() == io::ErrorKind::NotFound =>
+        {
             match rustix::fs::mkdirat(open_folder(parent, make)?, name, Mode::from(0o777)) {
                 Ok(()) | Err(Errno::EXIST) => open(path, flags),
                 Err(error) => Err(error.into()),

@@ -4,8 +4,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rmcp::model::{
-    CallToolRequest, CallToolRequestParams, CallToolResult, ClientConfig, ClientRequest, Implementation, PingRequest,
-    ProgressNotificationParam, ProtocolVersion, ServerResult,
+    CallToolRequest, CallToolRequestParams, CallToolResult, ClientConfig, ClientRequest,
+    Implementation, PingRequest, ProgressNotificationParam, ProtocolVersion, ServerResult,
 };
 use rmcp::service::{NotificationContext, PeerRequestOptions, RunningService, ServiceError};
 use rmcp::{ClientHandler, Peer, RoleClient, ServiceExt};
@@ -50,48 +50,90 @@ struct Process {
 }
 
 impl Link {
-    pub(super) async fn open(machine: &Machine, principal: &Principal, closing: CancellationToken) -> Result<Self> {
+    pub(super) async fn open(
+        machine: &Machine,
+        principal: &Principal,
+        closing: CancellationToken,
+    ) -> Result<Self> {
         let host = &machine.name;
         let program = &machine.command[0];
         let mut command = Command::new(program);
         // Away from any workspace, and out of reach of the terminal's signals.
-        command.args(&machine.command[1..]).current_dir("/").process_group(0).kill_on_drop(true);
-        NEVER_PASSED.iter().fold(&mut command, |command, name| command.env_remove(name));
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        command
+            .args(&machine.command[1..])
+            .current_dir("/")
+            .process_group(0)
+            .kill_on_drop(true);
+        NEVER_PASSED
+            .iter()
+            .fold(&mut command, |command, name| command.env_remove(name));
+        let child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
         let mut child = child
             .cannot(format_args!("run {program} for the host {host}"))
             .map_err(|error| Code::Unavailable.because(error))?;
-        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        let (Some(input), Some(output), Some(errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             return Err(Code::Internal.because("the host's command has no pipes"));
         };
-        let process = Process { child, errors: AbortOnDropHandle::new(tokio::spawn(last_words(errors))) };
+        let process = Process {
+            child,
+            errors: AbortOnDropHandle::new(tokio::spawn(last_words(errors))),
+        };
 
         let progress = broadcast::Sender::new(64);
-        let greeting = Handler { principal: principal.clone(), progress: progress.clone() }.serve((output, input));
+        let greeting = Handler {
+            principal: principal.clone(),
+            progress: progress.clone(),
+        }
+        .serve((output, input));
         // A scheduler may keep a call in its queue for any time.
-        let service = match timeout(if machine.per_call { Duration::MAX } else { GREETING_TIMEOUT }, greeting).await {
+        let service = match timeout(
+            if machine.per_call {
+                Duration::MAX
+            } else {
+                GREETING_TIMEOUT
+            },
+            greeting,
+        )
+        .await
+        {
             Ok(Ok(service))
-                if service
-                    .peer_info()
-                    .is_some_and(|it| it.server_info.as_ref().is_some_and(|it| it.name == "cordon")) =>
+                if service.peer_info().is_some_and(|it| {
+                    it.server_info
+                        .as_ref()
+                        .is_some_and(|it| it.name == "cordon")
+                }) =>
             {
                 service
             }
             Ok(Ok(_)) => return Err(without_cordon(host, "another MCP server answers there")),
             Ok(Err(_)) => return Err(process.failure(host).await),
             Err(_) => {
-                return Err(
-                    Code::Unavailable.because(format_args!("the host {host} gave no answer in {GREETING_TIMEOUT:?}"))
-                );
+                return Err(Code::Unavailable.because(format_args!(
+                    "the host {host} gave no answer in {GREETING_TIMEOUT:?}"
+                )));
             }
         };
         let (reporter, ended) = watch::channel(None);
         let peer = service.peer().clone();
         let limit = machine.link_timeout.0;
         let closed = closing.clone();
-        tokio::spawn(async move { reporter.send_replace(Some(watch_link(service, process, limit, closed).await)) });
-        Ok(Self { host: host.clone(), peer, progress, ended, _tie: closing.clone().drop_guard(), closing })
+        tokio::spawn(async move {
+            reporter.send_replace(Some(watch_link(service, process, limit, closed).await))
+        });
+        Ok(Self {
+            host: host.clone(),
+            peer,
+            progress,
+            ended,
+            _tie: closing.clone().drop_guard(),
+            closing,
+        })
     }
 
     pub fn is_open(&self) -> bool {
@@ -106,12 +148,17 @@ impl Link {
         steps: &mpsc::Sender<String>,
         cancelled: impl Future<Output = Error>,
     ) -> Result<Value> {
-        let request = CallToolRequest::new(CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments));
+        let request = CallToolRequest::new(
+            CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments),
+        );
         let mut progress = self.progress.subscribe();
-        let sent = self
-            .peer
-            .send_cancellable_request(ClientRequest::CallToolRequest(request), PeerRequestOptions::no_options());
-        let Ok(mut handle) = sent.await else { return Err(self.loss().await) };
+        let sent = self.peer.send_cancellable_request(
+            ClientRequest::CallToolRequest(request),
+            PeerRequestOptions::no_options(),
+        );
+        let Ok(mut handle) = sent.await else {
+            return Err(self.loss().await);
+        };
         let mut cancelled = std::pin::pin!(cancelled);
         loop {
             tokio::select! {
@@ -138,12 +185,21 @@ impl Link {
     /// Returns why it has ended.
     pub async fn close(&self) -> String {
         self.closing.cancel();
-        self.ended.clone().wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()).unwrap_or_default()
+        self.ended
+            .clone()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|cause| cause.clone())
+            .unwrap_or_default()
     }
 
     async fn loss(&self) -> Error {
-        let error =
-            format!("the link to the host {} broke, which ends its jobs there: {}", self.host, self.close().await);
+        let error = format!(
+            "the link to the host {} broke, which ends its jobs there: {}",
+            self.host,
+            self.close().await
+        );
         Code::Unavailable
             .because(error)
             .fix("this call was not sent again, and may have run; look before you repeat it")
@@ -155,11 +211,16 @@ impl ClientHandler for Handler {
         let mut info = ClientConfig::default();
         info.protocol_version = ProtocolVersion::V_2025_11_25;
         info.client_info = Implementation::new("cordon", env!("CARGO_PKG_VERSION"));
-        info.capabilities.experimental = serde_json::from_value(json!({ CAPABILITY: self.principal })).ok();
+        info.capabilities.experimental =
+            serde_json::from_value(json!({ CAPABILITY: self.principal })).ok();
         info
     }
 
-    async fn on_progress(&self, step: ProgressNotificationParam, _: NotificationContext<RoleClient>) {
+    async fn on_progress(
+        &self,
+        step: ProgressNotificationParam,
+        _: NotificationContext<RoleClient>,
+    ) {
         let _ = self.progress.send(step);
     }
 }
@@ -167,7 +228,10 @@ impl ClientHandler for Handler {
 impl Process {
     /// Its exit code, and the last that it message.
     async fn finish(mut self, limit: Duration) -> (Option<i32>, String) {
-        let status = timeout(limit, self.child.wait()).await.ok().and_then(Result::ok);
+        let status = timeout(limit, self.child.wait())
+            .await
+            .ok()
+            .and_then(Result::ok);
         let _ = self.child.kill().await;
         let message = timeout(Duration::from_millis(200), &mut self.errors)
             .await
@@ -176,7 +240,9 @@ impl Process {
             .filter(|message| !message.is_empty());
         (
             status.and_then(|status| status.code()),
-            message.or(status.map(|status| format!("its command ended with {status}"))).unwrap_or_default(),
+            message
+                .or(status.map(|status| format!("its command ended with {status}")))
+                .unwrap_or_default(),
         )
     }
 
@@ -186,11 +252,15 @@ impl Process {
             // srun and kubectl have exit codes of their own.
             (_, message)
                 if message.contains("cordon")
-                    && ["not found", "No such file"].iter().any(|words| message.contains(words)) =>
+                    && ["not found", "No such file"]
+                        .iter()
+                        .any(|words| message.contains(words)) =>
             {
                 without_cordon(host, &message)
             }
-            (_, message) => Code::Unavailable.because(format_args!("can't reach cordon on the host {host}: {message}")),
+            (_, message) => Code::Unavailable.because(format_args!(
+                "can't reach cordon on the host {host}: {message}"
+            )),
         }
     }
 }
@@ -207,9 +277,12 @@ async fn watch_link(
     let silence = async {
         loop {
             tokio::time::sleep(limit / 4).await;
-            if timeout(limit * 3 / 4, peer.send_request(ClientRequest::PingRequest(PingRequest::default())))
-                .await
-                .is_err()
+            if timeout(
+                limit * 3 / 4,
+                peer.send_request(ClientRequest::PingRequest(PingRequest::default())),
+            )
+            .await
+            .is_err()
             {
                 return;
             }
@@ -222,8 +295,14 @@ async fn watch_link(
     };
     closing.cancel();
     stop.cancel();
-    let (_, message) = process.finish(if is_silent { Duration::ZERO } else { GRACE }).await;
-    if is_silent { format!("nothing came back for {limit:?}") } else { message }
+    let (_, message) = process
+        .finish(if is_silent { Duration::ZERO } else { GRACE })
+        .await;
+    if is_silent {
+        format!("nothing came back for {limit:?}")
+    } else {
+        message
+    }
 }
 
 async fn last_words(mut errors: ChildStderr) -> String {
@@ -232,7 +311,10 @@ async fn last_words(mut errors: ChildStderr) -> String {
         kept.drain(..kept.len().saturating_sub(KEPT_ERROR_BYTES));
         kept.reserve(KEPT_ERROR_BYTES);
     }
-    String::from_utf8_lossy(&kept).split_whitespace().collect::<Vec<_>>().join(" ")
+    String::from_utf8_lossy(&kept)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn without_cordon(host: &str, cause: &str) -> Error {
@@ -245,13 +327,18 @@ fn without_cordon(host: &str, cause: &str) -> Error {
 fn unpack(result: CallToolResult) -> Result<Value> {
     let mut value = result.structured_content.unwrap_or_default();
     if result.is_error == Some(true) {
-        let unreadable = |_| Code::Unavailable.because(format_args!("the host refused with {value}"));
+        let unreadable =
+            |_| Code::Unavailable.because(format_args!("the host refused with {value}"));
         return Err(serde_json::from_value(value["error"].clone()).unwrap_or_else(unreadable));
     }
-    if let (Some(image), Some(fields)) =
-        (result.content.iter().find_map(|block| block.as_image()), value.as_object_mut())
-    {
-        fields.extend([("content".to_owned(), json!(image.data)), ("encoding".to_owned(), json!("base64"))]);
+    if let (Some(image), Some(fields)) = (
+        result.content.iter().find_map(|block| block.as_image()),
+        value.as_object_mut(),
+    ) {
+        fields.extend([
+            ("content".to_owned(), json!(image.data)),
+            ("encoding".to_owned(), json!("base64")),
+        ]);
     }
     Ok(value)
 }

@@ -44,32 +44,51 @@ impl Fleet {
         principal: &Principal,
         revoked: &CancellationToken,
     ) -> Result<Arc<Link>> {
-        let open = || async { Link::open(machine, principal, revoked.child_token()).await.map(Arc::new) };
+        let open = || async {
+            Link::open(machine, principal, revoked.child_token())
+                .await
+                .map(Arc::new)
+        };
         if machine.per_call {
             return open().await;
         }
         let attempt = {
             let mut attempts = self.attempts();
             attempts.retain(|_, attempt| attempt.get().is_none_or(is_open));
-            Arc::clone(attempts.entry((machine.clone(), principal.clone())).or_default())
+            Arc::clone(
+                attempts
+                    .entry((machine.clone(), principal.clone()))
+                    .or_default(),
+            )
         };
         attempt.get_or_init(open).await.clone()
     }
 
     pub fn is_connected(&self, machine: &Machine) -> bool {
-        self.attempts().iter().any(|((linked, _), attempt)| linked == machine && attempt.get().is_some_and(is_open))
+        self.attempts()
+            .iter()
+            .any(|((linked, _), attempt)| linked == machine && attempt.get().is_some_and(is_open))
     }
 
     /// Closes the connections to hosts that are no longer listed, since no client could end its jobs there.
     pub fn keep_only(&self, machines: &Machines) {
-        self.attempts().retain(|(machine, _), _| machines.0.contains_key(&machine.name));
+        self.attempts()
+            .retain(|(machine, _), _| machines.0.contains_key(&machine.name));
     }
 
     /// Returns when every connection has ended.
     pub async fn close(&self) {
-        let attempts: Vec<_> = self.attempts().drain().map(|(_, attempt)| attempt).collect();
+        let attempts: Vec<_> = self
+            .attempts()
+            .drain()
+            .map(|(_, attempt)| attempt)
+            .collect();
         futures_util::future::join_all(
-            attempts.iter().filter_map(|attempt| attempt.get()).flatten().map(|link| link.close()),
+            attempts
+                .iter()
+                .filter_map(|attempt| attempt.get())
+                .flatten()
+                .map(|link| link.close()),
         )
         .await;
     }

@@ -48,8 +48,14 @@ impl UserConfig {
     /// `config_home` is `~/.config`, or where `XDG_CONFIG_HOME` has moved it.
     pub fn read(home: &Path, config_home: &Path) -> Self {
         let home = home.to_owned();
-        let usual = ["/etc/gitconfig".into(), home.join(".gitconfig"), config_home.join("git/config")];
-        let moved = ["GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"].into_iter().filter_map(std::env::var_os);
+        let usual = [
+            "/etc/gitconfig".into(),
+            home.join(".gitconfig"),
+            config_home.join("git/config"),
+        ];
+        let moved = ["GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"]
+            .into_iter()
+            .filter_map(std::env::var_os);
         let mut named = Named::default();
         for file in usual.into_iter().chain(moved.map(PathBuf::from)) {
             named.read(file, &home);
@@ -65,11 +71,19 @@ impl UserConfig {
     /// What git obeys in `repository` besides, present or not.
     pub fn obeyed_in(&self, repository: &Repository) -> Vec<PathBuf> {
         let mut paths = repository.sensitive_paths();
-        for worktree in fs::read_dir(repository.common.join("worktrees")).into_iter().flatten().flatten() {
+        for worktree in fs::read_dir(repository.common.join("worktrees"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             paths.extend(OBEYED.map(|name| worktree.path().join(name)));
         }
         for folder in repository.git_folders() {
-            let mut named = Named { files: BTreeSet::new(), work_tree: None, ..self.named.clone() };
+            let mut named = Named {
+                files: BTreeSet::new(),
+                work_tree: None,
+                ..self.named.clone()
+            };
             named.folders.push(folder.join("hooks"));
             paths.push(folder.join(REBASE_STEPS));
             named.read(folder.join("config"), &self.home);
@@ -92,10 +106,14 @@ impl Named {
         if self.files.len() == MAX_FILES || !self.files.insert(file.clone()) {
             return;
         }
-        let parse =
-            |text: Vec<u8>| gix_config::File::from_bytes_no_includes(&text, Metadata::api(), Default::default()).ok();
+        let parse = |text: Vec<u8>| {
+            gix_config::File::from_bytes_no_includes(&text, Metadata::api(), Default::default())
+                .ok()
+        };
         // Git itself refuses to run with a config that can't be parsed.
-        let Some(config) = read_text(&file).and_then(parse) else { return };
+        let Some(config) = read_text(&file).and_then(parse) else {
+            return;
+        };
         for section in config.sections() {
             let name = section.header().name().to_string().to_lowercase();
             for (key, value) in section.body() {
@@ -119,10 +137,16 @@ impl Named {
         // Quotes can hold a path with a space in it, or a whole script. So the line is split both ways.
         let quoted = shlex::bytes::split(line).unwrap_or_default();
         let bare = line.split(|byte| byte.is_ascii_whitespace() || b";&|()<>`'\"".contains(byte));
-        for word in quoted.iter().map(Vec::as_slice).chain(bare).filter(|word| !word.is_empty()) {
+        for word in quoted
+            .iter()
+            .map(Vec::as_slice)
+            .chain(bare)
+            .filter(|word| !word.is_empty())
+        {
             self.programs.push(expand(word, home));
             // What follows `$(git rev-parse --show-toplevel)` starts with a slash, but at the top of the work tree.
-            self.programs.extend(word.strip_prefix(b"/").map(|rest| expand(rest, home)));
+            self.programs
+                .extend(word.strip_prefix(b"/").map(|rest| expand(rest, home)));
         }
     }
 
@@ -136,12 +160,15 @@ impl Named {
         for word in self.programs {
             // A word such as `sh` counts only if there is a file of that name.
             let has_folder = word.components().nth(1).is_some();
-            paths.extend(absolute(word).filter(|path| path.is_file() || (has_folder && !path.is_dir())));
+            paths.extend(
+                absolute(word).filter(|path| path.is_file() || (has_folder && !path.is_dir())),
+            );
         }
         for folder in self.folders.into_iter().filter_map(absolute) {
             // A hook is often a link to a script that the project tracks.
             let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
-            let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
+            let links =
+                entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
             paths.extend(links.map(|link| link.path()));
             // Husky's hooks are in `.husky/_`, and each runs its namesake in the folder above.
             match folder.parent() {
@@ -160,15 +187,23 @@ fn is_command(section: &str, key: &str) -> bool {
 
 fn expand(text: &[u8], home: &Path) -> PathBuf {
     let path = Path::new(OsStr::from_bytes(text));
-    let rest = ["~", "$HOME", "${HOME}"].into_iter().find_map(|start| path.strip_prefix(start).ok());
+    let rest = ["~", "$HOME", "${HOME}"]
+        .into_iter()
+        .find_map(|start| path.strip_prefix(start).ok());
     rest.map_or_else(|| path.to_owned(), |rest| home.join(rest))
 }
 
 /// Whether git would run nothing from `path` as it is now, though it could.
 pub fn is_harmless(path: &Path) -> bool {
     let runs_command = |line: &[u8]| {
-        let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        let mut words = line
+            .split(u8::is_ascii_whitespace)
+            .filter(|word| !word.is_empty());
         matches!(words.next(), Some(b"exec" | b"x"))
     };
-    path.ends_with(REBASE_STEPS) && !read_text(path).unwrap_or_default().split(|byte| *byte == b'\n').any(runs_command)
+    path.ends_with(REBASE_STEPS)
+        && !read_text(path)
+            .unwrap_or_default()
+            .split(|byte| *byte == b'\n')
+            .any(runs_command)
 }

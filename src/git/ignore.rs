@@ -17,17 +17,39 @@ pub struct Ignores(HashMap<PathBuf, Vec<Pattern>>);
 impl Ignores {
     /// Judges `path` by itself, not by the folders above it.
     pub fn matches(&mut self, repository: &Repository, path: &Path, is_folder: bool) -> bool {
-        let folders = path.ancestors().skip(1).take_while(|folder| folder.starts_with(&repository.top));
+        let folders = path
+            .ancestors()
+            .skip(1)
+            .take_while(|folder| folder.starts_with(&repository.top));
         let files = folders.map(|folder| (folder.join(".gitignore"), folder));
         // The nearest file decides, and in it the last line that matches.
-        for (file, base) in files.chain([(repository.common.join("info/exclude"), repository.top.as_path())]) {
-            let relative = path.strip_prefix(base).unwrap_or(path).as_os_str().as_bytes();
+        for (file, base) in files.chain([(
+            repository.common.join("info/exclude"),
+            repository.top.as_path(),
+        )]) {
+            let relative = path
+                .strip_prefix(base)
+                .unwrap_or(path)
+                .as_os_str()
+                .as_bytes();
             let name_start = memchr::memrchr(b'/', relative).map(|slash| slash + 1);
             let fits = |pattern: &&Pattern| {
                 let mode = wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
-                pattern.matches_repo_relative_path(relative.into(), name_start, Some(is_folder), Case::Sensitive, mode)
+                pattern.matches_repo_relative_path(
+                    relative.into(),
+                    name_start,
+                    Some(is_folder),
+                    Case::Sensitive,
+                    mode,
+                )
             };
-            if let Some(pattern) = self.0.entry(file).or_insert_with_key(|file| read(file)).iter().rfind(fits) {
+            if let Some(pattern) = self
+                .0
+                .entry(file)
+                .or_insert_with_key(|file| read(file))
+                .iter()
+                .rfind(fits)
+            {
                 return !pattern.is_negative();
             }
         }
@@ -36,7 +58,9 @@ impl Ignores {
 
     /// Whether `file`, or a folder that holds it, is ignored.
     pub fn covers(&mut self, repository: &Repository, file: &Path) -> bool {
-        let mut places = file.ancestors().take_while(|place| *place != repository.top);
+        let mut places = file
+            .ancestors()
+            .take_while(|place| *place != repository.top);
         places.any(|place| self.matches(repository, place, place != file))
     }
 
@@ -61,5 +85,7 @@ impl Ignores {
 
 fn read(file: &Path) -> Vec<Pattern> {
     let text = read_text(file).unwrap_or_default();
-    gix_ignore::parse(&text, false).map(|(pattern, ..)| pattern).collect()
+    gix_ignore::parse(&text, false)
+        .map(|(pattern, ..)| pattern)
+        .collect()
 }

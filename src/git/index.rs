@@ -33,7 +33,13 @@ impl Index {
     /// `path` starts at `folder`, and must hold no links.
     pub fn read(folder: impl AsFd, path: &Path) -> io::Result<Self> {
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::openat2(folder, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+        let file = File::from(rustix::fs::openat2(
+            folder,
+            path,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )?);
         let metadata = file.metadata()?;
         let bytes = read_up_to(&file, metadata.len().min(MAX_BYTES))?;
         let options = decode::Options {
@@ -42,18 +48,32 @@ impl Index {
             ..decode::Options::default()
         };
         let time = SystemTime::UNIX_EPOCH.into();
-        let (state, _) = State::from_bytes(&bytes, time, hash_kind(&bytes)?, options).map_err(io::Error::other)?;
+        let (state, _) = State::from_bytes(&bytes, time, hash_kind(&bytes)?, options)
+            .map_err(io::Error::other)?;
         if state.link().is_some() {
-            return Err(io::Error::other("its index is split; `git update-index --no-split-index` joins it"));
+            return Err(io::Error::other(
+                "its index is split; `git update-index --no-split-index` joins it",
+            ));
         }
-        Ok(Self { file: gix_index::File::from_state(state, path), metadata })
+        Ok(Self {
+            file: gix_index::File::from_state(state, path),
+            metadata,
+        })
     }
 
     /// The tracked files at `path` and beneath it. All of these start at the top of the work tree.
     pub fn tracked(&self, path: &Path) -> Vec<PathBuf> {
-        let entries = self.file.prefixed_entries(path.as_os_str().as_bytes().into()).unwrap_or_default();
-        let files = entries.iter().map(|entry| Path::new(OsStr::from_bytes(entry.path(&self.file))));
-        files.filter(|file| file.starts_with(path)).map(Path::to_owned).collect()
+        let entries = self
+            .file
+            .prefixed_entries(path.as_os_str().as_bytes().into())
+            .unwrap_or_default();
+        let files = entries
+            .iter()
+            .map(|entry| Path::new(OsStr::from_bytes(entry.path(&self.file))));
+        files
+            .filter(|file| file.starts_with(path))
+            .map(Path::to_owned)
+            .collect()
     }
 
     /// Sets or clears the mark of each of `files`. Returns those for which that is a change.
@@ -61,12 +81,18 @@ impl Index {
         let mut changed = Vec::new();
         for file in files {
             let name = file.as_os_str().as_bytes().into();
-            let Some(entry) = self.file.entry_mut_by_path_and_stage(name, gix_index::entry::Stage::Unconflicted) else {
+            let Some(entry) = self
+                .file
+                .entry_mut_by_path_and_stage(name, gix_index::entry::Stage::Unconflicted)
+            else {
                 continue;
             };
             if entry.flags.contains(Flags::SKIP_WORKTREE) != skipped {
                 entry.flags.set(Flags::SKIP_WORKTREE, skipped);
-                entry.flags.set(Flags::EXTENDED, skipped || entry.flags.contains(Flags::INTENT_TO_ADD));
+                entry.flags.set(
+                    Flags::EXTENDED,
+                    skipped || entry.flags.contains(Flags::INTENT_TO_ADD),
+                );
                 changed.push(file.clone());
             }
         }
@@ -76,15 +102,29 @@ impl Index {
     /// Gives `file` its content, mode and time.
     pub fn write_to(&self, mut file: &File) -> io::Result<()> {
         file.write_all(&self.to_bytes()?)?;
-        file.set_permissions(Permissions::from_mode(self.metadata.permissions().mode() & 0o666))?;
+        file.set_permissions(Permissions::from_mode(
+            self.metadata.permissions().mode() & 0o666,
+        ))?;
         file.set_modified(self.metadata.modified()?)?;
         file.sync_data()
     }
 
     pub fn to_bytes(&self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        let extensions = Extensions::Given { tree_cache: true, untracked_cache: false, end_of_index_entry: false };
-        self.file.write_to(&mut bytes, write::Options { extensions, skip_hash: false }).map_err(io::Error::other)?;
+        let extensions = Extensions::Given {
+            tree_cache: true,
+            untracked_cache: false,
+            end_of_index_entry: false,
+        };
+        self.file
+            .write_to(
+                &mut bytes,
+                write::Options {
+                    extensions,
+                    skip_hash: false,
+                },
+            )
+            .map_err(io::Error::other)?;
         Ok(bytes)
     }
 }
@@ -94,7 +134,10 @@ fn hash_kind(bytes: &[u8]) -> io::Result<Kind> {
     use sha1::Digest;
 
     let ends_in = |length: usize, digest: &dyn Fn(&[u8]) -> Vec<u8>| {
-        bytes.len().checked_sub(length).is_some_and(|end| digest(&bytes[..end]) == bytes[end..])
+        bytes
+            .len()
+            .checked_sub(length)
+            .is_some_and(|end| digest(&bytes[..end]) == bytes[end..])
     };
     if ends_in(20, &|body| sha1::Sha1::digest(body).to_vec()) {
         Ok(Kind::Sha1)

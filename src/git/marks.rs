@@ -35,7 +35,8 @@ impl Marks {
         retry("cordon-marks is locked", || {
             let marks = Self::open(git_folder, OFlags::CREATE)?;
             // Its last holder may have removed it in between.
-            let is_held = marks.record.try_lock_shared().is_ok() && marks.record.metadata()?.nlink() > 0;
+            let is_held =
+                marks.record.try_lock_shared().is_ok() && marks.record.metadata()?.nlink() > 0;
             Ok(is_held.then_some(marks))
         })
     }
@@ -45,7 +46,10 @@ impl Marks {
         self.rewrite_index(|index| {
             // A mark that the user has set is not recorded, and so it stays.
             let marked = index.set_skipped(files, true);
-            let lines: Vec<_> = marked.iter().flat_map(|file| [file.as_os_str().as_bytes(), b"\0"].concat()).collect();
+            let lines: Vec<_> = marked
+                .iter()
+                .flat_map(|file| [file.as_os_str().as_bytes(), b"\0"].concat())
+                .collect();
             (&self.record).write_all(&lines)?;
             Ok(!marked.is_empty())
         })
@@ -59,7 +63,10 @@ impl Marks {
         }
         (&self.record).rewind()?;
         let bytes = read_up_to(&self.record, MAX_RECORD_BYTES)?;
-        let files: Vec<_> = bytes.split(|byte| *byte == 0).map(|file| PathBuf::from(OsStr::from_bytes(file))).collect();
+        let files: Vec<_> = bytes
+            .split(|byte| *byte == 0)
+            .map(|file| PathBuf::from(OsStr::from_bytes(file)))
+            .collect();
         match self.rewrite_index(|index| Ok(!index.set_skipped(&files, false).is_empty())) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
@@ -83,9 +90,21 @@ impl Marks {
     /// Runs write in the git folder, so no link is followed.
     fn open(git_folder: &Path, creation: OFlags) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let git_folder = rustix::fs::openat2(CWD, git_folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
-        let flags = OFlags::RDWR | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let record = File::from(rustix::fs::openat(&git_folder, RECORD, flags | creation, Mode::from(0o644))?);
+        let git_folder = rustix::fs::openat2(
+            CWD,
+            git_folder,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )?;
+        let flags =
+            OFlags::RDWR | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let record = File::from(rustix::fs::openat(
+            &git_folder,
+            RECORD,
+            flags | creation,
+            Mode::from(0o644),
+        )?);
         let metadata = record.metadata()?;
         if !metadata.is_file() || metadata.nlink() > 1 {
             return Err(io::Error::other("cordon-marks is no plain file"));
@@ -97,11 +116,14 @@ impl Marks {
     fn rewrite_index(&self, change: impl FnOnce(&mut Index) -> io::Result<bool>) -> io::Result<()> {
         let folder = self.git_folder.as_fd();
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let lock = retry("another git keeps index.lock", || {
-            match rustix::fs::openat(folder, "index.lock", flags, Mode::from(0o600)) {
-                Err(Errno::EXIST) => Ok(None),
-                other => Ok(Some(File::from(other?))),
-            }
+        let lock = retry("another git keeps index.lock", || match rustix::fs::openat(
+            folder,
+            "index.lock",
+            flags,
+            Mode::from(0o600),
+        ) {
+            Err(Errno::EXIST) => Ok(None),
+            other => Ok(Some(File::from(other?))),
         })?;
         let write = || {
             let mut index = Index::read(folder, Path::new("index"))?;
@@ -120,7 +142,10 @@ impl Marks {
     }
 }
 
-fn retry<T>(obstacle: &'static str, mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<T> {
+fn retry<T>(
+    obstacle: &'static str,
+    mut attempt: impl FnMut() -> io::Result<Option<T>>,
+) -> io::Result<T> {
     let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match attempt()? {

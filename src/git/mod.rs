@@ -29,7 +29,11 @@ const MAX_TEXT_BYTES: u64 = 1 << 20;
 fn read_text(path: &Path) -> Option<Vec<u8>> {
     // Opening a device can have effects, so it is ruled out first.
     path.metadata().ok().filter(|found| found.is_file())?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)
+        .ok()?;
     read_up_to(&file, MAX_TEXT_BYTES).ok()
 }
 

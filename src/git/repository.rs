@@ -37,7 +37,8 @@ impl Repository {
             if owner != user.as_raw() && owner != top.metadata().ok()?.uid() {
                 return None;
             }
-            Self::of_work_tree(top).filter(|found| found.is_self_contained() || found.is_linked_worktree())
+            Self::of_work_tree(top)
+                .filter(|found| found.is_self_contained() || found.is_linked_worktree())
         })
     }
 
@@ -45,20 +46,37 @@ impl Repository {
     pub fn of_work_tree(top: &Path) -> Option<Self> {
         let dot_git = Resolved::beneath(top, Path::new(".git"));
         if dot_git.inode?.folder {
-            return Some(Self { top: top.to_owned(), common: dot_git.path.clone(), own: dot_git.path });
+            return Some(Self {
+                top: top.to_owned(),
+                common: dot_git.path.clone(),
+                own: dot_git.path,
+            });
         }
-        let own = read_pointer(&top.join(".git"), b"gitdir: ").filter(|own| own.join("HEAD").exists())?;
+        let own =
+            read_pointer(&top.join(".git"), b"gitdir: ").filter(|own| own.join("HEAD").exists())?;
         let common = match own.parent() {
             Some(parent) if parent.ends_with("worktrees") => parent.parent()?.to_owned(),
             _ => own.clone(),
         };
-        Some(Self { top: top.to_owned(), common, own })
+        Some(Self {
+            top: top.to_owned(),
+            common,
+            own,
+        })
     }
 
     /// The repository of `folder`, if that is a work tree's top or a git folder.
     pub fn at(folder: &Path) -> Option<Self> {
-        let is_git_folder = || ["HEAD", "objects", "refs"].iter().all(|name| folder.join(name).exists());
-        let bare = || Self { top: folder.to_owned(), common: folder.to_owned(), own: folder.to_owned() };
+        let is_git_folder = || {
+            ["HEAD", "objects", "refs"]
+                .iter()
+                .all(|name| folder.join(name).exists())
+        };
+        let bare = || Self {
+            top: folder.to_owned(),
+            common: folder.to_owned(),
+            own: folder.to_owned(),
+        };
         Self::of_work_tree(folder).or_else(|| is_git_folder().then(bare))
     }
 
@@ -83,7 +101,11 @@ impl Repository {
     /// Its own git folders and those of its submodules.
     pub(super) fn git_folders(&self) -> Vec<PathBuf> {
         let mut folders = vec![self.common.clone()];
-        add_submodules(&self.common.join("modules"), MAX_SUBMODULE_DEPTH, &mut folders);
+        add_submodules(
+            &self.common.join("modules"),
+            MAX_SUBMODULE_DEPTH,
+            &mut folders,
+        );
         if self.own != self.common {
             folders.push(self.own.clone());
         }
@@ -98,7 +120,11 @@ impl Repository {
             paths.push(dot_git);
         }
 
-        paths.extend(self.git_folders().iter().flat_map(|folder| OBEYED.map(|name| folder.join(name))));
+        paths.extend(
+            self.git_folders()
+                .iter()
+                .flat_map(|folder| OBEYED.map(|name| folder.join(name))),
+        );
         paths
     }
 }

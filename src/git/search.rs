@@ -32,7 +32,12 @@ impl Search {
     /// Those that hold `folder`, and those in it outside ignored folders. It goes only where `may_enter` says.
     pub fn around(&mut self, folder: &Path, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
         let known = self.found.len();
-        self.found.extend(folder.ancestors().skip(1).filter_map(Repository::of_work_tree));
+        self.found.extend(
+            folder
+                .ancestors()
+                .skip(1)
+                .filter_map(Repository::of_work_tree),
+        );
         // A repository of dot files above the folder often ignores all that it does not track, so it has no say.
         self.visit(folder.to_owned(), 0, None, may_enter);
         &self.found[known..]
@@ -42,7 +47,9 @@ impl Search {
     pub fn again(&mut self, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
         let known = self.found.len();
         let has_changed = |folder: &PathBuf, visit: &mut Visit| {
-            !folder.symlink_metadata().is_ok_and(|now| stamp(&now) == visit.stamp)
+            !folder
+                .symlink_metadata()
+                .is_ok_and(|now| stamp(&now) == visit.stamp)
         };
         let changed: Vec<_> = self.visited.extract_if(has_changed).collect();
         for (folder, visit) in changed {
@@ -61,11 +68,28 @@ impl Search {
         if self.visited.contains_key(&folder) {
             return;
         }
-        let Some(metadata) = folder.symlink_metadata().ok().filter(|found| found.is_dir()) else { return };
-        self.visited.insert(folder.clone(), Visit { depth, enclosing, stamp: stamp(&metadata) });
+        let Some(metadata) = folder
+            .symlink_metadata()
+            .ok()
+            .filter(|found| found.is_dir())
+        else {
+            return;
+        };
+        self.visited.insert(
+            folder.clone(),
+            Visit {
+                depth,
+                enclosing,
+                stamp: stamp(&metadata),
+            },
+        );
         // Most file systems count a folder's subfolders in its links, which saves listing its files.
         let is_leaf = metadata.nlink() == 2;
-        if let Some(repository) = if is_leaf { Repository::of_work_tree(&folder) } else { Repository::at(&folder) } {
+        if let Some(repository) = if is_leaf {
+            Repository::of_work_tree(&folder)
+        } else {
+            Repository::at(&folder)
+        } {
             let is_git_folder = repository.common == folder;
             enclosing = Some(self.found.len());
             self.found.push(repository);
@@ -81,9 +105,12 @@ impl Search {
                 continue;
             }
             let path = entry.path();
-            let is_passed_over = enclosing
-                .map(|position| &self.found[position])
-                .is_some_and(|repository| repository.common == path || self.ignores.matches(repository, &path, true));
+            let is_passed_over =
+                enclosing
+                    .map(|position| &self.found[position])
+                    .is_some_and(|repository| {
+                        repository.common == path || self.ignores.matches(repository, &path, true)
+                    });
             if !is_passed_over && may_enter(&path) {
                 self.visit(path, depth + 1, enclosing, may_enter);
             }

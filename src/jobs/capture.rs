@@ -22,13 +22,21 @@ pub struct Capture {
 impl Capture {
     pub fn new(writer: OutputWriter, redactor: Arc<Redactor>) -> Self {
         let (excerpt, stripper, pending) = Default::default();
-        Self { excerpt, stored: Ok(writer), redactor, stripper, pending }
+        Self {
+            excerpt,
+            stored: Ok(writer),
+            redactor,
+            stripper,
+            pending,
+        }
     }
 
     /// Reads `pipe` to its end, and shows `watch` each piece once it is redacted.
     pub async fn run(&mut self, pipe: pipe::Receiver, mut watch: impl FnMut(&[u8])) {
         drain(pipe, |chunk| {
-            let clean = self.pending.push(&self.redactor, &self.stripper.push(chunk));
+            let clean = self
+                .pending
+                .push(&self.redactor, &self.stripper.push(chunk));
             self.keep(&clean);
             watch(&clean);
         })

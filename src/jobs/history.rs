@@ -11,7 +11,9 @@ use crate::fileops::{PAGE_BYTES, fitting};
 use crate::redact::{MARGIN_BYTES, Redactor};
 use crate::run::Excerpt;
 use crate::store::{ControlMessage, JobRecord, OutputReader, Store, Visible};
-use crate::wire::{Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State, Stream};
+use crate::wire::{
+    Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State, Stream,
+};
 
 const PAGE_JOBS: usize = 100;
 /// How often another process's job is looked at.
@@ -34,15 +36,28 @@ pub struct History {
 impl History {
     /// Every job, for the operator.
     pub fn whole(store: &Arc<Store>) -> Self {
-        Self { store: Arc::clone(store), visible: Visible::default(), jobs: None, redactor: None }
+        Self {
+            store: Arc::clone(store),
+            visible: Visible::default(),
+            jobs: None,
+            redactor: None,
+        }
     }
 
     pub fn of_client(jobs: &Arc<Jobs>, visible: Visible, redactor: Arc<Redactor>) -> Self {
-        Self { store: Arc::clone(&jobs.store), visible, jobs: Some(Arc::clone(jobs)), redactor: Some(redactor) }
+        Self {
+            store: Arc::clone(&jobs.store),
+            visible,
+            jobs: Some(Arc::clone(jobs)),
+            redactor: Some(redactor),
+        }
     }
 
     /// Does `read` off the event loop.
-    pub async fn read<T: Send + 'static>(&self, read: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
         let this = self.clone();
         unblock(move || read(&this)).await
     }
@@ -51,11 +66,17 @@ impl History {
     pub fn record(&self, id: JobId) -> Result<JobRecord> {
         // Looked up first: a job leaves the table only after its record is complete.
         let handle = self.handle(id);
-        let mut record = self.store.job(id)?.filter(|job| self.visible.includes(job)).ok_or_else(|| {
-            Code::NotFound
-                .because(format_args!("there is no job {id}, or it is past retention"))
-                .fix("see the list of jobs")
-        })?;
+        let mut record = self
+            .store
+            .job(id)?
+            .filter(|job| self.visible.includes(job))
+            .ok_or_else(|| {
+                Code::NotFound
+                    .because(format_args!(
+                        "there is no job {id}, or it is past retention"
+                    ))
+                    .fix("see the list of jobs")
+            })?;
         if let Some(handle) = handle.filter(|_| record.server.is_some()) {
             record.run = handle.status.borrow().clone();
         }
@@ -70,9 +91,9 @@ impl History {
     pub fn own_record(&self, id: JobId) -> Result<JobRecord> {
         let record = self.record(id)?;
         if !self.visible.owns(&record.owner) {
-            return Err(
-                Code::AccessDenied.because(format_args!("{id} is another client's job, so it can only be read"))
-            );
+            return Err(Code::AccessDenied.because(format_args!(
+                "{id} is another client's job, so it can only be read"
+            )));
         }
         Ok(record)
     }
@@ -84,7 +105,13 @@ impl History {
     /// Returns when the job has ended or `timeout` has passed. The job is not affected.
     pub async fn wait(&self, id: JobId, timeout: Option<Duration>) -> Result<Run> {
         let ended = async {
-            while self.read(move |history| history.record(id)).await?.run.state == State::Running {
+            while self
+                .read(move |history| history.record(id))
+                .await?
+                .run
+                .state
+                == State::Running
+            {
                 match self.handle(id) {
                     Some(mut job) if job.status.has_changed().is_ok() => {
                         drop(job.status.wait_for(|run| run.state != State::Running).await)
@@ -105,15 +132,31 @@ impl History {
         match self.handle(id).filter(|job| self.visible.owns(&job.owner)) {
             // Before the database is so much as read.
             Some(job) => job.controller.signal(signal),
-            None => self.read(move |history| history.signal_through_server(id, signal)).await?,
+            None => {
+                self.read(move |history| history.signal_through_server(id, signal))
+                    .await?
+            }
         }
         let ends_it = matches!(signal, Signal::SIGTERM | Signal::SIGKILL);
-        self.wait(id, Some(if ends_it { KILL_TIMEOUT } else { SIGNAL_TIMEOUT })).await
+        self.wait(
+            id,
+            Some(if ends_it {
+                KILL_TIMEOUT
+            } else {
+                SIGNAL_TIMEOUT
+            }),
+        )
+        .await
     }
 
     fn signal_through_server(&self, id: JobId, signal: Signal) -> Result<()> {
-        let Some(server) = self.own_record(id)?.server else { return Ok(()) };
-        match self.store.notify(server, ControlMessage::Signal(id, signal as i32)) {
+        let Some(server) = self.own_record(id)?.server else {
+            return Ok(());
+        };
+        match self
+            .store
+            .notify(server, ControlMessage::Signal(id, signal as i32))
+        {
             // Its server has just died, which ends the job as well.
             Err(_) if self.record(id)?.server.is_none() => Ok(()),
             other => other.cannot(format_args!("reach the server that runs {id}")),
@@ -133,9 +176,15 @@ impl History {
         let mut run = self.record(id)?.run;
         // Only a job that was seen to its end has its excerpt in the record.
         if run.usage.is_none() {
-            let excerpt =
-                |stream| Excerpt::of_stored(&self.stored(id, stream)?).cannot(format_args!("read the output of {id}"));
-            Excerpt::fill(&mut run, &excerpt(Stream::Stdout)?, &excerpt(Stream::Stderr)?);
+            let excerpt = |stream| {
+                Excerpt::of_stored(&self.stored(id, stream)?)
+                    .cannot(format_args!("read the output of {id}"))
+            };
+            Excerpt::fill(
+                &mut run,
+                &excerpt(Stream::Stdout)?,
+                &excerpt(Stream::Stderr)?,
+            );
         }
         Ok(run)
     }
@@ -146,10 +195,20 @@ impl History {
         Ok((self.stored(id, stream)?, state))
     }
 
-    pub fn output(&self, id: JobId, stream: Stream, offset: u64, max_bytes: usize) -> Result<OutputPage> {
+    pub fn output(
+        &self,
+        id: JobId,
+        stream: Stream,
+        offset: u64,
+        max_bytes: usize,
+    ) -> Result<OutputPage> {
         let (stored, state) = self.raw_output(id, stream)?;
         let room = max_bytes.clamp(char::MAX.len_utf8(), PAGE_BYTES);
-        let read = |offset, most| stored.read(offset, most).cannot(format_args!("read the output of {id}"));
+        let read = |offset, most| {
+            stored
+                .read(offset, most)
+                .cannot(format_args!("read the output of {id}"))
+        };
         let (start, mut bytes) = read(offset, room + MARGIN_BYTES)?;
         let after = bytes.clone();
         bytes.truncate(fitting(&bytes, room));
@@ -163,10 +222,13 @@ impl History {
         // It was redacted as it was stored, but a secret may have been configured since.
         if let Some(redactor) = &self.redactor {
             let margin = start.min(MARGIN_BYTES as u64);
-            let before =
-                Some(read(start - margin, margin as usize)?).filter(|(from, bytes)| from + bytes.len() as u64 == start);
+            let before = Some(read(start - margin, margin as usize)?)
+                .filter(|(from, bytes)| from + bytes.len() as u64 == start);
             let before = before.map(|(_, bytes)| bytes).unwrap_or_default();
-            bytes = redactor.part(&[&before[..], &after].concat(), before.len()..before.len() + bytes.len());
+            bytes = redactor.part(
+                &[&before[..], &after].concat(),
+                before.len()..before.len() + bytes.len(),
+            );
         }
         Ok(OutputPage {
             content: String::from_utf8_lossy(&bytes).into_owned(),
@@ -190,23 +252,40 @@ impl History {
             command: job.command,
             cwd: job.cwd.to_string_lossy().into_owned(),
             started: job.started,
-            duration_ms: if job.server.is_some() { job.started.elapsed_ms() } else { job.run.duration_ms },
+            duration_ms: if job.server.is_some() {
+                job.started.elapsed_ms()
+            } else {
+                job.run.duration_ms
+            },
         };
-        Ok(JobList { jobs: records.into_iter().take(PAGE_JOBS).map(summary).collect(), truncated })
+        Ok(JobList {
+            jobs: records.into_iter().take(PAGE_JOBS).map(summary).collect(),
+            truncated,
+        })
     }
 
     fn stored(&self, id: JobId, stream: Stream) -> Result<OutputReader> {
-        OutputReader::open(&self.store.job_folder(id), stream).cannot(format_args!("read the output of {id}"))
+        OutputReader::open(&self.store.job_folder(id), stream)
+            .cannot(format_args!("read the output of {id}"))
     }
 }
 
 /// Takes `TERM`, `sigterm` or `15`.
 pub fn parse_signal(text: &str) -> Result<Signal> {
     let upper = text.trim().to_ascii_uppercase();
-    let by_number = upper.parse::<i32>().ok().and_then(|number| Signal::try_from(number).ok());
-    by_number.or_else(|| format!("SIG{}", upper.trim_start_matches("SIG")).parse().ok()).ok_or_else(|| {
-        Code::InvalidArgument
-            .because(format_args!("{text:?} is not a signal"))
-            .fix("use one like TERM, KILL, INT or HUP")
-    })
+    let by_number = upper
+        .parse::<i32>()
+        .ok()
+        .and_then(|number| Signal::try_from(number).ok());
+    by_number
+        .or_else(|| {
+            format!("SIG{}", upper.trim_start_matches("SIG"))
+                .parse()
+                .ok()
+        })
+        .ok_or_else(|| {
+            Code::InvalidArgument
+                .because(format_args!("{text:?} is not a signal"))
+                .fix("use one like TERM, KILL, INT or HUP")
+        })
 }

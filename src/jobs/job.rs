@@ -40,7 +40,11 @@ pub trait Extension: Send {
     }
 
     /// Adds to the result, when no process of the run is left.
-    fn finish<'a>(self: Box<Self>, run: &'a mut Run, api_trouble: Option<&'a str>) -> BoxFuture<'a, ()>;
+    fn finish<'a>(
+        self: Box<Self>,
+        run: &'a mut Run,
+        api_trouble: Option<&'a str>,
+    ) -> BoxFuture<'a, ()>;
 
     /// Called instead of `finish` if the run was refused, so that the job is removed.
     fn abandon(self: Box<Self>) -> BoxFuture<'static, ()> {
@@ -80,18 +84,52 @@ pub struct Record {
 impl Job {
     /// Records it, and enters it in the table. It must then be given to [`Self::finish`] or [`Self::abandon`].
     pub async fn add(jobs: &Arc<Jobs>, new: NewJob) -> Result<Self> {
-        let NewJob { record, audit, detail, timeout, redactor, extensions, is_attended } = new;
+        let NewJob {
+            record,
+            audit,
+            detail,
+            timeout,
+            redactor,
+            extensions,
+            is_attended,
+        } = new;
         let id = record.id;
-        let detail = AuditDetail { job_id: Some(id), profile: detail.profile, ..AuditDetail::running() };
+        let detail = AuditDetail {
+            job_id: Some(id),
+            profile: detail.profile,
+            ..AuditDetail::running()
+        };
         let supervisor = Supervisor::new(timeout);
         let (status, watcher) = watch::channel(record.run.clone());
         // In the table first, so that whoever finds the record can also reach the job.
-        jobs.insert(id, Handle { owner: record.owner.clone(), controller: supervisor.controller(), status: watcher });
+        jobs.insert(
+            id,
+            Handle {
+                owner: record.owner.clone(),
+                controller: supervisor.controller(),
+                status: watcher,
+            },
+        );
         let stored = detail.clone();
-        let added = jobs.writer.submit(move |store| store.add_job(&record, audit, &stored)).await;
+        let added = jobs
+            .writer
+            .submit(move |store| store.add_job(&record, audit, &stored))
+            .await;
 
-        let record = Record { id, jobs: Arc::clone(jobs), audit, detail, redactor, status, is_attended };
-        let job = Self { supervisor, record, extensions };
+        let record = Record {
+            id,
+            jobs: Arc::clone(jobs),
+            audit,
+            detail,
+            redactor,
+            status,
+            is_attended,
+        };
+        let job = Self {
+            supervisor,
+            record,
+            extensions,
+        };
         match added {
             Ok(()) => Ok(job),
             Err(error) => {
@@ -114,8 +152,15 @@ impl Job {
 
     pub async fn finish(self, mut run: Run, api_trouble: Option<&str>) -> Run {
         for extension in self.extensions {
-            if AssertUnwindSafe(extension.finish(&mut run, api_trouble)).catch_unwind().await.is_err() {
-                run.notes.push("cordon hit a bug while it completed this result; report it with the log".into());
+            if AssertUnwindSafe(extension.finish(&mut run, api_trouble))
+                .catch_unwind()
+                .await
+                .is_err()
+            {
+                run.notes.push(
+                    "cordon hit a bug while it completed this result; report it with the log"
+                        .into(),
+                );
             }
         }
         self.record.complete(run).await
@@ -135,36 +180,51 @@ impl Record {
     pub fn not_started(&self, failure: Result<Stop>) -> Run {
         match failure {
             Ok(stop) => stop.before_start(self.so_far()),
-            Err(error) => {
-                Run { state: State::Killed, notes: vec![format!("it did not start: {error}")], ..self.so_far() }
-            }
+            Err(error) => Run {
+                state: State::Killed,
+                notes: vec![format!("it did not start: {error}")],
+                ..self.so_far()
+            },
         }
     }
 
     /// So that it shows while the job runs, and is not lost in a crash.
     pub fn update(&mut self, running: &Running) {
         let traffic = running.traffic();
-        let mut run = Run { job_id: Some(self.id), ..running.status() };
+        let mut run = Run {
+            job_id: Some(self.id),
+            ..running.status()
+        };
         traffic.show_in(&mut run);
         self.note_hosts(traffic);
-        let (Ok(run), Ok(detail)) = (self.redactor.copy(&run), self.redactor.copy(&self.detail)) else { return };
+        let (Ok(run), Ok(detail)) = (self.redactor.copy(&run), self.redactor.copy(&self.detail))
+        else {
+            return;
+        };
         self.status.send_replace(run.clone());
         let Self { id, audit, .. } = *self;
         let server = self.jobs.server;
         drop(self.jobs.writer.submit(move |store| {
-            store.update_job(id, &run, server, audit, &detail).inspect_err(|error| tracing::warn!("{error}"))
+            store
+                .update_job(id, &run, server, audit, &detail)
+                .inspect_err(|error| tracing::warn!("{error}"))
         }));
     }
 
     pub fn note_hosts(&mut self, traffic: Traffic) {
         self.detail.hosts_reached = traffic.reached.into_iter().collect();
-        let refused = traffic.refused.into_values().filter(|denial| denial.kind != DenialKind::Publish);
+        let refused = traffic
+            .refused
+            .into_values()
+            .filter(|denial| denial.kind != DenialKind::Publish);
         self.detail.hosts_refused = refused.map(|denial| denial.target).collect();
     }
 
     /// Stores the result before anyone sees it, unless the database is locked or the disk is full.
     async fn complete(self, run: Run) -> Run {
-        let Self { id, jobs, audit, .. } = &self;
+        let Self {
+            id, jobs, audit, ..
+        } = &self;
         let run = self.redacted(run);
         let detail = AuditDetail {
             outcome: name_of(run.state),
@@ -179,11 +239,14 @@ impl Record {
             let audit = *audit;
             let run = run.clone();
             let detail = detail.clone();
-            jobs.writer.submit(move |store| store.finish_job(id, &run, bytes, audit, &detail))
+            jobs.writer
+                .submit(move |store| store.finish_job(id, &run, bytes, audit, &detail))
         };
         let serve_from_memory = |cause: &dyn Display| {
             let mut for_now = run.clone();
-            for_now.notes.push(format!("this result is not stored yet: {cause}"));
+            for_now
+                .notes
+                .push(format!("this result is not stored yet: {cause}"));
             self.status.send_replace(for_now);
         };
 
@@ -203,10 +266,13 @@ impl Record {
             }
         }
         while stored.is_err() && !jobs.stopping.is_cancelled() {
-            jobs.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY_INTERVAL)).await;
+            jobs.stopping
+                .run_until_cancelled(tokio::time::sleep(STORE_RETRY_INTERVAL))
+                .await;
             stored = store().await;
         }
-        jobs.stored_bytes.send_modify(|total| *total += bytes + (run.stdout.len() + run.stderr.len()) as u64);
+        jobs.stored_bytes
+            .send_modify(|total| *total += bytes + (run.stdout.len() + run.stderr.len()) as u64);
         self.status.send_replace(run.clone());
         jobs.remove(*id);
         run
@@ -214,7 +280,10 @@ impl Record {
 
     /// If that fails, all but how it ended is withheld.
     fn redacted(&self, run: Run) -> Run {
-        let run = Run { job_id: Some(self.id), ..run };
+        let run = Run {
+            job_id: Some(self.id),
+            ..run
+        };
         self.redactor.copy(&run).unwrap_or_else(|error| Run {
             job_id: run.job_id,
             state: run.state,

@@ -24,21 +24,30 @@ struct Place<'a>(&'a AtomicUsize);
 impl Slots {
     pub async fn acquire(self: &Arc<Self>, limit: usize, timeout: Duration) -> Result<Slot> {
         let join = |count: &AtomicUsize| {
-            count.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| (n < limit).then_some(n + 1)).is_ok()
+            count
+                .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| {
+                    (n < limit).then_some(n + 1)
+                })
+                .is_ok()
         };
         let busy = |what| {
-            let error = Code::Busy.because(format_args!("{limit} jobs are running, which is max_running, and {what}"));
+            let error = Code::Busy.because(format_args!(
+                "{limit} jobs are running, which is max_running, and {what}"
+            ));
             error.fix("wait for one to end, or end one with job_kill")
         };
         if !join(&self.running) {
-            let _place =
-                join(&self.waiting).then(|| Place(&self.waiting)).ok_or_else(|| busy("as many calls are waiting"))?;
+            let _place = join(&self.waiting)
+                .then(|| Place(&self.waiting))
+                .ok_or_else(|| busy("as many calls are waiting"))?;
             let turn = async {
                 while !join(&self.running) {
                     self.freed.notified().await;
                 }
             };
-            tokio::time::timeout(timeout, turn).await.map_err(|_| busy("none ended in time"))?;
+            tokio::time::timeout(timeout, turn)
+                .await
+                .map_err(|_| busy("none ended in time"))?;
             // Wake-ups that nobody was waiting for count as one, so this one is passed on.
             self.freed.notify_one();
         }

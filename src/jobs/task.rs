@@ -45,7 +45,8 @@ impl Job {
     pub fn spawn(self, task: Task, slot: Option<Slot>) -> oneshot::Receiver<Result<()>> {
         let (accept, accepted) = oneshot::channel();
         let jobs = Arc::clone(&self.record.jobs);
-        jobs.tasks.spawn(self.see_through(task, slot, Mutex::new(Some(accept))));
+        jobs.tasks
+            .spawn(self.see_through(task, slot, Mutex::new(Some(accept))));
         accepted
     }
 
@@ -65,7 +66,8 @@ impl Job {
         };
         // The job itself stays outside what can panic, so that it always gets its final state.
         let work = AssertUnwindSafe(self.work(task, &acceptance)).catch_unwind();
-        let worked = tokio::select! { biased; never = relay_stops => never, worked = work => worked };
+        let worked =
+            tokio::select! { biased; never = relay_stops => never, worked = work => worked };
         drop(slot);
 
         let accept = acceptance.into_inner();
@@ -81,8 +83,18 @@ impl Job {
                 return drop(self.finish_refused(error).await);
             }
             Err(_) => {
-                let notes = vec!["cordon hit a bug in this job, and ended it; report it with the server's log".into()];
-                (Run { state: State::Interrupted, notes, ..self.record.so_far() }, None)
+                let notes = vec![
+                    "cordon hit a bug in this job, and ended it; report it with the server's log"
+                        .into(),
+                ];
+                (
+                    Run {
+                        state: State::Interrupted,
+                        notes,
+                        ..self.record.so_far()
+                    },
+                    None,
+                )
             }
         };
         let _ = accept.map(|accept| accept.send(Ok(())));
@@ -96,8 +108,19 @@ impl Job {
     }
 
     async fn work(&mut self, task: Task, acceptance: &Acceptance) -> Result<Outcome, Failure> {
-        let Task { runner, mut spec, stdin, redactor, progress, .. } = task;
-        let Self { supervisor, record, extensions } = self;
+        let Task {
+            runner,
+            mut spec,
+            stdin,
+            redactor,
+            progress,
+            ..
+        } = task;
+        let Self {
+            supervisor,
+            record,
+            extensions,
+        } = self;
         let accept = || drop(acceptance.lock().take().map(|accept| accept.send(Ok(()))));
         let report = |step: &str| drop(progress.try_send(step.to_owned()));
         let output_limit = spec.context.profile.limits.output_bytes();
@@ -108,28 +131,47 @@ impl Job {
             accept();
         };
         for extension in extensions.iter_mut() {
-            supervisor.set_up(extension.before_plan(&mut spec, &waiting)).await?;
+            supervisor
+                .set_up(extension.before_plan(&mut spec, &waiting))
+                .await?;
         }
         let planned = supervisor.set_up(spec.plan()).await?;
-        let Pipes { stdin: mut input, stdout, stderr, inside } = Pipes::new()?;
-        let running = supervisor.start(&runner, planned, inside.each_ref().map(AsFd::as_fd)).await?;
+        let Pipes {
+            stdin: mut input,
+            stdout,
+            stderr,
+            inside,
+        } = Pipes::new()?;
+        let running = supervisor
+            .start(&runner, planned, inside.each_ref().map(AsFd::as_fd))
+            .await?;
         drop(inside);
         record.update(&running);
         accept();
 
         let capture = |stream| {
-            let writer = OutputWriter::new(record.jobs.store.job_folder(record.id), stream, output_limit);
+            let writer = OutputWriter::new(
+                record.jobs.store.job_folder(record.id),
+                stream,
+                output_limit,
+            );
             Capture::new(writer, Arc::clone(&redactor))
         };
         let mut out = capture(Stream::Stdout);
         let mut err = capture(Stream::Stderr);
         let mut outcome = {
             // A command need not read its input, and a broken pipe is how that shows.
-            let feed = async move { drop(input.write_all(stdin.unwrap_or_default().as_bytes()).await) };
+            let feed =
+                async move { drop(input.write_all(stdin.unwrap_or_default().as_bytes()).await) };
             let follow = |bytes: &[u8]| {
-                extensions.iter_mut().flat_map(|extension| extension.read_output(bytes)).for_each(|step| report(&step));
+                extensions
+                    .iter_mut()
+                    .flat_map(|extension| extension.read_output(bytes))
+                    .for_each(|step| report(&step));
             };
-            let mut transfer = pin!(async { tokio::join!(feed, out.run(stdout, follow), err.run(stderr, |_| ())) });
+            let mut transfer = pin!(async {
+                tokio::join!(feed, out.run(stdout, follow), err.run(stderr, |_| ()))
+            });
             let observe = |running: &Running, event| {
                 if let Event::Traffic = event {
                     record.update(running);
@@ -148,10 +190,9 @@ impl Job {
         Excerpt::fill(&mut outcome.run, &out.excerpt, &err.excerpt);
         outcome.read_errors(&err.excerpt.text());
         if let Err(error) = out.stored.and(err.stored) {
-            outcome
-                .run
-                .notes
-                .push(format!("job_output has only the first part, because the rest could not be stored: {error}"));
+            outcome.run.notes.push(format!(
+                "job_output has only the first part, because the rest could not be stored: {error}"
+            ));
         }
         record.note_hosts(outcome.traffic.clone());
         Ok(outcome)
@@ -194,7 +235,12 @@ mod tests {
         let store = Arc::new(Store::open(&context.account().state_folder).unwrap());
         let control = store.announce().unwrap();
         let jobs = Jobs::new(Arc::clone(&store), control.id).unwrap();
-        let call = NewAudit { owner: String::new(), client: String::new(), tool: String::new(), arguments: ().into() };
+        let call = NewAudit {
+            owner: String::new(),
+            client: String::new(),
+            tool: String::new(),
+            arguments: ().into(),
+        };
         let id = JobId(1);
         let record = JobRecord {
             id,
@@ -236,8 +282,16 @@ mod tests {
         jobs.tasks.wait().await;
 
         let stored = store.job(id).unwrap().unwrap();
-        assert_eq!((stored.run.state, stored.server, stored.run.notes.len()), (State::Interrupted, None, 2));
-        assert_eq!(store.audit(AuditQuery::One { id: 1 }, 1).unwrap()[0].detail.outcome, "interrupted");
+        assert_eq!(
+            (stored.run.state, stored.server, stored.run.notes.len()),
+            (State::Interrupted, None, 2)
+        );
+        assert_eq!(
+            store.audit(AuditQuery::One { id: 1 }, 1).unwrap()[0]
+                .detail
+                .outcome,
+            "interrupted"
+        );
         assert!(jobs.ids().is_empty());
     }
 }

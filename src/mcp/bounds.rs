@@ -11,7 +11,9 @@ pub fn check(message: &[u8]) -> Result<()> {
         return Err(Code::TooLarge.because("the message is larger than the limit of 16 MiB"));
     }
     if count_values(message) > MAX_VALUES {
-        return Err(Code::TooLarge.because("the message has more than the limit of 100,000 JSON values"));
+        return Err(
+            Code::TooLarge.because("the message has more than the limit of 100,000 JSON values")
+        );
     }
     Ok(())
 }
@@ -36,6 +38,9 @@ fn count_values(json: &[u8]) -> usize {
 mod tests {
     #[test]
     fn what_a_string_holds_is_not_counted() {
-        assert_eq!(super::count_values(br#"{"a,[": [1, "\",{\\", 3], "b": 4}"#), 5);
+        assert_eq!(
+            super::count_values(br#"{"a,[": [1, "\",{\\", 3], "b": 4}"#),
+            5
+        );
     }
 }

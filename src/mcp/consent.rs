@@ -11,8 +11,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rmcp::model::{
-    CallToolRequestParams, ElicitRequest, ElicitRequestParams, ElicitResult, ElicitationAction, ElicitationSchema,
-    InputRequest, InputRequiredResult, ProtocolVersion,
+    CallToolRequestParams, ElicitRequest, ElicitRequestParams, ElicitResult, ElicitationAction,
+    ElicitationSchema, InputRequest, InputRequiredResult, ProtocolVersion,
 };
 use rmcp::service::{RequestContext, ServiceError};
 use rmcp::{Peer, RoleServer};
@@ -54,8 +54,13 @@ impl Consent {
         request: &CallToolRequestParams,
         context: &RequestContext<RoleServer>,
     ) -> Self {
-        let elicitation = context.client_capabilities().and_then(|capabilities| capabilities.elicitation);
-        let answer = || serde_json::from_value(request.input_responses.as_ref()?.get(QUESTION_KEY)?.clone()).ok();
+        let elicitation = context
+            .client_capabilities()
+            .and_then(|capabilities| capabilities.elicitation);
+        let answer = || {
+            serde_json::from_value(request.input_responses.as_ref()?.get(QUESTION_KEY)?.clone())
+                .ok()
+        };
         let mut arguments = serde_json::Value::from(request.arguments.clone().unwrap_or_default());
         arguments.sort_all_objects();
         Self {
@@ -63,9 +68,14 @@ impl Consent {
             owner: caller.owner.clone(),
             peer: context.peer.clone(),
             can_ask: elicitation.is_some_and(|elicitation| elicitation.supports_form()),
-            by_repeating: context.protocol_version().is_some_and(|version| version >= ProtocolVersion::V_2026_07_28),
+            by_repeating: context
+                .protocol_version()
+                .is_some_and(|version| version >= ProtocolVersion::V_2026_07_28),
             call: Sha256::new_with_prefix(arguments.to_string()),
-            reply: request.request_state.clone().map(|ticket| (ticket, answer())),
+            reply: request
+                .request_state
+                .clone()
+                .map(|ticket| (ticket, answer())),
             question: Mutex::new(None),
         }
     }
@@ -78,7 +88,11 @@ impl Consent {
             if self.by_repeating {
                 return self.ask_by_repeating(question, timeout);
             }
-            match self.peer.create_elicitation_with_timeout(form(question), Some(timeout)).await {
+            match self
+                .peer
+                .create_elicitation_with_timeout(form(question), Some(timeout))
+                .await
+            {
                 Ok(result) => verdict(Some(&result)),
                 Err(ServiceError::Timeout { .. }) => Answer::Silence,
                 Err(_) => Answer::CannotAsk,
@@ -94,7 +108,10 @@ impl Consent {
 
         if let Some((id, result)) = &self.reply {
             // Showing a ticket uses it up, whether or not it fits.
-            let ticket = open.iter().position(|ticket| ticket.id == *id).and_then(|position| open.remove(position));
+            let ticket = open
+                .iter()
+                .position(|ticket| ticket.id == *id)
+                .and_then(|position| open.remove(position));
             return match ticket {
                 Some(ticket) if ticket.subject != subject => Answer::Stale,
                 Some(ticket) if ticket.deadline < Instant::now() => Answer::Silence,
@@ -103,13 +120,22 @@ impl Consent {
             };
         }
 
-        let (Ok(high), Ok(low)) = (getrandom::u64(), getrandom::u64()) else { return Answer::CannotAsk };
+        let (Ok(high), Ok(low)) = (getrandom::u64(), getrandom::u64()) else {
+            return Answer::CannotAsk;
+        };
         let id = format!("{high:016x}{low:016x}");
         if open.len() == MAX_OPEN_QUESTIONS {
             open.pop_front();
         }
-        open.push_back(Ticket { id: id.clone(), subject, deadline: Instant::now() + timeout });
-        let requests = [(QUESTION_KEY.to_owned(), InputRequest::Elicitation(ElicitRequest::new(form(question))))];
+        open.push_back(Ticket {
+            id: id.clone(),
+            subject,
+            deadline: Instant::now() + timeout,
+        });
+        let requests = [(
+            QUESTION_KEY.to_owned(),
+            InputRequest::Elicitation(ElicitRequest::new(form(question))),
+        )];
         *self.question.lock() = Some(InputRequiredResult::new(Some(requests.into()), Some(id)));
         Answer::Later
     }

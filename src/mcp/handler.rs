@@ -5,9 +5,10 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use rmcp::model::{
-    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ClientCapabilities, ContentBlock,
-    Implementation, ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
-    ReadResourceResponse, ReadResourceResult, Resource, ResourceContents, ServerCapabilities, ServerConfig,
+    CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ClientCapabilities,
+    ContentBlock, Implementation, ListResourcesResult, ListToolsResult, PaginatedRequestParams,
+    ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, Resource,
+    ResourceContents, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
@@ -47,7 +48,12 @@ pub struct Server {
 impl Server {
     pub fn new(broker: Arc<Broker>, offer: ToolList, stdio_caller: Option<Caller>) -> Self {
         let offer = Arc::new(ArcSwap::from_pointee(offer));
-        Self { broker, offer, tickets: Arc::default(), stdio_caller: stdio_caller.map(Arc::new) }
+        Self {
+            broker,
+            offer,
+            tickets: Arc::default(),
+            stdio_caller: stdio_caller.map(Arc::new),
+        }
     }
 
     pub fn set_offer(&self, offer: ToolList) {
@@ -57,10 +63,12 @@ impl Server {
     fn caller(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Caller>, ErrorData> {
         match (exchange(context), &self.stdio_caller) {
             (Some(exchange), _) => Ok(Arc::clone(&exchange.caller)),
-            (None, Some(caller)) => Ok(match context.client_capabilities().as_ref().and_then(principal) {
-                Some(principal) => caller.acting_for(&principal).into(),
-                None => Arc::clone(caller),
-            }),
+            (None, Some(caller)) => Ok(
+                match context.client_capabilities().as_ref().and_then(principal) {
+                    Some(principal) => caller.acting_for(&principal).into(),
+                    None => Arc::clone(caller),
+                },
+            ),
             (None, None) => Err(ErrorData::internal_error("the request has no caller", None)),
         }
     }
@@ -68,11 +76,18 @@ impl Server {
 
 impl ServerHandler for Server {
     fn get_info(&self) -> ServerConfig {
-        let info = ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_resources().build());
+        let info = ServerConfig::new(
+            ServerCapabilities::builder()
+                .enable_tools()
+                .enable_resources()
+                .build(),
+        );
         let named = |name| Implementation::new(name, env!("CARGO_PKG_VERSION"));
         match self.broker.settings().drop_in.kind {
             Some(kind) => info.with_server_info(named(compat::server_name(kind))),
-            None => info.with_server_info(named("cordon")).with_instructions(INSTRUCTIONS),
+            None => info
+                .with_server_info(named("cordon"))
+                .with_instructions(INSTRUCTIONS),
         }
     }
 
@@ -82,8 +97,11 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let caller = self.caller(&context)?;
-        let mut result =
-            ListToolsResult::with_all_items(self.offer.load().definitions(&caller, &self.broker.settings()));
+        let mut result = ListToolsResult::with_all_items(
+            self.offer
+                .load()
+                .definitions(&caller, &self.broker.settings()),
+        );
         result.cache_scope = Some(CacheScope::Private);
         Ok(result)
     }
@@ -97,31 +115,46 @@ impl ServerHandler for Server {
         let settings = self.broker.settings();
         let offer = self.offer.load_full();
         let Some(tool) = offer.get(&request.name) else {
-            let unknown =
-                ToolSpec::new(&abridged(&settings.redactor.text(&request.name), 100), AccessLevel::None, None);
-            let refusal =
-                Code::NotFound.because(format_args!("there is no tool {:?}", unknown.name)).fix("see tools/list");
+            let unknown = ToolSpec::new(
+                &abridged(&settings.redactor.text(&request.name), 100),
+                AccessLevel::None,
+                None,
+            );
+            let refusal = Code::NotFound
+                .because(format_args!("there is no tool {:?}", unknown.name))
+                .fix("see tools/list");
             let client = Client::unattended(caller);
             let arguments = request.arguments.unwrap_or_default();
-            let outcome = self.broker.call(client, &unknown, arguments, |_, _| async { Err(refusal) }.boxed()).await;
+            let outcome = self
+                .broker
+                .call(client, &unknown, arguments, |_, _| {
+                    async { Err(refusal) }.boxed()
+                })
+                .await;
             let message = outcome.err().map(|error| error.message).unwrap_or_default();
             return match settings.drop_in.kind {
                 Some(Compat::Omarchy) => {
-                    Ok(CallToolResponse::Complete(CallToolResult::error(vec![ContentBlock::text(message)])))
+                    Ok(CallToolResponse::Complete(CallToolResult::error(vec![
+                        ContentBlock::text(message),
+                    ])))
                 }
                 _ => Err(ErrorData::invalid_params(message, None)),
             };
         };
 
         let (progress, steps) = mpsc::channel(64);
-        let mut client = Client { progress, ..Client::unattended(Arc::clone(&caller)) };
+        let mut client = Client {
+            progress,
+            ..Client::unattended(Arc::clone(&caller))
+        };
         let consent = settings
             .config
             .tool(&tool.spec.name)
             .asks()
             .then(|| Arc::new(Consent::new(&self.tickets, &caller, &request, &context)));
         if let Some(consent) = consent.clone() {
-            client.ask = Box::new(move |question, timeout| Arc::clone(&consent).ask(question, timeout));
+            client.ask =
+                Box::new(move |question, timeout| Arc::clone(&consent).ask(question, timeout));
         }
         let cancel = client.cancel.clone();
         exchange(&context).inspect(|exchange| exchange.begun.notify_one());
@@ -149,7 +182,9 @@ impl ServerHandler for Server {
     ) -> Result<ListResourcesResult, ErrorData> {
         let log = Resource::new(AUDIT_URI, "audit log")
             .with_description("This client's latest calls, one JSON object a line");
-        Ok(ListResourcesResult::with_all_items(vec![log.with_mime_type("application/x-ndjson")]))
+        Ok(ListResourcesResult::with_all_items(vec![
+            log.with_mime_type("application/x-ndjson"),
+        ]))
     }
 
     async fn read_resource(
@@ -167,18 +202,28 @@ impl ServerHandler for Server {
         let mut caller = Caller::clone(&*self.caller(&context)?);
         caller.grant.tools.clear();
         let spec = ToolSpec::new(AUDIT_URI, AccessLevel::None, None);
-        let records =
-            self.broker.call(Client::unattended(caller.into()), &spec, [].into_iter().collect(), |call, _| {
+        let records = self.broker.call(
+            Client::unattended(caller.into()),
+            &spec,
+            [].into_iter().collect(),
+            |call, _| {
                 async {
                     let owner = call.client.caller.owner.clone();
                     let latest = move |history: &History| {
-                        history.store.audit(AuditQuery::Latest { owner: &owner }, AUDIT_RECORDS)
+                        history
+                            .store
+                            .audit(AuditQuery::Latest { owner: &owner }, AUDIT_RECORDS)
                     };
-                    call.settings.redactor.result(&call.history()?.read(latest).await?)
+                    call.settings
+                        .redactor
+                        .result(&call.history()?.read(latest).await?)
                 }
                 .boxed()
-            });
-        let records = records.await.map_err(|error| ErrorData::internal_error(error.message, None))?;
+            },
+        );
+        let records = records
+            .await
+            .map_err(|error| ErrorData::internal_error(error.message, None))?;
         let kind = self.broker.settings().drop_in.kind;
         let lines: String = records
             .as_array()
@@ -187,7 +232,8 @@ impl ServerHandler for Server {
             .filter_map(|record| compat::audit_record(kind, record))
             .map(|record| format!("{record}\n"))
             .collect();
-        let contents = ResourceContents::text(lines, AUDIT_URI).with_mime_type("application/x-ndjson");
+        let contents =
+            ResourceContents::text(lines, AUDIT_URI).with_mime_type("application/x-ndjson");
         Ok(ReadResourceResponse::Complete(
             ReadResourceResult::new(vec![contents]).with_cache_scope(CacheScope::Private),
         ))
@@ -195,7 +241,11 @@ impl ServerHandler for Server {
 }
 
 fn exchange(context: &RequestContext<RoleServer>) -> Option<&Exchange> {
-    context.extensions.get::<http::request::Parts>()?.extensions.get()
+    context
+        .extensions
+        .get::<http::request::Parts>()?
+        .extensions
+        .get()
 }
 
 /// rmcp reports an explicit cancel, but not a connection that drops under a session.
@@ -204,7 +254,12 @@ async fn relay_cancellation(
     cancel: CancellationToken,
 ) -> std::convert::Infallible {
     match exchange(context) {
-        Some(exchange) => drop(exchange.closed.run_until_cancelled(context.ct.cancelled()).await),
+        Some(exchange) => drop(
+            exchange
+                .closed
+                .run_until_cancelled(context.ct.cancelled())
+                .await,
+        ),
         None => context.ct.cancelled().await,
     }
     cancel.cancel();
@@ -219,7 +274,10 @@ fn tool_result(outcome: Result<Value>) -> CallToolResult {
     let image = value.as_object_mut().and_then(|fields| {
         let media_type = fields.get("media_type")?.as_str()?.to_owned();
         fields.shift_remove("encoding")?;
-        Some(ContentBlock::image(fields.shift_remove("content")?.as_str()?, media_type))
+        Some(ContentBlock::image(
+            fields.shift_remove("content")?.as_str()?,
+            media_type,
+        ))
     });
     let mut result = CallToolResult::structured(value);
     result.content.extend(image);
@@ -237,5 +295,13 @@ pub struct Exchange {
 
 /// What the client says of its own client, if it is another cordon.
 pub(super) fn principal(capabilities: &ClientCapabilities) -> Option<Principal> {
-    serde_json::from_value(capabilities.experimental.as_ref()?.get(CAPABILITY)?.clone().into()).ok()
+    serde_json::from_value(
+        capabilities
+            .experimental
+            .as_ref()?
+            .get(CAPABILITY)?
+            .clone()
+            .into(),
+    )
+    .ok()
 }

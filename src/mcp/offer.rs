@@ -29,7 +29,10 @@ impl ToolList {
 
     /// For `tools/list`.
     pub fn definitions(&self, caller: &Caller, settings: &Settings) -> Vec<rmcp::model::Tool> {
-        let usable = self.0.iter().filter(|tool| tool.is_listed && caller.may_use(&tool.spec, settings).is_ok());
+        let usable = self
+            .0
+            .iter()
+            .filter(|tool| tool.is_listed && caller.may_use(&tool.spec, settings).is_ok());
         usable.map(|tool| define(tool, settings)).collect()
     }
 }

@@ -40,7 +40,11 @@ struct Unwritten<'a>(&'a watch::Sender<Load>, usize);
 
 impl Output {
     pub fn new(writer: StdioWriter) -> Self {
-        Self { writer: writer.into(), load: watch::Sender::default(), broken: CancellationToken::new() }
+        Self {
+            writer: writer.into(),
+            load: watch::Sender::default(),
+            broken: CancellationToken::new(),
+        }
     }
 
     /// Returns when there is room for the request with this id.
@@ -50,7 +54,10 @@ impl Output {
             let (has_backlog, next_place) = {
                 let load = changes.borrow_and_update();
                 let blocker = load.recent.iter().rev().nth(MAX_RECENT_REQUESTS - 1);
-                (load.unwritten_bytes > MAX_UNWRITTEN_BYTES, blocker.map(|(_, until)| *until))
+                (
+                    load.unwritten_bytes > MAX_UNWRITTEN_BYTES,
+                    blocker.map(|(_, until)| *until),
+                )
             };
             match next_place.filter(|until| *until > Instant::now()) {
                 _ if has_backlog => drop(changes.changed().await),

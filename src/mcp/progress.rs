@@ -30,7 +30,8 @@ pub async fn report(
                 _ = heartbeat.tick() => format!("running for {} s", started.elapsed().as_secs()),
                 Some(step) = steps.recv() => printable(&redactor.text(&step), false),
             };
-            let progress = ProgressNotificationParam::new(token.clone(), count.into()).with_message(message);
+            let progress =
+                ProgressNotificationParam::new(token.clone(), count.into()).with_message(message);
             if context.peer.notify_progress(progress).await.is_err() {
                 break;
             }

@@ -6,7 +6,8 @@ use std::io;
 use std::sync::Arc;
 
 use rmcp::model::{
-    ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest, RequestId, ServerJsonRpcMessage,
+    ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest, RequestId,
+    ServerJsonRpcMessage,
 };
 use rmcp::service::ServerInitializeError;
 use rmcp::transport::Transport;
@@ -37,11 +38,16 @@ struct Pipes {
 pub async fn serve(server: Server, closed: CancellationToken) {
     let (input, output) = stdio_pipes();
     let (sender, incoming) = mpsc::channel(16);
-    let pipes = Pipes { incoming: Arc::new(incoming.into()), output: Arc::new(Output::new(output)) };
+    let pipes = Pipes {
+        incoming: Arc::new(incoming.into()),
+        output: Arc::new(Output::new(output)),
+    };
     let broken = pipes.output.broken.clone();
     let reader = read_messages(input, sender, pipes.clone());
     tokio::spawn(async move {
-        let _ = closed.run_until_cancelled(broken.run_until_cancelled(reader)).await;
+        let _ = closed
+            .run_until_cancelled(broken.run_until_cancelled(reader))
+            .await;
         closed.cancel();
     });
     loop {
@@ -49,7 +55,9 @@ pub async fn serve(server: Server, closed: CancellationToken) {
             Ok(session) => return drop(session.waiting().await),
             Err(ServerInitializeError::ConnectionClosed(_)) => return,
             // The client may yet begin properly.
-            Err(error) => tracing::warn!("the client's first message did not start a session: {error}"),
+            Err(error) => {
+                tracing::warn!("the client's first message did not start a session: {error}")
+            }
         }
     }
 }
@@ -61,7 +69,9 @@ async fn read_messages(
 ) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, input);
     let mut timeout = None;
-    while let Some(line) = tokio::select! { line = next_line(&mut input) => line?, () = sleep_for(timeout) => None } {
+    while let Some(line) =
+        tokio::select! { line = next_line(&mut input) => line?, () = sleep_for(timeout) => None }
+    {
         match line {
             Line::Message(message) => {
                 if let JsonRpcMessage::Request(JsonRpcRequest {
@@ -69,7 +79,8 @@ async fn read_messages(
                     ..
                 }) = &message
                 {
-                    timeout = principal(&greeting.params.capabilities).map(|principal| principal.link_timeout.0);
+                    timeout = principal(&greeting.params.capabilities)
+                        .map(|principal| principal.link_timeout.0);
                 }
                 if let JsonRpcMessage::Request(request) = &message {
                     tokio::select! {
@@ -92,36 +103,65 @@ pub(super) enum Line<T> {
 }
 
 /// `None` at the end of input.
-pub(super) async fn next_line<T: DeserializeOwned>(input: &mut BufReader<StdioReader>) -> io::Result<Option<Line<T>>> {
+pub(super) async fn next_line<T: DeserializeOwned>(
+    input: &mut BufReader<StdioReader>,
+) -> io::Result<Option<Line<T>>> {
     loop {
         let mut line = Vec::new();
-        if input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut line).await? == 0 {
+        if input
+            .take(MAX_MESSAGE_BYTES as u64 + 1)
+            .read_until(b'\n', &mut line)
+            .await?
+            == 0
+        {
             return Ok(None);
         }
-        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-        let (error, id) = if let Err(error) = bounds::check(line.strip_suffix(b"\n").unwrap_or(&line)) {
-            (ErrorData::invalid_request(error.message, None), skip_rest(input, line).await?)
-        } else if text.is_empty() {
-            continue;
-        } else {
-            match serde_json::from_slice(text) {
-                Ok(message) => return Ok(Some(Line::Message(message))),
-                Err(error) if error.is_data() => {
-                    (ErrorData::invalid_request("this is not a JSON-RPC message of MCP", None), id_of(text))
+        let text = line
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&line)
+            .trim_ascii();
+        let (error, id) =
+            if let Err(error) = bounds::check(line.strip_suffix(b"\n").unwrap_or(&line)) {
+                (
+                    ErrorData::invalid_request(error.message, None),
+                    skip_rest(input, line).await?,
+                )
+            } else if text.is_empty() {
+                continue;
+            } else {
+                match serde_json::from_slice(text) {
+                    Ok(message) => return Ok(Some(Line::Message(message))),
+                    Err(error) if error.is_data() => (
+                        ErrorData::invalid_request("this is not a JSON-RPC message of MCP", None),
+                        id_of(text),
+                    ),
+                    Err(error) => (
+                        ErrorData::parse_error(format!("this line is not JSON: {error}"), None),
+                        None,
+                    ),
                 }
-                Err(error) => (ErrorData::parse_error(format!("this line is not JSON: {error}"), None), None),
-            }
-        };
-        return Ok(Some(Line::Refusal(ServerJsonRpcMessage::error(error, id).into())));
+            };
+        return Ok(Some(Line::Refusal(
+            ServerJsonRpcMessage::error(error, id).into(),
+        )));
     }
 }
 
 fn id_of(message: &[u8]) -> Option<RequestId> {
-    serde_json::from_value(serde_json::from_slice::<serde_json::Value>(message).ok()?.get("id")?.clone()).ok()
+    serde_json::from_value(
+        serde_json::from_slice::<serde_json::Value>(message)
+            .ok()?
+            .get("id")?
+            .clone(),
+    )
+    .ok()
 }
 
 /// Discards the rest of an oversized line. Returns its id if that stands before or after its parameters.
-async fn skip_rest(input: &mut BufReader<StdioReader>, mut line: Vec<u8>) -> io::Result<Option<RequestId>> {
+async fn skip_rest(
+    input: &mut BufReader<StdioReader>,
+    mut line: Vec<u8>,
+) -> io::Result<Option<RequestId>> {
     let start = String::from_utf8_lossy(&line[..ID_SEARCH_BYTES]).into_owned();
     loop {
         line.drain(..line.len().saturating_sub(ID_SEARCH_BYTES));
@@ -130,15 +170,19 @@ async fn skip_rest(input: &mut BufReader<StdioReader>, mut line: Vec<u8>) -> io:
         }
     }
     let end = String::from_utf8_lossy(&line);
-    let before =
-        start.split_once("\"params\"").and_then(|(before, _)| id_of(format!("{before}\"params\":0}}").as_bytes()));
+    let before = start
+        .split_once("\"params\"")
+        .and_then(|(before, _)| id_of(format!("{before}\"params\":0}}").as_bytes()));
     Ok(before.or_else(|| id_of(format!("{{{}", &end[end.rfind("\"id\"")?..]).as_bytes())))
 }
 
 impl Transport<RoleServer> for Pipes {
     type Error = io::Error;
 
-    fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
+    fn send(
+        &mut self,
+        message: ServerJsonRpcMessage,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let output = Arc::clone(&self.output);
         async move {
             let answers = match &message {

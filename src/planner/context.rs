@@ -75,9 +75,20 @@ impl Purpose {
 
 impl PlanContext {
     /// For a program that starts in `cwd`.
-    pub fn in_folder(settings: &Arc<Settings>, profile: Arc<Profile>, roots: Roots, cwd: &Path) -> Result<Self> {
+    pub fn in_folder(
+        settings: &Arc<Settings>,
+        profile: Arc<Profile>,
+        roots: Roots,
+        cwd: &Path,
+    ) -> Result<Self> {
         let workspace = roots.workspace(cwd, &settings.account)?;
-        Ok(Self::new(settings, profile, roots, workspace, Purpose::Program))
+        Ok(Self::new(
+            settings,
+            profile,
+            roots,
+            workspace,
+            Purpose::Program,
+        ))
     }
 
     /// For work on the file at `path`, which holds no links and need not exist.
@@ -95,7 +106,13 @@ impl PlanContext {
     /// For a program that sees no project's files and no hosts.
     pub fn without_data(settings: &Arc<Settings>, profile: &Profile) -> Result<Self> {
         let roots = &settings.roots;
-        Self::at_file(settings, profile.without_data().into(), roots.clone(), roots.first(), Purpose::Helper)
+        Self::at_file(
+            settings,
+            profile.without_data().into(),
+            roots.clone(),
+            roots.first(),
+            Purpose::Helper,
+        )
     }
 
     fn new(
@@ -134,32 +151,60 @@ impl PlanContext {
     }
 
     pub(super) fn listeners(&self) -> Vec<Listener> {
-        let own =
-            [ListenerRole::Proxy, ListenerRole::ApiRelay].map(|role| Listener { role, address: self.address_of(role) });
+        let own = [ListenerRole::Proxy, ListenerRole::ApiRelay].map(|role| Listener {
+            role,
+            address: self.address_of(role),
+        });
         let with_role = |role| move |address| Listener { role, address };
-        let listed = self.listed_loopback().into_iter().map(with_role(ListenerRole::HostLoopback));
-        let taken = self.taken_ports.iter().copied().map(with_role(ListenerRole::TakenPort));
+        let listed = self
+            .listed_loopback()
+            .into_iter()
+            .map(with_role(ListenerRole::HostLoopback));
+        let taken = self
+            .taken_ports
+            .iter()
+            .copied()
+            .map(with_role(ListenerRole::TakenPort));
         own.into_iter().chain(listed).chain(taken).collect()
     }
 
     /// Where the proxy or the API relay listens: on the first ports that the profile has no use for.
     pub fn address_of(&self, role: ListenerRole) -> SocketAddr {
         let listed = self.listed_loopback();
-        let is_published = |port| self.profile.network.publish.iter().any(|published| published.get() == port);
+        let is_published = |port| {
+            self.profile
+                .network
+                .publish
+                .iter()
+                .any(|published| published.get() == port)
+        };
         let address = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
-        let mut free =
-            (FIRST_SERVICE_PORT..u16::MAX).filter(|port| !listed.contains(&address(*port)) && !is_published(*port));
-        address(free.nth(usize::from(role == ListenerRole::ApiRelay)).unwrap_or(u16::MAX))
+        let mut free = (FIRST_SERVICE_PORT..u16::MAX)
+            .filter(|port| !listed.contains(&address(*port)) && !is_published(*port));
+        address(
+            free.nth(usize::from(role == ListenerRole::ApiRelay))
+                .unwrap_or(u16::MAX),
+        )
     }
 
     fn listed_loopback(&self) -> BTreeSet<SocketAddr> {
-        let addresses = self.profile.network.allow.iter().filter_map(HostRule::address);
-        addresses.filter(|address| address.ip().is_loopback()).collect()
+        let addresses = self
+            .profile
+            .network
+            .allow
+            .iter()
+            .filter_map(HostRule::address);
+        addresses
+            .filter(|address| address.ip().is_loopback())
+            .collect()
     }
 
     /// The paths that `spec` stands for in this call.
     pub fn expand(&self, spec: &PathSpec) -> Vec<PathBuf> {
-        self.anchors(spec).into_iter().map(|anchor| anchor.join(&spec.rest)).collect()
+        self.anchors(spec)
+            .into_iter()
+            .map(|anchor| anchor.join(&spec.rest))
+            .collect()
     }
 
     /// These hold no links.
@@ -180,14 +225,20 @@ impl PlanContext {
     /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its config names.
     pub fn is_private(&self, path: &Path) -> bool {
         let folders = Config::own_folders(self.account()).map(Path::to_owned);
-        let mut all = folders.into_iter().chain(self.settings.config.private_files(self.account()));
+        let mut all = folders
+            .into_iter()
+            .chain(self.settings.config.private_files(self.account()));
         all.any(|private| path.starts_with(Resolved::new(&private).path))
     }
 
     pub(super) fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
         specs
             .iter()
-            .flat_map(|spec| self.anchors(spec).into_iter().map(|anchor| Resolved::beneath(anchor, &spec.rest)))
+            .flat_map(|spec| {
+                self.anchors(spec)
+                    .into_iter()
+                    .map(|anchor| Resolved::beneath(anchor, &spec.rest))
+            })
             .collect()
     }
 
@@ -199,7 +250,10 @@ impl PlanContext {
             .roots
             .iter()
             .map(|root| Resolved::new(&self.settings.config.path(root, self.account())));
-        let mut roots: Vec<_> = configured.chain(self.settings.roots.iter().cloned()).map(|root| root.path).collect();
+        let mut roots: Vec<_> = configured
+            .chain(self.settings.roots.iter().cloned())
+            .map(|root| root.path)
+            .collect();
         roots.sort();
         roots.dedup();
         roots

@@ -15,11 +15,21 @@ use crate::plan::{Access, MountKind, Plan};
 use crate::wire::{Denial, DenialKind};
 
 const MAX_DENIALS: usize = 8;
-const ABSENT: [&str; 5] =
-    ["does not exist", "no such file or directory", "enoent", "directory nonexistent", ": not found"];
+const ABSENT: [&str; 5] = [
+    "does not exist",
+    "no such file or directory",
+    "enoent",
+    "directory nonexistent",
+    ": not found",
+];
 const READ_ONLY: [&str; 3] = ["resource busy", "read-only file system", "erofs"];
 const FORBIDDEN: [&str; 2] = ["permission denied", "eacces"];
-const REFUSED: [&str; 4] = ["connection refused", "econnrefused", "failed to connect", "couldn't connect"];
+const REFUSED: [&str; 4] = [
+    "connection refused",
+    "econnrefused",
+    "failed to connect",
+    "couldn't connect",
+];
 
 pub struct DenialDetector {
     plan: Arc<Plan>,
@@ -58,8 +68,16 @@ impl DenialDetector {
 
     pub fn denials(&self, errors: &str) -> Vec<Denial> {
         let mut denials: Vec<Denial> = Vec::new();
-        for denial in errors.lines().filter_map(|line| self.read(line)).chain(self.loopback(errors)) {
-            if denials.len() < MAX_DENIALS && denials.iter().all(|earlier| earlier.target != denial.target) {
+        for denial in errors
+            .lines()
+            .filter_map(|line| self.read(line))
+            .chain(self.loopback(errors))
+        {
+            if denials.len() < MAX_DENIALS
+                && denials
+                    .iter()
+                    .all(|earlier| earlier.target != denial.target)
+            {
                 denials.push(denial);
             }
         }
@@ -72,14 +90,26 @@ impl DenialDetector {
         if !REFUSED.iter().any(|phrase| lower.contains(phrase)) {
             return Vec::new();
         }
-        let mentions = ["127.0.0.1", "localhost"].into_iter().flat_map(|host| lower.split(host).skip(1));
+        let mentions = ["127.0.0.1", "localhost"]
+            .into_iter()
+            .flat_map(|host| lower.split(host).skip(1));
         let ports = mentions.filter_map(|rest| {
-            let digits = [":", " port ", "', port="].into_iter().find_map(|before| rest.strip_prefix(before))?;
-            digits.split(|character: char| !character.is_ascii_digit()).next()?.parse::<NonZeroU16>().ok()
+            let digits = [":", " port ", "', port="]
+                .into_iter()
+                .find_map(|before| rest.strip_prefix(before))?;
+            digits
+                .split(|character: char| !character.is_ascii_digit())
+                .next()?
+                .parse::<NonZeroU16>()
+                .ok()
         });
         let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port.get())));
         let denial = |address| {
-            if self.published.iter().any(|port| port.get() == SocketAddr::port(&address)) {
+            if self
+                .published
+                .iter()
+                .any(|port| port.get() == SocketAddr::port(&address))
+            {
                 return Denial::new(
                     DenialKind::Publish,
                     address,
@@ -87,11 +117,18 @@ impl DenialDetector {
                 );
             }
             let command = allow_command(&self.profile, address);
-            let hint = format!("{address} is the run's own. If the host's was meant, the operator can run `{command}`");
+            let hint = format!(
+                "{address} is the run's own. If the host's was meant, the operator can run `{command}`"
+            );
             Denial::new(DenialKind::Network, address, hint)
         };
         addresses
-            .filter(|address| self.plan.listeners.iter().all(|listener| listener.address != *address))
+            .filter(|address| {
+                self.plan
+                    .listeners
+                    .iter()
+                    .all(|listener| listener.address != *address)
+            })
             .map(denial)
             .collect()
     }
@@ -105,8 +142,9 @@ impl DenialDetector {
                         run that git command on the host";
             return Some(Denial::new(DenialKind::Write, ".git/config", hint));
         }
-        if let Some(host) =
-            lower.strip_prefix("ssh: could not resolve hostname ").and_then(|rest| rest.split(':').next())
+        if let Some(host) = lower
+            .strip_prefix("ssh: could not resolve hostname ")
+            .and_then(|rest| rest.split(':').next())
         {
             let hint = format!(
                 "SSH can't leave a sandbox. For git, the operator can add `\"https://{host}/OWNER/NAME\" = \"SECRET\"` under [git.remotes] in the profile {}",
@@ -129,39 +167,67 @@ impl DenialDetector {
         let path = self.plan.follow(&self.cwd.join(path), |_| None);
 
         let (kind, hint) = match self.plan.covering(&path).map(|mount| &mount.kind) {
-            Some(MountKind::Mask { .. }) if forbidden => {
-                (DenialKind::Read, format!("is hidden; the operator can take it out of `hide` {}", self.section()))
-            }
-            None | Some(MountKind::Host(_, Access::Read) | MountKind::Passage) if read_only => {
-                (DenialKind::Write, format!("is read-only; {}", self.how_to_write(&path)))
-            }
-            None | Some(MountKind::Scratch { .. } | MountKind::Passage) if absent && !self.plan.leads_on(&path) => (
+            Some(MountKind::Mask { .. }) if forbidden => (
                 DenialKind::Read,
                 format!(
-                    "is outside this run's view. If the host has it, {} (or likewise `write`)",
-                    self.how_to("read", &path)
+                    "is hidden; the operator can take it out of `hide` {}",
+                    self.section()
                 ),
             ),
+            None | Some(MountKind::Host(_, Access::Read) | MountKind::Passage) if read_only => (
+                DenialKind::Write,
+                format!("is read-only; {}", self.how_to_write(&path)),
+            ),
+            None | Some(MountKind::Scratch { .. } | MountKind::Passage)
+                if absent && !self.plan.leads_on(&path) =>
+            {
+                (
+                    DenialKind::Read,
+                    format!(
+                        "is outside this run's view. If the host has it, {} (or likewise `write`)",
+                        self.how_to("read", &path)
+                    ),
+                )
+            }
             _ => return None,
         };
-        Some(Denial::new(kind, path.display(), format_args!("{} {hint}", path.display())))
+        Some(Denial::new(
+            kind,
+            path.display(),
+            format_args!("{} {hint}", path.display()),
+        ))
     }
 
     fn how_to_write(&self, path: &Path) -> String {
         let in_workspace = path.starts_with(&self.workspace);
-        let is_gits =
-            path == self.workspace.join(".git") || self.git_folder.iter().any(|folder| path.starts_with(folder));
-        if self.environment_files.iter().any(|file| path.starts_with(file)) {
+        let is_gits = path == self.workspace.join(".git")
+            || self
+                .git_folder
+                .iter()
+                .any(|folder| path.starts_with(folder));
+        if self
+            .environment_files
+            .iter()
+            .any(|file| path.starts_with(file))
+        {
             "mise or direnv on the host obeys it in every project, so only the operator can change it, there".into()
         } else if is_gits && self.writes_workspace() {
             "git on the host obeys it, so only the operator can change it, there".into()
         } else if in_workspace && self.writes_workspace() {
-            format!("the operator can take it out of `protect` {}", self.section())
+            format!(
+                "the operator can take it out of `protect` {}",
+                self.section()
+            )
         } else if self.is_review {
             "a review run writes only its workspace, so run this without `review`".into()
         } else {
             // What is to be created can't be granted, but its folder can.
-            self.how_to("write", path.parent().filter(|folder| !self.home.starts_with(folder)).unwrap_or(path))
+            self.how_to(
+                "write",
+                path.parent()
+                    .filter(|folder| !self.home.starts_with(folder))
+                    .unwrap_or(path),
+            )
         }
     }
 
@@ -173,7 +239,10 @@ impl DenialDetector {
         let text = path.to_string_lossy();
         let setting = toml::Value::from(&*text);
         let word = shlex::try_quote(&text).unwrap_or_default();
-        format!("the operator can add `{key} = [{setting}]` {}, or pass --{key} {word}", self.section())
+        format!(
+            "the operator can add `{key} = [{setting}]` {}, or pass --{key} {word}",
+            self.section()
+        )
     }
 
     fn section(&self) -> String {
@@ -188,12 +257,19 @@ fn last_path(line: &str) -> Option<&str> {
         return last_path(rest);
     }
     let before_colon = || {
-        let fields = line.rsplit(": ").map(|field| field.trim().split(" (os error").next().unwrap_or_default());
-        let mut words =
-            fields.filter_map(|field| if field.starts_with('/') { Some(field) } else { field.rsplit(' ').next() });
-        words
-            .find(|word| word.contains('/'))
-            .filter(|word| !line.starts_with(&format!("{word}: ")) || line.matches(": ").count() == 1)
+        let fields = line
+            .rsplit(": ")
+            .map(|field| field.trim().split(" (os error").next().unwrap_or_default());
+        let mut words = fields.filter_map(|field| {
+            if field.starts_with('/') {
+                Some(field)
+            } else {
+                field.rsplit(' ').next()
+            }
+        });
+        words.find(|word| word.contains('/')).filter(|word| {
+            !line.starts_with(&format!("{word}: ")) || line.matches(": ").count() == 1
+        })
     };
     quoted
         .filter(|text| !text.is_empty())
@@ -220,7 +296,10 @@ mod tests {
         ] {
             assert_eq!(last_path(line), Some("/a/b c"), "{line}");
         }
-        assert_eq!(last_path("sh: 1: cannot create ../b: Read-only file system"), Some("../b"));
+        assert_eq!(
+            last_path("sh: 1: cannot create ../b: Read-only file system"),
+            Some("../b")
+        );
         assert_eq!(last_path("/bin/sh: 1: nonesuch: not found"), None);
     }
 }

@@ -24,7 +24,8 @@ impl Environment {
         for (name, value) in env::vars_os() {
             let Some(text) = name.to_str() else { continue };
             let usual = matches!(text, "TERM" | "LANG" | "TZ") || text.starts_with("LC_");
-            let listed = settings.pass.iter().any(|listed| listed.as_str() == text) && !NEVER_PASSED.contains(&text);
+            let listed = settings.pass.iter().any(|listed| listed.as_str() == text)
+                && !NEVER_PASSED.contains(&text);
             if usual || listed {
                 this.set(name, value);
             }
@@ -60,8 +61,11 @@ impl Environment {
     }
 
     fn add_git_setting(&mut self, key: String, value: String) {
-        let count =
-            self.0.get(OsStr::new("GIT_CONFIG_COUNT")).and_then(|count| count.to_str()?.parse().ok()).unwrap_or(0_u64);
+        let count = self
+            .0
+            .get(OsStr::new("GIT_CONFIG_COUNT"))
+            .and_then(|count| count.to_str()?.parse().ok())
+            .unwrap_or(0_u64);
         self.set(format!("GIT_CONFIG_KEY_{count}"), key);
         self.set(format!("GIT_CONFIG_VALUE_{count}"), value);
         self.set("GIT_CONFIG_COUNT", count.saturating_add(1).to_string());
@@ -74,15 +78,23 @@ impl Environment {
     pub fn set_path(&mut self, mut folders: Vec<PathBuf>) {
         folders.retain(|folder| env::join_paths([folder]).is_ok());
         // An empty PATH would stand for the working folder.
-        let path = env::join_paths(folders).ok().filter(|path| !path.is_empty());
+        let path = env::join_paths(folders)
+            .ok()
+            .filter(|path| !path.is_empty());
         self.set("PATH", path.unwrap_or_else(|| "/usr/bin:/bin".into()));
     }
 
     /// Leaves on the `PATH` only the folders in which no run can have put a program.
     pub fn keep_trusted_path(&mut self, context: &PlanContext, planned: &Planned) {
-        let mut path: Vec<_> = self.0.get(OsStr::new("PATH")).into_iter().flat_map(env::split_paths).collect();
+        let mut path: Vec<_> = self
+            .0
+            .get(OsStr::new("PATH"))
+            .into_iter()
+            .flat_map(env::split_paths)
+            .collect();
         path.retain(|folder| {
-            context.is_trusted_folder(folder) && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
+            context.is_trusted_folder(folder)
+                && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
         });
         self.set_path(path);
     }
@@ -95,8 +107,17 @@ impl Environment {
 impl PlanContext {
     /// cordon's own `PATH`, followed by the profile's additions.
     pub fn search_path(&self) -> Vec<PathBuf> {
-        let mut path: Vec<PathBuf> = env::var_os("PATH").iter().flat_map(env::split_paths).collect();
-        for folder in self.profile.env.path.iter().flat_map(|spec| self.expand(spec)) {
+        let mut path: Vec<PathBuf> = env::var_os("PATH")
+            .iter()
+            .flat_map(env::split_paths)
+            .collect();
+        for folder in self
+            .profile
+            .env
+            .path
+            .iter()
+            .flat_map(|spec| self.expand(spec))
+        {
             if !path.contains(&folder) && folder.is_dir() {
                 path.push(folder);
             }
@@ -108,7 +129,11 @@ impl PlanContext {
     pub fn is_trusted_folder(&self, folder: &Path) -> bool {
         folder.is_absolute() && {
             let Resolved { path, links, .. } = Resolved::new(folder);
-            !links.iter().map(|(link, _)| link).chain([&path]).any(|place| self.is_in_a_root(place))
+            !links
+                .iter()
+                .map(|(link, _)| link)
+                .chain([&path])
+                .any(|place| self.is_in_a_root(place))
         }
     }
 }

@@ -21,14 +21,24 @@ pub struct Explanation {
 
 impl PlanContext {
     pub fn explain_path(&self, planned: &Planned, path: &Path, wanted: Access) -> Explanation {
-        let path = planned.plan.follow(path, |link| std::fs::read_link(link).ok());
+        let path = planned
+            .plan
+            .follow(path, |link| std::fs::read_link(link).ok());
         let (allowed, rule) = self.judge(planned, &path, wanted);
-        Explanation { allowed, target: path.to_string_lossy().into_owned(), rule }
+        Explanation {
+            allowed,
+            target: path.to_string_lossy().into_owned(),
+            rule,
+        }
     }
 
     pub fn explain_connection(&self, target: &Target) -> Explanation {
         let rules = &self.profile.network.allow;
-        let own = |address| rules.iter().find(|rule| rule.address() == Some((address, target.port).into()));
+        let own = |address| {
+            rules
+                .iter()
+                .find(|rule| rule.address() == Some((address, target.port).into()))
+        };
         let (allowed, rule) = match (rules.iter().find(|rule| rule.matches(target)), &target.host) {
             (None, _) => (
                 false,
@@ -38,14 +48,22 @@ impl PlanContext {
                 ),
             ),
             (Some(rule), Host::Address(address)) => match own(*address) {
-                None if !is_public(*address) => {
-                    (false, "an address that is not public must itself be in `allow`".into())
-                }
+                None if !is_public(*address) => (
+                    false,
+                    "an address that is not public must itself be in `allow`".into(),
+                ),
                 own => (true, format!("allow = [\"{}\"]", own.unwrap_or(rule))),
             },
-            (Some(rule), _) => (true, format!("allow = [\"{rule}\"], if the name leads to a public or listed address")),
+            (Some(rule), _) => (
+                true,
+                format!("allow = [\"{rule}\"], if the name leads to a public or listed address"),
+            ),
         };
-        Explanation { allowed, target: target.to_string(), rule }
+        Explanation {
+            allowed,
+            target: target.to_string(),
+            rule,
+        }
     }
 
     fn judge(&self, planned: &Planned, path: &Path, wanted: Access) -> (bool, String) {
@@ -59,39 +77,81 @@ impl PlanContext {
                 .map(|guard| guard.rule.to_string())
                 .or_else(|| self.own_reason(path));
             unseen.unwrap_or_else(|| {
-                format!("no entry of `{}` under [files] holds it", if writing { "write" } else { "read" })
+                format!(
+                    "no entry of `{}` under [files] holds it",
+                    if writing { "write" } else { "read" }
+                )
             })
         };
-        let Some(Mount { path: top, kind }) = planned.plan.covering(path) else { return (false, no_grant()) };
+        let Some(Mount { path: top, kind }) = planned.plan.covering(path) else {
+            return (false, no_grant());
+        };
         match kind {
             MountKind::Host(_, granted) if *granted < wanted => {
-                let is_gits =
-                    self.workspace.repository.iter().flat_map(|it| it.sensitive_paths()).any(|it| path.starts_with(it));
-                let git = is_gits.then(|| "git on the host obeys it, so it is read-only in every profile".to_owned());
-                (false, guard.map(|guard| guard.rule.to_string()).or(git).unwrap_or_else(no_grant))
+                let is_gits = self
+                    .workspace
+                    .repository
+                    .iter()
+                    .flat_map(|it| it.sensitive_paths())
+                    .any(|it| path.starts_with(it));
+                let git = is_gits.then(|| {
+                    "git on the host obeys it, so it is read-only in every profile".to_owned()
+                });
+                (
+                    false,
+                    guard
+                        .map(|guard| guard.rule.to_string())
+                        .or(git)
+                        .unwrap_or_else(no_grant),
+                )
             }
             MountKind::Cache(cache) => {
                 let withheld = !writing && cache.host_copy.is_none() && path.exists();
-                let effect = if withheld { "the host's copy is not shown" } else { "the host's copy is never written" };
+                let effect = if withheld {
+                    "the host's copy is not shown"
+                } else {
+                    "the host's copy is never written"
+                };
                 (!withheld, format!("cache = [\"{}\"]; {effect}", cache.name))
             }
-            MountKind::File { .. } => {
-                (!writing, "a run gets a read-only copy, by which git passes over hidden files".into())
+            MountKind::File { .. } => (
+                !writing,
+                "a run gets a read-only copy, by which git passes over hidden files".into(),
+            ),
+            MountKind::Host(..) if is_refused_by_mode(path, writing) => {
+                (false, "the file's own permissions".into())
             }
-            MountKind::Host(..) if is_refused_by_mode(path, writing) => (false, "the file's own permissions".into()),
             MountKind::Host(..) if writing && self.profile.demands_review() => {
                 let inside = [Some(&*self.workspace.path), self.workspace.git_folder()]
                     .iter()
                     .flatten()
                     .any(|top| path.starts_with(top));
-                (inside, "review = true: a run writes a view of its workspace, and nothing else".into())
+                (
+                    inside,
+                    "review = true: a run writes a view of its workspace, and nothing else".into(),
+                )
             }
             MountKind::Host(..) => {
-                let lists = [("write", &files.write), ("read", &files.read), ("runtime", &files.runtime)];
-                let grant = |path: &Path| lists.iter().find_map(|(key, specs)| self.grant_for(key, specs, path));
-                let in_git_folder = self.workspace.git_folder().is_some_and(|folder| path.starts_with(folder));
-                let of_worktree =
-                    || Some(grant(&self.workspace.path).filter(|_| in_git_folder)? + ", with its git folder");
+                let lists = [
+                    ("write", &files.write),
+                    ("read", &files.read),
+                    ("runtime", &files.runtime),
+                ];
+                let grant = |path: &Path| {
+                    lists
+                        .iter()
+                        .find_map(|(key, specs)| self.grant_for(key, specs, path))
+                };
+                let in_git_folder = self
+                    .workspace
+                    .git_folder()
+                    .is_some_and(|folder| path.starts_with(folder));
+                let of_worktree = || {
+                    Some(
+                        grant(&self.workspace.path).filter(|_| in_git_folder)?
+                            + ", with its git folder",
+                    )
+                };
                 (
                     true,
                     grant(path)
@@ -101,14 +161,28 @@ impl PlanContext {
             }
             // A file of the host's that has the same name is another file.
             MountKind::Scratch { .. }
-                if writing && !path.exists() && path.parent().is_some_and(|it| planned.plan.leads_on(it)) =>
+                if writing
+                    && !path.exists()
+                    && path.parent().is_some_and(|it| planned.plan.leads_on(it)) =>
             {
-                (true, format!("{} is scratch: what a run writes there is lost when it ends", top.display()))
+                (
+                    true,
+                    format!(
+                        "{} is scratch: what a run writes there is lost when it ends",
+                        top.display()
+                    ),
+                )
             }
-            MountKind::Scratch { .. } => (false, format!("{}; a run has its own, empty {}", no_grant(), top.display())),
+            MountKind::Scratch { .. } => (
+                false,
+                format!("{}; a run has its own, empty {}", no_grant(), top.display()),
+            ),
             MountKind::Proc => (!writing, "a run has its own, read-only /proc".into()),
             MountKind::Devices => (
-                DEVICES.iter().chain(&["stdin", "stdout", "stderr"]).any(|name| top.join(name) == path),
+                DEVICES
+                    .iter()
+                    .chain(&["stdin", "stdout", "stderr"])
+                    .any(|name| top.join(name) == path),
                 format!("a run has only these devices: {}", DEVICES.join(", ")),
             ),
             _ => (false, no_grant()),
@@ -125,16 +199,31 @@ impl PlanContext {
 
     fn grant_for(&self, key: &str, specs: &[PathSpec], path: &Path) -> Option<String> {
         let holds = |spec: &&PathSpec| holds(self.expand(spec), path);
-        specs.iter().find(holds).map(|spec| format!("{key} = [\"{spec}\"]"))
+        specs
+            .iter()
+            .find(holds)
+            .map(|spec| format!("{key} = [\"{spec}\"]"))
     }
 }
 
 fn holds(folders: impl IntoIterator<Item = PathBuf>, path: &Path) -> bool {
-    folders.into_iter().any(|folder| path.starts_with(Resolved::new(&folder).path))
+    folders
+        .into_iter()
+        .any(|folder| path.starts_with(Resolved::new(&folder).path))
 }
 
 /// For a file that is to be made, its folder's mode counts.
 fn is_refused_by_mode(path: &Path, writing: bool) -> bool {
-    let existing = path.ancestors().find(|place| !writing || place.exists()).unwrap_or(path);
-    access(existing, if writing { AccessFlags::W_OK } else { AccessFlags::R_OK }) == Err(nix::errno::Errno::EACCES)
+    let existing = path
+        .ancestors()
+        .find(|place| !writing || place.exists())
+        .unwrap_or(path);
+    access(
+        existing,
+        if writing {
+            AccessFlags::W_OK
+        } else {
+            AccessFlags::R_OK
+        },
+    ) == Err(nix::errno::Errno::EACCES)
 }

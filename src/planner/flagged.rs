@@ -58,7 +58,9 @@ pub struct Flags {
 impl Flags {
     pub fn new(workspace: &Path, account: &Account) -> Self {
         let own_path = std::env::var_os("PATH").unwrap_or_default();
-        let usual = PROGRAM_FOLDERS.split_whitespace().map(|folder| account.absolute(folder, Path::new("/")));
+        let usual = PROGRAM_FOLDERS
+            .split_whitespace()
+            .map(|folder| account.absolute(folder, Path::new("/")));
         let folders = usual.chain(std::env::split_paths(&own_path));
         let mut flags = Self {
             workspace: workspace.to_owned(),
@@ -82,36 +84,46 @@ impl Flags {
 
     /// `path` starts at the workspace.
     pub fn runs_on_host(&mut self, path: &Path) -> bool {
-        let mut parts = path.iter().map(|part| part.to_string_lossy().to_lowercase());
+        let mut parts = path
+            .iter()
+            .map(|part| part.to_string_lossy().to_lowercase());
         let absolute = self.workspace.join(path);
         self.look_at_folders_above(&absolute);
         parts.any(|part| is_among(NAMES, &part))
             || self.shadows_a_program(&absolute)
-            || absolute.ancestors().any(|place| self.obeyed.contains(place))
+            || absolute
+                .ancestors()
+                .any(|place| self.obeyed.contains(place))
     }
 
     /// A shell that has the current folder's `bin/` on its `PATH` would run it in the place of the system's.
     fn shadows_a_program(&self, path: &Path) -> bool {
-        let Some((folder, name)) = path.parent().zip(path.file_name()) else { return false };
+        let Some((folder, name)) = path.parent().zip(path.file_name()) else {
+            return false;
+        };
         let has_namesake = |other: &PathBuf| other != folder && other.join(name).is_file();
-        (folder.ends_with("bin") || self.linked_bins.contains(folder)) && self.program_folders.iter().any(has_namesake)
+        (folder.ends_with("bin") || self.linked_bins.contains(folder))
+            && self.program_folders.iter().any(has_namesake)
     }
 
     fn look_at_folders_above(&mut self, path: &Path) {
         for folder in path.ancestors().skip(1) {
             if !self.seen.contains(folder) {
                 self.seen.insert(folder.to_owned());
-                let obeyed = Repository::at(folder).map(|repository| self.git_config.obeyed_in(&repository));
+                let obeyed =
+                    Repository::at(folder).map(|repository| self.git_config.obeyed_in(&repository));
                 self.add_obeyed(obeyed.unwrap_or_default());
                 let bin = Resolved::beneath(folder, Path::new("bin"));
-                self.linked_bins.extend((!bin.links.is_empty()).then_some(bin.path));
+                self.linked_bins
+                    .extend((!bin.links.is_empty()).then_some(bin.path));
             }
         }
     }
 
     fn add_obeyed(&mut self, paths: Vec<PathBuf>) {
         for Resolved { path, links, .. } in paths.iter().map(|path| Resolved::new(path)) {
-            self.obeyed.extend(links.into_iter().map(|(link, _)| link).chain([path]));
+            self.obeyed
+                .extend(links.into_iter().map(|(link, _)| link).chain([path]));
         }
     }
 }
@@ -120,7 +132,10 @@ impl Flags {
 pub fn environment_files(root: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
     for (folder, names) in ENVIRONMENT {
-        let entries = fs::read_dir(root.join(folder)).into_iter().flatten().flatten();
+        let entries = fs::read_dir(root.join(folder))
+            .into_iter()
+            .flatten()
+            .flatten();
         let listed = entries.filter(|entry| is_among(names, &entry.file_name().to_string_lossy()));
         found.extend(listed.map(|entry| entry.path()));
     }
@@ -128,8 +143,12 @@ pub fn environment_files(root: &Path) -> Vec<PathBuf> {
 }
 
 fn is_among(names: &str, part: &str) -> bool {
-    names.split_ascii_whitespace().any(|name| match name.split_once('*') {
-        Some((start, end)) => part.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
-        None => part == name,
-    })
+    names
+        .split_ascii_whitespace()
+        .any(|name| match name.split_once('*') {
+            Some((start, end)) => part
+                .strip_prefix(start)
+                .is_some_and(|rest| rest.ends_with(end)),
+            None => part == name,
+        })
 }

@@ -61,10 +61,12 @@ impl fmt::Display for Rule {
         match self {
             Self::Hide(pattern) => write!(f, "hide = [\"{pattern}\"]"),
             Self::Protect(pattern) => write!(f, "protect = [\"{pattern}\"]"),
-            Self::Environment => {
-                f.write_str("mise or direnv on the host obeys it, so it is read-only in every profile")
+            Self::Environment => f.write_str(
+                "mise or direnv on the host obeys it, so it is read-only in every profile",
+            ),
+            Self::Unsearchable => {
+                f.write_str("its folder can't be searched for what the profile hides or protects")
             }
-            Self::Unsearchable => f.write_str("its folder can't be searched for what the profile hides or protects"),
         }
     }
 }
@@ -86,36 +88,61 @@ impl Guards {
             guards: Self::default(),
         };
         let files = &context.profile.files;
-        let names_projects = files.hide.iter().chain(&files.protect).any(|rule| rule.start.anchor == Anchor::Workspace);
+        let names_projects = files
+            .hide
+            .iter()
+            .chain(&files.protect)
+            .any(|rule| rule.start.anchor == Anchor::Workspace);
         // A sandbox that holds no project's files has nothing to lose.
         let sees_roots = search.roots.iter().any(|root| is_in_view(root));
         for root in search.roots.clone().iter().filter(|_| sees_roots) {
-            search.add_root(root, names_projects).cannot(format_args!("search {} for projects", root.display()))?;
+            search
+                .add_root(root, names_projects)
+                .cannot(format_args!("search {} for projects", root.display()))?;
         }
-        let rules = files.protect.iter().map(|pattern| (pattern, Rule::Protect(pattern.clone())));
-        for (pattern, rule) in rules.chain(files.hide.iter().map(|pattern| (pattern, Rule::Hide(pattern.clone())))) {
-            search.add_matches(pattern, &rule).cannot(format_args!("search for {pattern}"))?;
+        let rules = files
+            .protect
+            .iter()
+            .map(|pattern| (pattern, Rule::Protect(pattern.clone())));
+        for (pattern, rule) in rules.chain(
+            files
+                .hide
+                .iter()
+                .map(|pattern| (pattern, Rule::Hide(pattern.clone()))),
+        ) {
+            search
+                .add_matches(pattern, &rule)
+                .cannot(format_args!("search for {pattern}"))?;
         }
         Ok(search.guards)
     }
 
     /// The guard that covers `path`, which holds no links. One that hides comes first.
     pub fn covering(&self, path: &Path) -> Option<&Guard> {
-        self.all.iter().filter(|guard| path.starts_with(&guard.target.path)).max_by_key(|guard| guard.hides())
+        self.all
+            .iter()
+            .filter(|guard| path.starts_with(&guard.target.path))
+            .max_by_key(|guard| guard.hides())
     }
 }
 
 impl Search<'_> {
     fn add_root(&mut self, root: &Path, with_projects: bool) -> io::Result<()> {
-        let is_plain =
-            root.join(".git").symlink_metadata().is_err() || self.context.account().plain_root_file(root).exists();
+        let is_plain = root.join(".git").symlink_metadata().is_err()
+            || self.context.account().plain_root_file(root).exists();
         if is_plain {
             // In a part of a repository, such files are that project's own.
-            let is_part_of_repository =
-                root.parent().is_some_and(|above| self.context.account().repository_holding(above).is_some());
-            let files =
-                if (self.is_in_view)(root) && !is_part_of_repository { environment_files(root) } else { Vec::new() };
-            self.guards.plain_roots.extend((!is_part_of_repository).then(|| root.to_owned()));
+            let is_part_of_repository = root
+                .parent()
+                .is_some_and(|above| self.context.account().repository_holding(above).is_some());
+            let files = if (self.is_in_view)(root) && !is_part_of_repository {
+                environment_files(root)
+            } else {
+                Vec::new()
+            };
+            self.guards
+                .plain_roots
+                .extend((!is_part_of_repository).then(|| root.to_owned()));
             if with_projects || !files.is_empty() {
                 self.guards.must_stay_plain.push(root.to_owned());
             }
@@ -130,7 +157,9 @@ impl Search<'_> {
         self.projects.insert(root.to_owned());
         let mut walk = WalkDir::new(root).min_depth(1).into_iter();
         while let Some(entry) = walk.next() {
-            let Some(entry) = self.unless_failed(entry)? else { continue };
+            let Some(entry) = self.unless_failed(entry)? else {
+                continue;
+            };
             let is_folder = entry.file_type().is_dir();
             // Whatever kind of file it is: a run can empty a git folder, but can't take the name away.
             let is_git = entry.file_name() == ".git";
@@ -166,8 +195,16 @@ impl Search<'_> {
     fn add_matches(&mut self, pattern: &Pattern, rule: &Rule) -> io::Result<()> {
         let spec = &pattern.start;
         let starts: Vec<_> = match spec.anchor {
-            Anchor::Workspace => self.projects.iter().map(|project| project.join(&spec.rest)).collect(),
-            Anchor::Roots => self.roots.iter().map(|root| root.join(&spec.rest)).collect(),
+            Anchor::Workspace => self
+                .projects
+                .iter()
+                .map(|project| project.join(&spec.rest))
+                .collect(),
+            Anchor::Roots => self
+                .roots
+                .iter()
+                .map(|root| root.join(&spec.rest))
+                .collect(),
             Anchor::Top | Anchor::Home => self.context.expand(spec),
         };
         let Some(depth) = pattern.depth() else {
@@ -183,12 +220,24 @@ impl Search<'_> {
             if seen.contains(*start) {
                 continue;
             }
-            let mut walk = WalkDir::new(start).min_depth(1).max_depth(depth).into_iter();
+            let mut walk = WalkDir::new(start)
+                .min_depth(1)
+                .max_depth(depth)
+                .into_iter();
             while let Some(entry) = walk.next() {
-                let Some(entry) = self.unless_failed(entry)? else { continue };
+                let Some(entry) = self.unless_failed(entry)? else {
+                    continue;
+                };
                 let path = entry.path();
-                let mut bases = path.ancestors().skip(1).take(entry.depth()).filter(|base| all.contains(base));
-                if bases.any(|base| path.strip_prefix(base).is_ok_and(|rest| pattern.matches(rest))) {
+                let mut bases = path
+                    .ancestors()
+                    .skip(1)
+                    .take(entry.depth())
+                    .filter(|base| all.contains(base));
+                if bases.any(|base| {
+                    path.strip_prefix(base)
+                        .is_ok_and(|rest| pattern.matches(rest))
+                }) {
                     self.add(path, rule);
                 }
                 if !entry.file_type().is_dir() {
@@ -206,39 +255,64 @@ impl Search<'_> {
 
     fn add(&mut self, path: &Path, rule: &Rule) {
         let target = Resolved::new(path);
-        if target.inode.is_none() && target.path.symlink_metadata().is_err_and(|error| is_refusal(&error)) {
+        if target.inode.is_none()
+            && target
+                .path
+                .symlink_metadata()
+                .is_err_and(|error| is_refusal(&error))
+        {
             return self.add_unsearchable(&target.path);
         }
         // A link that a run has planted, such as `.env -> /`, must not take its own project away from everyone.
-        if target
-            .links
-            .last()
-            .is_some_and(|(link, _)| self.context.is_in_a_root(link) && link.starts_with(&target.path))
-        {
+        if target.links.last().is_some_and(|(link, _)| {
+            self.context.is_in_a_root(link) && link.starts_with(&target.path)
+        }) {
             return;
         }
         if target.inode.is_some() {
-            let work_trees = path.ancestors().filter(|folder| self.work_trees.contains(*folder));
-            self.guards.pinned.extend(work_trees.map(|top| top.join(".git")));
+            let work_trees = path
+                .ancestors()
+                .filter(|folder| self.work_trees.contains(*folder));
+            self.guards
+                .pinned
+                .extend(work_trees.map(|top| top.join(".git")));
         }
-        self.guards.all.push(Guard { target, rule: rule.clone() });
+        self.guards.all.push(Guard {
+            target,
+            rule: rule.clone(),
+        });
     }
 
     /// `path` is, or lies in, a folder that this user may not list or enter.
     fn add_unsearchable(&mut self, path: &Path) {
-        let Some((folder, found)) = path.ancestors().find_map(|place| Some((place, place.metadata().ok()?))) else {
+        let Some((folder, found)) = path
+            .ancestors()
+            .find_map(|place| Some((place, place.metadata().ok()?)))
+        else {
             return;
         };
         // Its owner can give the permissions back.
-        let could_enter =
-            found.uid() == self.context.account().uid.as_raw() || access(folder, AccessFlags::X_OK).is_ok();
+        let could_enter = found.uid() == self.context.account().uid.as_raw()
+            || access(folder, AccessFlags::X_OK).is_ok();
         let target = Resolved::new(folder);
-        if could_enter && self.guards.all.last().is_none_or(|last| last.target != target) {
-            self.guards.all.push(Guard { target, rule: Rule::Unsearchable });
+        if could_enter
+            && self
+                .guards
+                .all
+                .last()
+                .is_none_or(|last| last.target != target)
+        {
+            self.guards.all.push(Guard {
+                target,
+                rule: Rule::Unsearchable,
+            });
         }
     }
 
-    fn unless_failed(&mut self, entry: Result<DirEntry, walkdir::Error>) -> io::Result<Option<DirEntry>> {
+    fn unless_failed(
+        &mut self,
+        entry: Result<DirEntry, walkdir::Error>,
+    ) -> io::Result<Option<DirEntry>> {
         let error = match entry {
             Ok(entry) => return Ok(Some(entry)),
             Err(error) => error,
@@ -246,7 +320,12 @@ impl Search<'_> {
         match (error.io_error(), error.path()) {
             (Some(cause), Some(path)) if is_refusal(cause) => self.add_unsearchable(path),
             // The run itself would not be short of these, so it could find what this search has missed.
-            (Some(cause), _) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => {
+            (Some(cause), _)
+                if matches!(
+                    cause.raw_os_error(),
+                    Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
+                ) =>
+            {
                 return Err(error.into());
             }
             _ => {}

@@ -30,19 +30,30 @@ pub fn accommodate(
     notes: &mut Vec<String>,
 ) -> Vec<TrackedHidden> {
     let mut by_top: BTreeMap<&Path, Vec<&Resolved>> = BTreeMap::new();
-    for target in hidden.iter().filter(|target| layout.has_mask_at(&target.path)) {
-        if let Some(top) = target.path.ancestors().skip(1).find(|folder| folder.join(".git").exists()) {
+    for target in hidden
+        .iter()
+        .filter(|target| layout.has_mask_at(&target.path))
+    {
+        if let Some(top) = target
+            .path
+            .ancestors()
+            .skip(1)
+            .find(|folder| folder.join(".git").exists())
+        {
             by_top.entry(top).or_default().push(target);
         }
     }
     let mut to_mark = Vec::new();
     for (top, targets) in by_top {
-        let Some(repository) = Repository::of_work_tree(top) else { continue };
+        let Some(repository) = Repository::of_work_tree(top) else {
+            continue;
+        };
         match accommodate_one(layout, &repository, &targets) {
             Ok(tracked) => to_mark.extend(tracked),
-            Err(error) if top.starts_with(workspace) => {
-                notes.push(format!("git may fail on the hidden files of {}: {error}", top.display()))
-            }
+            Err(error) if top.starts_with(workspace) => notes.push(format!(
+                "git may fail on the hidden files of {}: {error}",
+                top.display()
+            )),
             // The run is unlikely to use git there.
             Err(_) => {}
         }
@@ -57,7 +68,9 @@ fn accommodate_one(
 ) -> io::Result<Option<TrackedHidden>> {
     let path = repository.own.join("index");
     // A `.git` file can name any folder, but nothing is read or written for a run that it could not reach itself.
-    let Some(access) = layout.access(&path) else { return Ok(None) };
+    let Some(access) = layout.access(&path) else {
+        return Ok(None);
+    };
     let index = match Index::read(rustix::fs::CWD, &path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => None,
         other => Some(other?),
@@ -67,8 +80,14 @@ fn accommodate_one(
     let mut tracked = Vec::new();
     let mut untracked = Vec::new();
     for target in hidden {
-        let relative = target.path.strip_prefix(&repository.top).unwrap_or(&target.path);
-        let files = index.as_ref().map(|index| index.tracked(relative)).unwrap_or_default();
+        let relative = target
+            .path
+            .strip_prefix(&repository.top)
+            .unwrap_or(&target.path);
+        let files = index
+            .as_ref()
+            .map(|index| index.tracked(relative))
+            .unwrap_or_default();
         if (files.is_empty() || target.is_folder()) && !ignores.covers(repository, &target.path) {
             untracked.push(relative.to_owned());
         }
@@ -78,22 +97,39 @@ fn accommodate_one(
     let exclude = Resolved::beneath(&repository.common, Path::new("info/exclude"));
     if !untracked.is_empty() && exclude.links.is_empty() && layout.access(&exclude.path).is_some() {
         match Ignores::exclude_with(repository, &untracked) {
-            Some(content) => {
-                layout.replace(&exclude.path, MountKind::File { content, modified: SystemTime::UNIX_EPOCH })
-            }
+            Some(content) => layout.replace(
+                &exclude.path,
+                MountKind::File {
+                    content,
+                    modified: SystemTime::UNIX_EPOCH,
+                },
+            ),
             None if tracked.is_empty() => {
-                return Err(io::Error::other("it neither ignores them nor has an info/exclude"));
+                return Err(io::Error::other(
+                    "it neither ignores them nor has an info/exclude",
+                ));
             }
             None => {}
         }
     }
 
-    let Some(mut index) = index.filter(|_| !tracked.is_empty()) else { return Ok(None) };
+    let Some(mut index) = index.filter(|_| !tracked.is_empty()) else {
+        return Ok(None);
+    };
     if access == Access::Write {
-        return Ok(Some(TrackedHidden { git_folder: repository.own.clone(), files: tracked }));
+        return Ok(Some(TrackedHidden {
+            git_folder: repository.own.clone(),
+            files: tracked,
+        }));
     }
     if !index.set_skipped(&tracked, true).is_empty() {
-        layout.replace(&path, MountKind::File { content: index.to_bytes()?, modified: index.metadata.modified()? });
+        layout.replace(
+            &path,
+            MountKind::File {
+                content: index.to_bytes()?,
+                modified: index.metadata.modified()?,
+            },
+        );
     }
     Ok(None)
 }

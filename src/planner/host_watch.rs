@@ -59,13 +59,17 @@ impl HostWatch {
         let is_writable = |path: &Path| plan.access(path) == Some(Access::Write);
         let mut repositories = Vec::new();
         for mount in &plan.mounts {
-            let is_tree = matches!(mount.kind, MountKind::Host(inode, Access::Write) if inode.folder);
+            let is_tree =
+                matches!(mount.kind, MountKind::Host(inode, Access::Write) if inode.folder);
             if is_tree && !mount.path.parent().is_some_and(is_writable) {
                 repositories.extend_from_slice(watch.search.around(&mount.path, &is_writable));
             }
         }
         for (path, reader) in watch.obeyed(repositories) {
-            watch.before.entry(path).or_insert_with_key(|path| (reader, stamps(path)));
+            watch
+                .before
+                .entry(path)
+                .or_insert_with_key(|path| (reader, stamps(path)));
         }
         Some(watch)
     }
@@ -78,15 +82,26 @@ impl HostWatch {
                 of_git.extend(self.git_config.obeyed_in(&repository));
             }
         }
-        let writable_roots = self.plain_roots.iter().filter(|root| self.is_writable(root));
-        let of_shell = writable_roots.flat_map(|root| environment_files(root)).map(|path| (path, Reader::Shell));
-        let all = of_git.into_iter().map(|path| (path, Reader::Git)).chain(of_shell);
+        let writable_roots = self
+            .plain_roots
+            .iter()
+            .filter(|root| self.is_writable(root));
+        let of_shell = writable_roots
+            .flat_map(|root| environment_files(root))
+            .map(|path| (path, Reader::Shell));
+        let all = of_git
+            .into_iter()
+            .map(|path| (path, Reader::Git))
+            .chain(of_shell);
         all.filter(|(path, _)| self.is_writable(path)).collect()
     }
 
     /// A note for each one that has appeared or changed since.
     pub fn report(mut self) -> Vec<String> {
-        let repositories = self.search.again(&|path| self.plan.access(path) == Some(Access::Write)).to_vec();
+        let repositories = self
+            .search
+            .again(&|path| self.plan.access(path) == Some(Access::Write))
+            .to_vec();
         for (path, reader) in self.obeyed(repositories) {
             self.before.entry(path).or_insert((reader, Vec::new()));
         }
@@ -102,16 +117,24 @@ impl HostWatch {
                 continue;
             }
             reported.insert(path.as_path());
-            let what = if before.is_empty() && !path.is_dir() { "is new" } else { "has changed" };
+            let what = if before.is_empty() && !path.is_dir() {
+                "is new"
+            } else {
+                "has changed"
+            };
             let effect = match reader {
                 Reader::Git => "git on the host will obey it; check it before you run git there",
-                Reader::Shell => "mise or direnv on the host may obey it in every folder beneath; check it first",
+                Reader::Shell => {
+                    "mise or direnv on the host may obey it in every folder beneath; check it first"
+                }
             };
             notes.push(format!("{} {what}, and {effect}", path.display()));
         }
         if notes.len() > MAX_NOTES {
             let more = notes.split_off(MAX_NOTES).len();
-            notes.push(format!("{more} more files that the host obeys are new or have changed"));
+            notes.push(format!(
+                "{more} more files that the host obeys are new or have changed"
+            ));
         }
         notes
     }
@@ -126,14 +149,27 @@ impl HostWatch {
 
 /// Those of the files at `path` or beneath it, and of what the links among them lead to.
 fn stamps(path: &Path) -> Vec<Stamp> {
-    let entries = WalkDir::new(path).sort_by_file_name().into_iter().flatten().take(MAX_FILES_IN_A_FOLDER);
+    let entries = WalkDir::new(path)
+        .sort_by_file_name()
+        .into_iter()
+        .flatten()
+        .take(MAX_FILES_IN_A_FOLDER);
     let mut stamps = Vec::new();
     for entry in entries {
-        if entry.file_type().is_dir() || (entry.depth() > 0 && entry.file_name().as_bytes().ends_with(b".sample")) {
+        if entry.file_type().is_dir()
+            || (entry.depth() > 0 && entry.file_name().as_bytes().ends_with(b".sample"))
+        {
             continue;
         }
-        let target = entry.path_is_symlink().then(|| entry.path().metadata().ok()).flatten();
-        let both = entry.path().symlink_metadata().into_iter().chain(target.filter(|target| !target.is_dir()));
+        let target = entry
+            .path_is_symlink()
+            .then(|| entry.path().metadata().ok())
+            .flatten();
+        let both = entry
+            .path()
+            .symlink_metadata()
+            .into_iter()
+            .chain(target.filter(|target| !target.is_dir()));
         stamps.extend(both.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())));
     }
     stamps

@@ -39,7 +39,13 @@ impl Layout {
     }
 
     pub fn replace(&mut self, path: &Path, kind: MountKind) {
-        self.0.insert(key(path), Mount { path: path.to_owned(), kind });
+        self.0.insert(
+            key(path),
+            Mount {
+                path: path.to_owned(),
+                kind,
+            },
+        );
     }
 
     pub fn link(&mut self, links: &[(PathBuf, PathBuf)]) {
@@ -58,7 +64,10 @@ impl Layout {
     /// Drops the grants and links that an enclosing grant already provides.
     pub fn simplify(&mut self) {
         for (key, mount) in std::mem::take(&mut self.0) {
-            let provided = match (self.nearest(&key).and_then(|outer| outer.kind.access()), &mount.kind) {
+            let provided = match (
+                self.nearest(&key).and_then(|outer| outer.kind.access()),
+                &mount.kind,
+            ) {
                 (Some(outer), MountKind::Host(_, access)) => outer >= *access,
                 (Some(_), MountKind::Link(_)) => true,
                 _ => false,
@@ -74,12 +83,16 @@ impl Layout {
     }
 
     fn nearest(&self, key: &[u8]) -> Option<&Mount> {
-        (0..key.len()).rev().filter(|end| key[*end] == 0).find_map(|end| self.0.get(&key[..=end]))
+        (0..key.len())
+            .rev()
+            .filter(|end| key[*end] == 0)
+            .find_map(|end| self.0.get(&key[..=end]))
     }
 
     /// The entry at `path`, or else the nearest above it.
     pub fn covering(&self, path: &Path) -> Option<(&PathBuf, &MountKind)> {
-        self.nearest(&key(path)).map(|mount| (&mount.path, &mount.kind))
+        self.nearest(&key(path))
+            .map(|mount| (&mount.path, &mount.kind))
     }
 
     pub fn access(&self, path: &Path) -> Option<Access> {
@@ -88,7 +101,9 @@ impl Layout {
 
     /// Whether a file of the host's has an entry at `path` or beneath it.
     pub fn grants_within(&self, path: &Path) -> bool {
-        self.0.range(within(path)).any(|(_, mount)| matches!(mount.kind, MountKind::Host(..)))
+        self.0
+            .range(within(path))
+            .any(|(_, mount)| matches!(mount.kind, MountKind::Host(..)))
     }
 
     pub fn has_anything_within(&self, path: &Path) -> bool {
@@ -97,14 +112,18 @@ impl Layout {
 
     /// Removes the entries at `path` and beneath it that `goes` picks.
     pub fn remove_within(&mut self, path: &Path, goes: impl Fn(&Mount) -> bool) {
-        self.0.extract_if(within(path), |_, mount| goes(mount)).for_each(drop);
+        self.0
+            .extract_if(within(path), |_, mount| goes(mount))
+            .for_each(drop);
     }
 
     /// Where `path` lies deep in a scratch folder, makes the folders that lead to it read-only.
     /// A file written beside a workspace would otherwise seem saved, and vanish.
     pub fn close_way_to(&mut self, path: &Path) {
         for step in path.ancestors() {
-            if let Some(MountKind::Scratch { .. }) = step.parent().and_then(|parent| self.at(parent)) {
+            if let Some(MountKind::Scratch { .. }) =
+                step.parent().and_then(|parent| self.at(parent))
+            {
                 self.add_if_free(step, MountKind::Passage);
             }
         }
@@ -118,7 +137,11 @@ impl Layout {
     pub fn pin(&mut self, path: &Path) {
         if let (Ok(found), Some(Access::Write)) = (path.symlink_metadata(), self.access(path)) {
             self.pin_parents(path);
-            let access = if found.is_dir() { Access::Write } else { Access::Read };
+            let access = if found.is_dir() {
+                Access::Write
+            } else {
+                Access::Read
+            };
             self.add_if_free(path, MountKind::Host(Inode::from(&found), access));
         }
     }
@@ -148,7 +171,12 @@ impl Layout {
         if let (Some(inode), Some(_)) = (target.inode, self.access(&target.path)) {
             self.remove_within(&target.path, |_| true);
             self.pin_parents(&target.path);
-            self.replace(&target.path, MountKind::Mask { folder: inode.folder });
+            self.replace(
+                &target.path,
+                MountKind::Mask {
+                    folder: inode.folder,
+                },
+            );
         }
     }
 
@@ -177,7 +205,11 @@ impl Layout {
             None | Some((_, MountKind::Scratch { .. } | MountKind::Passage)) => true,
             Some((_, kind)) => shows_host && kind.access() == Some(Access::Read),
         };
-        let is_possible = can_hold && self.0.range(within(path)).all(|(_, mount)| can_go(&mount.kind));
+        let is_possible = can_hold
+            && self
+                .0
+                .range(within(path))
+                .all(|(_, mount)| can_go(&mount.kind));
         self.remove_within(path, |_| is_possible);
         is_possible
     }
@@ -185,7 +217,9 @@ impl Layout {
     /// Forgets the writable entries directly in `folder` that are files, so that they can be replaced.
     pub fn release_files_in(&mut self, folder: &Path) {
         self.remove_within(folder, |mount| match mount.kind {
-            MountKind::Host(Inode { folder: false, .. }, Access::Write) => mount.path.parent() == Some(folder),
+            MountKind::Host(Inode { folder: false, .. }, Access::Write) => {
+                mount.path.parent() == Some(folder)
+            }
             MountKind::Link(_) => true,
             _ => false,
         });

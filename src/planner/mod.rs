@@ -43,22 +43,47 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
         profile.admit_any_program()?;
     }
     let is_hosts = |port: &&NonZeroU16| {
-        profile.network.allow.iter().any(|rule| rule.address() == Some((Ipv4Addr::LOCALHOST, port.get()).into()))
+        profile
+            .network
+            .allow
+            .iter()
+            .any(|rule| rule.address() == Some((Ipv4Addr::LOCALHOST, port.get()).into()))
     };
     if let Some(port) = profile.network.publish.iter().find(is_hosts) {
-        let error = format!("the profile {} both publishes port {port} and allows the host's", profile.name);
-        return Err(Code::InvalidArgument.because(error).fix("take it out of `allow` or of `publish`"));
+        let error = format!(
+            "the profile {} both publishes port {port} and allows the host's",
+            profile.name
+        );
+        return Err(Code::InvalidArgument
+            .because(error)
+            .fix("take it out of `allow` or of `publish`"));
     }
 
-    let Tree { mounts, home, guards, tracked_hidden, notes } = tree::lay_out(context)?;
+    let Tree {
+        mounts,
+        home,
+        guards,
+        tracked_hidden,
+        notes,
+    } = tree::lay_out(context)?;
     let is_for_program = context.purpose.is_program();
     let plan = Plan {
         mounts,
-        listeners: if is_for_program { context.listeners() } else { Vec::new() },
+        listeners: if is_for_program {
+            context.listeners()
+        } else {
+            Vec::new()
+        },
         lends_sockets: context.purpose == Purpose::Program && !profile.network.publish.is_empty(),
         is_for_program,
         limits: profile.limits.for_plan(),
         allow_ptrace: profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),
     };
-    Ok(Planned { plan: Arc::new(plan), home, guards, tracked_hidden, notes })
+    Ok(Planned {
+        plan: Arc::new(plan),
+        home,
+        guards,
+        tracked_hidden,
+        notes,
+    })
 }

@@ -17,8 +17,16 @@ use crate::paths::Resolved;
 use crate::plan::{Access, MountKind, Overlay, Source};
 
 /// The folders of a scratch home. Each holds a file `file`. `Work` is the root, and `Work/app` a repository.
-const FOLDERS: [&str; 8] =
-    ["Work", "Work/app", "Work/app/src", "Work/app/src/deep", "Work/notes", "data", "data/inner", ".secrets"];
+const FOLDERS: [&str; 8] = [
+    "Work",
+    "Work/app",
+    "Work/app/src",
+    "Work/app/src/deep",
+    "Work/notes",
+    "data",
+    "data/inner",
+    ".secrets",
+];
 
 pub struct Machine {
     _top: TempDir,
@@ -29,25 +37,50 @@ impl Machine {
     pub fn new() -> Self {
         let top = tempfile::tempdir().unwrap();
         let home = top.path().canonicalize().unwrap().join("home");
-        for folder in FOLDERS.into_iter().chain(["Work/app/.git/hooks", ".config/cordon/profiles"]) {
+        for folder in FOLDERS
+            .into_iter()
+            .chain(["Work/app/.git/hooks", ".config/cordon/profiles"])
+        {
             fs::create_dir_all(home.join(folder)).unwrap();
             fs::write(home.join(folder).join("file"), "").unwrap();
         }
         fs::write(home.join("Work/app/.git/config"), "").unwrap();
-        fs::write(home.join(".config/cordon/config.toml"), "roots = ['~/Work']").unwrap();
+        fs::write(
+            home.join(".config/cordon/config.toml"),
+            "roots = ['~/Work']",
+        )
+        .unwrap();
         Self { _top: top, home }
     }
 
     /// For a run that starts in `cwd`, under a profile with this `[files]` table.
     pub fn context(&self, files: &str, cwd: &str) -> PlanContext {
         let config_folder = self.home.join(".config/cordon");
-        fs::write(config_folder.join("profiles/own.toml"), format!("[files]\n{files}")).unwrap();
+        fs::write(
+            config_folder.join("profiles/own.toml"),
+            format!("[files]\n{files}"),
+        )
+        .unwrap();
         let state_folder = self.home.join(".local/state/cordon");
-        let account = Account { uid: Uid::effective(), home: Resolved::new(&self.home), config_folder, state_folder };
-        let scope = Scope::OneProfile { name: "own", with_secrets: false };
+        let account = Account {
+            uid: Uid::effective(),
+            home: Resolved::new(&self.home),
+            config_folder,
+            state_folder,
+        };
+        let scope = Scope::OneProfile {
+            name: "own",
+            with_secrets: false,
+        };
         let settings = Settings::load_for(account, &Overrides::default(), scope).unwrap();
         let profile = Arc::clone(settings.profile("own").unwrap());
-        PlanContext::in_folder(&settings, profile, settings.roots.clone(), &self.home.join(cwd)).unwrap()
+        PlanContext::in_folder(
+            &settings,
+            profile,
+            settings.roots.clone(),
+            &self.home.join(cwd),
+        )
+        .unwrap()
     }
 
     fn access(&self, planned: &Planned, path: &str) -> Option<Access> {
@@ -65,9 +98,20 @@ struct Rules {
 
 impl Rules {
     fn to_toml(&self) -> String {
-        let lists = [("read", &self.read), ("write", &self.write), ("protect", &self.protect), ("hide", &self.hide)];
+        let lists = [
+            ("read", &self.read),
+            ("write", &self.write),
+            ("protect", &self.protect),
+            ("hide", &self.hide),
+        ];
         let line = |(key, paths): (&str, &Vec<String>)| {
-            format!("{key} = {:?}\n", paths.iter().map(|path| format!("~/{path}")).collect::<Vec<_>>())
+            format!(
+                "{key} = {:?}\n",
+                paths
+                    .iter()
+                    .map(|path| format!("~/{path}"))
+                    .collect::<Vec<_>>()
+            )
         };
         lists.map(line).concat()
     }
@@ -77,7 +121,9 @@ impl Rules {
         let holds = |paths: &[String]| paths.iter().any(|top| Path::new(path).starts_with(top));
         // A grant of the home folder leaves out its dot entries.
         let grants = |paths: &[String]| {
-            paths.iter().any(|top| Path::new(path).starts_with(top) && !(top.is_empty() && path.starts_with('.')))
+            paths.iter().any(|top| {
+                Path::new(path).starts_with(top) && !(top.is_empty() && path.starts_with('.'))
+            })
         };
         match () {
             () if holds(&self.hide) => None,
@@ -89,27 +135,48 @@ impl Rules {
 }
 
 fn all_paths() -> Vec<String> {
-    FOLDERS.iter().flat_map(|folder| [(*folder).to_owned(), format!("{folder}/file")]).collect()
+    FOLDERS
+        .iter()
+        .flat_map(|folder| [(*folder).to_owned(), format!("{folder}/file")])
+        .collect()
 }
 
 fn rules() -> impl Strategy<Value = Rules> {
     let list = |paths: Vec<String>| prop::collection::vec(select(paths), 0..3);
     let with_home = [all_paths(), vec![String::new()]].concat();
-    (list(with_home.clone()), list(with_home), list(all_paths()), list(all_paths()))
-        .prop_map(|(read, write, protect, hide)| Rules { read, write, protect, hide })
+    (
+        list(with_home.clone()),
+        list(with_home),
+        list(all_paths()),
+        list(all_paths()),
+    )
+        .prop_map(|(read, write, protect, hide)| Rules {
+            read,
+            write,
+            protect,
+            hide,
+        })
 }
 
 #[test]
 fn nothing_hidden_is_reachable_and_nothing_outside_a_grant_is_writable() {
     let machine = Machine::new();
     let planned_cases = std::cell::Cell::new(0);
-    let config = Config { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let config = Config {
+        cases: 600,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
     let outcome = TestRunner::new(config).run(&(rules(), select(&FOLDERS[..5])), |(rules, cwd)| {
         let context = machine.context(&rules.to_toml(), cwd);
         let planned = match plan(&context) {
             Ok(planned) => planned,
             Err(error) => {
-                prop_assert!(rules.hide.iter().any(|top| Path::new(cwd).starts_with(top)), "{error}");
+                prop_assert!(
+                    rules.hide.iter().any(|top| Path::new(cwd).starts_with(top)),
+                    "{error}"
+                );
                 return Ok(());
             }
         };
@@ -121,14 +188,26 @@ fn nothing_hidden_is_reachable_and_nothing_outside_a_grant_is_writable() {
             let access = machine.access(&planned, &path);
             prop_assert_eq!(access, rules.expected(&path), "{}", path);
             prop_assert_eq!(
-                context.explain_path(&planned, &absolute, Access::Write).allowed,
+                context
+                    .explain_path(&planned, &absolute, Access::Write)
+                    .allowed,
                 access == Some(Access::Write)
             );
             // A folder above a guarded path could be renamed, unless it is a mount point.
-            let is_above_guarded =
-                rules.hide.iter().chain(&rules.protect).any(|guarded| Path::new(guarded).starts_with(&path));
+            let is_above_guarded = rules
+                .hide
+                .iter()
+                .chain(&rules.protect)
+                .any(|guarded| Path::new(guarded).starts_with(&path));
             if is_above_guarded && access == Some(Access::Write) {
-                prop_assert!(planned.plan.mounts.iter().any(|mount| mount.path == absolute), "{path} is not pinned");
+                prop_assert!(
+                    planned
+                        .plan
+                        .mounts
+                        .iter()
+                        .any(|mount| mount.path == absolute),
+                    "{path} is not pinned"
+                );
             }
         }
         Ok(())
@@ -141,26 +220,45 @@ fn nothing_hidden_is_reachable_and_nothing_outside_a_grant_is_writable() {
 fn a_link_in_a_root_grants_nothing() {
     let machine = Machine::new();
     for place in ["Work/link", "data/link"] {
-        std::os::unix::fs::symlink(machine.home.join(".secrets"), machine.home.join(place)).unwrap();
+        std::os::unix::fs::symlink(machine.home.join(".secrets"), machine.home.join(place))
+            .unwrap();
     }
     let through = |link| {
-        machine.access(&plan(&machine.context(&format!("read = ['~/{link}']"), "Work")).unwrap(), ".secrets/file")
+        machine.access(
+            &plan(&machine.context(&format!("read = ['~/{link}']"), "Work")).unwrap(),
+            ".secrets/file",
+        )
     };
-    assert_eq!([through("Work/link"), through("data/link")], [None, Some(Access::Read)]);
+    assert_eq!(
+        [through("Work/link"), through("data/link")],
+        [None, Some(Access::Read)]
+    );
 }
 
 #[test]
 fn a_view_leaves_nothing_of_the_host_writable_and_keeps_the_guards() {
     let machine = Machine::new();
-    let mut context = machine.context("write = ['$workspace', '~/data']\nhide = ['$workspace/src/deep']", "Work/app");
+    let mut context = machine.context(
+        "write = ['$workspace', '~/data']\nhide = ['$workspace/src/deep']",
+        "Work/app",
+    );
     assert!(plan(&context).unwrap().plan.writes_host());
     let workspace = context.workspace.path.clone();
-    let overlay = Overlay { lower: vec![Source::at(&workspace).unwrap()], upper: None };
-    context.view = Some(ViewLayers { folder: PathBuf::new(), overlays: vec![(workspace.clone(), overlay)] });
+    let overlay = Overlay {
+        lower: vec![Source::at(&workspace).unwrap()],
+        upper: None,
+    };
+    context.view = Some(ViewLayers {
+        folder: PathBuf::new(),
+        overlays: vec![(workspace.clone(), overlay)],
+    });
     let planned = plan(&context).unwrap();
     let kind = |path| &planned.plan.covering(&workspace.join(path)).unwrap().kind;
     assert!(!planned.plan.writes_host() && machine.access(&planned, "data") == Some(Access::Read));
-    assert!(matches!(kind("src/file"), MountKind::Overlay(_)) && matches!(kind("src/deep"), MountKind::Mask { .. }));
+    assert!(
+        matches!(kind("src/file"), MountKind::Overlay(_))
+            && matches!(kind("src/deep"), MountKind::Mask { .. })
+    );
     assert_eq!(kind(".git/config").access(), Some(Access::Read));
 }
 
@@ -171,7 +269,10 @@ fn the_checks_see_what_is_added_last() {
     assert!(plan(&context).is_ok());
     let config = Resolved::new(&machine.home.join(".config"));
     let kind = MountKind::Host(config.inode.unwrap(), Access::Read);
-    context.own_mounts.push(crate::plan::Mount { path: config.path, kind });
+    context.own_mounts.push(crate::plan::Mount {
+        path: config.path,
+        kind,
+    });
     assert!(plan(&context).is_err_and(|error| error.message.contains("would expose it")));
 }
 
@@ -179,8 +280,15 @@ fn the_checks_see_what_is_added_last() {
 fn a_file_operation_gets_no_runtime_and_a_read_cannot_write() {
     let machine = Machine::new();
     let context = machine.context("write = ['$roots']", "Work");
-    assert_eq!(plan(&context).unwrap().plan.access(Path::new("/usr")), Some(Access::Read));
-    let planned = plan(&PlanContext { purpose: Purpose::ReadFile, ..context }).unwrap();
+    assert_eq!(
+        plan(&context).unwrap().plan.access(Path::new("/usr")),
+        Some(Access::Read)
+    );
+    let planned = plan(&PlanContext {
+        purpose: Purpose::ReadFile,
+        ..context
+    })
+    .unwrap();
     assert!(planned.plan.access(Path::new("/usr")).is_none() && planned.plan.listeners.is_empty());
     assert_eq!(machine.access(&planned, "Work/file"), Some(Access::Read));
 }

@@ -5,8 +5,12 @@ use crate::agents::Transcript;
 use crate::config::OutputFormat;
 use crate::wire::{Run, State};
 
-const FORMATS: [OutputFormat; 4] =
-    [OutputFormat::Claude, OutputFormat::Codex, OutputFormat::Hermes, OutputFormat::Text];
+const FORMATS: [OutputFormat; 4] = [
+    OutputFormat::Claude,
+    OutputFormat::Codex,
+    OutputFormat::Hermes,
+    OutputFormat::Text,
+];
 const WORDS: &[&str] = &[
     "\n{\"type\":\"result\",\"is_error\":false,\"usage\":{\"input_tokens\":-1},\"result\":\"",
     "\n{\"type\":\"result\",\"total_cost_usd\":1e308,\"session_id\":\"",
@@ -34,22 +38,40 @@ const WORDS: &[&str] = &[
 /// safe as an argument. Output alone never turns a failure into a success. Returns whether there was an id.
 pub fn agent_output(input: &[u8]) -> bool {
     let size = 1 + usize::from(input.first().copied().unwrap_or(0));
-    let output = spell(input.splitn(2, |byte| *byte == SEPARATOR).last().unwrap(), WORDS);
+    let output = spell(
+        input.splitn(2, |byte| *byte == SEPARATOR).last().unwrap(),
+        WORDS,
+    );
     let has_session = |format| {
         let read = |size, exit_code| {
             let mut transcript = Transcript::new(format, None);
-            let steps: Vec<_> = output.chunks(size).flat_map(|chunk| transcript.push(chunk)).collect();
-            let mut run = Run { state: State::Exited, exit_code: Some(exit_code), ..Run::default() };
+            let steps: Vec<_> = output
+                .chunks(size)
+                .flat_map(|chunk| transcript.push(chunk))
+                .collect();
+            let mut run = Run {
+                state: State::Exited,
+                exit_code: Some(exit_code),
+                ..Run::default()
+            };
             transcript.conclude(&mut run, None);
             (steps, run.agent.unwrap())
         };
         let (steps, report) = read(size, 0);
-        assert_eq!(format!("{:?}", (&steps, &report)), format!("{:?}", read(usize::MAX, 0)));
+        assert_eq!(
+            format!("{:?}", (&steps, &report)),
+            format!("{:?}", read(usize::MAX, 0))
+        );
         assert!(read(size, 1).1.failed);
-        assert!(steps.iter().all(|step| (1..=160).contains(&step.len()) && !step.contains('\n')));
+        assert!(
+            steps
+                .iter()
+                .all(|step| (1..=160).contains(&step.len()) && !step.contains('\n'))
+        );
         assert!(report.answer.len() <= 40_000);
-        let is_safe =
-            |id: &String| id.starts_with(|first| first != '-') && shlex::try_quote(id).is_ok_and(|it| it == *id);
+        let is_safe = |id: &String| {
+            id.starts_with(|first| first != '-') && shlex::try_quote(id).is_ok_and(|it| it == *id)
+        };
         assert!(report.session_id.iter().all(is_safe), "{report:?}");
         report.session_id.is_some()
     };

@@ -4,8 +4,8 @@ use super::fields;
 use crate::config::{CommandRule, Commands, split_words};
 
 const WORDS: &[&str] = &[
-    " ", " ", " ", " -l", " -a", " -R", " -n", " --color", " --exec", "l", "R", "5", "=", "-", "'", "\"", "\\", "$",
-    ";", "|", "\n", "#", "file", "\t", "\r", "\u{a0}",
+    " ", " ", " ", " -l", " -a", " -R", " -n", " --color", " --exec", "l", "R", "5", "=", "-", "'",
+    "\"", "\\", "$", ";", "|", "\n", "#", "file", "\t", "\r", "\u{a0}",
 ];
 
 /// Words survive quoting, and a command that is let through has no flag that is off the list, as `getopt` reads them.
@@ -13,9 +13,14 @@ const WORDS: &[&str] = &[
 pub fn command_rules(input: &[u8]) -> bool {
     let [rest] = fields(input, [WORDS]);
     if let Ok(quoted) = shlex::try_quote(&rest) {
-        assert_eq!(split_words(&format!("x {quoted} y")).unwrap(), ["x", &rest, "y"]);
+        assert_eq!(
+            split_words(&format!("x {quoted} y")).unwrap(),
+            ["x", &rest, "y"]
+        );
     }
-    let Ok(words) = split_words(&format!("x status{rest}")) else { return false };
+    let Ok(words) = split_words(&format!("x status{rest}")) else {
+        return false;
+    };
     if !rest.contains(['\'', '"', '\\']) {
         let expected: Vec<_> = format!("x status{rest}")
             .trim()
@@ -24,7 +29,12 @@ pub fn command_rules(input: &[u8]) -> bool {
             .map(String::from)
             .collect();
         assert_eq!(words, expected);
-        assert!(!words.concat().contains(['|', '&', ';', '<', '>', '`', '\n']), "{words:?}");
+        assert!(
+            !words
+                .concat()
+                .contains(['|', '&', ';', '<', '>', '`', '\n']),
+            "{words:?}"
+        );
     }
 
     let list = |words: &[&str]| Some(words.iter().copied().map(String::from).collect());
@@ -33,15 +43,26 @@ pub fn command_rules(input: &[u8]) -> bool {
         flags: list(&["-l", "-a", "-n", "--color"]),
         ..CommandRule::default()
     };
-    if Commands([("x".to_owned(), rule)].into()).check(&words[0], &words[1..]).is_err() {
+    if Commands([("x".to_owned(), rule)].into())
+        .check(&words[0], &words[1..])
+        .is_err()
+    {
         return false;
     }
     assert_eq!(words[..2], ["x", "status"]);
-    for word in words.iter().filter(|word| word.starts_with('-') && *word != "--") {
+    for word in words
+        .iter()
+        .filter(|word| word.starts_with('-') && *word != "--")
+    {
         match word.strip_prefix("--") {
             Some(long) => assert_eq!(long.split('=').next(), Some("color")),
             None => {
-                assert!(word[1..].chars().all(|letter| "lan".contains(letter) || letter.is_ascii_digit()), "{word}")
+                assert!(
+                    word[1..]
+                        .chars()
+                        .all(|letter| "lan".contains(letter) || letter.is_ascii_digit()),
+                    "{word}"
+                )
             }
         }
     }

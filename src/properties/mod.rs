@@ -23,7 +23,9 @@ const SEPARATOR: u8 = 0xff;
 /// Puts a word in the place of most bytes above ASCII, so that random input comes close to making sense.
 fn spell(input: &[u8], words: &[&str]) -> Vec<u8> {
     let letters = |byte: &u8| match byte {
-        0x80..0xf0 => words[usize::from(byte - 0x80) % words.len()].as_bytes().to_vec(),
+        0x80..0xf0 => words[usize::from(byte - 0x80) % words.len()]
+            .as_bytes()
+            .to_vec(),
         _ => vec![*byte],
     };
     input.iter().flat_map(letters).collect()
@@ -32,7 +34,9 @@ fn spell(input: &[u8], words: &[&str]) -> Vec<u8> {
 /// Fields that are missing are empty.
 fn fields<const N: usize>(input: &[u8], words: [&[&str]; N]) -> [String; N] {
     let mut fields = input.split(|byte| *byte == SEPARATOR);
-    words.map(|words| String::from_utf8_lossy(&spell(fields.next().unwrap_or_default(), words)).into_owned())
+    words.map(|words| {
+        String::from_utf8_lossy(&spell(fields.next().unwrap_or_default(), words)).into_owned()
+    })
 }
 
 #[cfg(test)]
@@ -46,14 +50,23 @@ mod tests {
     /// Tries inputs of `count` fields with up to `length` words each. `property` says whether one got past the parsers.
     fn check(property: fn(&[u8]) -> bool, cases: u32, count: usize, length: usize) {
         let byte = prop_oneof![20 => 0x80..0xf0_u8, 1 => 0..SEPARATOR];
-        let config = Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+        let config = Config {
+            cases,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        };
         let telling = std::cell::Cell::new(0);
         let outcome = TestRunner::new(config).run(&vec(vec(byte, 0..=length), count), |fields| {
             telling.update(|telling| telling + u32::from(property(&fields.join(&SEPARATOR))));
             Ok(())
         });
         outcome.unwrap();
-        assert!(telling.get() > cases / 100, "only {} inputs told anything", telling.get());
+        assert!(
+            telling.get() > cases / 100,
+            "only {} inputs told anything",
+            telling.get()
+        );
     }
 
     #[test]

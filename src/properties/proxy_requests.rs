@@ -30,42 +30,83 @@ pub fn proxy_requests(input: &[u8]) -> bool {
     let choice = choice.bytes().map(usize::from).sum::<usize>();
     let request = Request::builder()
         .method(METHODS[choice % METHODS.len()])
-        .uri(format!("{}{authority}{path}", SCHEMES[choice % SCHEMES.len()]))
+        .uri(format!(
+            "{}{authority}{path}",
+            SCHEMES[choice % SCHEMES.len()]
+        ))
         .header("connection", &connection)
         .header("proxy-authorization", "made-up")
         .header("x-one", "1");
-    let Ok(mut request) = request.body(()) else { return false };
+    let Ok(mut request) = request.body(()) else {
+        return false;
+    };
     strip_hop_by_hop(request.headers_mut());
     assert!(request.headers().keys().all(|name| name == "x-one"));
     if connection.is_ascii() {
         assert_eq!(
             request.headers().is_empty(),
-            connection.split(',').any(|name| name.trim().eq_ignore_ascii_case("x-one"))
+            connection
+                .split(',')
+                .any(|name| name.trim().eq_ignore_ascii_case("x-one"))
         );
     }
 
-    let Ok(target) = target_of(&request) else { return false };
+    let Ok(target) = target_of(&request) else {
+        return false;
+    };
     let uri = request.uri();
-    assert_eq!(uri.host().unwrap().parse().as_ref(), Ok(&target.host), "{uri}");
-    assert_eq!(target.port, uri.port_u16().unwrap_or(if uri.scheme().is_some() { 80 } else { 443 }), "{uri}");
-    HeaderValue::try_from(Origin { tls: false, target: target.clone() }.authority()).unwrap();
+    assert_eq!(
+        uri.host().unwrap().parse().as_ref(),
+        Ok(&target.host),
+        "{uri}"
+    );
+    assert_eq!(
+        target.port,
+        uri.port_u16()
+            .unwrap_or(if uri.scheme().is_some() { 80 } else { 443 }),
+        "{uri}"
+    );
+    HeaderValue::try_from(
+        Origin {
+            tls: false,
+            target: target.clone(),
+        }
+        .authority(),
+    )
+    .unwrap();
 
     let rules = ["*", "*.com:80", "10.0.0.1:80"].map(|rule| rule.parse().unwrap());
     let answers = match target.host {
         Host::Address(address) => vec![address],
         Host::Name(_) => ANSWERS.map(|answer| answer.parse().unwrap()).into(),
     };
-    let resolution = async { Ok(answers.into_iter().map(|address| SocketAddr::new(address, target.port)).collect()) };
-    for address in vet(&rules, "command", &target, resolution).now_or_never().unwrap().unwrap_or_default() {
+    let resolution = async {
+        Ok(answers
+            .into_iter()
+            .map(|address| SocketAddr::new(address, target.port))
+            .collect())
+    };
+    for address in vet(&rules, "command", &target, resolution)
+        .now_or_never()
+        .unwrap()
+        .unwrap_or_default()
+    {
         let is_private = match address {
             SocketAddr::V4(address) => {
-                address.ip().is_private() || address.ip().is_loopback() || address.ip().is_link_local()
+                address.ip().is_private()
+                    || address.ip().is_loopback()
+                    || address.ip().is_link_local()
             }
             SocketAddr::V6(address) => {
-                !(0x2000..0x4000).contains(&address.ip().segments()[0]) && address.ip().segments()[0] != 0x64
+                !(0x2000..0x4000).contains(&address.ip().segments()[0])
+                    && address.ip().segments()[0] != 0x64
             }
         };
-        assert!([80, 443].contains(&address.port()) && (!is_private || address.to_string() == "10.0.0.1:80"), "{uri}");
+        assert!(
+            [80, 443].contains(&address.port())
+                && (!is_private || address.to_string() == "10.0.0.1:80"),
+            "{uri}"
+        );
     }
     true
 }

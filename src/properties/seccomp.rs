@@ -9,10 +9,25 @@ use syscalls::Sysno;
 use crate::sandbox::seccomp::{AUDIT_ARCH, compile, listed};
 
 const I386: u32 = 0x4000_0003;
-const CHECKED: [Sysno; 6] =
-    [Sysno::clone, Sysno::unshare, Sysno::ioctl, Sysno::socket, Sysno::socketpair, Sysno::personality];
+const CHECKED: [Sysno; 6] = [
+    Sysno::clone,
+    Sysno::unshare,
+    Sysno::ioctl,
+    Sysno::socket,
+    Sysno::socketpair,
+    Sysno::personality,
+];
 /// Arguments that some rule tells apart. Each single bit is tried too.
-const ARGUMENTS: [u32; 8] = [0, 1, 2, 10, 16, libc::TIOCSTI as u32, libc::TIOCLINUX as u32, u32::MAX];
+const ARGUMENTS: [u32; 8] = [
+    0,
+    1,
+    2,
+    10,
+    16,
+    libc::TIOCSTI as u32,
+    libc::TIOCLINUX as u32,
+    u32::MAX,
+];
 
 /// Without ptrace, and with it.
 static PROGRAMS: LazyLock<[Vec<sock_filter>; 2]> =
@@ -43,7 +58,11 @@ fn agrees(number: u32, arguments: [[u32; 2]; 3]) -> bool {
     let data = |arch| [&[number, arch, 0, 0], arguments.as_flattened(), &[0; 6]].concat();
     for (program, allow_ptrace) in PROGRAMS.iter().zip([false, true]) {
         let expected = expected(number, arguments.map(|[low, _]| low as i32), allow_ptrace);
-        assert_eq!(evaluate(program, &data(AUDIT_ARCH)), expected, "{number} {arguments:x?}");
+        assert_eq!(
+            evaluate(program, &data(AUDIT_ARCH)),
+            expected,
+            "{number} {arguments:x?}"
+        );
         assert_eq!(evaluate(program, &data(I386)), SECCOMP_RET_KILL_PROCESS);
     }
     evaluate(&PROGRAMS[0], &data(AUDIT_ARCH)) == SECCOMP_RET_ALLOW
@@ -59,16 +78,23 @@ fn expected(number: u32, [first, second, third]: [i32; 3], allow_ptrace: bool) -
         // Every CLONE_NEW… flag that `clone` has.
         Some(("[check]", "clone")) => first & 0x7e02_0000 == 0,
         Some(("[check]", "unshare")) => first & !(libc::CLONE_FS | libc::CLONE_FILES) == 0,
-        Some(("[check]", "ioctl")) => second != libc::TIOCSTI as i32 && second != libc::TIOCLINUX as i32,
+        Some(("[check]", "ioctl")) => {
+            second != libc::TIOCSTI as i32 && second != libc::TIOCLINUX as i32
+        }
         Some(("[check]", "socket")) => matches!(
             (first, third),
-            (libc::AF_UNIX | libc::AF_INET | libc::AF_INET6, _) | (libc::AF_NETLINK, libc::NETLINK_ROUTE)
+            (libc::AF_UNIX | libc::AF_INET | libc::AF_INET6, _)
+                | (libc::AF_NETLINK, libc::NETLINK_ROUTE)
         ),
         Some(("[check]", "socketpair")) => first == libc::AF_UNIX,
         Some(("[check]", "personality")) => matches!(first, 0 | -1 | libc::ADDR_NO_RANDOMIZE),
         Some(_) => false,
     };
-    if is_allowed { SECCOMP_RET_ALLOW } else { SECCOMP_RET_ERRNO | EPERM as u32 }
+    if is_allowed {
+        SECCOMP_RET_ALLOW
+    } else {
+        SECCOMP_RET_ERRNO | EPERM as u32
+    }
 }
 
 /// Runs `program` as the kernel would, on the words of a `struct seccomp_data`.
@@ -95,6 +121,8 @@ fn evaluate(program: &[sock_filter], data: &[u32]) -> u32 {
 fn the_program_agrees_with_the_list_for_every_number() {
     // The second range is the x32 ABI's.
     for number in (0..1024).chain(0x4000_0000..0x4000_0400).chain([u32::MAX]) {
-        ARGUMENTS.into_iter().for_each(|argument| _ = agrees(number, [[argument, 0]; 3]));
+        ARGUMENTS
+            .into_iter()
+            .for_each(|argument| _ = agrees(number, [[argument, 0]; 3]));
     }
 }

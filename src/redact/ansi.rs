@@ -19,7 +19,8 @@ impl Default for AnsiStripper {
 impl AnsiStripper {
     pub fn push<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
         // The first search asks the CPU for its features, which is slow in a VM.
-        if chunk.is_empty() || (self.0 == State::Ground && memchr::memchr(ESCAPE, chunk).is_none()) {
+        if chunk.is_empty() || (self.0 == State::Ground && memchr::memchr(ESCAPE, chunk).is_none())
+        {
             return chunk.into();
         }
         let mut plain = Vec::with_capacity(chunk.len());
@@ -50,7 +51,10 @@ mod tests {
         let input = b"\x1b[1;31mred\x1b[0m\0\xff\t\x1b]0;title\x07\xc3\xa9\x1b]8;;x\x1b\\link\x1b]never ends\nnext";
         for size in 1..input.len() {
             let mut stripper = AnsiStripper::default();
-            let output: Vec<u8> = input.chunks(size).flat_map(|chunk| stripper.push(chunk).into_owned()).collect();
+            let output: Vec<u8> = input
+                .chunks(size)
+                .flat_map(|chunk| stripper.push(chunk).into_owned())
+                .collect();
             assert_eq!(output, b"red\0\xff\t\xc3\xa9link\nnext");
         }
     }

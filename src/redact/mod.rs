@@ -40,9 +40,15 @@ struct Scan {
 impl Redactor {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
         let mut spellings = Vec::new();
-        for secret in secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
+        for secret in secrets
+            .into_iter()
+            .filter(|secret| secret.len() >= SHORTEST_SECRET)
+        {
             let in_json = Value::from(secret).to_string();
-            spellings.extend([secret, &in_json[1..in_json.len() - 1]].map(|spelling| spelling.as_bytes().to_vec()));
+            spellings.extend(
+                [secret, &in_json[1..in_json.len() - 1]]
+                    .map(|spelling| spelling.as_bytes().to_vec()),
+            );
         }
         Self::of_spellings(spellings)
     }
@@ -68,7 +74,9 @@ impl Redactor {
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
         match self.scan(text.as_bytes(), 0).secrets {
             secrets if secrets.is_empty() => text.into(),
-            secrets => String::from_utf8_lossy(&replace(text.as_bytes(), &secrets, 0..text.len())).into_owned().into(),
+            secrets => String::from_utf8_lossy(&replace(text.as_bytes(), &secrets, 0..text.len()))
+                .into_owned()
+                .into(),
         }
     }
 
@@ -84,8 +92,10 @@ impl Redactor {
 
         // Going on from just after each start finds secrets that overlap.
         let mut position = start;
-        while let Some(hit) =
-            self.secrets.first().and_then(|_| self.secret_finder.find(Input::new(bytes).range(position..)))
+        while let Some(hit) = self
+            .secrets
+            .first()
+            .and_then(|_| self.secret_finder.find(Input::new(bytes).range(position..)))
         {
             found.push(hit.range());
             position = hit.start() + 1;
@@ -93,27 +103,44 @@ impl Redactor {
         let mut position = start;
         while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
             let known = found.len();
-            let ends_key = reaches.last().is_some_and(|reach| reach.contains(&hit.start()));
-            let Verdict { next, could_grow } = SHAPES[hit.pattern()].judge(bytes, hit.start(), ends_key, &mut found);
+            let ends_key = reaches
+                .last()
+                .is_some_and(|reach| reach.contains(&hit.start()));
+            let Verdict { next, could_grow } =
+                SHAPES[hit.pattern()].judge(bytes, hit.start(), ends_key, &mut found);
             reaches.extend(found[known..].last().map(|last| hit.start()..last.end));
             if could_grow {
                 undecided = undecided.min(hit.start());
             }
             position = next;
         }
-        Scan { secrets: merged(found), reaches, undecided }
+        Scan {
+            secrets: merged(found),
+            reaches,
+            undecided,
+        }
     }
 
     /// The length of the longest end of `bytes` that is the beginning of a secret or a prefix.
     fn unfinished_needle(&self, bytes: &[u8]) -> usize {
-        let needles = self.secrets.iter().map(Vec::as_slice).chain(SHAPES.iter().map(|shape| shape.prefix.as_bytes()));
-        let overlap = |needle: &[u8]| (1..needle.len()).rev().find(|&length| bytes.ends_with(&needle[..length]));
+        let needles = self
+            .secrets
+            .iter()
+            .map(Vec::as_slice)
+            .chain(SHAPES.iter().map(|shape| shape.prefix.as_bytes()));
+        let overlap = |needle: &[u8]| {
+            (1..needle.len())
+                .rev()
+                .find(|&length| bytes.ends_with(&needle[..length]))
+        };
         needles.filter_map(overlap).max().unwrap_or(0)
     }
 }
 
 fn finder(needles: impl IntoIterator<Item: AsRef<[u8]>>) -> AhoCorasick {
-    let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(needles);
+    let finder = AhoCorasick::builder()
+        .match_kind(MatchKind::LeftmostLongest)
+        .build(needles);
     finder.expect("secrets are far smaller than an automaton's limit")
 }
 
@@ -133,7 +160,10 @@ fn merged(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
 fn replace(bytes: &[u8], secrets: &[Range<usize>], part: Range<usize>) -> Vec<u8> {
     let mut output = Vec::with_capacity(part.len());
     let mut position = part.start;
-    for secret in secrets.iter().filter(|secret| secret.start < part.end && secret.end > part.start) {
+    for secret in secrets
+        .iter()
+        .filter(|secret| secret.start < part.end && secret.end > part.start)
+    {
         output.extend_from_slice(&bytes[position..secret.start.max(position)]);
         output.extend_from_slice(MARKER.as_bytes());
         position = secret.end.min(part.end);
@@ -155,8 +185,13 @@ impl StreamRedactor {
         /// A secret that overlaps itself can be repeated without end. Past this it is passed on in pieces.
         const MOST_HELD: usize = 1 << 20;
         self.buffer.extend_from_slice(chunk);
-        let Scan { secrets, reaches, undecided } = redactor.scan(&self.buffer, self.passed);
-        let undecided = undecided.min(self.buffer.len() - redactor.unfinished_needle(&self.buffer[self.passed..]));
+        let Scan {
+            secrets,
+            reaches,
+            undecided,
+        } = redactor.scan(&self.buffer, self.passed);
+        let undecided = undecided
+            .min(self.buffer.len() - redactor.unfinished_needle(&self.buffer[self.passed..]));
         let mut wholes = merged([&secrets[..], &reaches].concat()).into_iter();
         let straddling = wholes.find(|whole| whole.contains(&undecided) && whole.len() < MOST_HELD);
         let decided = straddling.map_or(undecided, |whole| whole.start);
@@ -168,7 +203,11 @@ impl StreamRedactor {
 
     pub fn finish(&mut self, redactor: &Redactor) -> Vec<u8> {
         let Self { buffer, passed } = std::mem::take(self);
-        replace(&buffer, &redactor.scan(&buffer, passed).secrets, passed..buffer.len())
+        replace(
+            &buffer,
+            &redactor.scan(&buffer, passed).secrets,
+            passed..buffer.len(),
+        )
     }
 }
 
@@ -190,7 +229,11 @@ mod tests {
             "abcabcxy".into(),
             r#"hunter2 \"two\""#.into(),
         ] {
-            assert_eq!(redactor().text(&format!("<{key}>")), "<[REDACTED]>", "{key}");
+            assert_eq!(
+                redactor().text(&format!("<{key}>")),
+                "<[REDACTED]>",
+                "{key}"
+            );
         }
         for text in [
             format!("task-{body}"),
@@ -209,16 +252,25 @@ mod tests {
     fn a_private_key_goes_line_by_line_and_hides_nothing_else() {
         let line = "Zm9v".repeat(16);
         let key = |lines: [&str; 3]| {
-            format!("1 -----BEGIN EC PRIVATE KEY-----\r\n2 {}\r\n3 {}\\n4:{}\n5 -----END", lines[0], lines[1], lines[2])
+            format!(
+                "1 -----BEGIN EC PRIVATE KEY-----\r\n2 {}\r\n3 {}\\n4:{}\n5 -----END",
+                lines[0], lines[1], lines[2]
+            )
         };
         let text = key([&line, &line, "YQ=="]);
         assert_eq!(redactor().text(&text), key([MARKER; 3]));
         let redactor = redactor();
         let mut stream = StreamRedactor::default();
-        let streamed: Vec<u8> = text.bytes().flat_map(|byte| stream.push(&redactor, &[byte])).collect();
+        let streamed: Vec<u8> = text
+            .bytes()
+            .flat_map(|byte| stream.push(&redactor, &[byte]))
+            .collect();
         assert_eq!(streamed, key([MARKER; 3]).as_bytes());
 
-        let script = format!("# -----BEGIN PRIVATE KEY-----\ntouch unseen{}\n", " ".repeat(50));
+        let script = format!(
+            "# -----BEGIN PRIVATE KEY-----\ntouch unseen{}\n",
+            " ".repeat(50)
+        );
         assert_eq!(redactor.text(&script), script);
     }
 
@@ -234,7 +286,10 @@ mod tests {
         ] {
             let redactor = redactor();
             let mut stream = StreamRedactor::default();
-            let mut streamed: Vec<u8> = text.bytes().flat_map(|byte| stream.push(&redactor, &[byte])).collect();
+            let mut streamed: Vec<u8> = text
+                .bytes()
+                .flat_map(|byte| stream.push(&redactor, &[byte]))
+                .collect();
             streamed.extend(stream.finish(&redactor));
             assert_eq!(str::from_utf8(&streamed).unwrap(), redactor.text(&text));
             assert!(!redactor.text(&text).contains("A1"), "{text}");
@@ -250,26 +305,50 @@ mod tests {
     #[test]
     fn a_key_that_follows_a_letter_goes_too() {
         let key = format!("sk-ant-api03-{}", "Zq7".repeat(30));
-        assert_eq!(redactor().text(&format!("key%3D{key}&")), "key%3D[REDACTED]&");
+        assert_eq!(
+            redactor().text(&format!("key%3D{key}&")),
+            "key%3D[REDACTED]&"
+        );
     }
 
     /// The only matches are the made-up and published keys in their tests and examples.
     #[test]
     #[ignore = "needs cargo, and the sources of the dependencies"]
     fn the_sources_of_the_dependencies_come_back_whole() {
-        let arguments = ["metadata", "--locked", "--format-version=1", "--filter-platform=host-tuple"];
-        let metadata = std::process::Command::new(env!("CARGO")).args(arguments).output().unwrap();
+        let arguments = [
+            "metadata",
+            "--locked",
+            "--format-version=1",
+            "--filter-platform=host-tuple",
+        ];
+        let metadata = std::process::Command::new(env!("CARGO"))
+            .args(arguments)
+            .output()
+            .unwrap();
         let metadata: Value = serde_json::from_slice(&metadata.stdout).unwrap();
-        let dependencies =
-            metadata["packages"].as_array().unwrap().iter().filter(|package| !package["source"].is_null());
-        let folders =
-            dependencies.map(|package| package["manifest_path"].as_str().unwrap().trim_end_matches("Cargo.toml"));
+        let dependencies = metadata["packages"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|package| !package["source"].is_null());
+        let folders = dependencies.map(|package| {
+            package["manifest_path"]
+                .as_str()
+                .unwrap()
+                .trim_end_matches("Cargo.toml")
+        });
         let redactor = Redactor::new([]);
         let mut files = 0;
         let mut bytes = 0;
         let mut with_keys = 0;
-        for file in folders.flat_map(walkdir::WalkDir::new).flatten().filter(|entry| entry.file_type().is_file()) {
-            let Ok(text) = std::fs::read_to_string(file.path()) else { continue };
+        for file in folders
+            .flat_map(walkdir::WalkDir::new)
+            .flatten()
+            .filter(|entry| entry.file_type().is_file())
+        {
+            let Ok(text) = std::fs::read_to_string(file.path()) else {
+                continue;
+            };
             files += 1;
             bytes += text.len();
             let found = redactor.scan(text.as_bytes(), 0).secrets;
@@ -279,7 +358,12 @@ mod tests {
                     .rfind("PRIVATE KEY")
                     .is_some_and(|heading| !text[heading..range.start].contains("-----END"));
                 let is_web_token = text[range.clone()].starts_with("eyJhbGci");
-                assert!(is_in_pem || is_web_token, "{}: {}", file.path().display(), &text[range]);
+                assert!(
+                    is_in_pem || is_web_token,
+                    "{}: {}",
+                    file.path().display(),
+                    &text[range]
+                );
             }
         }
         println!("{files} files, {bytes} bytes, {with_keys} with keys");
@@ -288,6 +372,9 @@ mod tests {
 
     #[test]
     fn harmless_output_is_not_held_back() {
-        assert_eq!(StreamRedactor::default().push(&redactor(), b"Continue? "), b"Continue? ");
+        assert_eq!(
+            StreamRedactor::default().push(&redactor(), b"Continue? "),
+            b"Continue? "
+        );
     }
 }

@@ -24,11 +24,21 @@ pub struct Verdict {
 }
 
 const fn anywhere(prefix: &'static str, symbols: &'static [u8], shortest: usize) -> Shape {
-    Shape { prefix, symbols, shortest, starts_word: false }
+    Shape {
+        prefix,
+        symbols,
+        shortest,
+        starts_word: false,
+    }
 }
 
 const fn word(prefix: &'static str, symbols: &'static [u8], shortest: usize) -> Shape {
-    Shape { prefix, symbols, shortest, starts_word: true }
+    Shape {
+        prefix,
+        symbols,
+        shortest,
+        starts_word: true,
+    }
 }
 
 const LONGEST_PREFIX: usize = "BEGIN ENCRYPTED PRIVATE KEY-----".len();
@@ -81,7 +91,13 @@ pub const SHAPES: &[Shape] = &[
 impl Shape {
     /// Judges what follows the prefix that was found at `start`, and adds what is secret to `found`.
     /// A prefix that `ends_key` was taken for the end of another key, which is no word.
-    pub fn judge(&self, bytes: &[u8], start: usize, ends_key: bool, found: &mut Vec<Range<usize>>) -> Verdict {
+    pub fn judge(
+        &self,
+        bytes: &[u8],
+        start: usize,
+        ends_key: bool,
+        found: &mut Vec<Range<usize>>,
+    ) -> Verdict {
         let inside_word = match bytes[..start] {
             [.., b'\\', b'n' | b't' | b'r'] => false,
             [.., previous] => previous.is_ascii_alphanumeric(),
@@ -89,26 +105,45 @@ impl Shape {
         };
         let body = start + self.prefix.len();
         if self.shortest == 0 {
-            return Verdict { next: body, could_grow: private_key(bytes, body, found) };
+            return Verdict {
+                next: body,
+                could_grow: private_key(bytes, body, found),
+            };
         }
         if self.starts_word && inside_word && !ends_key {
-            return Verdict { next: start + 1, could_grow: false };
+            return Verdict {
+                next: start + 1,
+                could_grow: false,
+            };
         }
         let fits = |byte: &&u8| byte.is_ascii_alphanumeric() || self.symbols.contains(byte);
-        let end = body + bytes[body..].iter().take(MARGIN_BYTES).take_while(fits).count();
+        let end = body
+            + bytes[body..]
+                .iter()
+                .take(MARGIN_BYTES)
+                .take_while(fits)
+                .count();
         let is_prose = inside_word && !ends_key && !looks_random(&bytes[body..end]);
         let is_key = end - body >= self.shortest && !is_prose;
         found.extend(is_key.then_some(start..end));
         // The end of one key may be the beginning of the next, as when files without a last newline are joined.
-        let next = if is_key { body.max(end.saturating_sub(LONGEST_PREFIX)) } else { start + 1 };
-        Verdict { next, could_grow: end == bytes.len() }
+        let next = if is_key {
+            body.max(end.saturating_sub(LONGEST_PREFIX))
+        } else {
+            start + 1
+        };
+        Verdict {
+            next,
+            could_grow: end == bytes.len(),
+        }
     }
 }
 
 /// Tells a key that follows a letter, as in `%3Dsk-ant-…`, from a name such as `task-ant-build-configuration-step`.
 fn looks_random(body: &[u8]) -> bool {
     let mut runs = body.split(|byte| !byte.is_ascii_alphanumeric());
-    let is_mixed = |run: &[u8]| run.iter().any(u8::is_ascii_digit) && run.iter().any(u8::is_ascii_uppercase);
+    let is_mixed =
+        |run: &[u8]| run.iter().any(u8::is_ascii_digit) && run.iter().any(u8::is_ascii_uppercase);
     runs.any(|run| run.len() >= 30 || (run.len() >= 16 && is_mixed(run)))
 }
 
@@ -124,7 +159,10 @@ fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool
     let mut has_long_run = false;
     while position < end {
         let rest = &bytes[position..end];
-        let run = rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte)).count();
+        let run = rest
+            .iter()
+            .take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte))
+            .count();
         let step = match rest {
             _ if rest.starts_with(b"-----") => return false,
             [b'\\', b'r' | b'n', ..] => 2,

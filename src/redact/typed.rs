@@ -56,13 +56,18 @@ impl Redactor {
     }
 
     /// A redacted copy. After an error there is none, and `value` must be withheld.
-    pub fn copy<T: Serialize + DeserializeOwned + JsonSchema + 'static>(&self, value: &T) -> Result<T> {
+    pub fn copy<T: Serialize + DeserializeOwned + JsonSchema + 'static>(
+        &self,
+        value: &T,
+    ) -> Result<T> {
         serde_json::from_value(self.result(value)?.0).map_err(|_| failure())
     }
 
     fn walk(&self, value: &mut Value, schema: &Value, pages: Pages) {
         match value {
-            _ if schema["enum"].as_array().is_some_and(|variants| variants.contains(value)) => {}
+            _ if schema["enum"]
+                .as_array()
+                .is_some_and(|variants| variants.contains(value)) => {}
             Value::String(_) if schema["format"] == KEYWORD => {}
             Value::String(_) if schema["format"] == PAGE => {}
             Value::String(text) => {
@@ -70,10 +75,14 @@ impl Redactor {
                     *text = redacted;
                 }
             }
-            Value::Array(items) => items.iter_mut().for_each(|item| self.walk(item, &schema["items"], pages)),
+            Value::Array(items) => items
+                .iter_mut()
+                .for_each(|item| self.walk(item, &schema["items"], pages)),
             Value::Object(fields) => {
                 for (key, field) in fields.iter_mut() {
-                    let own = schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]);
+                    let own = schema["properties"]
+                        .get(key)
+                        .unwrap_or(&schema["additionalProperties"]);
                     self.walk(field, own, pages);
                 }
                 if pages == Pages::AnotherHosts {
@@ -85,9 +94,14 @@ impl Redactor {
     }
 
     fn redact_pages(&self, fields: &mut Map<String, Value>, properties: &Value) {
-        let is_base64 = fields.get("encoding").is_some_and(|encoding| encoding == "base64");
+        let is_base64 = fields
+            .get("encoding")
+            .is_some_and(|encoding| encoding == "base64");
         let mut has_found = false;
-        for (_, field) in fields.iter_mut().filter(|(key, _)| properties[key]["format"] == PAGE) {
+        for (_, field) in fields
+            .iter_mut()
+            .filter(|(key, _)| properties[key]["format"] == PAGE)
+        {
             let Value::String(text) = field else { continue };
             let redacted = match is_base64.then(|| BASE64_STANDARD.decode(&*text)) {
                 Some(Ok(bytes)) => BASE64_STANDARD.encode(self.part(&bytes, 0..bytes.len())),
@@ -114,8 +128,15 @@ fn failure() -> crate::wire::Error {
 fn schema<T: JsonSchema + 'static>() -> Arc<Value> {
     static KNOWN: Mutex<BTreeMap<TypeId, Arc<Value>>> = Mutex::new(BTreeMap::new());
     let generate = || {
-        let settings = SchemaSettings::default().for_serialize().with(|settings| settings.inline_subschemas = true);
-        Arc::new(settings.into_generator().into_root_schema_for::<T>().to_value())
+        let settings = SchemaSettings::default()
+            .for_serialize()
+            .with(|settings| settings.inline_subschemas = true);
+        Arc::new(
+            settings
+                .into_generator()
+                .into_root_schema_for::<T>()
+                .to_value(),
+        )
     };
     let mut known = KNOWN.lock();
     Arc::clone(known.entry(TypeId::of::<T>()).or_insert_with(generate))
@@ -136,7 +157,9 @@ mod tests {
 
     #[test]
     fn a_value_that_does_not_survive_redaction_is_withheld() {
-        let value = Strict { address: [192, 0, 2, 1].into() };
+        let value = Strict {
+            address: [192, 0, 2, 1].into(),
+        };
         assert!(Redactor::new(["other"]).copy(&value).is_ok());
         let error = Redactor::new(["192.0.2.1"]).copy(&value).unwrap_err();
         assert!(error.message.contains("withheld") && !error.message.contains("192"));

@@ -19,7 +19,10 @@ impl View {
     pub fn inner_path(&self, given: &str) -> PathBuf {
         let Name(path) = Name::from(given.to_owned());
         let inner = path.strip_prefix(self.workspace()).unwrap_or(&path);
-        inner.components().filter(|part| *part != std::path::Component::CurDir).collect()
+        inner
+            .components()
+            .filter(|part| *part != std::path::Component::CurDir)
+            .collect()
     }
 
     /// Without `paths`, applies every change but those to files that git ignores.
@@ -28,10 +31,19 @@ impl View {
     }
 
     pub fn undo(&mut self, most: usize) -> Result<Changes> {
-        let applied = self.manifest.paths.iter().filter(|(_, record)| record.is_applied());
-        let steps: Steps = applied.map(|(Name(path), record)| step(path, record, &record.original)).collect();
+        let applied = self
+            .manifest
+            .paths
+            .iter()
+            .filter(|(_, record)| record.is_applied());
+        let steps: Steps = applied
+            .map(|(Name(path), record)| step(path, record, &record.original))
+            .collect();
         if steps.is_empty() && self.manifest.review != Review::Applied {
-            return Err(Code::InvalidArgument.because(format_args!("nothing of the view of {} is applied", self.id)));
+            return Err(Code::InvalidArgument.because(format_args!(
+                "nothing of the view of {} is applied",
+                self.id
+            )));
         }
         self.carry_out(steps, ContentSource::Blobs, most)
     }
@@ -43,24 +55,40 @@ impl View {
         for path in paths.unwrap_or(&[PathBuf::new()]) {
             manifest.require_change(path)?;
             chosen.extend(
-                manifest.named(path).filter(|(_, record)| record.is_pending()).map(|(path, _)| path.to_owned()),
+                manifest
+                    .named(path)
+                    .filter(|(_, record)| record.is_pending())
+                    .map(|(path, _)| path.to_owned()),
             );
         }
 
         let mut steps = Steps::new();
         while let Some(path) = chosen.pop() {
-            let Some(record) = manifest.paths.get(path.as_path()).filter(|record| record.is_pending()) else {
+            let Some(record) = manifest
+                .paths
+                .get(path.as_path())
+                .filter(|record| record.is_pending())
+            else {
                 continue;
             };
             if steps.contains_key(&path) {
                 continue;
             }
             // A file needs its folder, and one that takes a folder's place needs that emptied.
-            let lacks_folder =
-                |parent: &&Path| manifest.paths.get(*parent).is_some_and(|it| !is_folder(it.host.as_ref()));
+            let lacks_folder = |parent: &&Path| {
+                manifest
+                    .paths
+                    .get(*parent)
+                    .is_some_and(|it| !is_folder(it.host.as_ref()))
+            };
             chosen.extend(path.parent().filter(lacks_folder).map(Path::to_owned));
             if record.view.is_some() && !is_folder(record.view.as_ref()) {
-                chosen.extend(manifest.within(&path).skip(1).map(|(inner, _)| inner.to_owned()));
+                chosen.extend(
+                    manifest
+                        .within(&path)
+                        .skip(1)
+                        .map(|(inner, _)| inner.to_owned()),
+                );
             }
             steps.extend([step(&path, record, &record.view)]);
         }
@@ -68,17 +96,28 @@ impl View {
     }
 
     /// Returns the steps that are to be taken. A folder that needs none after all is noted in `manifest`.
-    fn vet(&self, manifest: &mut Manifest, mut steps: Steps, origin: ContentSource) -> Result<Vec<Step>> {
-        let host = Tree::open(self.workspace()).cannot(format_args!("open {}", self.workspace().display()))?;
+    fn vet(
+        &self,
+        manifest: &mut Manifest,
+        mut steps: Steps,
+        origin: ContentSource,
+    ) -> Result<Vec<Step>> {
+        let host = Tree::open(self.workspace())
+            .cannot(format_args!("open {}", self.workspace().display()))?;
         let mut conflicts = Vec::new();
         // Deepest first, so that a folder is judged when it is known what stays in it.
         for path in steps.keys().rev().cloned().collect::<Vec<_>>() {
-            let verdict = judge(&host, manifest, &steps, &path).cannot(format_args!("check {}", path.display()))?;
-            let Some(record) = manifest.paths.get_mut(path.as_path()) else { continue };
+            let verdict = judge(&host, manifest, &steps, &path)
+                .cannot(format_args!("check {}", path.display()))?;
+            let Some(record) = manifest.paths.get_mut(path.as_path()) else {
+                continue;
+            };
             match verdict {
                 Verdict::Go => continue,
                 // An undo leaves what has been put there since, such as a compiler's cache.
-                Verdict::FolderStays | Verdict::FolderHolds(_) if origin == ContentSource::Blobs => {
+                Verdict::FolderStays | Verdict::FolderHolds(_)
+                    if origin == ContentSource::Blobs =>
+                {
                     record.original = record.host.clone()
                 }
                 Verdict::FolderHolds(path) | Verdict::Conflict(path) => {
@@ -94,7 +133,11 @@ impl View {
             }
             steps.remove(&path);
         }
-        if conflicts.is_empty() { Ok(steps.into_values().collect()) } else { Err(conflict(conflicts)) }
+        if conflicts.is_empty() {
+            Ok(steps.into_values().collect())
+        } else {
+            Err(conflict(conflicts))
+        }
     }
 
     fn carry_out(&mut self, steps: Steps, origin: ContentSource, most: usize) -> Result<Changes> {
@@ -104,7 +147,9 @@ impl View {
         remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
         let steps = journal::transact(self, steps, origin, |steps| {
             for Step { path, from, to } in steps {
-                let Some(record) = manifest.paths.get_mut(path) else { continue };
+                let Some(record) = manifest.paths.get_mut(path) else {
+                    continue;
+                };
                 // Staging has put digests in the place of stamps.
                 if !record.is_applied() {
                     record.original = from.clone();
@@ -122,7 +167,9 @@ impl View {
             };
             manifest
         })?;
-        let taken = steps.iter().map(|step| (step.path.0.as_path(), step.from.as_ref(), step.to.as_ref()));
+        let taken = steps
+            .iter()
+            .map(|step| (step.path.0.as_path(), step.from.as_ref(), step.to.as_ref()));
         Ok(self.manifest.list(taken, most))
     }
 }
@@ -146,15 +193,25 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
         return Ok(Verdict::FolderIsThere);
     }
     let parent = path.parent().unwrap_or(path);
-    let has_parent = steps.get(parent).is_some_and(|step| is_folder(step.to.as_ref())) || host.is_folder(parent)?;
+    let has_parent = steps
+        .get(parent)
+        .is_some_and(|step| is_folder(step.to.as_ref()))
+        || host.is_folder(parent)?;
     if manifest.paths[path].doubtful || !has_parent || !host.holds(path, from.as_ref())? {
         return Ok(Verdict::Conflict(path.to_owned()));
     }
     let mut verdict = Verdict::Go;
     if was_folder && !becomes_folder {
-        for child in host.children(path)?.into_iter().filter(|child| !steps.contains_key(child)) {
+        for child in host
+            .children(path)?
+            .into_iter()
+            .filter(|child| !steps.contains_key(child))
+        {
             let is_known = is_git(&child)
-                || manifest.paths.get(child.as_path()).is_some_and(|record| record.host.is_some())
+                || manifest
+                    .paths
+                    .get(child.as_path())
+                    .is_some_and(|record| record.host.is_some())
                 || host.stat_node(&child)? == Some(Node::Special);
             if to.is_some() {
                 return Ok(Verdict::Conflict(child));
@@ -168,5 +225,12 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
 }
 
 fn step(path: &Path, record: &Record, to: &Option<Node>) -> (PathBuf, Step) {
-    (path.to_owned(), Step { path: Name(path.to_owned()), from: record.host.clone(), to: to.clone() })
+    (
+        path.to_owned(),
+        Step {
+            path: Name(path.to_owned()),
+            from: record.host.clone(),
+            to: to.clone(),
+        },
+    )
 }

@@ -54,7 +54,11 @@ impl Baseline {
         let uptime = Some(Uptime::now()?);
         let mut changed = BTreeMap::new();
         let mut note_time = |path: PathBuf| {
-            let moment = host.metadata(&path).ok().flatten().map(|found| (found.ctime(), found.ctime_nsec()));
+            let moment = host
+                .metadata(&path)
+                .ok()
+                .flatten()
+                .map(|found| (found.ctime(), found.ctime_nsec()));
             // A file that was changed just now could be changed again without a new time.
             if let Some(moment) = moment.filter(|moment| is_settled(*moment, began)) {
                 changed.insert(Name(path), moment);
@@ -65,24 +69,35 @@ impl Baseline {
         let mut pending = VecDeque::from([PathBuf::new()]);
         let mut room = MOST_ENTRIES;
         while let Some(folder) = pending.pop_front().filter(|_| room > 0) {
-            let Ok(entries) = host
-                .folder(&folder)
-                .and_then(|Tree(it)| Ok(Dir::new(it)?.take(room).collect::<Result<Vec<_>, _>>()?))
-            else {
+            let Ok(entries) = host.folder(&folder).and_then(|Tree(it)| {
+                Ok(Dir::new(it)?.take(room).collect::<Result<Vec<_>, _>>()?)
+            }) else {
                 continue;
             };
             room -= entries.len();
             let mut inodes = BTreeMap::new();
-            for entry in entries.iter().filter(|entry| !matches!(entry.file_name().to_bytes(), b"." | b"..")) {
+            for entry in entries
+                .iter()
+                .filter(|entry| !matches!(entry.file_name().to_bytes(), b"." | b".."))
+            {
                 let name = Path::new(OsStr::from_bytes(entry.file_name().to_bytes()));
-                pending.extend((entry.file_type() == FileType::Directory && !is_git(name)).then(|| folder.join(name)));
+                pending.extend(
+                    (entry.file_type() == FileType::Directory && !is_git(name))
+                        .then(|| folder.join(name)),
+                );
                 inodes.insert(Name(name.to_owned()), entry.ino());
                 note_time(folder.join(name));
             }
             // Only a whole list shows that a name was absent.
             folders.extend((room > 0).then_some((Name(folder), inodes)));
         }
-        Ok(Self { began, inode: host.0.metadata()?.ino(), folders, changed, uptime })
+        Ok(Self {
+            began,
+            inode: host.0.metadata()?.ino(),
+            folders,
+            changed,
+            uptime,
+        })
     }
 
     /// If the clock has been set back since, a later change can have an earlier time. So `began` goes back as far.
@@ -90,13 +105,18 @@ impl Baseline {
         let now = file_clock()?;
         let uptime = Uptime::now()?;
         let elapsed = match &self.uptime {
-            Some(then) if then.boot_id == uptime.boot_id => uptime.elapsed.saturating_sub(then.elapsed),
+            Some(then) if then.boot_id == uptime.boot_id => {
+                uptime.elapsed.saturating_sub(then.elapsed)
+            }
             _ => Duration::ZERO,
         };
         let by_uptime = nanoseconds(now) - elapsed.as_nanos() as i128;
         if by_uptime < nanoseconds(self.began) - CLOCK_SLACK.as_nanos() as i128 {
             let earlier = by_uptime - CLOCK_SLACK.as_nanos() as i128;
-            self.began = (earlier.div_euclid(SECOND) as i64, earlier.rem_euclid(SECOND) as i64);
+            self.began = (
+                earlier.div_euclid(SECOND) as i64,
+                earlier.rem_euclid(SECOND) as i64,
+            );
         }
         Ok(self)
     }
@@ -110,8 +130,18 @@ impl Baseline {
         let mut below: Option<(&Path, Option<Metadata>)> = None;
         for place in path.ancestors() {
             let found = host.metadata(place)?;
-            if found.as_ref().is_some_and(|found| self.is_newer(place, found)) {
-                let listed = |inner: &Path| Some(self.folders.get(place)?.get(Path::new(inner.file_name()?)).copied());
+            if found
+                .as_ref()
+                .is_some_and(|found| self.is_newer(place, found))
+            {
+                let listed = |inner: &Path| {
+                    Some(
+                        self.folders
+                            .get(place)?
+                            .get(Path::new(inner.file_name()?))
+                            .copied(),
+                    )
+                };
                 let is_suspect = match &below {
                     None => true,
                     Some((inner, None)) => listed(inner) != Some(None),
@@ -141,7 +171,10 @@ impl Baseline {
 impl Uptime {
     fn now() -> io::Result<Self> {
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        Ok(Self { boot_id, elapsed: clock_gettime(ClockId::CLOCK_BOOTTIME)?.into() })
+        Ok(Self {
+            boot_id,
+            elapsed: clock_gettime(ClockId::CLOCK_BOOTTIME)?.into(),
+        })
     }
 }
 
@@ -165,7 +198,8 @@ fn nanoseconds((seconds, nanoseconds): Moment) -> i128 {
 
 /// The time that the kernel would give a file now.
 fn file_clock() -> io::Result<Moment> {
-    let file = std::fs::File::from(rustix::fs::memfd_create("clock", MemfdFlags::CLOEXEC)?).metadata()?;
+    let file =
+        std::fs::File::from(rustix::fs::memfd_create("clock", MemfdFlags::CLOEXEC)?).metadata()?;
     Ok((file.ctime(), file.ctime_nsec()))
 }
 
@@ -203,14 +237,20 @@ mod tests {
             std::fs::write(top.join("file"), "edited").unwrap();
         }
         let baseline = baseline.allowing_for_clock().unwrap();
-        baseline.may_have_changed(&Tree::open(&top).unwrap(), Path::new("file")).unwrap()
+        baseline
+            .may_have_changed(&Tree::open(&top).unwrap(), Path::new("file"))
+            .unwrap()
     }
 
     #[test]
     fn an_edit_is_seen_after_the_clock_has_been_set_back() {
         for listed in [true, false] {
             assert!(!is_seen(listed, 0, false));
-            assert!([0, 1, 3600].into_iter().all(|step| is_seen(listed, step, true)));
+            assert!(
+                [0, 1, 3600]
+                    .into_iter()
+                    .all(|step| is_seen(listed, step, true))
+            );
         }
         assert!(!is_seen(true, 3600, false));
     }

@@ -15,11 +15,14 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 impl View {
     /// Whether a run has added to the repository's objects. Only then can there be new commits.
     pub fn has_new_objects(&self) -> bool {
-        self.changed_git_folder().is_some_and(|git| git.is_folder(Path::new("objects")).unwrap_or(false))
+        self.changed_git_folder()
+            .is_some_and(|git| git.is_folder(Path::new("objects")).unwrap_or(false))
     }
 
     pub fn has_new_objects_in_submodule(&self) -> bool {
-        let Some(git) = self.changed_git_folder() else { return false };
+        let Some(git) = self.changed_git_folder() else {
+            return false;
+        };
         let mut pending = vec![PathBuf::from("modules")];
         while let Some(folder) = pending.pop() {
             if folder.ends_with("objects") {
@@ -32,7 +35,10 @@ impl View {
 
     fn changed_git_folder(&self) -> Option<Tree> {
         self.manifest.git_folder.as_ref()?;
-        let part = self.manifest.inner_git_folder().map_or("git".into(), |inner| Path::new("upper").join(inner));
+        let part = self
+            .manifest
+            .inner_git_folder()
+            .map_or("git".into(), |inner| Path::new("upper").join(inner));
         Tree::open(&self.folder.join(part)).ok()
     }
 
@@ -44,7 +50,9 @@ impl View {
     /// An empty file in the place of any earlier bundle.
     pub fn new_bundle(&self) -> Result<File> {
         self.remove_bundle()?;
-        self.tree("commits").and_then(|folder| folder.create(Path::new("bundle"))).cannot("create the bundle")
+        self.tree("commits")
+            .and_then(|folder| folder.create(Path::new("bundle")))
+            .cannot("create the bundle")
     }
 
     pub fn remove_bundle(&self) -> Result<()> {
@@ -74,23 +82,41 @@ impl View {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             other => BufReader::new(other.cannot("read the bundle")?.take(MAX_HEADER_BYTES)),
         };
-        let lines = header.split(b'\n').map_while(|line| line.ok().filter(|line| !line.is_empty()));
-        let lines: Vec<_> = lines.filter_map(|line| String::from_utf8(line).ok()).collect();
+        let lines = header
+            .split(b'\n')
+            .map_while(|line| line.ok().filter(|line| !line.is_empty()));
+        let lines: Vec<_> = lines
+            .filter_map(|line| String::from_utf8(line).ok())
+            .collect();
         let tips: Vec<_> = lines
             .iter()
             .filter(|line| !line.starts_with(['#', '@', '-']))
             .flat_map(|line| line.split_once(' '))
             .collect();
 
-        let head = tips.iter().find(|(_, name)| *name == "HEAD").map(|(commit, _)| *commit);
-        let others = tips.iter().filter(|(commit, _)| Some(*commit) != head).filter_map(|(_, name)| {
-            let place = match name.strip_prefix("refs/").filter(|rest| !rest.contains([':', '*']))?.split_once('/') {
-                Some(("heads", branch)) => format!("branches/{job}/{branch}"),
-                Some(("tags", tag)) => format!("tags/{job}/{tag}"),
-                _ => format!("stash/{job}"),
-            };
-            Some(((*name).to_owned(), format!("refs/cordon/{place}")))
-        });
-        Ok(head.map(|_| ("HEAD".to_owned(), format!("refs/cordon/{job}"))).into_iter().chain(others).collect())
+        let head = tips
+            .iter()
+            .find(|(_, name)| *name == "HEAD")
+            .map(|(commit, _)| *commit);
+        let others = tips
+            .iter()
+            .filter(|(commit, _)| Some(*commit) != head)
+            .filter_map(|(_, name)| {
+                let place = match name
+                    .strip_prefix("refs/")
+                    .filter(|rest| !rest.contains([':', '*']))?
+                    .split_once('/')
+                {
+                    Some(("heads", branch)) => format!("branches/{job}/{branch}"),
+                    Some(("tags", tag)) => format!("tags/{job}/{tag}"),
+                    _ => format!("stash/{job}"),
+                };
+                Some(((*name).to_owned(), format!("refs/cordon/{place}")))
+            });
+        Ok(head
+            .map(|_| ("HEAD".to_owned(), format!("refs/cordon/{job}")))
+            .into_iter()
+            .chain(others)
+            .collect())
     }
 }

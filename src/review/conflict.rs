@@ -6,9 +6,18 @@ const NAMED_CONFLICTS: usize = 30;
 
 pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
     paths.sort();
-    let mut named: Vec<_> = paths.iter().take(NAMED_CONFLICTS).map(Name::to_string).collect();
-    named.extend((paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())));
+    let mut named: Vec<_> = paths
+        .iter()
+        .take(NAMED_CONFLICTS)
+        .map(Name::to_string)
+        .collect();
+    named.extend(
+        (paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())),
+    );
     Code::Conflict
-        .because(format_args!("nothing was changed, because the host has changed, or may have: {}", named.join(", ")))
+        .because(format_args!(
+            "nothing was changed, because the host has changed, or may have: {}",
+            named.join(", ")
+        ))
         .fix("put those paths back as they were, or take what you need from the diff")
 }

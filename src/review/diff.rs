@@ -26,7 +26,8 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// Comparing lines takes many times their size in memory.
 const MAX_TEXT_BYTES: usize = 16 << 20;
 const LINK_MODE: u32 = 0o120000;
-const BASE85: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+const BASE85: &[u8; 85] =
+    b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
 
 /// A file or link on one side of a change.
 struct Side {
@@ -46,7 +47,10 @@ impl View {
     pub fn diff(&self, path: &Path) -> Result<File> {
         self.require_kept()?;
         self.manifest.require_change(path)?;
-        let file = self.folder.join("diffs").join(hex(&Sha256::digest(path.as_os_str().as_bytes())));
+        let file = self
+            .folder
+            .join("diffs")
+            .join(hex(&Sha256::digest(path.as_os_str().as_bytes())));
         let make = || {
             if !file.exists() {
                 let temporary = file.with_file_name("draft");
@@ -62,20 +66,35 @@ impl View {
     }
 
     fn write_diff(&self, path: &Path, out: impl Write) -> io::Result<()> {
-        let object_name = if self.uses_sha256() { object_name::<Sha256> } else { object_name::<Sha1> };
+        let object_name = if self.uses_sha256() {
+            object_name::<Sha256>
+        } else {
+            object_name::<Sha1>
+        };
         let mut patch = Patch { out, object_name };
         let upper = self.tree("upper")?;
         for (path, from, to) in self.manifest.differences(path) {
-            let old =
-                Side::of(from, |digest| digest.map(|name| self.blob(name)).filter(|blob| blob.exists()).map(fs::read))?;
+            let old = Side::of(from, |digest| {
+                digest
+                    .map(|name| self.blob(name))
+                    .filter(|blob| blob.exists())
+                    .map(fs::read)
+            })?;
             // An ignored file that is asked for by name is read now, unless it is large.
             let new = Side::of(to, |digest| {
                 let read = |file: File| {
                     let mut bytes = Vec::new();
                     (&file).read_to_end(&mut bytes).map(|_| bytes)
                 };
-                let is_small = |file: &File| file.metadata().is_ok_and(|it| it.len() <= MAX_TEXT_BYTES as u64);
-                upper.file(path).ok().filter(|file| digest.is_some() || is_small(file)).map(read)
+                let is_small = |file: &File| {
+                    file.metadata()
+                        .is_ok_and(|it| it.len() <= MAX_TEXT_BYTES as u64)
+                };
+                upper
+                    .file(path)
+                    .ok()
+                    .filter(|file| digest.is_some() || is_small(file))
+                    .map(read)
             })?;
             match (&old, &new) {
                 (Some(a), Some(b)) if (a.mode == LINK_MODE) != (b.mode == LINK_MODE) => {
@@ -89,9 +108,18 @@ impl View {
     }
 
     fn uses_sha256(&self) -> bool {
-        let config =
-            |folder: &super::Name| io::read_to_string(Tree::open(&folder.0)?.file(Path::new("config"))?.take(1 << 20));
-        self.manifest.git_folder.iter().flat_map(config).any(|text| text.contains("objectformat = sha256"))
+        let config = |folder: &super::Name| {
+            io::read_to_string(
+                Tree::open(&folder.0)?
+                    .file(Path::new("config"))?
+                    .take(1 << 20),
+            )
+        };
+        self.manifest
+            .git_folder
+            .iter()
+            .flat_map(config)
+            .any(|text| text.contains("objectformat = sha256"))
     }
 }
 
@@ -102,12 +130,22 @@ impl Side {
     ) -> io::Result<Option<Self>> {
         Ok(match node {
             Some(Node::File { mode, content }) => Some(Self {
-                mode: if mode & 0o100 == 0 { 0o100644 } else { 0o100755 },
-                bytes: read(if let Content::Sha256(digest) = content { Some(digest) } else { None }).transpose()?,
+                mode: if mode & 0o100 == 0 {
+                    0o100644
+                } else {
+                    0o100755
+                },
+                bytes: read(if let Content::Sha256(digest) = content {
+                    Some(digest)
+                } else {
+                    None
+                })
+                .transpose()?,
             }),
-            Some(Node::Link { target }) => {
-                Some(Self { mode: LINK_MODE, bytes: Some(target.0.as_os_str().as_bytes().into()) })
-            }
+            Some(Node::Link { target }) => Some(Self {
+                mode: LINK_MODE,
+                bytes: Some(target.0.as_os_str().as_bytes().into()),
+            }),
             _ => None,
         })
     }
@@ -123,7 +161,8 @@ impl<W: Write> Patch<W> {
             }
             _ => String::new(),
         };
-        let [before, after] = [old, new].map(|side| side.map_or(Some(&[][..]), |side| side.bytes.as_deref()));
+        let [before, after] =
+            [old, new].map(|side| side.map_or(Some(&[][..]), |side| side.bytes.as_deref()));
         let is_same = before.is_some() && before == after;
         if is_same && modes.is_empty() {
             return Ok(());
@@ -144,8 +183,16 @@ impl<W: Write> Patch<W> {
             (name, Some(_)) => name,
             (name, None) => "0".repeat(name.len()),
         };
-        let kept_mode = new.filter(|_| modes.is_empty()).map(|side| format!(" {:o}", side.mode)).unwrap_or_default();
-        writeln!(self.out, "index {}..{}{kept_mode}", name(old, before), name(new, after))?;
+        let kept_mode = new
+            .filter(|_| modes.is_empty())
+            .map(|side| format!(" {:o}", side.mode))
+            .unwrap_or_default();
+        writeln!(
+            self.out,
+            "index {}..{}{kept_mode}",
+            name(old, before),
+            name(new, after)
+        )?;
         match (as_text(before), as_text(after)) {
             _ if is_same => Ok(()),
             (Some(before), Some(after)) => {
@@ -159,12 +206,21 @@ impl<W: Write> Patch<W> {
     fn hunks(&mut self, before: &str, after: &str) -> io::Result<()> {
         // For git a lone carriage return ends no line.
         let [old, new] = [before, after].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let edits = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + TIMEOUT));
+        let edits = similar::capture_diff_slices_deadline(
+            Algorithm::Myers,
+            &old,
+            &new,
+            Some(Instant::now() + TIMEOUT),
+        );
         for hunk in similar::group_diff_ops(edits, CONTEXT_LINES) {
             writeln!(self.out, "{}", UnifiedHunkHeader::new(&hunk))?;
             for change in hunk.iter().flat_map(|edit| edit.iter_changes(&old, &new)) {
                 let (sign, line): (ChangeTag, &str) = (change.tag(), change.value());
-                let ending = if line.ends_with('\n') { "" } else { "\n\\ No newline at end of file\n" };
+                let ending = if line.ends_with('\n') {
+                    ""
+                } else {
+                    "\n\\ No newline at end of file\n"
+                };
                 write!(self.out, "{sign}{line}{ending}")?;
             }
         }
@@ -180,7 +236,11 @@ impl<W: Write> Patch<W> {
             let mut line = vec![BASE85[9 + length]];
             chunk.resize(length.next_multiple_of(4), 0);
             for word in chunk.as_chunks().0.iter().copied().map(u32::from_be_bytes) {
-                line.extend((0..5).rev().map(|place| BASE85[(word / 85_u32.pow(place) % 85) as usize]));
+                line.extend(
+                    (0..5)
+                        .rev()
+                        .map(|place| BASE85[(word / 85_u32.pow(place) % 85) as usize]),
+                );
             }
             line.push(b'\n');
             self.out.write_all(&line)?;
@@ -191,15 +251,24 @@ impl<W: Write> Patch<W> {
 }
 
 fn as_text(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_TEXT_BYTES && !text.contains('\0'))
+    str::from_utf8(bytes)
+        .ok()
+        .filter(|text| text.len() <= MAX_TEXT_BYTES && !text.contains('\0'))
 }
 
 fn label(side: &str, path: &Path) -> String {
     let path = Path::new(side).join(path);
-    let is_plain = |text: &&str| text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte));
-    path.to_str().filter(is_plain).map_or_else(|| quoted(&path), String::from)
+    let is_plain = |text: &&str| {
+        text.bytes()
+            .all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte))
+    };
+    path.to_str()
+        .filter(is_plain)
+        .map_or_else(|| quoted(&path), String::from)
 }
 
 fn object_name<D: Digest>(bytes: &[u8]) -> String {
-    hex(&D::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
+    hex(&D::new_with_prefix(format!("blob {}\0", bytes.len()))
+        .chain_update(bytes)
+        .finalize())
 }

@@ -30,9 +30,15 @@ impl Survey {
     pub fn other_repositories(&self, view: &View) -> Vec<&Path> {
         let is_own = |path: &&PathBuf| {
             view.manifest.git_folder.is_some()
-                && (*path == Path::new(".git") || Some(path.as_path()) == view.manifest.inner_git_folder())
+                && (*path == Path::new(".git")
+                    || Some(path.as_path()) == view.manifest.inner_git_folder())
         };
-        self.scan.git_paths.iter().filter(|path| !is_own(path)).map(PathBuf::as_path).collect()
+        self.scan
+            .git_paths
+            .iter()
+            .filter(|path| !is_own(path))
+            .map(PathBuf::as_path)
+            .collect()
     }
 }
 
@@ -49,28 +55,54 @@ impl View {
             let mut ignored = HashSet::new();
             if let Some(Name(git_folder)) = &self.manifest.git_folder {
                 let mut patterns = Patterns::new(&upper, &lower, git_folder);
-                let matching = scan.touched.iter().filter(|touched| patterns.matches(&touched.path, touched.is_folder));
+                let matching = scan
+                    .touched
+                    .iter()
+                    .filter(|touched| patterns.matches(&touched.path, touched.is_folder));
                 ignored.extend(matching.map(|touched| touched.path.clone()));
             }
             io::Result::Ok(Survey { scan, ignored })
         };
-        survey().cannot(format_args!("list the changes to {}", self.workspace().display()))
+        survey().cannot(format_args!(
+            "list the changes to {}",
+            self.workspace().display()
+        ))
     }
 
     pub fn finalize(&mut self, Survey { scan, ignored }: Survey) -> Result<()> {
-        let Some(baseline) = self.manifest.baseline.clone() else { return Ok(()) };
+        let Some(baseline) = self.manifest.baseline.clone() else {
+            return Ok(());
+        };
         let baseline = &baseline.allowing_for_clock().cannot("read the clock")?;
-        let trees = self.tree("upper").and_then(|upper| Ok((upper, Tree::open(self.workspace())?)));
+        let trees = self
+            .tree("upper")
+            .and_then(|upper| Ok((upper, Tree::open(self.workspace())?)));
         let (upper, host) = trees.cannot(format_args!("open {}", self.workspace().display()))?;
 
         // What has left the upper layer is no longer a change, but can still be undone.
-        let applied = self.manifest.paths.iter().filter(|(_, record)| record.is_applied());
+        let applied = self
+            .manifest
+            .paths
+            .iter()
+            .filter(|(_, record)| record.is_applied());
         let mut paths: BTreeMap<_, _> = applied
-            .map(|(name, record)| (name.clone(), Record { view: record.host.clone(), covers: false, ..record.clone() }))
+            .map(|(name, record)| {
+                (
+                    name.clone(),
+                    Record {
+                        view: record.host.clone(),
+                        covers: false,
+                        ..record.clone()
+                    },
+                )
+            })
             .collect();
         for touched in &scan.touched {
             let record = self.record(touched, &ignored, baseline, &upper, &host);
-            paths.insert(Name(touched.path.clone()), record.cannot(format_args!("record {}", touched.path.display()))?);
+            paths.insert(
+                Name(touched.path.clone()),
+                record.cannot(format_args!("record {}", touched.path.display()))?,
+            );
         }
 
         remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
@@ -96,14 +128,29 @@ impl View {
         let is_bulk = path.parent().is_some_and(|parent| ignored.contains(parent));
         let ignored = ignored.contains(path);
         let is_worth_reading = |tree: &Tree| {
-            io::Result::Ok(!is_bulk && tree.metadata(path)?.is_some_and(|file| file.len() <= MAX_READ_BYTES))
+            io::Result::Ok(
+                !is_bulk
+                    && tree
+                        .metadata(path)?
+                        .is_some_and(|file| file.len() <= MAX_READ_BYTES),
+            )
         };
-        let view = if is_worth_reading(upper)? { upper.read(path, &mut io::sink())? } else { upper.stat_node(path)? };
+        let view = if is_worth_reading(upper)? {
+            upper.read(path, &mut io::sink())?
+        } else {
+            upper.stat_node(path)?
+        };
         let view = view.filter(|node| *node != Node::Special);
 
         if let Some(mut record) = self.manifest.paths.get(path.as_path()).cloned() {
             // Git has stopped ignoring it, so it needs a diff.
-            let is_stamp = matches!(record.original, Some(Node::File { content: Content::Stamp(_), .. }));
+            let is_stamp = matches!(
+                record.original,
+                Some(Node::File {
+                    content: Content::Stamp(_),
+                    ..
+                })
+            );
             if is_stamp && is_worth_reading(host)? {
                 let kept = self.keep(host, path)?;
                 record.doubtful |= !host.holds(path, record.original.as_ref())?;
@@ -114,20 +161,39 @@ impl View {
             if record.is_applied() && record.host != view && is_worth_reading(host)? {
                 self.keep(host, path)?;
             }
-            return Ok(Record { view, ignored, covers, ..record });
+            return Ok(Record {
+                view,
+                ignored,
+                covers,
+                ..record
+            });
         }
 
-        let original = if is_worth_reading(host)? { self.keep(host, path)? } else { host.stat_node(path)? };
+        let original = if is_worth_reading(host)? {
+            self.keep(host, path)?
+        } else {
+            host.stat_node(path)?
+        };
         let original = original.filter(|node| *node != Node::Special || view.is_some());
         // The host has put it there since an earlier run replaced the folder, and no run has seen it.
         let is_unseen = original.is_some()
-            && path.ancestors().filter_map(|above| self.manifest.paths.get(above)).any(|above| above.covers);
+            && path
+                .ancestors()
+                .filter_map(|above| self.manifest.paths.get(above))
+                .any(|above| above.covers);
         // A folder's own time moves with its entries, and those have their own records.
         let is_plain_folder = is_folder(view.as_ref()) && (original.is_none() || original == view);
         let doubtful = is_unseen
             || original == Some(Node::Special)
             || !baseline.is_same_workspace(host)?
             || (!is_plain_folder && baseline.may_have_changed(host, path)?);
-        Ok(Record { host: original.clone(), original, view, ignored, covers, doubtful })
+        Ok(Record {
+            host: original.clone(),
+            original,
+            view,
+            ignored,
+            covers,
+            doubtful,
+        })
     }
 }

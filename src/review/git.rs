@@ -16,8 +16,15 @@ use crate::run::{ProgramSpec, RunSpec, Runner, ShortRun};
 use crate::wire::{JobId, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(300);
-const OPTIONS: [&str; 7] =
-    ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "transfer.fsckObjects=true"];
+const OPTIONS: [&str; 7] = [
+    "git",
+    "-c",
+    "core.hooksPath=/dev/null",
+    "-c",
+    "core.fsmonitor=false",
+    "-c",
+    "transfer.fsckObjects=true",
+];
 const BUNDLE_FOLDER: &str = "/run/commits";
 
 pub struct Git<'a> {
@@ -28,23 +35,55 @@ pub struct Git<'a> {
 impl Git<'_> {
     /// The files in the view that git tracks though a pattern ignores them.
     pub async fn tracked_and_ignored(&self, view: &View) -> Result<Vec<PathBuf>> {
-        let listing = self.run(self.on_view(view)?, &["ls-files", "-ciz", "--exclude-standard"], &[], None).await?;
-        Ok(listing.split(|byte| *byte == 0).map(|path| OsStr::from_bytes(path).into()).collect())
+        let listing = self
+            .run(
+                self.on_view(view)?,
+                &["ls-files", "-ciz", "--exclude-standard"],
+                &[],
+                None,
+            )
+            .await?;
+        Ok(listing
+            .split(|byte| *byte == 0)
+            .map(|path| OsStr::from_bytes(path).into())
+            .collect())
     }
 
     /// Bundles the commits that the view has and the host has not. Returns whether there are any.
     pub async fn bundle(&self, view: &View) -> Result<bool> {
         let on_host = self.context(view.workspace(), Access::Read, Access::Read)?;
-        let known = self.run(on_host, &["rev-list", "--no-walk", "--all"], &[], None).await?;
-        let excluded: Vec<_> =
-            known.split_inclusive(|byte| *byte == b'\n').flat_map(|line| [b"^", line].concat()).collect();
-        let new = ["--ignore-missing", "HEAD", "--branches", "--tags", "refs/stash", "--stdin"];
+        let known = self
+            .run(on_host, &["rev-list", "--no-walk", "--all"], &[], None)
+            .await?;
+        let excluded: Vec<_> = known
+            .split_inclusive(|byte| *byte == b'\n')
+            .flat_map(|line| [b"^", line].concat())
+            .collect();
+        let new = [
+            "--ignore-missing",
+            "HEAD",
+            "--branches",
+            "--tags",
+            "refs/stash",
+            "--stdin",
+        ];
         let first = [&["rev-list", "--max-count=1"], &new[..]].concat();
-        if self.run(self.on_view(view)?, &first, &excluded, None).await?.is_empty() {
+        if self
+            .run(self.on_view(view)?, &first, &excluded, None)
+            .await?
+            .is_empty()
+        {
             return view.remove_bundle().map(|()| false);
         }
         let create = [&["bundle", "create", "--quiet", "-"], &new[..]].concat();
-        self.run(self.on_view(view)?, &create, &excluded, Some(&view.new_bundle()?)).await.map(|_| true)
+        self.run(
+            self.on_view(view)?,
+            &create,
+            &excluded,
+            Some(&view.new_bundle()?),
+        )
+        .await
+        .map(|_| true)
     }
 
     /// Fetches the view's bundle into the host's repository, under the name of `job`. Returns the refs that it has made.
@@ -53,10 +92,21 @@ impl Git<'_> {
         if !references.is_empty() {
             let mut context = self.context(view.workspace(), Access::Read, Access::Write)?;
             let kind = MountKind::Private(Source::at(view.bundle_folder())?);
-            context.own_mounts.push(Mount { path: BUNDLE_FOLDER.into(), kind });
-            let refspecs: String = references.iter().map(|(from, to)| format!("+{from}:{to}\n")).collect();
+            context.own_mounts.push(Mount {
+                path: BUNDLE_FOLDER.into(),
+                kind,
+            });
+            let refspecs: String = references
+                .iter()
+                .map(|(from, to)| format!("+{from}:{to}\n"))
+                .collect();
             let bundle = format!("{BUNDLE_FOLDER}/bundle");
-            let only_that = ["--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules"];
+            let only_that = [
+                "--no-tags",
+                "--no-write-fetch-head",
+                "--no-auto-gc",
+                "--no-recurse-submodules",
+            ];
             let args = [&["fetch", "--quiet", "--stdin"], &only_that[..], &[&bundle]].concat();
             self.run(context, &args, refspecs.as_bytes(), None).await?;
         }
@@ -66,7 +116,10 @@ impl Git<'_> {
     /// All of it is read-only: the overlays take the place of the grants.
     fn on_view(&self, view: &View) -> Result<PlanContext> {
         let context = self.context(view.workspace(), Access::Write, Access::Write)?;
-        Ok(PlanContext { view: Some(view.read_only()?), ..context })
+        Ok(PlanContext {
+            view: Some(view.read_only()?),
+            ..context
+        })
     }
 
     /// `tree` is the access to the work tree, and `history` that to the git folder.
@@ -74,16 +127,42 @@ impl Git<'_> {
         let profile = self.settings.profile("base")?.without_data();
         let roots = Roots::new(&[workspace.to_owned()], &self.settings.account)?;
         let context = PlanContext::in_folder(self.settings, profile.into(), roots, workspace)?;
-        let grants =
-            [(workspace, tree)].into_iter().chain(context.workspace.git_folder().map(|folder| (folder, history)));
-        let grants = grants.map(|(path, access)| (Resolved::new(path), access)).collect();
-        Ok(PlanContext { purpose: Purpose::Helper, grants, ..context })
+        let grants = [(workspace, tree)].into_iter().chain(
+            context
+                .workspace
+                .git_folder()
+                .map(|folder| (folder, history)),
+        );
+        let grants = grants
+            .map(|(path, access)| (Resolved::new(path), access))
+            .collect();
+        Ok(PlanContext {
+            purpose: Purpose::Helper,
+            grants,
+            ..context
+        })
     }
 
     /// Returns standard output, unless that goes to `output`.
-    async fn run(&self, context: PlanContext, args: &[&str], input: &[u8], output: Option<&File>) -> Result<Vec<u8>> {
-        let program = ProgramSpec { trusted_path_only: true, ..ProgramSpec::new(OPTIONS.iter().chain(args)) };
-        let run = ShortRun { timeout: TIMEOUT, input, output };
-        Ok(run.succeed(self.runner, RunSpec::program(context, program)).await?.stdout)
+    async fn run(
+        &self,
+        context: PlanContext,
+        args: &[&str],
+        input: &[u8],
+        output: Option<&File>,
+    ) -> Result<Vec<u8>> {
+        let program = ProgramSpec {
+            trusted_path_only: true,
+            ..ProgramSpec::new(OPTIONS.iter().chain(args))
+        };
+        let run = ShortRun {
+            timeout: TIMEOUT,
+            input,
+            output,
+        };
+        Ok(run
+            .succeed(self.runner, RunSpec::program(context, program))
+            .await?
+            .stdout)
     }
 }

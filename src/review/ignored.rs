@@ -22,7 +22,9 @@ pub struct Patterns<'a> {
 
 impl<'a> Patterns<'a> {
     pub fn new(upper: &'a Tree, lower: &'a Tree, git_folder: &Path) -> Self {
-        let exclude = Tree::open(git_folder).map_or(Gitignore::empty(), |git| parse(&git, Path::new("info/exclude")));
+        let exclude = Tree::open(git_folder).map_or(Gitignore::empty(), |git| {
+            parse(&git, Path::new("info/exclude"))
+        });
         Self {
             upper,
             lower,
@@ -33,27 +35,46 @@ impl<'a> Patterns<'a> {
     }
 
     pub fn matches(&mut self, path: &Path, is_folder: bool) -> bool {
-        let Some(parent) = path.parent() else { return false };
+        let Some(parent) = path.parent() else {
+            return false;
+        };
         if !self.folders.contains_key(parent) {
             let file = parent.join(".gitignore");
-            let layer = if self.upper.metadata(&file).is_ok_and(|own| own.is_some()) { self.upper } else { self.lower };
+            let layer = if self.upper.metadata(&file).is_ok_and(|own| own.is_some()) {
+                self.upper
+            } else {
+                self.lower
+            };
             let patterns = (!self.matches(parent, true)).then(|| parse(layer, &file));
-            if self.lower.metadata(&parent.join(".git")).is_ok_and(|found| found.is_some()) {
+            if self
+                .lower
+                .metadata(&parent.join(".git"))
+                .is_ok_and(|found| found.is_some())
+            {
                 self.submodules.insert(parent.to_owned());
             }
             self.folders.insert(parent.to_owned(), patterns);
         }
         let mut verdicts = Vec::new();
         for folder in parent.ancestors() {
-            let Some(Some(patterns)) = self.folders.get(folder) else { return true };
+            let Some(Some(patterns)) = self.folders.get(folder) else {
+                return true;
+            };
             verdicts.push(patterns.matched(path.strip_prefix(folder).unwrap_or(path), is_folder));
             // The patterns above a submodule don't reach into it.
             if self.submodules.contains(folder) {
                 break;
             }
         }
-        verdicts.extend(self.fallbacks.iter().map(|patterns| patterns.matched(path, is_folder)));
-        verdicts.iter().find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+        verdicts.extend(
+            self.fallbacks
+                .iter()
+                .map(|patterns| patterns.matched(path, is_folder)),
+        );
+        verdicts
+            .iter()
+            .find(|verdict| !verdict.is_none())
+            .is_some_and(|verdict| verdict.is_ignore())
     }
 }
 
@@ -61,8 +82,13 @@ impl<'a> Patterns<'a> {
 fn parse(tree: &Tree, path: &Path) -> Gitignore {
     let mut bytes = Vec::new();
     let mut builder = GitignoreBuilder::new("");
-    let _ = tree.file(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-    for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
+    let _ = tree
+        .file(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
+    for line in String::from_utf8_lossy(&bytes)
+        .trim_start_matches('\u{feff}')
+        .lines()
+    {
         // For git, braces are plain characters.
         let _ = builder.add_line(None, &line.replace('{', "[{]").replace('}', "[}]"));
     }

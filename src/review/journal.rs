@@ -64,32 +64,49 @@ pub fn transact(
     origin: ContentSource,
     outcome: impl FnOnce(&[Step]) -> Manifest,
 ) -> Result<Vec<Step>> {
-    let mut journal = Journal { number: view.manifest.transactions + 1, steps };
+    let mut journal = Journal {
+        number: view.manifest.transactions + 1,
+        steps,
+    };
     let attempt = || {
         // First, so that a crash can't leave a staging folder that nobody knows of.
         write_atomically(&view.folder.join(MARKER), "", 0o600)?;
-        let place = WorkDirs::create(view, journal.steps.len()).cannot("make a staging folder in the workspace")?;
+        let place = WorkDirs::create(view, journal.steps.len())
+            .cannot("make a staging folder in the workspace")?;
         for (index, step) in journal.steps.iter_mut().enumerate() {
             place.stage(view, index, step, origin)?;
         }
         // The journal must never name a file that a power cut can still take away.
         let blobs = view.tree("blobs");
-        blobs.and_then(|blobs| place.sync([&blobs, &place.staging, &place.host])).cannot("sync the staged files")?;
-        let text = serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
+        blobs
+            .and_then(|blobs| place.sync([&blobs, &place.staging, &place.host]))
+            .cannot("sync the staged files")?;
+        let text =
+            serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
         write_atomically(&view.folder.join(JOURNAL), &text, 0o600)?;
 
         // Up to here the workspace is as it was. From here, the journal says how to get it back.
         let set_aside = place.swap(&journal.steps)?;
-        place.sync_parents(&journal.steps).cannot("sync the workspace")?;
+        place
+            .sync_parents(&journal.steps)
+            .cannot("sync the workspace")?;
         // A program that had one of them open writes to it still, and that would be lost with the staging folder.
         for (index, stamp) in set_aside {
             let path = &journal.steps[index].path;
-            if place.staging.stat_node(&old_name(index)).cannot(format_args!("check {path}"))? != stamp {
+            if place
+                .staging
+                .stat_node(&old_name(index))
+                .cannot(format_args!("check {path}"))?
+                != stamp
+            {
                 return Err(conflict(vec![path.clone()]));
             }
         }
         // This is the commit: the journal's number is in the manifest, or it is not.
-        view.manifest = Manifest { transactions: journal.number, ..outcome(&journal.steps) };
+        view.manifest = Manifest {
+            transactions: journal.number,
+            ..outcome(&journal.steps)
+        };
         view.save()
     };
     let attempted = attempt();
@@ -105,8 +122,12 @@ pub fn transact(
                 ))
                 .fix("look at those paths, and try again when they are as they were"),
             Ok(_) if error.code == Code::Conflict => error,
-            Ok(_) => error.code.because(format_args!("nothing was changed: {error}")),
-            Err(worse) => worse.code.because(format_args!("the workspace is changed in part: {worse}")),
+            Ok(_) => error
+                .code
+                .because(format_args!("nothing was changed: {error}")),
+            Err(worse) => worse
+                .code
+                .because(format_args!("the workspace is changed in part: {worse}")),
         }),
         _ => {
             if let Err(error) = settled {
@@ -122,10 +143,18 @@ pub fn settle(view: &View) -> Result<Vec<String>> {
     let mut leftovers = Vec::new();
     let mut settle = || -> io::Result<()> {
         let journal = unless_absent(fs::read(view.folder.join(JOURNAL)))?;
-        let journal: Option<Journal> = journal.map(|text| serde_json::from_slice(&text)).transpose()?;
-        let place = unless_absent(WorkDirs::open(view, journal.as_ref().map_or(0, |journal| journal.steps.len())))?;
+        let journal: Option<Journal> = journal
+            .map(|text| serde_json::from_slice(&text))
+            .transpose()?;
+        let place = unless_absent(WorkDirs::open(
+            view,
+            journal.as_ref().map_or(0, |journal| journal.steps.len()),
+        ))?;
         if let Some(journal) = journal {
-            if let Some(place) = place.as_ref().filter(|_| journal.number != view.manifest.transactions) {
+            if let Some(place) = place
+                .as_ref()
+                .filter(|_| journal.number != view.manifest.transactions)
+            {
                 leftovers = place.roll_back(&journal.steps)?;
                 place.sync_parents(&journal.steps)?;
             }
@@ -136,33 +165,62 @@ pub fn settle(view: &View) -> Result<Vec<String>> {
         place.map_or(Ok(()), |place| place.clear(&staging_name(view)))
     };
     let staging = view.workspace().join(staging_name(view));
-    settle().cannot(format_args!("put the workspace in order, and its earlier files are in {}", staging.display()))?;
+    settle().cannot(format_args!(
+        "put the workspace in order, and its earlier files are in {}",
+        staging.display()
+    ))?;
     view.publish_state()?;
-    unless_absent(fs::remove_file(view.folder.join(MARKER))).map(|_| leftovers).cannot("complete the journal")
+    unless_absent(fs::remove_file(view.folder.join(MARKER)))
+        .map(|_| leftovers)
+        .cannot("complete the journal")
 }
 
 impl WorkDirs {
     fn create(view: &View, steps: usize) -> io::Result<Self> {
-        rustix::fs::mkdirat(Tree::open(view.workspace())?.0, staging_name(view), Mode::RWXU)?;
+        rustix::fs::mkdirat(
+            Tree::open(view.workspace())?.0,
+            staging_name(view),
+            Mode::RWXU,
+        )?;
         Self::open(view, steps)
     }
 
     fn open(view: &View, steps: usize) -> io::Result<Self> {
         let host = Tree::open(view.workspace())?;
-        Ok(Self { staging: host.folder(&staging_name(view))?, host, syncs_each: steps <= MOST_SINGLE_SYNCS })
+        Ok(Self {
+            staging: host.folder(&staging_name(view))?,
+            host,
+            syncs_each: steps <= MOST_SINGLE_SYNCS,
+        })
     }
 
     /// Keeps the old content for an undo, and makes the new entry. Both are then known by their digests.
-    fn stage(&self, view: &View, index: usize, step: &mut Step, origin: ContentSource) -> Result<()> {
+    fn stage(
+        &self,
+        view: &View,
+        index: usize,
+        step: &mut Step,
+        origin: ContentSource,
+    ) -> Result<()> {
         let path = &step.path.0;
         let staged = new_name(index);
         if let (ContentSource::View, Some(Node::File { .. })) = (origin, &step.from) {
             let keep = || {
                 let kept = view.keep(&self.host, path)?;
-                if let (true, Some(Node::File { content: Content::Sha256(name), .. })) = (self.syncs_each, &kept) {
+                if let (
+                    true,
+                    Some(Node::File {
+                        content: Content::Sha256(name),
+                        ..
+                    }),
+                ) = (self.syncs_each, &kept)
+                {
                     File::open(view.blob(name))?.sync_all()?;
                 }
-                io::Result::Ok((kept == step.from || self.host.holds(path, step.from.as_ref())?).then_some(kept))
+                io::Result::Ok(
+                    (kept == step.from || self.host.holds(path, step.from.as_ref())?)
+                        .then_some(kept),
+                )
             };
             let kept = keep().cannot(format_args!("keep a copy of {}", step.path))?;
             step.from = kept.ok_or_else(|| conflict(vec![step.path.clone()]))?;
@@ -172,7 +230,9 @@ impl WorkDirs {
                 rustix::fs::mkdirat(&self.staging.0, &staged, Mode::RWXU)?;
                 set_folder_mode(&self.staging, &staged, *mode)
             }
-            Some(Node::Link { target }) => Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?),
+            Some(Node::Link { target }) => {
+                Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?)
+            }
             Some(Node::File { mode, content }) => {
                 let source = match (origin, &*content) {
                     (ContentSource::Blobs, Content::Sha256(name)) => File::open(view.blob(name))?,
@@ -182,11 +242,17 @@ impl WorkDirs {
                 let mut file = self.staging.create(&staged)?;
                 let copied = digest(source, &mut file)?;
                 if matches!(content, Content::Sha256(_)) && *content != copied {
-                    return Err(io::Error::other("cordon's copy is damaged, perhaps by a power cut"));
+                    return Err(io::Error::other(
+                        "cordon's copy is damaged, perhaps by a power cut",
+                    ));
                 }
                 *content = copied;
                 file.set_permissions(Permissions::from_mode(*mode))?;
-                if self.syncs_each { file.sync_all() } else { Ok(()) }
+                if self.syncs_each {
+                    file.sync_all()
+                } else {
+                    Ok(())
+                }
             }
             Some(Node::Special) | None => Ok(()),
         };
@@ -206,7 +272,8 @@ impl WorkDirs {
                 self.host.rename(&step.path.0, &self.staging, &old)?;
                 stamps.push((index, self.staging.stat_node(&old)?));
                 // Checked again once it is out of the way, so that no edit can slip in between.
-                let is_emptied = !self.staging.is_folder(&old)? || self.staging.children(&old)?.is_empty();
+                let is_emptied =
+                    !self.staging.is_folder(&old)? || self.staging.children(&old)?.is_empty();
                 Ok(is_emptied && self.staging.holds(&old, step.from.as_ref())?)
             };
             if !unless_raced(set_aside(), step)? {
@@ -214,10 +281,16 @@ impl WorkDirs {
             }
         }
         // The outermost first, so that a file finds its folder.
-        for (index, step) in steps.iter().enumerate().filter(|(_, step)| step.to.is_some()) {
+        for (index, step) in steps
+            .iter()
+            .enumerate()
+            .filter(|(_, step)| step.to.is_some())
+        {
             let placed = match step.new_modes() {
                 Some((_, mode)) => set_folder_mode(&self.host, &step.path.0, mode),
-                None => self.staging.rename(&new_name(index), &self.host, &step.path.0),
+                None => self
+                    .staging
+                    .rename(&new_name(index), &self.host, &step.path.0),
             };
             unless_raced(placed, step)?;
         }
@@ -229,7 +302,12 @@ impl WorkDirs {
     /// Returns a line about each path that is therefore not as it was.
     fn roll_back(&self, steps: &[Step]) -> io::Result<Vec<String>> {
         let mut leftovers = Vec::new();
-        for (index, step) in steps.iter().enumerate().rev().filter(|(_, step)| step.to.is_some()) {
+        for (index, step) in steps
+            .iter()
+            .enumerate()
+            .rev()
+            .filter(|(_, step)| step.to.is_some())
+        {
             let path = &step.path.0;
             let is_untouched = self.host.holds(path, step.to.as_ref())?;
             if let Some((mode, _)) = step.new_modes() {
@@ -238,10 +316,15 @@ impl WorkDirs {
                 }
             } else if self.staging.metadata(&new_name(index))?.is_some() {
                 // It was never put in place.
-            } else if is_untouched && (!is_folder(step.to.as_ref()) || self.host.children(path)?.is_empty()) {
+            } else if is_untouched
+                && (!is_folder(step.to.as_ref()) || self.host.children(path)?.is_empty())
+            {
                 self.host.rename(path, &self.staging, &new_name(index))?;
             } else if step.from.is_none() && self.host.metadata(path)?.is_some() {
-                leftovers.push(format!("{} is new, and stays with what was written there", step.path));
+                leftovers.push(format!(
+                    "{} is new, and stays with what was written there",
+                    step.path
+                ));
             }
         }
         // Only now, when the new entries are out of the way.
@@ -250,8 +333,10 @@ impl WorkDirs {
                 let place = self.put_back(&old_name(index), &step.path.0)?;
                 if place != step.path.0 {
                     let place = Name(place);
-                    leftovers
-                        .push(format!("{} stays as it was saved, and its earlier content is in {place}", step.path));
+                    leftovers.push(format!(
+                        "{} stays as it was saved, and its earlier content is in {place}",
+                        step.path
+                    ));
                 }
             }
         }
@@ -263,32 +348,53 @@ impl WorkDirs {
         let mut place = path.to_owned();
         loop {
             match self.staging.rename(old, &self.host, &place) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => place.add_extension("before-cordon"),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                    place.add_extension("before-cordon")
+                }
                 other => return other.map(|()| place),
             };
         }
     }
 
     fn sync<'a>(&self, folders: impl IntoIterator<Item = &'a Tree>) -> io::Result<()> {
-        let sync =
-            |Tree(folder): &Tree| if self.syncs_each { folder.sync_all() } else { Ok(rustix::fs::syncfs(folder)?) };
+        let sync = |Tree(folder): &Tree| {
+            if self.syncs_each {
+                folder.sync_all()
+            } else {
+                Ok(rustix::fs::syncfs(folder)?)
+            }
+        };
         folders.into_iter().try_for_each(sync)
     }
 
     fn sync_parents(&self, steps: &[Step]) -> io::Result<()> {
-        let parents = steps.iter().filter(|_| self.syncs_each).filter_map(|step| step.path.0.parent());
+        let parents = steps
+            .iter()
+            .filter(|_| self.syncs_each)
+            .filter_map(|step| step.path.0.parent());
         let parents: std::collections::BTreeSet<_> = parents.collect();
-        let folders: Vec<_> = parents.into_iter().filter_map(|parent| self.host.folder(parent).ok()).collect();
+        let folders: Vec<_> = parents
+            .into_iter()
+            .filter_map(|parent| self.host.folder(parent).ok())
+            .collect();
         self.sync(folders.iter().chain([&self.staging]))
     }
 
     /// Every folder in there is empty, unless someone has put something in it, which then stays.
     fn clear(self, name: &Path) -> io::Result<()> {
         for entry in self.staging.children(Path::new(""))? {
-            let flags = if self.staging.is_folder(&entry)? { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+            let flags = if self.staging.is_folder(&entry)? {
+                AtFlags::REMOVEDIR
+            } else {
+                AtFlags::empty()
+            };
             rustix::fs::unlinkat(&self.staging.0, entry, flags)?;
         }
-        Ok(rustix::fs::unlinkat(&self.host.0, name, AtFlags::REMOVEDIR)?)
+        Ok(rustix::fs::unlinkat(
+            &self.host.0,
+            name,
+            AtFlags::REMOVEDIR,
+        )?)
     }
 }
 
@@ -296,7 +402,9 @@ impl Step {
     /// The modes before and after, if it is a folder that stays.
     fn new_modes(&self) -> Option<(u32, u32)> {
         match (&self.from, &self.to) {
-            (Some(Node::Folder { mode: from }), Some(Node::Folder { mode: to })) => Some((*from, *to)),
+            (Some(Node::Folder { mode: from }), Some(Node::Folder { mode: to })) => {
+                Some((*from, *to))
+            }
             _ => None,
         }
     }
@@ -305,7 +413,12 @@ impl Step {
 /// A path that has come or gone since it was checked is a conflict like any other.
 fn unless_raced<T>(outcome: io::Result<T>, step: &Step) -> Result<T> {
     match outcome {
-        Err(error) if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound) => {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound
+            ) =>
+        {
             Err(conflict(vec![step.path.clone()]))
         }
         other => other.cannot(format_args!("replace {}", step.path)),
@@ -315,7 +428,9 @@ fn unless_raced<T>(outcome: io::Result<T>, step: &Step) -> Result<T> {
 /// A setgid bit that the folder has stays.
 fn set_folder_mode(tree: &Tree, path: &Path, mode: u32) -> io::Result<()> {
     let Tree(folder) = tree.folder(path)?;
-    folder.set_permissions(Permissions::from_mode(folder.metadata()?.permissions().mode() & 0o7000 | mode))
+    folder.set_permissions(Permissions::from_mode(
+        folder.metadata()?.permissions().mode() & 0o7000 | mode,
+    ))
 }
 
 fn staging_name(view: &View) -> PathBuf {

@@ -26,7 +26,10 @@ impl View {
         if journal::is_under_way(&self.folder) {
             let _turn = self.take_turn()?;
             for leftover in journal::settle(self)? {
-                tracing::warn!("an apply of {} has been taken back, but {leftover}", self.id);
+                tracing::warn!(
+                    "an apply of {} has been taken back, but {leftover}",
+                    self.id
+                );
             }
         }
         Ok(())
@@ -34,7 +37,10 @@ impl View {
 
     /// Deals with every apply that a crash has cut short.
     pub fn recover_all(store: &Arc<Store>) {
-        for id in store.views().filter(|id| journal::is_under_way(&store.view_folder(*id))) {
+        for id in store
+            .views()
+            .filter(|id| journal::is_under_way(&store.view_folder(*id)))
+        {
             match View::open(store, id) {
                 Err(error) if error.code != Code::Busy => tracing::error!("{error}"),
                 _ => {}
@@ -50,22 +56,36 @@ impl View {
         let loaded = view.reload();
         let mut notes = Vec::new();
         if let Err(error) = loaded.clone().and_then(|()| view.finish_transaction()) {
-            notes
-                .push(format!("the view is damaged, so what was applied of it may not be undone: {}", error.summary()));
+            notes.push(format!(
+                "the view is damaged, so what was applied of it may not be undone: {}",
+                error.summary()
+            ));
         }
-        let pending = view.manifest.named(Path::new("")).filter(|(_, record)| record.is_pending());
-        let dropped = pending.map(|(path, record)| (path, record.host.as_ref(), record.view.as_ref()));
-        let changes = Changes { review: Review::Discarded, notes, ..view.manifest.list(dropped, most) };
+        let pending = view
+            .manifest
+            .named(Path::new(""))
+            .filter(|(_, record)| record.is_pending());
+        let dropped =
+            pending.map(|(path, record)| (path, record.host.as_ref(), record.view.as_ref()));
+        let changes = Changes {
+            review: Review::Discarded,
+            notes,
+            ..view.manifest.list(dropped, most)
+        };
         view.manifest.discard();
 
         // The mark comes first, so that a crash can't leave a pending view without its files. Renaming
         // needs no new inode.
         let mark = store.discard_mark(id);
-        let marked = fs::rename(view.folder.join("review"), &mark).or_else(|_| fs::File::create(&mark).map(drop));
+        let marked = fs::rename(view.folder.join("review"), &mark)
+            .or_else(|_| fs::File::create(&mark).map(drop));
         marked.cannot(format_args!("discard the view of {id}"))?;
         // They hold what an apply has replaced. Without a manifest, nobody knows whether there was one.
         let blobs = (loaded.is_ok() && view.manifest.paths.is_empty()).then_some("blobs");
-        for part in ["upper", "git", "work", "caches", "commits", "diffs"].into_iter().chain(blobs) {
+        for part in ["upper", "git", "work", "caches", "commits", "diffs"]
+            .into_iter()
+            .chain(blobs)
+        {
             remove_tree(&view.folder.join(part)).cannot(format_args!("remove the view of {id}"))?;
         }
         // This only makes it smaller.

@@ -63,14 +63,19 @@ impl Record {
 impl Manifest {
     /// The record at `path`, and those beneath it.
     pub fn within<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Record)> {
-        let onwards = self.paths.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
-        onwards.map(|(name, record)| (name.0.as_path(), record)).take_while(move |(inner, _)| inner.starts_with(path))
+        let onwards = self
+            .paths
+            .range::<Path, _>((Bound::Included(path), Bound::Unbounded));
+        onwards
+            .map(|(name, record)| (name.0.as_path(), record))
+            .take_while(move |(inner, _)| inner.starts_with(path))
     }
 
     /// What naming `path` stands for. That includes files that git ignores only if it ignores `path` too.
     pub fn named<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Record)> {
         let with_ignored = self.paths.get(path).is_some_and(|record| record.ignored);
-        self.within(path).filter(move |(_, record)| with_ignored || !record.ignored)
+        self.within(path)
+            .filter(move |(_, record)| with_ignored || !record.ignored)
     }
 
     /// What callers and retention are told. `review` itself is never `Clean`.
@@ -95,17 +100,30 @@ impl Manifest {
 
     /// Where the repository's git folder lies in the workspace, if it does. It need not be called `.git`.
     pub fn inner_git_folder(&self) -> Option<&Path> {
-        self.git_folder.as_ref()?.0.strip_prefix(&self.workspace.0).ok()
+        self.git_folder
+            .as_ref()?
+            .0
+            .strip_prefix(&self.workspace.0)
+            .ok()
     }
 
     /// Whether `path` is the config or a hook of a git folder that a run has made under another name than `.git`.
     fn is_in_new_git_folder(&self, path: &Path) -> bool {
-        let mut obeyed = path.ancestors().filter(|place| place.ends_with("config") || place.ends_with("hooks"));
-        obeyed.any(|place| self.paths.contains_key(place.with_file_name("HEAD").as_path()))
+        let mut obeyed = path
+            .ancestors()
+            .filter(|place| place.ends_with("config") || place.ends_with("hooks"));
+        obeyed.any(|place| {
+            self.paths
+                .contains_key(place.with_file_name("HEAD").as_path())
+        })
     }
 
     pub fn has_pending(&self) -> bool {
-        self.unfetched || self.paths.values().any(|record| record.is_pending() && !record.ignored)
+        self.unfetched
+            || self
+                .paths
+                .values()
+                .any(|record| record.is_pending() && !record.ignored)
     }
 
     /// Each change at or beneath `path`, from what to what. While an apply is due, that is what it would do.
@@ -114,26 +132,47 @@ impl Manifest {
         path: &'a Path,
     ) -> impl Iterator<Item = (&'a Path, Option<&'a Node>, Option<&'a Node>)> {
         let is_due = self.has_pending();
-        let steps = self
-            .named(path)
-            .map(move |(path, record)| (path, if is_due { &record.host } else { &record.original }, &record.view));
-        steps.filter(|(_, from, to)| from != to).map(|(path, from, to)| (path, from.as_ref(), to.as_ref()))
+        let steps = self.named(path).map(move |(path, record)| {
+            (
+                path,
+                if is_due {
+                    &record.host
+                } else {
+                    &record.original
+                },
+                &record.view,
+            )
+        });
+        steps
+            .filter(|(_, from, to)| from != to)
+            .map(|(path, from, to)| (path, from.as_ref(), to.as_ref()))
     }
 
     pub fn changes(&self, path: &Path, most: usize) -> Changes {
-        let is_file = |record: &Record| !is_folder(record.view.as_ref().or(record.original.as_ref()));
-        let ignored = self.within(path).filter(|(_, record)| record.ignored && record.is_pending() && is_file(record));
+        let is_file =
+            |record: &Record| !is_folder(record.view.as_ref().or(record.original.as_ref()));
+        let ignored = self
+            .within(path)
+            .filter(|(_, record)| record.ignored && record.is_pending() && is_file(record));
         let mut count = 0;
         let mut tops = Vec::new();
         for (file, _) in ignored {
-            let is_ignored = |place: &&Path| self.paths.get(*place).is_some_and(|record| record.ignored);
-            let top = file.ancestors().take_while(is_ignored).last().unwrap_or(file);
+            let is_ignored =
+                |place: &&Path| self.paths.get(*place).is_some_and(|record| record.ignored);
+            let top = file
+                .ancestors()
+                .take_while(is_ignored)
+                .last()
+                .unwrap_or(file);
             count += 1;
             if tops.last() != Some(&top) && tops.len() < NAMED_IGNORED {
                 tops.push(top);
             }
         }
-        let ignored_paths = tops.into_iter().map(|top| Name(top.to_owned()).to_string()).collect();
+        let ignored_paths = tops
+            .into_iter()
+            .map(|top| Name(top.to_owned()).to_string())
+            .collect();
         Changes {
             ignored_changes: (count > 0).then_some(count),
             ignored_paths,
@@ -143,11 +182,17 @@ impl Manifest {
 
     /// Refuses a path that a caller has named, if it stands for no change.
     pub fn require_change(&self, path: &Path) -> Result<()> {
-        if path.as_os_str().is_empty() || self.named(path).any(|(_, record)| record.is_changed() || record.is_pending())
+        if path.as_os_str().is_empty()
+            || self
+                .named(path)
+                .any(|(_, record)| record.is_changed() || record.is_pending())
         {
             return Ok(());
         }
-        let error = Code::NotFound.because(format_args!("the view has no change at {}", Name(path.to_owned())));
+        let error = Code::NotFound.because(format_args!(
+            "the view has no change at {}",
+            Name(path.to_owned())
+        ));
         Err(error.fix("name paths as `changes` and `ignored_paths` have them"))
     }
 
@@ -159,8 +204,12 @@ impl Manifest {
     ) -> Changes {
         let mut steps = steps.peekable();
         let mut changes = Vec::new();
-        let account = steps.peek().filter(|_| most > 0).and_then(|_| Account::current().ok());
-        let mut flags = account.map(|account| Flags::new(&self.workspace.0, &account).with_nested());
+        let account = steps
+            .peek()
+            .filter(|_| most > 0)
+            .and_then(|_| Account::current().ok());
+        let mut flags =
+            account.map(|account| Flags::new(&self.workspace.0, &account).with_nested());
         while let Some((path, from, to)) = steps.next() {
             let (kind, folder) = match (from, to) {
                 (None, _) => (ChangeKind::Added, is_folder(to)),
@@ -168,11 +217,21 @@ impl Manifest {
                 _ => (ChangeKind::Modified, is_folder(to)),
             };
             // A folder that comes or goes with its files needs no mention.
-            if folder && kind != ChangeKind::Modified && steps.peek().is_some_and(|(next, ..)| next.starts_with(path)) {
+            if folder
+                && kind != ChangeKind::Modified
+                && steps
+                    .peek()
+                    .is_some_and(|(next, ..)| next.starts_with(path))
+            {
                 continue;
             }
             changes.push(Change {
-                path: Name(if folder { path.join("") } else { path.to_owned() }).to_string(),
+                path: Name(if folder {
+                    path.join("")
+                } else {
+                    path.to_owned()
+                })
+                .to_string(),
                 kind,
                 runs_on_host: flags.as_mut().is_none_or(|flags| flags.runs_on_host(path))
                     || self.is_in_new_git_folder(path)
@@ -188,6 +247,11 @@ impl Manifest {
             changes.truncate(most);
             changes.shrink_to_fit();
         }
-        Changes { review: self.state(), changes, more_changes, ..Changes::default() }
+        Changes {
+            review: self.state(),
+            changes,
+            more_changes,
+            ..Changes::default()
+        }
     }
 }

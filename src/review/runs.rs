@@ -59,14 +59,22 @@ impl ViewChoice {
             return Ok(Self::None);
         }
         let context = context.clone();
-        let writes = unblock(move || planner::plan(&context)).await?.plan.writes_host();
+        let writes = unblock(move || planner::plan(&context))
+            .await?
+            .plan
+            .writes_host();
         Ok(if writes { Self::New } else { Self::None })
     }
 }
 
 impl Views {
     /// Makes the run of `context` a review run if it is to be one. `job` names a new view.
-    pub fn enter(&self, viewing: ViewChoice, job: JobId, context: &mut PlanContext) -> Result<Option<ViewRun>> {
+    pub fn enter(
+        &self,
+        viewing: ViewChoice,
+        job: JobId,
+        context: &mut PlanContext,
+    ) -> Result<Option<ViewRun>> {
         let earlier = match viewing {
             ViewChoice::None => return Ok(None),
             ViewChoice::New => None,
@@ -84,7 +92,9 @@ impl Views {
                     "no view can be made of {}, which holds the home folder or cordon's state",
                     workspace.display()
                 );
-                return Err(Code::Unavailable.because(error).fix("work in a project's folder"));
+                return Err(Code::Unavailable
+                    .because(error)
+                    .fix("work in a project's folder"));
             }
             let is_first = earlier.is_none();
             let mut view = match earlier {
@@ -100,7 +110,11 @@ impl Views {
                 None => View::create(&self.store, job, &context.workspace)?,
             };
             context.view = Some(view.begin_run()?);
-            Ok(Some(ViewRun { views: self.clone(), view, is_first }))
+            Ok(Some(ViewRun {
+                views: self.clone(),
+                view,
+                is_first,
+            }))
         })
     }
 
@@ -114,18 +128,30 @@ impl Views {
     }
 
     /// Applies the changes at `paths`, or all, and fetches the view's commits under the name of `job`.
-    pub async fn apply(&self, view: &mut View, job: JobId, paths: Option<&[PathBuf]>) -> Result<Changes> {
+    pub async fn apply(
+        &self,
+        view: &mut View,
+        job: JobId,
+        paths: Option<&[PathBuf]>,
+    ) -> Result<Changes> {
         let mut changes = block_in_place(|| view.apply(paths, LISTED_CHANGES))?;
         // After the files, so that a conflict leaves no ref behind. After a crash in between, the view is still pending.
         match self.git().fetch(view, job).await {
             Ok(references) => {
                 changes.review = block_in_place(|| view.note_fetched())?;
-                let (own, others): (Vec<_>, Vec<_>) =
-                    references.into_iter().partition(|name| *name == format!("refs/cordon/{job}"));
+                let (own, others): (Vec<_>, Vec<_>) = references
+                    .into_iter()
+                    .partition(|name| *name == format!("refs/cordon/{job}"));
                 changes.reference = own.into_iter().next();
-                changes.notes.extend(others.iter().map(|name| format!("further commits are in {name}")));
+                changes.notes.extend(
+                    others
+                        .iter()
+                        .map(|name| format!("further commits are in {name}")),
+                );
             }
-            Err(error) => changes.notes.push(format!("the commits are not fetched; apply again to retry: {error}")),
+            Err(error) => changes.notes.push(format!(
+                "the commits are not fetched; apply again to retry: {error}"
+            )),
         }
         block_in_place(|| {
             let left = view.changes(Path::new(""), 0);
@@ -139,7 +165,10 @@ impl Views {
     }
 
     fn git(&self) -> Git<'_> {
-        Git { runner: &self.runner, settings: &self.settings }
+        Git {
+            runner: &self.runner,
+            settings: &self.settings,
+        }
     }
 
     /// Records what the view's last run has changed. Returns what the caller should know.
@@ -147,15 +176,23 @@ impl Views {
         let mut survey = block_in_place(|| view.survey())?;
         let mut notes = Vec::new();
         for path in survey.other_repositories(view).into_iter().take(10) {
-            notes.push(format!("the run changed {}, and nothing under .git is ever applied", path.display()));
+            notes.push(format!(
+                "the run changed {}, and nothing under .git is ever applied",
+                path.display()
+            ));
         }
         if !survey.ignored.is_empty() {
             match self.git().tracked_and_ignored(view).await {
                 Ok(tracked) => {
-                    let tracked: HashSet<_> = tracked.iter().flat_map(|file| file.ancestors()).collect();
-                    survey.ignored.retain(|path| !tracked.contains(path.as_path()));
+                    let tracked: HashSet<_> =
+                        tracked.iter().flat_map(|file| file.ancestors()).collect();
+                    survey
+                        .ignored
+                        .retain(|path| !tracked.contains(path.as_path()));
                 }
-                Err(error) => notes.push(format!("files that git tracks may be counted as ignored: {error}")),
+                Err(error) => notes.push(format!(
+                    "files that git tracks may be counted as ignored: {error}"
+                )),
             }
         }
         if block_in_place(|| view.has_new_objects_in_submodule()) {
@@ -167,9 +204,13 @@ impl Views {
             // After a failure it may hold commits, so it must not pass for clean.
             view.set_unfetched(bundled != Ok(false));
             match bundled {
-                Ok(true) => notes.push("there are new commits, which an apply fetches under refs/cordon/".into()),
+                Ok(true) => notes.push(
+                    "there are new commits, which an apply fetches under refs/cordon/".into(),
+                ),
                 Ok(false) => {}
-                Err(error) => notes.push(format!("if the run made commits, an apply won't fetch them: {error}")),
+                Err(error) => notes.push(format!(
+                    "if the run made commits, an apply won't fetch them: {error}"
+                )),
             }
         }
         block_in_place(|| view.finalize(survey)).map(|()| notes)
@@ -190,9 +231,9 @@ impl Extension for ViewRun {
             match self.views.take_stock(&mut self.view).await {
                 Ok(notes) => run.notes.extend(notes),
                 Err(error) => {
-                    return run
-                        .notes
-                        .push(format!("the changes are kept, but not listed yet; job_diff tries again: {error}"));
+                    return run.notes.push(format!(
+                        "the changes are kept, but not listed yet; job_diff tries again: {error}"
+                    ));
                 }
             }
             let listed = block_in_place(move || self.view.changes(Path::new(""), CHANGES_IN_A_RUN));

@@ -47,23 +47,34 @@ pub enum Content {
 impl Tree {
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?.into()))
+        Ok(Self(
+            rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?.into(),
+        ))
     }
 
     fn open_inside(&self, path: &Path, flags: OFlags, mode: u32) -> io::Result<File> {
-        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        let path = if path.as_os_str().is_empty() {
+            Path::new(".")
+        } else {
+            path
+        };
         let flags = flags | OFlags::CLOEXEC;
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         Ok(rustix::fs::openat2(&self.0, path, flags, Mode::from(mode), resolve)?.into())
     }
 
     pub fn folder(&self, path: &Path) -> io::Result<Self> {
-        self.open_inside(path, OFlags::RDONLY | OFlags::DIRECTORY, 0).map(Self)
+        self.open_inside(path, OFlags::RDONLY | OFlags::DIRECTORY, 0)
+            .map(Self)
     }
 
     pub fn file(&self, path: &Path) -> io::Result<File> {
         let file = self.open_inside(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY, 0)?;
-        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is no longer a file")) }
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(io::Error::other("it is no longer a file"))
+        }
     }
 
     pub fn create(&self, path: &Path) -> io::Result<File> {
@@ -73,7 +84,14 @@ impl Tree {
     /// `None` if nothing is there, or if a file or a link is in the way.
     fn find(&self, path: &Path) -> io::Result<Option<File>> {
         match self.open_inside(path, OFlags::PATH | OFlags::NOFOLLOW, 0) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => Ok(None),
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)
+                ) =>
+            {
+                Ok(None)
+            }
             other => other.map(Some),
         }
     }
@@ -83,7 +101,9 @@ impl Tree {
     }
 
     pub fn is_folder(&self, path: &Path) -> io::Result<bool> {
-        Ok(self.metadata(path)?.is_some_and(|metadata| metadata.is_dir()))
+        Ok(self
+            .metadata(path)?
+            .is_some_and(|metadata| metadata.is_dir()))
     }
 
     /// The paths of what is directly in the folder at `path`.
@@ -100,17 +120,30 @@ impl Tree {
 
     /// A file is known only by its stamp.
     pub fn stat_node(&self, path: &Path) -> io::Result<Option<Node>> {
-        let Some(found) = self.find(path)? else { return Ok(None) };
+        let Some(found) = self.find(path)? else {
+            return Ok(None);
+        };
         let metadata = found.metadata()?;
         let mode = metadata.mode() & 0o777;
         Ok(Some(if metadata.is_dir() {
             Node::Folder { mode: mode | 0o700 }
         } else if metadata.is_file() {
-            let stamp = format!("{}:{}:{}.{}", metadata.ino(), metadata.len(), metadata.ctime(), metadata.ctime_nsec());
-            Node::File { mode, content: Content::Stamp(stamp) }
+            let stamp = format!(
+                "{}:{}:{}.{}",
+                metadata.ino(),
+                metadata.len(),
+                metadata.ctime(),
+                metadata.ctime_nsec()
+            );
+            Node::File {
+                mode,
+                content: Content::Stamp(stamp),
+            }
         } else if metadata.is_symlink() {
             let target = rustix::fs::readlinkat(found, "", Vec::new())?;
-            Node::Link { target: Name(OsString::from(OsStr::from_bytes(target.as_bytes())).into()) }
+            Node::Link {
+                target: Name(OsString::from(OsStr::from_bytes(target.as_bytes())).into()),
+            }
         } else {
             Node::Special
         }))
@@ -119,14 +152,20 @@ impl Tree {
     /// A file is known by its digest. Its content also goes to `copy`.
     pub fn read(&self, path: &Path, copy: &mut impl Write) -> io::Result<Option<Node>> {
         match self.stat_node(path)? {
-            Some(Node::File { mode, .. }) => Ok(Some(Node::File { mode, content: digest(self.file(path)?, copy)? })),
+            Some(Node::File { mode, .. }) => Ok(Some(Node::File {
+                mode,
+                content: digest(self.file(path)?, copy)?,
+            })),
             other => Ok(other),
         }
     }
 
     pub fn holds(&self, path: &Path, node: Option<&Node>) -> io::Result<bool> {
         let found = match node {
-            Some(Node::File { content: Content::Sha256(_), .. }) => self.read(path, &mut io::sink())?,
+            Some(Node::File {
+                content: Content::Sha256(_),
+                ..
+            }) => self.read(path, &mut io::sink())?,
             _ => self.stat_node(path)?,
         };
         Ok(found.as_ref() == node)
@@ -136,11 +175,20 @@ impl Tree {
     pub fn rename(&self, path: &Path, other: &Self, to: &Path) -> io::Result<()> {
         let (folder, name) = self.parent(path)?;
         let (to_folder, to_name) = other.parent(to)?;
-        Ok(rustix::fs::renameat_with(folder.0, name, to_folder.0, to_name, RenameFlags::NOREPLACE)?)
+        Ok(rustix::fs::renameat_with(
+            folder.0,
+            name,
+            to_folder.0,
+            to_name,
+            RenameFlags::NOREPLACE,
+        )?)
     }
 
     fn parent<'a>(&self, path: &'a Path) -> io::Result<(Self, &'a OsStr)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let (parent, name) = path
+            .parent()
+            .zip(path.file_name())
+            .ok_or(io::ErrorKind::InvalidInput)?;
         Ok((self.folder(parent)?, name))
     }
 }
@@ -161,18 +209,25 @@ pub fn is_folder(node: Option<&Node>) -> bool {
 
 /// Whether `path` is git's own. Some file systems ignore letter case.
 pub fn is_git(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.eq_ignore_ascii_case(".git"))
+    path.file_name()
+        .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
 }
 
 impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Folder { mode }, Self::Folder { mode: other }) => mode == other,
-            (Self::File { mode, content }, Self::File { mode: other_mode, content: other }) => {
-                (mode, content) == (other_mode, other)
-            }
+            (
+                Self::File { mode, content },
+                Self::File {
+                    mode: other_mode,
+                    content: other,
+                },
+            ) => (mode, content) == (other_mode, other),
             // As paths, `a` and `a/` would be equal.
-            (Self::Link { target }, Self::Link { target: other }) => target.0.as_os_str() == other.0.as_os_str(),
+            (Self::Link { target }, Self::Link { target: other }) => {
+                target.0.as_os_str() == other.0.as_os_str()
+            }
             (Self::Special, Self::Special) => true,
             _ => false,
         }

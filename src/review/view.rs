@@ -40,7 +40,14 @@ impl View {
         };
         let folder = store.view_folder(id);
         let lock = store.staging_dir()?.move_to(&folder)?;
-        Ok(Self { id, store: Arc::clone(store), folder, manifest, paths_loaded: 0, _lock: lock })
+        Ok(Self {
+            id,
+            store: Arc::clone(store),
+            folder,
+            manifest,
+            paths_loaded: 0,
+            _lock: lock,
+        })
     }
 
     /// Its manifest is still to be read.
@@ -48,9 +55,18 @@ impl View {
         let folder = store.view_folder(id);
         let step = format_args!("open the view of {id}");
         let lock = Lock::try_take(&folder).cannot(step)?.ok_or_else(|| {
-            Code::Busy.because(format_args!("the view of {id} is in use")).fix("wait for its run to end, or kill that")
+            Code::Busy
+                .because(format_args!("the view of {id} is in use"))
+                .fix("wait for its run to end, or kill that")
         })?;
-        Ok(Self { id, store: Arc::clone(store), folder, manifest: Manifest::default(), paths_loaded: 0, _lock: lock })
+        Ok(Self {
+            id,
+            store: Arc::clone(store),
+            folder,
+            manifest: Manifest::default(),
+            paths_loaded: 0,
+            _lock: lock,
+        })
     }
 
     pub fn workspace_of(store: &Store, id: JobId) -> Result<PathBuf> {
@@ -81,48 +97,83 @@ impl View {
             };
             make().cannot(format_args!("create {}", upper.display()))?;
             let upper = Some((Source::at(upper)?, Source::at(work)?));
-            overlays.push((lower.to_owned(), Overlay { lower: vec![Source::at(lower)?], upper }));
+            overlays.push((
+                lower.to_owned(),
+                Overlay {
+                    lower: vec![Source::at(lower)?],
+                    upper,
+                },
+            ));
         }
-        self.manifest.baseline = Some(Baseline::note(self.workspace()).cannot("look at the workspace")?);
+        self.manifest.baseline =
+            Some(Baseline::note(self.workspace()).cannot("look at the workspace")?);
         self.save()?;
-        Ok(ViewLayers { folder: self.folder.clone(), overlays })
+        Ok(ViewLayers {
+            folder: self.folder.clone(),
+            overlays,
+        })
     }
 
     /// The overlays that show the view read-only.
     pub fn read_only(&self) -> Result<ViewLayers> {
         let mut overlays = Vec::new();
-        for (lower, name) in self.layers().filter(|(_, name)| self.folder.join(name).exists()) {
+        for (lower, name) in self
+            .layers()
+            .filter(|(_, name)| self.folder.join(name).exists())
+        {
             let layers = vec![Source::at(self.folder.join(name))?, Source::at(lower)?];
-            overlays.push((lower.to_owned(), Overlay { lower: layers, upper: None }));
+            overlays.push((
+                lower.to_owned(),
+                Overlay {
+                    lower: layers,
+                    upper: None,
+                },
+            ));
         }
-        Ok(ViewLayers { folder: self.folder.clone(), overlays })
+        Ok(ViewLayers {
+            folder: self.folder.clone(),
+            overlays,
+        })
     }
 
     /// The folders that get an overlay, each with the name of its upper layer.
     fn layers(&self) -> impl Iterator<Item = (&Path, &'static str)> {
         let apart = self.git_folder_apart().filter(|folder| folder.is_dir());
-        [(self.workspace(), "upper")].into_iter().chain(apart.map(|folder| (folder, "git")))
+        [(self.workspace(), "upper")]
+            .into_iter()
+            .chain(apart.map(|folder| (folder, "git")))
     }
 
     /// That of a linked worktree.
     pub(super) fn git_folder_apart(&self) -> Option<&Path> {
-        let folder = self.manifest.git_folder.as_ref().map(|folder| folder.0.as_path());
+        let folder = self
+            .manifest
+            .git_folder
+            .as_ref()
+            .map(|folder| folder.0.as_path());
         folder.filter(|folder| !folder.starts_with(self.workspace()))
     }
 
     /// The changes at or beneath `path` that are not applied.
     pub fn pending<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
-        self.manifest.named(path).filter(|(_, record)| record.is_pending()).map(|(path, _)| path)
+        self.manifest
+            .named(path)
+            .filter(|(_, record)| record.is_pending())
+            .map(|(path, _)| path)
     }
 
     /// The paths of which the diff of `path` shows what the host has or had.
     pub fn shown_of_host<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = &'a Path> {
-        self.manifest.differences(path).filter(|(_, from, _)| from.is_some()).map(|(path, ..)| path)
+        self.manifest
+            .differences(path)
+            .filter(|(_, from, _)| from.is_some())
+            .map(|(path, ..)| path)
     }
 
     pub(super) fn require_kept(&self) -> Result<()> {
         if self.manifest.review == Review::Discarded {
-            let error = Code::NotFound.because(format_args!("the view of {} has been discarded", self.id));
+            let error =
+                Code::NotFound.because(format_args!("the view of {} has been discarded", self.id));
             return Err(error.fix("start a new review run"));
         }
         Ok(())
@@ -142,7 +193,8 @@ impl View {
     }
 
     pub(super) fn save(&self) -> Result<()> {
-        let text = serde_json::to_string(&self.manifest).map_err(|error| Code::Internal.because(error))?;
+        let text =
+            serde_json::to_string(&self.manifest).map_err(|error| Code::Internal.because(error))?;
         write_atomically(&self.folder.join(MANIFEST), &text, 0o600)?;
         self.publish_state()
     }
@@ -165,11 +217,17 @@ impl View {
     /// Reads what the host has at `path`. If that is a file, a copy is kept among the blobs.
     pub(super) fn keep(&self, host: &Tree, path: &Path) -> io::Result<Option<Node>> {
         let node = host.stat_node(path)?;
-        let Some(Node::File { .. }) = node else { return Ok(node) };
+        let Some(Node::File { .. }) = node else {
+            return Ok(node);
+        };
         let temporary = self.blob("draft");
         fs::create_dir_all(self.blob(""))?;
         let node = host.read(path, &mut fs::File::create(&temporary)?)?;
-        if let Some(Node::File { content: Content::Sha256(digest), .. }) = &node {
+        if let Some(Node::File {
+            content: Content::Sha256(digest),
+            ..
+        }) = &node
+        {
             fs::rename(temporary, self.blob(digest))?;
         }
         Ok(node)
@@ -191,6 +249,12 @@ impl Drop for View {
 
 fn load(folder: &Path) -> Result<Manifest> {
     let path = folder.join(MANIFEST);
-    let read = || io::Result::Ok(serde_json::from_reader(io::BufReader::new(fs::File::open(&path)?))?);
-    read().cannot(format_args!("read {}", path.display())).map_err(|error| error.fix("discard the view"))
+    let read = || {
+        io::Result::Ok(serde_json::from_reader(io::BufReader::new(
+            fs::File::open(&path)?,
+        ))?)
+    };
+    read()
+        .cannot(format_args!("read {}", path.display()))
+        .map_err(|error| error.fix("discard the view"))
 }

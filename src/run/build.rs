@@ -52,17 +52,23 @@ impl Blueprint {
             workspace: context.workspace.path.clone(),
             view: context.view.as_ref().map(|view| view.folder.clone()),
         });
-        Self { plan: Arc::clone(plan), cache_owner }
+        Self {
+            plan: Arc::clone(plan),
+            cache_owner,
+        }
     }
 
     /// Those of `streams` that are files can be opened again inside.
     pub async fn build(&self, source: &SandboxSource, streams: &[BorrowedFd<'_>]) -> Result<Built> {
         // First, so that init can start on what no plan affects.
         let init = match source {
-            SandboxSource::Launcher(launcher) => Unconfined::from_launcher(launcher, &self.plan.limits)?,
-            SandboxSource::OwnChild(child) => {
-                child.lock().take().ok_or_else(|| Code::Internal.because("this process has no further sandbox"))?
+            SandboxSource::Launcher(launcher) => {
+                Unconfined::from_launcher(launcher, &self.plan.limits)?
             }
+            SandboxSource::OwnChild(child) => child
+                .lock()
+                .take()
+                .ok_or_else(|| Code::Internal.because("this process has no further sandbox"))?,
         };
         let this = self.clone();
         let (lease, layers, disk, mut notes) = unblock(move || {
@@ -75,21 +81,38 @@ impl Blueprint {
         .await;
         let (sandbox, loopback) = init.confine(&self.plan, layers, streams).await?;
         notes.extend(
-            sandbox.enforced.cache_trouble.iter().map(|cause| format!("a cache lacks its earlier downloads: {cause}")),
+            sandbox
+                .enforced
+                .cache_trouble
+                .iter()
+                .map(|cause| format!("a cache lacks its earlier downloads: {cause}")),
         );
-        Ok(Built { sandbox, loopback, lease, disk, notes })
+        Ok(Built {
+            sandbox,
+            loopback,
+            lease,
+            disk,
+            notes,
+        })
     }
 
     /// A run can do without its caches, so a failure is only a note.
     fn lease_caches(&self, notes: &mut Vec<String>) -> Option<(CacheLease, CacheLayers)> {
-        let CacheOwner { state_folder, workspace, view } = self.cache_owner.as_ref()?;
+        let CacheOwner {
+            state_folder,
+            workspace,
+            view,
+        } = self.cache_owner.as_ref()?;
         let lease = || {
             let mut lease = Caches::new(state_folder).lease(workspace, view.as_deref())?;
             let layers = lease.layers(self.plan.caches())?;
             io::Result::Ok((lease, layers))
         };
         let note = |error: &io::Error| {
-            notes.push(format!("this run has no caches, as {} can't be used: {error}", state_folder.display()))
+            notes.push(format!(
+                "this run has no caches, as {} can't be used: {error}",
+                state_folder.display()
+            ))
         };
         lease().inspect_err(note).ok()
     }

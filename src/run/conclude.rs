@@ -45,8 +45,11 @@ impl Running {
         mut outgrew_disk: bool,
         stop_requested: impl Future<Output = ()>,
     ) -> Outcome {
-        let mut run =
-            Run { duration_ms: self.began.elapsed().as_millis() as u64, usage: Some(ending.usage), ..self.status() };
+        let mut run = Run {
+            duration_ms: self.began.elapsed().as_millis() as u64,
+            usage: Some(ending.usage),
+            ..self.status()
+        };
         set_state(&mut run, ending, stop);
         let plan = Arc::clone(&self.resources.planned.plan);
         if plan.has_overlay() {
@@ -62,23 +65,39 @@ impl Running {
         let safeguards = self.resources.safeguards.take();
         let lease = self.lease.take();
         if safeguards.is_some() || lease.is_some() {
-            let (notes, written) = unblock(|| (safeguards.map(Safeguards::end), lease.and_then(CacheLease::end))).await;
+            let (notes, written) = unblock(|| {
+                (
+                    safeguards.map(Safeguards::end),
+                    lease.and_then(CacheLease::end),
+                )
+            })
+            .await;
             run.notes.splice(..0, notes.into_iter().flatten());
             if let Some(lease) = written {
-                run.notes.extend(self.keep_downloads(lease, outgrew_disk, stop_requested).await);
+                run.notes.extend(
+                    self.keep_downloads(lease, outgrew_disk, stop_requested)
+                        .await,
+                );
             }
         }
 
         let api_trouble = self.egress.api_health().trouble();
         let traffic = self.egress.stop().await;
         traffic.show_in(&mut run);
-        run.denials.retain(|denial| ending.exit != Exit::Code(0) || !self.obstacles.contains(denial));
+        run.denials
+            .retain(|denial| ending.exit != Exit::Code(0) || !self.obstacles.contains(denial));
         let resources = self.resources;
         if let Some(blueprint) = resources.next_warm {
             resources.runner.warm_up(self.sandbox, blueprint);
         }
         let detector = DenialDetector::new(&resources.context, &resources.planned);
-        Outcome { run, exit: ending.exit, traffic, api_trouble, detector }
+        Outcome {
+            run,
+            exit: ending.exit,
+            traffic,
+            api_trouble,
+            detector,
+        }
     }
 
     /// Before the result is out, so that the caller's next run has them. Returns a note if they may be lost.
@@ -88,13 +107,19 @@ impl Running {
         is_too_much: bool,
         stop_requested: impl Future<Output = ()>,
     ) -> Option<String> {
-        let RunResources { runner, context, planned, .. } = &self.resources;
+        let RunResources {
+            runner,
+            context,
+            planned,
+            ..
+        } = &self.resources;
         let workspace = &context.workspace.path;
         // A run that can't write its workspace must not reach later runs through a cache either. Of a home folder,
         // only the entries can be written.
         let writes = planned.plan.access(workspace) == Some(Access::Write)
             || (*workspace == context.account().home.path && planned.plan.writes_host());
-        let limit = (writes && !is_too_much).then(|| Claim::new(Bound::CacheBytes, &context.settings.config));
+        let limit = (writes && !is_too_much)
+            .then(|| Claim::new(Bound::CacheBytes, &context.settings.config));
         // Warm sandboxes pin the layers, which could then not be merged. And an upper layer must not move while mounted.
         runner.pool.clear();
         self.sandbox.destroy().await;
@@ -119,8 +144,10 @@ fn set_state(run: &mut Run, ending: &Ending, stop: Option<(State, Signal)>) {
             State::Exited
         }
         Exit::Signal(number) => {
-            run.signal =
-                Some(Signal::try_from(number).map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string()));
+            run.signal = Some(
+                Signal::try_from(number)
+                    .map_or_else(|_| format!("SIG{number}"), |signal| signal.to_string()),
+            );
             State::Killed
         }
     };
@@ -132,13 +159,22 @@ fn set_state(run: &mut Run, ending: &Ending, stop: Option<(State, Signal)>) {
                 run.signal = Some(signal.to_string());
             }
         }
-        None if ending.hit_memory_limit && ending.exit != Exit::Code(0) => run.state = State::OutOfMemory,
-        None if ending.abrupt => run.notes.push("the whole sandbox was killed from outside".to_owned()),
+        None if ending.hit_memory_limit && ending.exit != Exit::Code(0) => {
+            run.state = State::OutOfMemory
+        }
+        None if ending.abrupt => run
+            .notes
+            .push("the whole sandbox was killed from outside".to_owned()),
         None => {}
     }
 }
 
-fn limit_denials(ending: &Ending, outgrew_disk: bool, limits: &Limits, profile: &str) -> Vec<Denial> {
+fn limit_denials(
+    ending: &Ending,
+    outgrew_disk: bool,
+    limits: &Limits,
+    profile: &str,
+) -> Vec<Denial> {
     let how = |key: &str, value: String| {
         format!("the operator can set `{key} = {value}` under [limits] in the profile {profile}")
     };
@@ -164,7 +200,10 @@ fn limit_denials(ending: &Ending, outgrew_disk: bool, limits: &Limits, profile: 
     }
     if let Some(bytes) = limits.disk_bytes.filter(|_| outgrew_disk) {
         let how = how("disk", format!("\"{}\"", twice(bytes)));
-        let hint = format!("the run added more than {} to its view and caches; {how}", ByteSize(bytes));
+        let hint = format!(
+            "the run added more than {} to its view and caches; {how}",
+            ByteSize(bytes)
+        );
         denials.push(Denial::new(DenialKind::Limit, "disk", hint));
     }
     denials

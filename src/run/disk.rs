@@ -39,14 +39,23 @@ impl DiskLimit {
             MountKind::Overlay(layers) => Some(layers),
             _ => None,
         });
-        let uppers = of_view.chain(caches.values()).filter_map(|layers| layers.upper.as_ref());
+        let uppers = of_view
+            .chain(caches.values())
+            .filter_map(|layers| layers.upper.as_ref());
         let folders: Arc<[_]> = uppers.map(|(upper, _)| upper.path.clone()).collect();
-        Some(Self { limit_bytes, used_before: measure(&folders).bytes, free_before: free_bytes(&folders), folders })
+        Some(Self {
+            limit_bytes,
+            used_before: measure(&folders).bytes,
+            free_before: free_bytes(&folders),
+            folders,
+        })
     }
 
     /// Returns when the run has outgrown its limit. Without one, it never does.
     pub async fn outgrown(limit: Option<&Self>) {
-        let Some(limit) = limit else { return std::future::pending().await };
+        let Some(limit) = limit else {
+            return std::future::pending().await;
+        };
         let mut pause = LEAST_INTERVAL;
         loop {
             tokio::time::sleep(pause).await;
@@ -76,15 +85,24 @@ impl DiskLimit {
 
 /// Counts blocks, and those of a file with several names once.
 fn measure(folders: &[PathBuf]) -> Measurement {
-    let mut measurement = Measurement { bytes: 0, is_complete: true };
+    let mut measurement = Measurement {
+        bytes: 0,
+        is_complete: true,
+    };
     let mut linked = HashSet::new();
-    for entry in folders.iter().flat_map(|folder| WalkDir::new(folder).min_depth(1)) {
+    for entry in folders
+        .iter()
+        .flat_map(|folder| WalkDir::new(folder).min_depth(1))
+    {
         match entry.and_then(|entry| entry.metadata()) {
             Ok(file) if file.is_dir() || file.nlink() == 1 || linked.insert(file.ino()) => {
                 measurement.bytes += file.blocks() * 512;
             }
             Ok(_) => {}
-            Err(error) if error.io_error().is_some_and(|cause| cause.kind() == io::ErrorKind::NotFound) => {}
+            Err(error)
+                if error
+                    .io_error()
+                    .is_some_and(|cause| cause.kind() == io::ErrorKind::NotFound) => {}
             Err(_) => measurement.is_complete = false,
         }
     }
@@ -92,6 +110,8 @@ fn measure(folders: &[PathBuf]) -> Measurement {
 }
 
 fn free_bytes(folders: &[PathBuf]) -> u64 {
-    let disk = folders.first().and_then(|folder| rustix::fs::statvfs(folder).ok());
+    let disk = folders
+        .first()
+        .and_then(|folder| rustix::fs::statvfs(folder).ok());
     disk.map_or(0, |disk| disk.f_bfree * disk.f_frsize)
 }

@@ -58,19 +58,27 @@ impl Excerpt {
                 break;
             }
         }
-        Ok(Self { start: stored.read(0, INLINE_BYTES)?.1, end: end.1, size })
+        Ok(Self {
+            start: stored.read(0, INLINE_BYTES)?.1,
+            end: end.1,
+            size,
+        })
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
         self.size += bytes.len() as u64;
-        self.start.extend_from_slice(&bytes[..bytes.len().min(INLINE_BYTES - self.start.len())]);
-        self.end.extend_from_slice(&bytes[bytes.len().saturating_sub(INLINE_BYTES)..]);
-        self.end.drain(..self.end.len().saturating_sub(INLINE_BYTES));
+        self.start
+            .extend_from_slice(&bytes[..bytes.len().min(INLINE_BYTES - self.start.len())]);
+        self.end
+            .extend_from_slice(&bytes[bytes.len().saturating_sub(INLINE_BYTES)..]);
+        self.end
+            .drain(..self.end.len().saturating_sub(INLINE_BYTES));
     }
 
     /// Puts both streams into `run`. What one does not need of its half, the other gets.
     pub fn fill(run: &mut Run, stdout: &Self, stderr: &Self) {
-        let room_beside = |other: &Self| INLINE_BYTES - other.size.min(INLINE_BYTES as u64 / 2) as usize;
+        let room_beside =
+            |other: &Self| INLINE_BYTES - other.size.min(INLINE_BYTES as u64 / 2) as usize;
         let out = stdout.render(room_beside(stderr));
         let err = stderr.render(room_beside(stdout));
         run.stdout = out.0;

@@ -56,7 +56,8 @@ struct HostState {
 impl WarmPool {
     /// Whether a sandbox with this plan has nothing that is one run's alone.
     pub fn suits(plan: &Plan) -> bool {
-        let is_private = |mount: &Mount| matches!(mount.kind, MountKind::Private(_) | MountKind::Overlay(_));
+        let is_private =
+            |mount: &Mount| matches!(mount.kind, MountKind::Private(_) | MountKind::Overlay(_));
         !plan.lends_sockets && !plan.mounts.iter().any(is_private)
     }
 
@@ -67,14 +68,18 @@ impl WarmPool {
         loop {
             let entry = {
                 let mut entries = self.entries.lock();
-                let position = entries.iter().position(|entry| entry.blueprint == *blueprint)?;
+                let position = entries
+                    .iter()
+                    .position(|entry| entry.blueprint == *blueprint)?;
                 entries.remove(position)
             };
             entry.wanted.notify_one();
-            let Ok(Some((built, then))) = entry.building.await else { continue };
+            let Ok(Some((built, then))) = entry.building.await else {
+                continue;
+            };
             let if_fresh = move || {
-                let is_fresh =
-                    then.is_current(&entry.blueprint.plan) && built.lease.as_ref().is_none_or(CacheLease::is_current);
+                let is_fresh = then.is_current(&entry.blueprint.plan)
+                    && built.lease.as_ref().is_none_or(CacheLease::is_current);
                 is_fresh.then_some(built)
             };
             if let Some(built) = unblock(if_fresh).await {
@@ -102,7 +107,12 @@ impl WarmPool {
         if entries.len() == MAX_WARM {
             entries.remove(0);
         }
-        entries.push(PoolEntry { blueprint, expires: Instant::now() + LIFETIME, wanted, building });
+        entries.push(PoolEntry {
+            blueprint,
+            expires: Instant::now() + LIFETIME,
+            wanted,
+            building,
+        });
         self.added.notify_one();
     }
 
@@ -127,7 +137,9 @@ impl WarmPool {
                 Some(moment) => tokio::time::sleep_until(moment).await,
                 None => self.added.notified().await,
             }
-            self.entries.lock().retain(|entry| entry.expires > Instant::now());
+            self.entries
+                .lock()
+                .retain(|entry| entry.expires > Instant::now());
         }
     }
 }
@@ -142,7 +154,10 @@ impl HostState {
     }
 
     fn is_current(&self, plan: &Plan) -> bool {
-        poll(&mut [PollFd::new(self.mount_table.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO) == Ok(0)
+        poll(
+            &mut [PollFd::new(self.mount_table.as_fd(), PollFlags::POLLPRI)],
+            PollTimeout::ZERO,
+        ) == Ok(0)
             && self.hostname == nix::unistd::gethostname().ok()
             && self.nested_files == nested_files(plan)
     }
@@ -152,9 +167,20 @@ fn nested_files(plan: &Plan) -> Vec<Option<(i64, i64)>> {
     let is_nested = |mount: &&Mount| {
         matches!(
             mount.kind,
-            MountKind::Host(Inode { folder: false, .. }, _) | MountKind::Mask { .. } | MountKind::File { .. }
-        ) && mount.path.parent().is_some_and(|parent| plan.access(parent).is_some())
+            MountKind::Host(Inode { folder: false, .. }, _)
+                | MountKind::Mask { .. }
+                | MountKind::File { .. }
+        ) && mount
+            .path
+            .parent()
+            .is_some_and(|parent| plan.access(parent).is_some())
     };
-    let changed = |mount: &Mount| mount.path.symlink_metadata().ok().map(|file| (file.ctime(), file.ctime_nsec()));
+    let changed = |mount: &Mount| {
+        mount
+            .path
+            .symlink_metadata()
+            .ok()
+            .map(|file| (file.ctime(), file.ctime_nsec()))
+    };
     plan.mounts.iter().filter(is_nested).map(changed).collect()
 }

@@ -16,7 +16,9 @@ use crate::caches::CacheLease;
 use crate::egress::{Egress, Port, Remotes, Traffic, Uplink};
 use crate::plan::Command;
 use crate::planner::{PlanContext, Planned, Purpose};
-use crate::sandbox::{Cgroups, Launcher, Sandbox, SignalTarget, StartError, StartOutcome, Unconfined};
+use crate::sandbox::{
+    Cgroups, Launcher, Sandbox, SignalTarget, StartError, StartOutcome, Unconfined,
+};
 use crate::wire::{Code, Confinement, Context, Denial, Result, Run};
 
 /// Gives one process its sandboxes.
@@ -75,17 +77,27 @@ impl Runner {
         let init = Unconfined::as_child(cgroups.as_ref().ok())?;
         // What an earlier `cordon run` left when it was killed.
         cgroups.iter().for_each(Cgroups::sweep);
-        Ok(Self::new(SandboxSource::OwnChild(Mutex::new(Some(init))), cgroups))
+        Ok(Self::new(
+            SandboxSource::OwnChild(Mutex::new(Some(init))),
+            cgroups,
+        ))
     }
 
     /// One that has no sandbox to give.
     #[cfg(test)]
     pub fn exhausted() -> Arc<Self> {
-        Self::new(SandboxSource::OwnChild(Mutex::new(None)), Err(Code::Unavailable.because("none is needed")))
+        Self::new(
+            SandboxSource::OwnChild(Mutex::new(None)),
+            Err(Code::Unavailable.because("none is needed")),
+        )
     }
 
     fn new(source: SandboxSource, cgroups: Result<Cgroups>) -> Arc<Self> {
-        Arc::new(Self { source: Arc::new(source), pool: WarmPool::default(), cgroups })
+        Arc::new(Self {
+            source: Arc::new(source),
+            pool: WarmPool::default(),
+            cgroups,
+        })
     }
 
     /// Whether the process goes on after a run, so that work can be left to finish behind the result.
@@ -108,7 +120,9 @@ impl Runner {
 
     /// Without a cgroup, only a run that asked for no limit may go on.
     fn admit_limits(&self, context: &PlanContext) -> Result<()> {
-        let Err(reason) = &self.cgroups else { return Ok(()) };
+        let Err(reason) = &self.cgroups else {
+            return Ok(());
+        };
         let demand = match context.profile.limits.needing_cgroup() {
             // `status` and `doctor` need their helpers to say that this is what is wrong.
             _ if context.purpose == Purpose::Helper => return Ok(()),
@@ -116,41 +130,84 @@ impl Runner {
             None if context.settings.require_limits => "--require-limits".to_owned(),
             None => {
                 static WARNED: Once = Once::new();
-                WARNED.call_once(|| tracing::warn!("memory and CPU are not limited, for want of a cgroup: {reason}"));
+                WARNED.call_once(|| {
+                    tracing::warn!("memory and CPU are not limited, for want of a cgroup: {reason}")
+                });
                 return Ok(());
             }
         };
-        let error = Code::Unavailable.because(format_args!("{demand} needs a cgroup, and there is none: {reason}"));
+        let error = Code::Unavailable.because(format_args!(
+            "{demand} needs a cgroup, and there is none: {reason}"
+        ));
         Err(error.fix("run cordon in a systemd user session or in a unit with Delegate=yes, or drop the limit"))
     }
 
-    pub(super) async fn prepare(self: &Arc<Self>, run: PlannedRun, streams: &[BorrowedFd<'_>]) -> Result<Prepared> {
-        let PlannedRun { context, planned, command, ports, uplink, mut notes } = run;
+    pub(super) async fn prepare(
+        self: &Arc<Self>,
+        run: PlannedRun,
+        streams: &[BorrowedFd<'_>],
+    ) -> Result<Prepared> {
+        let PlannedRun {
+            context,
+            planned,
+            command,
+            ports,
+            uplink,
+            mut notes,
+        } = run;
         self.admit_limits(&context)?;
         // Before the sandbox is built: a view's index must be marked before its overlay is mounted.
         let safeguards = Safeguards::begin(&context, &planned, &mut notes).await?;
 
         let blueprint = Blueprint::new(&context, &planned.plan);
-        let is_frequent = !matches!(context.purpose, Purpose::Helper | Purpose::HostTool) && uplink.is_none();
+        let is_frequent =
+            !matches!(context.purpose, Purpose::Helper | Purpose::HostTool) && uplink.is_none();
         let is_pooled = self.outlasts_runs() && is_frequent && WarmPool::suits(&planned.plan);
-        let warm = if is_pooled { self.pool.take(&blueprint).await } else { None };
+        let warm = if is_pooled {
+            self.pool.take(&blueprint).await
+        } else {
+            None
+        };
         let is_warm = warm.is_some();
         let built = match warm {
             Some(built) => built,
             None => blueprint.build(&self.source, streams).await?,
         };
         let next_warm = is_pooled.then_some(blueprint);
-        let resources = RunResources { runner: Arc::clone(self), context, planned, safeguards, next_warm, notes };
-        Ok(Prepared { resources, built, is_warm, command: Some(command), ports, uplink })
+        let resources = RunResources {
+            runner: Arc::clone(self),
+            context,
+            planned,
+            safeguards,
+            next_warm,
+            notes,
+        };
+        Ok(Prepared {
+            resources,
+            built,
+            is_warm,
+            command: Some(command),
+            ports,
+            uplink,
+        })
     }
 }
 
 impl Prepared {
     /// Returns the master side of the command's terminal, if it asked for one.
-    pub async fn start(&mut self, streams: [BorrowedFd<'_>; 3]) -> Result<Option<OwnedFd>, StartError> {
-        let mut command = self.command.take().ok_or_else(|| Code::Internal.because("a sandbox was started twice"))?;
+    pub async fn start(
+        &mut self,
+        streams: [BorrowedFd<'_>; 3],
+    ) -> Result<Option<OwnedFd>, StartError> {
+        let mut command = self
+            .command
+            .take()
+            .ok_or_else(|| Code::Internal.because("a sandbox was started twice"))?;
         loop {
-            match (self.built.sandbox.start(command, streams).await?, &self.resources.next_warm) {
+            match (
+                self.built.sandbox.start(command, streams).await?,
+                &self.resources.next_warm,
+            ) {
                 (StartOutcome::Running(terminal), _) => return Ok(terminal),
                 // A warm sandbox has died while it waited, so a new one takes its place.
                 (StartOutcome::Unread(unread), Some(blueprint)) if self.is_warm => {
@@ -158,18 +215,32 @@ impl Prepared {
                     self.built = blueprint.build(&self.resources.runner.source, &[]).await?;
                     self.is_warm = false;
                 }
-                (StartOutcome::Unread(_), _) => return Err(self.built.sandbox.cause_of_death().into()),
+                (StartOutcome::Unread(_), _) => {
+                    return Err(self.built.sandbox.cause_of_death().into());
+                }
             }
         }
     }
 
     /// Starts serving its listeners. What the command has sent there by now waits in their backlog.
     pub fn into_running(self, began: Instant, terminal: Option<OwnedFd>) -> Result<Running> {
-        let Self { mut resources, built, ports, uplink, .. } = self;
-        let PlanContext { settings, profile, view, .. } = &resources.context;
+        let Self {
+            mut resources,
+            built,
+            ports,
+            uplink,
+            ..
+        } = self;
+        let PlanContext {
+            settings,
+            profile,
+            view,
+            ..
+        } = &resources.context;
         let remotes = Remotes::new(profile, &settings.secrets, view.is_none());
         let obstacles = ports.iter().filter_map(Port::obstacle).collect();
-        let egress = Egress::start(built.loopback, profile, uplink, remotes, ports).cannot("start the proxy")?;
+        let egress = Egress::start(built.loopback, profile, uplink, remotes, ports)
+            .cannot("start the proxy")?;
         resources.notes.extend(built.notes);
         Ok(Running {
             resources,
@@ -192,7 +263,11 @@ impl Running {
             enforced: self.sandbox.enforced.layers.clone(),
             landlock_abi: self.sandbox.enforced.landlock_abi,
         };
-        Run { sandbox, notes: self.resources.notes.clone(), ..Run::default() }
+        Run {
+            sandbox,
+            notes: self.resources.notes.clone(),
+            ..Run::default()
+        }
     }
 
     pub fn traffic(&self) -> Traffic {

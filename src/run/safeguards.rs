@@ -24,7 +24,11 @@ pub struct Safeguards {
 
 impl Safeguards {
     /// Only a program of the caller's choosing has any. It adds to `notes` what could not be done.
-    pub async fn begin(context: &PlanContext, planned: &Planned, notes: &mut Vec<String>) -> Result<Option<Self>> {
+    pub async fn begin(
+        context: &PlanContext,
+        planned: &Planned,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<Self>> {
         if context.purpose != Purpose::Program {
             return Ok(None);
         }
@@ -38,16 +42,37 @@ impl Safeguards {
     fn begin_here(planned: &Planned, account: &Account) -> Result<(Self, Vec<String>)> {
         let plan = &planned.plan;
         let mut holds = Holds::new(account);
-        for root in planned.guards.must_stay_plain.iter().filter(|root| plan.access(root) == Some(Access::Write)) {
-            holds.keep_plain(root).cannot(format_args!("record that {} is no repository", root.display()))?;
+        for root in planned
+            .guards
+            .must_stay_plain
+            .iter()
+            .filter(|root| plan.access(root) == Some(Access::Write))
+        {
+            holds.keep_plain(root).cannot(format_args!(
+                "record that {} is no repository",
+                root.display()
+            ))?;
         }
         let mut notes = Vec::new();
         for TrackedHidden { git_folder, files } in &planned.tracked_hidden {
             let marked = match plan.covering(git_folder) {
-                Some(Mount { kind: MountKind::Host(_, Access::Write), .. }) => holds.mark(git_folder, files),
-                Some(Mount { kind: MountKind::Overlay(Overlay { upper: Some((upper, _)), .. }), path }) => {
-                    mark_in_view(&upper.path, path, git_folder.strip_prefix(path).unwrap_or(git_folder), files)
-                }
+                Some(Mount {
+                    kind: MountKind::Host(_, Access::Write),
+                    ..
+                }) => holds.mark(git_folder, files),
+                Some(Mount {
+                    kind:
+                        MountKind::Overlay(Overlay {
+                            upper: Some((upper, _)),
+                            ..
+                        }),
+                    path,
+                }) => mark_in_view(
+                    &upper.path,
+                    path,
+                    git_folder.strip_prefix(path).unwrap_or(git_folder),
+                    files,
+                ),
                 _ => Ok(()),
             };
             if let Err(error) = marked {
@@ -57,7 +82,13 @@ impl Safeguards {
                 ));
             }
         }
-        Ok((Self { watch: HostWatch::begin(planned, account), holds: Some(holds) }, notes))
+        Ok((
+            Self {
+                watch: HostWatch::begin(planned, account),
+                holds: Some(holds),
+            },
+            notes,
+        ))
     }
 
     /// Call it when no process of the run is left. It can block. Returns notes.
@@ -82,10 +113,17 @@ impl Drop for Safeguards {
 /// Gives a view an index in which git passes over `files`. The host's stays as it is.
 ///
 /// `git_folder` starts at `lower`, the folder that `upper` is laid over. Runs have written `upper`, so no link is followed.
-fn mark_in_view(upper: &Path, lower: &Path, git_folder: &Path, files: &[PathBuf]) -> io::Result<()> {
+fn mark_in_view(
+    upper: &Path,
+    lower: &Path,
+    git_folder: &Path,
+    files: &[PathBuf],
+) -> io::Result<()> {
     let path = git_folder.join("index");
     let mut index = match Index::read(CWD, &upper.join(&path)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Index::read(CWD, &lower.join(&path))?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Index::read(CWD, &lower.join(&path))?
+        }
         other => other?,
     };
     if index.set_skipped(files, true).is_empty() {
@@ -94,7 +132,13 @@ fn mark_in_view(upper: &Path, lower: &Path, git_folder: &Path, files: &[PathBuf]
 
     let open = |parent: BorrowedFd<'_>, name: &Path| {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        rustix::fs::openat2(parent, name, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+        rustix::fs::openat2(
+            parent,
+            name,
+            flags,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )
     };
     let mut folder = open(CWD, upper)?;
     let mut of_host = lower.to_owned();
@@ -104,7 +148,10 @@ fn mark_in_view(upper: &Path, lower: &Path, git_folder: &Path, files: &[PathBuf]
         folder = open(folder.as_fd(), Path::new(name))?;
         // With another mode than the host's, the folder would count as a change.
         if made != Err(Errno::EXIST) {
-            rustix::fs::fchmod(&folder, Mode::from(of_host.metadata()?.permissions().mode()))?;
+            rustix::fs::fchmod(
+                &folder,
+                Mode::from(of_host.metadata()?.permissions().mode()),
+            )?;
         }
     }
     let _ = rustix::fs::unlinkat(&folder, "index", AtFlags::empty());

@@ -72,7 +72,12 @@ impl ProgramSpec {
             name: self.argv.remove(0),
             args: self.argv,
             env: environment.into_pairs(),
-            cwd: if self.starts_at_home { &planned.home } else { &context.workspace.cwd }.clone(),
+            cwd: if self.starts_at_home {
+                &planned.home
+            } else {
+                &context.workspace.cwd
+            }
+            .clone(),
             streams: self.streams,
         }
     }
@@ -80,7 +85,13 @@ impl ProgramSpec {
 
 impl RunSpec {
     pub fn new(context: PlanContext, work: Work) -> Self {
-        Self { context, work, uplink: None, required_ports: Vec::new(), notes: Vec::new() }
+        Self {
+            context,
+            work,
+            uplink: None,
+            required_ports: Vec::new(),
+            notes: Vec::new(),
+        }
     }
 
     pub fn program(context: PlanContext, program: ProgramSpec) -> Self {
@@ -101,25 +112,50 @@ impl RunSpec {
     }
 
     fn plan_here(self) -> Result<PlannedRun> {
-        let Self { mut context, work, uplink, required_ports, mut notes } = self;
+        let Self {
+            mut context,
+            work,
+            uplink,
+            required_ports,
+            mut notes,
+        } = self;
         context.refresh_workspace()?;
 
         let mut ports = Vec::new();
         if context.purpose == Purpose::Program {
-            ports = Port::of_profile(&context.profile, &context.workspace.path, &context.account().state_folder);
+            ports = Port::of_profile(
+                &context.profile,
+                &context.workspace.path,
+                &context.account().state_folder,
+            );
         }
-        context.taken_ports = ports.iter().filter(|port| port.was_taken).map(|port| port.address).collect();
-        if let Some(port) =
-            required_ports.iter().find(|port| context.taken_ports.iter().any(|taken| taken.port() == port.get()))
-        {
-            let error = Code::Busy.because(format_args!("port {port} can't be published: it is in use on the host"));
+        context.taken_ports = ports
+            .iter()
+            .filter(|port| port.was_taken)
+            .map(|port| port.address)
+            .collect();
+        if let Some(port) = required_ports.iter().find(|port| {
+            context
+                .taken_ports
+                .iter()
+                .any(|taken| taken.port() == port.get())
+        }) {
+            let error = Code::Busy.because(format_args!(
+                "port {port} can't be published: it is in use on the host"
+            ));
             return Err(error.fix("stop what has it, or publish another"));
         }
 
         let planned = planner::plan(&context)?;
         // Its caller has found that it needs no view, but the host has changed since.
-        if context.profile.demands_review() && context.purpose == Purpose::Program && planned.plan.writes_host() {
-            let error = format!("the profile {} writes only under review", context.profile.name);
+        if context.profile.demands_review()
+            && context.purpose == Purpose::Program
+            && planned.plan.writes_host()
+        {
+            let error = format!(
+                "the profile {} writes only under review",
+                context.profile.name
+            );
             return Err(Code::NotAllowed.because(error).fix("try again"));
         }
         notes.extend_from_slice(&planned.notes);
@@ -127,6 +163,13 @@ impl RunSpec {
             Work::Program(program) => Command::Program(program.into_program(&context, &planned)),
             Work::File(operation) => Command::File(operation),
         };
-        Ok(PlannedRun { context, planned, command, ports, uplink, notes })
+        Ok(PlannedRun {
+            context,
+            planned,
+            command,
+            ports,
+            uplink,
+            notes,
+        })
     }
 }

@@ -64,32 +64,68 @@ pub struct CommandOutput {
 
 impl ShortRun<'_> {
     pub fn within(timeout: Duration) -> Self {
-        Self { timeout, input: &[], output: None }
+        Self {
+            timeout,
+            input: &[],
+            output: None,
+        }
     }
 
     /// `name` is what an error calls the work. Dropping the future ends the run.
-    pub async fn collect(self, runner: &Arc<Runner>, run: PlannedRun, name: &str) -> Result<CommandOutput> {
-        let too_slow = || Code::Unavailable.because(format_args!("{name} took more than {:?}", self.timeout));
-        let Pipes { mut stdin, stdout, stderr, inside } = Pipes::new()?;
-        let streams = [inside[0].as_fd(), self.output.map_or(inside[1].as_fd(), AsFd::as_fd), inside[2].as_fd()];
+    pub async fn collect(
+        self,
+        runner: &Arc<Runner>,
+        run: PlannedRun,
+        name: &str,
+    ) -> Result<CommandOutput> {
+        let too_slow =
+            || Code::Unavailable.because(format_args!("{name} took more than {:?}", self.timeout));
+        let Pipes {
+            mut stdin,
+            stdout,
+            stderr,
+            inside,
+        } = Pipes::new()?;
+        let streams = [
+            inside[0].as_fd(),
+            self.output.map_or(inside[1].as_fd(), AsFd::as_fd),
+            inside[2].as_fd(),
+        ];
         let mut supervisor = Supervisor::new(Some(self.timeout));
-        let running = supervisor.start(runner, run, streams).await.map_err(|failure| match failure {
-            Failure::Stopped(_) => too_slow(),
-            Failure::Start(error) => error.explain(name),
-        })?;
+        let running =
+            supervisor
+                .start(runner, run, streams)
+                .await
+                .map_err(|failure| match failure {
+                    Failure::Stopped(_) => too_slow(),
+                    Failure::Start(error) => error.explain(name),
+                })?;
         drop(inside);
 
         let mut collected = Vec::new();
         // A command need not read its input, and a broken pipe is how that shows.
         let write = async move { drop(stdin.write_all(self.input).await) };
-        let read = async { stdout.take(MAX_COLLECTED_BYTES).read_to_end(&mut collected).await };
-        let (outcome, (), read, errors) =
-            tokio::join!(supervisor.supervise(running, |_, _| ()), write, read, Excerpt::of_receiver(stderr));
+        let read = async {
+            stdout
+                .take(MAX_COLLECTED_BYTES)
+                .read_to_end(&mut collected)
+                .await
+        };
+        let (outcome, (), read, errors) = tokio::join!(
+            supervisor.supervise(running, |_, _| ()),
+            write,
+            read,
+            Excerpt::of_receiver(stderr)
+        );
         read.cannot(format_args!("read what {name} says"))?;
         if outcome.run.state == State::TimedOut {
             return Err(too_slow());
         }
-        Ok(CommandOutput { run: outcome.run, stdout: collected, stderr: errors.text() })
+        Ok(CommandOutput {
+            run: outcome.run,
+            stdout: collected,
+            stderr: errors.text(),
+        })
     }
 
     /// Plans and runs `spec`. Any exit code but 0 is an error, which quotes the command's own.
@@ -97,9 +133,10 @@ impl ShortRun<'_> {
         let name = spec.name();
         let output = self.collect(runner, spec.plan().await?, &name).await?;
         if output.run.exit_code != Some(0) {
-            return Err(
-                Code::Unavailable.because(format_args!("{name} failed: {}", abridged(output.stderr.trim(), 500)))
-            );
+            return Err(Code::Unavailable.because(format_args!(
+                "{name} failed: {}",
+                abridged(output.stderr.trim(), 500)
+            )));
         }
         Ok(output)
     }

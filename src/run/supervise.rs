@@ -76,8 +76,13 @@ impl Stop {
 
     /// The result of a run that was ended before its command had started.
     pub fn before_start(self, so_far: Run) -> Run {
-        let mut run = Run { state: self.state, signal: Some(self.signal.to_string()), ..so_far };
-        run.notes.push("it was ended before its command had started".into());
+        let mut run = Run {
+            state: self.state,
+            signal: Some(self.signal.to_string()),
+            ..so_far
+        };
+        run.notes
+            .push("it was ended before its command had started".into());
         run
     }
 }
@@ -138,7 +143,11 @@ impl Supervisor {
         streams: [BorrowedFd<'_>; 3],
     ) -> Result<Running, Failure> {
         // A server's streams are pipes, which can always be opened again.
-        let reopenable = if runner.outlasts_runs() { &[][..] } else { &streams };
+        let reopenable = if runner.outlasts_runs() {
+            &[][..]
+        } else {
+            &streams
+        };
         let mut prepared = self.set_up(runner.prepare(run, reopenable)).await?;
         let started = tokio::select! {
             biased;
@@ -154,7 +163,11 @@ impl Supervisor {
     }
 
     /// Waits for the command to end, or for a reason to end it. No process of the run is left afterwards.
-    pub async fn supervise(&mut self, running: Running, mut observe: impl FnMut(&Running, Event)) -> Outcome {
+    pub async fn supervise(
+        &mut self,
+        running: Running,
+        mut observe: impl FnMut(&Running, Event),
+    ) -> Outcome {
         let mut outgrew_disk = false;
         let ending = match self.stopping {
             Some(_) => running.sandbox.abrupt_ending(),
@@ -167,9 +180,17 @@ impl Supervisor {
             },
         };
         let stop = self.stopping;
-        let stop_requested =
-            async { while stop.is_none() && !matches!(self.requests.recv().await, Some(Request::Stop(_))) {} };
-        running.conclude(&ending, stop.map(|stop| (stop.state, stop.signal)), outgrew_disk, stop_requested).await
+        let stop_requested = async {
+            while stop.is_none() && !matches!(self.requests.recv().await, Some(Request::Stop(_))) {}
+        };
+        running
+            .conclude(
+                &ending,
+                stop.map(|stop| (stop.state, stop.signal)),
+                outgrew_disk,
+                stop_requested,
+            )
+            .await
     }
 
     async fn watch(
@@ -220,8 +241,13 @@ impl Supervisor {
             // A stopped process would not act on it.
             running.signal_all(Signal::SIGCONT);
             let kill_is_asked_for = async {
-                while !matches!(self.requests.recv().await, Some(Request::Stop(Stop { signal: Signal::SIGKILL, .. }))) {
-                }
+                while !matches!(
+                    self.requests.recv().await,
+                    Some(Request::Stop(Stop {
+                        signal: Signal::SIGKILL,
+                        ..
+                    }))
+                ) {}
             };
             tokio::select! {
                 ending = ended() => return ending,
@@ -239,7 +265,9 @@ impl Supervisor {
 
     /// The time-out counts as a request. Safe to cancel.
     async fn next_request(&mut self) -> Request {
-        let timeout = self.deadline.map(|deadline| deadline.saturating_duration_since(tokio::time::Instant::now()));
+        let timeout = self
+            .deadline
+            .map(|deadline| deadline.saturating_duration_since(tokio::time::Instant::now()));
         tokio::select! {
             biased;
             () = sleep_for(timeout) => Request::Stop(Stop::new(State::TimedOut, Signal::SIGTERM)),
@@ -254,7 +282,9 @@ impl Supervisor {
         loop {
             match self.next_request().await {
                 Request::Stop(stop) => return stop,
-                Request::Signal(signal @ (SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU)) => self.suspension = Some(signal),
+                Request::Signal(signal @ (SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU)) => {
+                    self.suspension = Some(signal)
+                }
                 Request::Signal(SIGCONT) => self.suspension = None,
                 Request::Signal(SIGCHLD | SIGURG | SIGWINCH) => {}
                 Request::Signal(signal) => return Stop::new(State::Killed, signal),

@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -117,7 +117,11 @@ impl AsyncChannel {
         Watched::new(stream).map(Self)
     }
 
-    pub async fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub async fn send(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
         let frame = encode(message)?;
         let mut sent = 0;
         while sent < frame.len() {
@@ -151,14 +155,24 @@ fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(frame)
 }
 
-fn send_from(stream: &UnixStream, frame: &[u8], start: usize, descriptors: &[BorrowedFd<'_>]) -> io::Result<usize> {
+fn send_from(
+    stream: &UnixStream,
+    frame: &[u8],
+    start: usize,
+    descriptors: &[BorrowedFd<'_>],
+) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    if start == 0 && !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+    if start == 0
+        && !descriptors.is_empty()
+        && !control.push(SendAncillaryMessage::ScmRights(descriptors))
+    {
         return Err(io::Error::other("too many descriptors for one message"));
     }
     let data = [IoSlice::new(&frame[start..])];
-    Ok(rustix::io::retry_on_intr(|| rustix::net::sendmsg(stream, &data, &mut control, SendFlags::NOSIGNAL))?)
+    Ok(rustix::io::retry_on_intr(|| {
+        rustix::net::sendmsg(stream, &data, &mut control, SendFlags::NOSIGNAL)
+    })?)
 }
 
 fn receive<T: DeserializeOwned>(mut stream: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
@@ -166,7 +180,12 @@ fn receive<T: DeserializeOwned>(mut stream: &UnixStream) -> io::Result<(T, Vec<O
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut length = [0; 4];
     let header = rustix::io::retry_on_intr(|| {
-        rustix::net::recvmsg(stream, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        rustix::net::recvmsg(
+            stream,
+            &mut [IoSliceMut::new(&mut length)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
     })?;
     if header.flags.contains(ReturnFlags::CTRUNC) {
         return Err(rustix::io::Errno::MFILE.into());
@@ -181,5 +200,8 @@ fn receive<T: DeserializeOwned>(mut stream: &UnixStream) -> io::Result<(T, Vec<O
     }
     let mut body = vec![0; u32::from_ne_bytes(length) as usize];
     stream.read_exact(&mut body)?;
-    Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, descriptors))
+    Ok((
+        postcard::from_bytes(&body).map_err(io::Error::other)?,
+        descriptors,
+    ))
 }

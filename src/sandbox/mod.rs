@@ -20,7 +20,7 @@ pub use channel::{Exit, SignalTarget};
 #[cfg(any(test, fuzzing))]
 pub use init::seccomp;
 pub use parent::{
-    Change, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, NetnsSockets, Sandbox, StartError, StartOutcome, Unconfined,
-    serve_launcher,
+    Change, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, NetnsSockets, Sandbox, StartError,
+    StartOutcome, Unconfined, serve_launcher,
 };
 pub use sys::release_free_memory;

@@ -23,9 +23,15 @@ pub fn clone(
 ) -> io::Result<Pid> {
     // The kernel allows this no-op only in a process that shares its memory with no other thread.
     let alone = nix::sched::unshare(CloneFlags::CLONE_VM) != Err(Errno::EINVAL);
-    assert!(alone, "a sandbox must be cloned from a process with one thread");
+    assert!(
+        alone,
+        "a sandbox must be cloned from a process with one thread"
+    );
 
-    assert!(!namespaces.intersects(CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES), "the copy must share nothing");
+    assert!(
+        !namespaces.intersects(CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES),
+        "the copy must share nothing"
+    );
     let flags = namespaces.bits() as u64;
     let pid = Errno::result(match cgroup {
         // SAFETY: there is no other thread, and `CloneFlags` for namespaces share nothing with the copy.
@@ -42,7 +48,10 @@ pub fn clone(
     let channel = channel.as_raw_fd() as u32;
     let others = [(3, channel - 1), (channel + 1, u32::MAX)];
     // SAFETY: this copy never again runs the code that owns them.
-    if others.into_iter().all(|(first, last)| unsafe { close_range(first, last) }) {
+    if others
+        .into_iter()
+        .all(|(first, last)| unsafe { close_range(first, last) })
+    {
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(init));
     }
     // SAFETY: `_exit` has no precondition. Unlike `exit`, it runs none of the parent's handlers.
@@ -68,7 +77,13 @@ unsafe fn clone_into(flags: u64, cgroup: BorrowedFd<'_>) -> libc::c_long {
         set_tid_size: 0,
     };
     // SAFETY: without CLONE_VM or a stack this is a fork, and the caller has no other thread.
-    unsafe { libc::syscall(libc::SYS_clone3, &raw const arguments, size_of_val(&arguments)) }
+    unsafe {
+        libc::syscall(
+            libc::SYS_clone3,
+            &raw const arguments,
+            size_of_val(&arguments),
+        )
+    }
 }
 
 /// # Safety
@@ -99,13 +114,31 @@ pub fn release_free_memory() {
 }
 
 /// Sets `MOUNT_ATTR_*` flags on a mount, and with `recursive` on all that are beneath it.
-pub fn set_mount_attributes(mount: BorrowedFd<'_>, attributes: u64, recursive: bool) -> io::Result<()> {
-    let change = libc::mount_attr { attr_set: attributes, attr_clr: 0, propagation: 0, userns_fd: 0 };
+pub fn set_mount_attributes(
+    mount: BorrowedFd<'_>,
+    attributes: u64,
+    recursive: bool,
+) -> io::Result<()> {
+    let change = libc::mount_attr {
+        attr_set: attributes,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     let mount = mount.as_raw_fd();
     let size = size_of_val(&change);
     // SAFETY: the path is a C string and `change` is `size` bytes long. The kernel only reads them.
-    let result = unsafe { libc::syscall(libc::SYS_mount_setattr, mount, c"".as_ptr(), flags, &raw const change, size) };
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount,
+            c"".as_ptr(),
+            flags,
+            &raw const change,
+            size,
+        )
+    };
     Ok(Errno::result(result).map(drop)?)
 }
 
@@ -114,10 +147,20 @@ pub fn bring_up_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[0] = b'l' as _;
     ifr_name[1] = b'o' as _;
-    let request =
-        libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short } };
+    let request = libc::ifreq {
+        ifr_name,
+        ifr_ifru: libc::__c_anonymous_ifr_ifru {
+            ifru_flags: libc::IFF_UP as libc::c_short,
+        },
+    };
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, and of its union only the flags.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) };
+    let result = unsafe {
+        libc::ioctl(
+            socket.as_raw_fd(),
+            libc::SIOCSIFFLAGS as _,
+            &raw const request,
+        )
+    };
     Ok(Errno::result(result).map(drop)?)
 }
 
@@ -125,7 +168,14 @@ pub fn bring_up_loopback(socket: BorrowedFd<'_>) -> io::Result<()> {
 pub fn landlock_abi() -> io::Result<u32> {
     const LANDLOCK_CREATE_RULESET_VERSION: u32 = 1;
     // SAFETY: with this flag the kernel reads no memory and creates no descriptor.
-    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0, 0, LANDLOCK_CREATE_RULESET_VERSION) };
+    let version = unsafe {
+        libc::syscall(
+            libc::SYS_landlock_create_ruleset,
+            0,
+            0,
+            LANDLOCK_CREATE_RULESET_VERSION,
+        )
+    };
     Ok(Errno::result(version)? as u32)
 }
 

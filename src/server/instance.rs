@@ -26,11 +26,19 @@ pub struct Instance {
 
 impl Instance {
     /// It blocks while it opens the state, which is before anything can be waiting for an answer.
-    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>, role: Role) -> Result<Arc<Self>> {
+    pub fn start(
+        settings: Arc<Settings>,
+        cgroups: Result<Cgroups>,
+        role: Role,
+    ) -> Result<Arc<Self>> {
         let store = Arc::new(Store::open(&settings.account.state_folder)?);
         View::recover_all(&store);
         let control = store.announce()?;
-        let broker = Broker::new(settings, Jobs::new(store, control.id)?, Runner::with_launcher(cgroups)?);
+        let broker = Broker::new(
+            settings,
+            Jobs::new(store, control.id)?,
+            Runner::with_launcher(cgroups)?,
+        );
         let instance = Arc::new(Self {
             logins: Logins::new(Arc::clone(&broker)),
             upkeep: Upkeep::start(Arc::clone(&broker), role),
@@ -58,7 +66,12 @@ impl Instance {
 
     /// Ends every job, and returns when nothing of them is left.
     pub async fn shut_down(&self) {
-        let Broker { jobs, runner, fleet, .. } = &*self.broker;
+        let Broker {
+            jobs,
+            runner,
+            fleet,
+            ..
+        } = &*self.broker;
         jobs.stopping.cancel();
         jobs.tasks.close();
         jobs.tasks.wait().await;
@@ -77,8 +90,12 @@ impl Instance {
                         self.broker.jobs.signal(id, signal);
                     }
                 }
-                ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || this.logins.end_revoked())),
-                ControlMessage::StateReplaced => drop(tokio::task::spawn_blocking(move || this.start_over())),
+                ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || {
+                    this.logins.end_revoked()
+                })),
+                ControlMessage::StateReplaced => {
+                    drop(tokio::task::spawn_blocking(move || this.start_over()))
+                }
                 ControlMessage::DropSpares(number) => drop(tokio::spawn(async move {
                     this.broker.runner.pool.clear_and_wait().await;
                     drop(this.broker.store().receipt(number));
@@ -100,9 +117,15 @@ impl Instance {
         // Behind whatever is being recorded just now, so that a job which is new is not taken for a lost one.
         let own = Arc::clone(jobs);
         drop(jobs.writer.submit(move |store| {
-            let is_lost =
-                |id: &JobId| !store.job(*id).is_ok_and(|job| job.is_some_and(|job| job.server == Some(own.server)));
-            running.into_iter().filter(is_lost).for_each(|id| own.signal(id, Signal::SIGTERM));
+            let is_lost = |id: &JobId| {
+                !store
+                    .job(*id)
+                    .is_ok_and(|job| job.is_some_and(|job| job.server == Some(own.server)))
+            };
+            running
+                .into_iter()
+                .filter(is_lost)
+                .for_each(|id| own.signal(id, Signal::SIGTERM));
             Ok(())
         }));
         self.upkeep.settings_have_changed();

@@ -82,20 +82,31 @@ impl Serve {
         let _stop_on_return = stop.clone().drop_guard();
 
         let settings = instance.broker.settings();
-        let stdio_caller = matches!(self.transport, Transport::Stdio).then(|| Caller::stdio(&settings));
+        let stdio_caller =
+            matches!(self.transport, Transport::Stdio).then(|| Caller::stdio(&settings));
         let server = Server::new(Arc::clone(&instance.broker), offer, stdio_caller);
         let endpoint = match self.transport {
-            Transport::Http(address) => Some(start_http(&instance, &server, address, stop.clone()).await?),
+            Transport::Http(address) => {
+                Some(start_http(&instance, &server, address, stop.clone()).await?)
+            }
             Transport::Stdio => {
                 tokio::spawn(stdio::serve(server.clone(), stop.clone()));
                 None
             }
         };
-        (self.on_ready)(&settings, endpoint.as_ref().map(|endpoint| endpoint.url()).as_deref());
+        (self.on_ready)(
+            &settings,
+            endpoint.as_ref().map(|endpoint| endpoint.url()).as_deref(),
+        );
         drop(settings);
         tell_systemd(&[NotifyState::Ready]);
 
-        let parts = Arc::new(Parts { serve: self, instance, server, endpoint });
+        let parts = Arc::new(Parts {
+            serve: self,
+            instance,
+            server,
+            endpoint,
+        });
         // A secret's command can take long, and must not keep the server from stopping.
         let reloads = async {
             loop {
@@ -131,7 +142,8 @@ impl Parts {
         let (settings, offer) = self.serve.load()?;
         if let Some(endpoint) = &self.endpoint {
             endpoint.reload(Identity::load(&settings, endpoint.address)?);
-            if settings.config.http.listen.0 != self.instance.broker.settings().config.http.listen.0 {
+            if settings.config.http.listen.0 != self.instance.broker.settings().config.http.listen.0
+            {
                 tracing::warn!("a new `listen` address takes effect only at the next start");
             }
         }
@@ -157,7 +169,14 @@ async fn start_http(
     }
     // A service that can make no sandbox should fail to start, where its operator will see that.
     probe(&instance.broker).await?;
-    let endpoint = Endpoint::start(server.clone(), Arc::clone(&instance.logins), address, identity, stop).await?;
+    let endpoint = Endpoint::start(
+        server.clone(),
+        Arc::clone(&instance.logins),
+        address,
+        identity,
+        stop,
+    )
+    .await?;
     tracing::info!("listening on {}", endpoint.url());
     Ok(endpoint)
 }

@@ -36,11 +36,19 @@ enum Holder {
 
 impl Logins {
     pub fn new(broker: Arc<Broker>) -> Arc<Self> {
-        Arc::new(Self { broker, seen: Mutex::default(), unrecorded_failures: AtomicU64::new(0) })
+        Arc::new(Self {
+            broker,
+            seen: Mutex::default(),
+            unrecorded_failures: AtomicU64::new(0),
+        })
     }
 
     /// A failure is audited, and its code is `access_denied`.
-    pub async fn authenticate(self: &Arc<Self>, presented: Option<&str>, peer: IpAddr) -> Result<Caller> {
+    pub async fn authenticate(
+        self: &Arc<Self>,
+        presented: Option<&str>,
+        peer: IpAddr,
+    ) -> Result<Caller> {
         let this = Arc::clone(self);
         let holder = match presented.map(TokenHash::of) {
             Some(hash) => Some(unblock(move || this.identify(&hash)).await?),
@@ -58,20 +66,38 @@ impl Logins {
 
     fn identify(&self, hash: &TokenHash) -> Result<Holder> {
         let settings = self.broker.settings();
-        if settings.serve_token.as_ref().is_some_and(|token| TokenHash::of(token.expose_secret()).matches(hash)) {
+        if settings
+            .serve_token
+            .as_ref()
+            .is_some_and(|token| TokenHash::of(token.expose_secret()).matches(hash))
+        {
             return Ok(Holder::Known(Caller::of_environment()));
         }
         // Held from the look-up on, so that a revocation finds either no login or this one.
         let mut seen = self.seen.lock();
-        Ok(match self.broker.store().tokens()?.into_iter().find(|token| token.hash.matches(hash)) {
-            Some(token) if token.has_expired() => Holder::Expired(token.name),
-            Some(token) => {
-                let owner = token.owner();
-                let revoked = seen.entry(owner.clone()).or_default().clone();
-                Holder::Known(Caller { kind: CallerKind::Client, owner, name: token.name, grant: token.grant, revoked })
-            }
-            None => Holder::Unknown,
-        })
+        Ok(
+            match self
+                .broker
+                .store()
+                .tokens()?
+                .into_iter()
+                .find(|token| token.hash.matches(hash))
+            {
+                Some(token) if token.has_expired() => Holder::Expired(token.name),
+                Some(token) => {
+                    let owner = token.owner();
+                    let revoked = seen.entry(owner.clone()).or_default().clone();
+                    Holder::Known(Caller {
+                        kind: CallerKind::Client,
+                        owner,
+                        name: token.name,
+                        grant: token.grant,
+                        revoked,
+                    })
+                }
+                None => Holder::Unknown,
+            },
+        )
     }
 
     /// Anyone can fail to log in, so a flood is recorded as a count and can't fill the disk.
@@ -85,14 +111,22 @@ impl Logins {
         if let count @ 1.. = self.unrecorded_failures.swap(0, Ordering::Relaxed) {
             arguments["earlier_unrecorded"] = count.into();
         }
-        let record = NewAudit { owner: String::new(), client: client.into(), tool: "login".into(), arguments };
+        let record = NewAudit {
+            owner: String::new(),
+            client: client.into(),
+            tool: "login".into(),
+            arguments,
+        };
         let detail = AuditDetail {
             outcome: name_of(Code::AccessDenied),
             message: Some(reason.into()),
             ..AuditDetail::default()
         };
-        let write =
-            move |store: &Store| store.add_audit(&record, &detail).inspect_err(|error| tracing::error!("{error}"));
+        let write = move |store: &Store| {
+            store
+                .add_audit(&record, &detail)
+                .inspect_err(|error| tracing::error!("{error}"))
+        };
         let _ = tokio::time::timeout(AUDIT_TIMEOUT, self.broker.jobs.writer.submit(write)).await;
     }
 
@@ -101,7 +135,8 @@ impl Logins {
         let mut seen = self.seen.lock();
         match self.broker.store().tokens() {
             Ok(tokens) => {
-                let revoked = seen.extract_if(|owner, _| tokens.iter().all(|token| token.owner() != *owner));
+                let revoked =
+                    seen.extract_if(|owner, _| tokens.iter().all(|token| token.owner() != *owner));
                 revoked.for_each(|(_, switch)| switch.cancel());
             }
             Err(error) => tracing::error!("{error}"),

@@ -36,12 +36,21 @@ pub struct Upkeep {
 
 impl Upkeep {
     pub fn start(broker: Arc<Broker>, role: Role) -> Arc<Self> {
-        let upkeep = Arc::new(Self { broker, role, prune_now: Notify::new(), checked_views: Mutex::default() });
+        let upkeep = Arc::new(Self {
+            broker,
+            role,
+            prune_now: Notify::new(),
+            checked_views: Mutex::default(),
+        });
         // Before the first job, which another process could otherwise remove.
         upkeep.claim_retention();
         let this = Arc::clone(&upkeep);
         tokio::spawn(async move {
-            tokio::join!(this.watch_state(), this.keep_checkpointed(), this.broker.runner.pool.expire())
+            tokio::join!(
+                this.watch_state(),
+                this.keep_checkpointed(),
+                this.broker.runner.pool.expire()
+            )
         });
         if role == Role::Server {
             tokio::spawn(Arc::clone(&upkeep).keep_pruned());
@@ -65,7 +74,10 @@ impl Upkeep {
     /// Tells every other process what this one's config keeps.
     fn claim_retention(&self) {
         if self.role != Role::OtherCommand
-            && let Err(error) = self.broker.store().claim_retention(&self.broker.settings().config)
+            && let Err(error) = self
+                .broker
+                .store()
+                .claim_retention(&self.broker.settings().config)
         {
             tracing::warn!("{error}");
         }
@@ -79,7 +91,13 @@ impl Upkeep {
             let limits = self.broker.settings().config.jobs;
             let keep = limits.keep.unless_zero().unwrap_or(Duration::MAX);
             // Pruning reads every record, so it waits until there is a sixteenth of the allowance to gain.
-            let has_grown = async { drop(stored.wait_for(|total| total - before > limits.max_bytes.0 / 16).await) };
+            let has_grown = async {
+                drop(
+                    stored
+                        .wait_for(|total| total - before > limits.max_bytes.0 / 16)
+                        .await,
+                )
+            };
             tokio::select! {
                 () = sleep((keep / 4).clamp(Duration::from_millis(250), Duration::from_secs(3600))) => {}
                 () = has_grown => {}
@@ -111,7 +129,10 @@ impl Upkeep {
             Holds::sweep(&settings.account.state_folder);
             this.broker.store().prune(&settings.config)
         });
-        pruned.await.inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default()
+        pruned
+            .await
+            .inspect_err(|error| tracing::warn!("{error}"))
+            .unwrap_or_default()
     }
 
     /// A checkpoint syncs the disk, and no write should wait for that.

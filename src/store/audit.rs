@@ -59,11 +59,23 @@ impl Store {
         self.with(|db| update(db, id, None, detail))
     }
 
-    fn insert_audit(&self, server: Option<ServerId>, new: &NewAudit, detail: &AuditDetail) -> Result<AuditId> {
+    fn insert_audit(
+        &self,
+        server: Option<ServerId>,
+        new: &NewAudit,
+        detail: &AuditDetail,
+    ) -> Result<AuditId> {
         let time = Timestamp::now();
         self.with(|db| {
-            let values =
-                params![time, new.owner, new.client, new.tool, to_json(&new.arguments)?, server, to_json(detail)?];
+            let values = params![
+                time,
+                new.owner,
+                new.client,
+                new.tool,
+                to_json(&new.arguments)?,
+                server,
+                to_json(detail)?
+            ];
             db.prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?
                 .insert(values)
                 .map(|row| AuditId { row, time })
@@ -73,15 +85,23 @@ impl Store {
     /// At most `limit` records, oldest first.
     pub fn audit(&self, query: AuditQuery<'_>, limit: u32) -> Result<Vec<AuditRecord>> {
         let (sql, values) = match &query {
-            AuditQuery::Latest { owner } => ("WHERE owner = ? ORDER BY id DESC", params![*owner, limit]),
-            AuditQuery::After { id, since } => ("WHERE id > ? AND time >= ? ORDER BY id", params![*id, *since, limit]),
+            AuditQuery::Latest { owner } => {
+                ("WHERE owner = ? ORDER BY id DESC", params![*owner, limit])
+            }
+            AuditQuery::After { id, since } => (
+                "WHERE id > ? AND time >= ? ORDER BY id",
+                params![*id, *since, limit],
+            ),
             AuditQuery::One { id } => ("WHERE id = ?", params![*id, limit]),
         };
         let mut records: Vec<_> = self.read(|db| {
             let mut query = db.prepare_cached(&format!("SELECT * FROM audit {sql} LIMIT ?"))?;
             let records = query.query_map(values, |row| {
                 let mut detail: AuditDetail = json_column(row, "detail")?;
-                if row.get::<_, Option<ServerId>>("server")?.is_some_and(|server| self.is_dead(server)) {
+                if row
+                    .get::<_, Option<ServerId>>("server")?
+                    .is_some_and(|server| self.is_dead(server))
+                {
                     detail.outcome = name_of(State::Interrupted);
                 }
                 Ok(AuditRecord {
@@ -107,6 +127,9 @@ pub(super) fn update(
     server: Option<ServerId>,
     detail: &AuditDetail,
 ) -> rusqlite::Result<()> {
-    let mut statement = db.prepare_cached("UPDATE audit SET server = ?, detail = ? WHERE id = ? AND time = ?")?;
-    statement.execute(params![server, to_json(detail)?, id.row, id.time]).map(drop)
+    let mut statement =
+        db.prepare_cached("UPDATE audit SET server = ?, detail = ? WHERE id = ? AND time = ?")?;
+    statement
+        .execute(params![server, to_json(detail)?, id.row, id.time])
+        .map(drop)
 }

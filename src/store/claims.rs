@@ -44,21 +44,35 @@ struct Stored {
 
 impl Claim {
     pub fn new(bound: Bound, config: &Config) -> Self {
-        let age = |keep: Span| keep.unless_zero().map_or(u64::MAX, |keep| keep.as_millis() as u64);
+        let age = |keep: Span| {
+            keep.unless_zero()
+                .map_or(u64::MAX, |keep| keep.as_millis() as u64)
+        };
         let amount = match bound {
             Bound::JobAge => age(config.jobs.keep),
             Bound::JobBytes => config.jobs.max_bytes.0,
             Bound::AuditAge => age(config.audit.keep),
             Bound::CacheBytes => config.cache.max_bytes.0,
         };
-        Self { bound, stored: Stored { config: config.document.path.clone(), amount } }
+        Self {
+            bound,
+            stored: Stored {
+                config: config.document.path.clone(),
+                amount,
+            },
+        }
     }
 
     /// Takes the place of what the same config file has claimed before.
     pub fn register(&self, state_folder: &Path) -> Result<()> {
-        let name = format!("{}.{}", name_of(self.bound), name_for(&Resolved::new(&self.stored.config).path));
+        let name = format!(
+            "{}.{}",
+            name_of(self.bound),
+            name_for(&Resolved::new(&self.stored.config).path)
+        );
         let path = state_folder.join("retention").join(name);
-        let text = serde_json::to_string(&self.stored).map_err(|error| Code::Internal.because(error))?;
+        let text =
+            serde_json::to_string(&self.stored).map_err(|error| Code::Internal.because(error))?;
         let renew = || File::open(&path)?.set_modified(SystemTime::now());
         if fs::read_to_string(&path).is_ok_and(|present| present == text) && renew().is_ok() {
             return Ok(());
@@ -69,13 +83,26 @@ impl Claim {
     /// The largest among this amount and all that are registered.
     pub fn widest(&self, state_folder: &Path) -> u64 {
         let mut widest = self.stored.amount;
-        for entry in fs::read_dir(state_folder.join("retention")).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(state_folder.join("retention"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let path = entry.path();
-            if path.file_stem().is_none_or(|stem| *stem != *name_of(self.bound)) {
+            if path
+                .file_stem()
+                .is_none_or(|stem| *stem != *name_of(self.bound))
+            {
                 continue;
             }
-            let stored: Option<Stored> = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
-            let age = entry.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+            let stored: Option<Stored> = fs::read(&path)
+                .ok()
+                .and_then(|text| serde_json::from_slice(&text).ok());
+            let age = entry
+                .metadata()
+                .and_then(|file| file.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
             if age > Some(LAPSE) && stored.as_ref().is_none_or(|stored| !stored.config.exists()) {
                 let _ = fs::remove_file(path);
             } else {

@@ -76,15 +76,28 @@ impl Store {
             let id = ServerId((getrandom::u64()? >> 1) as i64);
             let (sender, successors) = mpsc::unbounded_channel();
             let messages = lines(self.make_fifo(id)?)?;
-            let _ = self.announcer.set(Announcer { id, successors: sender });
-            Ok(ControlChannel { id, messages, successors })
+            let _ = self.announcer.set(Announcer {
+                id,
+                successors: sender,
+            });
+            Ok(ControlChannel {
+                id,
+                messages,
+                successors,
+            })
         };
-        announce().cannot(format_args!("register this server in {}", self.folder.display()))
+        announce().cannot(format_args!(
+            "register this server in {}",
+            self.folder.display()
+        ))
     }
 
     pub(super) fn announce_again(&self) -> Result<()> {
         if let Some(Announcer { id, successors }) = self.announcer.get() {
-            let fifo = self.make_fifo(*id).cannot(format_args!("register this server in {}", self.folder.display()))?;
+            let fifo = self.make_fifo(*id).cannot(format_args!(
+                "register this server in {}",
+                self.folder.display()
+            ))?;
             let _ = successors.send(fifo);
         }
         Ok(())
@@ -112,10 +125,15 @@ impl Store {
         let ask = |server| {
             let number = getrandom::u64().ok()?;
             let receipt = self.receipt(number);
-            fs::write(&receipt.0, "").and_then(|()| self.notify(server, message(number))).ok().map(|()| receipt)
+            fs::write(&receipt.0, "")
+                .and_then(|()| self.notify(server, message(number)))
+                .ok()
+                .map(|()| receipt)
         };
-        let (mut waiting, deadline): (Vec<_>, _) =
-            (self.announced().filter_map(ask).collect(), Instant::now() + TIMEOUT);
+        let (mut waiting, deadline): (Vec<_>, _) = (
+            self.announced().filter_map(ask).collect(),
+            Instant::now() + TIMEOUT,
+        );
         while !waiting.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(5));
             waiting.retain(|receipt| receipt.0.exists());
@@ -135,16 +153,23 @@ impl Store {
     }
 
     pub(super) fn is_dead(&self, server: ServerId) -> bool {
-        self.open_fifo(server).is_err_and(|error| matches!(error.raw_os_error(), Some(libc::ENXIO | libc::ENOENT)))
+        self.open_fifo(server)
+            .is_err_and(|error| matches!(error.raw_os_error(), Some(libc::ENXIO | libc::ENOENT)))
     }
 
     pub(super) fn announced(&self) -> impl Iterator<Item = ServerId> {
-        let entries = fs::read_dir(self.folder.join("servers")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.folder.join("servers"))
+            .into_iter()
+            .flatten()
+            .flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(ServerId))
     }
 
     fn open_fifo(&self, server: ServerId) -> io::Result<File> {
-        File::options().write(true).custom_flags(libc::O_NONBLOCK).open(self.fifo(server))
+        File::options()
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(self.fifo(server))
     }
 
     fn fifo(&self, server: ServerId) -> PathBuf {

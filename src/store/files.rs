@@ -35,8 +35,13 @@ pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
     let path = Resolved::new(path).path;
     let folder = path.parent().unwrap_or(&path);
     let write = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(mode))
+            .tempfile_in(folder)?;
         file.write_all(content.as_bytes())?;
         // Synced before it gets its name, and the name afterwards, so that a power cut leaves the old file or the new.
         file.as_file().sync_all()?;
@@ -47,8 +52,14 @@ pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
 }
 
 pub fn disk_usage(folder: &Path) -> u64 {
-    let files = WalkDir::new(folder).into_iter().flatten().filter(|entry| entry.file_type().is_file());
-    files.filter_map(|file| file.metadata().ok()).map(|metadata| metadata.len()).sum()
+    let files = WalkDir::new(folder)
+        .into_iter()
+        .flatten()
+        .filter(|entry| entry.file_type().is_file());
+    files
+        .filter_map(|file| file.metadata().ok())
+        .map(|metadata| metadata.len())
+        .sum()
 }
 
 /// Removes a tree that a sandbox had its way with, and no longer uses. It follows no link.
@@ -61,7 +72,9 @@ pub fn remove_tree(folder: &Path) -> io::Result<()> {
                 fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
                 let entries = fs::read_dir(folder)?.flatten();
                 pending.extend(
-                    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+                    entries
+                        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                        .map(|entry| entry.path()),
                 );
             }
             fs::remove_dir_all(folder)

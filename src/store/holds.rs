@@ -29,19 +29,32 @@ pub struct Holds {
 
 impl Holds {
     pub fn new(account: &Account) -> Self {
-        Self { account: account.clone(), files: Vec::new(), marks: Vec::new(), plain_roots: Vec::new() }
+        Self {
+            account: account.clone(),
+            files: Vec::new(),
+            marks: Vec::new(),
+            plain_roots: Vec::new(),
+        }
     }
 
     /// Sees to it that `root` goes on counting as no repository if this run makes it one.
     pub fn keep_plain(&mut self, root: &Path) -> io::Result<()> {
         self.take(&self.account.plain_root_file(root), root)?;
-        self.plain_roots.extend((!is_repository(root)).then(|| root.to_owned()));
+        self.plain_roots
+            .extend((!is_repository(root)).then(|| root.to_owned()));
         Ok(())
     }
 
     /// Marks hidden `files` in the host's index, so that git passes over them.
     pub fn mark(&mut self, git_folder: &Path, files: &[PathBuf]) -> io::Result<()> {
-        self.take(&self.account.state_folder.join("holds/indexes").join(name_for(git_folder)), git_folder)?;
+        self.take(
+            &self
+                .account
+                .state_folder
+                .join("holds/indexes")
+                .join(name_for(git_folder)),
+            git_folder,
+        )?;
         let marks = Marks::hold(git_folder)?;
         let added = marks.add(files);
         self.marks.push(marks);
@@ -58,13 +71,24 @@ impl Holds {
                 self.account.plain_root_file(root).display()
             )
         };
-        self.plain_roots.iter().filter(|root| is_repository(root)).map(note).collect()
+        self.plain_roots
+            .iter()
+            .filter(|root| is_repository(root))
+            .map(note)
+            .collect()
     }
 
     fn take(&mut self, path: &Path, subject: &Path) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path.parent().unwrap_or(path))?;
         loop {
-            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)?;
             file.lock_shared()?;
             // Its last holder may have removed it in between.
             if file.metadata()?.nlink() > 0 {
@@ -77,8 +101,13 @@ impl Holds {
 
     /// Takes back all that no run holds.
     pub fn sweep(state_folder: &Path) {
-        sweep(&state_folder.join("holds/roots"), |root| Ok(!is_repository(root)));
-        sweep(&state_folder.join("holds/indexes"), Marks::release_abandoned);
+        sweep(&state_folder.join("holds/roots"), |root| {
+            Ok(!is_repository(root))
+        });
+        sweep(
+            &state_folder.join("holds/indexes"),
+            Marks::release_abandoned,
+        );
     }
 }
 
@@ -97,17 +126,31 @@ impl Drop for Holds {
 
 /// `take_back` gets the path in each file that nobody holds. It says whether the file can go.
 fn sweep(folder: &Path, take_back: impl Fn(&Path) -> io::Result<bool>) {
-    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let Ok(file) = File::open(&path) else { continue };
+    for path in fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+    {
+        let Ok(file) = File::open(&path) else {
+            continue;
+        };
         if file.try_lock().is_err() || !file.metadata().is_ok_and(|metadata| metadata.nlink() > 0) {
             continue;
         }
         let release = || {
             let subject = PathBuf::from(OsString::from_vec(fs::read(&path)?));
-            if subject.is_relative() || take_back(&subject)? { fs::remove_file(&path) } else { Ok(()) }
+            if subject.is_relative() || take_back(&subject)? {
+                fs::remove_file(&path)
+            } else {
+                Ok(())
+            }
         };
         if let Err(error) = release() {
-            tracing::warn!("can't take back what {} records; the next run tries again: {error}", path.display());
+            tracing::warn!(
+                "can't take back what {} records; the next run tries again: {error}",
+                path.display()
+            );
         }
     }
 }

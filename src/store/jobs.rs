@@ -28,7 +28,10 @@ impl JobRecord {
     pub fn require_view(&self) -> Result<JobId> {
         self.view.ok_or_else(|| {
             Code::InvalidArgument
-                .because(format_args!("{} was no review run, so it has no view", self.id))
+                .because(format_args!(
+                    "{} was no review run, so it has no view",
+                    self.id
+                ))
                 .fix("start one with `review`")
         })
     }
@@ -65,7 +68,10 @@ impl Store {
     }
 
     pub(super) fn has_job(&self, id: JobId) -> Result<bool> {
-        self.read(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?")?.exists([id]))
+        self.read(|db| {
+            db.prepare_cached("SELECT 1 FROM jobs WHERE id = ?")?
+                .exists([id])
+        })
     }
 
     /// Records a job that is about to start, and ties its call's audit record to it.
@@ -108,20 +114,31 @@ impl Store {
     ) -> Result<()> {
         self.with(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            transaction.prepare_cached("UPDATE jobs SET run = ? WHERE id = ?")?.execute(params![to_json(run)?, id])?;
+            transaction
+                .prepare_cached("UPDATE jobs SET run = ? WHERE id = ?")?
+                .execute(params![to_json(run)?, id])?;
             audit::update(&transaction, audit, Some(server), detail)?;
             transaction.commit()
         })
     }
 
     /// Records how a job ended, and completes its audit record. `bytes` is the size of its folder.
-    pub fn finish_job(&self, id: JobId, run: &Run, bytes: u64, audit: AuditId, detail: &AuditDetail) -> Result<()> {
+    pub fn finish_job(
+        &self,
+        id: JobId,
+        run: &Run,
+        bytes: u64,
+        audit: AuditId,
+        detail: &AuditDetail,
+    ) -> Result<()> {
         self.with(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let run = to_json(run)?;
             let values = params![Timestamp::now(), bytes as i64 + run.len() as i64, run, id];
             transaction
-                .prepare_cached("UPDATE jobs SET server = NULL, ended = ?, bytes = ?, run = ? WHERE id = ?")?
+                .prepare_cached(
+                    "UPDATE jobs SET server = NULL, ended = ?, bytes = ?, run = ? WHERE id = ?",
+                )?
                 .execute(values)?;
             audit::update(&transaction, audit, None, detail)?;
             transaction.commit()
@@ -130,9 +147,14 @@ impl Store {
 
     /// Makes a job's view count towards the size limit, now that retention may remove it.
     pub fn count_view(&self, id: JobId, view: JobId) -> Result<()> {
-        let bytes = super::disk_usage(&self.job_folder(id)) + super::disk_usage(&self.view_folder(view));
+        let bytes =
+            super::disk_usage(&self.job_folder(id)) + super::disk_usage(&self.view_folder(view));
         self.with(|db| {
-            db.execute("UPDATE jobs SET bytes = ? + length(run) WHERE id = ?", params![bytes as i64, id]).map(drop)
+            db.execute(
+                "UPDATE jobs SET bytes = ? + length(run) WHERE id = ?",
+                params![bytes as i64, id],
+            )
+            .map(drop)
         })
     }
 
@@ -140,25 +162,37 @@ impl Store {
     pub fn remove_job(&self, id: JobId) -> Result<()> {
         let folder = self.job_folder(id);
         super::remove_tree(&folder).cannot(format_args!("remove {}", folder.display()))?;
-        self.with(|db| db.prepare_cached("DELETE FROM jobs WHERE id = ?")?.execute([id]).map(drop))
+        self.with(|db| {
+            db.prepare_cached("DELETE FROM jobs WHERE id = ?")?
+                .execute([id])
+                .map(drop)
+        })
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        let job =
-            self.read(|db| db.prepare_cached("SELECT * FROM jobs WHERE id = ?")?.query_row([id], record).optional())?;
+        let job = self.read(|db| {
+            db.prepare_cached("SELECT * FROM jobs WHERE id = ?")?
+                .query_row([id], record)
+                .optional()
+        })?;
         Ok(job.map(|job| self.as_it_stands(job)))
     }
 
     /// Newest first.
     pub fn jobs(&self, visible: &Visible, offset: usize, limit: usize) -> Result<Vec<JobRecord>> {
         let sql = match visible.owner {
-            Some(_) if visible.roots.is_empty() => "SELECT * FROM jobs WHERE owner = ?1 ORDER BY serial DESC",
+            Some(_) if visible.roots.is_empty() => {
+                "SELECT * FROM jobs WHERE owner = ?1 ORDER BY serial DESC"
+            }
             _ => "SELECT * FROM jobs WHERE ?1 IS ?1 ORDER BY serial DESC",
         };
         let jobs: Vec<_> = self.read(|db| {
             let mut query = db.prepare_cached(sql)?;
             let jobs = query.query_map([&visible.owner], record)?;
-            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job))).skip(offset).take(limit).collect()
+            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job)))
+                .skip(offset)
+                .take(limit)
+                .collect()
         })?;
         Ok(jobs.into_iter().map(|job| self.as_it_stands(job)).collect())
     }
@@ -174,10 +208,15 @@ impl Store {
 
     /// Marks as interrupted whatever a server that is gone had left unfinished.
     pub fn settle_dead_servers(&self) -> Result<()> {
-        let sql =
-            "SELECT server FROM jobs WHERE server IS NOT NULL UNION SELECT server FROM audit WHERE server IS NOT NULL";
-        let busy: Vec<ServerId> = self.read(|db| db.prepare_cached(sql)?.query_map([], |row| row.get(0))?.collect())?;
-        busy.into_iter().filter(|server| self.is_dead(*server)).try_for_each(|server| self.settle(server))
+        let sql = "SELECT server FROM jobs WHERE server IS NOT NULL UNION SELECT server FROM audit WHERE server IS NOT NULL";
+        let busy: Vec<ServerId> = self.read(|db| {
+            db.prepare_cached(sql)?
+                .query_map([], |row| row.get(0))?
+                .collect()
+        })?;
+        busy.into_iter()
+            .filter(|server| self.is_dead(*server))
+            .try_for_each(|server| self.settle(server))
     }
 
     fn settle(&self, server: ServerId) -> Result<()> {

@@ -49,12 +49,21 @@ impl Logins {
     pub async fn take_turn(&self, agent: &str, waiting: impl FnOnce()) -> Result<LoginLock> {
         let path = self.0.join(format!("{agent}.lock"));
         let mut waiting = Some(waiting);
-        let opened = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        let opened = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path);
         let lock = opened.cannot(format_args!("open {}", path.display()))?;
         loop {
             match lock.try_lock() {
                 Err(TryLockError::WouldBlock) => waiting.take().map_or((), |waiting| waiting()),
-                other => return other.map(|()| LoginLock(lock)).cannot(format_args!("lock {}", path.display())),
+                other => {
+                    return other
+                        .map(|()| LoginLock(lock))
+                        .cannot(format_args!("lock {}", path.display()));
+                }
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
@@ -62,15 +71,28 @@ impl Logins {
 
     /// Whether a copy beneath `folder` is on loan.
     pub(super) fn is_awaiting(&self, folder: &Path) -> bool {
-        let paths = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path());
-        let locks = paths.filter(|path| path.extension().is_some_and(|extension| extension == "lock"));
-        locks.flat_map(File::open).any(|lock| LoginLock(lock).on_loan().is_some_and(|copy| copy.starts_with(folder)))
+        let paths = fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
+        let locks = paths.filter(|path| {
+            path.extension()
+                .is_some_and(|extension| extension == "lock")
+        });
+        locks.flat_map(File::open).any(|lock| {
+            LoginLock(lock)
+                .on_loan()
+                .is_some_and(|copy| copy.starts_with(folder))
+        })
     }
 
     fn read(&self, name: &str) -> Result<Option<String>> {
         match fs::read_to_string(self.0.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            other => other.map(Some).cannot(format_args!("read {}", self.0.join(name).display())),
+            other => other
+                .map(Some)
+                .cannot(format_args!("read {}", self.0.join(name).display())),
         }
     }
 }
@@ -78,12 +100,19 @@ impl Logins {
 impl LoginLock {
     pub fn on_loan(&self) -> Option<PathBuf> {
         let mut bytes = [0; libc::PATH_MAX as usize];
-        let length = self.0.read_at(&mut bytes, 0).ok().filter(|length| *length > 0)?;
+        let length = self
+            .0
+            .read_at(&mut bytes, 0)
+            .ok()
+            .filter(|length| *length > 0)?;
         Some(OsStr::from_bytes(&bytes[..length]).into())
     }
 
     pub fn set_on_loan(&self, copy: Option<&Path>) -> Result<()> {
         let bytes = copy.map_or(&[][..], |path| path.as_os_str().as_bytes());
-        self.0.set_len(0).and_then(|()| self.0.write_all_at(bytes, 0)).cannot("note where the login is in use")
+        self.0
+            .set_len(0)
+            .and_then(|()| self.0.write_all_at(bytes, 0))
+            .cannot("note where the login is in use")
     }
 }

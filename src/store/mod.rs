@@ -117,13 +117,23 @@ impl Store {
     ) -> Result<T> {
         let mut slot = slot.lock();
         // A deleted database stays open, and would go on accepting tokens that nobody can revoke.
-        let present = self.folder.join(DATABASE).metadata().ok().map(|file| Inode::from(&file));
+        let present = self
+            .folder
+            .join(DATABASE)
+            .metadata()
+            .ok()
+            .map(|file| Inode::from(&file));
         let database = match &mut *slot {
             Some(database) if Some(database.file) == present => database,
             // The old one stays open meanwhile, so that the new one can't get its inode.
             stale => {
                 let database = self.open_database()?;
-                if self.latest.lock().replace(database.file).is_some_and(|before| before != database.file) {
+                if self
+                    .latest
+                    .lock()
+                    .replace(database.file)
+                    .is_some_and(|before| before != database.file)
+                {
                     self.announce_again()?;
                 }
                 stale.insert(database)
@@ -154,7 +164,8 @@ impl Store {
         }
         let mut connection = connect(folder).map_err(|error| failure(folder, &error))?;
         if schema::migrate(&mut connection, schema::MIGRATIONS, folder)? == 0 {
-            self.adopt_all(&connection).map_err(|error| failure(folder, &error))?;
+            self.adopt_all(&connection)
+                .map_err(|error| failure(folder, &error))?;
         }
         let file = Inode::from(&folder.join(DATABASE).metadata().cannot(step)?);
         Ok(Database { connection, file })
@@ -174,13 +185,18 @@ impl Store {
     pub fn checkpoint(&self) -> Result<()> {
         // The second pass takes what was written during the first, so that the log can start over.
         let passes = "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(PASSIVE)";
-        connect(&self.folder).and_then(|db| db.execute_batch(passes)).map_err(|error| failure(&self.folder, &error))
+        connect(&self.folder)
+            .and_then(|db| db.execute_batch(passes))
+            .map_err(|error| failure(&self.folder, &error))
     }
 }
 
 fn make_folders(folder: &Path) -> io::Result<()> {
     for part in ["drafts", "jobs", "logins", "servers", "views"] {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder.join(part))?;
     }
     fs::set_permissions(folder, Permissions::from_mode(0o700))
 }
@@ -192,32 +208,39 @@ fn connect(folder: &Path) -> rusqlite::Result<Connection> {
     // A commit writes each page that it touches, and records are small.
     connection.execute_batch("PRAGMA page_size = 1024; PRAGMA cache_size = 512")?;
     // A commit then survives any crash of cordon, but is not synced: a power cut can lose the latest.
-    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY")?;
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY",
+    )?;
     // Only for a log that never gets to start over. A server checkpoints long before that.
     connection.pragma_update(None, "wal_autocheckpoint", 16_000)?;
     Ok(connection)
 }
 
 fn failure(folder: &Path, error: &rusqlite::Error) -> Error {
-    let failure = Code::Unavailable.because(format_args!("can't use the database in {}: {error}", folder.display()));
+    let failure = Code::Unavailable.because(format_args!(
+        "can't use the database in {}: {error}",
+        folder.display()
+    ));
     match error.sqlite_error_code() {
         Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
             failure.fix("if that disk is full, free some space; discarding a view needs none")
         }
-        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-            failure.fix("move cordon.db away, and add the tokens again; views and the output of jobs are kept")
-        }
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => failure.fix(
+            "move cordon.db away, and add the tokens again; views and the output of jobs are kept",
+        ),
         _ => failure,
     }
 }
 
 fn to_json(value: &impl Serialize) -> rusqlite::Result<String> {
-    serde_json::to_string(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+    serde_json::to_string(value)
+        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }
 
 fn json_column<T: DeserializeOwned>(row: &Row<'_>, name: &str) -> rusqlite::Result<T> {
     let text: String = row.get(name)?;
-    serde_json::from_str(&text).map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
+    serde_json::from_str(&text)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
 }
 
 /// Stores a newtype as the number inside it.

@@ -23,7 +23,14 @@ pub struct OutputWriter {
 
 impl OutputWriter {
     pub fn new(folder: PathBuf, stream: Stream, limit: u64) -> Self {
-        Self { folder, stream, limit, written: 0, current: None, tail: VecDeque::new() }
+        Self {
+            folder,
+            stream,
+            limit,
+            written: 0,
+            current: None,
+            tail: VecDeque::new(),
+        }
     }
 
     pub fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
@@ -42,7 +49,9 @@ impl OutputWriter {
     }
 
     fn next_segment(&mut self) -> io::Result<(File, u64)> {
-        let path = self.folder.join(format!("{}{}", prefix(self.stream), self.written));
+        let path = self
+            .folder
+            .join(format!("{}{}", prefix(self.stream), self.written));
         let share = if self.written == 0 {
             fs::create_dir_all(&self.folder)?;
             self.limit.div_ceil(2)
@@ -76,11 +85,18 @@ impl OutputReader {
         };
         for entry in entries.collect::<io::Result<Vec<_>>>()? {
             let name = entry.file_name();
-            let Some(start) = name.to_str().and_then(|name| name.strip_prefix(prefix(stream))?.parse().ok()) else {
+            let Some(start) = name
+                .to_str()
+                .and_then(|name| name.strip_prefix(prefix(stream))?.parse().ok())
+            else {
                 continue;
             };
             match File::open(entry.path()) {
-                Ok(file) => segments.push(Segment { start, end: start + file.metadata()?.len(), file }),
+                Ok(file) => segments.push(Segment {
+                    start,
+                    end: start + file.metadata()?.len(),
+                    file,
+                }),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {} // The writer has just dropped it.
                 Err(error) => return Err(error),
             }
@@ -95,15 +111,29 @@ impl OutputReader {
 
     /// Reads up to `most` adjoining bytes, from `offset` or the first kept byte after it. Returns where they start.
     pub fn read(&self, offset: u64, most: usize) -> io::Result<(u64, Vec<u8>)> {
-        let mut segments = self.0.iter().filter(|segment| segment.end > offset).peekable();
-        let start = segments.peek().map_or(offset, |first| first.start.max(offset));
+        let mut segments = self
+            .0
+            .iter()
+            .filter(|segment| segment.end > offset)
+            .peekable();
+        let start = segments
+            .peek()
+            .map_or(offset, |first| first.start.max(offset));
         let mut bytes = Vec::new();
-        for Segment { file, start: segment_start, end } in segments {
+        for Segment {
+            file,
+            start: segment_start,
+            end,
+        } in segments
+        {
             let mut file = file;
             let position = start + bytes.len() as u64;
-            let Some(inside) = position.checked_sub(*segment_start) else { break };
+            let Some(inside) = position.checked_sub(*segment_start) else {
+                break;
+            };
             file.seek(SeekFrom::Start(inside))?;
-            file.take((end - position).min((most - bytes.len()) as u64)).read_to_end(&mut bytes)?;
+            file.take((end - position).min((most - bytes.len()) as u64))
+                .read_to_end(&mut bytes)?;
         }
         Ok((start, bytes))
     }

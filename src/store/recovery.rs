@@ -41,25 +41,34 @@ impl Store {
         let folder = self.origins(view);
         let save = || {
             fs::create_dir_all(&folder)?;
-            fs::write(folder.join(job.id.to_string()), serde_json::to_vec(&origin)?)
+            fs::write(
+                folder.join(job.id.to_string()),
+                serde_json::to_vec(&origin)?,
+            )
         };
         save().cannot(format_args!("write in {}", folder.display()))
     }
 
     /// The view that `job` worked on, found without the database.
     pub fn find_view(&self, job: JobId) -> Option<JobId> {
-        self.views().find(|view| *view == job || self.origins(*view).join(job.to_string()).exists())
+        self.views()
+            .find(|view| *view == job || self.origins(*view).join(job.to_string()).exists())
     }
 
     /// For a database that has just been made: every view is adopted, since an applied one can still be undone.
     pub(super) fn adopt_all(&self, db: &Connection) -> rusqlite::Result<()> {
-        self.views().try_for_each(|view| self.adopt_view(db, view))?;
-        ids_in(&self.folder.join("jobs")).try_for_each(|job| self.adopt(db, job, None, &JobOrigin::default()))
+        self.views()
+            .try_for_each(|view| self.adopt_view(db, view))?;
+        ids_in(&self.folder.join("jobs"))
+            .try_for_each(|job| self.adopt(db, job, None, &JobOrigin::default()))
     }
 
     /// For one that has been in use, and may have been put back from a backup.
     pub(super) fn adopt_strays(&self) -> Result<()> {
-        for view in self.views().filter(|view| self.review(*view) == Review::Pending) {
+        for view in self
+            .views()
+            .filter(|view| self.review(*view) == Review::Pending)
+        {
             // A new view is locked from before it has this name until its job is recorded.
             if !self.has_job_on(view)?
                 && let Ok(Some(_lock)) = Lock::try_take(&self.view_folder(view))
@@ -83,25 +92,63 @@ impl Store {
         }
         // A view from format 1 names no client, so it is the operator's.
         let manifest: Option<Manifest> = read_json(&self.view_folder(view).join("manifest.json"));
-        let cwd = manifest.map(|manifest| manifest.workspace).unwrap_or_default();
-        self.adopt(db, view, Some(view), &JobOrigin { cwd, ..JobOrigin::default() })
+        let cwd = manifest
+            .map(|manifest| manifest.workspace)
+            .unwrap_or_default();
+        self.adopt(
+            db,
+            view,
+            Some(view),
+            &JobOrigin {
+                cwd,
+                ..JobOrigin::default()
+            },
+        )
     }
 
     /// A job that has a record keeps it.
-    fn adopt(&self, db: &Connection, id: JobId, view: Option<JobId>, origin: &JobOrigin) -> rusqlite::Result<()> {
+    fn adopt(
+        &self,
+        db: &Connection,
+        id: JobId,
+        view: Option<JobId>,
+        origin: &JobOrigin,
+    ) -> rusqlite::Result<()> {
         let run = Run {
             job_id: Some(id),
             state: State::Interrupted,
-            sandbox: Confinement { profile: origin.profile.clone(), ..Confinement::default() },
+            sandbox: Confinement {
+                profile: origin.profile.clone(),
+                ..Confinement::default()
+            },
             notes: vec!["this job's record was lost, and has been made anew from its files".into()],
             ..Run::default()
         };
-        let JobOrigin { owner, client, tool, command, cwd, .. } = origin;
+        let JobOrigin {
+            owner,
+            client,
+            tool,
+            command,
+            cwd,
+            ..
+        } = origin;
         let now = Timestamp::now();
         let bytes = disk_usage(&self.job_folder(id)) as i64;
         let sql = "INSERT INTO jobs (id, owner, client, tool, command, cwd, view, started, ended, bytes, run)
             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
-        let values = params![id, owner, client, tool, command, cwd, view, now, now, bytes, to_json(&run)?];
+        let values = params![
+            id,
+            owner,
+            client,
+            tool,
+            command,
+            cwd,
+            view,
+            now,
+            now,
+            bytes,
+            to_json(&run)?
+        ];
         db.prepare_cached(sql)?.execute(values).map(drop)
     }
 

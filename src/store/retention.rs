@@ -21,8 +21,15 @@ struct Inherited {
 
 impl Store {
     pub fn claim_retention(&self, config: &Config) -> Result<()> {
-        let bounds = [Bound::JobAge, Bound::JobBytes, Bound::AuditAge, Bound::CacheBytes];
-        bounds.into_iter().try_for_each(|bound| Claim::new(bound, config).register(&self.folder))
+        let bounds = [
+            Bound::JobAge,
+            Bound::JobBytes,
+            Bound::AuditAge,
+            Bound::CacheBytes,
+        ];
+        bounds
+            .into_iter()
+            .try_for_each(|bound| Claim::new(bound, config).register(&self.folder))
     }
 
     /// Returns the views that are kept only because they are pending.
@@ -38,7 +45,14 @@ impl Store {
         let inherited = self.read(inherited)?;
         // This scan is long, so it has a connection of its own.
         let expired = super::connect(&self.folder)
-            .and_then(|db| expired_jobs(&db, oldest(widest(Bound::JobAge)), widest(Bound::JobBytes), inherited))
+            .and_then(|db| {
+                expired_jobs(
+                    &db,
+                    oldest(widest(Bound::JobAge)),
+                    widest(Bound::JobBytes),
+                    inherited,
+                )
+            })
             .map_err(|error| super::failure(&self.folder, &error))?;
         let mut pending = Vec::new();
         for (id, view) in expired {
@@ -53,7 +67,8 @@ impl Store {
         self.remove_unused_views()?;
 
         let oldest = oldest(widest(Bound::AuditAge));
-        let sql = "DELETE FROM audit WHERE id IN (SELECT id FROM audit WHERE id > ? ORDER BY id LIMIT ?)
+        let sql =
+            "DELETE FROM audit WHERE id IN (SELECT id FROM audit WHERE id > ? ORDER BY id LIMIT ?)
             AND time < ? AND server IS NULL";
         while self.with(|db| db.execute(sql, params![inherited.last_audit, BATCH, oldest]))? > 0 {}
         Ok(pending)
@@ -69,8 +84,12 @@ fn oldest(age_ms: u64) -> Timestamp {
 
 fn inherited(db: &Connection) -> rusqlite::Result<Inherited> {
     let sql = "SELECT last_job, last_audit FROM inherited WHERE until > ?";
-    let row =
-        db.query_row(sql, [Timestamp::now()], |row| Ok(Inherited { last_job: row.get(0)?, last_audit: row.get(1)? }));
+    let row = db.query_row(sql, [Timestamp::now()], |row| {
+        Ok(Inherited {
+            last_job: row.get(0)?,
+            last_audit: row.get(1)?,
+        })
+    });
     Ok(row.optional()?.unwrap_or_default())
 }
 
@@ -82,11 +101,14 @@ fn expired_jobs(
     inherited: Inherited,
 ) -> rusqlite::Result<Vec<(JobId, Option<JobId>)>> {
     // This is an index's order, so the rows stream by. Sorting them would take memory for each.
-    let sql =
-        "SELECT serial, id, view, ended, bytes FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC, serial DESC";
+    let sql = "SELECT serial, id, view, ended, bytes FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC, serial DESC";
     let mut total = 0;
     let mut expired = Vec::new();
-    for (rank, row) in db.prepare(sql)?.query_map([], |row| row.try_into())?.enumerate() {
+    for (rank, row) in db
+        .prepare(sql)?
+        .query_map([], |row| row.try_into())?
+        .enumerate()
+    {
         let (serial, id, view, ended, bytes): (i64, _, _, Timestamp, i64) = row?;
         total += bytes.unsigned_abs();
         // The latest job is spared the size limit, or its output could go before anyone has read it.

@@ -69,17 +69,29 @@ pub const MIGRATIONS: &[&str] = &[
 /// Applies the migrations that the database lacks: all of them, or none. Returns the version that it had.
 pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) -> Result<u32> {
     let failure = |error| super::failure(folder, &error);
-    let version: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failure)?;
+    let version: u32 = connection
+        .pragma_query_value(None, "user_version", |row| row.get(0))
+        .map_err(failure)?;
     let Some(missing) = migrations.get(version as usize..) else {
-        let error = format!("the state in {} has format {version}, from a newer cordon", folder.display());
+        let error = format!(
+            "the state in {} has format {version}, from a newer cordon",
+            folder.display()
+        );
         return Err(Code::Unavailable.because(error).fix("upgrade cordon"));
     };
     if missing.is_empty() {
         return Ok(version);
     }
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(failure)?;
-    missing.iter().try_for_each(|migration| transaction.execute_batch(migration)).map_err(failure)?;
-    transaction.pragma_update(None, "user_version", migrations.len() as u32).map_err(failure)?;
+    let transaction = connection
+        .transaction_with_behavior(TransactionBehavior::Immediate)
+        .map_err(failure)?;
+    missing
+        .iter()
+        .try_for_each(|migration| transaction.execute_batch(migration))
+        .map_err(failure)?;
+    transaction
+        .pragma_update(None, "user_version", migrations.len() as u32)
+        .map_err(failure)?;
     transaction.commit().map(|()| version).map_err(failure)
 }
 
@@ -90,7 +102,13 @@ mod tests {
     #[test]
     fn migrations_keep_the_data_and_happen_whole_or_not_at_all() {
         let mut database = Connection::open_in_memory().unwrap();
-        let mut apply = |extra: &[&str]| migrate(&mut database, &[MIGRATIONS, extra].concat(), Path::new("state"));
+        let mut apply = |extra: &[&str]| {
+            migrate(
+                &mut database,
+                &[MIGRATIONS, extra].concat(),
+                Path::new("state"),
+            )
+        };
         let fill = "INSERT INTO tokens VALUES ('a', x'00', 1, NULL, '{}')";
         let widen = "ALTER TABLE tokens ADD note TEXT DEFAULT 'n'";
 
@@ -99,7 +117,9 @@ mod tests {
         apply(&[fill, widen]).unwrap();
         assert!(apply(&[]).unwrap_err().message.contains("newer cordon"));
 
-        let row: String = database.query_row("SELECT name || note FROM tokens", [], |row| row.get(0)).unwrap();
+        let row: String = database
+            .query_row("SELECT name || note FROM tokens", [], |row| row.get(0))
+            .unwrap();
         assert_eq!(row, "an");
     }
 }

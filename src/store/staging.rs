@@ -18,15 +18,28 @@ pub struct StagingDir {
 
 impl Store {
     pub fn staging_dir(&self) -> Result<StagingDir> {
-        let path = self.folder.join(format!("drafts/{:016x}", getrandom::u64().cannot("get random bytes")?));
+        let path = self.folder.join(format!(
+            "drafts/{:016x}",
+            getrandom::u64().cannot("get random bytes")?
+        ));
         let lock = fs::create_dir(&path).and_then(|()| Lock::take(&path));
-        Ok(StagingDir { lock: lock.cannot(format_args!("create {}", path.display()))?, path })
+        Ok(StagingDir {
+            lock: lock.cannot(format_args!("create {}", path.display()))?,
+            path,
+        })
     }
 
     pub(super) fn remove_abandoned_staging(&self) {
-        for entry in fs::read_dir(self.folder.join("drafts")).into_iter().flatten().flatten() {
-            let age =
-                entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
+        for entry in fs::read_dir(self.folder.join("drafts"))
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let age = entry
+                .metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok()
+                .and_then(|time| time.elapsed().ok());
             if age > Some(GRACE) && Lock::try_take(&entry.path()).is_ok_and(|lock| lock.is_some()) {
                 // A login that was refreshed in there has yet to be written back.
                 if !self.logins().is_awaiting(&entry.path()) {
@@ -42,7 +55,9 @@ impl StagingDir {
     pub fn move_to(self, destination: &Path) -> Result<Lock> {
         let parent = destination.parent().unwrap_or(destination);
         let moved = fs::create_dir_all(parent).and_then(|()| fs::rename(&self.path, destination));
-        moved.and_then(|()| self.lock.0.try_clone().map(Lock)).cannot(format_args!("create {}", destination.display()))
+        moved
+            .and_then(|()| self.lock.0.try_clone().map(Lock))
+            .cannot(format_args!("create {}", destination.display()))
     }
 }
 

@@ -43,7 +43,13 @@ pub struct TokenHash([u8; 32]);
 
 impl Grant {
     pub fn whole(access: AccessLevel) -> Self {
-        Self { access, roots: Vec::new(), tools: Vec::new(), hosts: Vec::new(), all_jobs: false }
+        Self {
+            access,
+            roots: Vec::new(),
+            tools: Vec::new(),
+            hosts: Vec::new(),
+            all_jobs: false,
+        }
     }
 }
 
@@ -64,23 +70,41 @@ impl Token {
     }
 
     pub fn has_expired(&self) -> bool {
-        self.expires.is_some_and(|expires| expires <= Timestamp::now())
+        self.expires
+            .is_some_and(|expires| expires <= Timestamp::now())
     }
 }
 
 impl Store {
     /// Returns the token itself, which can't be had again.
-    pub fn add_token(&self, name: &str, grant: &Grant, expires: Option<Timestamp>) -> Result<SecretString> {
+    pub fn add_token(
+        &self,
+        name: &str,
+        grant: &Grant,
+        expires: Option<Timestamp>,
+    ) -> Result<SecretString> {
         let mut random = [0; 32];
         getrandom::fill(&mut random).cannot("get random bytes")?;
         let token = format!("{TOKEN_PREFIX}{}", hex(&random));
         let added = self.durably(|db| {
-            let values = params![name, TokenHash::of(&token).0, Timestamp::now(), expires, to_json(grant)?];
-            db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", values)
+            let values = params![
+                name,
+                TokenHash::of(&token).0,
+                Timestamp::now(),
+                expires,
+                to_json(grant)?
+            ];
+            db.execute(
+                "INSERT INTO tokens VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                values,
+            )
         })?;
         if added == 0 {
-            let error = Code::Conflict.because(format_args!("there is a token named {name} already"));
-            return Err(error.fix(format_args!("choose another name, or first run `cordon token revoke {name}`")));
+            let error =
+                Code::Conflict.because(format_args!("there is a token named {name} already"));
+            return Err(error.fix(format_args!(
+                "choose another name, or first run `cordon token revoke {name}`"
+            )));
         }
         Ok(token.into())
     }
@@ -112,7 +136,10 @@ impl Store {
     }
 
     /// A power cut must not bring a revoked token back.
-    fn durably<T>(&self, change: impl FnOnce(&rusqlite::Connection) -> rusqlite::Result<T>) -> Result<T> {
+    fn durably<T>(
+        &self,
+        change: impl FnOnce(&rusqlite::Connection) -> rusqlite::Result<T>,
+    ) -> Result<T> {
         self.with(|db| {
             db.pragma_update(None, "synchronous", "FULL")?;
             let outcome = change(db);

@@ -31,7 +31,10 @@ impl Store {
         match fs::read(self.view_folder(view).join("review")) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Review::Clean,
             // In doubt, the view is kept.
-            other => other.ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or(Review::Pending),
+            other => other
+                .ok()
+                .and_then(|text| serde_json::from_slice(&text).ok())
+                .unwrap_or(Review::Pending),
         }
     }
 
@@ -39,18 +42,24 @@ impl Store {
         let path = self.view_folder(view).join("review");
         match review {
             _ if review == self.review(view) => Ok(()),
-            Review::Clean => fs::remove_file(&path).cannot(format_args!("remove {}", path.display())),
+            Review::Clean => {
+                fs::remove_file(&path).cannot(format_args!("remove {}", path.display()))
+            }
             _ => write_atomically(&path, &serde_json::json!(review).to_string(), 0o600),
         }
     }
 
     pub(super) fn has_job_on(&self, view: JobId) -> Result<bool> {
-        self.read(|db| db.prepare_cached("SELECT 1 FROM jobs WHERE view = ?")?.exists([view]))
+        self.read(|db| {
+            db.prepare_cached("SELECT 1 FROM jobs WHERE view = ?")?
+                .exists([view])
+        })
     }
 
     /// A view goes with the last of its jobs, unless it is pending.
     pub(super) fn remove_unused_views(&self) -> Result<()> {
-        let is_used = |view| Result::<_>::Ok(self.review(view) == Review::Pending || self.has_job_on(view)?);
+        let is_used =
+            |view| Result::<_>::Ok(self.review(view) == Review::Pending || self.has_job_on(view)?);
         for view in self.views() {
             let folder = self.view_folder(view);
             // A new view is locked from before it has this name until its job is recorded.

@@ -25,7 +25,10 @@ impl Writer {
                 let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| write(&store)));
             }
         };
-        std::thread::Builder::new().name("database".into()).spawn(work).cannot("start the database's thread")?;
+        std::thread::Builder::new()
+            .name("database".into())
+            .spawn(work)
+            .cannot("start the database's thread")?;
         Ok(Self(sender))
     }
 
@@ -39,13 +42,17 @@ impl Writer {
         let deadline = Instant::now() + BUSY_TIMEOUT;
         let _ = self.0.send(Box::new(move |store| {
             // Its time in the queue counts, or each write would wait for a lock anew.
-            store.wait_for_locks(deadline.saturating_duration_since(Instant::now()).max(LEAST_BUSY_TIMEOUT));
+            store.wait_for_locks(
+                deadline
+                    .saturating_duration_since(Instant::now())
+                    .max(LEAST_BUSY_TIMEOUT),
+            );
             let _ = answer.send(write(store));
         }));
         async {
-            answered
-                .await
-                .unwrap_or_else(|_| Err(Code::Internal.because("cordon hit a bug in a write to its database")))
+            answered.await.unwrap_or_else(|_| {
+                Err(Code::Internal.because("cordon hit a bug in a write to its database"))
+            })
         }
     }
 }

@@ -39,38 +39,69 @@ impl PrivilegedAction {
     pub fn is_offered(self) -> bool {
         let is_there = |path: &str| Path::new(path).exists();
         has_systemd()
-            && is_there(&format!("/usr/lib/systemd/system/{}@.service", self.template()))
+            && is_there(&format!(
+                "/usr/lib/systemd/system/{}@.service",
+                self.template()
+            ))
             && (self == Self::Service || is_there("/usr/bin/pacman"))
     }
 
     pub fn command(self, action: Option<Action>, names: &[String]) -> Result<Vec<String>> {
-        let names = names.iter().map(|name| self.parse(name)).collect::<Result<Vec<_>>>()?;
+        let names = names
+            .iter()
+            .map(|name| self.parse(name))
+            .collect::<Result<Vec<_>>>()?;
         if names.is_empty() {
             return Err(Code::InvalidArgument.because("`packages` is empty"));
         }
         if !self.is_offered() {
-            return Err(
-                Code::Unavailable.because("this needs systemd, and the units that cordon's Arch package installs")
-            );
+            return Err(Code::Unavailable
+                .because("this needs systemd, and the units that cordon's Arch package installs"));
         }
-        let list =
-            Path::new(if self == Self::Service { "/etc/cordon/allowed-units" } else { "/etc/cordon/allowed-packages" });
-        let text = Document::read(list).map(|list| list.text).unwrap_or_default();
-        let listed: Vec<_> = text.lines().filter_map(|line| self.parse(line.split('#').next()?).ok()).collect();
+        let list = Path::new(if self == Self::Service {
+            "/etc/cordon/allowed-units"
+        } else {
+            "/etc/cordon/allowed-packages"
+        });
+        let text = Document::read(list)
+            .map(|list| list.text)
+            .unwrap_or_default();
+        let listed: Vec<_> = text
+            .lines()
+            .filter_map(|line| self.parse(line.split('#').next()?).ok())
+            .collect();
         if let Some(name) = names.iter().find(|name| !listed.contains(name)) {
-            let error = Code::NotAllowed.because(format_args!("{name} is not listed in {}", list.display()));
-            return Err(
-                error.fix(format_args!("the administrator can run: echo {name} | sudo tee -a {}", list.display()))
-            );
+            let error = Code::NotAllowed
+                .because(format_args!("{name} is not listed in {}", list.display()));
+            return Err(error.fix(format_args!(
+                "the administrator can run: echo {name} | sudo tee -a {}",
+                list.display()
+            )));
         }
-        let action = action.map(|action| name_of(action) + ":").unwrap_or_default();
+        let action = action
+            .map(|action| name_of(action) + ":")
+            .unwrap_or_default();
         // `+` is the one character of a name that a unit's can't have, and `:` is none of a package's.
-        let units = names.iter().map(|name| format!("{}@{action}{}.service", self.template(), name.replace('+', ":")));
-        Ok(["/bin/sh", "-c", SCRIPT, "sh"].map(String::from).into_iter().chain(units).collect())
+        let units = names.iter().map(|name| {
+            format!(
+                "{}@{action}{}.service",
+                self.template(),
+                name.replace('+', ":")
+            )
+        });
+        Ok(["/bin/sh", "-c", SCRIPT, "sh"]
+            .map(String::from)
+            .into_iter()
+            .chain(units)
+            .collect())
     }
 
     fn template(self) -> &'static str {
-        if self == Self::Service { "cordon-svc" } else { "cordon-pkg" }
+        if self == Self::Service {
+            "cordon-svc"
+        } else {
+            "cordon-pkg"
+        }
     }
 
     fn parse(self, text: &str) -> Result<String> {

@@ -6,8 +6,19 @@ use std::str::FromStr;
 use crate::wire::host::Unit;
 use crate::wire::{Code, Error, Result};
 
-const TYPES: [&str; 11] =
-    ["service", "socket", "timer", "target", "mount", "automount", "path", "scope", "slice", "swap", "device"];
+const TYPES: [&str; 11] = [
+    "service",
+    "socket",
+    "timer",
+    "target",
+    "mount",
+    "automount",
+    "path",
+    "scope",
+    "slice",
+    "swap",
+    "device",
+];
 const PROPERTIES: &str = "--property=Id,Description,LoadState,ActiveState,SubState,UnitFileState,StateChangeTimestamp,\
                           Result,MainPID,MemoryCurrent,NRestarts";
 
@@ -20,26 +31,51 @@ impl FromStr for UnitName {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = plain_name(text, "unit", "@._:-")?;
-        let has_type = name.rsplit_once('.').is_some_and(|(_, kind)| TYPES.contains(&kind));
-        Ok(Self(if has_type { name.to_owned() } else { format!("{name}.service") }))
+        let has_type = name
+            .rsplit_once('.')
+            .is_some_and(|(_, kind)| TYPES.contains(&kind));
+        Ok(Self(if has_type {
+            name.to_owned()
+        } else {
+            format!("{name}.service")
+        }))
     }
 }
 
 impl UnitName {
     /// Not `systemctl status`, which shows the arguments of the unit's processes.
     pub fn status_command(&self) -> Vec<String> {
-        ["systemctl", "show", PROPERTIES, "--", &self.0].map(String::from).into()
+        ["systemctl", "show", PROPERTIES, "--", &self.0]
+            .map(String::from)
+            .into()
     }
 }
 
 pub fn journal_command(unit: Option<&UnitName>, lines: usize) -> Vec<String> {
-    let command = ["journalctl", "--no-pager", "--output=short-iso", &format!("--lines={lines}")].map(String::from);
-    command.into_iter().chain(unit.map(|UnitName(name)| format!("--unit={name}"))).collect()
+    let command = [
+        "journalctl",
+        "--no-pager",
+        "--output=short-iso",
+        &format!("--lines={lines}"),
+    ]
+    .map(String::from);
+    command
+        .into_iter()
+        .chain(unit.map(|UnitName(name)| format!("--unit={name}")))
+        .collect()
 }
 
 pub fn parse_status(shown: &str) -> Result<Unit> {
-    let properties: HashMap<_, _> = shown.lines().filter_map(|line| line.split_once('=')).collect();
-    let optional = |name| properties.get(name).filter(|value| !value.is_empty()).map(|value| (*value).to_owned());
+    let properties: HashMap<_, _> = shown
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .collect();
+    let optional = |name| {
+        properties
+            .get(name)
+            .filter(|value| !value.is_empty())
+            .map(|value| (*value).to_owned())
+    };
     let text = |name| optional(name).unwrap_or_default();
     let number = |name| optional(name)?.parse().ok();
     if text("LoadState") == "not-found" {
@@ -67,10 +103,12 @@ pub(super) fn plain_name<'a>(text: &'a str, what: &str, marks: &str) -> Result<&
     let name = text.trim();
     let is_plain = name.len() <= MAX_NAME_BYTES
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.chars().all(|character| character.is_ascii_alphanumeric() || marks.contains(character));
-    is_plain
-        .then_some(name)
-        .ok_or_else(|| Code::InvalidArgument.because(format_args!("{text:?} is not the name of a {what}")))
+        && name
+            .chars()
+            .all(|character| character.is_ascii_alphanumeric() || marks.contains(character));
+    is_plain.then_some(name).ok_or_else(|| {
+        Code::InvalidArgument.because(format_args!("{text:?} is not the name of a {what}"))
+    })
 }
 
 #[cfg(test)]
@@ -79,11 +117,30 @@ mod tests {
 
     #[test]
     fn a_name_is_never_an_option_a_pattern_or_a_path() {
-        for text in ["", "-H", "--root=/x", "a b", "a*", "a/b", "../a", ".", "a\nb", "a;b", "$a", "%h"] {
+        for text in [
+            "",
+            "-H",
+            "--root=/x",
+            "a b",
+            "a*",
+            "a/b",
+            "../a",
+            ".",
+            "a\nb",
+            "a;b",
+            "$a",
+            "%h",
+        ] {
             assert!(text.parse::<UnitName>().is_err(), "{text}");
         }
-        assert_eq!(" getty@tty1 ".parse(), Ok(UnitName("getty@tty1.service".into())));
-        assert_eq!("php8.2-fpm".parse(), Ok(UnitName("php8.2-fpm.service".into())));
+        assert_eq!(
+            " getty@tty1 ".parse(),
+            Ok(UnitName("getty@tty1.service".into()))
+        );
+        assert_eq!(
+            "php8.2-fpm".parse(),
+            Ok(UnitName("php8.2-fpm.service".into()))
+        );
         assert_eq!("a.timer".parse(), Ok(UnitName("a.timer".into())));
     }
 }

@@ -46,11 +46,34 @@ impl Tool for Execute {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        let Self { prompt, cwd, timeout, model, resume, wait, review } = self;
-        let timing = Timing { timeout, wait: Some(call.wait_time(wait)) };
+        let Self {
+            prompt,
+            cwd,
+            timeout,
+            model,
+            resume,
+            wait,
+            review,
+        } = self;
+        let timing = Timing {
+            timeout,
+            wait: Some(call.wait_time(wait)),
+        };
         let model = model.filter(|model| !model.is_empty());
         let review = review.unwrap_or(false);
-        prompt_agent(call, Prompt { text: prompt, cwd, model, resume, review, extra_args: Vec::new(), timing }).await
+        prompt_agent(
+            call,
+            Prompt {
+                text: prompt,
+                cwd,
+                model,
+                resume,
+                review,
+                extra_args: Vec::new(),
+                timing,
+            },
+        )
+        .await
     }
 }
 
@@ -67,12 +90,24 @@ pub struct Prompt {
 }
 
 pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
-    let Prompt { text, cwd, model, resume, review, extra_args, timing } = prompt;
+    let Prompt {
+        text,
+        cwd,
+        model,
+        resume,
+        review,
+        extra_args,
+        timing,
+    } = prompt;
     let settings = Arc::clone(&call.settings);
     let profile = call.choose_profile(None)?;
     let history = call.history()?;
-    let earlier =
-        block_in_place(|| resume.map(|id| Resumption::of(&history, id, &profile)).transpose())?.unwrap_or_default();
+    let earlier = block_in_place(|| {
+        resume
+            .map(|id| Resumption::of(&history, id, &profile))
+            .transpose()
+    })?
+    .unwrap_or_default();
     let request = Request {
         mode: Mode::Unattended(&text),
         model: model.as_deref(),
@@ -81,22 +116,64 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     };
     request.check(&profile.name, profile.agent()?)?;
 
-    let cwd = cwd.or_else(|| earlier.cwd.as_ref().map(|cwd| cwd.to_string_lossy().into_owned()));
-    let (context, viewing) = launch::locate(call, Arc::clone(&profile), cwd.as_deref(), review, earlier.view).await?;
+    let cwd = cwd.or_else(|| {
+        earlier
+            .cwd
+            .as_ref()
+            .map(|cwd| cwd.to_string_lossy().into_owned())
+    });
+    let (context, viewing) = launch::locate(
+        call,
+        Arc::clone(&profile),
+        cwd.as_deref(),
+        review,
+        earlier.view,
+    )
+    .await?;
     let cwd = &context.workspace.cwd;
-    if let Some(earlier) = earlier.cwd.filter(|earlier| earlier != cwd && request.resume.is_some()) {
-        let error = Code::InvalidArgument.because(format_args!("that conversation works in {}", earlier.display()));
+    if let Some(earlier) = earlier
+        .cwd
+        .filter(|earlier| earlier != cwd && request.resume.is_some())
+    {
+        let error = Code::InvalidArgument.because(format_args!(
+            "that conversation works in {}",
+            earlier.display()
+        ));
         return Err(error.fix("leave `cwd` out"));
     }
     let install = block_in_place(|| Install::locate(&context))?;
-    let credential = block_in_place(|| Credential::find(&profile, &settings.secrets, &history.store.logins()))?;
-    call.confirm(|| format!("Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}", request.model().unwrap_or("default")))
-        .await?;
+    let credential =
+        block_in_place(|| Credential::find(&profile, &settings.secrets, &history.store.logins()))?;
+    call.confirm(|| {
+        format!(
+            "Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}",
+            request.model().unwrap_or("default")
+        )
+    })
+    .await?;
 
     let state = block_in_place(|| history.store.staging_dir())?;
-    let Invocation { spec, stdin, login, redactor } =
-        block_in_place(|| Invocation::new(context, install, credential, &request, &state.path))?;
+    let Invocation {
+        spec,
+        stdin,
+        login,
+        redactor,
+    } = block_in_place(|| Invocation::new(context, install, credential, &request, &state.path))?;
     let transcript = Transcript::new(profile.agent()?.output, request.model().map(String::from));
-    let agent = Some(AgentPart { state, login, transcript, redactor });
-    launch::run_job(call, JobRequest { stdin, viewing, agent, ..JobRequest::new(spec, text.clone(), timing) }).await
+    let agent = Some(AgentPart {
+        state,
+        login,
+        transcript,
+        redactor,
+    });
+    launch::run_job(
+        call,
+        JobRequest {
+            stdin,
+            viewing,
+            agent,
+            ..JobRequest::new(spec, text.clone(), timing)
+        },
+    )
+    .await
 }

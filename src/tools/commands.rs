@@ -58,38 +58,77 @@ impl Tool for Exec {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        let Self { argv, script, stdin, mut cwd, env, timeout, profile, wait, review, resume } = self;
+        let Self {
+            argv,
+            script,
+            stdin,
+            mut cwd,
+            env,
+            timeout,
+            profile,
+            wait,
+            review,
+            resume,
+        } = self;
         // Some models fill in every argument, and leave the unused ones empty.
-        let (summary, argv) = match (argv.filter(|argv| !argv.is_empty()), script.filter(|script| !script.is_empty())) {
+        let (summary, argv) = match (
+            argv.filter(|argv| !argv.is_empty()),
+            script.filter(|script| !script.is_empty()),
+        ) {
             (Some(argv), None) => (quoted(&argv)?, argv),
             (None, Some(script)) => (script.clone(), in_shell(script)?),
-            _ => return Err(Code::InvalidArgument.because("give either `argv` or `script`, and not both")),
+            _ => {
+                return Err(
+                    Code::InvalidArgument.because("give either `argv` or `script`, and not both")
+                );
+            }
         };
         let profile = call.choose_profile(profile.as_deref().filter(|name| !name.is_empty()))?;
         let mut program = ProgramSpec::new(argv);
         for (name, value) in env.unwrap_or_default() {
             reject_nul("`env`", &value)?;
-            let name: VariableName = name.parse().map_err(|error| Code::InvalidArgument.because(error))?;
+            let name: VariableName = name
+                .parse()
+                .map_err(|error| Code::InvalidArgument.because(error))?;
             program.variables.push((name.as_str().into(), value.into()));
         }
         let mut view = None;
         if let Some(id) = resume {
-            let record = call.history()?.read(move |history| history.own_record(id)).await?;
+            let record = call
+                .history()?
+                .read(move |history| history.own_record(id))
+                .await?;
             view = Some(record.require_view()?);
             cwd.get_or_insert_with(|| record.cwd.to_string_lossy().into_owned());
         }
-        let (context, viewing) = launch::locate(call, profile, cwd.as_deref(), review.unwrap_or(false), view).await?;
+        let (context, viewing) =
+            launch::locate(call, profile, cwd.as_deref(), review.unwrap_or(false), view).await?;
 
         call.confirm(|| {
-            let variables: String =
-                program.variables.iter().map(|(name, value)| format!("Variable: {name:?} = {value:?}\n")).collect();
-            let input = stdin.as_ref().map(|stdin| format!("Input: {stdin:?}\n")).unwrap_or_default();
-            format!("Folder: {:?}\n{variables}{input}Command: {summary}", context.workspace.cwd)
+            let variables: String = program
+                .variables
+                .iter()
+                .map(|(name, value)| format!("Variable: {name:?} = {value:?}\n"))
+                .collect();
+            let input = stdin
+                .as_ref()
+                .map(|stdin| format!("Input: {stdin:?}\n"))
+                .unwrap_or_default();
+            format!(
+                "Folder: {:?}\n{variables}{input}Command: {summary}",
+                context.workspace.cwd
+            )
         })
         .await?;
-        let timing = Timing { timeout, wait: Some(call.wait_time(wait)) };
-        let request =
-            JobRequest { stdin, viewing, ..JobRequest::new(RunSpec::program(context, program), summary, timing) };
+        let timing = Timing {
+            timeout,
+            wait: Some(call.wait_time(wait)),
+        };
+        let request = JobRequest {
+            stdin,
+            viewing,
+            ..JobRequest::new(RunSpec::program(context, program), summary, timing)
+        };
         launch::run_job(call, request).await
     }
 }
@@ -124,9 +163,16 @@ impl Tool for SystemRun {
         let argv = split_words(&self.command)?;
         let rule = settings.commands.check(&argv[0], &argv[1..])?;
         if !rule.hide.is_empty() {
-            Arc::make_mut(&mut profile).files.hide.extend(rule.hide.clone());
+            Arc::make_mut(&mut profile)
+                .files
+                .hide
+                .extend(rule.hide.clone());
         }
-        let limits = profile.limits.timeout().into_iter().chain(profile.limits.max_timeout());
+        let limits = profile
+            .limits
+            .timeout()
+            .into_iter()
+            .chain(profile.limits.max_timeout());
         let default_timeout = limits.map(Span).fold(SYSTEM_RUN_TIMEOUT, Span::min);
         let roots = roots_under(call, rule)?;
         let cwd = launch::absolute(&settings, &roots, self.cwd.as_deref().unwrap_or_default())?;
@@ -134,13 +180,25 @@ impl Tool for SystemRun {
             only_roots: rule.paths.is_some(),
             ..PlanContext::in_folder(&settings, profile, roots, &cwd)?
         };
-        let viewing = call.unless_cancelled(ViewChoice::unless_resumed(false, &context)).await??;
+        let viewing = call
+            .unless_cancelled(ViewChoice::unless_resumed(false, &context))
+            .await??;
 
         let summary = quoted(&argv)?;
-        call.confirm(|| format!("Folder: {:?}\nCommand: {summary}", context.workspace.cwd)).await?;
-        let program = ProgramSpec { trusted_path_only: true, ..ProgramSpec::new(argv) };
-        let timing = Timing { timeout: self.timeout.or(Some(default_timeout)), wait: None };
-        let request = JobRequest { viewing, ..JobRequest::new(RunSpec::program(context, program), summary, timing) };
+        call.confirm(|| format!("Folder: {:?}\nCommand: {summary}", context.workspace.cwd))
+            .await?;
+        let program = ProgramSpec {
+            trusted_path_only: true,
+            ..ProgramSpec::new(argv)
+        };
+        let timing = Timing {
+            timeout: self.timeout.or(Some(default_timeout)),
+            wait: None,
+        };
+        let request = JobRequest {
+            viewing,
+            ..JobRequest::new(RunSpec::program(context, program), summary, timing)
+        };
         launch::run_job(call, request).await
     }
 }
@@ -166,7 +224,11 @@ impl Tool for ListAllowed {
     async fn act(self, call: &mut Call) -> Result<Allowed> {
         let mut rules = call.settings.commands.0.clone();
         let commands = rules.keys().cloned().collect();
-        rules.retain(|_, rule| [&rule.subcommands, &rule.flags, &rule.paths].iter().any(|list| list.is_some()));
+        rules.retain(|_, rule| {
+            [&rule.subcommands, &rule.flags, &rule.paths]
+                .iter()
+                .any(|list| list.is_some())
+        });
         Ok(Allowed { commands, rules })
     }
 }
@@ -181,30 +243,51 @@ pub fn start_folder(call: &Call, rule: &CommandRule, cwd: Option<&str>) -> Resul
 fn roots_under(call: &Call, rule: &CommandRule) -> Result<Roots> {
     let settings = &call.settings;
     let roots = call.roots()?;
-    let Some(paths) = &rule.paths else { return Ok(roots) };
-    let paths: Vec<_> =
-        paths.iter().map(|path| settings.account.absolute(path.trim(), settings.roots.first())).collect();
-    let outside =
-        || Code::NotAllowed.because("none of the paths that the command is held to is a folder within the roots");
-    roots.narrowed(&paths, &settings.account).ok_or_else(outside)
+    let Some(paths) = &rule.paths else {
+        return Ok(roots);
+    };
+    let paths: Vec<_> = paths
+        .iter()
+        .map(|path| {
+            settings
+                .account
+                .absolute(path.trim(), settings.roots.first())
+        })
+        .collect();
+    let outside = || {
+        Code::NotAllowed
+            .because("none of the paths that the command is held to is a folder within the roots")
+    };
+    roots
+        .narrowed(&paths, &settings.account)
+        .ok_or_else(outside)
 }
 
 fn in_shell(script: String) -> Result<Vec<String>> {
     reject_nul("`script`", &script)?;
-    let shell = ["/bin/bash", "/usr/bin/bash"].into_iter().find(|shell| Path::new(shell).exists());
-    Ok(vec![shell.unwrap_or("/bin/sh").into(), "-c".into(), "--".into(), script])
+    let shell = ["/bin/bash", "/usr/bin/bash"]
+        .into_iter()
+        .find(|shell| Path::new(shell).exists());
+    Ok(vec![
+        shell.unwrap_or("/bin/sh").into(),
+        "-c".into(),
+        "--".into(),
+        script,
+    ])
 }
 /// As it would be typed into a shell.
 fn quoted(argv: &[String]) -> Result<String> {
-    argv.iter().try_for_each(|word| reject_nul("an argument", word))?;
-    shlex::try_join(argv.iter().map(String::as_str)).map_err(|error| Code::InvalidArgument.because(error))
+    argv.iter()
+        .try_for_each(|word| reject_nul("an argument", word))?;
+    shlex::try_join(argv.iter().map(String::as_str))
+        .map_err(|error| Code::InvalidArgument.because(error))
 }
 
 fn reject_nul(what: &str, text: &str) -> Result<()> {
     if text.contains('\0') {
-        return Err(
-            Code::InvalidArgument.because(format_args!("{what} holds a NUL character, which no program can be given"))
-        );
+        return Err(Code::InvalidArgument.because(format_args!(
+            "{what} holds a NUL character, which no program can be given"
+        )));
     }
     Ok(())
 }

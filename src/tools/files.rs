@@ -48,10 +48,13 @@ impl Tool for Read {
     async fn act(self, call: &mut Call) -> Result<FileContent> {
         // Some models fill in every argument, and give 0 for those that they don't mean.
         let action = match (self.byte_offset, self.offset, self.limit) {
-            (Some(offset @ 1..), ..) | (Some(offset), None, None) => FileAction::ReadBytes { offset },
-            (_, offset, limit) => {
-                FileAction::Read { offset: offset.unwrap_or(0), limit: limit.map_or(DEFAULT_LINES, NonZeroU64::get) }
+            (Some(offset @ 1..), ..) | (Some(offset), None, None) => {
+                FileAction::ReadBytes { offset }
             }
+            (_, offset, limit) => FileAction::Read {
+                offset: offset.unwrap_or(0),
+                limit: limit.map_or(DEFAULT_LINES, NonZeroU64::get),
+            },
         };
         let first_line = match action {
             FileAction::Read { offset, .. } => Some(offset),
@@ -60,12 +63,18 @@ impl Tool for Read {
         let target = Target::new(call, &self.path, Use::Read, String::new).await?;
         let page: Page = target.operate(call, action).await?;
 
-        let bytes = call.settings.redactor.part(&page.window, page.lines.clone());
+        let bytes = call
+            .settings
+            .redactor
+            .part(&page.window, page.lines.clone());
         let redacted = bytes != page.window[page.lines];
         let size = (first_line.is_none() || page.line_cut).then_some(page.size);
         let (content, encoding) = match String::from_utf8(bytes) {
             Ok(text) => (text, None),
-            Err(binary) => (BASE64_STANDARD.encode(binary.as_bytes()), Some("base64".to_owned())),
+            Err(binary) => (
+                BASE64_STANDARD.encode(binary.as_bytes()),
+                Some("base64".to_owned()),
+            ),
         };
         Ok(FileContent {
             content,
@@ -99,8 +108,16 @@ impl Tool for List {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<Listing> {
-        let target = Target::new(call, &self.path.unwrap_or_default(), Use::Read, String::new).await?;
-        target.operate(call, FileAction::List { offset: self.offset.unwrap_or(0) }).await
+        let target =
+            Target::new(call, &self.path.unwrap_or_default(), Use::Read, String::new).await?;
+        target
+            .operate(
+                call,
+                FileAction::List {
+                    offset: self.offset.unwrap_or(0),
+                },
+            )
+            .await
     }
 }
 
@@ -165,32 +182,61 @@ impl Tool for Write {
         let mut content = self.content.into_bytes();
         if let Some(Encoding::Base64) = self.encoding {
             content.retain(|byte| !byte.is_ascii_whitespace());
-            let invalid = |error| Code::InvalidArgument.because(format_args!("`content` is not base64: {error}"));
+            let invalid = |error| {
+                Code::InvalidArgument.because(format_args!("`content` is not base64: {error}"))
+            };
             content = BASE64_STANDARD.decode(content).map_err(invalid)?;
         }
         let bytes = content.len();
-        let permissions = self.permissions.filter(|text| !text.is_empty()).map(|text| {
-            let mode = u32::from_str_radix(text.trim(), 8).ok().filter(|mode| *mode <= 0o777);
-            mode.ok_or_else(|| {
-                Code::InvalidArgument.because(format_args!("{text:?} is not three octal digits, such as 644"))
-            })
-        });
+        let permissions = self
+            .permissions
+            .filter(|text| !text.is_empty())
+            .map(|text| {
+                let mode = u32::from_str_radix(text.trim(), 8)
+                    .ok()
+                    .filter(|mode| *mode <= 0o777);
+                mode.ok_or_else(|| {
+                    Code::InvalidArgument.because(format_args!(
+                        "{text:?} is not three octal digits, such as 644"
+                    ))
+                })
+            });
         let permissions = permissions.transpose()?;
         let mode = self.mode.unwrap_or_default();
         if self.path.ends_with('/') {
             let error = Code::InvalidArgument.because(format_args!("{} names a folder", self.path));
-            return Err(error.fix("write a file in it, which makes the folder too").caused_by(Cause::WrongKindOfFile));
+            return Err(error
+                .fix("write a file in it, which makes the folder too")
+                .caused_by(Cause::WrongKindOfFile));
         }
 
-        let describe = || format!("{mode:?} with: {:?}", abridged(&String::from_utf8_lossy(&content), SHOWN_BYTES));
+        let describe = || {
+            format!(
+                "{mode:?} with: {:?}",
+                abridged(&String::from_utf8_lossy(&content), SHOWN_BYTES)
+            )
+        };
         let target = Target::new(call, &self.path, Use::Write, describe).await?;
         let adds_marker = has_marker(&content);
         if adds_marker && mode == WriteMode::Overwrite {
             refuse_if_secret(call, &target).await?;
         }
-        target.operate::<()>(call, FileAction::Write { content, mode, permissions }).await?;
+        target
+            .operate::<()>(
+                call,
+                FileAction::Write {
+                    content,
+                    mode,
+                    permissions,
+                },
+            )
+            .await?;
         let notes = notes_on_write(call, &target, adds_marker).await;
-        Ok(Written { path: target.path.to_string_lossy().into_owned(), bytes, notes })
+        Ok(Written {
+            path: target.path.to_string_lossy().into_owned(),
+            bytes,
+            notes,
+        })
     }
 }
 
@@ -227,18 +273,33 @@ impl Tool for Edit {
                 .because("`old` is empty")
                 .fix("use file_write to create a file or append to one"));
         }
-        let Self { path, old, new, all } = self;
+        let Self {
+            path,
+            old,
+            new,
+            all,
+        } = self;
         let all = all.unwrap_or(false);
         let which = if all { "every" } else { "one" };
-        let describe =
-            || format!("Replace {which}: {:?}\nWith: {:?}", abridged(&old, SHOWN_BYTES), abridged(&new, SHOWN_BYTES));
+        let describe = || {
+            format!(
+                "Replace {which}: {:?}\nWith: {:?}",
+                abridged(&old, SHOWN_BYTES),
+                abridged(&new, SHOWN_BYTES)
+            )
+        };
         let target = Target::new(call, &path, Use::Write, describe).await?;
         if new.contains(MARKER) {
             refuse_if_secret(call, &target).await?;
         }
         let adds_marker = new.contains(MARKER) && !old.contains(MARKER);
-        let replacements = target.operate(call, FileAction::Edit { old, new, all }).await?;
-        Ok(Edited { replacements, notes: notes_on_write(call, &target, adds_marker).await })
+        let replacements = target
+            .operate(call, FileAction::Edit { old, new, all })
+            .await?;
+        Ok(Edited {
+            replacements,
+            notes: notes_on_write(call, &target, adds_marker).await,
+        })
     }
 }
 #[derive(Serialize, JsonSchema)]
@@ -284,8 +345,9 @@ async fn refuse_if_secret(call: &Call, target: &Target) -> Result<()> {
     match target.operate::<Vec<u8>>(call, FileAction::Load).await {
         Ok(present) if block_in_place(|| call.settings.redactor.finds_any(&present)) => {
             let path = target.path.display();
-            let error =
-                format!("{path} holds a secret that was shown to you as {MARKER}, and writing that would destroy it");
+            let error = format!(
+                "{path} holds a secret that was shown to you as {MARKER}, and writing that would destroy it"
+            );
             Err(Code::Conflict
                 .because(error)
                 .fix("use file_edit, with `old` and `new` that leave the redacted part out"))
@@ -299,12 +361,18 @@ async fn notes_on_write(call: &Call, target: &Target, adds_marker: bool) -> Vec<
     let settings = Arc::clone(&call.settings);
     let path = target.path.clone();
     let is_flagged = unblock(move || {
-        let root = settings.roots.holding(&path, &settings.account).unwrap_or(Path::new("/"));
+        let root = settings
+            .roots
+            .holding(&path, &settings.account)
+            .unwrap_or(Path::new("/"));
         Flags::new(root, &settings.account).runs_on_host(path.strip_prefix(root).unwrap_or(&path))
     });
     let mut notes = Vec::new();
     if is_flagged.await {
-        notes.push(format!("a program on the host may run or obey {} without being asked", target.path.display()));
+        notes.push(format!(
+            "a program on the host may run or obey {} without being asked",
+            target.path.display()
+        ));
     }
     if adds_marker {
         notes.push(format!(

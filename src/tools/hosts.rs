@@ -45,8 +45,12 @@ fn may_reach(grant: &Grant, host: &str) -> bool {
 pub fn list_hosts(call: &Call) -> Vec<HostSummary> {
     let summary = |machine: &Machine| HostSummary {
         name: machine.name.clone(),
-        kind: if machine.is_local() { LOCAL } else { machine.destination.as_ref().map_or("command", |_| "ssh") }
-            .to_owned(),
+        kind: if machine.is_local() {
+            LOCAL
+        } else {
+            machine.destination.as_ref().map_or("command", |_| "ssh")
+        }
+        .to_owned(),
         address: machine.destination.clone(),
         access: access_on(call, machine).to_string(),
         connected: machine.is_local() || call.broker.fleet.is_connected(machine),
@@ -63,17 +67,24 @@ pub fn list_hosts(call: &Call) -> Vec<HostSummary> {
 
 /// The host that this call may use the tool on, by default this machine.
 pub(super) fn admit(call: &Call, name: Option<&str>) -> Result<Machine> {
-    let name = name.map(str::trim).filter(|name| !name.is_empty()).unwrap_or(LOCAL).to_lowercase();
+    let name = name
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .unwrap_or(LOCAL)
+        .to_lowercase();
     if !may_reach(&call.client.caller.grant, &name) {
         let hosts: Vec<_> = list_hosts(call).into_iter().map(|host| host.name).collect();
-        let error = Code::AccessDenied.because(format_args!("this token can't use the host {name}"));
+        let error =
+            Code::AccessDenied.because(format_args!("this token can't use the host {name}"));
         return Err(error.fix(format_args!("give `host` as one of: {}", hosts.join(", "))));
     }
     let machine = call.settings.machines.get(&name)?;
     let needed = call.tool().level;
     match access_on(call, machine) {
-        access if access < needed => Err(Code::AccessDenied
-            .because(format_args!("the host {name} has agent_access = {access}; {} needs {needed}", call.tool().name))),
+        access if access < needed => Err(Code::AccessDenied.because(format_args!(
+            "the host {name} has agent_access = {access}; {} needs {needed}",
+            call.tool().name
+        ))),
         _ => Ok(machine.clone()),
     }
 }
@@ -85,31 +96,61 @@ pub(super) async fn forward(
     mut arguments: Map<String, Value>,
     waits: bool,
 ) -> Result<Value> {
-    let has_marker = |key: &&str| arguments.get(*key).and_then(Value::as_str).is_some_and(|text| text.contains(MARKER));
+    let has_marker = |key: &&str| {
+        arguments
+            .get(*key)
+            .and_then(Value::as_str)
+            .is_some_and(|text| text.contains(MARKER))
+    };
     if let Some(key) = ["content", "new"].into_iter().find(has_marker) {
         // The far side can't tell whether this server has put it in a secret's place.
-        let error =
-            Code::Conflict.because(format_args!("`{key}` holds {MARKER}, and writing that could destroy a secret"));
-        return Err(error.fix("use file_edit, with `old` and `new` that leave the redacted part out"));
+        let error = Code::Conflict.because(format_args!(
+            "`{key}` holds {MARKER}, and writing that could destroy a secret"
+        ));
+        return Err(
+            error.fix("use file_edit, with `old` and `new` that leave the redacted part out")
+        );
     }
     if waits && machine.per_call {
         if arguments.get("wait").and_then(Value::as_f64) == Some(0.0) {
-            let error =
-                Code::InvalidArgument.because(format_args!("on the host {}, no job outlasts its call", machine.name));
+            let error = Code::InvalidArgument.because(format_args!(
+                "on the host {}, no job outlasts its call",
+                machine.name
+            ));
             return Err(error.fix("leave `wait` out"));
         }
         arguments.insert("wait".into(), FOR_EVER.into());
     } else if waits && arguments.get("wait").is_none_or(Value::is_null) {
         arguments.insert("wait".into(), json!(call.settings.config.jobs.wait));
     }
-    call.confirm(|| format!("Host: {}\nArguments: {}", machine.name, json!(arguments))).await?;
+    call.confirm(|| format!("Host: {}\nArguments: {}", machine.name, json!(arguments)))
+        .await?;
 
-    let Caller { owner, name, revoked, .. } = &*call.client.caller;
+    let Caller {
+        owner,
+        name,
+        revoked,
+        ..
+    } = &*call.client.caller;
     let owner = hex(&Sha256::digest(owner)[..8]);
     let access = access_on(call, machine);
-    let principal = Principal { owner, name: name.clone(), access, link_timeout: machine.link_timeout };
-    let link = call.unless_cancelled(call.broker.fleet.link(machine, &principal, revoked)).await??;
-    let result = link.call(&call.tool().name, arguments, &call.client.progress, call.cancellation()).await?;
+    let principal = Principal {
+        owner,
+        name: name.clone(),
+        access,
+        link_timeout: machine.link_timeout,
+    };
+    let link = call
+        .unless_cancelled(call.broker.fleet.link(machine, &principal, revoked))
+        .await??;
+    let result = link
+        .call(
+            &call.tool().name,
+            arguments,
+            &call.client.progress,
+            call.cancellation(),
+        )
+        .await?;
 
     if call.tool().level > AccessLevel::Observe {
         call.detail.job_id = result["job_id"].as_str().and_then(|id| id.parse().ok());
@@ -119,5 +160,10 @@ pub(super) async fn forward(
 }
 
 fn access_on(call: &Call, machine: &Machine) -> AccessLevel {
-    call.client.caller.grant.access.min(call.settings.max_access).min(call.settings.drop_in.access_on(machine))
+    call.client
+        .caller
+        .grant
+        .access
+        .min(call.settings.max_access)
+        .min(call.settings.drop_in.access_on(machine))
 }

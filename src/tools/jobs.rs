@@ -24,7 +24,9 @@ impl Tool for Status {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        call.history()?.read(move |history| history.status(self.job_id)).await
+        call.history()?
+            .read(move |history| history.status(self.job_id))
+            .await
     }
 }
 
@@ -44,7 +46,8 @@ impl Tool for Wait {
 
     async fn act(self, call: &mut Call) -> Result<Run> {
         let history = call.history()?;
-        call.unless_cancelled(history.wait(self.job_id, Some(call.wait_time(self.wait)))).await?
+        call.unless_cancelled(history.wait(self.job_id, Some(call.wait_time(self.wait))))
+            .await?
     }
 }
 
@@ -67,10 +70,22 @@ impl Tool for Output {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<OutputPage> {
-        let Self { job_id, stream, offset, max_bytes } = self;
+        let Self {
+            job_id,
+            stream,
+            offset,
+            max_bytes,
+        } = self;
         let max_bytes = max_bytes.unwrap_or(DEFAULT_PAGE_BYTES);
         call.history()?
-            .read(move |history| history.output(job_id, stream.unwrap_or_default(), offset.unwrap_or(0), max_bytes))
+            .read(move |history| {
+                history.output(
+                    job_id,
+                    stream.unwrap_or_default(),
+                    offset.unwrap_or(0),
+                    max_bytes,
+                )
+            })
             .await
     }
 }
@@ -89,7 +104,9 @@ impl Tool for List {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<JobList> {
-        call.history()?.read(move |history| history.list(self.offset.unwrap_or(0))).await
+        call.history()?
+            .read(move |history| history.list(self.offset.unwrap_or(0)))
+            .await
     }
 }
 

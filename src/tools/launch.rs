@@ -56,7 +56,14 @@ pub struct AgentPart {
 
 impl JobRequest {
     pub fn new(spec: RunSpec, summary: String, timing: Timing) -> Self {
-        Self { spec, summary, stdin: None, viewing: ViewChoice::None, timing, agent: None }
+        Self {
+            spec,
+            summary,
+            stdin: None,
+            viewing: ViewChoice::None,
+            timing,
+            agent: None,
+        }
     }
 }
 
@@ -72,8 +79,11 @@ pub async fn locate(
     let roots = call.roots()?;
     let cwd = absolute(&settings, &roots, cwd.unwrap_or_default())?;
     let Some(id) = resumed else {
-        let context = unblock(move || PlanContext::in_folder(&settings, profile, roots, &cwd)).await?;
-        let viewing = call.unless_cancelled(ViewChoice::unless_resumed(review, &context)).await??;
+        let context =
+            unblock(move || PlanContext::in_folder(&settings, profile, roots, &cwd)).await?;
+        let viewing = call
+            .unless_cancelled(ViewChoice::unless_resumed(review, &context))
+            .await??;
         return Ok((context, viewing));
     };
     let view = call.broker.views().open(id).await?;
@@ -81,7 +91,10 @@ pub async fn locate(
     // The folder may exist only in the view.
     context.workspace.cwd = Resolved::new(&cwd).path;
     if !context.workspace.cwd.starts_with(view.workspace()) {
-        let error = Code::InvalidArgument.because(format_args!("that view is of {}", view.workspace().display()));
+        let error = Code::InvalidArgument.because(format_args!(
+            "that view is of {}",
+            view.workspace().display()
+        ));
         return Err(error.fix("leave `cwd` out"));
     }
     Ok((context, ViewChoice::Again(view.into())))
@@ -93,7 +106,10 @@ pub fn absolute(settings: &Settings, roots: &Roots, path: &str) -> Result<PathBu
         return Err(Code::InvalidArgument.because("a path can't hold a NUL character"));
     }
     if path.len() >= libc::PATH_MAX as usize {
-        return Err(Code::TooLarge.because(format_args!("a path must be shorter than {} bytes", libc::PATH_MAX)));
+        return Err(Code::TooLarge.because(format_args!(
+            "a path must be shorter than {} bytes",
+            libc::PATH_MAX
+        )));
     }
     Ok(settings.account.absolute(path, roots.first()))
 }
@@ -101,7 +117,14 @@ pub fn absolute(settings: &Settings, roots: &Roots, path: &str) -> Result<PathBu
 /// Starts a job, and waits for it for as long as its timing says.
 pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
     let began = Instant::now();
-    let JobRequest { mut spec, summary, stdin, viewing, timing, agent } = request;
+    let JobRequest {
+        mut spec,
+        summary,
+        stdin,
+        viewing,
+        timing,
+        agent,
+    } = request;
     let timeout = effective_timeout(&mut spec, timing)?;
     // An empty pipe would not do for no input: `rg` takes any pipe for the text to search.
     if let (Work::Program(program), None) = (&mut spec.work, &stdin) {
@@ -110,9 +133,18 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
 
     // The place comes first and the plan after it, or the plan would miss what has changed during the wait.
     let limit = call.settings.config.jobs.max_running.get();
-    let wait = timing.wait.unwrap_or(call.wait_time(None)).max(LEAST_WAIT_FOR_A_PLACE);
-    let slot = call.unless_cancelled(call.broker.jobs.slots.acquire(limit, wait)).await??;
-    let redactor = Arc::clone(agent.as_ref().map_or(&call.settings.redactor, |agent| &agent.redactor));
+    let wait = timing
+        .wait
+        .unwrap_or(call.wait_time(None))
+        .max(LEAST_WAIT_FOR_A_PLACE);
+    let slot = call
+        .unless_cancelled(call.broker.jobs.slots.acquire(limit, wait))
+        .await??;
+    let redactor = Arc::clone(
+        agent
+            .as_ref()
+            .map_or(&call.settings.redactor, |agent| &agent.redactor),
+    );
     let job = add_job(call, &mut spec, &summary, viewing, timeout, agent).await?;
 
     let id = job.record.id;
@@ -122,8 +154,17 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
     let tie = cancelled.clone().drop_guard();
     let runner = Arc::clone(&call.broker.runner);
     let progress = call.client.progress.clone();
-    let accepted =
-        job.spawn(Task { runner, spec, stdin, redactor, progress, cancelled: cancelled.clone() }, Some(slot));
+    let accepted = job.spawn(
+        Task {
+            runner,
+            spec,
+            stdin,
+            redactor,
+            progress,
+            cancelled: cancelled.clone(),
+        },
+        Some(slot),
+    );
 
     let left = || timing.wait.map(|wait| wait.saturating_sub(began.elapsed()));
     let audit = call.audit.take();
@@ -144,11 +185,15 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
         cancelled.cancel();
         std::future::pending().await
     };
-    let followed = tokio::select! { biased; never = relay_cancel => never, followed = follow => followed };
+    let followed =
+        tokio::select! { biased; never = relay_cancel => never, followed = follow => followed };
     match followed {
         Ok(Some(run)) => Ok(run),
         Ok(None) => {
-            let run = call.history()?.read(move |history| history.status(id)).await?;
+            let run = call
+                .history()?
+                .read(move |history| history.status(id))
+                .await?;
             tie.disarm();
             Ok(run)
         }
@@ -169,13 +214,29 @@ pub async fn add_job(
     timeout: Option<Duration>,
     agent: Option<AgentPart>,
 ) -> Result<Job> {
-    let audit = call.audit.ok_or_else(|| Code::Internal.because("a job's call has no record"))?;
-    let id = call.history()?.read(|history| history.store.fresh_job_id()).await?;
+    let audit = call
+        .audit
+        .ok_or_else(|| Code::Internal.because("a job's call has no record"))?;
+    let id = call
+        .history()?
+        .read(|history| history.store.fresh_job_id())
+        .await?;
     let view_run = call.broker.views().enter(viewing, id, &mut spec.context)?;
     let view = view_run.as_ref().map(ViewRun::view);
     let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
-    if let Some(AgentPart { state, login, transcript, .. }) = agent {
-        extensions.push(Box::new(Conversation::new(state, call.broker.store().agent_folder(id), login, transcript)));
+    if let Some(AgentPart {
+        state,
+        login,
+        transcript,
+        ..
+    }) = agent
+    {
+        extensions.push(Box::new(Conversation::new(
+            state,
+            call.broker.store().agent_folder(id),
+            login,
+            transcript,
+        )));
     }
     if let Some(view_run) = view_run {
         extensions.push(Box::new(view_run));
@@ -199,14 +260,20 @@ pub async fn add_job(
         started: Timestamp::now(),
         run: Run {
             job_id: Some(id),
-            sandbox: Confinement { profile: profile.clone(), ..Confinement::default() },
+            sandbox: Confinement {
+                profile: profile.clone(),
+                ..Confinement::default()
+            },
             ..Run::default()
         },
     };
     let new = NewJob {
         record,
         audit,
-        detail: AuditDetail { profile: Some(profile), ..AuditDetail::default() },
+        detail: AuditDetail {
+            profile: Some(profile),
+            ..AuditDetail::default()
+        },
         timeout,
         redactor: Arc::clone(&call.settings.redactor),
         extensions,
@@ -216,7 +283,10 @@ pub async fn add_job(
 }
 
 /// Returns the result when the job has ended, or `None` if `wait` passes first.
-async fn result_within(status: &mut watch::Receiver<Run>, wait: Option<Duration>) -> Result<Option<Run>> {
+async fn result_within(
+    status: &mut watch::Receiver<Run>,
+    wait: Option<Duration>,
+) -> Result<Option<Run>> {
     tokio::select! {
         biased;
         ended = status.wait_for(|run| run.state != State::Running) => {
@@ -242,7 +312,9 @@ fn effective_timeout(spec: &mut RunSpec, timing: Timing) -> Result<Option<Durati
     if let (Some(asked), Some(given)) = (timing.timeout, timeout.map(Span))
         && asked > given
     {
-        spec.notes.push(format!("the timeout of {asked} was cut to the profile's max_timeout of {given}"));
+        spec.notes.push(format!(
+            "the timeout of {asked} was cut to the profile's max_timeout of {given}"
+        ));
     }
     Ok(timeout)
 }

@@ -37,7 +37,13 @@ fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
     let only_if = |is_listed, entry| Entry { is_listed, ..entry };
     let mut tools = vec![
         Entry::new::<status::Status>("status", None),
-        only_if(false, Entry { travels: false, ..Entry::new::<system::List>("host_list", None) }),
+        only_if(
+            false,
+            Entry {
+                travels: false,
+                ..Entry::new::<system::List>("host_list", None)
+            },
+        ),
         Entry::new::<commands::Exec>("exec", Some("command")),
         Entry::new::<commands::SystemRun>("system_run", Some("command")),
         Entry::new::<commands::ListAllowed>("list_allowed_commands", None),
@@ -53,9 +59,18 @@ fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
         Entry::new::<jobs::Kill>("job_kill", None),
         Entry::new::<system::Processes>("ps", Some("observe")),
         Entry::new::<system::TailLog>("tail_log", Some("observe")),
-        only_if(has_systemd(), Entry::new::<system::UnitStatus>("svc_status", Some("observe"))),
-        only_if(PrivilegedAction::Service.is_offered(), Entry::new::<system::Service>("svc", Some("manage"))),
-        only_if(PrivilegedAction::Package.is_offered(), Entry::new::<system::Install>("pkg_install", Some("manage"))),
+        only_if(
+            has_systemd(),
+            Entry::new::<system::UnitStatus>("svc_status", Some("observe")),
+        ),
+        only_if(
+            PrivilegedAction::Service.is_offered(),
+            Entry::new::<system::Service>("svc", Some("manage")),
+        ),
+        only_if(
+            PrivilegedAction::Package.is_offered(),
+            Entry::new::<system::Install>("pkg_install", Some("manage")),
+        ),
         Entry::new::<review::Diff>("job_diff", None),
         Entry::new::<review::Apply>("job_apply", None),
         Entry::new::<review::Undo>("job_undo", None),
@@ -77,20 +92,39 @@ impl Toolbox {
         let mut toolbox = Self::with_agents(settings.agents().map(|profile| &**profile));
         let config = &settings.config;
         for name in config.tools.keys() {
-            toolbox.check_name(name.get_ref()).map_err(|error| config.document.error_at(name.span().start, error))?;
+            toolbox
+                .check_name(name.get_ref())
+                .map_err(|error| config.document.error_at(name.span().start, error))?;
         }
         let mut profiles = BTreeSet::new();
         for Entry { spec, .. } in &toolbox.0 {
             let own = config.tool(&spec.name);
-            for name in own.profiles.iter().chain(own.profile.iter().filter(|_| spec.level == AccessLevel::Exec)) {
-                let place = config.tools.get_key_value(spec.name.as_str()).map_or(0, |(key, _)| key.span().start);
-                settings.profile(name)?.admit_any_program().map_err(|error| config.document.error_at(place, error))?;
+            for name in own.profiles.iter().chain(
+                own.profile
+                    .iter()
+                    .filter(|_| spec.level == AccessLevel::Exec),
+            ) {
+                let place = config
+                    .tools
+                    .get_key_value(spec.name.as_str())
+                    .map_or(0, |(key, _)| key.span().start);
+                settings
+                    .profile(name)?
+                    .admit_any_program()
+                    .map_err(|error| config.document.error_at(place, error))?;
             }
             if own.enabled {
-                profiles.extend(own.profile.or(spec.profile.clone()).into_iter().chain(own.profiles));
+                profiles.extend(
+                    own.profile
+                        .or(spec.profile.clone())
+                        .into_iter()
+                        .chain(own.profiles),
+                );
             }
         }
-        profiles.iter().try_for_each(|profile| check_privacy(settings, profile))?;
+        profiles
+            .iter()
+            .try_for_each(|profile| check_privacy(settings, profile))?;
         for tool in &mut toolbox.0 {
             // Another host may have what this machine lacks.
             tool.is_listed |= settings.machines.has_others();
@@ -107,10 +141,16 @@ impl Toolbox {
     }
 
     pub fn check_name(&self, name: &str) -> Result<&Entry> {
-        self.0.iter().find(|tool| tool.spec.name == name).ok_or_else(|| {
-            let nearest = nearest(name, self.0.iter().map(|tool| tool.spec.name.as_str())).unwrap_or_default();
-            Code::NotFound.because(format_args!("unknown tool `{name}`; the nearest is `{nearest}`"))
-        })
+        self.0
+            .iter()
+            .find(|tool| tool.spec.name == name)
+            .ok_or_else(|| {
+                let nearest = nearest(name, self.0.iter().map(|tool| tool.spec.name.as_str()))
+                    .unwrap_or_default();
+                Code::NotFound.because(format_args!(
+                    "unknown tool `{name}`; the nearest is `{nearest}`"
+                ))
+            })
     }
 }
 
@@ -118,8 +158,13 @@ impl Toolbox {
 fn check_privacy(settings: &Arc<Settings>, profile: &str) -> Result<()> {
     let profile = settings.profile(profile)?;
     for root in settings.roots.iter() {
-        let context =
-            PlanContext::at_file(settings, Arc::clone(profile), settings.roots.clone(), &root.path, Purpose::HostTool)?;
+        let context = PlanContext::at_file(
+            settings,
+            Arc::clone(profile),
+            settings.roots.clone(),
+            &root.path,
+            Purpose::HostTool,
+        )?;
         planner::plan(&context)?;
     }
     Ok(())

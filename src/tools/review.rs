@@ -44,7 +44,13 @@ impl Tool for Diff {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<DiffPage> {
-        diff_page(call, self.job_id, self.path.as_deref(), self.offset.unwrap_or(0)).await
+        diff_page(
+            call,
+            self.job_id,
+            self.path.as_deref(),
+            self.offset.unwrap_or(0),
+        )
+        .await
     }
 }
 
@@ -106,13 +112,22 @@ impl Tool for Discard {
     async fn act(self, call: &mut Call) -> Result<Changes> {
         call.history()?
             .read(move |history| {
-                View::discard(&history.store, history.own_record(self.job_id)?.require_view()?, LISTED_CHANGES)
+                View::discard(
+                    &history.store,
+                    history.own_record(self.job_id)?.require_view()?,
+                    LISTED_CHANGES,
+                )
             })
             .await
     }
 }
 
-pub async fn diff_page(call: &Call, id: JobId, path: Option<&str>, offset: u64) -> Result<DiffPage> {
+pub async fn diff_page(
+    call: &Call,
+    id: JobId,
+    path: Option<&str>,
+    offset: u64,
+) -> Result<DiffPage> {
     let (mut changes, file) = whole_diff(call, id, path).await?;
     if offset > 0 {
         changes.changes.clear();
@@ -125,7 +140,9 @@ pub async fn diff_page(call: &Call, id: JobId, path: Option<&str>, offset: u64) 
         let before = offset.min(MARGIN_BYTES as u64);
         let mut window = Vec::new();
         (&file).seek(SeekFrom::Start(offset.min(size + before) - before))?;
-        (&file).take(before + (PAGE_BYTES + MARGIN_BYTES) as u64).read_to_end(&mut window)?;
+        (&file)
+            .take(before + (PAGE_BYTES + MARGIN_BYTES) as u64)
+            .read_to_end(&mut window)?;
         let start = window.len().min(before as usize);
         let end = start + fitting(&window[start..], PAGE_BYTES);
         let shown = redactor.part(&window, start..end);
@@ -133,7 +150,8 @@ pub async fn diff_page(call: &Call, id: JobId, path: Option<&str>, offset: u64) 
             changes,
             diff: String::from_utf8_lossy(&shown).into_owned(),
             redacted: shown != window[start..end],
-            next_offset: Some(offset.saturating_add((end - start) as u64)).filter(|next| *next < size),
+            next_offset: Some(offset.saturating_add((end - start) as u64))
+                .filter(|next| *next < size),
         })
     };
     unblock(page).await.cannot("read the diff")
@@ -141,27 +159,47 @@ pub async fn diff_page(call: &Call, id: JobId, path: Option<&str>, offset: u64) 
 
 /// The patch is not redacted.
 pub async fn whole_diff(call: &Call, id: JobId, path: Option<&str>) -> Result<(Changes, File)> {
-    let record = call.history()?.read(move |history| history.record(id)).await?;
+    let record = call
+        .history()?
+        .read(move |history| history.record(id))
+        .await?;
     let view = await_view(call, &record).await?;
     block_in_place(move || {
         let path = view.inner_path(path.unwrap_or_default());
-        refuse_guarded(call, &record, &view, view.shown_of_host(&path), Guard::hides)?;
+        refuse_guarded(
+            call,
+            &record,
+            &view,
+            view.shown_of_host(&path),
+            Guard::hides,
+        )?;
         Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?))
     })
 }
 
 pub async fn apply(call: &Call, id: JobId, paths: Option<Vec<String>>) -> Result<Changes> {
     if paths.as_ref().is_some_and(Vec::is_empty) {
-        return Err(Code::InvalidArgument.because("`paths` is empty").fix("leave it out to apply every change"));
+        return Err(Code::InvalidArgument
+            .because("`paths` is empty")
+            .fix("leave it out to apply every change"));
     }
     let (record, mut view) = view_to_write(call, id).await?;
-    let paths: Option<Vec<PathBuf>> = paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
+    let paths: Option<Vec<PathBuf>> =
+        paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
     block_in_place(|| {
         let everything = [PathBuf::new()];
-        let chosen = paths.as_deref().unwrap_or(&everything).iter().flat_map(|path| view.pending(path));
+        let chosen = paths
+            .as_deref()
+            .unwrap_or(&everything)
+            .iter()
+            .flat_map(|path| view.pending(path));
         refuse_guarded(call, &record, &view, chosen, |_| true)
     })?;
-    let applied = call.broker.views().apply(&mut view, id, paths.as_deref()).await;
+    let applied = call
+        .broker
+        .views()
+        .apply(&mut view, id, paths.as_deref())
+        .await;
     block_in_place(|| drop(view));
     applied
 }
@@ -172,7 +210,10 @@ pub async fn undo(call: &Call, id: JobId) -> Result<Changes> {
 }
 
 async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, View)> {
-    let record = call.history()?.read(move |history| history.own_record(id)).await?;
+    let record = call
+        .history()?
+        .read(move |history| history.own_record(id))
+        .await?;
     let view = await_view(call, &record).await?;
     let roots = call.roots()?;
     match roots.holding(view.workspace(), &call.settings.account) {
@@ -187,7 +228,11 @@ async fn await_view(call: &Call, record: &JobRecord) -> Result<View> {
     let deadline = Instant::now() + BUSY_TIMEOUT;
     loop {
         match views.open(id).await {
-            Err(error) if error.code == Code::Busy && record.server.is_none() && Instant::now() < deadline => {
+            Err(error)
+                if error.code == Code::Busy
+                    && record.server.is_none()
+                    && Instant::now() < deadline =>
+            {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             other => return other,
@@ -208,12 +253,36 @@ fn refuse_guarded<'a>(
     }
     let settings = &call.settings;
     let workspace = view.workspace();
-    let profile = settings.profile(&record.run.sandbox.profile).or_else(|_| settings.profile("base"))?;
-    let context =
-        PlanContext::at_file(settings, Arc::clone(profile), settings.roots.clone(), workspace, Purpose::ReadFile)?;
-    let guards = Guards::find(&context, &|folder| folder.starts_with(workspace) || workspace.starts_with(folder))?;
-    let guarded = |path: &'a Path| Some((path, guards.covering(&workspace.join(path)).filter(|guard| applies(guard))?));
-    let Some((path, guard)) = paths.find_map(guarded) else { return Ok(()) };
-    let error = format!("the view has changed {}, which is guarded now: {}", path.display(), guard.rule);
-    Err(Code::AccessDenied.because(error).fix("name the other paths, or ask the operator"))
+    let profile = settings
+        .profile(&record.run.sandbox.profile)
+        .or_else(|_| settings.profile("base"))?;
+    let context = PlanContext::at_file(
+        settings,
+        Arc::clone(profile),
+        settings.roots.clone(),
+        workspace,
+        Purpose::ReadFile,
+    )?;
+    let guards = Guards::find(&context, &|folder| {
+        folder.starts_with(workspace) || workspace.starts_with(folder)
+    })?;
+    let guarded = |path: &'a Path| {
+        Some((
+            path,
+            guards
+                .covering(&workspace.join(path))
+                .filter(|guard| applies(guard))?,
+        ))
+    };
+    let Some((path, guard)) = paths.find_map(guarded) else {
+        return Ok(());
+    };
+    let error = format!(
+        "the view has changed {}, which is guarded now: {}",
+        path.display(),
+        guard.rule
+    );
+    Err(Code::AccessDenied
+        .because(error)
+        .fix("name the other paths, or ask the operator"))
 }

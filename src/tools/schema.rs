@@ -11,7 +11,9 @@ pub type Object = Map<String, Value>;
 /// The schema of a tool's arguments, and the description from its doc comment.
 pub fn input<T: JsonSchema>() -> (Object, String) {
     let mut schema = generate::<T>(SchemaSettings::default().for_deserialize());
-    let description = schema.remove("description").and_then(|text| text.as_str().map(String::from));
+    let description = schema
+        .remove("description")
+        .and_then(|text| text.as_str().map(String::from));
     schema.entry("properties").or_insert(json!({}));
     (schema, description.unwrap_or_default())
 }
@@ -29,14 +31,22 @@ pub fn output<T: JsonSchema>() -> Option<Object> {
 }
 
 fn generate<T: JsonSchema>(settings: SchemaSettings) -> Object {
-    let generator = settings.with(|settings| settings.inline_subschemas = true).into_generator();
-    let mut schema = generator.into_root_schema_for::<T>().as_object().cloned().unwrap_or_default();
+    let generator = settings
+        .with(|settings| settings.inline_subschemas = true)
+        .into_generator();
+    let mut schema = generator
+        .into_root_schema_for::<T>()
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
     flatten(&mut schema);
     schema
 }
 
 fn flatten(schema: &mut Object) {
-    schema.retain(|key, value| !(matches!(key.as_str(), "$schema" | "title" | "format") || value.is_null()));
+    schema.retain(|key, value| {
+        !(matches!(key.as_str(), "$schema" | "title" | "format") || value.is_null())
+    });
     // An `Option` shows as a second type, or as one more value of an enum.
     if let Some(kind @ Value::Array(_)) = schema.get_mut("type") {
         *kind = kind[0].take();
@@ -45,14 +55,18 @@ fn flatten(schema: &mut Object) {
         values.retain(|value| !value.is_null());
     }
     if let Some(Value::String(description)) = schema.get_mut("description") {
-        *description =
-            description.split("\n\n").map(|paragraph| paragraph.replace('\n', " ")).collect::<Vec<_>>().join("\n\n");
+        *description = description
+            .split("\n\n")
+            .map(|paragraph| paragraph.replace('\n', " "))
+            .collect::<Vec<_>>()
+            .join("\n\n");
     }
     for (key, value) in schema {
         match (key.as_str(), value) {
-            ("properties", Value::Object(fields)) => {
-                fields.values_mut().filter_map(Value::as_object_mut).for_each(flatten)
-            }
+            ("properties", Value::Object(fields)) => fields
+                .values_mut()
+                .filter_map(Value::as_object_mut)
+                .for_each(flatten),
             ("items" | "additionalProperties", Value::Object(inner)) => flatten(inner),
             _ => {}
         }

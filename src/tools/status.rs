@@ -58,9 +58,13 @@ pub async fn probe(broker: &Broker) -> Result<&Confinement> {
     let run = async || {
         let settings = broker.settings();
         let context = PlanContext::without_data(&settings, settings.profile("base")?)?;
-        let spec = RunSpec::new(context, Work::File(FileOp::new(Path::new("/"), FileAction::Stat)));
-        let output =
-            ShortRun::within(PROBE_TIMEOUT).collect(&broker.runner, spec.plan().await?, "an empty sandbox").await?;
+        let spec = RunSpec::new(
+            context,
+            Work::File(FileOp::new(Path::new("/"), FileAction::Stat)),
+        );
+        let output = ShortRun::within(PROBE_TIMEOUT)
+            .collect(&broker.runner, spec.plan().await?, "an empty sandbox")
+            .await?;
         Ok(output.run.sandbox)
     };
     broker.confinement.get_or_try_init(run).await
@@ -74,15 +78,24 @@ impl Tool for Status {
     async fn act(self, call: &mut Call) -> Result<Report> {
         // This is the call that says what is wrong, so it must answer when a root has gone.
         let roots = call.roots();
-        let (present, missing): (Vec<_>, Vec<_>) =
-            roots.iter().flat_map(Roots::iter).map(|root| &root.path).partition(|root| root.is_dir());
+        let (present, missing): (Vec<_>, Vec<_>) = roots
+            .iter()
+            .flat_map(Roots::iter)
+            .map(|root| &root.path)
+            .partition(|root| root.is_dir());
         let machine = nix::sys::sysinfo::sysinfo().cannot("read the machine's load")?;
-        let first = present.first().map_or(call.settings.roots.first(), |root| root.as_path());
-        let disk = first.ancestors().find_map(|place| nix::sys::statvfs::statvfs(place).ok());
+        let first = present
+            .first()
+            .map_or(call.settings.roots.first(), |root| root.as_path());
+        let disk = first
+            .ancestors()
+            .find_map(|place| nix::sys::statvfs::statvfs(place).ok());
         let disk = disk.ok_or_else(|| Code::Unavailable.because("can't read the free space"))?;
         let probe = probe(&call.broker).await;
-        let mut problems: Vec<_> =
-            missing.iter().map(|root| format!("the root {} no longer exists", root.display())).collect();
+        let mut problems: Vec<_> = missing
+            .iter()
+            .map(|root| format!("the root {} no longer exists", root.display()))
+            .collect();
         problems.extend(roots.as_ref().err().map(ToString::to_string));
         problems.extend(match (&probe, &call.broker.runner.cgroups) {
             (Err(error), _) => Some(error.to_string()),
@@ -91,9 +104,14 @@ impl Tool for Status {
         });
         Ok(Report {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            hostname: nix::unistd::gethostname().cannot("read the host name")?.to_string_lossy().into_owned(),
+            hostname: nix::unistd::gethostname()
+                .cannot("read the host name")?
+                .to_string_lossy()
+                .into_owned(),
             uptime_s: machine.uptime().as_secs(),
-            load: <[f64; 3]>::from(machine.load_average()).map(|load| (load * 100.0).round() / 100.0).into(),
+            load: <[f64; 3]>::from(machine.load_average())
+                .map(|load| (load * 100.0).round() / 100.0)
+                .into(),
             memory: Capacity {
                 total_bytes: machine.ram_total(),
                 available_bytes: available_memory().unwrap_or(machine.ram_unused()),
@@ -102,8 +120,14 @@ impl Tool for Status {
                 total_bytes: disk.blocks() * disk.fragment_size(),
                 available_bytes: disk.blocks_available() * disk.fragment_size(),
             },
-            roots: present.iter().map(|root| root.to_string_lossy().into_owned()).collect(),
-            layers: probe.iter().flat_map(|probe| probe.enforced.clone()).collect(),
+            roots: present
+                .iter()
+                .map(|root| root.to_string_lossy().into_owned())
+                .collect(),
+            layers: probe
+                .iter()
+                .flat_map(|probe| probe.enforced.clone())
+                .collect(),
             landlock_abi: probe.as_ref().ok().map(|probe| probe.landlock_abi),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             agents: call.broker.agents.check_all(&call.settings).await,

@@ -47,13 +47,25 @@ impl Tool for Processes {
     async fn act(self, call: &mut Call) -> Result<ProcessList> {
         let context = host_context(call, "The list of processes".into()).await?;
         let proc = Path::new("/proc");
-        let operation = FileOp::new(proc, FileAction::Processes { broker: std::process::id() });
+        let operation = FileOp::new(
+            proc,
+            FileAction::Processes {
+                broker: std::process::id(),
+            },
+        );
         let run = RunSpec::new(context, Work::File(operation)).plan().await?;
         if run.planned.plan.access(proc).is_none() {
-            let error = format!("the profile {} does not show the host's processes", run.context.profile.name);
-            return Err(Code::NotAllowed.because(error).fix("the operator can set `proc = true` under [host]"));
+            let error = format!(
+                "the profile {} does not show the host's processes",
+                run.context.profile.name
+            );
+            return Err(Code::NotAllowed
+                .because(error)
+                .fix("the operator can set `proc = true` under [host]"));
         }
-        let _slot = call.unless_cancelled(call.broker.file_slots.acquire()).await?;
+        let _slot = call
+            .unless_cancelled(call.broker.file_slots.acquire())
+            .await?;
         let list = target::operate(call, run, proc).await?;
         Ok(unblock(|| with_user_names(list)).await)
     }
@@ -98,24 +110,39 @@ impl Tool for TailLog {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<Log> {
-        let [unit, path] = [self.unit, self.path].map(|given| given.filter(|text| !text.is_empty()));
-        let lines = self.lines.map_or(DEFAULT_LINES, NonZeroUsize::get).min(MAX_LINES);
+        let [unit, path] =
+            [self.unit, self.path].map(|given| given.filter(|text| !text.is_empty()));
+        let lines = self
+            .lines
+            .map_or(DEFAULT_LINES, NonZeroUsize::get)
+            .min(MAX_LINES);
         let mut notes = Vec::new();
         let bytes: Vec<u8> = match (unit, path) {
             (Some(_), Some(_)) => {
-                return Err(Code::InvalidArgument.because("give either `unit` or `path`, and not both"));
+                return Err(
+                    Code::InvalidArgument.because("give either `unit` or `path`, and not both")
+                );
             }
             (None, Some(path)) => {
-                Target::new(call, &path, Use::Read, String::new).await?.operate(call, FileAction::Tail).await?
+                Target::new(call, &path, Use::Read, String::new)
+                    .await?
+                    .operate(call, FileAction::Tail)
+                    .await?
             }
             (unit, None) => {
                 let unit = unit.as_deref().map(str::parse).transpose()?;
-                let output = ask_systemd(call, system::journal_command(unit.as_ref(), lines)).await?;
-                notes.extend(Some(output.stderr.trim().to_owned()).filter(|errors| !errors.is_empty()));
+                let output =
+                    ask_systemd(call, system::journal_command(unit.as_ref(), lines)).await?;
+                notes.extend(
+                    Some(output.stderr.trim().to_owned()).filter(|errors| !errors.is_empty()),
+                );
                 output.stdout
             }
         };
-        Ok(Log { notes, ..last_lines(&bytes, lines, &call.settings.redactor) })
+        Ok(Log {
+            notes,
+            ..last_lines(&bytes, lines, &call.settings.redactor)
+        })
     }
 }
 
@@ -134,7 +161,13 @@ impl Tool for Service {
     const EFFECT: Effect = Effect::Changes;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        ask_root(call, PrivilegedAction::Service, Some(self.action), &[self.name]).await
+        ask_root(
+            call,
+            PrivilegedAction::Service,
+            Some(self.action),
+            &[self.name],
+        )
+        .await
     }
 }
 
@@ -174,17 +207,28 @@ impl Tool for List {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<Hosts> {
-        Ok(Hosts { hosts: list_hosts(call) })
+        Ok(Hosts {
+            hosts: list_hosts(call),
+        })
     }
 }
 
 /// In the sandbox every other user is nobody, so the names are looked up here.
 fn with_user_names(mut list: ProcessList) -> ProcessList {
-    let name = |uid: u32| User::from_uid(uid.into()).ok().flatten().map_or_else(|| uid.to_string(), |user| user.name);
+    let name = |uid: u32| {
+        User::from_uid(uid.into())
+            .ok()
+            .flatten()
+            .map_or_else(|| uid.to_string(), |user| user.name)
+    };
     let mut names = HashMap::new();
     for process in &mut list.processes {
         if let Ok(status) = process::Status::from_file(format!("/proc/{}/status", process.pid)) {
-            process.user.clone_from(names.entry(status.euid).or_insert_with(|| name(status.euid)));
+            process.user.clone_from(
+                names
+                    .entry(status.euid)
+                    .or_insert_with(|| name(status.euid)),
+            );
         }
     }
     list
@@ -192,13 +236,22 @@ fn with_user_names(mut list: ProcessList) -> ProcessList {
 
 /// The last `lines` of `bytes` that fit in a page.
 fn last_lines(bytes: &[u8], lines: usize, redactor: &Redactor) -> Log {
-    let window = AnsiStripper::default().push(&bytes[bytes.len().saturating_sub(PAGE_BYTES + MARGIN_BYTES)..]);
+    let window = AnsiStripper::default()
+        .push(&bytes[bytes.len().saturating_sub(PAGE_BYTES + MARGIN_BYTES)..]);
     // The first line of a full window may lack its beginning.
     let is_full = bytes.len() >= PAGE_BYTES + MARGIN_BYTES;
-    let room = if is_full { PAGE_BYTES.min(window.len().saturating_sub(1)) } else { PAGE_BYTES };
+    let room = if is_full {
+        PAGE_BYTES.min(window.len().saturating_sub(1))
+    } else {
+        PAGE_BYTES
+    };
     let mut start = window.len();
     let mut returned_lines = 0;
-    for line in window.split_inclusive(|byte| *byte == b'\n').rev().take(lines) {
+    for line in window
+        .split_inclusive(|byte| *byte == b'\n')
+        .rev()
+        .take(lines)
+    {
         if window.len() - start + line.len() > room {
             break;
         }
@@ -211,35 +264,75 @@ fn last_lines(bytes: &[u8], lines: usize, redactor: &Redactor) -> Log {
         start = window.len() - room;
         returned_lines = 1;
     }
-    let content = String::from_utf8_lossy(&redactor.part(&window, start..window.len())).into_owned();
-    Log { content, returned_lines, truncated, notes: Vec::new() }
+    let content =
+        String::from_utf8_lossy(&redactor.part(&window, start..window.len())).into_owned();
+    Log {
+        content,
+        returned_lines,
+        truncated,
+        notes: Vec::new(),
+    }
 }
 
-async fn ask_root(call: &mut Call, kind: PrivilegedAction, action: Option<Action>, names: &[String]) -> Result<Run> {
+async fn ask_root(
+    call: &mut Call,
+    kind: PrivilegedAction,
+    action: Option<Action>,
+    names: &[String],
+) -> Result<Run> {
     let argv = kind.command(action, names)?;
-    let summary = format!("{} {}", action.map_or("install".into(), name_of), names.join(" "));
+    let summary = format!(
+        "{} {}",
+        action.map_or("install".into(), name_of),
+        names.join(" ")
+    );
     let context = host_context(call, format!("As root: {summary}")).await?;
-    let timing = Timing { timeout: None, wait: Some(call.wait_time(None)) };
-    launch::run_job(call, JobRequest::new(fixed_program(context, argv), summary, timing)).await
+    let timing = Timing {
+        timeout: None,
+        wait: Some(call.wait_time(None)),
+    };
+    launch::run_job(
+        call,
+        JobRequest::new(fixed_program(context, argv), summary, timing),
+    )
+    .await
 }
 
 async fn ask_systemd(call: &mut Call, argv: Vec<String>) -> Result<CommandOutput> {
     system::require_systemd()?;
     let context = host_context(call, format!("Command: {}", argv.join(" "))).await?;
-    call.unless_cancelled(ShortRun::within(TIMEOUT).succeed(&call.broker.runner, fixed_program(context, argv))).await?
+    call.unless_cancelled(
+        ShortRun::within(TIMEOUT).succeed(&call.broker.runner, fixed_program(context, argv)),
+    )
+    .await?
 }
 
 /// `what` is for the person who may have to agree.
 async fn host_context(call: &mut Call, what: String) -> Result<PlanContext> {
     let profile = call.choose_profile(None)?;
     let roots = call.roots()?;
-    let context = PlanContext::at_file(&call.settings, profile, roots.clone(), roots.first(), Purpose::HostTool)?;
+    let context = PlanContext::at_file(
+        &call.settings,
+        profile,
+        roots.clone(),
+        roots.first(),
+        Purpose::HostTool,
+    )?;
     call.confirm(|| what).await?;
     Ok(context)
 }
 
 /// Callers choose no program here, only names that have been checked.
 fn fixed_program(context: PlanContext, argv: Vec<String>) -> RunSpec {
-    let variables = system::ENVIRONMENT.map(|(name, value)| (name.into(), value.into())).into();
-    RunSpec::program(context, ProgramSpec { variables, starts_at_home: true, ..ProgramSpec::new(argv) })
+    let variables = system::ENVIRONMENT
+        .map(|(name, value)| (name.into(), value.into()))
+        .into();
+    RunSpec::program(
+        context,
+        ProgramSpec {
+            variables,
+            starts_at_home: true,
+            ..ProgramSpec::new(argv)
+        },
+    )
 }

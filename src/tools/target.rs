@@ -40,69 +40,114 @@ pub enum Use {
 
 impl Target {
     /// `describe` gives what a person who must agree is shown besides the path.
-    pub async fn new(call: &mut Call, given: &str, usage: Use, describe: impl FnOnce() -> String) -> Result<Self> {
+    pub async fn new(
+        call: &mut Call,
+        given: &str,
+        usage: Use,
+        describe: impl FnOnce() -> String,
+    ) -> Result<Self> {
         let settings = Arc::clone(&call.settings);
         let mut profile = call.choose_profile(None)?;
         if !profile.host.is_closed() {
             // A log is a file like any other, so what is hidden from file_read is hidden here.
-            let files = settings.profile(settings.config.tool("file_read").profile.as_deref().unwrap_or("files"))?;
-            Arc::make_mut(&mut profile).files.hide.extend(files.files.hide.iter().cloned());
+            let files = settings.profile(
+                settings
+                    .config
+                    .tool("file_read")
+                    .profile
+                    .as_deref()
+                    .unwrap_or("files"),
+            )?;
+            Arc::make_mut(&mut profile)
+                .files
+                .hide
+                .extend(files.files.hide.iter().cloned());
         }
         if usage == Use::Write && profile.demands_review() {
-            let error = Code::NotAllowed.because(format_args!("the profile {} writes only under review", profile.name));
+            let error = Code::NotAllowed.because(format_args!(
+                "the profile {} writes only under review",
+                profile.name
+            ));
             return Err(error.fix("use exec with `review`"));
         }
         let roots = call.roots()?;
         let given = launch::absolute(&settings, &roots, given)?;
         let target = unblock(move || {
             let path = resolve(&given, usage, &roots, &settings.account);
-            let purpose = if usage == Use::Write { Purpose::WriteFile(path.clone()) } else { Purpose::ReadFile };
+            let purpose = if usage == Use::Write {
+                Purpose::WriteFile(path.clone())
+            } else {
+                Purpose::ReadFile
+            };
             let context = PlanContext::at_file(&settings, profile, roots, &path, purpose)?;
-            Result::<_>::Ok(Self { path, given, context })
+            Result::<_>::Ok(Self {
+                path,
+                given,
+                context,
+            })
         })
         .await?;
         if call.needs_consent() {
             // Nobody is asked about what would be refused anyway.
             target.plan(call, FileAction::Stat).await?;
-            call.confirm(|| format!("Path: {:?}\n{}", target.path, describe())).await?;
+            call.confirm(|| format!("Path: {:?}\n{}", target.path, describe()))
+                .await?;
         }
         Ok(target)
     }
 
     pub async fn operate<T: DeserializeOwned>(&self, call: &Call, action: FileAction) -> Result<T> {
         // The place comes first and the plan after it, as for a job.
-        let _slot = call.unless_cancelled(call.broker.file_slots.acquire()).await?;
+        let _slot = call
+            .unless_cancelled(call.broker.file_slots.acquire())
+            .await?;
         let run = self.plan(call, action).await?;
         operate(call, run, &self.path).await
     }
 
     async fn plan(&self, call: &Call, action: FileAction) -> Result<PlannedRun> {
-        let spec = RunSpec::new(self.context.clone(), Work::File(FileOp::new(&self.path, action)));
+        let spec = RunSpec::new(
+            self.context.clone(),
+            Work::File(FileOp::new(&self.path, action)),
+        );
         let run = call.unless_cancelled(spec.plan()).await??;
         self.check(&run.planned.plan).map(|()| run)
     }
 
     fn check(&self, plan: &Plan) -> Result<()> {
         let context = &self.context;
-        let access = if context.purpose == Purpose::ReadFile { Access::Read } else { Access::Write };
-        let in_roots = context.roots.holding(&self.path, context.account()).is_some();
-        let is_in_git = self.path.iter().any(|part| part.eq_ignore_ascii_case(".git"));
+        let access = if context.purpose == Purpose::ReadFile {
+            Access::Read
+        } else {
+            Access::Write
+        };
+        let in_roots = context
+            .roots
+            .holding(&self.path, context.account())
+            .is_some();
+        let is_in_git = self
+            .path
+            .iter()
+            .any(|part| part.eq_ignore_ascii_case(".git"));
         let name = self.given.display();
         let profile = &context.profile.name;
         match plan.covering(&self.path).map(|mount| &mount.kind) {
-            Some(MountKind::Host(..)) if access == Access::Write && is_in_git => Err(Code::NotAllowed
-                .because(format_args!("{name} is under .git, which file tools don't write"))
-                .fix("use git, through exec")),
+            Some(MountKind::Host(..)) if access == Access::Write && is_in_git => {
+                Err(Code::NotAllowed
+                    .because(format_args!(
+                        "{name} is under .git, which file tools don't write"
+                    ))
+                    .fix("use git, through exec"))
+            }
             Some(MountKind::Host(_, granted)) if *granted >= access => Ok(()),
-            Some(MountKind::Host(..)) => {
-                Err(Code::AccessDenied.because(format_args!("{name} is read-only in the profile {profile}")))
-            }
-            Some(MountKind::Mask { .. }) if in_roots => {
-                Err(Code::AccessDenied.because(format_args!("{name} is hidden from the profile {profile}")))
-            }
+            Some(MountKind::Host(..)) => Err(Code::AccessDenied
+                .because(format_args!("{name} is read-only in the profile {profile}"))),
+            Some(MountKind::Mask { .. }) if in_roots => Err(Code::AccessDenied
+                .because(format_args!("{name} is hidden from the profile {profile}"))),
             // The top of a home folder that is a root. What is there to see, the sandbox shows.
             _ if in_roots && access == Access::Read => Ok(()),
-            _ if in_roots => Err(Code::AccessDenied.because(format_args!("the profile {profile} can't write {name}"))),
+            _ if in_roots => Err(Code::AccessDenied
+                .because(format_args!("the profile {profile} can't write {name}"))),
             _ => Err(context.roots.outside(&self.given)),
         }
     }
@@ -111,15 +156,23 @@ impl Target {
 /// Runs a file operation on `path`. It is not cancelled: a write that is cut short would leave its temporary file behind.
 pub async fn operate<T: DeserializeOwned>(call: &Call, run: PlannedRun, path: &Path) -> Result<T> {
     let name = format!("the work on {}", path.display());
-    let output = ShortRun::within(TIMEOUT).collect(&call.broker.runner, run, &name).await?;
+    let output = ShortRun::within(TIMEOUT)
+        .collect(&call.broker.runner, run, &name)
+        .await?;
     postcard::from_bytes(&output.stdout).unwrap_or_else(|_| {
-        Err(Code::Unavailable
-            .because(format_args!("the sandbox was killed during {name}, perhaps at its memory limit")))
+        Err(Code::Unavailable.because(format_args!(
+            "the sandbox was killed during {name}, perhaps at its memory limit"
+        )))
     })
 }
 
 fn resolve(given: &Path, usage: Use, roots: &Roots, account: &Account) -> PathBuf {
-    let parts = given.parent().zip(given.file_name()).filter(|_| usage == Use::Inspect);
+    let parts = given
+        .parent()
+        .zip(given.file_name())
+        .filter(|_| usage == Use::Inspect);
     let unfollowed = parts.map(|(parent, name)| Resolved::new(parent).path.join(name));
-    unfollowed.filter(|path| roots.holding(path, account).is_some()).unwrap_or_else(|| Resolved::new(given).path)
+    unfollowed
+        .filter(|path| roots.holding(path, account).is_some())
+        .unwrap_or_else(|| Resolved::new(given).path)
 }

@@ -66,7 +66,10 @@ impl Entry {
     /// `profile` is its default one, if it uses a sandbox.
     pub fn new<T: Tool>(name: &str, profile: Option<&str>) -> Self {
         Self {
-            spec: ToolSpec { is_way_out: T::IS_WAY_OUT, ..ToolSpec::new(name, T::LEVEL, profile) },
+            spec: ToolSpec {
+                is_way_out: T::IS_WAY_OUT,
+                ..ToolSpec::new(name, T::LEVEL, profile)
+            },
             is_listed: true,
             travels: true,
             waits: T::WAITS,
@@ -81,7 +84,10 @@ impl Entry {
     /// A drop-in's tool, to which the settings for `own` apply.
     pub fn drop_in<T: Tool>(name: &str, own: &Self) -> Self {
         Self {
-            spec: ToolSpec { alias: Some(name.to_owned()), ..own.spec.clone() },
+            spec: ToolSpec {
+                alias: Some(name.to_owned()),
+                ..own.spec.clone()
+            },
             travels: false,
             ..Self::new::<T>(name, None)
         }
@@ -92,13 +98,25 @@ impl Entry {
     }
 
     /// Carries out an admitted call, here or on the host that it names.
-    pub fn act<'a>(&self, call: &'a mut Call, mut arguments: Object) -> BoxFuture<'a, Result<Redacted>> {
-        let Self { act_here, travels, waits, redact_result_of_host, .. } = *self;
+    pub fn act<'a>(
+        &self,
+        call: &'a mut Call,
+        mut arguments: Object,
+    ) -> BoxFuture<'a, Result<Redacted>> {
+        let Self {
+            act_here,
+            travels,
+            waits,
+            redact_result_of_host,
+            ..
+        } = *self;
         async move {
             if travels {
                 let host: Option<String> =
                     serde_json::from_value(arguments.shift_remove("host").unwrap_or_default())
-                        .map_err(|error| Code::InvalidArgument.because(format_args!("host: {error}")))?;
+                        .map_err(|error| {
+                            Code::InvalidArgument.because(format_args!("host: {error}"))
+                        })?;
                 let machine = hosts::admit(call, host.as_deref())?;
                 if !machine.is_local() {
                     let result = hosts::forward(call, &machine, arguments, waits).await?;
@@ -113,8 +131,12 @@ impl Entry {
 
 fn act<T: Tool>(call: &mut Call, arguments: Object) -> BoxFuture<'_, Result<Redacted>> {
     async {
-        let tool: T = serde_path_to_error::deserialize(Value::Object(arguments))
-            .map_err(|error| Code::InvalidArgument.because(error).fix("see the tool's input schema"))?;
+        let tool: T =
+            serde_path_to_error::deserialize(Value::Object(arguments)).map_err(|error| {
+                Code::InvalidArgument
+                    .because(error)
+                    .fix("see the tool's input schema")
+            })?;
         let output = tool.act(call).await?;
         T::redact(&output, &call.settings.redactor)
     }
@@ -123,5 +145,9 @@ fn act<T: Tool>(call: &mut Call, arguments: Object) -> BoxFuture<'_, Result<Reda
 
 fn describe<T: Tool>() -> Description {
     let (input, text) = schema::input::<T>();
-    Description { text, input, output: schema::output::<T::Output>() }
+    Description {
+        text,
+        input,
+        output: schema::output::<T::Output>(),
+    }
 }

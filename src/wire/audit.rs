@@ -47,7 +47,10 @@ impl AuditDetail {
 
     /// That of a call which has just been recorded.
     pub fn running() -> Self {
-        Self { outcome: Self::RUNNING.into(), ..Self::default() }
+        Self {
+            outcome: Self::RUNNING.into(),
+            ..Self::default()
+        }
     }
 
     pub fn is_running(&self) -> bool {

@@ -72,7 +72,11 @@ pub enum Code {
 
 impl Code {
     pub fn because(self, message: impl Display) -> Error {
-        Error { code: self, message: message.to_string(), cause: Cause::Other }
+        Error {
+            code: self,
+            message: message.to_string(),
+            cause: Cause::Other,
+        }
     }
 }
 
@@ -99,7 +103,9 @@ impl Error {
         let cause = cause.split(" (os error").next().unwrap_or_default();
         let failure = Code::from(error.kind()).because(format_args!("can't {step}: {cause}"));
         match error.kind() {
-            io::ErrorKind::IsADirectory | io::ErrorKind::NotADirectory => failure.caused_by(Cause::WrongKindOfFile),
+            io::ErrorKind::IsADirectory | io::ErrorKind::NotADirectory => {
+                failure.caused_by(Cause::WrongKindOfFile)
+            }
             _ => failure,
         }
     }

@@ -32,7 +32,11 @@ pub enum FileAction {
     /// Answers with an [`Entry`].
     Stat,
     /// Answers with nothing.
-    Write { content: Vec<u8>, mode: WriteMode, permissions: Option<u32> },
+    Write {
+        content: Vec<u8>,
+        mode: WriteMode,
+        permissions: Option<u32>,
+    },
     /// Answers with the number of replacements.
     Edit { old: String, new: String, all: bool },
 }

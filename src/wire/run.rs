@@ -83,7 +83,9 @@ pub struct Confinement {
     pub landlock_abi: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Layer {
     Namespaces,
@@ -101,7 +103,11 @@ pub struct Denial {
 
 impl Denial {
     pub fn new(kind: DenialKind, target: impl Display, hint: impl Display) -> Self {
-        Self { kind, target: target.to_string(), hint: hint.to_string() }
+        Self {
+            kind,
+            target: target.to_string(),
+            hint: hint.to_string(),
+        }
     }
 }
 

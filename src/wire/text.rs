@@ -34,12 +34,20 @@ pub fn abridged(text: &str, most: usize) -> Cow<'_, str> {
     if text.len() <= most {
         return text.into();
     }
-    format!("{}… ({} bytes)", &text[..text.floor_char_boundary(most)], text.len()).into()
+    format!(
+        "{}… ({} bytes)",
+        &text[..text.floor_char_boundary(most)],
+        text.len()
+    )
+    .into()
 }
 
 /// The name that a plain enum has in JSON.
 pub fn name_of(variant: impl Serialize) -> String {
-    serde_json::to_value(variant).ok().and_then(|value| value.as_str().map(String::from)).unwrap_or_default()
+    serde_json::to_value(variant)
+        .ok()
+        .and_then(|value| value.as_str().map(String::from))
+        .unwrap_or_default()
 }
 
 pub fn hex(bytes: &[u8]) -> String {

@@ -13,7 +13,12 @@ pub struct Timestamp(#[schemars(with = "String")] pub i64);
 
 impl Timestamp {
     pub fn now() -> Self {
-        Self(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64)
+        Self(
+            SystemTime::UNIX_EPOCH
+                .elapsed()
+                .unwrap_or_default()
+                .as_millis() as i64,
+        )
     }
 
     pub fn ago(age: Duration) -> Self {
@@ -31,7 +36,10 @@ impl Timestamp {
 
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(self.0.max(0) as u64)).fmt(f)
+        humantime::format_rfc3339_seconds(
+            SystemTime::UNIX_EPOCH + Duration::from_millis(self.0.max(0) as u64),
+        )
+        .fmt(f)
     }
 }
 

@@ -10,7 +10,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ByteSize(pub u64);
 
-const SIZE_UNITS: [(&str, u64); 4] = [("T", 1 << 40), ("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];
+const SIZE_UNITS: [(&str, u64); 4] = [
+    ("T", 1 << 40),
+    ("G", 1 << 30),
+    ("M", 1 << 20),
+    ("K", 1 << 10),
+];
 
 impl FromStr for ByteSize {
     type Err = String;
@@ -20,9 +25,19 @@ impl FromStr for ByteSize {
         let upper = text.trim().to_ascii_uppercase();
         let digits = upper.trim_end_matches(char::is_alphabetic);
         let unit = &upper[digits.len()..];
-        let scale = match unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(unit) {
+        let scale = match unit
+            .strip_suffix("IB")
+            .or(unit.strip_suffix('B'))
+            .unwrap_or(unit)
+        {
             "" => 1,
-            unit => SIZE_UNITS.iter().find(|(name, _)| *name == unit).ok_or_else(invalid)?.1,
+            unit => {
+                SIZE_UNITS
+                    .iter()
+                    .find(|(name, _)| *name == unit)
+                    .ok_or_else(invalid)?
+                    .1
+            }
         };
         let bytes = digits.trim().parse::<f64>().map_err(|_| invalid())? * scale as f64;
         if !(1.0..i64::MAX as f64).contains(&bytes) {
@@ -34,7 +49,10 @@ impl FromStr for ByteSize {
 
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match SIZE_UNITS.iter().find(|(_, scale)| self.0.is_multiple_of(*scale)) {
+        match SIZE_UNITS
+            .iter()
+            .find(|(_, scale)| self.0.is_multiple_of(*scale))
+        {
             Some((unit, scale)) => write!(f, "{}{unit}", self.0 / scale),
             None => write!(f, "{}", self.0),
         }
@@ -71,7 +89,9 @@ impl FromStr for Span {
         };
         duration
             .map(|duration| Self(duration.min(Self::MAX)))
-            .ok_or_else(|| format!("{text:?} is not a length of time; write seconds, or one like 90m or 14d"))
+            .ok_or_else(|| {
+                format!("{text:?} is not a length of time; write seconds, or one like 90m or 14d")
+            })
     }
 }
 
@@ -117,7 +137,11 @@ where
     let text = match serde_json::Value::deserialize(deserializer)? {
         serde_json::Value::String(text) => text,
         serde_json::Value::Number(number) => number.to_string(),
-        other => return Err(de::Error::custom(format!("expected a string or a number, not {other}"))),
+        other => {
+            return Err(de::Error::custom(format!(
+                "expected a string or a number, not {other}"
+            )));
+        }
     };
     text.parse().map_err(de::Error::custom)
 }

@@ -10,7 +10,10 @@ const STATE: &str = "[agent.state]\nenv = 'MINE_HOME'\nfolder = '.mine'\nomit = 
 /// Makes `mine` an agent. `agent` goes on from its `[agent]` table.
 fn host_with(agent: &str) -> Host {
     let host = Host::new();
-    host.profile("mine", &format!("files.write = ['$workspace']\n[agent]\nprogram = 'mine'\n{agent}"));
+    host.profile(
+        "mine",
+        &format!("files.write = ['$workspace']\n[agent]\nprogram = 'mine'\n{agent}"),
+    );
     host
 }
 
@@ -23,23 +26,38 @@ fn obedient(agent: &str) -> Host {
 
 fn prompt(client: &mut Client, arguments: Value) -> Value {
     let mut all = json!({ "cwd": "project" });
-    all.as_object_mut().unwrap().extend(arguments.as_object().unwrap().clone());
+    all.as_object_mut()
+        .unwrap()
+        .extend(arguments.as_object().unwrap().clone());
     client.call("mine_execute", all).ok()
 }
 
 #[test]
 fn the_fifth_agent_of_the_docs_works() {
     let docs = include_str!("../../docs/agents.md");
-    let example =
-        docs.split("```toml\n").find_map(|block| block.strip_prefix("# ~/.config/cordon/profiles/aider.toml"));
+    let example = docs
+        .split("```toml\n")
+        .find_map(|block| block.strip_prefix("# ~/.config/cordon/profiles/aider.toml"));
     let host = Host::new();
     host.profile("aider", example.unwrap().split("```").next().unwrap());
-    host.script("~/.local/bin/aider", "test \"$1\" = --version && echo 'aider v1.2.3' || echo \"$OPENAI_API_BASE $*\"");
+    host.script(
+        "~/.local/bin/aider",
+        "test \"$1\" = --version && echo 'aider v1.2.3' || echo \"$OPENAI_API_BASE $*\"",
+    );
 
     let mut client = Client::start(host.cordon(["serve"]).env("OPENAI_API_KEY", "made-up-key"));
-    let run = client.call("aider_execute", json!({ "prompt": "-$(x) {model}", "model": "m" })).ok();
+    let run = client
+        .call(
+            "aider_execute",
+            json!({ "prompt": "-$(x) {model}", "model": "m" }),
+        )
+        .ok();
     let answer = run["agent"]["answer"].as_str().unwrap();
-    assert!(answer.starts_with("http://127.0.0.1:") && answer.ends_with("--model=m --message=-$(x) {model}"), "{run}");
+    assert!(
+        answer.starts_with("http://127.0.0.1:")
+            && answer.ends_with("--model=m --message=-$(x) {model}"),
+        "{run}"
+    );
     assert_eq!(
         client.call("status", json!({})).ok()["agents"]["aider"],
         json!({ "available": true, "version": "1.2.3", "credentials": true })
@@ -48,42 +66,82 @@ fn the_fifth_agent_of_the_docs_works() {
         .call("aider_execute", json!({ "prompt": "x".repeat(128 << 10) }))
         .refused("too_large", "takes it as an argument");
     client
-        .call("aider_execute", json!({ "prompt": "x", "resume": run["job_id"] }))
+        .call(
+            "aider_execute",
+            json!({ "prompt": "x", "resume": run["job_id"] }),
+        )
         .refused("invalid_argument", "can't resume");
 }
 
 #[test]
 fn the_real_program_is_found_and_its_whole_install_is_read_only() {
-    let report = "cd \"$(dirname \"$(readlink -f \"$0\")\")\" && cat $beside && ! touch new 2> /dev/null";
-    for layout in ["link", "npm", "venv", "wrapper", "pnpm", "mise stub", "mise shim", "npx stub"] {
+    let report =
+        "cd \"$(dirname \"$(readlink -f \"$0\")\")\" && cat $beside && ! touch new 2> /dev/null";
+    for layout in [
+        "link",
+        "npm",
+        "venv",
+        "wrapper",
+        "pnpm",
+        "mise stub",
+        "mise shim",
+        "npx stub",
+    ] {
         let host = host_with("");
         let install = |program: &str, data: &str| {
-            host.script(program, &format!("beside={}; {report}", host.write(data, "found")))
+            host.script(
+                program,
+                &format!("beside={}; {report}", host.write(data, "found")),
+            )
         };
         let link = |target: &str| {
-            host.outside(&format!("mkdir -p ~/.local/bin && ln -s {target} ~/.local/bin/mine")).succeeds_with("")
+            host.outside(&format!(
+                "mkdir -p ~/.local/bin && ln -s {target} ~/.local/bin/mine"
+            ))
+            .succeeds_with("")
         };
         let mise = || {
-            let program =
-                install("~/.local/share/mise/installs/mine/1/bin/mine", "~/.local/share/mise/installs/mine/1/data");
-            host.script("~/.local/bin/mise", &format!("test \"$PWD $*\" = '/ which mine' && echo {program}"))
+            let program = install(
+                "~/.local/share/mise/installs/mine/1/bin/mine",
+                "~/.local/share/mise/installs/mine/1/data",
+            );
+            host.script(
+                "~/.local/bin/mise",
+                &format!("test \"$PWD $*\" = '/ which mine' && echo {program}"),
+            )
         };
         match layout {
             "link" => link(&host.script("~/.tools/mine-1.0", "echo found")),
             "npm" => {
                 host.script("~/.local/bin/fake-node", "exec sh \"$@\"");
-                let program =
-                    install("~/.npm-global/node_modules/mine/cli", "~/.npm-global/node_modules/mine-linux/data");
-                host.outside(&format!("sed -i '1s|.*|#!/usr/bin/env fake-node|' {program}")).succeeds();
+                let program = install(
+                    "~/.npm-global/node_modules/mine/cli",
+                    "~/.npm-global/node_modules/mine-linux/data",
+                );
+                host.outside(&format!(
+                    "sed -i '1s|.*|#!/usr/bin/env fake-node|' {program}"
+                ))
+                .succeeds();
                 link(&program);
             }
             "venv" | "wrapper" => {
-                let origin =
-                    json!({ "url": format!("file://{}", host.path("~/.source")), "dir_info": { "editable": true } });
-                host.write("~/.venv/lib/python3/site-packages/mine-1.dist-info/direct_url.json", origin.to_string());
-                host.write("~/.venv/pyvenv.cfg", format!("home = {}\n", host.path("~/.python/bin")));
-                let program =
-                    install("~/.venv/bin/mine", if layout == "venv" { "~/.python/lib/data" } else { "~/.source/data" });
+                let origin = json!({ "url": format!("file://{}", host.path("~/.source")), "dir_info": { "editable": true } });
+                host.write(
+                    "~/.venv/lib/python3/site-packages/mine-1.dist-info/direct_url.json",
+                    origin.to_string(),
+                );
+                host.write(
+                    "~/.venv/pyvenv.cfg",
+                    format!("home = {}\n", host.path("~/.python/bin")),
+                );
+                let program = install(
+                    "~/.venv/bin/mine",
+                    if layout == "venv" {
+                        "~/.python/lib/data"
+                    } else {
+                        "~/.source/data"
+                    },
+                );
                 if layout == "venv" {
                     link(&program)
                 } else {
@@ -91,21 +149,37 @@ fn the_real_program_is_found_and_its_whole_install_is_read_only() {
                 }
             }
             "pnpm" => {
-                install("~/.local/store/node_modules/mine/cli", "~/.local/store/node_modules/data");
+                install(
+                    "~/.local/store/node_modules/mine/cli",
+                    "~/.local/store/node_modules/data",
+                );
                 host.script(
                     "~/.local/bin/mine",
                     "basedir=$(dirname $0)\nexec sh \"$basedir/../store/node_modules/mine/cli\"",
                 );
             }
-            "mise stub" => drop((mise(), host.script("~/.local/bin/mine", "mise use -g npm:mine\nexec mine \"$@\""))),
+            "mise stub" => drop((
+                mise(),
+                host.script(
+                    "~/.local/bin/mine",
+                    "mise use -g npm:mine\nexec mine \"$@\"",
+                ),
+            )),
             "mise shim" => link(&mise()),
             _ => {
-                install("~/.npm/_npx/1a/node_modules/.bin/mine", "~/.npm/_npx/1a/node_modules/data");
+                install(
+                    "~/.npm/_npx/1a/node_modules/.bin/mine",
+                    "~/.npm/_npx/1a/node_modules/data",
+                );
                 host.script("~/.local/bin/mine", "exec npx --prefer-online mine \"$@\"");
             }
         }
         let outcome = host.cli(["agent", "mine", "work"]);
-        assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(0), "found\n"), "{layout}: {outcome:?}");
+        assert_eq!(
+            (outcome.code, outcome.stdout.as_str()),
+            (Some(0), "found\n"),
+            "{layout}: {outcome:?}"
+        );
     }
 }
 
@@ -114,9 +188,12 @@ fn an_agent_that_a_run_could_have_planted_is_not_used() {
     let host = host_with("");
     let planted = host.script("bin/mine", "echo planted");
     let path = format!("{}:/usr/bin:/bin", host.path("bin"));
-    Outcome::of(host.cordon(["agent", "mine", "work"]).env("PATH", path)).fails_with("there is no mine").exits(125);
+    Outcome::of(host.cordon(["agent", "mine", "work"]).env("PATH", path))
+        .fails_with("there is no mine")
+        .exits(125);
     host.config(&format!("agents.mine.program = '{planted}'"));
-    host.cli(["agent", "mine", "work"]).fails_with("lies in a root");
+    host.cli(["agent", "mine", "work"])
+        .fails_with("lies in a root");
 }
 
 #[test]
@@ -131,8 +208,16 @@ fn the_users_files_are_copied_in_without_credentials_and_never_back() {
         "~/.mine/config.toml",
         "max_tokens = 5\r\nendpoint = 'lost'\r\n[a]\r\nbearer_token = 'lost'\r\n[mcp_servers.b]\r\nurl = '?k=lost'\r\n",
     );
-    host.write("~/.mine/config.yaml", "model:\n  default: m\n  api_key: lost\n");
-    for name in ["~/.mine/broken.json", "~/.mine/auth.json", "/shared/skill/.env", "/outside/secret"] {
+    host.write(
+        "~/.mine/config.yaml",
+        "model:\n  default: m\n  api_key: lost\n",
+    );
+    for name in [
+        "~/.mine/broken.json",
+        "~/.mine/auth.json",
+        "/shared/skill/.env",
+        "/outside/secret",
+    ] {
         host.write(name, "lost");
     }
     host.script("/shared/skill/run", "echo skill");
@@ -148,7 +233,10 @@ fn the_users_files_are_copied_in_without_credentials_and_never_back() {
         "skill\nnotes [REDACTED]{\"theme\":\"dark\"}max_tokens = 5\n\n[a]\nmodel:\n  default: m",
         "{run}"
     );
-    assert!(run["exit_code"] == 0 && run["notes"].as_array().unwrap().len() == 2, "{run}");
+    assert!(
+        run["exit_code"] == 0 && run["notes"].as_array().unwrap().len() == 2,
+        "{run}"
+    );
     assert!(host.read("~/.mine/NOTES.md").starts_with("notes"));
 }
 
@@ -162,23 +250,40 @@ fn state_belongs_to_one_conversation_and_goes_with_its_job() {
         json!({ "prompt": format!("cd $MINE_HOME; echo one > hook; ln -s {outside} link") }),
     )["job_id"]
         .take();
-    assert_eq!(prompt(&mut client, json!({ "prompt": "ls $MINE_HOME" }))["agent"]["answer"], "");
+    assert_eq!(
+        prompt(&mut client, json!({ "prompt": "ls $MINE_HOME" }))["agent"]["answer"],
+        ""
+    );
     for _ in 0..2 {
         let resumed = json!({ "prompt": "cd $MINE_HOME; echo $1 >> hook; cat *", "resume": first });
-        assert_eq!(client.call("mine_execute", resumed).ok()["agent"]["answer"], "one\n--again");
+        assert_eq!(
+            client.call("mine_execute", resumed).ok()["agent"]["answer"],
+            "one\n--again"
+        );
     }
 
     let running = prompt(&mut client, json!({ "prompt": "sleep 100", "wait": 0 }))["job_id"].take();
     let other = client.exec("true")["job_id"].take();
-    client.call("mine_execute", json!({ "prompt": "true", "resume": running })).refused("busy", "still running");
+    client
+        .call(
+            "mine_execute",
+            json!({ "prompt": "true", "resume": running }),
+        )
+        .refused("busy", "still running");
     client
         .call("mine_execute", json!({ "prompt": "true", "resume": other }))
         .refused("invalid_argument", "not a conversation");
     client
-        .call("mine_execute", json!({ "prompt": "true", "resume": first, "cwd": "." }))
+        .call(
+            "mine_execute",
+            json!({ "prompt": "true", "resume": first, "cwd": "." }),
+        )
         .refused("invalid_argument", "works in");
 
-    let state = format!("~/.local/state/cordon/jobs/{}/agent/hook", first.as_str().unwrap());
+    let state = format!(
+        "~/.local/state/cordon/jobs/{}/agent/hook",
+        first.as_str().unwrap()
+    );
     assert!(host.exists(&state));
     host.config("jobs.keep = 0.001");
     let _pruner = host.serve();
@@ -195,43 +300,92 @@ fn an_agent_that_keeps_retrying_a_refused_key_is_stopped_with_the_cause() {
     ))
     .with_probe();
     let retry = r"for try in $(seq 50); do printf 'POST / HTTP/1.0\r\n\r\n' | probe talk ${URL##*:} > /dev/null; sleep 0.2; done";
-    let mut client = Client::start(host.cordon(["serve", "--root", &host.root]).env("KEY", "made-up-key"));
+    let mut client = Client::start(
+        host.cordon(["serve", "--root", &host.root])
+            .env("KEY", "made-up-key"),
+    );
     let run = prompt(&mut client, json!({ "prompt": retry }));
     assert!(
-        run["state"] == "killed" && run["agent"]["answer"].as_str().unwrap().contains("refused KEY (HTTP 401)"),
+        run["state"] == "killed"
+            && run["agent"]["answer"]
+                .as_str()
+                .unwrap()
+                .contains("refused KEY (HTTP 401)"),
         "{run}"
     );
     assert!(web.requests()[0].contains("authorization: bearer made-up-key"));
-    let once = prompt(&mut client, json!({ "prompt": retry.replace("seq 50", "seq 1") }));
-    assert!(once["exit_code"] == 0 && once["agent"]["failed"] == true, "{once}");
-    let probes = prompt(&mut client, json!({ "prompt": retry.replace("seq 50", "seq 4").replace("POST", "GET") }));
+    let once = prompt(
+        &mut client,
+        json!({ "prompt": retry.replace("seq 50", "seq 1") }),
+    );
+    assert!(
+        once["exit_code"] == 0 && once["agent"]["failed"] == true,
+        "{once}"
+    );
+    let probes = prompt(
+        &mut client,
+        json!({ "prompt": retry.replace("seq 50", "seq 4").replace("POST", "GET") }),
+    );
     assert_eq!(probes["state"], "exited");
 
     let mut elsewhere = host.cordon(["agent", "mine", "true"]);
-    Outcome::of(elsewhere.env("KEY", "made-up-key").env("URL", "https://example.com")).fails_with("set `upstream`");
+    Outcome::of(
+        elsewhere
+            .env("KEY", "made-up-key")
+            .env("URL", "https://example.com"),
+    )
+    .fails_with("set `upstream`");
 }
 
 #[test]
 fn cordon_agent_runs_a_prompt_as_a_job() {
     let host = obedient(&format!("resume_args = ['--again']\n{STATE}"));
-    let run = host.outside("echo 'echo \"$@\" | tee $MINE_HOME/said' | $CORDON agent mine - --json -- --extra").json();
+    let run = host
+        .outside(
+            "echo 'echo \"$@\" | tee $MINE_HOME/said' | $CORDON agent mine - --json -- --extra",
+        )
+        .json();
     assert_eq!(run["agent"]["answer"], "--extra");
-    let resume = ["agent", "mine", "cat $MINE_HOME/said; pwd", "--resume", run["job_id"].as_str().unwrap()];
-    Outcome::of(host.cordon(resume).current_dir("/")).succeeds_with(&format!("--extra\n{}", host.project));
-    host.cli(["agent", "mine", "echo broken >&2; exit 3"]).fails_with("the agent failed: broken").exits(1);
-    host.cli(["agent", "mine", "- x 2> /dev/null; echo dash"]).succeeds_with("dash");
-    host.cli(["agent", "mine", "--jsno"]).fails_with("no such flag");
-    assert!(host.cli(["agent", "mine", "seq 30000; echo last"]).succeeds().ends_with("\n30000\nlast"));
-    host.cli(["agent", "mine", "sleep 30", "--timeout", "0.2"]).exits(124);
-    host.cli(["agent", "command", "work"]).fails_with("has no [agent] table").exits(125);
-    assert!(host.cli(["audit"]).succeeds().contains("cli mine_execute exited"));
+    let resume = [
+        "agent",
+        "mine",
+        "cat $MINE_HOME/said; pwd",
+        "--resume",
+        run["job_id"].as_str().unwrap(),
+    ];
+    Outcome::of(host.cordon(resume).current_dir("/"))
+        .succeeds_with(&format!("--extra\n{}", host.project));
+    host.cli(["agent", "mine", "echo broken >&2; exit 3"])
+        .fails_with("the agent failed: broken")
+        .exits(1);
+    host.cli(["agent", "mine", "- x 2> /dev/null; echo dash"])
+        .succeeds_with("dash");
+    host.cli(["agent", "mine", "--jsno"])
+        .fails_with("no such flag");
+    assert!(
+        host.cli(["agent", "mine", "seq 30000; echo last"])
+            .succeeds()
+            .ends_with("\n30000\nlast")
+    );
+    host.cli(["agent", "mine", "sleep 30", "--timeout", "0.2"])
+        .exits(124);
+    host.cli(["agent", "command", "work"])
+        .fails_with("has no [agent] table")
+        .exits(125);
+    assert!(
+        host.cli(["audit"])
+            .succeeds()
+            .contains("cli mine_execute exited")
+    );
 }
 
 #[test]
 fn on_a_terminal_steps_show_live_and_without_a_prompt_the_agent_is_interactive() {
     let host = obedient(&format!("interactive_args = ['chatty']\n{STATE}"));
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON agent mine 'echo step-$((1 + 1)); until test -e go; do sleep 0.05; done'\n");
+    terminal.press(
+        "$CORDON agent mine 'echo step-$((1 + 1)); until test -e go; do sleep 0.05; done'\n",
+    );
     terminal.expect("step-2\x1b");
     host.write("go", "");
     terminal.expect("prompt> ");
@@ -241,5 +395,6 @@ fn on_a_terminal_steps_show_live_and_without_a_prompt_the_agent_is_interactive()
     terminal.press("echo $1-$MINE_HOME-$(tty); exit 5\r");
     terminal.expect("chatty-/run/agent-/dev/pts/0");
     terminal.expect("code-5");
-    host.outside("ls ~/.local/state/cordon/drafts").succeeds_with("");
+    host.outside("ls ~/.local/state/cordon/drafts")
+        .succeeds_with("");
 }

@@ -22,7 +22,10 @@ fn each_answer_names_its_rule() {
     host.write("deploy/key", "");
     host.write("a/.env", "");
     let files = "files = { protect = ['$workspace/deploy'], hide = ['$workspace/**/.env'] }";
-    host.profile("command", &format!("extends = 'command'\n{files}\nnetwork.allow = ['*.example.com', '*:8443']"));
+    host.profile(
+        "command",
+        &format!("extends = 'command'\n{files}\nnetwork.allow = ['*.example.com', '*:8443']"),
+    );
     for (question, code, rule) in [
         ("write new", 0, r#"write = ["$workspace"]"#),
         ("read /bin/sh", 0, r#"runtime = ["/usr"]"#),
@@ -34,12 +37,19 @@ fn each_answer_names_its_rule() {
         ("write ~/.cache/pip/x", 0, r#"cache = ["~/.cache/pip"]"#),
         ("write ~/new", 0, "is lost"),
         ("connect a.example.com", 0, "*.example.com:443"),
-        ("connect a.example.com:22", 1, "cordon allow a.example.com:22"),
+        (
+            "connect a.example.com:22",
+            1,
+            "cordon allow a.example.com:22",
+        ),
         ("connect 10.0.0.1:8443", 1, "not public"),
         ("read x --profile nonesuch", 2, ""),
     ] {
         let answer = host.cli(["explain"].into_iter().chain(question.split(' ')));
-        assert!(answer.exits(code).stdout.contains(rule), "{question}: {answer:?}");
+        assert!(
+            answer.exits(code).stdout.contains(rule),
+            "{question}: {answer:?}"
+        );
     }
 }
 
@@ -49,7 +59,10 @@ fn for_random_profiles_and_paths_the_answer_is_what_a_sandbox_does() {
     for folder in FOLDERS {
         host.write(&format!("{folder}/file"), "host\n");
     }
-    host.outside("ln -s ~/data out; ln -s a/b in; ln -s ../.ssh ~/data/keys; ln -s data/inner ~/linked").succeeds();
+    host.outside(
+        "ln -s ~/data out; ln -s a/b in; ln -s ../.ssh ~/data/keys; ln -s data/inner ~/linked",
+    )
+    .succeeds();
     let linked = [
         "~/Work/project/out",
         "~/Work/project/in",
@@ -61,7 +74,8 @@ fn for_random_profiles_and_paths_the_answer_is_what_a_sandbox_does() {
     let places: Vec<_> = FOLDERS.into_iter().chain(linked).collect();
     let some = || subsequence([&places[..12], &["~", "~/Work"]].concat(), 0..3);
     let narrowing = || subsequence(places[1..12].to_vec(), 0..3);
-    let questions = prop::collection::vec((select(places.clone()), select(&["read", "write"][..])), 8);
+    let questions =
+        prop::collection::vec((select(places.clone()), select(&["read", "write"][..])), 8);
 
     let seen = std::cell::Cell::new([0, 0]);
     let outcome = seeded(30).run(

@@ -11,7 +11,8 @@ fn everyday_git_needs_no_config_write() {
         "echo 1 > f && git add f && git commit -qm one && git switch -qc topic && git push -q && git log --format=%an",
     );
     work.succeeds_with("Test");
-    host.outside("git -C remote.git log --format=%s topic").succeeds_with("one");
+    host.outside("git -C remote.git log --format=%s topic")
+        .succeeds_with("one");
 }
 
 #[test]
@@ -21,8 +22,10 @@ fn a_run_leaves_no_mount_point_in_the_project() {
         "strict",
         "extends = 'command'\n[files]\nhide = ['$workspace/.env', '$workspace/a/b']\nprotect = ['$workspace/deploy']",
     );
-    host.run(["--profile", "strict", "ls", "-A"]).succeeds_with(".git");
-    host.run(["--profile", "strict", "sh", "-c", "kill -KILL $$"]).exits(137);
+    host.run(["--profile", "strict", "ls", "-A"])
+        .succeeds_with(".git");
+    host.run(["--profile", "strict", "sh", "-c", "kill -KILL $$"])
+        .exits(137);
     host.outside("ls -A").succeeds_with(".git");
 }
 
@@ -32,11 +35,20 @@ fn config_and_hooks_are_read_only() {
     host.write(".git/modules/lib/HEAD", "");
     host.write(".git/modules/lib/config", "");
     host.inside("touch .git/other").succeeds();
-    for change in ["echo '#' >> .git/config", "touch .git/hooks/pre-commit", "echo '#' >> .git/modules/lib/config"] {
+    for change in [
+        "echo '#' >> .git/config",
+        "touch .git/hooks/pre-commit",
+        "echo '#' >> .git/modules/lib/config",
+    ] {
         host.inside(change).fails_with("Read-only file system");
         host.outside(change).succeeds();
     }
-    for change in ["mv .git old", "mv .git/hooks .git/old", "rm .git/config", "mv .git/modules .git/old"] {
+    for change in [
+        "mv .git old",
+        "mv .git/hooks .git/old",
+        "rm .git/config",
+        "mv .git/modules .git/old",
+    ] {
         host.inside(change).fails_with("busy");
     }
 }
@@ -44,10 +56,23 @@ fn config_and_hooks_are_read_only() {
 #[test]
 fn a_new_file_that_redirects_git_is_reported() {
     let host = Host::new();
-    assert!(!host.inside("touch .git/other").stderr.contains("git on the host"));
+    assert!(
+        !host
+            .inside("touch .git/other")
+            .stderr
+            .contains("git on the host")
+    );
     for name in ["commondir", "config.worktree"] {
-        let run = host.run(["--json", "touch", &format!(".git/{name}")]).json();
-        assert!(run["notes"][0].as_str().unwrap().contains(&format!("{name} is new")), "{run}");
+        let run = host
+            .run(["--json", "touch", &format!(".git/{name}")])
+            .json();
+        assert!(
+            run["notes"][0]
+                .as_str()
+                .unwrap()
+                .contains(&format!("{name} is new")),
+            "{run}"
+        );
     }
 }
 
@@ -56,11 +81,15 @@ fn a_linked_worktree_can_commit() {
     let host = Host::new();
     let linked = host.path("/linked");
     host.write("main-only", "");
-    host.outside(&format!("git commit -qm one --allow-empty && git worktree add -q {linked}")).succeeds();
+    host.outside(&format!(
+        "git commit -qm one --allow-empty && git worktree add -q {linked}"
+    ))
+    .succeeds();
     let run = |script: &str| host.run(["--cwd", &linked, "sh", "-c", script]);
 
     run("git commit -qm two --allow-empty").succeeds();
-    host.outside("git log -1 --format=%s linked").succeeds_with("two");
+    host.outside("git log -1 --format=%s linked")
+        .succeeds_with("two");
     run(&format!("cat {}", host.path("main-only"))).fails_with("No such file");
     run(&format!("touch {}", host.path(".git/hooks/x"))).fails_with("Read-only");
     run("echo 'gitdir: elsewhere' > .git").fails_with("Read-only");
@@ -74,14 +103,22 @@ fn a_forged_git_file_gets_nothing() {
     host.outside(&format!("git commit -qm one --allow-empty && git worktree add -q {linked} && mkdir {forged} && cp {linked}/.git {forged}")).succeeds();
     let head = host.path(".git/HEAD");
     host.run(["--cwd", &linked, "cat", &head]).succeeds();
-    host.run(["--cwd", &forged, "cat", &head]).fails_with("No such file");
+    host.run(["--cwd", &forged, "cat", &head])
+        .fails_with("No such file");
 }
 
 #[test]
 fn a_change_to_a_repository_beneath_the_workspace_is_reported() {
     let host = Host::new();
-    let notes = |script| host.run(["--json", "--cwd", &host.root, "sh", "-c", script]).json()["notes"].to_string();
-    assert_eq!(notes("cd project && git commit -qm one --allow-empty"), "null");
+    let notes = |script| {
+        host.run(["--json", "--cwd", &host.root, "sh", "-c", script])
+            .json()["notes"]
+            .to_string()
+    };
+    assert_eq!(
+        notes("cd project && git commit -qm one --allow-empty"),
+        "null"
+    );
     assert!(notes("git -C project config a.b c").contains("config has changed"));
     for _ in 0..2 {
         assert!(notes("echo >> project/.git/hooks/pre-commit").contains("hooks has changed"));

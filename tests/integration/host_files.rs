@@ -7,22 +7,52 @@ use crate::support::Host;
 
 /// How the host is set up, and the file that git then obeys.
 const OBEYED: [(&str, &str); 11] = [
-    ("git config core.hooksPath tools/hooks; mkdir -p tools/hooks", "tools/hooks/pre-commit"),
-    ("git config --global core.hooksPath my-hooks; mkdir my-hooks", "my-hooks/pre-push"),
-    ("printf '[CORE]\\r\\n HooksPath = \"my hooks\" ; c\\r\\n' >> .git/config; mkdir 'my hooks'", "my hooks/pre-push"),
-    ("git config core.hooksPath tools/_; mkdir -p tools/_", "tools/pre-commit"),
+    (
+        "git config core.hooksPath tools/hooks; mkdir -p tools/hooks",
+        "tools/hooks/pre-commit",
+    ),
+    (
+        "git config --global core.hooksPath my-hooks; mkdir my-hooks",
+        "my-hooks/pre-push",
+    ),
+    (
+        "printf '[CORE]\\r\\n HooksPath = \"my hooks\" ; c\\r\\n' >> .git/config; mkdir 'my hooks'",
+        "my hooks/pre-push",
+    ),
+    (
+        "git config core.hooksPath tools/_; mkdir -p tools/_",
+        "tools/pre-commit",
+    ),
     ("git config include.path ../shared.ini", "shared.ini"),
-    ("git config --global 'includeIf.gitdir:~/.path' ~/Work/project/mine.ini", "mine.ini"),
-    ("git config filter.x.clean 'sh src/clean.sh %f'", "src/clean.sh"),
-    ("touch src/check; ln -s ../../src/check .git/hooks/pre-commit", "src/check"),
+    (
+        "git config --global 'includeIf.gitdir:~/.path' ~/Work/project/mine.ini",
+        "mine.ini",
+    ),
+    (
+        "git config filter.x.clean 'sh src/clean.sh %f'",
+        "src/clean.sh",
+    ),
+    (
+        "touch src/check; ln -s ../../src/check .git/hooks/pre-commit",
+        "src/check",
+    ),
     ("git init -q --bare mirror", "mirror/hooks/post-receive"),
-    ("mkdir vendor; git init -q --separate-git-dir vendor/store vendor/lib", "vendor/store/config"),
-    ("git init -q vendor/lib; git -C vendor/lib config core.hooksPath ../../docs", "docs/post-checkout"),
+    (
+        "mkdir vendor; git init -q --separate-git-dir vendor/store vendor/lib",
+        "vendor/store/config",
+    ),
+    (
+        "git init -q vendor/lib; git -C vendor/lib config core.hooksPath ../../docs",
+        "docs/post-checkout",
+    ),
 ];
 
 fn flagged(run: &Value) -> Vec<&str> {
     let changes = run["changes"].as_array().unwrap().iter();
-    changes.filter(|change| change["runs_on_host"] == true).map(|change| change["path"].as_str().unwrap()).collect()
+    changes
+        .filter(|change| change["runs_on_host"] == true)
+        .map(|change| change["path"].as_str().unwrap())
+        .collect()
 }
 
 #[test]
@@ -33,9 +63,18 @@ fn a_change_to_what_git_obeys_is_reported_and_flagged() {
         let mut client = host.serve();
         let script = format!("echo '#' >> '{file}'; echo 1 >> a");
         assert_eq!(flagged(&client.review(&script)), [file], "{set_up}");
-        assert_eq!(client.exec("echo 1 >> a; git commit -qam one --no-verify")["notes"], Value::Null, "{set_up}");
+        assert_eq!(
+            client.exec("echo 1 >> a; git commit -qam one --no-verify")["notes"],
+            Value::Null,
+            "{set_up}"
+        );
         let run = client.exec(&script);
-        assert!(run["notes"][0].as_str().is_some_and(|note| note.contains("git on the host")), "{set_up}: {run}");
+        assert!(
+            run["notes"][0]
+                .as_str()
+                .is_some_and(|note| note.contains("git on the host")),
+            "{set_up}: {run}"
+        );
     }
 }
 
@@ -43,31 +82,64 @@ fn a_change_to_what_git_obeys_is_reported_and_flagged() {
 fn nested_repositories_are_watched_to_a_depth_and_outside_ignored_folders() {
     let host = repository();
     let mut client = host.serve();
-    for (top, is_watched) in [("vendor/lib", true), ("a1/b/c", true), ("a2/b/c/d", false), ("target/lib", false)] {
+    for (top, is_watched) in [
+        ("vendor/lib", true),
+        ("a1/b/c", true),
+        ("a2/b/c/d", false),
+        ("target/lib", false),
+    ] {
         let notes = |run: Value| run["notes"].to_string();
-        assert_eq!(notes(client.exec(&format!("git init -q {top}"))).contains(".git/config is new"), is_watched);
+        assert_eq!(
+            notes(client.exec(&format!("git init -q {top}"))).contains(".git/config is new"),
+            is_watched
+        );
         let changed = notes(client.exec(&format!("git -C {top} config core.fsmonitor x")));
-        assert_eq!(changed.contains(&format!("{top}/.git/config has changed")), is_watched, "{changed}");
+        assert_eq!(
+            changed.contains(&format!("{top}/.git/config has changed")),
+            is_watched,
+            "{changed}"
+        );
     }
-    let hiding = client.exec("echo '*' > .gitignore; git init -q src/new; echo >> vendor/lib/.git/config");
+    let hiding =
+        client.exec("echo '*' > .gitignore; git init -q src/new; echo >> vendor/lib/.git/config");
     assert_eq!(hiding["notes"].as_array().unwrap().len(), 2, "{hiding}");
 }
 
 #[test]
 fn a_git_folder_of_another_name_is_guarded_like_any() {
     let host = Host::new();
-    host.outside("rm -rf .git; git init -q --separate-git-dir .store; echo .store > .gitignore; mkdir src").succeeds();
-    host.run(["--cwd", "src", "sh", "-c", "git add -A && git commit -qm one"]).succeeds();
-    for change in ["echo '#' >> .store/config", "touch .store/hooks/pre-commit", "echo 'gitdir: x' > .git"] {
+    host.outside(
+        "rm -rf .git; git init -q --separate-git-dir .store; echo .store > .gitignore; mkdir src",
+    )
+    .succeeds();
+    host.run([
+        "--cwd",
+        "src",
+        "sh",
+        "-c",
+        "git add -A && git commit -qm one",
+    ])
+    .succeeds();
+    for change in [
+        "echo '#' >> .store/config",
+        "touch .store/hooks/pre-commit",
+        "echo 'gitdir: x' > .git",
+    ] {
         host.inside(change).fails_with("Read-only");
     }
     let mut client = host.serve();
     client
-        .call("file_write", json!({ "path": "project/.store/config", "content": "" }))
+        .call(
+            "file_write",
+            json!({ "path": "project/.store/config", "content": "" }),
+        )
         .refused("access_denied", "read-only");
     let view = client.review("echo 1 > a; git add a; git commit -qm two");
     let applied = client.on_job("job_apply", &view).ok();
-    assert!(applied["changes"].as_array().unwrap().len() == 1 && applied["ref"].is_string(), "{applied}");
+    assert!(
+        applied["changes"].as_array().unwrap().len() == 1 && applied["ref"].is_string(),
+        "{applied}"
+    );
 }
 
 #[test]
@@ -75,17 +147,41 @@ fn the_mise_and_direnv_files_of_a_root_that_is_no_repository_are_protected() {
     let host = Host::new();
     let mut client = host.serve();
     let mut at_root = |script: &str| client.call("exec", json!({ "script": script })).ok();
-    for file in [".mise.toml", "mise.local.toml", ".envrc", ".tool-versions", ".config/mise/config.toml"] {
+    for file in [
+        ".mise.toml",
+        "mise.local.toml",
+        ".envrc",
+        ".tool-versions",
+        ".config/mise/config.toml",
+    ] {
         let script = format!("mkdir -p $(dirname {file}); touch {file}");
-        assert!(at_root(&script)["notes"].to_string().contains("mise or direnv"), "{file}");
-        assert!(at_root(&script)["denials"].to_string().contains("mise or direnv"), "{file}");
+        assert!(
+            at_root(&script)["notes"]
+                .to_string()
+                .contains("mise or direnv"),
+            "{file}"
+        );
+        assert!(
+            at_root(&script)["denials"]
+                .to_string()
+                .contains("mise or direnv"),
+            "{file}"
+        );
         assert_ne!(at_root(&format!("mv {file} old"))["exit_code"], 0);
-        assert_eq!(at_root(&format!("cd project; {script}; {script}"))["stderr"], "");
+        assert_eq!(
+            at_root(&format!("cd project; {script}; {script}"))["stderr"],
+            ""
+        );
     }
     at_root("git init -q");
     let mut write = |path: &str| client.call("file_write", json!({ "path": path, "content": "" }));
     write(".mise.toml").refused("access_denied", "read-only");
-    assert!(write("mise.toml").ok()["notes"][0].as_str().unwrap().contains("may run or obey"));
+    assert!(
+        write("mise.toml").ok()["notes"][0]
+            .as_str()
+            .unwrap()
+            .contains("may run or obey")
+    );
     host.inside("echo >> .mise.toml").succeeds();
 }
 
@@ -96,11 +192,26 @@ fn a_program_that_shadows_the_systems_is_flagged() {
     let view = client
         .review("mkdir bin src/bin; for file in bin/git bin/our-own-tool src/bin/ls src/ls; do echo > $file; done");
     assert_eq!(flagged(&view), ["bin/git", "src/bin/ls"]);
-    for (path, is_flagged) in [("bin/git", true), (".vscode/tasks.json", true), ("bin/our-own-tool", false)] {
+    for (path, is_flagged) in [
+        ("bin/git", true),
+        (".vscode/tasks.json", true),
+        ("bin/our-own-tool", false),
+    ] {
         let path = format!("project/{path}");
-        let written = client.call("file_write", json!({ "path": path, "content": "old" })).ok();
-        let edited = client.call("file_edit", json!({ "path": path, "old": "old", "new": "new" })).ok();
-        assert_eq!([written["notes"].is_array(), edited["notes"].is_array()], [is_flagged; 2], "{path}");
+        let written = client
+            .call("file_write", json!({ "path": path, "content": "old" }))
+            .ok();
+        let edited = client
+            .call(
+                "file_edit",
+                json!({ "path": path, "old": "old", "new": "new" }),
+            )
+            .ok();
+        assert_eq!(
+            [written["notes"].is_array(), edited["notes"].is_array()],
+            [is_flagged; 2],
+            "{path}"
+        );
     }
 }
 
@@ -109,7 +220,9 @@ fn the_steps_of_a_rebase_are_reported_only_if_one_runs_a_command() {
     let host = repository();
     let mut client = host.serve();
     let mut notes = |step: &str| {
-        let script = format!("mkdir -p .git/rebase-merge; echo '{step}' > .git/rebase-merge/git-rebase-todo");
+        let script = format!(
+            "mkdir -p .git/rebase-merge; echo '{step}' > .git/rebase-merge/git-rebase-todo"
+        );
         client.exec(&script)["notes"].to_string()
     };
     assert_eq!(notes("pick 1234567 exec it"), "null");
@@ -121,14 +234,21 @@ fn the_steps_of_a_rebase_are_reported_only_if_one_runs_a_command() {
 fn a_file_that_an_alias_names_counts_only_if_the_alias_is_a_shell_command() {
     for (alias, is_reported) in [("log -- src/tool", false), ("!sh src/tool", true)] {
         let host = repository();
-        host.outside(&format!("git config alias.it '{alias}'")).succeeds();
-        assert_eq!(host.serve().exec("echo >> src/tool")["notes"].is_array(), is_reported, "{alias}");
+        host.outside(&format!("git config alias.it '{alias}'"))
+            .succeeds();
+        assert_eq!(
+            host.serve().exec("echo >> src/tool")["notes"].is_array(),
+            is_reported,
+            "{alias}"
+        );
     }
 }
 
 #[test]
 fn a_link_in_the_place_of_a_folder_of_programs_is_flagged() {
     let host = repository();
-    let view = host.serve().review("mkdir tools; echo > tools/git; ln -s tools bin; ln -s tools other");
+    let view = host
+        .serve()
+        .review("mkdir tools; echo > tools/git; ln -s tools bin; ln -s tools other");
     assert_eq!(flagged(&view), ["bin"]);
 }

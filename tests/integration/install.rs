@@ -8,8 +8,18 @@ const URL: &str = "https://vm.example.com:8911/mcp";
 const JSON: &str = "{\n  // mine\n  \"SECTION\": {\n    \"other\": { \"command\": \"x\" }, /* kept */\n  },\n  \"big\": 12345678901234567890123\n}\n";
 /// Each client's file, what it holds before, and its time-out.
 const CLIENTS: [(&str, &str, &str, &str); 6] = [
-    ("claude-code", "~/.claude.json", "mcpServers", "\"timeout\": 14400000"),
-    ("claude-desktop", "~/.config/Claude/claude_desktop_config.json", "mcpServers", ""),
+    (
+        "claude-code",
+        "~/.claude.json",
+        "mcpServers",
+        "\"timeout\": 14400000",
+    ),
+    (
+        "claude-desktop",
+        "~/.config/Claude/claude_desktop_config.json",
+        "mcpServers",
+        "",
+    ),
     ("cursor", "~/.cursor/mcp.json", "mcpServers", ""),
     ("vscode", "~/.config/Code/User/mcp.json", "servers", ""),
     (
@@ -28,26 +38,54 @@ const CLIENTS: [(&str, &str, &str, &str); 6] = [
 
 #[test]
 fn each_clients_file_keeps_every_line_through_a_local_and_a_remote_entry() {
-    for ((client, file, before, timeout), ending) in
-        CLIENTS.iter().flat_map(|client| [(client, "\n"), (client, "\r\n")])
+    for ((client, file, before, timeout), ending) in CLIENTS
+        .iter()
+        .flat_map(|client| [(client, "\n"), (client, "\r\n")])
     {
         let host = Host::new();
-        let before = if before.contains('\n') { (*before).to_owned() } else { JSON.replace("SECTION", before) };
+        let before = if before.contains('\n') {
+            (*before).to_owned()
+        } else {
+            JSON.replace("SECTION", before)
+        };
         let before = format!("\u{feff}{}", before.replace('\n', ending));
         let real = host.write("~/dotfiles/file", &before);
-        host.outside(&format!("mkdir -p $(dirname {file}); chmod 640 {real}; ln -s {real} {file}")).succeeds();
+        host.outside(&format!(
+            "mkdir -p $(dirname {file}); chmod 640 {real}; ln -s {real} {file}"
+        ))
+        .succeeds();
 
-        assert_eq!(host.cli(["install", client, "--json"]).json()["changed"], true);
+        assert_eq!(
+            host.cli(["install", client, "--json"]).json()["changed"],
+            true
+        );
         assert!(host.read(file).contains("\"serve\"") && host.read(file).contains(timeout));
-        assert_eq!(host.cli(["install", client, "--json"]).json()["changed"], false);
-        assert!(host.cli(["install", client, "--url", URL]).exits(0).stderr.contains("CORDON_TOKEN"));
+        assert_eq!(
+            host.cli(["install", client, "--json"]).json()["changed"],
+            false
+        );
+        assert!(
+            host.cli(["install", client, "--url", URL])
+                .exits(0)
+                .stderr
+                .contains("CORDON_TOKEN")
+        );
 
         let after = host.read("~/dotfiles/file");
-        assert!(after.contains(URL) && !after.contains("\"serve\"") && after.contains(timeout), "{after}");
+        assert!(
+            after.contains(URL) && !after.contains("\"serve\"") && after.contains(timeout),
+            "{after}"
+        );
         assert!(*client == "claude-desktop" || after.contains("CORDON_TOKEN"));
         let mut lines = after.split_inclusive('\n');
-        assert!(before.split_inclusive('\n').all(|line| lines.any(|kept| kept == line)), "{after}");
-        host.outside(&format!("stat -c %a {real}")).succeeds_with("640");
+        assert!(
+            before
+                .split_inclusive('\n')
+                .all(|line| lines.any(|kept| kept == line)),
+            "{after}"
+        );
+        host.outside(&format!("stat -c %a {real}"))
+            .succeeds_with("640");
     }
 }
 
@@ -60,7 +98,11 @@ fn a_file_that_cannot_be_parsed_or_safely_changed_is_left_alone() {
         ("codex", "~/.codex/config.toml", "[mcp_servers"),
         ("codex", "~/.codex/config.toml", "mcp_servers = 1"),
         ("hermes", "~/.hermes/config.yaml", "a: [1"),
-        ("hermes", "~/.hermes/config.yaml", "mcp_servers: {other: {command: x}}"),
+        (
+            "hermes",
+            "~/.hermes/config.yaml",
+            "mcp_servers: {other: {command: x}}",
+        ),
     ] {
         host.write(file, text);
         host.cli(["install", client]).fails_with("is left as it is");
@@ -74,7 +116,11 @@ fn a_file_that_cannot_be_parsed_or_safely_changed_is_left_alone() {
     ] {
         host.write("~/.hermes/config.yaml", text);
         host.cli(["install", "hermes"]).succeeds();
-        assert_eq!(host.read("~/.hermes/config.yaml").contains("    env:\n      A: b\n"), text.contains("env"));
+        assert_eq!(
+            host.read("~/.hermes/config.yaml")
+                .contains("    env:\n      A: b\n"),
+            text.contains("env")
+        );
     }
 }
 
@@ -82,10 +128,16 @@ fn a_file_that_cannot_be_parsed_or_safely_changed_is_left_alone() {
 fn installing_again_keeps_the_users_flags_and_comments() {
     let host = Host::new();
     let own = "args = ['serve', '--access', 'observe']\ncwd = '/x'\n";
-    host.write("~/.codex/config.toml", format!("[mcp_servers.cordon]\n# above\ncommand = 'old' # beside\n{own}"));
+    host.write(
+        "~/.codex/config.toml",
+        format!("[mcp_servers.cordon]\n# above\ncommand = 'old' # beside\n{own}"),
+    );
     host.cli(["install", "codex"]).succeeds();
     let text = host.read("~/.codex/config.toml");
-    assert!(text.contains("# above\ncommand = \"/") && text.contains(&format!("# beside\n{own}")), "{text}");
+    assert!(
+        text.contains("# above\ncommand = \"/") && text.contains(&format!("# beside\n{own}")),
+        "{text}"
+    );
     host.cli(["install", "codex", "--url", URL]).succeeds();
     assert!(!host.read("~/.codex/config.toml").contains("cwd"));
 }
@@ -95,20 +147,42 @@ fn a_local_entry_starts_a_server_and_a_printed_one_needs_no_cordon() {
     let host = Host::new();
     let entry = host.cli(["install", "claude-desktop", "--json"]).json()["entry"].clone();
     let mut command = host.command(entry["command"].as_str().unwrap());
-    command.args(entry["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap())).current_dir("/");
-    assert_eq!(Client::start(&mut command).call("status", json!({})).ok()["roots"], json!([host.project]));
+    command
+        .args(
+            entry["args"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|word| word.as_str().unwrap()),
+        )
+        .current_dir("/");
+    assert_eq!(
+        Client::start(&mut command).call("status", json!({})).ok()["roots"],
+        json!([host.project])
+    );
 
     host.cli(["install", "vscode", "--project"]).succeeds();
     assert!(host.exists(".vscode/mcp.json"));
-    host.cli(["install", "hermes", "--project"]).fails_with("no settings for a project");
+    host.cli(["install", "hermes", "--project"])
+        .fails_with("no settings for a project");
 
     let host = Host::new();
     for (client, file, ..) in CLIENTS {
-        let printed = host.cli(["install", client, "--url", "https://vm.example.com:8911", "--print"]);
-        assert!(printed.succeeds().contains(URL) && !printed.stdout.contains("/cordon"), "{printed:?}");
+        let printed = host.cli([
+            "install",
+            client,
+            "--url",
+            "https://vm.example.com:8911",
+            "--print",
+        ]);
+        assert!(
+            printed.succeeds().contains(URL) && !printed.stdout.contains("/cordon"),
+            "{printed:?}"
+        );
         assert!(printed.stderr.contains("ca.pem") && !host.exists(file));
     }
-    host.cli(["install", "codex", "--url", "http://vm.example.com/mcp"]).fails_with("in the clear");
+    host.cli(["install", "codex", "--url", "http://vm.example.com/mcp"])
+        .fails_with("in the clear");
 }
 
 #[test]
@@ -116,9 +190,14 @@ fn manual_pages_and_completions_come_from_the_command_line() {
     let host = Host::new();
     host.cli(["man", "pages"]).succeeds();
     assert!(
-        host.read("pages/cordon-job-apply.1").contains("PATHS") && host.read("pages/cordon-run.1").contains("publish")
+        host.read("pages/cordon-job-apply.1").contains("PATHS")
+            && host.read("pages/cordon-run.1").contains("publish")
     );
     for shell in ["bash", "zsh", "fish"] {
-        assert!(host.cli(["completions", shell]).succeeds().contains("allow-host"));
+        assert!(
+            host.cli(["completions", shell])
+                .succeeds()
+                .contains("allow-host")
+        );
     }
 }

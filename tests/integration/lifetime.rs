@@ -28,21 +28,39 @@ struct Traces {
 impl Traces {
     fn once_running(host: &Host) -> Self {
         let lock = host.path("lock");
-        eventually("the command is up", || fs::read(&lock).is_ok_and(|content| content == b"up"));
+        eventually("the command is up", || {
+            fs::read(&lock).is_ok_and(|content| content == b"up")
+        });
         let command = format!("probe\0linger\0{lock}\0");
-        let mut processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-        let process =
-            processes.find(|process| fs::read(process.join("cmdline")).is_ok_and(|line| line == command.as_bytes()));
+        let mut processes = fs::read_dir("/proc")
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        let process = processes.find(|process| {
+            fs::read(process.join("cmdline")).is_ok_and(|line| line == command.as_bytes())
+        });
         let table = fs::read_to_string(process.unwrap().join("cgroup")).unwrap();
         let folders = table.lines().map(|line| {
-            PathBuf::from(format!("/sys/fs/cgroup/{}", line.split_once(':').unwrap().1.replacen(':', "", 1)))
+            PathBuf::from(format!(
+                "/sys/fs/cgroup/{}",
+                line.split_once(':').unwrap().1.replacen(':', "", 1)
+            ))
         });
-        let cgroups =
-            folders.filter(|folder| folder.file_name().unwrap().to_string_lossy().starts_with("cordon-")).collect();
+        let cgroups = folders
+            .filter(|folder| {
+                folder
+                    .file_name()
+                    .unwrap()
+                    .to_string_lossy()
+                    .starts_with("cordon-")
+            })
+            .collect();
 
         let traces = Self { lock, cgroups };
         assert!(traces.is_alive());
-        assert_eq!(traces.cgroups.iter().any(|folder| folder.exists()), has_cgroup());
+        assert_eq!(
+            traces.cgroups.iter().any(|folder| folder.exists()),
+            has_cgroup()
+        );
         traces
     }
 
@@ -53,18 +71,28 @@ impl Traces {
     #[track_caller]
     fn vanish(&self) {
         eventually("every process is gone", || !self.is_alive());
-        eventually("the cgroup is gone", || !self.cgroups.iter().any(|folder| folder.exists()));
+        eventually("the cgroup is gone", || {
+            !self.cgroups.iter().any(|folder| folder.exists())
+        });
         let top = self.lock.split("/home/Work").next().unwrap();
-        assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(top));
+        assert!(
+            !fs::read_to_string("/proc/self/mountinfo")
+                .unwrap()
+                .contains(top)
+        );
     }
 }
 
 #[test]
 fn a_run_ends_with_its_command_and_takes_the_children_along() {
     let host = host();
-    host.outside("$CORDON run -- probe abandon lock | cat").succeeds_with("lingering");
+    host.outside("$CORDON run -- probe abandon lock | cat")
+        .succeeds_with("lingering");
     File::open(host.path("lock")).unwrap().try_lock().unwrap();
-    assert_eq!(host.serve().exec("probe abandon lock")["stdout"], "lingering\n");
+    assert_eq!(
+        host.serve().exec("probe abandon lock")["stdout"],
+        "lingering\n"
+    );
     File::open(host.path("lock")).unwrap().try_lock().unwrap();
 }
 
@@ -72,14 +100,18 @@ fn a_run_ends_with_its_command_and_takes_the_children_along() {
 fn a_signal_to_cordon_run_ends_everything() {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL] {
         let host = host();
-        let mut run = Process::spawn(host.cordon(["run", "probe", "linger", &host.path("lock")]).stdout(Stdio::null()));
+        let mut run = Process::spawn(
+            host.cordon(["run", "probe", "linger", &host.path("lock")])
+                .stdout(Stdio::null()),
+        );
         let traces = Traces::once_running(&host);
         run.signal(signal);
         assert_eq!(run.exit_code(), (signal != Signal::SIGKILL).then_some(137));
         eventually("every process is gone", || !traces.is_alive());
         // After `kill -9` nobody is left to remove the cgroup, so a later start does.
         eventually("a later start sweeps", || {
-            host.inside("true").code == Some(0) && !traces.cgroups.iter().any(|folder| folder.exists())
+            host.inside("true").code == Some(0)
+                && !traces.cgroups.iter().any(|folder| folder.exists())
         });
         traces.vanish();
     }
@@ -87,7 +119,9 @@ fn a_signal_to_cordon_run_ends_everything() {
 
 #[test]
 fn a_command_that_stops_itself_does_not_escape_its_time_out() {
-    host().run(["--timeout", "0.5", "sh", "-c", "kill -STOP $$"]).exits(124);
+    host()
+        .run(["--timeout", "0.5", "sh", "-c", "kill -STOP $$"])
+        .exits(124);
 }
 
 #[test]
@@ -112,7 +146,10 @@ fn a_time_out_ends_everything_and_keeps_the_output() {
     let traces = Traces::once_running(&host);
     let run = client.finish(id).ok();
     assert!(!traces.is_alive());
-    assert_eq!([&run["state"], &run["signal"], &run["stdout"]], ["timed_out", "SIGKILL", "lingering\n"]);
+    assert_eq!(
+        [&run["state"], &run["signal"], &run["stdout"]],
+        ["timed_out", "SIGKILL", "lingering\n"]
+    );
     traces.vanish();
 }
 
@@ -124,7 +161,9 @@ fn a_cancel_over_stdio_ends_everything() {
     let traces = Traces::once_running(&host);
     client.notify("notifications/cancelled", json!({ "requestId": id }));
     traces.vanish();
-    eventually("the job says so", || client.call("job_list", json!({})).ok()["jobs"][0]["state"] == "cancelled");
+    eventually("the job says so", || {
+        client.call("job_list", json!({})).ok()["jobs"][0]["state"] == "cancelled"
+    });
 }
 
 #[test]
@@ -147,9 +186,15 @@ fn a_signal_to_the_server_ends_everything() {
         client.begin("exec", stubborn(&host));
         let traces = Traces::once_running(&host);
         client.server.signal(signal);
-        assert_eq!(client.server.exit_code(), (signal != Signal::SIGKILL).then_some(0));
+        assert_eq!(
+            client.server.exit_code(),
+            (signal != Signal::SIGKILL).then_some(0)
+        );
         traces.vanish();
-        assert_eq!(host.cli(["job", "list", "--json"]).json()["jobs"][0]["state"], "interrupted");
+        assert_eq!(
+            host.cli(["job", "list", "--json"]).json()["jobs"][0]["state"],
+            "interrupted"
+        );
     }
 }
 
@@ -159,11 +204,16 @@ fn a_killed_launcher_takes_its_sandboxes_along_and_is_replaced() {
     let mut client = host.serve();
     let id = client.begin("exec", stubborn(&host));
     let traces = Traces::once_running(&host);
-    let [launcher] = client.server.children()[..] else { panic!("the server has one child") };
+    let [launcher] = client.server.children()[..] else {
+        panic!("the server has one child")
+    };
     assert_eq!(fs::read(format!("/proc/{launcher}/environ")).unwrap(), b"");
     kill(Pid::from_raw(launcher), Signal::SIGKILL).unwrap();
 
-    assert_eq!(client.finish(id).ok()["notes"][0], "the whole sandbox was killed from outside");
+    assert_eq!(
+        client.finish(id).ok()["notes"][0],
+        "the whole sandbox was killed from outside"
+    );
     traces.vanish();
     assert_eq!(client.exec("echo again")["stdout"], "again\n");
 }
@@ -174,7 +224,10 @@ fn a_dropped_connection_ends_everything_without_a_session() {
     let server = host.serve_http();
     // No progress token was sent, and yet the headers come while the command runs.
     let response = server.call_modern(&[], "exec", stubborn(&host));
-    assert_eq!((response.status, response.header("content-type")), (200, "text/event-stream"));
+    assert_eq!(
+        (response.status, response.header("content-type")),
+        (200, "text/event-stream")
+    );
     let traces = Traces::once_running(&host);
     drop(response);
     traces.vanish();
@@ -190,8 +243,17 @@ fn in_a_session_a_dropped_connection_a_cancel_and_a_delete_each_end_everything()
         let traces = Traces::once_running(&host);
         match way {
             "drop" => drop(response),
-            "cancel" => server.notify(&session, "notifications/cancelled", json!({ "requestId": 1 })),
-            _ => assert_eq!(server.send("DELETE", &[("Mcp-Session-Id", &session)], "").status, 202),
+            "cancel" => server.notify(
+                &session,
+                "notifications/cancelled",
+                json!({ "requestId": 1 }),
+            ),
+            _ => assert_eq!(
+                server
+                    .send("DELETE", &[("Mcp-Session-Id", &session)], "")
+                    .status,
+                202
+            ),
         }
         traces.vanish();
     }
@@ -214,13 +276,19 @@ fn revoking_a_token_ends_its_jobs() {
 fn a_long_call_sends_progress_and_outlasts_idle_threads() {
     let host = host();
     let mut client = host.serve();
-    let arguments = json!({ "script": "until test -e go; do sleep 0.1; done; echo done", "cwd": "project" });
-    let id =
-        client.send("tools/call", json!({ "name": "exec", "arguments": arguments, "_meta": { "progressToken": "p" } }));
+    let arguments =
+        json!({ "script": "until test -e go; do sleep 0.1; done; echo done", "cwd": "project" });
+    let id = client.send(
+        "tools/call",
+        json!({ "name": "exec", "arguments": arguments, "_meta": { "progressToken": "p" } }),
+    );
     for count in [1.0, 2.0] {
         let progress = client.receive(|message| message["method"] == "notifications/progress");
         assert_eq!(
-            (&progress["params"]["progressToken"], progress["params"]["progress"].as_f64()),
+            (
+                &progress["params"]["progressToken"],
+                progress["params"]["progress"].as_f64()
+            ),
             (&json!("p"), Some(count))
         );
     }

@@ -9,17 +9,33 @@ const REFUSAL: &str = "limit needs a cgroup, and there is none";
 #[test]
 fn a_command_is_killed_at_its_memory_limit() {
     let host = Host::new().with_probe();
-    let run = |megabytes| host.run(["--json", "--memory", "64M", "probe", "touch-megabytes", megabytes]);
+    let run = |megabytes| {
+        host.run([
+            "--json",
+            "--memory",
+            "64M",
+            "probe",
+            "touch-megabytes",
+            megabytes,
+        ])
+    };
     if !has_cgroup() {
         run("8").fails_with(REFUSAL).exits(125);
         return;
     }
     assert_eq!(run("8").exits(0).json()["stdout"], "ok\n");
     let killed = run("256").exits(137).json();
-    assert_eq!([&killed["state"], &killed["denials"][0]["target"]], ["out_of_memory", "memory"]);
-    assert!((32 << 20..=64 << 20).contains(&killed["usage"]["peak_memory_bytes"].as_u64().unwrap()), "{killed}");
+    assert_eq!(
+        [&killed["state"], &killed["denials"][0]["target"]],
+        ["out_of_memory", "memory"]
+    );
+    assert!(
+        (32 << 20..=64 << 20).contains(&killed["usage"]["peak_memory_bytes"].as_u64().unwrap()),
+        "{killed}"
+    );
     // Runtimes such as V8 reserve far more addresses than they use.
-    host.run(["--memory", "64M", "probe", "reserve-gigabytes", "64"]).succeeds_with("ok");
+    host.run(["--memory", "64M", "probe", "reserve-gigabytes", "64"])
+        .succeeds_with("ok");
 }
 
 #[test]
@@ -32,32 +48,61 @@ fn forks_are_refused_at_the_process_limit() {
     }
     assert_eq!(run("7").exits(0).json().get("denials"), None);
     let refused = run("20").exits(1).json();
-    assert_eq!([&refused["stdout"], &refused["denials"][0]["target"]], ["7 EAGAIN\n", "pids"]);
+    assert_eq!(
+        [&refused["stdout"], &refused["denials"][0]["target"]],
+        ["7 EAGAIN\n", "pids"]
+    );
 }
 
 #[test]
 fn cpu_time_is_rationed() {
-    let outcome = Host::new().with_probe().run(["--cpus", "0.2", "probe", "spin-milliseconds", "300"]);
+    let outcome =
+        Host::new()
+            .with_probe()
+            .run(["--cpus", "0.2", "probe", "spin-milliseconds", "300"]);
     if !has_cgroup() {
         outcome.fails_with(REFUSAL).exits(125);
         return;
     }
     // Unlimited it takes 300 ms, and at a fifth 1500. A busy machine can only make it longer.
-    assert!(outcome.succeeds().parse::<u64>().unwrap() > 1200, "{outcome:?}");
+    assert!(
+        outcome.succeeds().parse::<u64>().unwrap() > 1200,
+        "{outcome:?}"
+    );
 }
 
 #[test]
 fn scratch_folders_have_a_size() {
     let host = Host::new();
     host.profile("small", "extends = 'command'\nlimits.tmp = '1M'");
-    host.run(["--profile", "small", "sh", "-c", "head -c 500000 /dev/zero > /tmp/f"]).succeeds();
-    host.run(["--profile", "small", "sh", "-c", "head -c 2000000 /dev/zero > /tmp/f"]).fails_with("No space left");
+    host.run([
+        "--profile",
+        "small",
+        "sh",
+        "-c",
+        "head -c 500000 /dev/zero > /tmp/f",
+    ])
+    .succeeds();
+    host.run([
+        "--profile",
+        "small",
+        "sh",
+        "-c",
+        "head -c 2000000 /dev/zero > /tmp/f",
+    ])
+    .fails_with("No space left");
 }
 
 #[test]
 fn without_a_cgroup_the_defaults_warn_and_a_requirement_refuses() {
     let host = Host::new();
-    assert_eq!(host.inside("true").exits(0).stderr.contains("memory and CPU are not limited"), !has_cgroup());
+    assert_eq!(
+        host.inside("true")
+            .exits(0)
+            .stderr
+            .contains("memory and CPU are not limited"),
+        !has_cgroup()
+    );
     let mut client = Client::start(&mut host.cordon(["serve", "--require-limits"]));
     let reply = client.call("exec", json!({ "argv": ["true"] }));
     if has_cgroup() {
@@ -70,19 +115,36 @@ fn without_a_cgroup_the_defaults_warn_and_a_requirement_refuses() {
 #[test]
 fn a_job_that_exceeds_a_limit_is_stopped_alone() {
     let host = Host::new().with_probe();
-    host.profile("command", "extends = 'command'\n[limits]\nmemory = '64M'\npids = 16");
+    host.profile(
+        "command",
+        "extends = 'command'\n[limits]\nmemory = '64M'\npids = 16",
+    );
     let mut client = host.serve();
     if !has_cgroup() {
-        client.call("exec", json!({ "argv": ["true"] })).refused("unavailable", REFUSAL);
+        client
+            .call("exec", json!({ "argv": ["true"] }))
+            .refused("unavailable", REFUSAL);
         return;
     }
     let neighbour = client.background("until test -e go; do sleep 0.1; done; echo survived");
     let hog = client.exec("probe touch-megabytes 256");
     let forker = client.exec("probe fork 40");
-    assert_eq!([&hog["state"], &hog["denials"][0]["target"]], ["out_of_memory", "memory"]);
-    assert_eq!([&forker["denials"][0]["kind"], &forker["denials"][0]["target"]], ["limit", "pids"]);
+    assert_eq!(
+        [&hog["state"], &hog["denials"][0]["target"]],
+        ["out_of_memory", "memory"]
+    );
+    assert_eq!(
+        [
+            &forker["denials"][0]["kind"],
+            &forker["denials"][0]["target"]
+        ],
+        ["limit", "pids"]
+    );
     host.write("go", "");
-    assert_eq!(client.call("job_wait", json!({ "job_id": neighbour })).ok()["stdout"], "survived\n");
+    assert_eq!(
+        client.call("job_wait", json!({ "job_id": neighbour })).ok()["stdout"],
+        "survived\n"
+    );
 }
 
 #[test]
@@ -94,8 +156,21 @@ fn a_run_that_outgrows_disk_is_ended_and_its_downloads_are_dropped() {
     for (script, review) in [
         (write("big", 3_000_000), true),
         (write("~/.cache/pip/big", 3_000_000), false),
-        (format!("{}; {}", write("half", 700_000), write("~/.cache/pip/half", 700_000)), true),
-        (format!("mkdir -m 300 unlisted; {}", write("unlisted/big", 9_000_000)), true),
+        (
+            format!(
+                "{}; {}",
+                write("half", 700_000),
+                write("~/.cache/pip/half", 700_000)
+            ),
+            true,
+        ),
+        (
+            format!(
+                "mkdir -m 300 unlisted; {}",
+                write("unlisted/big", 9_000_000)
+            ),
+            true,
+        ),
     ] {
         let run = client
             .call(
@@ -104,18 +179,37 @@ fn a_run_that_outgrows_disk_is_ended_and_its_downloads_are_dropped() {
             )
             .ok();
         assert_eq!(
-            [&run["state"], &run["denials"][0]["kind"], &run["denials"][0]["target"]],
+            [
+                &run["state"],
+                &run["denials"][0]["kind"],
+                &run["denials"][0]["target"]
+            ],
             ["killed", "limit", "disk"],
             "{script}"
         );
     }
-    host.inside(&write("~/.cache/pip/quick", 3_000_000)).stderr.find("limit denial").unwrap();
-    host.run(["--review", "sh", "-c", &(write("big", 3_000_000) + "; sleep 40")]).fails_with("limit denial");
+    host.inside(&write("~/.cache/pip/quick", 3_000_000))
+        .stderr
+        .find("limit denial")
+        .unwrap();
+    host.run([
+        "--review",
+        "sh",
+        "-c",
+        &(write("big", 3_000_000) + "; sleep 40"),
+    ])
+    .fails_with("limit denial");
     assert_eq!(client.exec("ls ~/.cache/pip")["stdout"], "");
 
     // The controls: the real workspace does not count, nor a hole, nor what a view held before.
-    assert_eq!(client.exec(&(write("big", 3_000_000) + "; sleep 0.3"))["denials"], serde_json::Value::Null);
+    assert_eq!(
+        client.exec(&(write("big", 3_000_000) + "; sleep 0.3"))["denials"],
+        serde_json::Value::Null
+    );
     let view = client.review(&(write("one", 700_000) + "; truncate -s 20M sparse; sleep 0.3"));
     let more = serde_json::json!({ "script": write("two", 700_000) + "; sleep 0.3", "resume": view["job_id"] });
-    assert_eq!(client.call("exec", more).ok()["denials"], serde_json::Value::Null);
+    assert_eq!(
+        client.call("exec", more).ok()["denials"],
+        serde_json::Value::Null
+    );
 }

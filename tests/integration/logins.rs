@@ -32,7 +32,8 @@ fn logged_in() -> (Host, WebServer) {
         issuer.port, host.project, issuer.address,
     );
     host.profile("mine", &profile);
-    host.cli(["agent", "mine", "true"]).fails_with("run `cordon login mine`");
+    host.cli(["agent", "mine", "true"])
+        .fails_with("run `cordon login mine`");
     host.cli(["login", "mine"]).succeeds();
     (host, issuer)
 }
@@ -41,12 +42,25 @@ fn logged_in() -> (Host, WebServer) {
 fn parallel_runs_of_two_servers_do_not_log_each_other_out() {
     let (host, issuer) = logged_in();
     let mut clients = [host.serve(), host.serve()];
-    let calls =
-        [0, 1, 0, 1].map(|which| (which, clients[which].begin("mine_execute", json!({ "prompt": "echo worked" }))));
+    let calls = [0, 1, 0, 1].map(|which| {
+        (
+            which,
+            clients[which].begin("mine_execute", json!({ "prompt": "echo worked" })),
+        )
+    });
     for (which, id) in calls {
-        assert_eq!(clients[which].finish(id).ok()["agent"], json!({ "answer": "worked", "failed": false }));
+        assert_eq!(
+            clients[which].finish(id).ok()["agent"],
+            json!({ "answer": "worked", "failed": false })
+        );
     }
-    assert_eq!((issuer.requests().len(), host.read("~/.mine/auth.json").as_str()), (4, "the user's own"));
+    assert_eq!(
+        (
+            issuer.requests().len(),
+            host.read("~/.mine/auth.json").as_str()
+        ),
+        (4, "the user's own")
+    );
     host.outside("grep -rl single-use ~/.local/state/cordon | xargs stat -c '%n %a'")
         .succeeds_with(&host.path("~/.local/state/cordon/logins/mine.json 600"));
 
@@ -62,13 +76,29 @@ fn parallel_runs_of_two_servers_do_not_log_each_other_out() {
 fn a_refresh_survives_a_crash_and_a_queued_run_can_be_ended() {
     let (host, _issuer) = logged_in();
     let mut client = host.serve();
-    client.call("mine_execute", json!({ "prompt": "touch up; sleep 100", "cwd": "project", "wait": 0 })).ok();
+    client
+        .call(
+            "mine_execute",
+            json!({ "prompt": "touch up; sleep 100", "cwd": "project", "wait": 0 }),
+        )
+        .ok();
     eventually("it has refreshed", || host.exists("up"));
-    let queued = client.call("mine_execute", json!({ "prompt": "touch queued", "cwd": "project", "wait": 0 })).ok();
-    assert_eq!(client.call("job_kill", json!({ "job_id": queued["job_id"] })).ok()["state"], "killed");
+    let queued = client
+        .call(
+            "mine_execute",
+            json!({ "prompt": "touch queued", "cwd": "project", "wait": 0 }),
+        )
+        .ok();
+    assert_eq!(
+        client
+            .call("job_kill", json!({ "job_id": queued["job_id"] }))
+            .ok()["state"],
+        "killed"
+    );
     client.server.signal(Signal::SIGKILL);
     client.server.exit_code();
-    host.cli(["agent", "mine", "test ! -e queued && echo worked"]).succeeds_with("worked");
+    host.cli(["agent", "mine", "test ! -e queued && echo worked"])
+        .succeeds_with("worked");
 }
 
 #[test]
@@ -76,13 +106,24 @@ fn only_a_sound_file_is_written_back() {
     let (host, _issuer) = logged_in();
     let stored = "~/.local/state/cordon/logins/mine.json";
     let secret = host.write("/outside/secret", r#"{"account": "me", "refresh": "x"}"#);
-    for (serial, damage) in
-        ["echo nonsense >", "echo {} >", "sed -i s/me/you/", &format!("ln -sf {secret}"), "rm"].into_iter().enumerate()
+    for (serial, damage) in [
+        "echo nonsense >",
+        "echo {} >",
+        "sed -i s/me/you/",
+        &format!("ln -sf {secret}"),
+        "rm",
+    ]
+    .into_iter()
+    .enumerate()
     {
-        let before = format!(r#"{{"account": "me", "refresh": "a-long-single-use-token-{serial}"}}"#);
+        let before =
+            format!(r#"{{"account": "me", "refresh": "a-long-single-use-token-{serial}"}}"#);
         host.write(stored, &before);
         let outcome = host.cli(["agent", "mine", &format!("{damage} ~/.mine/auth.json")]);
-        assert!(outcome.stderr.contains("the old one is kept") && host.read(stored) == before, "{damage}: {outcome:?}");
+        assert!(
+            outcome.stderr.contains("the old one is kept") && host.read(stored) == before,
+            "{damage}: {outcome:?}"
+        );
     }
 }
 
@@ -91,10 +132,20 @@ fn a_long_lived_token_stays_with_the_broker() {
     let host = Host::new().with_probe();
     let api = WebServer::start();
     let token = format!("sk-ant-oat01-{}", "a".repeat(60));
-    let login = format!("printf 'Your token:\\n\\033[1m%.40s\\033[0m\\n%s\\n\\nStore it.\\n' {token} {}", &token[40..]);
-    let work = r"env > seen; printf 'POST / HTTP/1.0\r\n\r\n' | probe talk ${ANTHROPIC_BASE_URL##*:}";
-    host.script("~/.local/bin/claude", &format!("test $1 = setup-token && {{ {login}; exit; }}\n{work}"));
-    host.config(&format!("agents.claude.upstream = 'http://{}'", api.address));
+    let login = format!(
+        "printf 'Your token:\\n\\033[1m%.40s\\033[0m\\n%s\\n\\nStore it.\\n' {token} {}",
+        &token[40..]
+    );
+    let work =
+        r"env > seen; printf 'POST / HTTP/1.0\r\n\r\n' | probe talk ${ANTHROPIC_BASE_URL##*:}";
+    host.script(
+        "~/.local/bin/claude",
+        &format!("test $1 = setup-token && {{ {login}; exit; }}\n{work}"),
+    );
+    host.config(&format!(
+        "agents.claude.upstream = 'http://{}'",
+        api.address
+    ));
     let stored = "~/.local/state/cordon/logins/claude.token";
 
     host.cli(["login", "claude"]).succeeds();
@@ -106,5 +157,9 @@ fn a_long_lived_token_stays_with_the_broker() {
 
     host.cli(["agent", "claude", "work"]);
     assert!(api.requests()[0].contains(&format!("authorization: bearer {token}")));
-    assert!(host.read("seen").contains("CLAUDE_CODE_OAUTH_TOKEN=placeholder") && !host.read("seen").contains(&token));
+    assert!(
+        host.read("seen")
+            .contains("CLAUDE_CODE_OAUTH_TOKEN=placeholder")
+            && !host.read("seen").contains(&token)
+    );
 }

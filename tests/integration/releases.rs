@@ -28,15 +28,22 @@ impl Released {
         let unpack = "rm -r home && tar -xzpf home.tar.gz --xattrs --xattrs-include='user.*' --no-same-owner";
         let texts = "printed/* home/.local/state/cordon/views/*/manifest.json home/.local/state/cordon/logins/*.lock \
             home/.local/state/cordon/caches/kept/*/about.json";
-        host.outside(&format!("cd {top} && {unpack} && sed -i 's|{TOP}|{top}|g' {texts}")).succeeds();
+        host.outside(&format!(
+            "cd {top} && {unpack} && sed -i 's|{TOP}|{top}|g' {texts}"
+        ))
+        .succeeds();
         let relocate = format!(
             "UPDATE jobs SET owner = replace(owner, '{TOP}', '{top}'), cwd = replace(cwd, '{TOP}', '{top}');
             UPDATE audit SET owner = replace(owner, '{TOP}', '{top}'), arguments = replace(arguments, '{TOP}', '{top}');
             UPDATE tokens SET grant = replace(grant, '{TOP}', '{top}');"
         );
         host.database().execute_batch(&relocate).unwrap();
-        let hash: String = Sha256::digest(&host.project)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        host.outside(&format!("cd {STATE}/caches/kept && mv * {hash}")).succeeds();
+        let hash: String = Sha256::digest(&host.project)[..16]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        host.outside(&format!("cd {STATE}/caches/kept && mv * {hash}"))
+            .succeeds();
         let names = serde_json::from_str(&host.read("/printed/names.json")).unwrap();
         Self { host, names }
     }
@@ -54,10 +61,15 @@ impl Released {
 #[track_caller]
 fn assert_kept(old: &Value, new: &Value) {
     match old {
-        Value::Object(fields) => fields.iter().for_each(|(key, field)| assert_kept(field, &new[key])),
+        Value::Object(fields) => fields
+            .iter()
+            .for_each(|(key, field)| assert_kept(field, &new[key])),
         Value::Array(items) => {
             assert_eq!(items.len(), new.as_array().unwrap().len(), "{new:#}");
-            items.iter().enumerate().for_each(|(position, item)| assert_kept(item, &new[position]));
+            items
+                .iter()
+                .enumerate()
+                .for_each(|(position, item)| assert_kept(item, &new[position]));
         }
         _ if old == "pending" && new == "clean" => {}
         _ => assert_eq!(old, new),
@@ -68,21 +80,50 @@ fn assert_kept(old: &Value, new: &Value) {
 fn records_read_as_they_did() {
     let released = Released::new();
     let host = &released.host;
-    assert_kept(&released.printed("tokens"), &host.cli(["token", "list", "--json"]).json());
-    assert_kept(&released.printed("jobs"), &host.cli(["job", "list", "--json"]).json());
-    let audit = host.cli(["audit", "--json"]).stdout.lines().map(|line| line.parse::<Value>().unwrap()).collect();
+    assert_kept(
+        &released.printed("tokens"),
+        &host.cli(["token", "list", "--json"]).json(),
+    );
+    assert_kept(
+        &released.printed("jobs"),
+        &host.cli(["job", "list", "--json"]).json(),
+    );
+    let audit = host
+        .cli(["audit", "--json"])
+        .stdout
+        .lines()
+        .map(|line| line.parse::<Value>().unwrap())
+        .collect();
     assert_kept(&released.printed("audit"), &audit);
-    for name in ["finished", "applied", "pending", "conversation", "interrupted"] {
-        let shown = host.cli(["job", "show", "--json", released.name(name)]).json();
+    for name in [
+        "finished",
+        "applied",
+        "pending",
+        "conversation",
+        "interrupted",
+    ] {
+        let shown = host
+            .cli(["job", "show", "--json", released.name(name)])
+            .json();
         assert_kept(&released.printed(name), &shown);
         assert_eq!(shown["review"], released.printed(name)["review"]);
     }
-    host.cli(["job", "output", released.name("finished"), "--stream", "stderr"]).succeeds_with("err");
+    host.cli([
+        "job",
+        "output",
+        released.name("finished"),
+        "--stream",
+        "stderr",
+    ])
+    .succeeds_with("err");
 
     let mut command = host.cordon(["serve", "--root", &host.root, "--http", "127.0.0.1:0"]);
     let server = HttpServer::start(host, &mut command, released.name("token"));
     let cached = json!({ "script": "cat ~/.cache/pip/wheel", "cwd": "project" });
-    assert_eq!(server.call_as(&server.token, "exec", cached).ok()["stdout"], "wheel\n");
+    assert_eq!(
+        server.call_as(&server.token, "exec", cached).ok()["stdout"],
+        "wheel\n"
+    );
 }
 
 #[test]
@@ -91,15 +132,30 @@ fn views_are_applied_and_undone() {
     let host = &released.host;
     let pending = released.name("pending");
     fs::remove_dir_all(host.path(&format!("{STATE}/views/{pending}/diffs"))).unwrap();
-    assert_eq!(host.cli(["job", "diff", pending]).stdout, host.read("/printed/pending.diff"));
+    assert_eq!(
+        host.cli(["job", "diff", pending]).stdout,
+        host.read("/printed/pending.diff")
+    );
     host.cli(["job", "apply", pending]).succeeds();
-    host.outside("cat edited docs/*; test ! -e removed").succeeds_with("pending\nnew");
-    host.outside(&format!("git log -1 --format=%s refs/cordon/{pending}")).succeeds_with("second");
-    host.cli(["job", "undo", released.name("applied")]).succeeds();
-    host.outside("cat kept; test ! -e added").succeeds_with("kept");
+    host.outside("cat edited docs/*; test ! -e removed")
+        .succeeds_with("pending\nnew");
+    host.outside(&format!("git log -1 --format=%s refs/cordon/{pending}"))
+        .succeeds_with("second");
+    host.cli(["job", "undo", released.name("applied")])
+        .succeeds();
+    host.outside("cat kept; test ! -e added")
+        .succeeds_with("kept");
     for name in ["unchanged", "only_ignored"] {
-        assert_eq!(host.cli(["job", "diff", "--json", released.name(name)]).json()["review"], "clean");
-        assert_eq!(host.cli(["job", "show", "--json", released.name(name)]).json()["review"], "clean");
+        assert_eq!(
+            host.cli(["job", "diff", "--json", released.name(name)])
+                .json()["review"],
+            "clean"
+        );
+        assert_eq!(
+            host.cli(["job", "show", "--json", released.name(name)])
+                .json()["review"],
+            "clean"
+        );
     }
 }
 
@@ -108,7 +164,10 @@ fn a_conversation_goes_on_with_its_login() {
     let released = Released::new();
     let prompt = "cat ~/.mine/notes; grep -c made-up ~/.mine/auth.json";
     let resumed = json!({ "prompt": prompt, "resume": released.name("conversation") });
-    assert_eq!(released.host.serve().call("mine_execute", resumed).ok()["agent"]["answer"], "remembered\n1");
+    assert_eq!(
+        released.host.serve().call("mine_execute", resumed).ok()["agent"]["answer"],
+        "remembered\n1"
+    );
 }
 
 #[test]
@@ -121,10 +180,15 @@ fn records_from_before_the_upgrade_are_spared_until_their_server_has_had_its_say
     assert_eq!(host.jobs(), before);
     assert!(host.cli(["audit"]).succeeds().contains("mine_execute"));
 
-    host.database().execute("UPDATE inherited SET until = 0", []).unwrap();
+    host.database()
+        .execute("UPDATE inherited SET until = 0", [])
+        .unwrap();
     host.cli(["doctor"]);
     // The interrupted job still has the login on loan.
-    assert_eq!(host.jobs(), ["interrupted", "pending"].map(|name| released.name(name)));
+    assert_eq!(
+        host.jobs(),
+        ["interrupted", "pending"].map(|name| released.name(name))
+    );
     assert!(!host.cli(["audit"]).succeeds().contains("mine_execute"));
 }
 
@@ -133,19 +197,27 @@ fn its_views_outlive_a_damaged_database() {
     let released = Released::new();
     let host = &released.host;
     fs::remove_file(host.path(&format!("{STATE}/cordon.db"))).unwrap();
-    host.cli(["job", "apply", released.name("pending")]).succeeds();
+    host.cli(["job", "apply", released.name("pending")])
+        .succeeds();
     assert_eq!(host.read("edited"), "pending\n");
 }
 
 fn add_commands(host: &Host, command: &str, lines: &mut BTreeSet<String>) {
     lines.insert(command.to_owned());
-    let help = host.cli(command.split(' ').skip(1).chain(["--help"])).stdout;
+    let help = host
+        .cli(command.split(' ').skip(1).chain(["--help"]))
+        .stdout;
     for line in help.lines() {
-        let flags = line.split_whitespace().take_while(|word| word.starts_with('-'));
+        let flags = line
+            .split_whitespace()
+            .take_while(|word| word.starts_with('-'));
         lines.extend(flags.map(|flag| format!("{command} {}", flag.trim_end_matches(','))));
     }
-    let listed =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).map_while(|line| line.split_whitespace().next());
+    let listed = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .map_while(|line| line.split_whitespace().next());
     for name in listed.filter(|name| *name != "help") {
         add_commands(host, &format!("{command} {name}"), lines);
     }
@@ -155,7 +227,10 @@ fn add_fields(path: &str, schema: &Value, lines: &mut BTreeSet<String>) {
     if !schema.is_object() {
         return;
     }
-    lines.insert(format!("{path} {}", schema["type"].as_str().unwrap_or("any")));
+    lines.insert(format!(
+        "{path} {}",
+        schema["type"].as_str().unwrap_or("any")
+    ));
     lines.extend(words(&schema["enum"]).map(|variant| format!("{path} = {variant}")));
     for (key, field) in schema["properties"].as_object().into_iter().flatten() {
         add_fields(&format!("{path}.{key}"), field, lines);
@@ -166,7 +241,10 @@ fn add_fields(path: &str, schema: &Value, lines: &mut BTreeSet<String>) {
 }
 
 fn words(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
 }
 
 #[test]
@@ -174,7 +252,10 @@ fn the_interface_only_grows() {
     // These have every key of the release, so the servers below start only if all are still known.
     let host = Host::new();
     host.config(include_str!("../releases/format-1/config.toml"));
-    host.write("~/.config/cordon/hosts.toml", include_str!("../releases/format-1/hosts.toml"));
+    host.write(
+        "~/.config/cordon/hosts.toml",
+        include_str!("../releases/format-1/hosts.toml"),
+    );
     host.profile("mine", include_str!("../releases/format-1/profile.toml"));
     host.write("~/.config/cordon/key", "made-up-key");
 
@@ -182,19 +263,30 @@ fn the_interface_only_grows() {
     add_commands(&host, "cordon", &mut lines);
     for server in ["own", "stoat", "sympathy", "command-server"] {
         let flags = ["--compat", server].into_iter().filter(|_| server != "own");
-        let listed =
-            Client::start(&mut host.cordon(["serve"].into_iter().chain(flags))).request("tools/list", json!({}));
+        let listed = Client::start(&mut host.cordon(["serve"].into_iter().chain(flags)))
+            .request("tools/list", json!({}));
         for tool in listed["result"]["tools"].as_array().unwrap() {
             let name = format!("{server} {}", tool["name"].as_str().unwrap());
-            add_fields(&format!("{name} arguments"), &tool["inputSchema"], &mut lines);
+            add_fields(
+                &format!("{name} arguments"),
+                &tool["inputSchema"],
+                &mut lines,
+            );
             add_fields(&format!("{name} result"), &tool["outputSchema"], &mut lines);
-            for required in words(&tool["inputSchema"]["required"]).map(|key| format!("{name} requires {key}")) {
+            for required in
+                words(&tool["inputSchema"]["required"]).map(|key| format!("{name} requires {key}"))
+            {
                 let is_released_tool = INTERFACE.contains(&format!("{name} arguments"));
-                assert!(!is_released_tool || INTERFACE.contains(&required), "{required}");
+                assert!(
+                    !is_released_tool || INTERFACE.contains(&required),
+                    "{required}"
+                );
             }
         }
     }
-    let lost: Vec<_> =
-        INTERFACE.lines().filter(|line| !line.contains(" requires ") && !lines.contains(*line)).collect();
+    let lost: Vec<_> = INTERFACE
+        .lines()
+        .filter(|line| !line.contains(" requires ") && !lines.contains(*line))
+        .collect();
     assert_eq!(lost, [""; 0]);
 }

@@ -9,7 +9,10 @@ const HEADER: &str = "authorization: basic ec1hy2nlc3mtdg9rzw46bwfkzs11cc1naxqtd
 fn run(host: &Host, web: &WebServer, flags: &[&str], script: &str) -> Outcome {
     host.profile(
         "command",
-        &format!("extends = 'command'\n[git.remotes]\n'http://{}/me/app' = 'GIT_TOKEN'", web.address),
+        &format!(
+            "extends = 'command'\n[git.remotes]\n'http://{}/me/app' = 'GIT_TOKEN'",
+            web.address
+        ),
     );
     let mut command = host.cordon([&["run"], flags, &["sh", "-c", script]].concat());
     Outcome::of(command.env("GIT_TOKEN", TOKEN))
@@ -19,19 +22,30 @@ fn run(host: &Host, web: &WebServer, flags: &[&str], script: &str) -> Outcome {
 fn each_address_of_the_repository_gets_the_token_and_the_run_does_not() {
     let host = Host::new();
     let web = WebServer::answering(|_| (200, String::new()));
-    for address in
-        [&format!("http://{}/me/app", web.address), "git@127.0.0.1:me/app.git", "ssh://git@127.0.0.1/me/app/"]
-    {
+    for address in [
+        &format!("http://{}/me/app", web.address),
+        "git@127.0.0.1:me/app.git",
+        "ssh://git@127.0.0.1/me/app/",
+    ] {
         let before = web.requests().len();
-        let outcome =
-            run(&host, &web, &[], &format!("GIT_TRACE_CURL=1 git ls-remote {address}; env; cat /proc/*/environ"));
+        let outcome = run(
+            &host,
+            &web,
+            &[],
+            &format!("GIT_TRACE_CURL=1 git ls-remote {address}; env; cat /proc/*/environ"),
+        );
         let request = &web.requests()[before];
         assert!(
-            request.starts_with("get /me/app/info/refs?service=git-upload-pack") && request.contains(HEADER),
+            request.starts_with("get /me/app/info/refs?service=git-upload-pack")
+                && request.contains(HEADER),
             "{request}"
         );
         let seen = (outcome.stdout + &outcome.stderr).to_lowercase();
-        assert!(seen.contains("git_config_count") && !seen.contains(TOKEN) && !seen.contains("authorization"));
+        assert!(
+            seen.contains("git_config_count")
+                && !seen.contains(TOKEN)
+                && !seen.contains("authorization")
+        );
     }
 }
 
@@ -43,7 +57,13 @@ fn no_other_repository_path_or_header_is_passed_on() {
         let request = format!(
             r"{line} HTTP/1.1\r\nHost: x\r\nX-Original-URL: /api\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
         );
-        run(&host, &web, &[], &format!("printf '%b' '{request}' | probe talk ${{HTTP_PROXY##*:}}")).stdout
+        run(
+            &host,
+            &web,
+            &[],
+            &format!("printf '%b' '{request}' | probe talk ${{HTTP_PROXY##*:}}"),
+        )
+        .stdout
     };
     for line in [
         "POST /git/0/me/app-docs/git-receive-pack",
@@ -55,7 +75,10 @@ fn no_other_repository_path_or_header_is_passed_on() {
         "DELETE /git/0/me/app/git-receive-pack",
         "GET /git/0/me/app/settings",
     ] {
-        assert!(send(line).contains("cordon: ") && web.requests().is_empty(), "{line}");
+        assert!(
+            send(line).contains("cordon: ") && web.requests().is_empty(),
+            "{line}"
+        );
     }
     assert!(send("POST /git/0/me/app/git-receive-pack").ends_with("hello"));
     assert!(web.requests()[0].contains(HEADER) && !web.requests()[0].contains("original"));
@@ -64,7 +87,10 @@ fn no_other_repository_path_or_header_is_passed_on() {
     let other = format!("git ls-remote http://{}/me/app-docs", web.address);
     run(&host, &web, &[], &other).fails_with("network denial");
     run(&host, &web, &["--allow-host", &web.address], &other);
-    assert!(web.requests()[1].starts_with("get /me/app-docs/") && !web.requests()[1].contains("authorization"));
+    assert!(
+        web.requests()[1].starts_with("get /me/app-docs/")
+            && !web.requests()[1].contains("authorization")
+    );
 }
 
 #[test]

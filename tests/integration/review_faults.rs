@@ -16,19 +16,38 @@ const CLASHES: [(&str, &str, &str); 8] = [
     ("echo run > a", "chmod +x a", "a"),
     ("echo run > new", "echo user > new", "new"),
     ("rm -r docs", "echo user > docs/mine", "docs"),
-    ("echo run > src/deep/c", "mv src ../old && mv ../spare src", "src/deep/c"),
-    ("echo run > src/deep/new", "mv src ../old && ln -s ../spare src", "src/deep/new"),
+    (
+        "echo run > src/deep/c",
+        "mv src ../old && mv ../spare src",
+        "src/deep/c",
+    ),
+    (
+        "echo run > src/deep/new",
+        "mv src ../old && ln -s ../spare src",
+        "src/deep/new",
+    ),
 ];
 
 #[test]
 fn a_path_that_the_user_has_changed_during_or_after_the_run_is_a_conflict() {
-    for ((by_run, by_user, path), during) in CLASHES.iter().flat_map(|clash| [(clash, true), (clash, false)]) {
+    for ((by_run, by_user, path), during) in CLASHES
+        .iter()
+        .flat_map(|clash| [(clash, true), (clash, false)])
+    {
         let host = repository();
-        host.outside("cp -r src ../spare && echo user > ../spare/deep/c").succeeds();
+        host.outside("cp -r src ../spare && echo user > ../spare/deep/c")
+            .succeeds();
         let mut client = host.serve();
         let script = format!("{by_run}; echo fine >> .gitignore; echo ready; sleep 60");
-        let run = client.call("exec", json!({ "script": script, "cwd": "project", "review": true, "wait": 0 })).ok();
-        eventually("it has made its change", || client.on_job("job_status", &run).ok()["stdout"] == "ready\n");
+        let run = client
+            .call(
+                "exec",
+                json!({ "script": script, "cwd": "project", "review": true, "wait": 0 }),
+            )
+            .ok();
+        eventually("it has made its change", || {
+            client.on_job("job_status", &run).ok()["stdout"] == "ready\n"
+        });
         during.then(|| host.outside(by_user).succeeds_with(""));
         client.on_job("job_kill", &run).ok();
         (!during).then(|| host.outside(by_user).succeeds_with(""));
@@ -36,7 +55,12 @@ fn a_path_that_the_user_has_changed_during_or_after_the_run_is_a_conflict() {
         let before = host.snapshot("..", true);
         client.on_job("job_apply", &run).refused("conflict", path);
         assert_eq!(host.snapshot("..", true), before, "{by_run}; {by_user}");
-        client.call("job_apply", json!({ "job_id": run["job_id"], "paths": [".gitignore"] })).ok();
+        client
+            .call(
+                "job_apply",
+                json!({ "job_id": run["job_id"], "paths": [".gitignore"] }),
+            )
+            .ok();
     }
 }
 
@@ -44,18 +68,31 @@ fn a_path_that_the_user_has_changed_during_or_after_the_run_is_a_conflict() {
 fn what_the_user_does_between_two_runs_or_after_an_apply_is_a_conflict_too() {
     let host = repository();
     let mut client = host.serve();
-    for (first, by_user) in [("touch a", "echo user > a"), ("rm -r docs; mkdir docs", "echo user > docs/mine")] {
+    for (first, by_user) in [
+        ("touch a", "echo user > a"),
+        ("rm -r docs; mkdir docs", "echo user > docs/mine"),
+    ] {
         let run = client.review(first);
         host.outside(by_user).succeeds();
-        client.call("exec", json!({ "resume": run["job_id"], "script": "echo run >> a" })).ok();
-        client.on_job("job_apply", &run).refused("conflict", by_user.rsplit(' ').next().unwrap());
+        client
+            .call(
+                "exec",
+                json!({ "resume": run["job_id"], "script": "echo run >> a" }),
+            )
+            .ok();
+        client
+            .on_job("job_apply", &run)
+            .refused("conflict", by_user.rsplit(' ').next().unwrap());
     }
     let run = client.review("echo run | tee a src/b");
     host.write("src/unrelated", "");
     client.on_job("job_apply", &run).ok();
     host.write("a", "later");
     client.on_job("job_undo", &run).refused("conflict", "a");
-    assert_eq!((host.read("a"), host.read("src/b")), ("later".into(), "run\n".into()));
+    assert_eq!(
+        (host.read("a"), host.read("src/b")),
+        ("later".into(), "run\n".into())
+    );
 }
 
 #[test]
@@ -63,8 +100,15 @@ fn the_changes_of_a_run_whose_server_was_killed_can_be_applied() {
     let host = repository();
     let mut client = host.serve();
     let script = "echo run > a; chmod 0 a; echo ready; sleep 60";
-    let run = client.call("exec", json!({ "script": script, "cwd": "project", "review": true, "wait": 0 })).ok();
-    eventually("it has made its change", || client.on_job("job_status", &run).ok()["stdout"] == "ready\n");
+    let run = client
+        .call(
+            "exec",
+            json!({ "script": script, "cwd": "project", "review": true, "wait": 0 }),
+        )
+        .ok();
+    eventually("it has made its change", || {
+        client.on_job("job_status", &run).ok()["stdout"] == "ready\n"
+    });
     client.server.signal(Signal::SIGKILL);
     client.server.exit_code();
     host.serve().on_job("job_apply", &run).ok();
@@ -87,7 +131,11 @@ fn an_apply_that_is_killed_at_any_step_is_finished_or_rolled_back_at_the_next_st
     let mut finished = 0;
     for step in 0.. {
         assert_eq!(host.snapshot("", false), before);
-        if host.outside(&format!("probe kill-at {step} $CORDON job apply {id}")).succeeds() == "exited 0" {
+        if host
+            .outside(&format!("probe kill-at {step} $CORDON job apply {id}"))
+            .succeeds()
+            == "exited 0"
+        {
             break;
         }
         half_done += usize::from(!host.exists("a"));
@@ -100,34 +148,56 @@ fn an_apply_that_is_killed_at_any_step_is_finished_or_rolled_back_at_the_next_st
         }
     }
     assert_eq!(host.snapshot("", false), after);
-    assert!(half_done > 0 && rolled_back > 15 && finished > 5, "{half_done} {rolled_back} {finished}");
+    assert!(
+        half_done > 0 && rolled_back > 15 && finished > 5,
+        "{half_done} {rolled_back} {finished}"
+    );
 }
 
 #[test]
 fn a_save_at_any_step_of_an_apply_is_kept_and_the_answer_is_true() {
     // The last writes through a descriptor that was opened before the apply.
-    for save in ["echo user > a", "echo user > ../draft; mv ../draft a", "echo user > new", "echo user >&3"] {
+    for save in [
+        "echo user > a",
+        "echo user > ../draft; mv ../draft a",
+        "echo user > new",
+        "echo user >&3",
+    ] {
         let host = repository().with_probe();
         let mut client = host.serve();
         let mut conflicts = 0;
         for step in 0.. {
-            host.outside("git checkout -q . && git clean -qfd && rm -f ../saved").succeeds();
+            host.outside("git checkout -q . && git clean -qfd && rm -f ../saved")
+                .succeeds();
             let run = client.review("echo run | tee a new src/b");
             let script = format!("{save}; git status --short | grep -v cordon- > ../saved");
-            let apply =
-                format!("probe run-at {step} '{script}' $CORDON job apply {} 3>> a", run["job_id"].as_str().unwrap());
+            let apply = format!(
+                "probe run-at {step} '{script}' $CORDON job apply {} 3>> a",
+                run["job_id"].as_str().unwrap()
+            );
             let outcome = host.outside(&apply);
-            if !host.exists("../saved") || (outcome.succeeds() == "exited 0" && save.ends_with('3')) {
+            if !host.exists("../saved") || (outcome.succeeds() == "exited 0" && save.ends_with('3'))
+            {
                 break;
             }
             let context = format!("{save} at step {step}: {outcome:?}");
-            assert!(host.read(if save.ends_with("new") { "new" } else { "a" }).contains("user"), "{context}");
+            assert!(
+                host.read(if save.ends_with("new") { "new" } else { "a" })
+                    .contains("user"),
+                "{context}"
+            );
             if outcome.succeeds() != "exited 0" {
                 conflicts += 1;
                 assert_eq!(host.read("src/b"), "two\n", "{context}");
-                assert!(!host.exists("a.before-cordon") || outcome.stderr.contains("a.before-cordon"), "{context}");
+                assert!(
+                    !host.exists("a.before-cordon") || outcome.stderr.contains("a.before-cordon"),
+                    "{context}"
+                );
                 let changed = host.outside("git status --short").stdout.lines().count();
-                assert!(changed == 1 || !outcome.stderr.contains("nothing was changed"), "{context}");
+                assert!(
+                    changed == 1 || !outcome.stderr.contains("nothing was changed"),
+                    "{context}"
+                );
             }
         }
         assert!(conflicts > 10, "{save}: {conflicts}");
@@ -135,7 +205,10 @@ fn a_save_at_any_step_of_an_apply_is_kept_and_the_answer_is_true() {
 }
 
 fn operation() -> impl Strategy<Value = String> {
-    let path = || prop::collection::vec(select(&["a", "src", "deep", "b"][..]), 1..4).prop_map(|parts| parts.join("/"));
+    let path = || {
+        prop::collection::vec(select(&["a", "src", "deep", "b"][..]), 1..4)
+            .prop_map(|parts| parts.join("/"))
+    };
     let templates = [
         "echo $N > $P",
         "echo $N >> $P",
@@ -157,24 +230,39 @@ fn operation() -> impl Strategy<Value = String> {
 
 #[test]
 fn random_changes_under_review_give_the_same_tree_as_making_them_directly() {
-    let scripts =
-        prop::collection::vec(prop::collection::vec(operation(), 1..20).prop_map(|lines| lines.join("\n")), 1..4);
+    let scripts = prop::collection::vec(
+        prop::collection::vec(operation(), 1..20).prop_map(|lines| lines.join("\n")),
+        1..4,
+    );
     let host = repository();
     host.outside("cp -a . ../original").succeeds();
     let client = std::cell::RefCell::new(host.serve());
     let outcome = seeded(40).run(&(scripts, any::<bool>()), |(scripts, applies_each)| {
         let mut client = client.borrow_mut();
-        host.outside("cd .. && rm -rf project direct && cp -a original project && cp -a original direct").succeeds();
+        host.outside(
+            "cd .. && rm -rf project direct && cp -a original project && cp -a original direct",
+        )
+        .succeeds();
         let view = client.review("true");
         for script in &scripts {
-            client.call("exec", json!({ "script": script, "cwd": "direct" })).ok();
-            client.call("exec", json!({ "script": script, "resume": view["job_id"] })).ok();
+            client
+                .call("exec", json!({ "script": script, "cwd": "direct" }))
+                .ok();
+            client
+                .call(
+                    "exec",
+                    json!({ "script": script, "resume": view["job_id"] }),
+                )
+                .ok();
             applies_each.then(|| client.on_job("job_apply", &view).ok());
         }
         client.on_job("job_apply", &view).ok();
         prop_assert_eq!(host.snapshot("", false), host.snapshot("../direct", false));
         client.on_job("job_undo", &view).ok();
-        prop_assert_eq!(host.snapshot("", false), host.snapshot("../original", false));
+        prop_assert_eq!(
+            host.snapshot("", false),
+            host.snapshot("../original", false)
+        );
         Ok(())
     });
     outcome.unwrap();

@@ -17,7 +17,9 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
-use crate::support::{Host, HttpServer, Reply, TIMEOUT, children_of, eventually, has_cgroup, status_of};
+use crate::support::{
+    Host, HttpServer, Reply, TIMEOUT, children_of, eventually, has_cgroup, status_of,
+};
 
 const CLIENTS: u8 = 6;
 /// Enough to start the server's threads and to bring the database to its first checkpoint.
@@ -57,14 +59,21 @@ impl Soak {
         self.calls.fetch_add(1, SeqCst);
         let replaced = self.kills[1].load(SeqCst);
         let result = match session {
-            Some(session) => self.server.call_in_session(&[], session, tool, arguments).result(),
+            Some(session) => self
+                .server
+                .call_in_session(&[], session, tool, arguments)
+                .result(),
             None => self.server.call_modern(&[], tool, arguments).result(),
         };
         let said = result["structuredContent"].to_string();
         if self.kills[0].load(SeqCst) > replaced
-            && ["killed from outside", "went away while it was starting", "was killed while"]
-                .iter()
-                .any(|words| said.contains(words))
+            && [
+                "killed from outside",
+                "went away while it was starting",
+                "was killed while",
+            ]
+            .iter()
+            .any(|words| said.contains(words))
         {
             self.count("victim");
             return None;
@@ -81,7 +90,11 @@ impl Soak {
         Some(match random.next_u32() % 200 {
             0..80 => {
                 let script = format!("cat; echo {word} >&2; exit {code}");
-                let run = self.call(own, "exec", json!({ "script": script, "stdin": word, "cwd": "project" }))?;
+                let run = self.call(
+                    own,
+                    "exec",
+                    json!({ "script": script, "stdin": word, "cwd": "project" }),
+                )?;
                 assert_eq!(
                     json!([run["stdout"], run["stderr"], run["exit_code"]]),
                     json!([word, format!("{word}\n"), code]),
@@ -91,11 +104,18 @@ impl Soak {
             }
             80..110 => {
                 self.call(own, "file_write", json!({ "path": file, "content": word }))?;
-                assert_eq!(self.call(own, "file_read", json!({ "path": file }))?["content"], word);
+                assert_eq!(
+                    self.call(own, "file_read", json!({ "path": file }))?["content"],
+                    word
+                );
                 "file"
             }
             110..125 => {
-                let run = self.call(own, "system_run", json!({ "command": format!("echo {word}") }))?;
+                let run = self.call(
+                    own,
+                    "system_run",
+                    json!({ "command": format!("echo {word}") }),
+                )?;
                 assert_eq!(
                     self.call(own, "job_output", json!({ "job_id": run["job_id"] }))?["content"],
                     format!("{word}\n")
@@ -126,13 +146,27 @@ impl Soak {
             175..199 => {
                 self.calls.fetch_add(1, SeqCst);
                 let session = self.server.initialize("2025-11-25");
-                let response = self.server.call_in_session(&[("Connection", "close")], &session, "exec", sleep());
+                let response = self.server.call_in_session(
+                    &[("Connection", "close")],
+                    &session,
+                    "exec",
+                    sleep(),
+                );
                 std::thread::sleep(moment);
                 if code.is_multiple_of(2) {
-                    self.server.notify(&session, "notifications/cancelled", json!({ "requestId": 1 }));
+                    self.server.notify(
+                        &session,
+                        "notifications/cancelled",
+                        json!({ "requestId": 1 }),
+                    );
                     response.text();
                 }
-                assert_eq!(self.server.send("DELETE", &[("Mcp-Session-Id", &session)], "").status, 202);
+                assert_eq!(
+                    self.server
+                        .send("DELETE", &[("Mcp-Session-Id", &session)], "")
+                        .status,
+                    202
+                );
                 "cancel"
             }
             _ => {
@@ -147,9 +181,15 @@ impl Soak {
         let old = *launchers.last().unwrap();
         self.kills[0].fetch_add(1, SeqCst);
         kill(Pid::from_raw(old), Signal::SIGKILL).unwrap();
-        let new = || children_of(self.pid()).into_iter().find(|launcher| *launcher != old);
+        let new = || {
+            children_of(self.pid())
+                .into_iter()
+                .find(|launcher| *launcher != old)
+        };
         eventually("another launcher serves", || {
-            self.call(None, "exec", json!({ "argv": ["true"] })).is_some() && new().is_some()
+            self.call(None, "exec", json!({ "argv": ["true"] }))
+                .is_some()
+                && new().is_some()
         });
         launchers.extend(new());
         self.kills[1].fetch_add(1, SeqCst);
@@ -161,24 +201,45 @@ impl Soak {
             let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed + number; 32]);
             let session = self.server.initialize("2025-06-18");
             while self.calls.load(SeqCst) < calls {
-                self.play(&mut random, &session, &format!("project/file-{number}")).inspect(|what| self.count(what));
+                self.play(&mut random, &session, &format!("project/file-{number}"))
+                    .inspect(|what| self.count(what));
             }
-            self.server.send("DELETE", &[("Mcp-Session-Id", &session)], "");
+            self.server
+                .send("DELETE", &[("Mcp-Session-Id", &session)], "");
         };
-        std::thread::scope(|scope| (0..CLIENTS).for_each(|number| drop(scope.spawn(move || client(number)))));
+        std::thread::scope(|scope| {
+            (0..CLIENTS).for_each(|number| drop(scope.spawn(move || client(number))))
+        });
     }
 
     fn cgroups(&self) -> usize {
         let table = fs::read_to_string(format!("/proc/{}/cgroup", self.pid())).unwrap();
-        let prefixes: Vec<_> = self.launchers.lock().unwrap().iter().map(|pid| format!("cordon-{pid}-")).collect();
-        let folders = table.lines().map(|line| line.split_once(':').unwrap().1.replacen(':', "", 1));
+        let prefixes: Vec<_> = self
+            .launchers
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|pid| format!("cordon-{pid}-"))
+            .collect();
+        let folders = table
+            .lines()
+            .map(|line| line.split_once(':').unwrap().1.replacen(':', "", 1));
         let entries = folders.flat_map(|folder| {
             fs::read_dir(
-                Path::new("/sys/fs/cgroup").join(folder.trim_start_matches('/').trim_end_matches("supervisor")),
+                Path::new("/sys/fs/cgroup").join(
+                    folder
+                        .trim_start_matches('/')
+                        .trim_end_matches("supervisor"),
+                ),
             )
         });
-        let names = entries.flatten().flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
-        names.filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix))).count()
+        let names = entries
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name().to_string_lossy().into_owned());
+        names
+            .filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+            .count()
     }
 
     /// What the server holds once it has come to rest. A reload has it drop its spares.
@@ -188,8 +249,13 @@ impl Soak {
             let running_jobs = self.call(None, "status", json!({})).unwrap()["running_jobs"].take();
             std::thread::sleep(Duration::from_millis(300));
             Holdings {
-                descriptors: fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count(),
-                processes: children_of(self.pid()).into_iter().map(|launcher| 1 + children_of(launcher).len()).sum(),
+                descriptors: fs::read_dir(format!("/proc/{}/fd", self.pid()))
+                    .unwrap()
+                    .count(),
+                processes: children_of(self.pid())
+                    .into_iter()
+                    .map(|launcher| 1 + children_of(launcher).len())
+                    .sum(),
                 cgroups: self.cgroups(),
                 running_jobs,
             }
@@ -201,7 +267,10 @@ impl Soak {
             if now == before && now.processes == 1 && now.cgroups == 0 && now.running_jobs == 0 {
                 return now;
             }
-            assert!(began.elapsed() < TIMEOUT, "it does not come to rest: {now:?}");
+            assert!(
+                began.elapsed() < TIMEOUT,
+                "it does not come to rest: {now:?}"
+            );
             before = now;
         }
     }
@@ -212,16 +281,31 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     let calls = std::env::var("CORDON_SOAK_CALLS").map_or(1200, |calls| calls.parse().unwrap());
     let host = Host::new();
     host.config("rate.per_second = 0");
-    let token = host.cli(["token", "add", "test", "--access", "exec"]).succeeds().to_owned();
+    let token = host
+        .cli(["token", "add", "test", "--access", "exec"])
+        .succeeds()
+        .to_owned();
     let mut command = host.cordon(["serve", "--root", &host.root, "--http", "127.0.0.1:0"]);
     // Each thread keeps some memory, and by default there is one for each core.
     let server = HttpServer::start(&host, command.env("TOKIO_WORKER_THREADS", "2"), &token);
     let launchers = server.process.children().into();
-    let soak = Soak { server, launchers, calls: 0.into(), kills: Default::default(), tally: Mutex::default() };
+    let soak = Soak {
+        server,
+        launchers,
+        calls: 0.into(),
+        kills: Default::default(),
+        tally: Mutex::default(),
+    };
     let memory = || status_of(soak.pid(), "RssAnon").unwrap();
 
-    let job = soak.call(None, "exec", json!({ "argv": ["sleep", "600"], "wait": 0 })).unwrap();
-    assert_eq!(soak.cgroups() > 0, has_cgroup(), "the control: cgroups are seen while they are there");
+    let job = soak
+        .call(None, "exec", json!({ "argv": ["sleep", "600"], "wait": 0 }))
+        .unwrap();
+    assert_eq!(
+        soak.cgroups() > 0,
+        has_cgroup(),
+        "the control: cgroups are seen while they are there"
+    );
     soak.call(None, "job_kill", json!({ "job_id": job["job_id"] }));
 
     soak.run(0, WARM_UP_CALLS);
@@ -233,9 +317,21 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
 
     let tally = soak.tally.lock().unwrap();
     println!("{tally:?}\n{before:?}, {memory_before} KiB\n{after:?}, {memory_after} KiB");
-    assert!(tally.keys().filter(|what| **what != "victim").count() == 8, "{tally:?}");
+    assert!(
+        tally.keys().filter(|what| **what != "victim").count() == 8,
+        "{tally:?}"
+    );
     assert_eq!(before, after);
     assert!(memory_after < memory_before + MEMORY_SLACK_KIB);
-    assert!(!host.cli(["audit", "--json"]).succeeds().contains(r#""running""#));
-    assert!(!host.read("/server.log").contains("ERROR"), "{}", host.read("/server.log"));
+    assert!(
+        !host
+            .cli(["audit", "--json"])
+            .succeeds()
+            .contains(r#""running""#)
+    );
+    assert!(
+        !host.read("/server.log").contains("ERROR"),
+        "{}",
+        host.read("/server.log")
+    );
 }

@@ -8,11 +8,18 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::support::{Host, HttpServer, Process, Reply, Response, TIMEOUT, eventually, modern_meta};
+use crate::support::{
+    Host, HttpServer, Process, Reply, Response, TIMEOUT, eventually, modern_meta,
+};
 
 #[track_caller]
 fn serves(server: &HttpServer, headers: &[(&str, &str)]) {
-    let run = Reply(server.call_modern(headers, "exec", json!({ "argv": ["echo", "served"] })).result()).ok();
+    let run = Reply(
+        server
+            .call_modern(headers, "exec", json!({ "argv": ["echo", "served"] }))
+            .result(),
+    )
+    .ok();
     assert_eq!(run["stdout"], "served\n");
 }
 
@@ -34,10 +41,17 @@ fn strangers_are_bounded_in_number_and_time_and_keep_no_client_out() {
     let known = server.begin("GET", &[], "");
     known.peek(&mut [0]).unwrap();
 
-    let openings = ["", "POST /mcp HTTP/1.1\r\nHost: local", "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"];
+    let openings = [
+        "",
+        "POST /mcp HTTP/1.1\r\nHost: local",
+        "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n",
+    ];
     let stranger = |opening: &&str| {
         let mut stream = TcpStream::connect(&server.address).unwrap();
-        stream.write_all(opening.as_bytes()).map(|()| stream).unwrap()
+        stream
+            .write_all(opening.as_bytes())
+            .map(|()| stream)
+            .unwrap()
     };
     let mut strangers: Vec<_> = openings.iter().cycle().take(700).map(stranger).collect();
     strangers.push(server.begin("POST", &[("Authorization", "Bearer wrong")], "{}"));
@@ -56,7 +70,11 @@ fn strangers_are_bounded_in_number_and_time_and_keep_no_client_out() {
 fn a_handshake_that_never_ends_is_cut_off() {
     let host = Host::new();
     host.cli(["setup", "--root", &host.root]).succeeds();
-    let server = HttpServer::start(&host, &mut host.cordon(["serve", "--http", "127.0.0.1:0"]), "");
+    let server = HttpServer::start(
+        &host,
+        &mut host.cordon(["serve", "--http", "127.0.0.1:0"]),
+        "",
+    );
     let mut stream = TcpStream::connect(&server.address).unwrap();
     stream.write_all(b"\x16\x03\x01\x02\x00").unwrap();
     assert!(!is_closed(&stream));
@@ -71,13 +89,21 @@ fn a_body_that_trickles_is_refused_and_one_that_merely_pauses_is_not() {
     let ping = r#"{"jsonrpc": "2.0", "id": 1, "method": "ping"}"#;
     let session = server.initialize("2025-06-18");
     let length = ping.len().to_string();
-    let mut pausing = server.begin("POST", &[("Mcp-Session-Id", &session), ("Content-Length", &length)], &ping[..9]);
+    let mut pausing = server.begin(
+        "POST",
+        &[("Mcp-Session-Id", &session), ("Content-Length", &length)],
+        &ping[..9],
+    );
     serves(&server, &[]);
     pausing.write_all(&ping.as_bytes()[9..]).unwrap();
     assert_eq!(Response::read(pausing).result(), json!({}));
 
-    trickling.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
-    eventually("it is answered", || trickling.peek(&mut [0]).is_ok() || trickling.write(b" ").is_err());
+    trickling
+        .set_read_timeout(Some(Duration::from_millis(300)))
+        .unwrap();
+    eventually("it is answered", || {
+        trickling.peek(&mut [0]).is_ok() || trickling.write(b" ").is_err()
+    });
     trickling.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(Response::read(trickling).status, 408);
 }
@@ -91,12 +117,17 @@ fn large_bodies_that_stall_take_bounded_memory_and_hold_up_no_small_one() {
     let most = vec![b' '; 15 << 20];
     let stall = || {
         let mut stream = server.begin("POST", &[("Content-Length", "16000000")], "");
-        stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+        stream
+            .set_write_timeout(Some(Duration::from_secs(1)))
+            .unwrap();
         let _ = stream.write_all(&most);
         stream
     };
-    let stalled =
-        std::thread::scope(|scope| [(); 12].map(|()| scope.spawn(stall)).map(|thread| thread.join().unwrap()));
+    let stalled = std::thread::scope(|scope| {
+        [(); 12]
+            .map(|()| scope.spawn(stall))
+            .map(|thread| thread.join().unwrap())
+    });
     serves(&server, &[]);
     assert!(server.process.peak_memory_bytes() < before + (120 << 20));
 
@@ -109,7 +140,11 @@ fn large_bodies_that_stall_take_bounded_memory_and_hold_up_no_small_one() {
 fn one_tokens_connections_are_bounded_and_keep_no_other_out() {
     let host = Host::new();
     let server = host.serve_http();
-    let other = format!("Bearer {}", host.cli(["token", "add", "other", "--access", "exec"]).succeeds());
+    let other = format!(
+        "Bearer {}",
+        host.cli(["token", "add", "other", "--access", "exec"])
+            .succeeds()
+    );
     let mut open: Vec<_> = (0..1024).map(|_| server.send("GET", &[], "")).collect();
     assert!(open.iter().all(|response| response.status != 429));
 
@@ -117,7 +152,9 @@ fn one_tokens_connections_are_bounded_and_keep_no_other_out() {
     assert!(refused.status == 429 && refused.text().contains("1024 connections"));
     serves(&server, &[("Authorization", &other)]);
     open.pop();
-    eventually("there is room again", || server.send("GET", &[], "").status != 429);
+    eventually("there is room again", || {
+        server.send("GET", &[], "").status != 429
+    });
 }
 
 #[test]
@@ -130,7 +167,11 @@ fn a_client_that_stops_reading_blocks_nobody_else() {
 
     // Far more than the sockets' buffers take is asked for, in the very session that then goes on.
     let call = |id| json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": { "name": "file_read", "arguments": read } });
-    let mut deaf = server.begin("POST", &[("Mcp-Session-Id", &session)], &call(100).to_string());
+    let mut deaf = server.begin(
+        "POST",
+        &[("Mcp-Session-Id", &session)],
+        &call(100).to_string(),
+    );
     rustix::net::sockopt::set_socket_recv_buffer_size(&deaf, 64 << 10).unwrap();
     for id in 101..140 {
         let body = call(id).to_string();
@@ -142,33 +183,60 @@ fn a_client_that_stops_reading_blocks_nobody_else() {
         );
         write!(deaf, "{head}\r\n\r\n{body}").unwrap();
     }
-    let answered = || host.cli(["audit", "--json"]).succeeds().matches("file_read").count();
+    let answered = || {
+        host.cli(["audit", "--json"])
+            .succeeds()
+            .matches("file_read")
+            .count()
+    };
     let mut counts = vec![0];
     eventually("the server waits for it to read", || {
         counts.push(answered());
-        counts.last_chunk().is_some_and(|&[earlier, .., now]: &[usize; 10]| earlier > 0 && earlier == now)
+        counts
+            .last_chunk()
+            .is_some_and(|&[earlier, .., now]: &[usize; 10]| earlier > 0 && earlier == now)
     });
     assert!(answered() < 40, "{counts:?}");
 
     serves(&server, &[]);
-    assert_eq!(Reply(server.call_in_session(&[], &session, "file_read", read).result()).ok()["total_lines"], 1);
+    assert_eq!(
+        Reply(
+            server
+                .call_in_session(&[], &session, "file_read", read)
+                .result()
+        )
+        .ok()["total_lines"],
+        1
+    );
 }
 
 #[test]
 fn over_stdio_such_a_client_holds_up_neither_its_jobs_nor_a_stop() {
     let host = Host::new();
     host.write("large", "x".repeat(200_000));
-    let mut server =
-        Process::spawn(host.cordon(["serve"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()));
+    let mut server = Process::spawn(
+        host.cordon(["serve"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null()),
+    );
     let read = ("file_read", json!({ "path": "large" }));
-    for (id, (name, arguments)) in
-        [read.clone(), read, ("exec", json!({ "script": "sleep 1; seq 100000" }))].into_iter().enumerate()
+    for (id, (name, arguments)) in [
+        read.clone(),
+        read,
+        ("exec", json!({ "script": "sleep 1; seq 100000" })),
+    ]
+    .into_iter()
+    .enumerate()
     {
         let params = json!({ "name": name, "arguments": arguments, "_meta": modern_meta() });
-        let request = json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params });
+        let request =
+            json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params });
         writeln!(server.0.stdin.as_mut().unwrap(), "{request}").unwrap();
     }
-    eventually("the job has ended", || host.cli(["job", "list", "--json"]).json()["jobs"][0]["state"] == "exited");
+    eventually("the job has ended", || {
+        host.cli(["job", "list", "--json"]).json()["jobs"][0]["state"] == "exited"
+    });
     server.signal(Signal::SIGTERM);
     assert_eq!(server.exit_code(), Some(0));
 }

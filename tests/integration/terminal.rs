@@ -19,7 +19,9 @@ fn the_command_gets_a_terminal_of_its_own_and_ours_is_restored() {
 fn a_resize_reaches_the_command() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON run -- sh -c 'trap \"stty size; exit\" WINCH; stty size; sleep 30 & wait'\n");
+    terminal.press(
+        "$CORDON run -- sh -c 'trap \"stty size; exit\" WINCH; stty size; sleep 30 & wait'\n",
+    );
     terminal.expect("24 80");
     terminal.resize(50, 132);
     terminal.expect("50 132");
@@ -73,7 +75,9 @@ fn a_pipe_stays_a_pipe_beside_a_terminal() {
 fn a_background_run_leaves_the_terminal_to_the_shell() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
-    terminal.press("$CORDON run -- sh -c 'echo up-$((1 + 1)); until test -e go; do sleep 0.05; done' &\n");
+    terminal.press(
+        "$CORDON run -- sh -c 'echo up-$((1 + 1)); until test -e go; do sleep 0.05; done' &\n",
+    );
     terminal.expect("up-2");
     assert!(!terminal.is_raw());
     terminal.press("touch go; wait $!; echo code-$?\n");
@@ -85,7 +89,10 @@ fn serve_on_a_terminal_says_how_to_connect() {
     let host = Host::new();
     let terminal = Terminal::new(&host);
     terminal.press("$CORDON serve\n");
-    terminal.expect(&format!("claude mcp add cordon -- cordon serve --root {}", host.project));
+    terminal.expect(&format!(
+        "claude mcp add cordon -- cordon serve --root {}",
+        host.project
+    ));
     terminal.press("\x03");
     terminal.expect("prompt> ");
 }

@@ -15,7 +15,9 @@ pub fn warm_up(client: &mut Client, script: &str) -> (Value, i32) {
     let run = client.exec(script);
     let mut warm = None;
     eventually("a warm sandbox is ready", || {
-        warm = children_of(launcher).into_iter().find(|init| !before.contains(init) && is_warm(*init, launcher));
+        warm = children_of(launcher)
+            .into_iter()
+            .find(|init| !before.contains(init) && is_warm(*init, launcher));
         warm.is_some()
     });
     (run, warm.unwrap())
@@ -27,7 +29,12 @@ fn is_warm(init: i32, launcher: i32) -> bool {
     let is_confined = filters(init) > filters(launcher) && status_of(init, "Threads") == Some(1);
     // Read last: once it is confined, it sleeps only to wait for an order.
     let stat = std::fs::read_to_string(format!("/proc/{init}/stat")).unwrap_or_default();
-    let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
+    let fields: Vec<_> = stat
+        .rsplit(") ")
+        .next()
+        .unwrap_or_default()
+        .split(' ')
+        .collect();
     let state = fields.first();
     let faults_of_reaped_children = fields.get(8);
     is_confined && state == Some(&"S") && faults_of_reaped_children == Some(&"0")
@@ -47,7 +54,14 @@ fn a_warm_sandbox_serves_one_call_and_passes_nothing_on() {
     let mut client = host.serve();
     let script = "ls /tmp/mark ~/mark /dev/shm/mark; echo $$; touch /tmp/mark ~/mark /dev/shm/mark; sleep 60 &";
     let (cold, mut warm) = warm_up(&mut client, script);
-    assert_eq!(cold["stderr"].as_str().unwrap().matches("No such file").count(), 3);
+    assert_eq!(
+        cold["stderr"]
+            .as_str()
+            .unwrap()
+            .matches("No such file")
+            .count(),
+        3
+    );
     assert!(serves_next_call(&mut client, warm));
     for _ in 0..5 {
         eventually("the last one has gone", || status_of(warm, "Pid").is_none());
@@ -78,17 +92,30 @@ fn whatever_the_host_changes_a_call_sees_what_a_new_server_would() {
         "rm -r ~/.local/state/cordon/caches",
     ] {
         let host = Host::new();
-        host.profile("command", "extends = 'command'\nfiles = { read = ['~/data'], hide = ['$workspace/.env'] }");
+        host.profile(
+            "command",
+            "extends = 'command'\nfiles = { read = ['~/data'], hide = ['$workspace/.env'] }",
+        );
         host.write("file", "one\n");
         let mut client = host.serve();
         let (_, warm) = warm_up(&mut client, look);
-        assert!(serves_next_call(&mut client, warm), "the control: without a change, it is used");
+        assert!(
+            serves_next_call(&mut client, warm),
+            "the control: without a change, it is used"
+        );
         warm_up(&mut client, look);
         host.outside(change).succeeds();
         let warm = client.exec(look);
         let cold = host.serve().exec(look);
-        assert_eq!([&warm["stdout"], &warm["stderr"]], [&cold["stdout"], &cold["stderr"]], "{change}");
-        assert!(!warm["stdout"].as_str().unwrap().contains(".git"), "{change}: {warm}");
+        assert_eq!(
+            [&warm["stdout"], &warm["stderr"]],
+            [&cold["stdout"], &cold["stderr"]],
+            "{change}"
+        );
+        assert!(
+            !warm["stdout"].as_str().unwrap().contains(".git"),
+            "{change}: {warm}"
+        );
     }
 }
 
@@ -97,9 +124,17 @@ fn a_file_tool_sees_a_folder_that_was_replaced() {
     let host = Host::new();
     let mut client = host.serve();
     for content in ["one", "two", "three"] {
-        host.outside(&format!("cd; mv Work before-{content}; mkdir -p Work/project")).succeeds();
+        host.outside(&format!(
+            "cd; mv Work before-{content}; mkdir -p Work/project"
+        ))
+        .succeeds();
         host.write("file", content);
-        assert_eq!(client.call("file_read", json!({ "path": "project/file" })).ok()["content"], content);
+        assert_eq!(
+            client
+                .call("file_read", json!({ "path": "project/file" }))
+                .ok()["content"],
+            content
+        );
     }
 }
 
@@ -115,8 +150,15 @@ fn a_warm_sandbox_that_was_killed_or_has_an_old_profile_is_not_used() {
 
     host.profile("command", "extends = 'readonly'");
     client.server.signal(Signal::SIGHUP);
-    eventually("the reload has dropped it", || status_of(warm, "Pid").is_none());
-    assert!(client.exec("touch file")["stderr"].as_str().unwrap().contains("Read-only"));
+    eventually("the reload has dropped it", || {
+        status_of(warm, "Pid").is_none()
+    });
+    assert!(
+        client.exec("touch file")["stderr"]
+            .as_str()
+            .unwrap()
+            .contains("Read-only")
+    );
 }
 
 #[test]
@@ -125,11 +167,21 @@ fn a_call_whose_warm_sandbox_dies_before_it_reads_the_command_runs_once_in_anoth
     let mut client = host.serve();
     let (_, warm) = warm_up(&mut client, "true");
     let signal = |signal| kill(Pid::from_raw(warm), signal).unwrap();
-    let jobs = |client: &mut Client| client.call("job_list", json!({})).ok()["jobs"].as_array().unwrap().len();
+    let jobs = |client: &mut Client| {
+        client.call("job_list", json!({})).ok()["jobs"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
 
     signal(Signal::SIGSTOP);
-    let call = client.begin("exec", json!({ "script": "cat >> file; cat file", "stdin": "ran\n", "cwd": "project" }));
-    eventually("the call has taken the warm sandbox", || jobs(&mut client) == 2);
+    let call = client.begin(
+        "exec",
+        json!({ "script": "cat >> file; cat file", "stdin": "ran\n", "cwd": "project" }),
+    );
+    eventually("the call has taken the warm sandbox", || {
+        jobs(&mut client) == 2
+    });
     host.outside("test ! -e file").succeeds();
     signal(Signal::SIGKILL);
     assert_eq!(client.finish(call).ok()["stdout"], "ran\n");
@@ -144,10 +196,19 @@ fn a_file_tool_whose_warm_sandbox_was_killed_builds_another_sandbox() {
     let launcher = client.server.children()[0];
     // The call's own init looks like a warm sandbox for a moment, so one round might miss.
     for _ in 0..5 {
-        assert_eq!(client.call("file_read", json!({ "path": "project/file" })).ok()["content"], "content");
-        eventually("a warm sandbox is killed", || match children_of(launcher)[..] {
-            [init] => is_warm(init, launcher) && kill(Pid::from_raw(init), Signal::SIGKILL).is_ok(),
-            _ => false,
+        assert_eq!(
+            client
+                .call("file_read", json!({ "path": "project/file" }))
+                .ok()["content"],
+            "content"
+        );
+        eventually("a warm sandbox is killed", || {
+            match children_of(launcher)[..] {
+                [init] => {
+                    is_warm(init, launcher) && kill(Pid::from_raw(init), Signal::SIGKILL).is_ok()
+                }
+                _ => false,
+            }
         });
     }
 }
@@ -157,7 +218,10 @@ fn a_warm_sandbox_counts_against_no_limit_of_the_job() {
     let host = Host::new().with_probe();
     host.config("jobs.max_running = 1");
     if has_cgroup() {
-        host.profile("command", "extends = 'command'\n[limits]\npids = 8\nmemory = '64M'");
+        host.profile(
+            "command",
+            "extends = 'command'\n[limits]\npids = 8\nmemory = '64M'",
+        );
     }
     let mut client = host.serve();
     for script in ["exec probe fork 20", "exec probe touch-megabytes 56"] {
@@ -165,15 +229,27 @@ fn a_warm_sandbox_counts_against_no_limit_of_the_job() {
         let (_, warm) = warm_up(&mut client, "true");
         assert_eq!(client.call("status", json!({})).ok()["running_jobs"], 0);
         assert_eq!(client.exec(script)["stdout"], cold["stdout"], "{script}");
-        eventually("it has taken the warm sandbox", || status_of(warm, "Pid").is_none());
+        eventually("it has taken the warm sandbox", || {
+            status_of(warm, "Pid").is_none()
+        });
     }
 
     // Its clock starts with the call, not with the warm sandbox.
     let (_, warm) = warm_up(&mut client, "true");
     std::thread::sleep(std::time::Duration::from_millis(600));
     let began = Instant::now();
-    let run = client.call("exec", json!({ "argv": ["sleep", "60"], "cwd": "project", "timeout": 0.5 })).ok();
+    let run = client
+        .call(
+            "exec",
+            json!({ "argv": ["sleep", "60"], "cwd": "project", "timeout": 0.5 }),
+        )
+        .ok();
     assert_eq!(run["state"], "timed_out");
-    assert!((500..=began.elapsed().as_millis() as u64).contains(&run["duration_ms"].as_u64().unwrap()), "{run}");
-    eventually("the warm sandbox has gone", || status_of(warm, "Pid").is_none());
+    assert!(
+        (500..=began.elapsed().as_millis() as u64).contains(&run["duration_ms"].as_u64().unwrap()),
+        "{run}"
+    );
+    eventually("the warm sandbox has gone", || {
+        status_of(warm, "Pid").is_none()
+    });
 }

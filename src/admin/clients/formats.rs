@@ -26,8 +26,10 @@ impl Format {
         let value = match self {
             Self::Json => parse_json(text)?.to_serde_value().unwrap_or_default(),
             Self::Toml => toml::from_str(text).map_err(invalid)?,
-            Self::Yaml => serde_json::to_value(yaml_serde::from_str::<yaml_serde::Value>(text).map_err(invalid)?)
-                .map_err(invalid)?,
+            Self::Yaml => serde_json::to_value(
+                yaml_serde::from_str::<yaml_serde::Value>(text).map_err(invalid)?,
+            )
+            .map_err(invalid)?,
         };
         match value {
             Value::Null => Ok(json!({})),
@@ -36,11 +38,21 @@ impl Format {
         }
     }
 
-    pub fn with_entry(self, text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
+    pub fn with_entry(
+        self,
+        text: &str,
+        section: &str,
+        entry: &Map<String, Value>,
+    ) -> Result<String> {
         match self {
             Self::Json => json_with(text, section, entry),
             Self::Toml => toml_with(text, section, entry),
-            Self::Yaml => Ok(yaml_with(text, section, entry, &self.parse(text)?[section][NAME])),
+            Self::Yaml => Ok(yaml_with(
+                text,
+                section,
+                entry,
+                &self.parse(text)?[section][NAME],
+            )),
         }
     }
 }
@@ -63,15 +75,25 @@ fn json_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<St
             Value::Number(number) => CstInputValue::Number(number.to_string()),
             Value::String(text) => CstInputValue::String(text.clone()),
             Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),
-            Value::Object(fields) => {
-                CstInputValue::Object(fields.iter().map(|(key, it)| (key.clone(), input(it))).collect())
-            }
+            Value::Object(fields) => CstInputValue::Object(
+                fields
+                    .iter()
+                    .map(|(key, it)| (key.clone(), input(it)))
+                    .collect(),
+            ),
         }
     }
     let root = parse_json(text)?;
-    let own = root.object_value_or_set().object_value_or_set(section).object_value_or_set(NAME);
+    let own = root
+        .object_value_or_set()
+        .object_value_or_set(section)
+        .object_value_or_set(NAME);
     for property in own.properties() {
-        if !property.name().and_then(|name| name.decoded_value().ok()).is_some_and(|name| entry.contains_key(&name)) {
+        if !property
+            .name()
+            .and_then(|name| name.decoded_value().ok())
+            .is_some_and(|name| entry.contains_key(&name))
+        {
             property.remove();
         }
     }
@@ -91,11 +113,25 @@ fn toml_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<St
     let mut implicit = Table::new();
     implicit.set_implicit(true);
     let servers = document.entry(section).or_insert(Item::Table(implicit));
-    let fresh = if servers.is_table() { toml_edit::table() } else { toml_edit::value(toml_edit::InlineTable::new()) };
-    let own = servers[NAME].or_insert(fresh).as_table_like_mut().ok_or_else(|| invalid("its entry is no table"))?;
-    let stale: Vec<_> = own.iter().map(|(key, _)| key.to_owned()).filter(|key| !entry.contains_key(key)).collect();
+    let fresh = if servers.is_table() {
+        toml_edit::table()
+    } else {
+        toml_edit::value(toml_edit::InlineTable::new())
+    };
+    let own = servers[NAME]
+        .or_insert(fresh)
+        .as_table_like_mut()
+        .ok_or_else(|| invalid("its entry is no table"))?;
+    let stale: Vec<_> = own
+        .iter()
+        .map(|(key, _)| key.to_owned())
+        .filter(|key| !entry.contains_key(key))
+        .collect();
     stale.iter().for_each(|key| drop(own.remove(key)));
-    for (key, value) in entry.iter().filter(|(key, value)| before[section][NAME][key] != **value) {
+    for (key, value) in entry
+        .iter()
+        .filter(|(key, value)| before[section][NAME][key] != **value)
+    {
         let written = toml::Value::try_from(value).map_err(invalid)?.to_string();
         let mut written: toml_edit::Value = written.parse().map_err(invalid)?;
         match own.get_mut(key).and_then(Item::as_value_mut) {
@@ -115,27 +151,44 @@ fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Val
     let indent = |line: &str| line.len() - line.trim_start().len();
     let has_content = |line: &str| !line.trim().is_empty() && !line.trim_start().starts_with('#');
     let has_key = |line: &str, key: &str| {
-        line.split_once(':').is_some_and(|(own, _)| own.trim().trim_matches(['"', '\'']) == key)
+        line.split_once(':')
+            .is_some_and(|(own, _)| own.trim().trim_matches(['"', '\'']) == key)
     };
     // Up to the last line that is indented further than the one at `start`.
     let block_end = |lines: &[String], start: usize| {
-        let following = lines.iter().enumerate().skip(start + 1).filter(|(_, line)| has_content(line));
-        following.take_while(|(_, line)| indent(line) > indent(&lines[start])).last().map_or(start, |(index, _)| index)
+        let following = lines
+            .iter()
+            .enumerate()
+            .skip(start + 1)
+            .filter(|(_, line)| has_content(line));
+        following
+            .take_while(|(_, line)| indent(line) > indent(&lines[start]))
+            .last()
+            .map_or(start, |(index, _)| index)
             + 1
     };
 
-    let start = lines.iter().position(|line| indent(line) == 0 && has_key(line, section)).unwrap_or_else(|| {
-        lines.push(format!("{section}:"));
-        lines.len() - 1
-    });
+    let start = lines
+        .iter()
+        .position(|line| indent(line) == 0 && has_key(line, section))
+        .unwrap_or_else(|| {
+            lines.push(format!("{section}:"));
+            lines.len() - 1
+        });
     if let Some((key, rest)) = lines[start].split_once(':')
-        && let Some(rest) = ["{}", "null", "~"].iter().find_map(|empty| rest.trim_start().strip_prefix(empty))
+        && let Some(rest) = ["{}", "null", "~"]
+            .iter()
+            .find_map(|empty| rest.trim_start().strip_prefix(empty))
     {
         lines[start] = format!("{key}:{rest}");
     }
     let end = block_end(&lines, start);
-    let step = lines[start + 1..end].iter().find(|line| has_content(line)).map_or(2, |line| indent(line));
-    let own = (start + 1..end).find(|index| indent(&lines[*index]) == step && has_key(&lines[*index], NAME));
+    let step = lines[start + 1..end]
+        .iter()
+        .find(|line| has_content(line))
+        .map_or(2, |line| indent(line));
+    let own = (start + 1..end)
+        .find(|index| indent(&lines[*index]) == step && has_key(&lines[*index], NAME));
     let own = own.unwrap_or_else(|| {
         lines.insert(end, String::new());
         end
@@ -144,17 +197,37 @@ fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Val
     if !has_block {
         lines[own] = format!("{}{NAME}:", " ".repeat(step));
     }
-    let margin =
-        lines[own + 1..].iter().find(|line| has_block && has_content(line)).map_or(2 * step, |line| indent(line));
-    let keys: BTreeSet<_> = entry.keys().chain(before.as_object().into_iter().flat_map(Map::keys)).collect();
-    for key in keys.into_iter().filter(|key| !has_block || entry.get(*key) != before.get(*key)) {
+    let margin = lines[own + 1..]
+        .iter()
+        .find(|line| has_block && has_content(line))
+        .map_or(2 * step, |line| indent(line));
+    let keys: BTreeSet<_> = entry
+        .keys()
+        .chain(before.as_object().into_iter().flat_map(Map::keys))
+        .collect();
+    for key in keys
+        .into_iter()
+        .filter(|key| !has_block || entry.get(*key) != before.get(*key))
+    {
         let end = block_end(&lines, own);
-        let old = (own + 1..end).find(|index| indent(&lines[*index]) == margin && has_key(&lines[*index], key));
+        let old = (own + 1..end)
+            .find(|index| indent(&lines[*index]) == margin && has_key(&lines[*index], key));
         // A list may stand level with its key.
-        let items =
-            |old: usize| lines[old + 1..end].iter().take_while(|line| line.trim_start().starts_with("- ")).count();
-        let place = old.map_or(end..end, |old| old..block_end(&lines, old).max(old + 1 + items(old)));
-        lines.splice(place, entry.get(key).map(|value| format!("{}{key}: {value}", " ".repeat(margin))));
+        let items = |old: usize| {
+            lines[old + 1..end]
+                .iter()
+                .take_while(|line| line.trim_start().starts_with("- "))
+                .count()
+        };
+        let place = old.map_or(end..end, |old| {
+            old..block_end(&lines, old).max(old + 1 + items(old))
+        });
+        lines.splice(
+            place,
+            entry
+                .get(key)
+                .map(|value| format!("{}{key}: {value}", " ".repeat(margin))),
+        );
     }
     lines.join("\n") + "\n"
 }

@@ -15,7 +15,15 @@ use crate::wire::{Code, Result};
 /// As long as a profile lets a call last by default.
 const TIMEOUT_SECONDS: u64 = 14_400;
 /// Any other key of an earlier entry is the user's, and stays.
-const OWN_KEYS: [&str; 7] = ["type", "command", "args", "url", "headers", "bearer_token_env_var", "ssl_verify"];
+const OWN_KEYS: [&str; 7] = [
+    "type",
+    "command",
+    "args",
+    "url",
+    "headers",
+    "bearer_token_env_var",
+    "ssl_verify",
+];
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -33,7 +41,11 @@ pub enum ClientTransport {
     /// It starts this program with these arguments.
     Start(String, Vec<String>),
     /// `bridge` is this program, unless the client is on a machine without it.
-    Dial { url: Url, ca: Option<String>, bridge: Option<String> },
+    Dial {
+        url: Url,
+        ca: Option<String>,
+        bridge: Option<String>,
+    },
 }
 
 impl Client {
@@ -41,7 +53,9 @@ impl Client {
         let home = &account.home.path;
         let config = account.config_folder.parent().unwrap_or(&account.home.path);
         let folder = |variable, usual: PathBuf| {
-            std::env::var_os(variable).filter(|set| !set.is_empty()).map_or(usual, PathBuf::from)
+            std::env::var_os(variable)
+                .filter(|set| !set.is_empty())
+                .map_or(usual, PathBuf::from)
         };
         match self {
             Self::ClaudeCode => folder("CLAUDE_CONFIG_DIR", home.clone()).join(".claude.json"),
@@ -69,7 +83,9 @@ impl Client {
     pub fn usual_file(self) -> &'static str {
         match self {
             Self::ClaudeCode => "~/.claude.json",
-            Self::ClaudeDesktop => "claude_desktop_config.json (on a Mac, in ~/Library/Application Support/Claude)",
+            Self::ClaudeDesktop => {
+                "claude_desktop_config.json (on a Mac, in ~/Library/Application Support/Claude)"
+            }
             Self::Codex => "~/.codex/config.toml",
             Self::Hermes => "~/.hermes/config.yaml",
             Self::Cursor => "~/.cursor/mcp.json",
@@ -88,7 +104,9 @@ impl Client {
             (Self::ClaudeCode | Self::Vscode, ClientTransport::Start(command, args)) => {
                 json!({ "type": "stdio", "command": command, "args": args })
             }
-            (_, ClientTransport::Start(command, args)) => json!({ "command": command, "args": args }),
+            (_, ClientTransport::Start(command, args)) => {
+                json!({ "command": command, "args": args })
+            }
             (Self::ClaudeCode, ClientTransport::Dial { url, .. }) => {
                 json!({ "type": "http", "url": url.to_string(), "headers": bearer("CORDON_TOKEN") })
             }
@@ -105,12 +123,29 @@ impl Client {
                 json!({ "url": url.to_string(), "headers": bearer("CORDON_TOKEN"), "ssl_verify": ca })
             }
             // It speaks only stdio to a server that is not on the internet.
-            (Self::ClaudeDesktop, ClientTransport::Dial { url, ca, bridge: Some(command) }) => {
+            (
+                Self::ClaudeDesktop,
+                ClientTransport::Dial {
+                    url,
+                    ca,
+                    bridge: Some(command),
+                },
+            ) => {
                 let trust = ca.iter().flat_map(|ca| ["--ca".to_owned(), ca.clone()]);
-                let args: Vec<_> = ["connect".to_owned(), url.to_string()].into_iter().chain(trust).collect();
+                let args: Vec<_> = ["connect".to_owned(), url.to_string()]
+                    .into_iter()
+                    .chain(trust)
+                    .collect();
                 json!({ "command": command, "args": args })
             }
-            (Self::ClaudeDesktop, ClientTransport::Dial { url, ca, bridge: None }) => json!({
+            (
+                Self::ClaudeDesktop,
+                ClientTransport::Dial {
+                    url,
+                    ca,
+                    bridge: None,
+                },
+            ) => json!({
                 "command": "npx",
                 "args": ["-y", "mcp-remote", url.to_string(), "--header", "Authorization: Bearer ${CORDON_TOKEN}"],
                 "env": ca.as_ref().map(|ca| json!({ "NODE_EXTRA_CA_CERTS": ca })),
@@ -134,7 +169,9 @@ impl Client {
 
     /// What is left for the person to do.
     pub fn advice(self, way: &ClientTransport) -> Vec<String> {
-        let ClientTransport::Dial { ca, .. } = way else { return Vec::new() };
+        let ClientTransport::Dial { ca, .. } = way else {
+            return Vec::new();
+        };
         let token = match self {
             Self::ClaudeDesktop => {
                 "add \"CORDON_TOKEN\": \"TOKEN\" under \"env\" in that entry, as the app passes on no variable"
@@ -167,14 +204,19 @@ impl Client {
         let (format, section) = self.layout();
         rewrite(file, |text| {
             let mut expected = format.parse(text)?;
-            let mut merged = expected[section]["cordon"].as_object().cloned().unwrap_or_default();
+            let mut merged = expected[section]["cordon"]
+                .as_object()
+                .cloned()
+                .unwrap_or_default();
             // Codex refuses an entry that has keys of the other transport.
             let foreign: &[_] = if entry.contains_key("url") {
                 &["env", "env_vars", "cwd"]
             } else {
                 &["http_headers", "env_http_headers"]
             };
-            merged.retain(|key, _| entry.contains_key(key) || !OWN_KEYS.iter().chain(foreign).any(|own| own == key));
+            merged.retain(|key, _| {
+                entry.contains_key(key) || !OWN_KEYS.iter().chain(foreign).any(|own| own == key)
+            });
             for (key, value) in entry {
                 match (merged.get_mut(key), value) {
                     // The user's flags may narrow the server.
@@ -195,17 +237,30 @@ impl Client {
             if !matches!(expected[section], Value::Object(_) | Value::Null) {
                 return Err(beyond_us());
             }
-            let edited = format.with_entry(text, section, &merged).map_err(|_| beyond_us())?;
+            let edited = format
+                .with_entry(text, section, &merged)
+                .map_err(|_| beyond_us())?;
             expected[section]["cordon"] = merged.into();
             // Whatever the file's shape, nothing else in it may have changed its meaning.
-            format.parse(&edited).ok().filter(|now| *now == expected).map(|_| edited).ok_or_else(beyond_us)
+            format
+                .parse(&edited)
+                .ok()
+                .filter(|now| *now == expected)
+                .map(|_| edited)
+                .ok_or_else(beyond_us)
         })
     }
 
     pub fn installed(self, file: &Path) -> Result<Option<Map<String, Value>>> {
         let (format, section) = self.layout();
-        let Ok(bytes) = std::fs::read(file) else { return Ok(None) };
-        Ok(format.parse(&Document::decode(&bytes).unwrap_or_default())?[section]["cordon"].as_object().cloned())
+        let Ok(bytes) = std::fs::read(file) else {
+            return Ok(None);
+        };
+        Ok(
+            format.parse(&Document::decode(&bytes).unwrap_or_default())?[section]["cordon"]
+                .as_object()
+                .cloned(),
+        )
     }
 
     fn layout(self) -> (Format, &'static str) {

@@ -17,7 +17,9 @@ impl Findings {
             }
             (OutputFormat::Claude, Ok(event)) => self.claude(&event),
             (OutputFormat::Codex, Ok(event)) => self.codex(&event),
-            (OutputFormat::Hermes, Ok(session)) if session["messages"].is_array() => self.hermes_export(&session),
+            (OutputFormat::Hermes, Ok(session)) if session["messages"].is_array() => {
+                self.hermes_export(&session)
+            }
             (OutputFormat::Hermes, _) => self.hermes_screen(line.trim()),
             (_, Err(_)) => None,
         }
@@ -29,15 +31,23 @@ impl Findings {
             "assistant" => {
                 let block = event["message"]["content"].as_array()?.last()?;
                 let input = &block["input"];
-                let subject =
-                    ["command", "file_path", "path", "pattern"].into_iter().find_map(|key| input[key].as_str());
-                text(&block["text"])
-                    .or_else(|| Some(format!("{} {}", block["name"].as_str()?, subject.unwrap_or_default())))
+                let subject = ["command", "file_path", "path", "pattern"]
+                    .into_iter()
+                    .find_map(|key| input[key].as_str());
+                text(&block["text"]).or_else(|| {
+                    Some(format!(
+                        "{} {}",
+                        block["name"].as_str()?,
+                        subject.unwrap_or_default()
+                    ))
+                })
             }
             "result" => {
                 // `subtype` says "success" even when the API refused.
                 self.finish(event["is_error"] != false, &event["usage"]);
-                self.report.answer = text(&event["result"]).or_else(|| text(&event["errors"][0])).unwrap_or_default();
+                self.report.answer = text(&event["result"])
+                    .or_else(|| text(&event["errors"][0]))
+                    .unwrap_or_default();
                 self.report.cost_usd = cost(&event["total_cost_usd"]);
                 None
             }
@@ -49,7 +59,9 @@ impl Findings {
         let item = &event["item"];
         match (event["type"].as_str()?, item["type"].as_str()) {
             ("thread.started", _) => self.report.session_id = text(&event["thread_id"]),
-            ("item.started", Some(kind)) => return text(&item["command"]).or_else(|| Some(kind.replace('_', " "))),
+            ("item.started", Some(kind)) => {
+                return text(&item["command"]).or_else(|| Some(kind.replace('_', " ")));
+            }
             ("item.completed", Some("agent_message")) => {
                 self.report.answer = text(&item["text"])?;
                 return Some(self.report.answer.clone());
@@ -87,8 +99,11 @@ impl Findings {
                 .last()
                 .filter(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
             self.finish(last.is_none(), session);
-            self.report.answer = last.and_then(|last| text(&last["content"])).unwrap_or_default();
-            self.report.cost_usd = cost(&session["actual_cost_usd"]).or_else(|| cost(&session["estimated_cost_usd"]));
+            self.report.answer = last
+                .and_then(|last| text(&last["content"]))
+                .unwrap_or_default();
+            self.report.cost_usd =
+                cost(&session["actual_cost_usd"]).or_else(|| cost(&session["estimated_cost_usd"]));
         }
         None
     }

@@ -31,8 +31,18 @@ struct Findings {
 
 impl Transcript {
     pub fn new(format: OutputFormat, model: Option<String>) -> Self {
-        let findings = Findings { report: AgentReport { model, ..AgentReport::default() }, ..Findings::default() };
-        Self { format, line: Vec::new(), findings }
+        let findings = Findings {
+            report: AgentReport {
+                model,
+                ..AgentReport::default()
+            },
+            ..Findings::default()
+        };
+        Self {
+            format,
+            line: Vec::new(),
+            findings,
+        }
     }
 
     /// Returns a line about each step that `bytes` completes.
@@ -44,10 +54,18 @@ impl Transcript {
             }
             if piece.ends_with(b"\n") {
                 let line = std::mem::take(&mut self.line);
-                let step = self.findings.read(self.format, &String::from_utf8_lossy(&line)).unwrap_or_default();
-                let words = abridged(&step, 2 * MAX_STEP_BYTES).split_whitespace().collect::<Vec<_>>().join(" ");
-                steps
-                    .extend((!words.is_empty()).then(|| words[..words.floor_char_boundary(MAX_STEP_BYTES)].to_owned()));
+                let step = self
+                    .findings
+                    .read(self.format, &String::from_utf8_lossy(&line))
+                    .unwrap_or_default();
+                let words = abridged(&step, 2 * MAX_STEP_BYTES)
+                    .split_whitespace()
+                    .collect::<Vec<_>>()
+                    .join(" ");
+                steps.extend(
+                    (!words.is_empty())
+                        .then(|| words[..words.floor_char_boundary(MAX_STEP_BYTES)].to_owned()),
+                );
             }
         }
         steps
@@ -58,9 +76,17 @@ impl Transcript {
         if !self.line.is_empty() {
             self.push(b"\n");
         }
-        let Findings { mut report, complete, complaint } = self.findings;
+        let Findings {
+            mut report,
+            complete,
+            complaint,
+        } = self.findings;
         // Plain text can't say that it is an error, but a last request that went wrong does.
-        let unfinished = if self.format == OutputFormat::Text { trouble.is_some() } else { !complete };
+        let unfinished = if self.format == OutputFormat::Text {
+            trouble.is_some()
+        } else {
+            !complete
+        };
         report.failed |= unfinished || run.state != State::Exited || run.exit_code != Some(0);
         if self.format != OutputFormat::Text && (complete || report.session_id.is_some()) {
             // The events are of no use inline, and would crowd out the answer.
@@ -68,16 +94,27 @@ impl Transcript {
             run.truncated = true;
         }
         if report.failed {
-            let own = [report.answer, complaint.unwrap_or_default(), run.stderr.clone()]
+            let own = [
+                report.answer,
+                complaint.unwrap_or_default(),
+                run.stderr.clone(),
+            ]
+            .into_iter()
+            .find(|text| !text.trim().is_empty());
+            report.answer = trouble
                 .into_iter()
-                .find(|text| !text.trim().is_empty());
-            report.answer = trouble.into_iter().chain(own).collect::<Vec<_>>().join("\n");
+                .chain(own)
+                .collect::<Vec<_>>()
+                .join("\n");
         }
         report.answer = without_middle(report.answer.trim());
         // It comes from the sandbox, and will be an argument when the conversation is resumed.
         report.session_id = report.session_id.filter(|id| {
-            let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
-            (1..=MAX_SESSION_BYTES).contains(&id.len()) && !id.starts_with('-') && id.chars().all(is_plain)
+            let is_plain =
+                |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
+            (1..=MAX_SESSION_BYTES).contains(&id.len())
+                && !id.starts_with('-')
+                && id.chars().all(is_plain)
         });
         run.agent = Some(report);
     }
@@ -90,7 +127,11 @@ fn without_middle(answer: &str) -> String {
     }
     let start = answer.floor_char_boundary(MAX_ANSWER_BYTES / 4);
     let end = answer.ceil_char_boundary(answer.len() - MAX_ANSWER_BYTES / 2);
-    format!("{}\n[… job_output has what is left out here …]\n{}", &answer[..start], &answer[end..])
+    format!(
+        "{}\n[… job_output has what is left out here …]\n{}",
+        &answer[..start],
+        &answer[end..]
+    )
 }
 
 #[cfg(test)]
@@ -99,8 +140,15 @@ mod tests {
 
     fn report(format: OutputFormat, output: &str) -> AgentReport {
         let mut transcript = Transcript::new(format, None);
-        let mut run = Run { state: State::Exited, exit_code: Some(0), ..Run::default() };
-        output.as_bytes().chunks(7).for_each(|chunk| drop(transcript.push(chunk)));
+        let mut run = Run {
+            state: State::Exited,
+            exit_code: Some(0),
+            ..Run::default()
+        };
+        output
+            .as_bytes()
+            .chunks(7)
+            .for_each(|chunk| drop(transcript.push(chunk)));
         transcript.conclude(&mut run, None);
         run.agent.unwrap()
     }
@@ -108,21 +156,40 @@ mod tests {
     #[test]
     fn a_failure_is_seen_despite_an_exit_code_of_zero() {
         for (format, output) in [
-            (OutputFormat::Claude, r#"{"subtype":"success","is_error":true,"result":"no","type":"result"}"#),
-            (OutputFormat::Codex, r#"{"type":"turn.failed","error":{"message":"no"}}"#),
+            (
+                OutputFormat::Claude,
+                r#"{"subtype":"success","is_error":true,"result":"no","type":"result"}"#,
+            ),
+            (
+                OutputFormat::Codex,
+                r#"{"type":"turn.failed","error":{"message":"no"}}"#,
+            ),
             (OutputFormat::Codex, r#"{"type":"error","message":"no"}"#),
-            (OutputFormat::Hermes, "Error: no\n{\"id\":\"1\",\"messages\":[{\"role\":\"user\",\"content\":\"hi\"}]}"),
+            (
+                OutputFormat::Hermes,
+                "Error: no\n{\"id\":\"1\",\"messages\":[{\"role\":\"user\",\"content\":\"hi\"}]}",
+            ),
         ] {
             let report = report(format, output);
-            assert!(report.failed && report.answer.ends_with("no"), "{output}: {report:?}");
+            assert!(
+                report.failed && report.answer.ends_with("no"),
+                "{output}: {report:?}"
+            );
         }
     }
 
     #[test]
     fn a_session_id_that_could_be_a_flag_is_dropped() {
         let session = |id: &str| {
-            report(OutputFormat::Codex, &format!(r#"{{"type":"thread.started","thread_id":"{id}"}}"#)).session_id
+            report(
+                OutputFormat::Codex,
+                &format!(r#"{{"type":"thread.started","thread_id":"{id}"}}"#),
+            )
+            .session_id
         };
-        assert_eq!((session("a-1"), session("--last"), session("a b")), (Some("a-1".into()), None, None));
+        assert_eq!(
+            (session("a-1"), session("--last"), session("a b")),
+            (Some("a-1".into()), None, None)
+        );
     }
 }

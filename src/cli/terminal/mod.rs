@@ -18,7 +18,9 @@ pub use streams::Watch;
 use tokio::signal::unix;
 use tokio::signal::unix::SignalKind;
 
-use crate::run::{Event, Excerpt, Failure, Outcome, RunSpec, Runner, Running, Stop, Supervisor, Work};
+use crate::run::{
+    Event, Excerpt, Failure, Outcome, RunSpec, Runner, Running, Stop, Supervisor, Work,
+};
 use crate::wire::{Context, Result, State};
 
 const HANDLED: [Signal; 9] = [
@@ -58,7 +60,9 @@ pub async fn run(
                 signal @ (Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP) => {
                     controller.stop(Stop::new(State::Cancelled, signal))
                 }
-                Signal::SIGWINCH | Signal::SIGCONT => relay.get().into_iter().for_each(Relay::refresh),
+                Signal::SIGWINCH | Signal::SIGCONT => {
+                    relay.get().into_iter().for_each(Relay::refresh)
+                }
                 signal => {
                     was_asked_to_suspend.update(|was| was || signal == Signal::SIGTSTP);
                     controller.signal(signal);
@@ -68,22 +72,28 @@ pub async fn run(
     };
     let work = async {
         let planned = supervisor.set_up(spec.plan()).await?;
-        let mut running = supervisor.start(runner, planned, streams.for_command()).await?;
+        let mut running = supervisor
+            .start(runner, planned, streams.for_command())
+            .await?;
         on_change(&running);
         if let Some(master) = running.terminal.take() {
-            let started =
-                Relay::start(master, streams.attached, streams.screen.clone()).cannot("relay the terminal")?;
+            let started = Relay::start(master, streams.attached, streams.screen.clone())
+                .cannot("relay the terminal")?;
             relay.get_or_init(|| started);
         }
         let observe = |running: &Running, event| match event {
-            Event::Suspended if was_asked_to_suspend.take() || relay.get().is_some() => suspend(running, relay.get()),
+            Event::Suspended if was_asked_to_suspend.take() || relay.get().is_some() => {
+                suspend(running, relay.get())
+            }
             Event::Suspended => {}
             Event::Traffic => on_change(running),
         };
-        let (outcome, captured) = tokio::join!(supervisor.supervise(running, observe), streams.capture());
+        let (outcome, captured) =
+            tokio::join!(supervisor.supervise(running, observe), streams.capture());
         Ok::<_, Failure>((outcome, captured?))
     };
-    let (mut outcome, captured) = tokio::select! { biased; never = pass_signals => never, worked = work => worked? };
+    let (mut outcome, captured) =
+        tokio::select! { biased; never = pass_signals => never, worked = work => worked? };
 
     // Waits for the last of the output, in which denials show.
     drop(relay);
@@ -104,15 +114,28 @@ impl Signals {
     fn catch() -> Result<Self> {
         // Under nohup, or in a script's background, the caller has asked for some signals to be ignored.
         let ignored = Status::from_file("/proc/self/status").map_or(0, |status| status.sigign);
-        let is_wanted = |signal: &Signal| ignored & (1 << (*signal as u32 - 1)) == 0 || *signal == Signal::SIGTERM;
-        let listen = |signal| Ok((signal, unix::signal(SignalKind::from_raw(signal as i32)).cannot("handle signals")?));
-        HANDLED.into_iter().filter(is_wanted).map(listen).collect::<Result<_>>().map(Self)
+        let is_wanted = |signal: &Signal| {
+            ignored & (1 << (*signal as u32 - 1)) == 0 || *signal == Signal::SIGTERM
+        };
+        let listen = |signal| {
+            Ok((
+                signal,
+                unix::signal(SignalKind::from_raw(signal as i32)).cannot("handle signals")?,
+            ))
+        };
+        HANDLED
+            .into_iter()
+            .filter(is_wanted)
+            .map(listen)
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     async fn next(&mut self) -> Signal {
         std::future::poll_fn(|context| {
-            let ready =
-                self.0.iter_mut().find_map(|(signal, stream)| stream.poll_recv(context).is_ready().then_some(*signal));
+            let ready = self.0.iter_mut().find_map(|(signal, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*signal)
+            });
             ready.map_or(Poll::Pending, Poll::Ready)
         })
         .await

@@ -50,8 +50,16 @@ impl Relay {
             (_, true) => io::stderr().as_fd().try_clone_to_owned(),
             _ => io::stdin().as_fd().try_clone_to_owned(),
         };
-        let mode = Mutex::new(if input && output { Mode::Cooked } else { Mode::Untouched });
-        let shared = Arc::new(Shared { outer: outer?.into(), master: master.into(), mode });
+        let mode = Mutex::new(if input && output {
+            Mode::Cooked
+        } else {
+            Mode::Untouched
+        });
+        let shared = Arc::new(Shared {
+            outer: outer?.into(),
+            master: master.into(),
+            mode,
+        });
         shared.refresh();
 
         if input {
@@ -59,7 +67,10 @@ impl Relay {
             thread::Builder::new().spawn(move || shared.copy_input())?;
         }
         let copier = Arc::clone(&shared);
-        Ok(Self { output: Some(thread::Builder::new().spawn(move || copier.copy_output(screen))?), shared })
+        Ok(Self {
+            output: Some(thread::Builder::new().spawn(move || copier.copy_output(screen))?),
+            shared,
+        })
     }
 
     /// Follows the caller's terminal in size, and takes it over if it is ours.
@@ -86,9 +97,14 @@ impl Shared {
     }
 
     fn refresh(&self) {
-        let _ = termios::tcgetwinsize(&self.outer).and_then(|size| termios::tcsetwinsize(&self.master, size));
+        let _ = termios::tcgetwinsize(&self.outer)
+            .and_then(|size| termios::tcsetwinsize(&self.master, size));
         let mut mode = self.mode.lock();
-        if let (Mode::Cooked, true, Ok(saved)) = (&*mode, self.is_foreground(), termios::tcgetattr(&self.outer)) {
+        if let (Mode::Cooked, true, Ok(saved)) = (
+            &*mode,
+            self.is_foreground(),
+            termios::tcgetattr(&self.outer),
+        ) {
             let mut raw = saved.clone();
             raw.make_raw();
             if termios::tcsetattr(&self.outer, OptionalActions::Drain, &raw).is_ok() {
@@ -126,10 +142,13 @@ impl Shared {
                 thread::sleep(BACKGROUND_CHECK);
                 self.refresh();
             }
-            let mut sources =
-                [PollFd::new(input.as_fd(), PollFlags::POLLIN), PollFd::new(self.master.as_fd(), PollFlags::empty())];
+            let mut sources = [
+                PollFd::new(input.as_fd(), PollFlags::POLLIN),
+                PollFd::new(self.master.as_fd(), PollFlags::empty()),
+            ];
             let _ = poll(&mut sources, PollTimeout::NONE);
-            let [typed, sandbox_gone] = sources.map(|source| source.revents().unwrap_or(PollFlags::POLLERR));
+            let [typed, sandbox_gone] =
+                sources.map(|source| source.revents().unwrap_or(PollFlags::POLLERR));
             if !sandbox_gone.is_empty() {
                 return Ok(());
             }
@@ -137,8 +156,9 @@ impl Shared {
                 continue;
             }
             match input.read(&mut buffer)? {
-                0 => (&self.master)
-                    .write_all(&[termios::tcgetattr(&self.master)?.special_codes[SpecialCodeIndex::VEOF]])?,
+                0 => (&self.master).write_all(&[
+                    termios::tcgetattr(&self.master)?.special_codes[SpecialCodeIndex::VEOF]
+                ])?,
                 length => (&self.master).write_all(&buffer[..length])?,
             }
             if typed.contains(PollFlags::POLLHUP) {

@@ -26,7 +26,9 @@ pub struct Tee {
 impl Screen {
     pub fn push(&self, bytes: &[u8]) {
         let mut kept = self.0.lock();
-        let excess = (kept.len() + bytes.len()).saturating_sub(KEPT_BYTES).min(kept.len());
+        let excess = (kept.len() + bytes.len())
+            .saturating_sub(KEPT_BYTES)
+            .min(kept.len());
         kept.drain(..excess);
         kept.extend_from_slice(bytes);
     }
@@ -67,8 +69,16 @@ fn write_patiently(mut stream: &File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match stream.write(bytes) {
             Ok(length) => bytes = &bytes[length..],
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                let _ = poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE);
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                let _ = poll(
+                    &mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)],
+                    PollTimeout::NONE,
+                );
             }
             Err(error) => return Err(error),
         }

@@ -36,13 +36,23 @@ pub struct Streams {
 
 impl Streams {
     pub fn new(watch: Watch) -> Result<Self> {
-        let mut attached = [attachment(stdio::stdin())?, attachment(stdio::stdout())?, attachment(stdio::stderr())?];
+        let mut attached = [
+            attachment(stdio::stdin())?,
+            attachment(stdio::stdout())?,
+            attachment(stdio::stderr())?,
+        ];
         let [_, output, errors] = attached;
         let mut pipes = None;
         let (screen, watched) = match &watch {
             Watch::Nothing => (Screen::default(), None),
-            Watch::Output(screen) => (screen.clone(), (output == Attach::Directly).then(stdio::stdout)),
-            Watch::Errors => (Screen::default(), (errors == Attach::Directly).then(stdio::stderr)),
+            Watch::Output(screen) => (
+                screen.clone(),
+                (output == Attach::Directly).then(stdio::stdout),
+            ),
+            Watch::Errors => (
+                Screen::default(),
+                (errors == Attach::Directly).then(stdio::stderr),
+            ),
             Watch::Capture => {
                 let pipe = || io::pipe().cannot("make a pipe");
                 pipes = Some([pipe()?, pipe()?]);
@@ -50,8 +60,17 @@ impl Streams {
                 (Screen::default(), None)
             }
         };
-        let tee = watched.map(|stream| screen.tee(stream)).transpose().cannot("make a pipe")?;
-        Ok(Self { attached, screen, reads_errors: matches!(watch, Watch::Errors), tee: tee.zip(watched), pipes })
+        let tee = watched
+            .map(|stream| screen.tee(stream))
+            .transpose()
+            .cannot("make a pipe")?;
+        Ok(Self {
+            attached,
+            screen,
+            reads_errors: matches!(watch, Watch::Errors),
+            tee: tee.zip(watched),
+            pipes,
+        })
     }
 
     pub fn for_command(&self) -> [BorrowedFd<'_>; 3] {
@@ -63,20 +82,32 @@ impl Streams {
             Some((tee, watched)) if is_same_file(stream, *watched) => tee.pipe.as_fd(),
             _ => stream,
         };
-        [stdio::stdin(), route(stdio::stdout()), route(stdio::stderr())]
+        [
+            stdio::stdin(),
+            route(stdio::stdout()),
+            route(stdio::stderr()),
+        ]
     }
 
     /// Reads standard output and error to their end, if they are captured. The command must have started.
     pub async fn capture(&mut self) -> Result<Option<(Excerpt, Excerpt)>> {
-        let Some(pipes) = self.pipes.take() else { return Ok(None) };
+        let Some(pipes) = self.pipes.take() else {
+            return Ok(None);
+        };
         let [output, errors] = pipes.map(|(reader, _)| Excerpt::of_pipe(reader.into()));
-        tokio::try_join!(output, errors).map(Some).cannot("read the output")
+        tokio::try_join!(output, errors)
+            .map(Some)
+            .cannot("read the output")
     }
 
     /// Waits for the last of the output. Returns the end of the error output, if that is watched.
     pub fn finish(self) -> String {
         self.tee.into_iter().for_each(|(tee, _)| tee.finish());
-        if self.reads_errors { self.screen.text() } else { String::new() }
+        if self.reads_errors {
+            self.screen.text()
+        } else {
+            String::new()
+        }
     }
 }
 
@@ -84,9 +115,8 @@ impl Streams {
 fn attachment(stream: BorrowedFd<'_>) -> Result<Attach> {
     let stat = rustix::fs::fstat(stream).cannot("inspect a standard stream")?;
     match FileType::from_raw_mode(stat.st_mode) {
-        FileType::Directory => {
-            Err(Code::InvalidArgument.because("a standard stream is a folder, which would lead out of the sandbox"))
-        }
+        FileType::Directory => Err(Code::InvalidArgument
+            .because("a standard stream is a folder, which would lead out of the sandbox")),
         FileType::CharacterDevice if stream.is_terminal() => Ok(Attach::Terminal),
         FileType::CharacterDevice if stat.st_rdev == rustix::fs::makedev(1, 3) => Ok(Attach::Null),
         _ => Ok(Attach::Directly),

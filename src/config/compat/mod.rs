@@ -52,11 +52,18 @@ impl DropIn {
     /// The most that any client may do on `machine`.
     pub fn access_on(&self, machine: &Machine) -> AccessLevel {
         let is_stoats = self.kind == Some(Compat::Stoat) && machine.has_entry;
-        machine.access.unwrap_or(if is_stoats { AccessLevel::Manage } else { AccessLevel::Exec })
+        machine.access.unwrap_or(if is_stoats {
+            AccessLevel::Manage
+        } else {
+            AccessLevel::Exec
+        })
     }
 
     pub fn adjust(&self, profile: &mut Profile) {
-        profile.files.hide.extend(self.hidden.iter().map(|folder| Pattern::literal(folder)));
+        profile
+            .files
+            .hide
+            .extend(self.hidden.iter().map(|folder| Pattern::literal(folder)));
         if self.kind == Some(Compat::Omarchy) && profile.name == "command" {
             profile.files.write.extend("$roots".parse());
         }
@@ -70,6 +77,8 @@ fn bare(text: &str) -> &str {
 
 /// Expands `~`, `$HOME` and `${HOME}`, and starts a relative path at the current folder.
 fn path(text: &str, account: &Account) -> PathBuf {
-    let text = bare(text).replacen("${HOME}", "~", 1).replacen("$HOME", "~", 1);
+    let text = bare(text)
+        .replacen("${HOME}", "~", 1)
+        .replacen("$HOME", "~", 1);
     account.absolute(text, &std::env::current_dir().unwrap_or_default())
 }

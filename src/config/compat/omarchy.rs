@@ -15,20 +15,39 @@ const COMMANDS: &str = "git python3 ls cat head tail grep which hermes grok whoa
 
 pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
     let file = std::path::absolute(".env").cannot("find the current folder")?;
-    let saved = if file.is_file() { parse(&Document::read(&file)?.text) } else { BTreeMap::new() };
-    let setting = |name: &str| {
-        let set = std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
-        set.or_else(|| saved.get(name).cloned()).filter(|value| !value.is_empty())
+    let saved = if file.is_file() {
+        parse(&Document::read(&file)?.text)
+    } else {
+        BTreeMap::new()
     };
-    let invalid =
-        |name: &str, error: &dyn std::fmt::Display| Code::InvalidArgument.because(format_args!("{name}: {error}"));
+    let setting = |name: &str| {
+        let set = std::env::var(name)
+            .ok()
+            .map(|value| value.trim().to_owned())
+            .filter(|value| !value.is_empty());
+        set.or_else(|| saved.get(name).cloned())
+            .filter(|value| !value.is_empty())
+    };
+    let invalid = |name: &str, error: &dyn std::fmt::Display| {
+        Code::InvalidArgument.because(format_args!("{name}: {error}"))
+    };
 
     let mut listen = config.http.listen.0;
     if let Some(address) = setting("BIND") {
-        listen.set_ip(bare(&address).parse::<Listen>().map_err(|error| invalid("BIND", &error))?.0.ip());
+        listen.set_ip(
+            bare(&address)
+                .parse::<Listen>()
+                .map_err(|error| invalid("BIND", &error))?
+                .0
+                .ip(),
+        );
     }
     if let Some(port) = setting("PORT") {
-        listen.set_port(bare(&port).parse().map_err(|error| invalid("PORT", &error))?);
+        listen.set_port(
+            bare(&port)
+                .parse()
+                .map_err(|error| invalid("PORT", &error))?,
+        );
     }
     config.http.listen = Listen(listen);
     let text = |value: &str| path(value, account).to_string_lossy().into_owned();
@@ -39,27 +58,57 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
         secret_files.push(path(&key, account));
     }
 
-    let home = setting("OMARCHY_USER_HOME").map_or(account.home.path.clone(), |home| path(&home, account));
+    let home =
+        setting("OMARCHY_USER_HOME").map_or(account.home.path.clone(), |home| path(&home, account));
     if let Some(roots) = setting("OMARCHY_FILE_ROOTS") {
-        config.roots = roots.split(':').filter(|root| !bare(root).is_empty()).map(text).collect();
+        config.roots = roots
+            .split(':')
+            .filter(|root| !bare(root).is_empty())
+            .map(text)
+            .collect();
     } else if config.roots.is_empty() {
         config.roots = vec![home.to_string_lossy().into_owned(), "/tmp".to_owned()];
     }
     config.commands.get_or_insert_with(|| {
-        COMMANDS.split(' ').map(|name| (toml::Spanned::new(0..0, name.to_owned()), CommandRule::default())).collect()
+        COMMANDS
+            .split(' ')
+            .map(|name| {
+                (
+                    toml::Spanned::new(0..0, name.to_owned()),
+                    CommandRule::default(),
+                )
+            })
+            .collect()
     });
     // The original hands these to its agents. Here the broker adds them.
-    for (name, value) in saved.iter().filter(|(name, _)| name.ends_with("_API_KEY") || name.ends_with("_TOKEN")) {
+    for (name, value) in saved
+        .iter()
+        .filter(|(name, _)| name.ends_with("_API_KEY") || name.ends_with("_TOKEN"))
+    {
         if let (Ok(name), None) = (name.parse(), std::env::var_os(name)) {
-            config.secrets.entry(name).or_insert(SecretSource::Given(value.as_str().into()));
+            config
+                .secrets
+                .entry(name)
+                .or_insert(SecretSource::Given(value.as_str().into()));
         }
     }
 
     // A folder that holds a root can't be hidden, and the secret in it then keeps the server from starting.
-    let roots: Vec<_> = config.roots.iter().map(|root| Resolved::new(&config.path(root, account)).path).collect();
-    let folders = secret_files.iter().filter_map(|file| Resolved::new(file).path.parent().map(Path::to_owned));
+    let roots: Vec<_> = config
+        .roots
+        .iter()
+        .map(|root| Resolved::new(&config.path(root, account)).path)
+        .collect();
+    let folders = secret_files
+        .iter()
+        .filter_map(|file| Resolved::new(file).path.parent().map(Path::to_owned));
     let hidden = folders
-        .filter(|folder| !roots.iter().chain([&account.home.path]).any(|root| root.starts_with(folder)))
+        .filter(|folder| {
+            !roots
+                .iter()
+                .chain([&account.home.path])
+                .any(|root| root.starts_with(folder))
+        })
         .collect();
     config.other_files = secret_files;
 
@@ -68,18 +117,28 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
             .because("OMARCHY_MCP_TOKEN is not set")
             .fix("set it in the environment, or in .env in this folder")
     })?;
-    Ok(DropIn { token: Some(token.into()), start_folder: Some(home), hidden, ..DropIn::default() })
+    Ok(DropIn {
+        token: Some(token.into()),
+        start_folder: Some(home),
+        hidden,
+        ..DropIn::default()
+    })
 }
 
 /// Lines of `NAME=VALUE`, perhaps after `export`. Nothing is expanded, so a `$` in a token stays.
 fn parse(text: &str) -> BTreeMap<String, String> {
     let setting = |line: &str| {
-        let (name, value) = line.split_once('=').filter(|_| !line.trim_start().starts_with('#'))?;
+        let (name, value) = line
+            .split_once('=')
+            .filter(|_| !line.trim_start().starts_with('#'))?;
         let value = match value.trim().split_at_checked(1) {
             Some((quote @ ("\"" | "'"), rest)) => rest.split(quote).next()?,
             _ => value.split(" #").next()?.split("\t#").next()?.trim(),
         };
-        Some((name.split_whitespace().last()?.to_uppercase(), value.to_owned()))
+        Some((
+            name.split_whitespace().last()?.to_uppercase(),
+            value.to_owned(),
+        ))
     };
     text.lines().filter_map(setting).collect()
 }

@@ -62,40 +62,62 @@ impl Remote {
             }
             None => system_authorities(),
         };
-        Ok(Self { url, token, authorities })
+        Ok(Self {
+            url,
+            token,
+            authorities,
+        })
     }
 
     pub(super) async fn post(&self, message: &Value, session: &Session) -> Result<Reply> {
         let origin = &self.url.origin;
         let params = &message["params"];
-        let version =
-            params["_meta"]["io.modelcontextprotocol/protocolVersion"].as_str().or(session.version.as_deref());
+        let version = params["_meta"]["io.modelcontextprotocol/protocolVersion"]
+            .as_str()
+            .or(session.version.as_deref());
         let optional = [
             (SESSION_ID, session.id.as_deref()),
             ("mcp-protocol-version", version),
             ("mcp-method", message["method"].as_str()),
-            ("mcp-name", params["name"].as_str().or(params["uri"].as_str())),
+            (
+                "mcp-name",
+                params["name"].as_str().or(params["uri"].as_str()),
+            ),
         ];
         let request = Request::post(&self.url.path)
             .header(HOST, origin.authority())
-            .header(AUTHORIZATION, format!("Bearer {}", self.token.expose_secret()))
+            .header(
+                AUTHORIZATION,
+                format!("Bearer {}", self.token.expose_secret()),
+            )
             .header(ACCEPT, "application/json, text/event-stream")
             .header(CONTENT_TYPE, "application/json");
         let request = optional
             .into_iter()
             .filter_map(|(name, value)| Some((name, value?)))
-            .fold(request, |request, (name, value)| request.header(name, value));
-        let request =
-            request.body(Full::from(message.to_string())).map_err(|error| Code::InvalidArgument.because(error))?;
+            .fold(request, |request, (name, value)| {
+                request.header(name, value)
+            });
+        let request = request
+            .body(Full::from(message.to_string()))
+            .map_err(|error| Code::InvalidArgument.because(error))?;
 
         let exchange = async {
-            let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(origin.target.to_string())).await??;
+            let stream = tokio::time::timeout(
+                CONNECT_TIMEOUT,
+                TcpStream::connect(origin.target.to_string()),
+            )
+            .await??;
             tune(&stream)?;
             if !origin.tls {
                 return send(stream, request).await;
             }
             send(
-                tokio::time::timeout(CONNECT_TIMEOUT, secure(origin, stream, Arc::clone(&self.authorities))).await??,
+                tokio::time::timeout(
+                    CONNECT_TIMEOUT,
+                    secure(origin, stream, Arc::clone(&self.authorities)),
+                )
+                .await??,
                 request,
             )
             .await
@@ -116,8 +138,11 @@ impl Remote {
             .ok()
             .and_then(|body| Some(body["error"]["message"].as_str()?.to_owned()));
         let message = message.unwrap_or_else(|| String::from_utf8_lossy(body).into_owned());
-        let error =
-            Code::Unavailable.because(format_args!("{} answered {status}: {}", self.url, abridged(&message, 500)));
+        let error = Code::Unavailable.because(format_args!(
+            "{} answered {status}: {}",
+            self.url,
+            abridged(&message, 500)
+        ));
         if status == StatusCode::UNAUTHORIZED {
             error.fix("set CORDON_TOKEN to one of that server's tokens")
         } else {
@@ -128,11 +153,21 @@ impl Remote {
 
 impl Reply {
     pub fn session_id(&self) -> Option<String> {
-        Some(self.response.headers().get(SESSION_ID)?.to_str().ok()?.to_owned())
+        Some(
+            self.response
+                .headers()
+                .get(SESSION_ID)?
+                .to_str()
+                .ok()?
+                .to_owned(),
+        )
     }
 
     pub fn is_events(&self) -> bool {
-        self.response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+        self.response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
     }
 }
 
@@ -140,10 +175,17 @@ async fn send(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     request: Request<Full<bytes::Bytes>>,
 ) -> io::Result<Reply> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
+        .await
+        .map_err(io::Error::other)?;
     let connection = AbortOnDropHandle::new(tokio::spawn(async { drop(connection.await) }));
-    Ok(Reply { response: sender.send_request(request).await.map_err(io::Error::other)?, _connection: connection })
+    Ok(Reply {
+        response: sender
+            .send_request(request)
+            .await
+            .map_err(io::Error::other)?,
+        _connection: connection,
+    })
 }
 
 impl FromStr for Url {
@@ -153,8 +195,13 @@ impl FromStr for Url {
         let invalid = || format!("{text:?} is not a URL like https://vm.example.com:8911/mcp");
         let uri: http::Uri = text.trim().parse().map_err(|_| invalid())?;
         let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or_else(invalid)?;
-        let path = Some(uri.path().trim_end_matches('/')).filter(|path| !path.is_empty()).unwrap_or("/mcp");
-        Ok(Self { origin: format!("{scheme}://{authority}").parse()?, path: path.to_owned() })
+        let path = Some(uri.path().trim_end_matches('/'))
+            .filter(|path| !path.is_empty())
+            .unwrap_or("/mcp");
+        Ok(Self {
+            origin: format!("{scheme}://{authority}").parse()?,
+            path: path.to_owned(),
+        })
     }
 }
 

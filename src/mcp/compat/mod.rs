@@ -91,11 +91,17 @@ pub fn result(kind: Compat, outcome: Result<Value>) -> CallToolResult {
         }
         (Compat::Sympathy, Err(error)) => CallToolResult::success(text(format!("ERROR: {error}"))),
         (Compat::Stoat, Err(error)) => stoat::failure(&error),
-        (Compat::Omarchy | Compat::CommandServer, Err(error)) => CallToolResult::error(text(error.message)),
+        (Compat::Omarchy | Compat::CommandServer, Err(error)) => {
+            CallToolResult::error(text(error.message))
+        }
     }
 }
 
 /// A record as `audit://log` has it, if it has it at all.
 pub fn audit_record(kind: Option<Compat>, record: &Value) -> Option<Value> {
-    if kind == Some(Compat::CommandServer) { command_server::audit_record(record) } else { Some(record.clone()) }
+    if kind == Some(Compat::CommandServer) {
+        command_server::audit_record(record)
+    } else {
+        Some(record.clone())
+    }
 }

@@ -65,7 +65,10 @@ impl<'a> NativeTools<'a> {
         };
         // An adapter may put the message into an ordinary result.
         let result = outcome.map_err(|error| {
-            error.code.because(self.call.settings.redactor.text(&error.message)).caused_by(error.cause)
+            error
+                .code
+                .because(self.call.settings.redactor.text(&error.message))
+                .caused_by(error.cause)
         })?;
         serde_json::from_value(result.into_json()).map_err(|error| Code::Internal.because(error))
     }
@@ -77,7 +80,12 @@ impl<'a> NativeTools<'a> {
         }
         let mut run: Run = self.tool(name, arguments).await?;
         if run.state == State::Running {
-            run = self.tool("job_wait", json!({ "job_id": run.job_id, "wait": FOR_EVER })).await?;
+            run = self
+                .tool(
+                    "job_wait",
+                    json!({ "job_id": run.job_id, "wait": FOR_EVER }),
+                )
+                .await?;
         }
         for (stream, text) in [("stdout", &mut run.stdout), ("stderr", &mut run.stderr)] {
             // A caller that may not read a job's output still gets the excerpt.
@@ -99,21 +107,37 @@ impl<'a> NativeTools<'a> {
                 *text = String::from_utf8_lossy(&whole.bytes).into_owned() + &end.unwrap_or_default();
             }
         }
-        run.stderr.extend(run.denials.iter().map(|denial| format!("cordon: {}\n", denial.hint)));
+        run.stderr.extend(
+            run.denials
+                .iter()
+                .map(|denial| format!("cordon: {}\n", denial.hint)),
+        );
         Ok(run)
     }
 
     pub async fn read(&mut self, path: &str, offset: u64, most: usize) -> Result<Bytes> {
-        self.pages(Paged::File, json!({ "path": path }), offset, most).await
+        self.pages(Paged::File, json!({ "path": path }), offset, most)
+            .await
     }
 
     /// Up to `most` bytes from `file_read` or `job_output`.
-    pub async fn pages(&mut self, source: Paged, mut arguments: Value, mut offset: u64, most: usize) -> Result<Bytes> {
+    pub async fn pages(
+        &mut self,
+        source: Paged,
+        mut arguments: Value,
+        mut offset: u64,
+        most: usize,
+    ) -> Result<Bytes> {
         let (tool, key, next) = match source {
             Paged::File => ("file_read", "byte_offset", "next_byte_offset"),
             Paged::JobOutput => ("job_output", "offset", "next_offset"),
         };
-        let mut all = Bytes { bytes: Vec::new(), size: 0, truncated: true, redacted: false };
+        let mut all = Bytes {
+            bytes: Vec::new(),
+            size: 0,
+            truncated: true,
+            redacted: false,
+        };
         while all.truncated && all.bytes.len() < most {
             arguments[key] = offset.into();
             let page: Value = self.tool(tool, arguments.clone()).await?;
@@ -136,8 +160,11 @@ impl<'a> NativeTools<'a> {
     pub async fn list(&mut self, path: &str, most: usize) -> Result<(Vec<Entry>, bool)> {
         let mut all = Vec::new();
         loop {
-            let Listing { entries, truncated, .. } =
-                self.tool("file_list", json!({ "path": path, "offset": all.len() })).await?;
+            let Listing {
+                entries, truncated, ..
+            } = self
+                .tool("file_list", json!({ "path": path, "offset": all.len() }))
+                .await?;
             all.extend(entries);
             if !truncated || all.len() >= most {
                 return Ok((all, truncated));
@@ -148,7 +175,10 @@ impl<'a> NativeTools<'a> {
     /// cordon's own write would make it.
     pub async fn require_parent(&mut self, path: &str) -> Result<()> {
         let parent = Path::new(path).parent().unwrap_or(Path::new(path));
-        match self.tool::<Entry>("file_stat", json!({ "path": parent })).await {
+        match self
+            .tool::<Entry>("file_stat", json!({ "path": parent }))
+            .await
+        {
             Err(error) if error.code == Code::NotFound => Err(error),
             _ => Ok(()),
         }
@@ -156,39 +186,69 @@ impl<'a> NativeTools<'a> {
 }
 
 /// Copies a file, given each side's host and path.
-pub async fn copy(call: &mut Call, (from_host, from): (&str, &str), (to_host, to): (&str, &str)) -> Result<()> {
+pub async fn copy(
+    call: &mut Call,
+    (from_host, from): (&str, &str),
+    (to_host, to): (&str, &str),
+) -> Result<()> {
     let mut source = NativeTools::on(call, from_host);
-    let Bytes { bytes, truncated, redacted, .. } = source.read(from, 0, COPY_BYTES).await?;
+    let Bytes {
+        bytes,
+        truncated,
+        redacted,
+        ..
+    } = source.read(from, 0, COPY_BYTES).await?;
     if truncated {
-        return Err(
-            Code::TooLarge.because(format_args!("{from} is larger than the limit of {}", ByteSize(COPY_BYTES as u64)))
-        );
+        return Err(Code::TooLarge.because(format_args!(
+            "{from} is larger than the limit of {}",
+            ByteSize(COPY_BYTES as u64)
+        )));
     }
     if redacted {
-        return Err(
-            Code::NotAllowed.because(format_args!("{from} holds a secret, and a copy without it would be damaged"))
-        );
+        return Err(Code::NotAllowed.because(format_args!(
+            "{from} holds a secret, and a copy without it would be damaged"
+        )));
     }
-    let mode = source.tool::<Entry>("file_stat", json!({ "path": from })).await?;
-    let permissions = if mode.kind == EntryKind::File { &mode.mode[1..] } else { "600" };
+    let mode = source
+        .tool::<Entry>("file_stat", json!({ "path": from }))
+        .await?;
+    let permissions = if mode.kind == EntryKind::File {
+        &mode.mode[1..]
+    } else {
+        "600"
+    };
     let mut destination = NativeTools::on(call, to_host);
     let mut to = PathBuf::from(to);
-    let mut present = destination.tool::<Entry>("file_stat", json!({ "path": to })).await.ok();
-    if present.as_ref().is_some_and(|entry| entry.kind == EntryKind::Dir) {
+    let mut present = destination
+        .tool::<Entry>("file_stat", json!({ "path": to }))
+        .await
+        .ok();
+    if present
+        .as_ref()
+        .is_some_and(|entry| entry.kind == EntryKind::Dir)
+    {
         to.push(Path::new(from).file_name().unwrap_or_default());
-        present = destination.tool("file_stat", json!({ "path": to })).await.ok();
+        present = destination
+            .tool("file_stat", json!({ "path": to }))
+            .await
+            .ok();
     }
     // It takes several writes, and a cancel between them would leave neither the old file nor the new.
     if present.is_some() && bytes.len() > WRITE_BYTES {
-        return Err(Code::Conflict
-            .because(format_args!("a file above 8 MiB can't replace another; remove {} first", to.display())));
+        return Err(Code::Conflict.because(format_args!(
+            "a file above 8 MiB can't replace another; remove {} first",
+            to.display()
+        )));
     }
     let permissions = present.is_none().then_some(permissions);
-    for (number, part) in bytes.chunks(WRITE_BYTES).chain(bytes.is_empty().then_some(&[][..])).enumerate() {
+    for (number, part) in bytes
+        .chunks(WRITE_BYTES)
+        .chain(bytes.is_empty().then_some(&[][..]))
+        .enumerate()
+    {
         let content = BASE64_STANDARD.encode(part);
         let mode = if number == 0 { "overwrite" } else { "append" };
-        let arguments =
-            json!({ "path": to, "content": content, "encoding": "base64", "mode": mode, "permissions": permissions });
+        let arguments = json!({ "path": to, "content": content, "encoding": "base64", "mode": mode, "permissions": permissions });
         destination.tool::<Value>("file_write", arguments).await?;
     }
     Ok(())
@@ -197,11 +257,20 @@ pub async fn copy(call: &mut Call, (from_host, from): (&str, &str), (to_host, to
 /// The bytes of a page of `file_read` or `job_output`.
 pub fn content(page: &Value) -> Vec<u8> {
     let text = page["content"].as_str().unwrap_or_default();
-    if page["encoding"] == "base64" { BASE64_STANDARD.decode(text).unwrap_or_default() } else { text.into() }
+    if page["encoding"] == "base64" {
+        BASE64_STANDARD.decode(text).unwrap_or_default()
+    } else {
+        text.into()
+    }
 }
 
 /// As a shell would give it.
 pub fn exit_code(run: &Run) -> i32 {
-    let signal = run.signal.as_ref().and_then(|name| name.parse::<nix::sys::signal::Signal>().ok());
-    run.exit_code.or(signal.map(|signal| 128 + signal as i32)).unwrap_or(-1)
+    let signal = run
+        .signal
+        .as_ref()
+        .and_then(|name| name.parse::<nix::sys::signal::Signal>().ok());
+    run.exit_code
+        .or(signal.map(|signal| 128 + signal as i32))
+        .unwrap_or(-1)
 }

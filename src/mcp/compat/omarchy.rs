@@ -100,10 +100,19 @@ adapter! {
     }
 }
 
-async fn prompt_agent(call: &mut Call, tool: &str, prompt: String, cwd: Option<String>, timeout: i64) -> String {
-    let arguments = json!({ "prompt": prompt, "cwd": absolute(call, cwd.as_deref()), "timeout": timeout });
+async fn prompt_agent(
+    call: &mut Call,
+    tool: &str,
+    prompt: String,
+    cwd: Option<String>,
+    timeout: i64,
+) -> String {
+    let arguments =
+        json!({ "prompt": prompt, "cwd": absolute(call, cwd.as_deref()), "timeout": timeout });
     let (text, code) = match NativeTools::here(call).run(tool, arguments).await {
-        Ok(run) if run.state == State::TimedOut => return format!("Command timed out after {timeout}s ()"),
+        Ok(run) if run.state == State::TimedOut => {
+            return format!("Command timed out after {timeout}s ()");
+        }
         Ok(run) => match (exit_code(&run), run.agent.unwrap_or_default()) {
             (_, report) if !report.failed => return report.answer.trim().to_owned(),
             (code, report) => (report.answer, if code == 0 { 1 } else { code }),
@@ -118,18 +127,24 @@ async fn prompt_agent(call: &mut Call, tool: &str, prompt: String, cwd: Option<S
 
 async fn system_run(call: &mut Call, command: String, cwd: Option<String>, timeout: i64) -> Value {
     // For the original, `#` begins no comment. A NUL stands in for it while the line is split.
-    let words =
-        Some(command.replace('#', "\0")).filter(|_| !command.contains('\0')).and_then(|line| shlex::split(&line));
-    let words = words.map(|words| words.iter().map(|word| word.replace('\0', "#")).collect::<Vec<_>>());
+    let words = Some(command.replace('#', "\0"))
+        .filter(|_| !command.contains('\0'))
+        .and_then(|line| shlex::split(&line));
+    let words = words.map(|words| {
+        words
+            .iter()
+            .map(|word| word.replace('\0', "#"))
+            .collect::<Vec<_>>()
+    });
     let allowed = &call.settings.commands.0;
     let refusal = match words.as_deref() {
         Some([]) => Some(json!({ "error": "empty command" })),
         Some([name, ..]) if !allowed.contains_key(name) => Some(
             json!({ "error": format!("Command '{name}' is not in the whitelist"), "whitelist": Vec::from_iter(allowed.keys()) }),
         ),
-        _ if command.contains([';', '&', '|', '`', '$', '(', ')', '{', '}']) => {
-            Some(json!({ "error": "Shell metacharacters are not allowed in system_run", "command": command }))
-        }
+        _ if command.contains([';', '&', '|', '`', '$', '(', ')', '{', '}']) => Some(
+            json!({ "error": "Shell metacharacters are not allowed in system_run", "command": command }),
+        ),
         _ => None,
     };
     if let Some(refusal) = refusal {
@@ -137,23 +152,31 @@ async fn system_run(call: &mut Call, command: String, cwd: Option<String>, timeo
         return refusal;
     }
     // Quoted anew, so that `<` and `>` are plain arguments.
-    let line = words.and_then(|words| shlex::try_join(words.iter().map(String::as_str)).ok()).unwrap_or(command);
-    let arguments = json!({ "command": line, "cwd": absolute(call, cwd.as_deref()), "timeout": timeout });
-    let (output, code, duration_ms, error) = match NativeTools::here(call).run("system_run", arguments).await {
-        Ok(run) => {
-            let code = if run.state == State::TimedOut { -1 } else { exit_code(&run) };
-            let error = if run.state == State::TimedOut {
-                Some("timeout".into())
-            } else {
-                (code != 0).then(|| format!("exit code {code}"))
-            };
-            (run.stdout + &run.stderr, code, run.duration_ms, error)
-        }
-        Err(error) => {
-            call.note_refusal(&error);
-            (String::new(), -1, 0, Some(error.message))
-        }
-    };
+    let line = words
+        .and_then(|words| shlex::try_join(words.iter().map(String::as_str)).ok())
+        .unwrap_or(command);
+    let arguments =
+        json!({ "command": line, "cwd": absolute(call, cwd.as_deref()), "timeout": timeout });
+    let (output, code, duration_ms, error) =
+        match NativeTools::here(call).run("system_run", arguments).await {
+            Ok(run) => {
+                let code = if run.state == State::TimedOut {
+                    -1
+                } else {
+                    exit_code(&run)
+                };
+                let error = if run.state == State::TimedOut {
+                    Some("timeout".into())
+                } else {
+                    (code != 0).then(|| format!("exit code {code}"))
+                };
+                (run.stdout + &run.stderr, code, run.duration_ms, error)
+            }
+            Err(error) => {
+                call.note_refusal(&error);
+                (String::new(), -1, 0, Some(error.message))
+            }
+        };
     json!({ "ok": error.is_none(), "output": output.trim(), "exit_code": code, "duration_s": duration_ms as f64 / 1000.0, "error": error })
 }
 
@@ -163,16 +186,26 @@ async fn file_list(call: &mut Call, path: Option<String>) -> Result<String> {
     let listed = own.list(&folder, MAX_ENTRIES).await;
     let mut entries = Vec::new();
     for entry in listed
-        .map_err(|error| reword(error, path.as_ref().unwrap_or(&folder), "Directory not found", "Not a directory"))?
+        .map_err(|error| {
+            reword(
+                error,
+                path.as_ref().unwrap_or(&folder),
+                "Directory not found",
+                "Not a directory",
+            )
+        })?
         .0
     {
         let target = match entry.kind {
             // The sandbox still decides whether the target can be seen.
             EntryKind::Symlink => {
                 let target = Resolved::new(&Path::new(&folder).join(&entry.name)).path;
-                own.tool::<crate::wire::files::Entry>("file_stat", json!({ "path": target.to_string_lossy() }))
-                    .await
-                    .ok()
+                own.tool::<crate::wire::files::Entry>(
+                    "file_stat",
+                    json!({ "path": target.to_string_lossy() }),
+                )
+                .await
+                .ok()
             }
             _ => None,
         };
@@ -191,13 +224,17 @@ async fn file_list(call: &mut Call, path: Option<String>) -> Result<String> {
 fn absolute(call: &Call, path: Option<&str>) -> String {
     let settings = &call.settings;
     let account = &call.settings.account;
-    let home = settings
-        .drop_in
-        .start_folder
-        .as_deref()
-        .filter(|home| settings.roots.holding(&Resolved::new(home).path, account).is_some());
+    let home = settings.drop_in.start_folder.as_deref().filter(|home| {
+        settings
+            .roots
+            .holding(&Resolved::new(home).path, account)
+            .is_some()
+    });
     account
-        .absolute(path.unwrap_or_default(), home.unwrap_or(settings.roots.first()))
+        .absolute(
+            path.unwrap_or_default(),
+            home.unwrap_or(settings.roots.first()),
+        )
         .components()
         .collect::<std::path::PathBuf>()
         .to_string_lossy()
@@ -206,12 +243,21 @@ fn absolute(call: &Call, path: Option<&str>) -> String {
 
 fn reword(error: Error, path: &str, if_absent: &str, if_other_kind: &str) -> Error {
     let message = match error.code {
-        Code::AccessDenied if error.cause == Cause::OutsideRoots => "path must be under allowed roots".to_owned(),
+        Code::AccessDenied if error.cause == Cause::OutsideRoots => {
+            "path must be under allowed roots".to_owned()
+        }
         Code::NotFound => format!("{if_absent}: {path}"),
-        Code::InvalidArgument if error.cause == Cause::WrongKindOfFile => format!("{if_other_kind}: {path}"),
+        Code::InvalidArgument if error.cause == Cause::WrongKindOfFile => {
+            format!("{if_other_kind}: {path}")
+        }
         Code::InvalidArgument => format!("cannot resolve path: {path}"),
         _ => return error,
     };
     // Only a call with bad arguments is an error to its clients.
-    if error.code == Code::InvalidArgument { Code::NotAllowed } else { error.code }.because(message)
+    if error.code == Code::InvalidArgument {
+        Code::NotAllowed
+    } else {
+        error.code
+    }
+    .because(message)
 }

@@ -101,5 +101,10 @@ adapter! {
 }
 
 fn prefixed(prefix: String) -> impl Fn(Error) -> Error {
-    move |error| error.code.because(format_args!("{prefix}: {error}")).caused_by(Cause::Reworded)
+    move |error| {
+        error
+            .code
+            .because(format_args!("{prefix}: {error}"))
+            .caused_by(Cause::Reworded)
+    }
 }

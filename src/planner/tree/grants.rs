@@ -17,21 +17,39 @@ impl TreeBuilder<'_> {
         let context = self.context;
         let writes = context.resolve(&context.profile.files.write);
         let reads = context.resolve(&context.profile.files.read);
-        let grants =
-            writes.iter().map(|path| (path, Access::Write)).chain(reads.iter().map(|path| (path, Access::Read)));
+        let grants = writes
+            .iter()
+            .map(|path| (path, Access::Write))
+            .chain(reads.iter().map(|path| (path, Access::Read)));
         for (target, access) in grants {
-            let writable =
-                |link: &Path| writes.iter().any(|write| link.starts_with(&write.path) && !self.is_spared(write, link));
+            let writable = |link: &Path| {
+                writes
+                    .iter()
+                    .any(|write| link.starts_with(&write.path) && !self.is_spared(write, link))
+            };
             // A run could have made such a link, and would then choose what is granted.
-            if target.links.iter().any(|(link, _)| context.is_in_a_root(link) || writable(link)) {
+            if target
+                .links
+                .iter()
+                .any(|(link, _)| context.is_in_a_root(link) || writable(link))
+            {
                 continue;
             }
-            if !context.only_roots || context.roots.holding(&target.path, context.account()).is_some() {
+            if !context.only_roots
+                || context
+                    .roots
+                    .holding(&target.path, context.account())
+                    .is_some()
+            {
                 self.grant(target, access.min(most))?;
                 continue;
             }
             // The grant is wider than the roots, so it shrinks to those that it holds.
-            for root in context.roots.iter().filter(|root| root.path.starts_with(&target.path)) {
+            for root in context
+                .roots
+                .iter()
+                .filter(|root| root.path.starts_with(&target.path))
+            {
                 self.grant(root, access.min(most))?;
             }
         }
@@ -54,13 +72,18 @@ impl TreeBuilder<'_> {
     pub(super) fn grant_runtime(&mut self) -> Result<()> {
         let context = self.context;
         for target in context.resolve(&context.profile.files.runtime) {
-            let planted = |link: &Path| context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write);
+            let planted = |link: &Path| {
+                context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write)
+            };
             if target.links.iter().any(|(link, _)| planted(link)) {
                 continue;
             }
             match target.inode {
                 // A home folder beneath /opt or /usr stays covered by the scratch one.
-                Some(inode) if context.account().home.path.starts_with(&target.path) && !is_reserved(&target.path) => {
+                Some(inode)
+                    if context.account().home.path.starts_with(&target.path)
+                        && !is_reserved(&target.path) =>
+                {
                     self.layout.grant(&target.path, inode, Access::Read);
                 }
                 _ => self.grant(&target, Access::Read)?,
@@ -71,27 +94,42 @@ impl TreeBuilder<'_> {
 
     /// Whether `path` is among the dot entries that a grant of the home folder leaves out.
     fn is_spared(&self, grant: &Resolved, path: &Path) -> bool {
-        self.context.account().home.path.starts_with(&grant.path) && self.context.account().is_dot_path(path)
+        self.context.account().home.path.starts_with(&grant.path)
+            && self.context.account().is_dot_path(path)
     }
 
     fn widest_access(&self, path: &Path) -> Option<Access> {
-        path.ancestors().filter_map(|ancestor| self.layout.access(ancestor)).max()
+        path.ancestors()
+            .filter_map(|ancestor| self.layout.access(ancestor))
+            .max()
     }
 
     fn grant(&mut self, target: &Resolved, access: Access) -> Result<()> {
         let account = self.context.account();
         let path = &target.path;
-        let Some(inode) = target.inode else { return Ok(()) };
+        let Some(inode) = target.inode else {
+            return Ok(());
+        };
         if is_reserved(path) {
-            let error = Code::NotAllowed
-                .because(format_args!("a sandbox has its own {}, and can't be given the host's", path.display()));
+            let error = Code::NotAllowed.because(format_args!(
+                "a sandbox has its own {}, and can't be given the host's",
+                path.display()
+            ));
             return Err(error.fix("name the folders that the command needs"));
         }
         self.layout.link(&target.links);
         // Root needs no capability to read /etc/shadow, so it gets only the listed entries.
         if account.uid.is_root() && path == Path::new("/etc") {
-            let listed = self.context.profile.files.etc_for_root.iter().map(|name| Resolved::beneath(path, name));
-            return listed.filter(|entry| entry.path != *path).try_for_each(|entry| self.grant(&entry, Access::Read));
+            let listed = self
+                .context
+                .profile
+                .files
+                .etc_for_root
+                .iter()
+                .map(|name| Resolved::beneath(path, name));
+            return listed
+                .filter(|entry| entry.path != *path)
+                .try_for_each(|entry| self.grant(&entry, Access::Read));
         }
         // The home folder is never mounted whole: its dot entries hold the user's credentials.
         if *path != account.home.path {
@@ -119,12 +157,26 @@ impl TreeBuilder<'_> {
 
     pub(super) fn show_host(&mut self) {
         let host = &self.context.profile.host;
-        if let (Some(true), Resolved { path, inode: Some(inode), .. }) = (host.proc, Resolved::new(Path::new("/proc")))
+        if let (
+            Some(true),
+            Resolved {
+                path,
+                inode: Some(inode),
+                ..
+            },
+        ) = (host.proc, Resolved::new(Path::new("/proc")))
         {
-            self.layout.replace(&path, MountKind::Host(inode, Access::Read));
+            self.layout
+                .replace(&path, MountKind::Host(inode, Access::Read));
         }
-        if let (Some(true), Resolved { path, inode: Some(inode), .. }) =
-            (host.bus, Resolved::new(Path::new(SYSTEM_BUS)))
+        if let (
+            Some(true),
+            Resolved {
+                path,
+                inode: Some(inode),
+                ..
+            },
+        ) = (host.bus, Resolved::new(Path::new(SYSTEM_BUS)))
         {
             self.layout.replace(&path, MountKind::Socket(inode));
         }
@@ -135,18 +187,33 @@ impl TreeBuilder<'_> {
         let account = self.context.account();
         let home = &account.home;
         let at_top = path.parent() == Some(&home.path)
-            || self.layout.covering(path).is_some_and(|(place, _)| *place == home.path);
-        let is_narrowed = self.layout.access(path) != Some(Access::Write) && path.symlink_metadata().is_ok();
-        if !at_top || is_narrowed || account.is_dot_path(path) || self.home_access != Some(Access::Write) {
+            || self
+                .layout
+                .covering(path)
+                .is_some_and(|(place, _)| *place == home.path);
+        let is_narrowed =
+            self.layout.access(path) != Some(Access::Write) && path.symlink_metadata().is_ok();
+        if !at_top
+            || is_narrowed
+            || account.is_dot_path(path)
+            || self.home_access != Some(Access::Write)
+        {
             return;
         }
         let Some(inode) = home.inode else { return };
-        let withheld: Vec<_> = entries(&home.path).filter(|entry| self.layout.access(entry).is_none()).collect();
+        let withheld: Vec<_> = entries(&home.path)
+            .filter(|entry| self.layout.access(entry).is_none())
+            .collect();
         self.is_home_open = true;
         self.layout.release_files_in(&home.path);
-        self.layout.replace(&home.path, MountKind::Host(inode, Access::Write));
+        self.layout
+            .replace(&home.path, MountKind::Host(inode, Access::Write));
         for entry in withheld {
-            self.layout.hide(&Resolved { inode: paths::inode(&entry), path: entry, links: Vec::new() });
+            self.layout.hide(&Resolved {
+                inode: paths::inode(&entry),
+                path: entry,
+                links: Vec::new(),
+            });
         }
     }
 }

@@ -36,10 +36,19 @@ struct TreeBuilder<'a> {
 
 pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     let purpose = &context.purpose;
-    let mut tree = TreeBuilder { context, layout: Layout::default(), home_access: None, is_home_open: false };
+    let mut tree = TreeBuilder {
+        context,
+        layout: Layout::default(),
+        home_access: None,
+        is_home_open: false,
+    };
 
     // Grants come first. They add up, so their order among themselves does not matter.
-    tree.grant_data(if *purpose == Purpose::ReadFile { Access::Read } else { Access::Write })?;
+    tree.grant_data(if *purpose == Purpose::ReadFile {
+        Access::Read
+    } else {
+        Access::Write
+    })?;
     let mut home = PathBuf::new();
     if purpose.is_program() {
         tree.grant_runtime()?;
@@ -55,10 +64,16 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
 
     // From here on, no step shows more of the roots.
     tree.guard_git();
-    let guards =
-        Guards::find(context, &|folder| tree.layout.access(folder).is_some() || tree.layout.grants_within(folder))?;
+    let guards = Guards::find(context, &|folder| {
+        tree.layout.access(folder).is_some() || tree.layout.grants_within(folder)
+    })?;
     let mut notes = tree.narrow(&guards);
-    let hidden: Vec<_> = guards.all.iter().filter(|guard| guard.hides()).map(|guard| guard.target.clone()).collect();
+    let hidden: Vec<_> = guards
+        .all
+        .iter()
+        .filter(|guard| guard.hides())
+        .map(|guard| guard.target.clone())
+        .collect();
     let private = tree.hide_own_folders();
     if let Purpose::WriteFile(path) = purpose {
         // After the guards, so that it can tell whether one of them covers the path.
@@ -66,7 +81,12 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     }
     let mut tracked_hidden = Vec::new();
     if *purpose == Purpose::Program {
-        tracked_hidden = hidden_in_git::accommodate(&mut tree.layout, &hidden, &context.workspace.path, &mut notes);
+        tracked_hidden = hidden_in_git::accommodate(
+            &mut tree.layout,
+            &hidden,
+            &context.workspace.path,
+            &mut notes,
+        );
         // A cache gives way to all of the above, and shows nothing that it withholds.
         tree.place_caches(&home, &[&hidden[..], &private].concat())?;
     }
@@ -77,9 +97,19 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     // The checks come last, and see the tree that init will build.
     tree.check_start_folder(&hidden)?;
     tree.check_privacy(&private)?;
-    Ok(Tree { mounts: tree.layout.into_mounts(), home, guards, tracked_hidden, notes })
+    Ok(Tree {
+        mounts: tree.layout.into_mounts(),
+        home,
+        guards,
+        tracked_hidden,
+        notes,
+    })
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }

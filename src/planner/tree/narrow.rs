@@ -12,18 +12,28 @@ use crate::wire::{Code, Result};
 impl TreeBuilder<'_> {
     /// Puts the view's overlays on the workspace, and makes every other path of the host read-only.
     pub(super) fn put_under_review(&mut self) -> Result<()> {
-        let Some(view) = &self.context.view else { return Ok(()) };
+        let Some(view) = &self.context.view else {
+            return Ok(());
+        };
         let is_writable = |folder: &Path| self.layout.access(folder) == Some(Access::Write);
         if !is_writable(&self.context.workspace.path) {
             let profile = &self.context.profile.name;
-            let error = format!("review needs a profile that writes the whole workspace, and {profile} does not");
+            let error = format!(
+                "review needs a profile that writes the whole workspace, and {profile} does not"
+            );
             return Err(Code::NotAllowed.because(error).fix("use another profile"));
         }
-        let overlays: Vec<_> = view.overlays.iter().filter(|(folder, _)| is_writable(folder)).collect();
+        let overlays: Vec<_> = view
+            .overlays
+            .iter()
+            .filter(|(folder, _)| is_writable(folder))
+            .collect();
         for (folder, overlay) in overlays {
             // A pin in there would show the host's folder instead of the view's.
-            self.layout.remove_within(folder, |mount| mount.kind.access() == Some(Access::Write));
-            self.layout.replace(folder, MountKind::Overlay(overlay.clone()));
+            self.layout
+                .remove_within(folder, |mount| mount.kind.access() == Some(Access::Write));
+            self.layout
+                .replace(folder, MountKind::Overlay(overlay.clone()));
         }
         self.layout.make_read_only(Path::new("/"));
         Ok(())
@@ -31,12 +41,27 @@ impl TreeBuilder<'_> {
 
     /// Without this, a run in a hidden folder would fail with a puzzling error.
     pub(super) fn check_start_folder(&self, hidden: &[Resolved]) -> Result<()> {
-        let PlanContext { workspace, profile, purpose, .. } = self.context;
-        let is_masked = matches!(self.layout.covering(&workspace.cwd), Some((_, MountKind::Mask { .. })));
+        let PlanContext {
+            workspace,
+            profile,
+            purpose,
+            ..
+        } = self.context;
+        let is_masked = matches!(
+            self.layout.covering(&workspace.cwd),
+            Some((_, MountKind::Mask { .. }))
+        );
         if is_masked
-            || (*purpose == Purpose::Program && hidden.iter().any(|target| workspace.cwd.starts_with(&target.path)))
+            || (*purpose == Purpose::Program
+                && hidden
+                    .iter()
+                    .any(|target| workspace.cwd.starts_with(&target.path)))
         {
-            let error = format!("{} is hidden from the profile {}", workspace.cwd.display(), profile.name);
+            let error = format!(
+                "{} is hidden from the profile {}",
+                workspace.cwd.display(),
+                profile.name
+            );
             return Err(Code::AccessDenied.because(error));
         }
         Ok(())
@@ -44,14 +69,20 @@ impl TreeBuilder<'_> {
 
     /// Makes what git obeys in the workspace's own git folder read-only. `HostWatch` reports on the rest.
     pub(super) fn guard_git(&mut self) {
-        let Some(repository) = &self.context.workspace.repository else { return };
+        let Some(repository) = &self.context.workspace.repository else {
+            return;
+        };
         if self.layout.access(&repository.common) != Some(Access::Write) {
             return;
         }
         // Otherwise a run could move the git folder away, and put one of its own in that place.
         self.layout.pin_parents(&repository.common.join("config"));
         self.layout.pin(&repository.top.join(".git"));
-        for path in repository.sensitive_paths().into_iter().chain(repository.back_pointer()) {
+        for path in repository
+            .sensitive_paths()
+            .into_iter()
+            .chain(repository.back_pointer())
+        {
             let target = Resolved::near(&repository.top, &path);
             // A `.git` that is a link leads to the whole git folder, which must stay writable.
             if target.path != repository.common {
@@ -65,9 +96,17 @@ impl TreeBuilder<'_> {
         for path in &guards.pinned {
             self.layout.pin(path);
         }
-        for guard in guards.all.iter().filter(|guard| guard.target.inode.is_some()) {
+        for guard in guards
+            .all
+            .iter()
+            .filter(|guard| guard.target.inode.is_some())
+        {
             // With a link on the way gone, the next run's rule would no longer lead to the target.
-            guard.target.links.iter().for_each(|(link, _)| self.layout.pin(link));
+            guard
+                .target
+                .links
+                .iter()
+                .for_each(|(link, _)| self.layout.pin(link));
         }
         for guard in guards.all.iter().filter(|guard| !guard.hides()) {
             self.layout.protect(&guard.target);

@@ -17,21 +17,34 @@ impl TreeBuilder<'_> {
         for mount in &self.context.own_mounts {
             self.layout.replace(&mount.path, mount.kind.clone());
         }
-        let Some(state) = &self.context.agent_state else { return };
-        self.layout.replace(Path::new(AGENT_STATE), MountKind::Private(state.source.clone()));
+        let Some(state) = &self.context.agent_state else {
+            return;
+        };
+        self.layout.replace(
+            Path::new(AGENT_STATE),
+            MountKind::Private(state.source.clone()),
+        );
         // Its usual place gets only a link, and only if that is free: the agent's install may be mounted there.
         let usual = home.join(&state.usual);
-        let is_in_scratch = matches!(self.layout.covering(&usual), Some((_, MountKind::Scratch { .. })));
+        let is_in_scratch = matches!(
+            self.layout.covering(&usual),
+            Some((_, MountKind::Scratch { .. }))
+        );
         if is_in_scratch && !self.layout.has_anything_within(&usual) {
-            self.layout.replace(&usual, MountKind::Link(AGENT_STATE.into()));
+            self.layout
+                .replace(&usual, MountKind::Link(AGENT_STATE.into()));
         }
     }
 
     /// Adds what is the sandbox's own. Returns its `$HOME`.
     pub(super) fn add_own_folders(&mut self) -> PathBuf {
-        let PlanContext { profile, workspace, .. } = self.context;
+        let PlanContext {
+            profile, workspace, ..
+        } = self.context;
         let account = self.context.account();
-        let scratch = || MountKind::Scratch { bytes: profile.limits.tmp_bytes() };
+        let scratch = || MountKind::Scratch {
+            bytes: profile.limits.tmp_bytes(),
+        };
         self.layout.add_if_free("/proc", MountKind::Proc);
         self.layout.add_if_free("/dev", MountKind::Devices);
         self.layout.add_if_free("/dev/shm", scratch());
@@ -44,8 +57,14 @@ impl TreeBuilder<'_> {
 
         // The scratch home has the real one's path where it can, so that paths in the user's files stay right.
         let real = &account.home.path;
-        let usable = !is_reserved(real) && (account.home.is_folder() || self.layout.access(real).is_none());
-        if usable && self.layout.covering(real).is_none_or(|(place, _)| place != real) {
+        let usable =
+            !is_reserved(real) && (account.home.is_folder() || self.layout.access(real).is_none());
+        if usable
+            && self
+                .layout
+                .covering(real)
+                .is_none_or(|(place, _)| place != real)
+        {
             self.layout.add_if_free(real, scratch());
             return real.clone();
         }
@@ -53,15 +72,23 @@ impl TreeBuilder<'_> {
         let alternate = Path::new(ALTERNATE_HOME);
         self.layout.add_if_free(alternate, scratch());
         let mut linked: Vec<&Path> = Vec::new();
-        for spec in profile.files.runtime.iter().chain(&profile.files.read).chain(&profile.files.write) {
+        for spec in profile
+            .files
+            .runtime
+            .iter()
+            .chain(&profile.files.read)
+            .chain(&profile.files.write)
+        {
             let target = real.join(&spec.rest);
-            let overlaps = |other: &&Path| spec.rest.starts_with(other) || other.starts_with(&spec.rest);
+            let overlaps =
+                |other: &&Path| spec.rest.starts_with(other) || other.starts_with(&spec.rest);
             if spec.anchor == Anchor::Home
                 && account.is_dot_path(&target)
                 && target.exists()
                 && !linked.iter().any(overlaps)
             {
-                self.layout.add_if_free(alternate.join(&spec.rest), MountKind::Link(target));
+                self.layout
+                    .add_if_free(alternate.join(&spec.rest), MountKind::Link(target));
                 linked.push(&spec.rest);
             }
         }
@@ -70,10 +97,16 @@ impl TreeBuilder<'_> {
 
     /// A write beside a root must fail, not land in the scratch home and vanish.
     pub(super) fn close_ways_through_scratch(&mut self) {
-        let PlanContext { roots, workspace, .. } = self.context;
+        let PlanContext {
+            roots, workspace, ..
+        } = self.context;
         let account = self.context.account();
         for path in roots.iter().map(|root| &root.path).chain([&workspace.path]) {
-            if self.layout.covering(path).is_some_and(|(_, kind)| !matches!(kind, MountKind::Scratch { .. })) {
+            if self
+                .layout
+                .covering(path)
+                .is_some_and(|(_, kind)| !matches!(kind, MountKind::Scratch { .. }))
+            {
                 self.layout.close_way_to(path);
             }
         }
@@ -90,34 +123,64 @@ impl TreeBuilder<'_> {
         // So that a folder comes before what is in it.
         specs.sort_by_key(|spec| &spec.rest);
         for spec in specs {
-            let inside = if spec.anchor == Anchor::Home { home } else { Path::new("/") }.join(&spec.rest);
-            let is_plain = spec.rest.components().all(|part| matches!(part, Component::Normal(_)));
+            let inside = if spec.anchor == Anchor::Home {
+                home
+            } else {
+                Path::new("/")
+            }
+            .join(&spec.rest);
+            let is_plain = spec
+                .rest
+                .components()
+                .all(|part| matches!(part, Component::Normal(_)));
             if !matches!(spec.anchor, Anchor::Home | Anchor::Top)
                 || !is_plain
                 || home.starts_with(&inside)
                 || is_reserved(&inside)
             {
-                let error = format!("the profile {} can't have {spec} as a cache", context.profile.name);
+                let error = format!(
+                    "the profile {} can't have {spec} as a cache",
+                    context.profile.name
+                );
                 return Err(Code::InvalidArgument
                     .because(error)
                     .fix("name a tool's own folder, such as ~/.gradle/caches"));
             }
-            let overlaps = |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
+            let overlaps =
+                |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
             // An agent may run on one of uv's Pythons, which an earlier run must not be able to change.
-            if context.grants.iter().any(|(granted, _)| granted.path.starts_with(context.expand(spec).remove(0))) {
+            if context
+                .grants
+                .iter()
+                .any(|(granted, _)| granted.path.starts_with(context.expand(spec).remove(0)))
+            {
                 continue;
             }
             let host = context.resolve(std::slice::from_ref(spec)).remove(0);
-            let is_planted =
-                |link: &Path| context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write);
+            let is_planted = |link: &Path| {
+                context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write)
+            };
             let may_show = !host.links.iter().any(|(link, _)| is_planted(link))
-                && !withheld.iter().any(|withheld| overlaps(&host.path, &withheld.path))
+                && !withheld
+                    .iter()
+                    .any(|withheld| overlaps(&host.path, &withheld.path))
                 && !context.account().home.path.starts_with(&host.path);
-            let host_copy =
-                host.inode.filter(|inode| inode.folder && may_show).map(|inode| Source { path: host.path, inode });
+            let host_copy = host
+                .inode
+                .filter(|inode| inode.folder && may_show)
+                .map(|inode| Source {
+                    path: host.path,
+                    inode,
+                });
             let is_on_show = host_copy.as_ref().is_some_and(|copy| copy.path == inside);
             if self.layout.vacate(&inside, is_on_show) {
-                self.layout.replace(&inside, MountKind::Cache(Cache { name: spec.to_string(), host_copy }));
+                self.layout.replace(
+                    &inside,
+                    MountKind::Cache(Cache {
+                        name: spec.to_string(),
+                        host_copy,
+                    }),
+                );
             }
         }
         Ok(())

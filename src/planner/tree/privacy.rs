@@ -12,30 +12,45 @@ use crate::wire::{Code, Result};
 impl TreeBuilder<'_> {
     /// Hides cordon's own folders. Returns them, and the other files that no sandbox may see.
     pub(super) fn hide_own_folders(&mut self) -> Vec<Resolved> {
-        let Settings { account, config, catalog, .. } = &*self.context.settings;
+        let Settings {
+            account,
+            config,
+            catalog,
+            ..
+        } = &*self.context.settings;
         let resolve = |path: &Path| Resolved::near(&account.home.path, path);
         let folders = Config::own_folders(account).map(resolve);
         for folder in &folders {
             // A workspace in one of them is not hidden but refused, which says more.
-            if self.layout.access(&folder.path).is_some() && !self.context.workspace.path.starts_with(&folder.path) {
+            if self.layout.access(&folder.path).is_some()
+                && !self.context.workspace.path.starts_with(&folder.path)
+            {
                 self.layout.hide(folder);
             }
         }
-        let files = config.private_files(account).into_iter().chain(catalog.user_files().cloned());
-        folders.into_iter().chain(files.map(|file| resolve(&file))).collect()
+        let files = config
+            .private_files(account)
+            .into_iter()
+            .chain(catalog.user_files().cloned());
+        folders
+            .into_iter()
+            .chain(files.map(|file| resolve(&file)))
+            .collect()
     }
 
     /// Refuses a tree that would show one of `private`, or let a run put something in its place.
     pub(super) fn check_privacy(&self, private: &[Resolved]) -> Result<()> {
-        let Some(exposed) = private.iter().find(|private| self.exposes(private)) else { return Ok(()) };
+        let Some(exposed) = private.iter().find(|private| self.exposes(private)) else {
+            return Ok(());
+        };
         let error = format!(
             "{} is where cordon keeps config, state or a secret, and the profile {} would expose it",
             exposed.path.display(),
             self.context.profile.name
         );
-        Err(Code::NotAllowed
-            .because(error)
-            .fix("move it outside every root, or into a folder that the profile lists under `hide`"))
+        Err(Code::NotAllowed.because(error).fix(
+            "move it outside every root, or into a folder that the profile lists under `hide`",
+        ))
     }
 
     fn exposes(&self, private: &Resolved) -> bool {

@@ -17,16 +17,25 @@ impl Cgroups {
     pub fn discover() -> Result<Self> {
         let unified = Path::new(MOUNT_POINT).join("cgroup.controllers").exists();
         let folders = if unified { v2() } else { v1() };
-        folders.map(Self).map_err(|error| Code::Unavailable.because(error))
+        folders
+            .map(Self)
+            .map_err(|error| Code::Unavailable.because(error))
     }
 }
 
 fn v2() -> Result<Folders> {
     let own = own_folder()?;
-    if let Some(parent) = own.parent().filter(|parent| own.ends_with(LEAF) && is_given(parent)) {
+    if let Some(parent) = own
+        .parent()
+        .filter(|parent| own.ends_with(LEAF) && is_given(parent))
+    {
         return enable_controllers(parent);
     }
-    let own = if is_given(&own) && is_alone(&own) { own } else { systemd::enter_delegated_scope(own_folder)? };
+    let own = if is_given(&own) && is_alone(&own) {
+        own
+    } else {
+        systemd::enter_delegated_scope(own_folder)?
+    };
     // A cgroup that hands controllers down can't hold processes itself.
     let leaf = own.join(LEAF);
     fs::create_dir_all(&leaf).cannot(format_args!("create the cgroup {}", leaf.display()))?;
@@ -37,11 +46,13 @@ fn v2() -> Result<Folders> {
 /// Under systemd, being able to write a cgroup is not enough: it must be marked as delegated.
 fn is_given(folder: &Path) -> bool {
     let marked = |name| rustix::fs::getxattr(folder, name, &mut [0_u8; 1]).is_ok();
-    is_writable(folder) && (!systemd::is_running() || marked("user.delegate") || marked("trusted.delegate"))
+    is_writable(folder)
+        && (!systemd::is_running() || marked("user.delegate") || marked("trusted.delegate"))
 }
 
 fn is_alone(folder: &Path) -> bool {
-    fs::read_to_string(folder.join("cgroup.procs")).is_ok_and(|pids| pids.trim() == std::process::id().to_string())
+    fs::read_to_string(folder.join("cgroup.procs"))
+        .is_ok_and(|pids| pids.trim() == std::process::id().to_string())
 }
 
 fn enable_controllers(folder: &Path) -> Result<Folders> {
@@ -55,11 +66,15 @@ fn v1() -> Result<Folders> {
     let table = own_cgroups()?;
     let writable = |controller| match folder_in(&table, controller)? {
         folder if is_writable(&folder) => Ok(folder),
-        _ => {
-            Err(Code::Unavailable.because(format_args!("this user can't write its cgroup v1 {controller} controller")))
-        }
+        _ => Err(Code::Unavailable.because(format_args!(
+            "this user can't write its cgroup v1 {controller} controller"
+        ))),
     };
-    Ok(Folders::V1 { memory: writable("memory")?, pids: writable("pids")?, cpu: writable("cpu").ok() })
+    Ok(Folders::V1 {
+        memory: writable("memory")?,
+        pids: writable("pids")?,
+        cpu: writable("cpu").ok(),
+    })
 }
 
 fn own_cgroups() -> Result<String> {
@@ -77,7 +92,9 @@ fn folder_in(table: &str, controller: &str) -> Result<PathBuf> {
         let listed = controllers.split(',').any(|name| name == controller);
         listed.then(|| Path::new(MOUNT_POINT).join(controller).join(path))
     });
-    folder.ok_or_else(|| Code::Unavailable.because(format_args!("this machine has no {controller} cgroup")))
+    folder.ok_or_else(|| {
+        Code::Unavailable.because(format_args!("this machine has no {controller} cgroup"))
+    })
 }
 
 fn is_writable(folder: &Path) -> bool {

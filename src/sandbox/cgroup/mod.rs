@@ -61,9 +61,15 @@ impl Cgroups {
     /// Names a new cgroup. On v2 it is made at once, since init is cloned into it.
     pub(super) fn reserve(&self) -> Result<Cgroup> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let name = format!("cordon-{}-{}", std::process::id(), SERIAL.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "cordon-{}-{}",
+            std::process::id(),
+            SERIAL.fetch_add(1, Ordering::Relaxed)
+        );
         Ok(Cgroup(match &self.0 {
-            Folders::V2(parent) => make(&parent.join(&name)).map(|()| Folders::V2(parent.join(name)))?,
+            Folders::V2(parent) => {
+                make(&parent.join(&name)).map(|()| Folders::V2(parent.join(name)))?
+            }
             Folders::V1 { memory, pids, cpu } => Folders::V1 {
                 memory: memory.join(&name),
                 pids: pids.join(&name),
@@ -75,10 +81,22 @@ impl Cgroups {
     /// Removes the cgroups of launchers that were killed. The kernel keeps any that is still in use.
     pub fn sweep(&self) {
         let abandoned = |name: &str| {
-            let owner = name.strip_prefix("cordon-")?.split_once('-')?.0.parse().ok()?;
+            let owner = name
+                .strip_prefix("cordon-")?
+                .split_once('-')?
+                .0
+                .parse()
+                .ok()?;
             Some(nix::sys::signal::kill(Pid::from_raw(owner), None) == Err(Errno::ESRCH))
         };
-        for entry in self.0.all().into_iter().flat_map(fs::read_dir).flatten().flatten() {
+        for entry in self
+            .0
+            .all()
+            .into_iter()
+            .flat_map(fs::read_dir)
+            .flatten()
+            .flatten()
+        {
             if entry.file_name().to_str().and_then(abandoned) == Some(true) {
                 let _ = fs::remove_dir(entry.path());
             }
@@ -91,9 +109,12 @@ impl Cgroup {
         let memory = limits.memory_bytes;
         // Init counts too.
         let pids = u64::from(limits.pids) + 1;
-        let quota = limits.cpus.map(|cpus| (cpus * CPU_PERIOD_MICROSECONDS as f64) as u64);
+        let quota = limits
+            .cpus
+            .map(|cpus| (cpus * CPU_PERIOD_MICROSECONDS as f64) as u64);
         let no_cpu_controller = || {
-            let error = Code::Unavailable.because("can't limit CPU: cordon's cgroup has no cpu controller");
+            let error =
+                Code::Unavailable.because("can't limit CPU: cordon's cgroup has no cpu controller");
             error.fix("delegate it to cordon, or drop the cpus limit")
         };
         match &self.0 {
@@ -105,13 +126,23 @@ impl Cgroup {
                 set(folder, "memory.oom.group", 1)?;
                 set(folder, "pids.max", pids)?;
                 if let Some(quota) = quota
-                    && !set_if_offered(folder, "cpu.max", format!("{quota} {CPU_PERIOD_MICROSECONDS}"))?
+                    && !set_if_offered(
+                        folder,
+                        "cpu.max",
+                        format!("{quota} {CPU_PERIOD_MICROSECONDS}"),
+                    )?
                 {
                     return Err(no_cpu_controller());
                 }
             }
-            Folders::V1 { memory: memory_folder, pids: pids_folder, cpu } => {
-                self.to_join(limits).into_iter().try_for_each(|folder| make(folder))?;
+            Folders::V1 {
+                memory: memory_folder,
+                pids: pids_folder,
+                cpu,
+            } => {
+                self.to_join(limits)
+                    .into_iter()
+                    .try_for_each(|folder| make(folder))?;
                 set(memory_folder, "memory.limit_in_bytes", memory)?;
                 // This one counts memory and swap together. Without it, the sandbox is asked not to swap.
                 if !set_if_offered(memory_folder, "memory.memsw.limit_in_bytes", memory)? {
@@ -119,7 +150,11 @@ impl Cgroup {
                 }
                 set(pids_folder, "pids.max", pids)?;
                 if let Some(quota) = quota {
-                    set(cpu.as_ref().ok_or_else(no_cpu_controller)?, "cpu.cfs_quota_us", quota)?;
+                    set(
+                        cpu.as_ref().ok_or_else(no_cpu_controller)?,
+                        "cpu.cfs_quota_us",
+                        quota,
+                    )?;
                 }
             }
         }
@@ -128,31 +163,51 @@ impl Cgroup {
 
     /// On v2, the folder to clone init into.
     pub(super) fn entrance(&self) -> Result<Option<File>> {
-        let Folders::V2(folder) = &self.0 else { return Ok(None) };
-        File::open(folder).map(Some).cannot(format_args!("open the cgroup {}", folder.display()))
+        let Folders::V2(folder) = &self.0 else {
+            return Ok(None);
+        };
+        File::open(folder)
+            .map(Some)
+            .cannot(format_args!("open the cgroup {}", folder.display()))
     }
 
     /// On v1, `tasks` moves a thread in. `cgroup.procs` would take a global lock that can stall.
     pub(super) fn membership(&self, limits: &Limits) -> Result<Membership> {
         let open = |folder: &PathBuf| {
-            Ok((folder.clone(), joining(folder, File::options().write(true).open(folder.join("tasks")))?))
+            Ok((
+                folder.clone(),
+                joining(
+                    folder,
+                    File::options().write(true).open(folder.join("tasks")),
+                )?,
+            ))
         };
-        self.to_join(limits).into_iter().map(open).collect::<Result<_>>().map(Membership)
+        self.to_join(limits)
+            .into_iter()
+            .map(open)
+            .collect::<Result<_>>()
+            .map(Membership)
     }
 
     fn to_join(&self, limits: &Limits) -> Vec<&PathBuf> {
         match &self.0 {
             Folders::V2(_) => Vec::new(),
-            Folders::V1 { memory, pids, cpu } => {
-                [memory, pids].into_iter().chain(limits.cpus.and(cpu.as_ref())).collect()
-            }
+            Folders::V1 { memory, pids, cpu } => [memory, pids]
+                .into_iter()
+                .chain(limits.cpus.and(cpu.as_ref()))
+                .collect(),
         }
     }
 
     pub(super) fn read(&self) -> Reading {
         let (memory, peak, events, pids) = match &self.0 {
             Folders::V2(folder) => (folder, "memory.peak", "memory.events", folder),
-            Folders::V1 { memory, pids, .. } => (memory, "memory.max_usage_in_bytes", "memory.oom_control", pids),
+            Folders::V1 { memory, pids, .. } => (
+                memory,
+                "memory.max_usage_in_bytes",
+                "memory.oom_control",
+                pids,
+            ),
         };
         Reading {
             peak_bytes: counter(&memory.join(peak), ""),
@@ -163,15 +218,18 @@ impl Cgroup {
 
     /// Returns whether it is gone. Whatever stays is swept by a later start.
     pub(super) fn remove(&self) -> bool {
-        let stays =
-            |folder: &&PathBuf| fs::remove_dir(folder).is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
+        let stays = |folder: &&PathBuf| {
+            fs::remove_dir(folder).is_err_and(|error| error.kind() != io::ErrorKind::NotFound)
+        };
         self.0.all().into_iter().filter(stays).count() == 0
     }
 }
 
 impl Membership {
     pub fn take(self) -> Result<()> {
-        self.0.into_iter().try_for_each(|(folder, mut tasks)| joining(&folder, tasks.write_all(b"0")))
+        self.0
+            .into_iter()
+            .try_for_each(|(folder, mut tasks)| joining(&folder, tasks.write_all(b"0")))
     }
 }
 
@@ -203,7 +261,10 @@ fn set(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
 }
 
 fn write(path: &Path, value: &str) -> io::Result<()> {
-    File::options().write(true).open(path)?.write_all(value.as_bytes())
+    File::options()
+        .write(true)
+        .open(path)?
+        .write_all(value.as_bytes())
 }
 
 /// For the files that depend on the kernel's configuration. Returns whether this one exists.
@@ -215,11 +276,18 @@ fn set_if_offered(folder: &Path, file: &str, value: impl ToString) -> Result<boo
 }
 
 fn counter(file: &Path, label: &str) -> Option<u64> {
-    fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix(label)?.parse().ok())
+    fs::read_to_string(file)
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix(label)?.parse().ok())
 }
 
 pub(super) fn went_away(cause: impl std::fmt::Display) -> Error {
-    Code::Unavailable.because(format_args!("the sandbox went away while it was starting: {cause}")).fix("try again")
+    Code::Unavailable
+        .because(format_args!(
+            "the sandbox went away while it was starting: {cause}"
+        ))
+        .fix("try again")
 }
 
 #[cfg(test)]
@@ -229,12 +297,27 @@ mod tests {
     #[test]
     fn joining_a_swept_cgroup_asks_for_another_try() {
         let folder = tempfile::tempdir().unwrap();
-        let cgroup = Cgroup(Folders::V1 { memory: folder.path().into(), pids: folder.path().into(), cpu: None });
-        let limits = Limits { memory_bytes: 1 << 30, pids: 1, cpus: None, disk_bytes: None };
+        let cgroup = Cgroup(Folders::V1 {
+            memory: folder.path().into(),
+            pids: folder.path().into(),
+            cpu: None,
+        });
+        let limits = Limits {
+            memory_bytes: 1 << 30,
+            pids: 1,
+            cpus: None,
+            disk_bytes: None,
+        };
         File::create(folder.path().join("tasks")).unwrap();
-        assert_eq!(cgroup.membership(&limits).and_then(Membership::take), Ok(()));
+        assert_eq!(
+            cgroup.membership(&limits).and_then(Membership::take),
+            Ok(())
+        );
 
         folder.close().unwrap();
-        assert_eq!(cgroup.membership(&limits).and_then(Membership::take), Err(went_away("its cgroup was removed")));
+        assert_eq!(
+            cgroup.membership(&limits).and_then(Membership::take),
+            Err(went_away("its cgroup was removed"))
+        );
     }
 }

@@ -13,12 +13,16 @@ use crate::wire::{Context, Result};
 pub fn drop_all() -> Result<()> {
     // With the bounding set empty, `execve` gives uid 0 nothing back.
     for number in 0..u64::BITS {
-        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << number)) {
+        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(
+            1 << number,
+        )) {
             Err(Errno::INVAL) => break, // Past the last one that this kernel has.
             other => other.cannot("drop capabilities")?,
         }
     }
-    caps::clear(None, CapSet::Permitted).map_err(io::Error::other).cannot("drop capabilities")?;
+    caps::clear(None, CapSet::Permitted)
+        .map_err(io::Error::other)
+        .cannot("drop capabilities")?;
     prctl::set_no_new_privs().cannot("set no_new_privs")
 }
 

@@ -31,30 +31,49 @@ pub struct Starter {
 impl Starter {
     pub fn new(landlock_abi: u32) -> Result<Self> {
         Ok(Self {
-            null: File::options().read(true).write(true).open("/dev/null").cannot("open /dev/null")?.into(),
+            null: File::options()
+                .read(true)
+                .write(true)
+                .open("/dev/null")
+                .cannot("open /dev/null")?
+                .into(),
             domain: landlock::command_domain(landlock_abi)?,
         })
     }
 
     pub fn spawn(mut self, program: Program, mut streams: [OwnedFd; 3]) -> Result<Spawned> {
-        unistd::chdir(&program.cwd).cannot(format_args!("enter {} in the sandbox", program.cwd.display()))?;
-        for (stream, _) in streams.iter_mut().zip(program.streams).filter(|(_, attach)| *attach == Attach::Null) {
+        unistd::chdir(&program.cwd).cannot(format_args!(
+            "enter {} in the sandbox",
+            program.cwd.display()
+        ))?;
+        for (stream, _) in streams
+            .iter_mut()
+            .zip(program.streams)
+            .filter(|(_, attach)| *attach == Attach::Null)
+        {
             *stream = self.null.try_clone().cannot("open /dev/null")?;
         }
         let wanted = program.streams.map(|attach| attach == Attach::Terminal);
-        let (master, slave) = replace_terminal(&mut streams, wanted).cannot("open a terminal in the sandbox")?.unzip();
+        let (master, slave) = replace_terminal(&mut streams, wanted)
+            .cannot("open a terminal in the sandbox")?
+            .unzip();
         // Made here, so that the child, which borrows init's memory, has little to do.
         let image = Image::new(program).cannot("pass the command its arguments")?;
 
         let mut failure = None;
         let child = || {
-            failure = Some(prepare(&streams, slave.as_ref(), self.domain.take()).map(|()| image.execute()));
+            failure = Some(
+                prepare(&streams, slave.as_ref(), self.domain.take()).map(|()| image.execute()),
+            );
             1
         };
         // SAFETY: init has one thread, and has given every signal its default action. `child` neither panics nor
         // recurses.
         let pid = unsafe { sys::vfork(child) };
-        match failure.transpose().cannot("give the command its streams and Landlock domain")? {
+        match failure
+            .transpose()
+            .cannot("give the command its streams and Landlock domain")?
+        {
             Some(errno) => Ok(Err(errno)),
             None => Ok(Ok((pid.cannot("start the command")?, master))),
         }
@@ -76,7 +95,10 @@ fn prepare(
         SigSet::from(Signal::SIGTTOU).thread_block()?;
         unistd::tcsetpgrp(terminal, unistd::getpid())?;
     }
-    domain.map(RulesetCreated::restrict_self).transpose().map_err(io::Error::other)?;
+    domain
+        .map(RulesetCreated::restrict_self)
+        .transpose()
+        .map_err(io::Error::other)?;
     // Last: the mask outlasts `execve`, and the steps above have needed theirs.
     Ok(SigSet::empty().thread_set_mask()?)
 }
@@ -89,15 +111,30 @@ struct Image {
 }
 
 impl Image {
-    fn new(Program { name, args, env, .. }: Program) -> io::Result<Self> {
-        let path = env.iter().find(|(key, _)| key == "PATH").map_or(OsStr::new(""), |(_, path)| path);
+    fn new(
+        Program {
+            name, args, env, ..
+        }: Program,
+    ) -> io::Result<Self> {
+        let path = env
+            .iter()
+            .find(|(key, _)| key == "PATH")
+            .map_or(OsStr::new(""), |(_, path)| path);
         let candidates = match name.is_empty() || name.as_bytes().contains(&b'/') {
             true => vec![name.clone()],
-            false => std::env::split_paths(path).map(|folder| folder.join(&name).into()).collect(),
+            false => std::env::split_paths(path)
+                .map(|folder| folder.join(&name).into())
+                .collect(),
         };
-        let env = env.iter().map(|(key, value)| [key.as_os_str(), value].join(OsStr::new("="))).collect();
+        let env = env
+            .iter()
+            .map(|(key, value)| [key.as_os_str(), value].join(OsStr::new("=")))
+            .collect();
         let terminated = |texts: Vec<OsString>| {
-            texts.into_iter().map(|text| CString::new(text.into_vec())).collect::<Result<_, _>>()
+            texts
+                .into_iter()
+                .map(|text| CString::new(text.into_vec()))
+                .collect::<Result<_, _>>()
         };
         Ok(Self {
             candidates: terminated(candidates)?,
@@ -133,7 +170,10 @@ impl Image {
 ///
 /// Init leads the new terminal's session. That keeps the command's group from being orphaned,
 /// which would make the kernel discard Ctrl-Z. Returns the master and the slave.
-fn replace_terminal(streams: &mut [OwnedFd; 3], wanted: [bool; 3]) -> io::Result<Option<(OwnedFd, OwnedFd)>> {
+fn replace_terminal(
+    streams: &mut [OwnedFd; 3],
+    wanted: [bool; 3],
+) -> io::Result<Option<(OwnedFd, OwnedFd)>> {
     let Some(first) = wanted.iter().position(|&wanted| wanted) else {
         return Ok(None);
     };

@@ -5,8 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
-    RulesetCreatedAttr, RulesetStatus, Scope,
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
+    RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 use rustix::fs::OFlags;
 
@@ -38,7 +38,8 @@ impl Rules {
     }
 
     pub fn allow(&mut self, kind: &MountKind, tree: &OwnedFd) -> io::Result<()> {
-        rights(kind, ABI::from(self.version as i32)).map_or(Ok(()), |rights| add_rule(&mut self.ruleset, tree, rights))
+        rights(kind, ABI::from(self.version as i32))
+            .map_or(Ok(()), |rights| add_rule(&mut self.ruleset, tree, rights))
     }
 
     /// The kernel's.
@@ -53,10 +54,16 @@ impl Rules {
 
     /// Restricts init, and all that it starts.
     pub fn enforce(self) -> Result<Layer> {
-        let status = self.ruleset.restrict_self().map_err(io::Error::other).cannot("enforce the Landlock ruleset")?;
+        let status = self
+            .ruleset
+            .restrict_self()
+            .map_err(io::Error::other)
+            .cannot("enforce the Landlock ruleset")?;
         match status.ruleset {
             RulesetStatus::FullyEnforced => Ok(Layer::Landlock),
-            other => Err(Code::Unavailable.because(format_args!("the kernel left the Landlock ruleset {other:?}"))),
+            other => Err(Code::Unavailable.because(format_args!(
+                "the kernel left the Landlock ruleset {other:?}"
+            ))),
         }
     }
 }
@@ -78,19 +85,28 @@ pub fn command_domain(version: u32) -> Result<Option<RulesetCreated>> {
 fn kernel_abi() -> Result<u32> {
     let refusal = match sys::landlock_abi() {
         Ok(version) if version >= MINIMUM_ABI => return Ok(version),
-        Ok(version) => format!("this kernel has Landlock ABI {version}, and cordon needs {MINIMUM_ABI}"),
+        Ok(version) => {
+            format!("this kernel has Landlock ABI {version}, and cordon needs {MINIMUM_ABI}")
+        }
         Err(error) => format!("this kernel offers no Landlock: {error}"),
     };
-    Err(Code::Unavailable.because(refusal).fix("boot Linux 6.2 or later, with landlock in its lsm= list"))
+    Err(Code::Unavailable
+        .because(refusal)
+        .fix("boot Linux 6.2 or later, with landlock in its lsm= list"))
 }
 
 fn create(abi: ABI, handled: BitFlags<AccessFs>) -> Result<RulesetCreated> {
     // The crate's default is to drop, in silence, whatever it can't enforce.
-    let mut ruleset = Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(handled);
+    let mut ruleset = Ruleset::default()
+        .set_compatibility(CompatLevel::HardRequirement)
+        .handle_access(handled);
     if abi >= ABI::V6 {
         ruleset = ruleset.and_then(|ruleset| ruleset.scope(Scope::from_all(abi)));
     }
-    ruleset.and_then(Ruleset::create).map_err(io::Error::other).cannot("create a Landlock ruleset")
+    ruleset
+        .and_then(Ruleset::create)
+        .map_err(io::Error::other)
+        .cannot("create a Landlock ruleset")
 }
 
 fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
@@ -101,26 +117,45 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
     let write = AccessFs::from_all(abi) & !never & !AccessFs::IoctlDev;
     match kind {
         MountKind::Host(inode, access) => {
-            let rights = if *access == Access::Write { write } else { read };
-            Some(if inode.folder { rights } else { rights & AccessFs::from_file(abi) })
+            let rights = if *access == Access::Write {
+                write
+            } else {
+                read
+            };
+            Some(if inode.folder {
+                rights
+            } else {
+                rights & AccessFs::from_file(abi)
+            })
         }
         MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
-        MountKind::Scratch { .. } | MountKind::Private(_) | MountKind::Overlay(_) | MountKind::Cache(_) => Some(write),
-        MountKind::Socket(_) => {
-            Some(AccessFs::from_all(abi) & AccessFs::ResolveUnix).filter(|rights| !rights.is_empty())
-        }
+        MountKind::Scratch { .. }
+        | MountKind::Private(_)
+        | MountKind::Overlay(_)
+        | MountKind::Cache(_) => Some(write),
+        MountKind::Socket(_) => Some(AccessFs::from_all(abi) & AccessFs::ResolveUnix)
+            .filter(|rights| !rights.is_empty()),
         MountKind::Proc | MountKind::File { .. } => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,
     }
 }
 
-fn add_rule(ruleset: &mut RulesetCreated, file: impl AsFd, rights: BitFlags<AccessFs>) -> io::Result<()> {
-    ruleset.add_rule(PathBeneath::new(file, rights)).map(drop).map_err(io::Error::other)
+fn add_rule(
+    ruleset: &mut RulesetCreated,
+    file: impl AsFd,
+    rights: BitFlags<AccessFs>,
+) -> io::Result<()> {
+    ruleset
+        .add_rule(PathBeneath::new(file, rights))
+        .map(drop)
+        .map_err(io::Error::other)
 }
 
 fn allow_everywhere(ruleset: &mut RulesetCreated, right: AccessFs) -> Result<()> {
-    File::open("/").and_then(|root| add_rule(ruleset, root, right.into())).cannot("add a Landlock rule for /")
+    File::open("/")
+        .and_then(|root| add_rule(ruleset, root, right.into()))
+        .cannot("add a Landlock rule for /")
 }
 
 /// Lets a stream that is a file be opened through `/dev/fd`, for no more than it is open for.

@@ -52,13 +52,23 @@ pub fn main(channel: &Channel, user: User, cgroup: Option<&Cgroup>, open_files: 
     while matches!(last_event, Event::Ended { .. }) && channel.receive::<InitRequest>().is_ok() {}
 }
 
-fn serve(channel: &Channel, user: User, cgroup: Option<&Cgroup>, open_files: Option<u64>) -> Result<Event> {
+fn serve(
+    channel: &Channel,
+    user: User,
+    cgroup: Option<&Cgroup>,
+    open_files: Option<u64>,
+) -> Result<Event> {
     let report = |event, descriptors: &[OwnedFd]| {
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        channel.send(&event, &descriptors).cannot("reach the supervisor")
+        channel
+            .send(&event, &descriptors)
+            .cannot("reach the supervisor")
     };
     // First of all, so that the supervisor can kill a set-up that hangs.
-    report(Event::Born(cgroup.cloned()), &[leave_parent().cannot("start init")?])?;
+    report(
+        Event::Born(cgroup.cloned()),
+        &[leave_parent().cannot("start init")?],
+    )?;
 
     let confined = confine(channel, user, cgroup)?;
     report(Event::Confined(confined.enforced), &confined.descriptors)?;
@@ -68,10 +78,12 @@ fn serve(channel: &Channel, user: User, cgroup: Option<&Cgroup>, open_files: Opt
     if let Some(open_files) = open_files {
         limit_open_files(open_files).cannot("restore the limit on open files")?;
     }
-    let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC).cannot("watch for exits")?;
+    let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)
+        .cannot("watch for exits")?;
 
     // A warm sandbox waits here.
-    let (InitRequest::Run(command), streams) = channel.receive().cannot("reach the supervisor")? else {
+    let (InitRequest::Run(command), streams) = channel.receive().cannot("reach the supervisor")?
+    else {
         return Err(out_of_turn());
     };
     let streams: [OwnedFd; 3] = streams.try_into().map_err(|_| out_of_turn())?;
@@ -82,10 +94,15 @@ fn serve(channel: &Channel, user: User, cgroup: Option<&Cgroup>, open_files: Opt
             fileops::run(&operation, File::from(output)).cannot("hand back the result")?;
             Exit::Code(0)
         }
-        Command::Program(program) => match confined.starter.ok_or_else(out_of_turn)?.spawn(program, streams)? {
+        Command::Program(program) => match confined
+            .starter
+            .ok_or_else(out_of_turn)?
+            .spawn(program, streams)?
+        {
             Ok((pid, terminal)) => {
                 report(Event::Running, &Vec::from_iter(terminal))?;
-                reaper::attend(channel, &children, confined.sockets, pid).cannot("wait for the command")?
+                reaper::attend(channel, &children, confined.sockets, pid)
+                    .cannot("wait for the command")?
             }
             Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
         },
@@ -98,7 +115,9 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
     // What no plan affects is done while the supervisor is still making one.
     namespaces::enter(user)?;
     let root = Root::with_devices()?;
-    let (InitRequest::Confine(plan, caches), streams) = channel.receive().cannot("reach the supervisor")? else {
+    let (InitRequest::Confine(plan, caches), streams) =
+        channel.receive().cannot("reach the supervisor")?
+    else {
         return Err(out_of_turn());
     };
 
@@ -107,17 +126,24 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
     let mut root = root.build(&plan.mounts, &caches, |kind, tree| rules.allow(kind, tree))?;
     let cache_trouble = root.cache_trouble.take();
     // Opened before the pivot: the cgroup's files can't be reached afterwards.
-    let membership = cgroup.map(|cgroup| cgroup.membership(&plan.limits)).transpose()?;
+    let membership = cgroup
+        .map(|cgroup| cgroup.membership(&plan.limits))
+        .transpose()?;
     root.pivot()?;
     // After the pivot, so that it opens the sandbox's /dev/null and not the host's.
-    let starter = plan.is_for_program.then(|| Starter::new(rules.abi())).transpose()?;
+    let starter = plan
+        .is_for_program
+        .then(|| Starter::new(rules.abi()))
+        .transpose()?;
     let rules = rules.completed()?;
 
     // Before the cgroup is joined, so that the kernel's memory for the network does not count against the run.
     let listeners = network::enter(&plan.listeners)?;
     let cgroup_layer = match membership {
         Some(membership) => membership.take().map(|()| Some(Layer::Cgroup))?,
-        None => limit_processes(plan.limits.pids).map(|()| None).cannot("limit the number of processes")?,
+        None => limit_processes(plan.limits.pids)
+            .map(|()| None)
+            .cannot("limit the number of processes")?,
     };
     // The last namespace, since its root is the cgroup that init is in by now.
     namespaces::enter_cgroup()?;
@@ -127,7 +153,11 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
     capabilities::drop_all()?;
     layers.push(seccomp::Filter::get(plan.allow_ptrace)?.install()?);
     // Before Landlock, which would keep it from the kernel's lists in /proc.
-    let sockets = plan.lends_sockets.then(SocketSource::new).transpose().cannot("make a way to the sandbox's ports")?;
+    let sockets = plan
+        .lends_sockets
+        .then(SocketSource::new)
+        .transpose()
+        .cannot("make a way to the sandbox's ports")?;
     let landlock_abi = rules.abi();
     layers.push(rules.enforce()?);
     layers.extend(cgroup_layer);
@@ -138,8 +168,16 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
 
     let (sockets, lent) = sockets.unzip();
     Ok(Confined {
-        enforced: Enforced { layers, landlock_abi, cache_trouble },
-        descriptors: listeners.into_iter().map(OwnedFd::from).chain(lent.into_iter().flatten()).collect(),
+        enforced: Enforced {
+            layers,
+            landlock_abi,
+            cache_trouble,
+        },
+        descriptors: listeners
+            .into_iter()
+            .map(OwnedFd::from)
+            .chain(lent.into_iter().flatten())
+            .collect(),
         sockets,
         starter,
     })
@@ -160,15 +198,24 @@ fn leave_parent() -> io::Result<OwnedFd> {
     sys::reset_signal_actions();
     // Blocked, so that an exit waits to be read from the signalfd.
     SigSet::from(Signal::SIGCHLD).thread_set_mask()?;
-    Ok(rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())?)
+    Ok(rustix::process::pidfd_open(
+        rustix::process::getpid(),
+        PidfdFlags::empty(),
+    )?)
 }
 
 /// Stands in for a missing cgroup. The kernel counts per user namespace, but exempts root.
 fn limit_processes(pids: u32) -> nix::Result<()> {
-    let limit = getrlimit(Resource::RLIMIT_NPROC)?.1.min(u64::from(pids) + 1);
+    let limit = getrlimit(Resource::RLIMIT_NPROC)?
+        .1
+        .min(u64::from(pids) + 1);
     setrlimit(Resource::RLIMIT_NPROC, limit, limit)
 }
 
 fn limit_open_files(soft: u64) -> nix::Result<()> {
-    setrlimit(Resource::RLIMIT_NOFILE, soft, getrlimit(Resource::RLIMIT_NOFILE)?.1)
+    setrlimit(
+        Resource::RLIMIT_NOFILE,
+        soft,
+        getrlimit(Resource::RLIMIT_NOFILE)?.1,
+    )
 }

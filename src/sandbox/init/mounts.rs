@@ -17,12 +17,25 @@ pub const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 /// A link on the way is an error. One at the end is opened itself, so that it can be mounted or mounted on.
 pub fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(folder, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    Ok(rustix::fs::openat2(
+        folder,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?)
 }
 
 pub fn host_tree(path: &Path, planned: Inode, access: Access) -> io::Result<OwnedFd> {
     let file = open_planned(path, planned)?;
-    clone_tree(file, if access == Access::Write { INERT } else { INERT | MOUNT_ATTR_RDONLY })
+    clone_tree(
+        file,
+        if access == Access::Write {
+            INERT
+        } else {
+            INERT | MOUNT_ATTR_RDONLY
+        },
+    )
 }
 
 pub fn clone_tree(source: impl AsFd, attributes: u64) -> io::Result<OwnedFd> {
@@ -37,7 +50,11 @@ pub fn clone_tree(source: impl AsFd, attributes: u64) -> io::Result<OwnedFd> {
 }
 
 /// An option without a value is a flag.
-pub fn new_filesystem(kind: &str, options: &[(&str, &str)], attributes: u64) -> io::Result<OwnedFd> {
+pub fn new_filesystem(
+    kind: &str,
+    options: &[(&str, &str)],
+    attributes: u64,
+) -> io::Result<OwnedFd> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in [("source", kind)].iter().chain(options) {
         match *value {
@@ -47,7 +64,11 @@ pub fn new_filesystem(kind: &str, options: &[(&str, &str)], attributes: u64) -> 
     }
     rustix::mount::fsconfig_create(&context)?;
     let attributes = MountAttrFlags::from_bits_retain(attributes as u32);
-    Ok(rustix::mount::fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+    Ok(rustix::mount::fsmount(
+        context,
+        FsMountFlags::FSMOUNT_CLOEXEC,
+        attributes,
+    )?)
 }
 
 pub fn move_mount(tree: &OwnedFd, target: OwnedFd) -> io::Result<()> {
@@ -65,15 +86,30 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
         held.push(folder);
         io::Result::Ok(name)
     };
-    let lower = lower.iter().map(&mut name).collect::<io::Result<Vec<_>>>()?.join(":");
-    let upper = upper.as_ref().map(|(upper, work)| io::Result::Ok((name(upper)?, name(work)?))).transpose()?;
+    let lower = lower
+        .iter()
+        .map(&mut name)
+        .collect::<io::Result<Vec<_>>>()?
+        .join(":");
+    let upper = upper
+        .as_ref()
+        .map(|(upper, work)| io::Result::Ok((name(upper)?, name(work)?)))
+        .transpose()?;
 
     // Without `userxattr`, an unprivileged overlay could not mark a folder as replaced. With an index,
     // which some kernels default to, a layer would be busy until the last sandbox that had it is quite gone.
-    let mut options = vec![("lowerdir", lower.as_str()), ("userxattr", ""), ("index", "off")];
+    let mut options = vec![
+        ("lowerdir", lower.as_str()),
+        ("userxattr", ""),
+        ("index", "off"),
+    ];
     if let Some((upper, work)) = &upper {
         // Without `volatile`, the end of each run would sync the whole disk.
-        options.extend([("upperdir", upper.as_str()), ("workdir", work), ("volatile", "")]);
+        options.extend([
+            ("upperdir", upper.as_str()),
+            ("workdir", work),
+            ("volatile", ""),
+        ]);
     }
     let tree = new_filesystem("overlay", &options, INERT).map_err(|error| {
         io::Error::other(format!(
@@ -84,7 +120,12 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
     });
     // The kernel leaves these with mode 000, which would stop the user's own `rm -r`, `du` and backups.
     if let Some((_, work)) = &upper {
-        for made in ["work", "work/incompat", "work/incompat/volatile", "work/incompat/volatile/dirty"] {
+        for made in [
+            "work",
+            "work/incompat",
+            "work/incompat/volatile",
+            "work/incompat/volatile/dirty",
+        ] {
             let _ = rustix::fs::chmod(format!("{work}/{made}"), Mode::RWXU);
         }
     }
@@ -96,7 +137,9 @@ fn open_planned(path: &Path, planned: Inode) -> io::Result<File> {
     let file = File::from(open_without_links(CWD, path)?);
     // The path may have been replaced since it was planned.
     if Inode::from(&file.metadata()?) != planned {
-        return Err(io::Error::other("it was replaced while the sandbox was starting; try again"));
+        return Err(io::Error::other(
+            "it was replaced while the sandbox was starting; try again",
+        ));
     }
     Ok(file)
 }

@@ -11,7 +11,9 @@ use crate::wire::{Code, Context, Error, Result};
 pub const AT_CLONE: CloneFlags = CloneFlags::CLONE_NEWUSER.union(CloneFlags::CLONE_NEWPID);
 
 /// Init makes these itself, which keeps the slow ones off the launcher's one thread.
-const IN_INIT: CloneFlags = CloneFlags::CLONE_NEWNS.union(CloneFlags::CLONE_NEWIPC).union(CloneFlags::CLONE_NEWUTS);
+const IN_INIT: CloneFlags = CloneFlags::CLONE_NEWNS
+    .union(CloneFlags::CLONE_NEWIPC)
+    .union(CloneFlags::CLONE_NEWUTS);
 
 /// The caller's ids. They must be read before the clone: an unmapped process is `nobody`.
 #[derive(Clone, Copy)]
@@ -31,8 +33,12 @@ pub fn enter(User(uid, gid): User) -> Result<()> {
         fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
         fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))
     };
-    map().cannot("map the user into a user namespace").map_err(explain)?;
-    unshare(IN_INIT).cannot("create the sandbox's namespaces").map_err(explain)
+    map()
+        .cannot("map the user into a user namespace")
+        .map_err(explain)?;
+    unshare(IN_INIT)
+        .cannot("create the sandbox's namespaces")
+        .map_err(explain)
 }
 
 /// Its root is the cgroup that the process is in, so this comes after joining the sandbox's.
@@ -48,7 +54,8 @@ pub fn explain(error: Error) -> Error {
     let error = Code::Unavailable.because(error);
     if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
         let program = std::env::current_exe().unwrap_or_else(|_| "/usr/bin/cordon".into());
-        let profile = format!("abi <abi/4.0>, profile cordon {program:?} flags=(unconfined) {{ userns, }}");
+        let profile =
+            format!("abi <abi/4.0>, profile cordon {program:?} flags=(unconfined) {{ userns, }}");
         Code::Unavailable.because(format_args!("{error}; AppArmor restricts user namespaces on this machine")).fix(
             format_args!(
                 "echo {} | sudo tee /etc/apparmor.d/cordon && sudo apparmor_parser -r /etc/apparmor.d/cordon",

@@ -18,7 +18,9 @@ pub fn enter(listeners: &[Listener]) -> Result<Vec<TcpListener>> {
         // A new namespace's loopback is down. Any socket of the namespace serves to bring it up.
         sys::bring_up_loopback(UnixDatagram::unbound()?.as_fd())
     };
-    create().cannot("create the sandbox's network").map_err(namespaces::explain)?;
+    create()
+        .cannot("create the sandbox's network")
+        .map_err(namespaces::explain)?;
     let bind = |Listener { address, .. }: &Listener| {
         TcpListener::bind(address).cannot(format_args!("listen on {address} in the sandbox"))
     };

@@ -30,12 +30,18 @@ pub fn attend(
     let mut stopping = false;
     let mut exit = None;
     loop {
-        let sources =
-            [channel.as_fd(), children.as_fd()].into_iter().chain(sockets.iter().map(|sockets| sockets.0.as_fd()));
-        let mut sources: Vec<_> = sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let sources = [channel.as_fd(), children.as_fd()]
+            .into_iter()
+            .chain(sockets.iter().map(|sockets| sockets.0.as_fd()));
+        let mut sources: Vec<_> = sources
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .collect();
         poll(&mut sources, PollTimeout::NONE)?;
-        let [ordered, child_changed, knocked] =
-            [0, 1, 2].map(|index| sources.get(index).is_some_and(|source| source.any() != Some(false)));
+        let [ordered, child_changed, knocked] = [0, 1, 2].map(|index| {
+            sources
+                .get(index)
+                .is_some_and(|source| source.any() != Some(false))
+        });
 
         // Once the supervisor has closed that channel, it would poll as ready for ever.
         sockets.take_if(|sockets| knocked && sockets.answer().is_err());
@@ -54,8 +60,13 @@ pub fn attend(
         // One SIGCHLD can stand for any number of children, and orphans are init's to reap too.
         let anyone_left = loop {
             match rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
-                Ok(Some((pid, status))) if pid.as_raw_pid() == command.as_raw() && exit.is_none() => {
-                    exit = status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal));
+                Ok(Some((pid, status)))
+                    if pid.as_raw_pid() == command.as_raw() && exit.is_none() =>
+                {
+                    exit = status
+                        .exit_status()
+                        .map(Exit::Code)
+                        .or(status.terminating_signal().map(Exit::Signal));
                     if exit.is_none() {
                         channel.send(&Event::Suspended, &[])?;
                     }

@@ -15,7 +15,9 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
 
-use super::mounts::{INERT, clone_tree, host_tree, move_mount, new_filesystem, open_without_links, overlay};
+use super::mounts::{
+    INERT, clone_tree, host_tree, move_mount, new_filesystem, open_without_links, overlay,
+};
 use super::sys;
 use crate::plan::{Access, CacheLayers, DEVICES, Mount, MountKind, Overlay, Source};
 use crate::wire::{Code, Context, Result};
@@ -48,8 +50,10 @@ impl Root {
     /// With `/dev` and `/proc`, which are the same in every sandbox. Landlock opens them only where the plan says.
     pub fn with_devices() -> Result<Self> {
         let root = Self::create().cannot("create the sandbox's root")?;
-        root.devices(Path::new("/dev")).cannot("mount /dev in the sandbox")?;
-        root.proc(Path::new("/proc")).cannot("mount /proc in the sandbox")?;
+        root.devices(Path::new("/dev"))
+            .cannot("mount /dev in the sandbox")?;
+        root.proc(Path::new("/proc"))
+            .cannot("mount /proc in the sandbox")?;
         Ok(root)
     }
 
@@ -65,17 +69,24 @@ impl Root {
             enclosing.retain(|outer| mount.path.starts_with(&outer.path));
             // A mount point that is made inside a host folder, or through a link, would stay there.
             let on_host = enclosing.last().is_some_and(|outer| {
-                !matches!(outer.kind, MountKind::Scratch { .. } | MountKind::Passage | MountKind::Devices)
+                !matches!(
+                    outer.kind,
+                    MountKind::Scratch { .. } | MountKind::Passage | MountKind::Devices
+                )
             });
             let mut add = || {
                 let tree = self.add(mount, caches, on_host)?;
-                tree.iter().try_for_each(|tree| mounted(&mount.kind, tree))?;
+                tree.iter()
+                    .try_for_each(|tree| mounted(&mount.kind, tree))?;
                 io::Result::Ok(tree)
             };
             let step = format_args!("mount {} in the sandbox", mount.path.display());
             // Whatever the kernel's error, the caller's path or rights are not at fault.
-            let tree = add().cannot(step).map_err(|error| Code::Unavailable.because(error))?;
-            self.passages.extend(tree.filter(|_| mount.kind == MountKind::Passage));
+            let tree = add()
+                .cannot(step)
+                .map_err(|error| Code::Unavailable.because(error))?;
+            self.passages
+                .extend(tree.filter(|_| mount.kind == MountKind::Passage));
             enclosing.push(mount);
         }
         Ok(self)
@@ -83,7 +94,10 @@ impl Root {
 
     fn create() -> io::Result<Self> {
         // From here on no mount event travels between the host and the sandbox, either way.
-        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+        rustix::mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )?;
         let top = new_filesystem("tmpfs", &[("mode", "755")], INERT)?;
         // Stacked on `/`, it hides nothing: an absolute path starts beneath such a mount.
         move_mount(&top, open_without_links(CWD, Path::new("/"))?)?;
@@ -91,7 +105,12 @@ impl Root {
         rustix::fs::mkdirat(&top, "run", Mode::from(0o755))?;
         rustix::fs::mkdirat(&top, FOLDER_MASK, Mode::empty())?;
         rustix::fs::mknodat(&top, FILE_MASK, FileType::RegularFile, Mode::empty(), 0)?;
-        Ok(Self { top, passages: Vec::new(), files_made: 0, cache_trouble: None })
+        Ok(Self {
+            top,
+            passages: Vec::new(),
+            files_made: 0,
+            cache_trouble: None,
+        })
     }
 
     fn add(
@@ -103,22 +122,31 @@ impl Root {
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
             MountKind::Socket(inode) => (host_tree(path, *inode, Access::Read)?, false),
-            MountKind::Private(Source { path, inode }) => (host_tree(path, *inode, Access::Write)?, true),
+            MountKind::Private(Source { path, inode }) => {
+                (host_tree(path, *inode, Access::Write)?, true)
+            }
             MountKind::Overlay(layers) => (overlay(layers)?, true),
             MountKind::Cache(cache) => match caches.get(&cache.name) {
                 Some(layers) => (self.cache(layers)?, true),
                 // The supervisor could lease no folders, and tells the caller so.
                 None => return Ok(None),
             },
-            MountKind::Scratch { bytes } => {
-                (new_filesystem("tmpfs", &[("mode", "755"), ("size", &bytes.to_string())], INERT)?, true)
-            }
+            MountKind::Scratch { bytes } => (
+                new_filesystem(
+                    "tmpfs",
+                    &[("mode", "755"), ("size", &bytes.to_string())],
+                    INERT,
+                )?,
+                true,
+            ),
             MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
             MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
             MountKind::File { content, modified } => (self.file(content, *modified)?, false),
             MountKind::Link(_) if on_host => return Err(Errno::EXIST.into()),
             MountKind::Link(target) => return self.link(path, target).map(|()| None),
-            MountKind::Proc | MountKind::Devices => return open_without_links(&self.top, relative(path)).map(Some),
+            MountKind::Proc | MountKind::Devices => {
+                return open_without_links(&self.top, relative(path)).map(Some);
+            }
         };
         match on_host {
             true => {
@@ -136,10 +164,16 @@ impl Root {
 
     /// Where there can be no overlay, its upper folder alone will do.
     fn cache(&mut self, layers: &Overlay) -> io::Result<OwnedFd> {
-        match ((!layers.lower.is_empty()).then(|| overlay(layers)), &layers.upper) {
+        match (
+            (!layers.lower.is_empty()).then(|| overlay(layers)),
+            &layers.upper,
+        ) {
             (Some(Ok(tree)), _) => Ok(tree),
             (failure, Some((Source { path, inode }, _))) => {
-                self.cache_trouble = self.cache_trouble.take().or(failure.and_then(|it| Some(it.err()?.to_string())));
+                self.cache_trouble = self
+                    .cache_trouble
+                    .take()
+                    .or(failure.and_then(|it| Some(it.err()?.to_string())));
                 host_tree(path, *inode, Access::Write)
             }
             (_, None) => Err(Errno::INVAL.into()),
@@ -149,12 +183,19 @@ impl Root {
     fn proc(&self, folder: &Path) -> io::Result<()> {
         // All of it is read-only: as root, `sys` and `sysrq-trigger` need no capability.
         let attributes = INERT | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY;
-        self.attach(&new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?, folder, true)
+        self.attach(
+            &new_filesystem("proc", &[("hidepid", "ptraceable")], attributes)?,
+            folder,
+            true,
+        )
     }
 
     fn devices(&self, folder: &Path) -> io::Result<()> {
         for name in DEVICES {
-            let device = clone_tree(open_without_links(CWD, &Path::new("/dev").join(name))?, DEVICE)?;
+            let device = clone_tree(
+                open_without_links(CWD, &Path::new("/dev").join(name))?,
+                DEVICE,
+            )?;
             self.attach(&device, &folder.join(name), false)?;
         }
         for (name, target) in DEVICE_LINKS {
@@ -171,14 +212,22 @@ impl Root {
 
     fn mask(&self, folder: bool) -> io::Result<OwnedFd> {
         let mask = Path::new(if folder { FOLDER_MASK } else { FILE_MASK });
-        clone_tree(open_without_links(&self.top, mask)?, INERT | MOUNT_ATTR_RDONLY)
+        clone_tree(
+            open_without_links(&self.top, mask)?,
+            INERT | MOUNT_ATTR_RDONLY,
+        )
     }
 
     fn file(&mut self, content: &[u8], modified: SystemTime) -> io::Result<OwnedFd> {
         self.files_made += 1;
         let name = format!("run/.file-{}", self.files_made);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = File::from(rustix::fs::openat(&self.top, name, flags, Mode::from(0o444))?);
+        let mut file = File::from(rustix::fs::openat(
+            &self.top,
+            name,
+            flags,
+            Mode::from(0o444),
+        )?);
         file.write_all(content)?;
         file.set_modified(modified)?;
         clone_tree(file, INERT | MOUNT_ATTR_RDONLY)
@@ -187,7 +236,13 @@ impl Root {
     /// Makes a mount point and mounts on it. The way there is init's own, so nobody can have put a link in it.
     fn attach(&self, tree: &OwnedFd, path: &Path, folder: bool) -> io::Result<()> {
         self.make(path, folder)?;
-        Ok(rustix::mount::move_mount(tree, "", &self.top, relative(path), MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+        Ok(rustix::mount::move_mount(
+            tree,
+            "",
+            &self.top,
+            relative(path),
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+        )?)
     }
 
     fn link(&self, path: &Path, target: &Path) -> io::Result<()> {
@@ -197,11 +252,17 @@ impl Root {
     fn make(&self, path: &Path, folder: bool) -> io::Result<()> {
         self.with_parents(path, |path| match folder {
             true => rustix::fs::mkdirat(&self.top, path, Mode::from(0o755)),
-            false => rustix::fs::mknodat(&self.top, path, FileType::RegularFile, Mode::from(0o644), 0),
+            false => {
+                rustix::fs::mknodat(&self.top, path, FileType::RegularFile, Mode::from(0o644), 0)
+            }
         })
     }
 
-    fn with_parents(&self, path: &Path, create: impl Fn(&Path) -> rustix::io::Result<()>) -> io::Result<()> {
+    fn with_parents(
+        &self,
+        path: &Path,
+        create: impl Fn(&Path) -> rustix::io::Result<()>,
+    ) -> io::Result<()> {
         match (create(relative(path)), path.parent()) {
             (Ok(()) | Err(Errno::EXIST), _) => Ok(()),
             (Err(Errno::NOENT), Some(parent)) => {

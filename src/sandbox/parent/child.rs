@@ -23,7 +23,9 @@ pub struct Child {
 
 impl Child {
     pub(super) fn limit(&self, limits: &Limits) -> Result<()> {
-        self.cgroup.iter().try_for_each(|cgroup| cgroup.limit(limits))
+        self.cgroup
+            .iter()
+            .try_for_each(|cgroup| cgroup.limit(limits))
     }
 
     /// Clones init from this process, which must have one thread.
@@ -36,7 +38,10 @@ impl Child {
         channel: &Channel,
     ) -> Result<Self> {
         // Made first, so that dropping it removes the cgroup if a later step fails.
-        let mut child = Self { init: None, cgroup: cgroups.map(Cgroups::reserve).transpose()? };
+        let mut child = Self {
+            init: None,
+            cgroup: cgroups.map(Cgroups::reserve).transpose()?,
+        };
         if let Some(limits) = limits {
             child.limit(limits)?;
         }
@@ -44,15 +49,26 @@ impl Child {
         let entrance = cgroup.map(Cgroup::entrance).transpose()?.flatten();
         let user = namespaces::User::current();
         let init = || init::main(channel, user, cgroup, open_files);
-        let pid = sys::clone(namespaces::AT_CLONE, entrance.as_ref().map(AsFd::as_fd), channel.as_fd(), init);
-        child.init = Some(pid.cannot("create a user namespace").map_err(namespaces::explain)?);
+        let pid = sys::clone(
+            namespaces::AT_CLONE,
+            entrance.as_ref().map(AsFd::as_fd),
+            channel.as_fd(),
+            init,
+        );
+        child.init = Some(
+            pid.cannot("create a user namespace")
+                .map_err(namespaces::explain)?,
+        );
         Ok(child)
     }
 
     /// Returns when every process and mount of the sandbox has gone.
     fn destroy(&mut self) {
         self.kill();
-        while self.init.is_some_and(|init| waitpid(init, None) == Err(Errno::EINTR)) {}
+        while self
+            .init
+            .is_some_and(|init| waitpid(init, None) == Err(Errno::EINTR))
+        {}
         self.init = None;
     }
 
@@ -65,7 +81,9 @@ impl Child {
 
     /// Whether init is gone, so that dropping this won't block.
     pub(super) fn try_reap(&mut self) -> bool {
-        self.init.take_if(|init| waitpid(*init, Some(WaitPidFlag::WNOHANG)) != Ok(WaitStatus::StillAlive));
+        self.init.take_if(|init| {
+            waitpid(*init, Some(WaitPidFlag::WNOHANG)) != Ok(WaitStatus::StillAlive)
+        });
         self.init.is_none()
     }
 }

@@ -13,7 +13,9 @@ use super::launcher::{Launcher, Lease};
 use super::sockets::NetnsSockets;
 use crate::plan::{CacheLayers, Command, Limits, Listener, Plan};
 use crate::sandbox::cgroup::{Cgroup, Cgroups, went_away};
-use crate::sandbox::channel::{AsyncChannel, Channel, Enforced, Event, Exit, InitRequest, SignalTarget};
+use crate::sandbox::channel::{
+    AsyncChannel, Channel, Enforced, Event, Exit, InitRequest, SignalTarget,
+};
 use crate::sandbox::sys::Watched;
 use crate::wire::{Code, Context, Error, Result, Usage};
 
@@ -94,14 +96,20 @@ impl StartError {
 impl Unconfined {
     pub fn from_launcher(launcher: &Launcher, limits: &Limits) -> Result<Self> {
         let (stream, lease) = launcher.launch(limits)?;
-        Ok(Self { stream, owner: Owner::Launcher { _lease: lease } })
+        Ok(Self {
+            stream,
+            owner: Owner::Launcher { _lease: lease },
+        })
     }
 
     /// Clones init from this very process, which must not have started a thread or read a secret yet.
     pub fn as_child(cgroups: Option<&Cgroups>) -> Result<Self> {
         let (stream, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
         let child = Child::spawn(cgroups, None, None, &Channel(theirs))?;
-        Ok(Self { stream, owner: Owner::ThisProcess(child) })
+        Ok(Self {
+            stream,
+            owner: Owner::ThisProcess(child),
+        })
     }
 
     /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
@@ -116,7 +124,11 @@ impl Unconfined {
             child.limit(&plan.limits)?;
         }
         let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
-        unless_gone(channel.send(&InitRequest::Confine(plan.clone(), caches), streams).await)?;
+        unless_gone(
+            channel
+                .send(&InitRequest::Confine(plan.clone(), caches), streams)
+                .await,
+        )?;
 
         // After an error nothing more may be received: the rest of the event could still be in the channel.
         let (cgroup, init) = match channel.receive().await {
@@ -129,9 +141,24 @@ impl Unconfined {
         };
 
         let mut descriptors = descriptors.into_iter();
-        let listeners = plan.listeners.iter().copied().zip(descriptors.by_ref().map(TcpListener::from)).collect();
-        let sockets = NetnsSockets::new(descriptors.collect()).cannot("reach the sandbox's ports")?;
-        Ok((Sandbox { channel, init, cgroup, enforced, _owner: self.owner }, Loopback { listeners, sockets }))
+        let listeners = plan
+            .listeners
+            .iter()
+            .copied()
+            .zip(descriptors.by_ref().map(TcpListener::from))
+            .collect();
+        let sockets =
+            NetnsSockets::new(descriptors.collect()).cannot("reach the sandbox's ports")?;
+        Ok((
+            Sandbox {
+                channel,
+                init,
+                cgroup,
+                enforced,
+                _owner: self.owner,
+            },
+            Loopback { listeners, sockets },
+        ))
     }
 }
 
@@ -145,7 +172,11 @@ pub enum StartOutcome {
 
 impl Sandbox {
     /// Starts `command` on these streams.
-    pub async fn start(&self, command: Command, streams: [BorrowedFd<'_>; 3]) -> Result<StartOutcome, StartError> {
+    pub async fn start(
+        &self,
+        command: Command,
+        streams: [BorrowedFd<'_>; 3],
+    ) -> Result<StartOutcome, StartError> {
         let request = InitRequest::Run(command);
         let sent = self.channel.send(&request, &streams).await;
         let answer = match unless_gone(sent)? {
@@ -154,9 +185,13 @@ impl Sandbox {
         };
         match (answer, request) {
             (Ok((Event::Running, mut terminal)), _) => Ok(StartOutcome::Running(terminal.pop())),
-            (Ok((Event::CannotExecute(errno), _)), _) => Err(StartError::Program(io::Error::from_raw_os_error(errno))),
+            (Ok((Event::CannotExecute(errno), _)), _) => {
+                Err(StartError::Program(io::Error::from_raw_os_error(errno)))
+            }
             // A socket is reset only if it is closed with something unread.
-            (Err(error), InitRequest::Run(command)) if error.kind() == io::ErrorKind::ConnectionReset => {
+            (Err(error), InitRequest::Run(command))
+                if error.kind() == io::ErrorKind::ConnectionReset =>
+            {
                 Ok(StartOutcome::Unread(command))
             }
             (other, _) => Err(failure(other, self.cgroup.as_ref()).into()),
@@ -165,16 +200,30 @@ impl Sandbox {
 
     /// Why init has died without reading its command.
     pub fn cause_of_death(&self) -> Error {
-        failure(Err(io::ErrorKind::ConnectionReset.into()), self.cgroup.as_ref())
+        failure(
+            Err(io::ErrorKind::ConnectionReset.into()),
+            self.cgroup.as_ref(),
+        )
     }
 
     /// Waits for the command to stop or end. Safe to cancel.
     pub async fn changed(&self) -> Change {
         match self.channel.receive().await {
             Ok((Event::Suspended, _)) => Change::Suspended,
-            Ok((Event::Ended { exit, cpu_ms, largest_process_bytes }, _)) => {
-                Change::Ended(self.ending(exit, Usage { cpu_ms, peak_memory_bytes: largest_process_bytes }))
-            }
+            Ok((
+                Event::Ended {
+                    exit,
+                    cpu_ms,
+                    largest_process_bytes,
+                },
+                _,
+            )) => Change::Ended(self.ending(
+                exit,
+                Usage {
+                    cpu_ms,
+                    peak_memory_bytes: largest_process_bytes,
+                },
+            )),
             _ => {
                 // The channel closes early in init's exit, before the other processes have gone.
                 self.destroy().await;
@@ -185,8 +234,14 @@ impl Sandbox {
 
     /// For a sandbox that has been killed whole.
     pub fn abrupt_ending(&self) -> Ending {
-        let usage = Usage { cpu_ms: 0, peak_memory_bytes: 0 };
-        Ending { abrupt: true, ..self.ending(Exit::Signal(Signal::SIGKILL as i32), usage) }
+        let usage = Usage {
+            cpu_ms: 0,
+            peak_memory_bytes: 0,
+        };
+        Ending {
+            abrupt: true,
+            ..self.ending(Exit::Signal(Signal::SIGKILL as i32), usage)
+        }
     }
 
     fn ending(&self, exit: Exit, usage: Usage) -> Ending {
@@ -194,7 +249,10 @@ impl Sandbox {
         Ending {
             exit,
             // The cgroup knows the sum. Init knows only the largest process.
-            usage: Usage { peak_memory_bytes: reading.peak_bytes.unwrap_or(usage.peak_memory_bytes), ..usage },
+            usage: Usage {
+                peak_memory_bytes: reading.peak_bytes.unwrap_or(usage.peak_memory_bytes),
+                ..usage
+            },
             hit_memory_limit: reading.oom_kills > 0,
             hit_process_limit: reading.refused_forks > 0,
             abrupt: false,
@@ -203,7 +261,9 @@ impl Sandbox {
 
     pub fn signal(&self, signal: Signal, target: SignalTarget) {
         // A sandbox that has ended needs no signal.
-        let _ = self.channel.try_send(&InitRequest::Signal(signal as i32, target));
+        let _ = self
+            .channel
+            .try_send(&InitRequest::Signal(signal as i32, target));
     }
 
     /// Ends every process without any help from init. Returns when they and the sandbox's mounts have gone.
@@ -227,7 +287,12 @@ enum Delivery {
 /// If init is gone already, its last event says why. After any other failure to send, it would never answer.
 fn unless_gone(sent: io::Result<()>) -> Result<Delivery> {
     match sent {
-        Err(error) if matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+            ) =>
+        {
             Ok(Delivery::Gone)
         }
         other => other.map(|()| Delivery::Sent).cannot("reach the sandbox"),
@@ -236,11 +301,13 @@ fn unless_gone(sent: io::Result<()>) -> Result<Delivery> {
 
 fn failure(received: Received, cgroup: Option<&Cgroup>) -> Error {
     match received {
-        _ if cgroup.is_some_and(|cgroup| cgroup.read().oom_kills > 0) => {
-            Code::Unavailable.because("the memory limit is too low for the sandbox to start").fix("raise it")
-        }
+        _ if cgroup.is_some_and(|cgroup| cgroup.read().oom_kills > 0) => Code::Unavailable
+            .because("the memory limit is too low for the sandbox to start")
+            .fix("raise it"),
         Ok((Event::Failed(error), _)) => error,
-        Ok((event, _)) => Code::Internal.because(format_args!("the sandbox reported {event:?} out of turn")),
+        Ok((event, _)) => {
+            Code::Internal.because(format_args!("the sandbox reported {event:?} out of turn"))
+        }
         Err(error) => went_away(error),
     }
 }
@@ -252,7 +319,13 @@ mod tests {
     #[test]
     fn a_request_that_cannot_be_sent_to_a_living_init_is_not_waited_for() {
         let sent = |kind: io::ErrorKind| unless_gone(Err(kind.into()));
-        assert!(matches!(sent(io::ErrorKind::BrokenPipe), Ok(Delivery::Gone)));
-        assert!(sent(io::ErrorKind::OutOfMemory).is_err_and(|error| error.message.contains("reach the sandbox")));
+        assert!(matches!(
+            sent(io::ErrorKind::BrokenPipe),
+            Ok(Delivery::Gone)
+        ));
+        assert!(
+            sent(io::ErrorKind::OutOfMemory)
+                .is_err_and(|error| error.message.contains("reach the sandbox"))
+        );
     }
 }

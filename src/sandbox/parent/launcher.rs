@@ -63,13 +63,20 @@ pub struct Lease {
 impl Launcher {
     /// Also raises this process's limit on open files: each running sandbox takes several.
     pub fn start(cgroups: Option<Cgroups>) -> Result<Self> {
-        let (open_files, most) = getrlimit(Resource::RLIMIT_NOFILE).cannot("read the limit on open files")?;
+        let (open_files, most) =
+            getrlimit(Resource::RLIMIT_NOFILE).cannot("read the limit on open files")?;
         setrlimit(Resource::RLIMIT_NOFILE, most, most).cannot("raise the limit on open files")?;
-        let settings = Settings { cgroups, open_files };
+        let settings = Settings {
+            cgroups,
+            open_files,
+        };
         let process = Process::spawn(&settings).cannot("start the launcher")?;
         let (messages, queue) = mpsc::unbounded_channel();
         tokio::spawn(relay_messages(process, settings, queue));
-        Ok(Self { messages, next_id: AtomicU64::new(0) })
+        Ok(Self {
+            messages,
+            next_id: AtomicU64::new(0),
+        })
     }
 
     /// Returns the supervisor's end of the new sandbox's channel.
@@ -77,8 +84,17 @@ impl Launcher {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         // If this is never delivered, `theirs` closes and the sandbox fails to start.
-        let _ = self.messages.send(LauncherMessage::Send(Request::Launch(id, *limits), Some(theirs)));
-        Ok((ours, Lease { id, messages: self.messages.clone() }))
+        let _ = self.messages.send(LauncherMessage::Send(
+            Request::Launch(id, *limits),
+            Some(theirs),
+        ));
+        Ok((
+            ours,
+            Lease {
+                id,
+                messages: self.messages.clone(),
+            },
+        ))
     }
 
     /// Returns once every sandbox has ended and every cgroup is removed.
@@ -91,7 +107,9 @@ impl Launcher {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let _ = self.messages.send(LauncherMessage::Send(Request::Release(self.id), None));
+        let _ = self
+            .messages
+            .send(LauncherMessage::Send(Request::Release(self.id), None));
     }
 }
 
@@ -107,22 +125,41 @@ impl Process {
         channel.try_send(settings)?;
         // This name still works after an upgrade has replaced the file.
         let mut command = tokio::process::Command::new("/proc/self/exe");
-        command.arg0("cordon").arg(LAUNCHER_ARGUMENT).env_clear().current_dir("/").process_group(0);
-        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+        command
+            .arg0("cordon")
+            .arg(LAUNCHER_ARGUMENT)
+            .env_clear()
+            .current_dir("/")
+            .process_group(0);
+        let child = command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()?;
         Ok(Self { child, channel })
     }
 
     async fn send(&self, request: &Request, stream: Option<&UnixStream>) -> io::Result<()> {
-        self.channel.send(request, stream.map(AsFd::as_fd).as_slice()).await
+        self.channel
+            .send(request, stream.map(AsFd::as_fd).as_slice())
+            .await
     }
 }
 
-async fn relay_messages(mut process: Process, settings: Settings, mut queue: mpsc::UnboundedReceiver<LauncherMessage>) {
+async fn relay_messages(
+    mut process: Process,
+    settings: Settings,
+    mut queue: mpsc::UnboundedReceiver<LauncherMessage>,
+) {
     while let Some(message) = queue.recv().await {
         match message {
             LauncherMessage::Send(request, stream) => {
-                let Err(error) = process.send(&request, stream.as_ref()).await else { continue };
-                if !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
+                let Err(error) = process.send(&request, stream.as_ref()).await else {
+                    continue;
+                };
+                if !matches!(
+                    error.kind(),
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+                ) {
                     tracing::error!("can't reach the launcher: {error}");
                     continue;
                 }
@@ -147,11 +184,23 @@ async fn relay_messages(mut process: Process, settings: Settings, mut queue: mps
 /// The launcher's main function. Its standard input is the channel to the server.
 pub fn serve_launcher() -> io::Result<()> {
     // A signal that is meant for the whole service must leave the launcher alive to clean up.
-    SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block()?;
+    SigSet::from_iter([
+        Signal::SIGCHLD,
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+    ])
+    .thread_block()?;
     let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
     nix::sys::prctl::set_name(c"cordon-launcher")?;
     let server = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
-    let (Settings { cgroups, open_files }, _) = server.receive()?;
+    let (
+        Settings {
+            cgroups,
+            open_files,
+        },
+        _,
+    ) = server.receive()?;
     // What an earlier launcher left when it was killed.
     cgroups.iter().for_each(Cgroups::sweep);
     // Compiled once here, so that each init inherits it.
@@ -161,7 +210,8 @@ pub fn serve_launcher() -> io::Result<()> {
     // Taking a sandbox down takes the kernel milliseconds, in which the next can be launched.
     let mut dying = Vec::new();
     loop {
-        let mut sources = [server.as_fd(), exits.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut sources =
+            [server.as_fd(), exits.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         poll(&mut sources, PollTimeout::NONE)?;
         let [requested, exited] = sources.map(|source| source.any() != Some(false));
         if exited {

@@ -25,8 +25,14 @@ pub struct NetnsSockets {
 impl NetnsSockets {
     pub(super) fn new(descriptors: Vec<OwnedFd>) -> io::Result<Option<Self>> {
         let mut descriptors = descriptors.into_iter();
-        let channel = descriptors.next().map(|stream| AsyncChannel::new(stream.into())).transpose()?;
-        Ok(channel.map(|channel| Self { channel: channel.into(), tables: descriptors.map(File::from).collect() }))
+        let channel = descriptors
+            .next()
+            .map(|stream| AsyncChannel::new(stream.into()))
+            .transpose()?;
+        Ok(channel.map(|channel| Self {
+            channel: channel.into(),
+            tables: descriptors.map(File::from).collect(),
+        }))
     }
 
     /// The ports on which something listens inside.
@@ -38,16 +44,21 @@ impl NetnsSockets {
             while let Ok(more @ 1..) = table.read_at(&mut buffer[length..], length as u64) {
                 length += more;
             }
-            ports.extend(String::from_utf8_lossy(&buffer[..length]).lines().filter_map(listening_port));
+            ports.extend(
+                String::from_utf8_lossy(&buffer[..length])
+                    .lines()
+                    .filter_map(listening_port),
+            );
         }
         ports
     }
 
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         let mut outcome = Err(io::Error::other("the sandbox has no socket to spare"));
-        for (socket, address) in
-            self.sockets().await?.zip([Ipv4Addr::LOCALHOST.into(), std::net::IpAddr::from(Ipv6Addr::LOCALHOST)])
-        {
+        for (socket, address) in self.sockets().await?.zip([
+            Ipv4Addr::LOCALHOST.into(),
+            std::net::IpAddr::from(Ipv6Addr::LOCALHOST),
+        ]) {
             outcome = socket.connect((address, port).into()).await;
             if outcome.is_ok() {
                 break;
@@ -57,7 +68,11 @@ impl NetnsSockets {
     }
 
     pub async fn listen(&self, port: u16) -> io::Result<TcpListener> {
-        let socket = self.sockets().await?.next().ok_or(io::ErrorKind::OutOfMemory)?;
+        let socket = self
+            .sockets()
+            .await?
+            .next()
+            .ok_or(io::ErrorKind::OutOfMemory)?;
         socket.set_reuseaddr(true)?;
         socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
         socket.listen(128)
@@ -67,7 +82,12 @@ impl NetnsSockets {
     async fn sockets(&self) -> io::Result<impl Iterator<Item = TcpSocket> + use<>> {
         let channel = self.channel.lock().await;
         channel.send(&(), &[]).await?;
-        Ok(channel.receive().await?.1.into_iter().map(|socket| TcpSocket::from_std_stream(socket.into())))
+        Ok(channel
+            .receive()
+            .await?
+            .1
+            .into_iter()
+            .map(|socket| TcpSocket::from_std_stream(socket.into())))
     }
 }
 
@@ -75,5 +95,7 @@ impl NetnsSockets {
 fn listening_port(line: &str) -> Option<u16> {
     let mut fields = line.split_whitespace();
     let port = fields.nth(1)?.rsplit(':').next()?;
-    u16::from_str_radix(port, 16).ok().filter(|_| fields.nth(1) == Some("0A"))
+    u16::from_str_radix(port, 16)
+        .ok()
+        .filter(|_| fields.nth(1) == Some("0A"))
 }

@@ -27,10 +27,19 @@ pub struct Bodies(Mutex<HashMap<String, Arc<Semaphore>>>);
 
 impl Bodies {
     pub async fn receive(&self, owner: &str, body: Body) -> Result<Vec<u8>, (StatusCode, Error)> {
-        if body.size_hint().upper().is_some_and(|bytes| bytes <= SMALL_BYTES) {
+        if body
+            .size_hint()
+            .upper()
+            .is_some_and(|bytes| bytes <= SMALL_BYTES)
+        {
             return read(body).await;
         }
-        let turns = Arc::clone(self.0.lock().entry(owner.to_owned()).or_insert(Semaphore::new(LARGE_AT_ONCE).into()));
+        let turns = Arc::clone(
+            self.0
+                .lock()
+                .entry(owner.to_owned())
+                .or_insert(Semaphore::new(LARGE_AT_ONCE).into()),
+        );
         let _turn = turns.acquire().await;
         read(body).await
     }
@@ -46,14 +55,18 @@ async fn read(body: Body) -> Result<Vec<u8>, (StatusCode, Error)> {
             Ok(Some(Ok(chunk))) => bytes.extend_from_slice(&chunk),
             Ok(None) => break,
             Ok(Some(Err(error))) => {
-                let error = Code::InvalidArgument.because(format_args!("the request broke off: {error}"));
+                let error =
+                    Code::InvalidArgument.because(format_args!("the request broke off: {error}"));
                 return Err((StatusCode::BAD_REQUEST, error));
             }
             Err(_) => {
-                let error = Code::Unavailable.because("the request came more slowly than 8 KiB a second");
+                let error =
+                    Code::Unavailable.because("the request came more slowly than 8 KiB a second");
                 return Err((StatusCode::REQUEST_TIMEOUT, error));
             }
         }
     }
-    bounds::check(&bytes).map(|()| bytes).map_err(|error| (StatusCode::PAYLOAD_TOO_LARGE, error))
+    bounds::check(&bytes)
+        .map(|()| bytes)
+        .map_err(|error| (StatusCode::PAYLOAD_TOO_LARGE, error))
 }

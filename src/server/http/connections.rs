@@ -45,7 +45,8 @@ impl ClientConnections {
         let connections = all.entry(owner.to_owned()).or_default();
         connections.retain(|seated| !seated.closed.is_cancelled());
         if connections.len() == MAX_PER_OWNER {
-            let error = format!("this token has {MAX_PER_OWNER} connections open, which is the limit");
+            let error =
+                format!("this token has {MAX_PER_OWNER} connections open, which is the limit");
             return Err(Code::Busy.because(error).fix("close some"));
         }
         connections.push(connection.clone());
@@ -65,14 +66,26 @@ pub async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>, router: Rout
                 continue;
             }
         };
-        strangers.retain(|connection| !connection.logged_in.is_cancelled() && !connection.closed.is_cancelled());
+        strangers.retain(|connection| {
+            !connection.logged_in.is_cancelled() && !connection.closed.is_cancelled()
+        });
         if strangers.len() == MAX_STRANGERS {
-            strangers.pop_front().inspect(|oldest| oldest.closed.cancel());
+            strangers
+                .pop_front()
+                .inspect(|oldest| oldest.closed.cancel());
         }
-        let connection =
-            Connection { peer: peer.ip(), logged_in: CancellationToken::new(), closed: CancellationToken::new() };
+        let connection = Connection {
+            peer: peer.ip(),
+            logged_in: CancellationToken::new(),
+            closed: CancellationToken::new(),
+        };
         strangers.push_back(connection.clone());
-        tokio::spawn(serve(stream, connection, Arc::clone(&endpoint), router.clone()));
+        tokio::spawn(serve(
+            stream,
+            connection,
+            Arc::clone(&endpoint),
+            router.clone(),
+        ));
     }
 }
 
@@ -82,12 +95,21 @@ async fn serve(stream: TcpStream, connection: Connection, endpoint: Arc<Endpoint
     }
     let router = router.layer(Extension(connection.clone()));
     let conversation = async {
-        let Some(tls) = endpoint.identity().tls.clone() else { return serve_http(stream, router).await };
+        let Some(tls) = endpoint.identity().tls.clone() else {
+            return serve_http(stream, router).await;
+        };
         match tls.accept(stream).await {
             Ok(stream) => serve_http(stream, router).await,
             // A port scan ends in other ways. This is a client that spoke TLS and was refused, or refused us.
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
-                endpoint.logins.audit_failure("", &format!("the TLS handshake failed: {error}"), connection.peer).await;
+                endpoint
+                    .logins
+                    .audit_failure(
+                        "",
+                        &format!("the TLS handshake failed: {error}"),
+                        connection.peer,
+                    )
+                    .await;
             }
             Err(_) => {}
         }
@@ -102,8 +124,14 @@ async fn serve(stream: TcpStream, connection: Connection, endpoint: Arc<Endpoint
 
 async fn serve_http(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
-    if let Err(error) = server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await {
+    server
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(64 << 10);
+    if let Err(error) = server
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
+        .await
+    {
         tracing::debug!("a connection ended badly: {error}");
     }
 }

@@ -30,15 +30,24 @@ pub async fn admit(
     let headers = &head.headers;
     let is_omarchy = endpoint.broker.settings().drop_in.kind == Some(Compat::Omarchy);
     if let Err(error) = check_names(headers, &endpoint.identity().names) {
-        endpoint.logins.audit_failure("", &error.message, connection.peer).await;
+        endpoint
+            .logins
+            .audit_failure("", &error.message, connection.peer)
+            .await;
         return refuse(StatusCode::FORBIDDEN, &error);
     }
-    let caller = match endpoint.logins.authenticate(bearer_token(headers), connection.peer).await {
+    let caller = match endpoint
+        .logins
+        .authenticate(bearer_token(headers), connection.peer)
+        .await
+    {
         Ok(caller) => Arc::new(caller),
         Err(error) if error.code == Code::AccessDenied && is_omarchy => {
             return omarchy::unauthorized(bearer_token(headers).is_some());
         }
-        Err(error) if error.code == Code::AccessDenied => return refuse(StatusCode::UNAUTHORIZED, &error),
+        Err(error) if error.code == Code::AccessDenied => {
+            return refuse(StatusCode::UNAUTHORIZED, &error);
+        }
         Err(error) => {
             tracing::error!("{error}");
             return refuse(
@@ -52,10 +61,16 @@ pub async fn admit(
     }
 
     // Another client's session looks the same as one that never was.
-    if !headers.get_all(SESSION_ID).iter().all(|id| endpoint.sessions.belongs_to(id, &caller.owner)) {
+    if !headers
+        .get_all(SESSION_ID)
+        .iter()
+        .all(|id| endpoint.sessions.belongs_to(id, &caller.owner))
+    {
         return refuse(
             StatusCode::NOT_FOUND,
-            &Code::NotFound.because("there is no such session").fix("initialize a new one"),
+            &Code::NotFound
+                .because("there is no such session")
+                .fix("initialize a new one"),
         );
     }
 
@@ -66,9 +81,14 @@ pub async fn admit(
     if is_omarchy {
         omarchy::conform(&mut head, &mut body);
     }
-    let exchange = Exchange { caller, closed: CancellationToken::new(), begun: Arc::default() };
+    let exchange = Exchange {
+        caller,
+        closed: CancellationToken::new(),
+        begun: Arc::default(),
+    };
     head.extensions.insert(exchange.clone());
-    let response = stream::respond(next.run(Request::from_parts(head, body.into())), &exchange).await;
+    let response =
+        stream::respond(next.run(Request::from_parts(head, body.into())), &exchange).await;
     if let Some(id) = response.headers().get(SESSION_ID) {
         endpoint.sessions.claim(id, &exchange.caller.owner).await;
     }
@@ -77,13 +97,25 @@ pub async fn admit(
 
 /// Keeps a web page from reaching the server through its visitor's browser.
 fn check_names(headers: &HeaderMap, names: &[Host]) -> Result<()> {
-    let is_ours = |authority: &str| Target::parse(authority, 443).is_ok_and(|target| names.contains(&target.host));
-    if !headers.get(HOST).and_then(|host| host.to_str().ok()).is_some_and(is_ours) {
+    let is_ours = |authority: &str| {
+        Target::parse(authority, 443).is_ok_and(|target| names.contains(&target.host))
+    };
+    if !headers
+        .get(HOST)
+        .and_then(|host| host.to_str().ok())
+        .is_some_and(is_ours)
+    {
         let error = Code::AccessDenied.because("the Host header is not one of this server's names");
-        return Err(error.fix("add the name with `cordon setup --name`, or to `names` under [http]"));
+        return Err(
+            error.fix("add the name with `cordon setup --name`, or to `names` under [http]")
+        );
     }
     let is_our_origin = |origin: &HeaderValue| {
-        origin.to_str().ok().and_then(|origin| origin.split_once("://")).is_some_and(|(_, rest)| is_ours(rest))
+        origin
+            .to_str()
+            .ok()
+            .and_then(|origin| origin.split_once("://"))
+            .is_some_and(|(_, rest)| is_ours(rest))
     };
     if !headers.get_all(ORIGIN).iter().all(is_our_origin) {
         return Err(Code::AccessDenied.because("the Origin header names another site"));
@@ -97,11 +129,17 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 }
 
 fn refuse(status: StatusCode, error: &Error) -> Response {
-    let mut response =
-        (status, [(CONTENT_TYPE, "application/json")], json!({ "error": error }).to_string()).into_response();
+    let mut response = (
+        status,
+        [(CONTENT_TYPE, "application/json")],
+        json!({ "error": error }).to_string(),
+    )
+        .into_response();
     if status == StatusCode::UNAUTHORIZED {
         // No OAuth metadata is named, so that no client starts a login flow.
-        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        response
+            .headers_mut()
+            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
     response
 }

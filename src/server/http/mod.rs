@@ -52,18 +52,34 @@ impl Identity {
         let http = &settings.config.http;
         let (tls, certified) = tls::load(settings)?.unzip();
         if tls.is_none() && !address.ip().is_loopback() {
-            let error = Code::NotAllowed.because(format_args!("{address} is not a loopback address, so it needs TLS"));
+            let error = Code::NotAllowed.because(format_args!(
+                "{address} is not a loopback address, so it needs TLS"
+            ));
             return Err(error.fix("run `cordon setup`, or set `cert` and `key` under [http]"));
         }
         let mut names = Vec::new();
         for name in &http.names {
-            let invalid = |error| Code::InvalidArgument.because(format_args!("`names` under [http]: {error}"));
-            names.push(Target::parse(name.trim(), address.port()).map_err(invalid)?.host);
+            let invalid = |error| {
+                Code::InvalidArgument.because(format_args!("`names` under [http]: {error}"))
+            };
+            names.push(
+                Target::parse(name.trim(), address.port())
+                    .map_err(invalid)?
+                    .host,
+            );
         }
         if names.is_empty() {
-            let defaults = certified.into_iter().flatten().chain(["127.0.0.1".into(), "::1".into()]);
+            let defaults = certified
+                .into_iter()
+                .flatten()
+                .chain(["127.0.0.1".into(), "::1".into()]);
             names.extend(defaults.filter_map(|name| name.parse().ok()));
-            names.extend(address.ip().is_loopback().then(|| Host::Address(address.ip())));
+            names.extend(
+                address
+                    .ip()
+                    .is_loopback()
+                    .then(|| Host::Address(address.ip())),
+            );
         }
         Ok(Self { tls, names })
     }
@@ -78,7 +94,9 @@ impl Endpoint {
         identity: Identity,
         stop: CancellationToken,
     ) -> Result<Arc<Self>> {
-        let listener = TcpListener::bind(address).await.cannot(format_args!("listen on {address}"))?;
+        let listener = TcpListener::bind(address)
+            .await
+            .cannot(format_args!("listen on {address}"))?;
         let mut manager = LocalSessionManager::default();
         manager.session_config.keep_alive = Some(SESSION_IDLE);
         // A dropped stream cancels its call, so there is nothing to resume.
@@ -96,7 +114,9 @@ impl Endpoint {
         });
 
         // The guard checks Host and Origin, against names that a reload can change.
-        let config = StreamableHttpServerConfig::default().disable_allowed_hosts().with_sse_retry(None);
+        let config = StreamableHttpServerConfig::default()
+            .disable_allowed_hosts()
+            .with_sse_retry(None);
         let service = StreamableHttpService::new(
             move || Ok(server.clone()),
             manager,
@@ -107,12 +127,24 @@ impl Endpoint {
             .route_service("/mcp", service)
             .route_layer(guard)
             .route("/healthz", axum::routing::get("ok\n"));
-        tokio::spawn(stop.run_until_cancelled_owned(connections::accept(listener, Arc::clone(&endpoint), router)));
+        tokio::spawn(stop.run_until_cancelled_owned(connections::accept(
+            listener,
+            Arc::clone(&endpoint),
+            router,
+        )));
         Ok(endpoint)
     }
 
     pub fn url(&self) -> String {
-        format!("{}://{}/mcp", if self.identity().tls.is_some() { "https" } else { "http" }, self.address)
+        format!(
+            "{}://{}/mcp",
+            if self.identity().tls.is_some() {
+                "https"
+            } else {
+                "http"
+            },
+            self.address
+        )
     }
 
     pub fn reload(&self, identity: Identity) {

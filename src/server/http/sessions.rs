@@ -18,14 +18,21 @@ pub struct Sessions {
 
 impl Sessions {
     pub fn new(manager: Arc<LocalSessionManager>) -> Self {
-        Self { manager, owned: Mutex::default() }
+        Self {
+            manager,
+            owned: Mutex::default(),
+        }
     }
 
     pub fn belongs_to(&self, id: &HeaderValue, owner: &str) -> bool {
         let mut owned = self.owned.lock();
-        let Some(sessions) = owned.get_mut(owner) else { return false };
-        let session =
-            sessions.iter().rposition(|session| *id == **session).and_then(|position| sessions.remove(position));
+        let Some(sessions) = owned.get_mut(owner) else {
+            return false;
+        };
+        let session = sessions
+            .iter()
+            .rposition(|session| *id == **session)
+            .and_then(|position| sessions.remove(position));
         session.map(|session| sessions.push_back(session)).is_some()
     }
 
@@ -37,7 +44,9 @@ impl Sessions {
             let sessions = owned.entry(owner.to_owned()).or_default();
             sessions.retain(|session| open.contains_key(session));
             sessions.push_back(id.into());
-            (sessions.len() > MAX_PER_OWNER).then(|| sessions.pop_front()).flatten()
+            (sessions.len() > MAX_PER_OWNER)
+                .then(|| sessions.pop_front())
+                .flatten()
         };
         if let Some(session) = evicted {
             let _ = self.manager.close_session(&session).await;

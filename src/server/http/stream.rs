@@ -13,10 +13,16 @@ use crate::mcp::{Exchange, HEARTBEAT, QUICK_CALL};
 
 const EVENT_STREAM: &str = "text/event-stream";
 
-pub async fn respond(inner: impl Future<Output = Response> + Send + 'static, exchange: &Exchange) -> Response {
+pub async fn respond(
+    inner: impl Future<Output = Response> + Send + 'static,
+    exchange: &Exchange,
+) -> Response {
     let tie = exchange.closed.clone().drop_guard();
     let mut inner = Box::pin(inner);
-    let slow = exchange.begun.notified().then(|()| tokio::time::sleep(QUICK_CALL));
+    let slow = exchange
+        .begun
+        .notified()
+        .then(|()| tokio::time::sleep(QUICK_CALL));
     let response = tokio::select! {
         response = &mut inner => response,
         () = slow => ([(CONTENT_TYPE, EVENT_STREAM), (CACHE_CONTROL, "no-cache")], Body::from_stream(late_events(inner))).into_response(),
@@ -39,9 +45,19 @@ fn late_events(
         let Ok(response) = tokio::time::timeout(HEARTBEAT, &mut inner).await else {
             return Some((text(":\n\n").boxed(), Some(inner)));
         };
-        let is_events = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == EVENT_STREAM);
+        let is_events = response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind == EVENT_STREAM);
         let data = response.into_body().into_data_stream();
-        Some((if is_events { data.boxed() } else { text("data: ").chain(data).chain(text("\n\n")).boxed() }, None))
+        Some((
+            if is_events {
+                data.boxed()
+            } else {
+                text("data: ").chain(data).chain(text("\n\n")).boxed()
+            },
+            None,
+        ))
     });
     text(":\n\n").chain(steps.flatten())
 }

@@ -14,7 +14,10 @@ use crate::wire::{Code, Result};
 /// The acceptor and the certificate's names, if the config asks for TLS.
 pub fn load(settings: &Settings) -> Result<Option<(TlsAcceptor, Vec<String>)>> {
     let http = &settings.config.http;
-    let path = |text: &Option<String>| text.as_ref().map(|text| settings.config.path(text, &settings.account));
+    let path = |text: &Option<String>| {
+        text.as_ref()
+            .map(|text| settings.config.path(text, &settings.account))
+    };
     let (cert, key, client_ca) = match (path(&http.cert), path(&http.key), path(&http.client_ca)) {
         (Some(cert), Some(key), client_ca) => (cert, key, client_ca),
         (None, None, None) => return Ok(None),
@@ -38,10 +41,14 @@ pub fn load(settings: &Settings) -> Result<Option<(TlsAcceptor, Vec<String>)>> {
     };
     let private = PrivateKeyDer::from_pem_slice(Document::read(&key)?.text.as_bytes())
         .map_err(|error| unusable_for_tls(&key, error))?;
-    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| Code::Internal.because(error))?.with_client_cert_verifier(verifier);
-    let mut config =
-        builder.with_single_cert(read_certificates(&cert)?, private).map_err(|error| unusable_for_tls(&key, error))?;
+    let builder =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let builder = builder
+        .map_err(|error| Code::Internal.because(error))?
+        .with_client_cert_verifier(verifier);
+    let mut config = builder
+        .with_single_cert(read_certificates(&cert)?, private)
+        .map_err(|error| unusable_for_tls(&key, error))?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     Ok(Some((Arc::new(config).into(), certificate_names(&cert)?)))
 }

@@ -26,27 +26,48 @@ pub struct Host {
 
 /// `CORDON_TEST_BINARY` and `CORDON_TEST_PROBE` let the built tests run where there is no compiler.
 fn binary() -> PathBuf {
-    std::env::var_os("CORDON_TEST_BINARY").map_or(env!("CARGO_BIN_EXE_cordon").into(), PathBuf::from)
+    std::env::var_os("CORDON_TEST_BINARY")
+        .map_or(env!("CARGO_BIN_EXE_cordon").into(), PathBuf::from)
 }
 
 static PROBE: LazyLock<PathBuf> = LazyLock::new(|| {
-    std::env::var_os("CORDON_TEST_PROBE").map(PathBuf::from).unwrap_or_else(|| {
-        let probe = Path::new(env!("CARGO_TARGET_TMPDIR")).join("probe");
-        let draft = probe.with_extension(std::process::id().to_string());
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/integration/support/probe.c");
-        assert!(Command::new("cc").args(["-Wall", "-o"]).arg(&draft).arg(source).status().unwrap().success());
-        fs::rename(draft, &probe).unwrap();
-        probe
-    })
+    std::env::var_os("CORDON_TEST_PROBE")
+        .map(PathBuf::from)
+        .unwrap_or_else(|| {
+            let probe = Path::new(env!("CARGO_TARGET_TMPDIR")).join("probe");
+            let draft = probe.with_extension(std::process::id().to_string());
+            let source = concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/tests/integration/support/probe.c"
+            );
+            assert!(
+                Command::new("cc")
+                    .args(["-Wall", "-o"])
+                    .arg(&draft)
+                    .arg(source)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            fs::rename(draft, &probe).unwrap();
+            probe
+        })
 });
 
 /// Whether cordon gets a cgroup here. `CORDON_TEST_CGROUP=yes` or `no` states what is expected.
 pub fn has_cgroup() -> bool {
     static FOUND: LazyLock<bool> = LazyLock::new(|| {
-        Host::new().run(["--json", "true"]).json()["sandbox"]["enforced"].as_array().unwrap().contains(&"cgroup".into())
+        Host::new().run(["--json", "true"]).json()["sandbox"]["enforced"]
+            .as_array()
+            .unwrap()
+            .contains(&"cgroup".into())
     });
     if let Ok(expected) = std::env::var("CORDON_TEST_CGROUP") {
-        assert_eq!(*FOUND, expected == "yes", "CORDON_TEST_CGROUP is {expected}");
+        assert_eq!(
+            *FOUND,
+            expected == "yes",
+            "CORDON_TEST_CGROUP is {expected}"
+        );
     }
     *FOUND
 }
@@ -56,12 +77,24 @@ impl Host {
         // Some tests open many connections. Raised later, it would change under the tests that compare it.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most.min(4096), most).unwrap();
-        let top = tempfile::Builder::new().prefix("cordon-test").tempdir().unwrap();
+        let top = tempfile::Builder::new()
+            .prefix("cordon-test")
+            .tempdir()
+            .unwrap();
         let path = |name: &str| format!("{}/{name}", top.path().canonicalize().unwrap().display());
-        let host = Self { home: path("home"), root: path("home/Work"), project: path("home/Work/project"), top };
+        let host = Self {
+            home: path("home"),
+            root: path("home/Work"),
+            project: path("home/Work/project"),
+            top,
+        };
         fs::create_dir_all(&host.project).unwrap();
-        host.write("~/.gitconfig", "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n");
-        host.outside("git init -q && mkdir -p .git/hooks").succeeds_with("");
+        host.write(
+            "~/.gitconfig",
+            "[user]\nname = Test\nemail = test@example.com\n[init]\ndefaultBranch = main\n",
+        );
+        host.outside("git init -q && mkdir -p .git/hooks")
+            .succeeds_with("");
         host
     }
 
@@ -69,7 +102,10 @@ impl Host {
     pub fn path(&self, name: &str) -> String {
         match (name.strip_prefix("~/"), name.strip_prefix('/')) {
             (Some(rest), _) => format!("{}/{rest}", self.home),
-            (_, Some(rest)) => format!("{}/{rest}", self.top.path().canonicalize().unwrap().display()),
+            (_, Some(rest)) => format!(
+                "{}/{rest}",
+                self.top.path().canonicalize().unwrap().display()
+            ),
             _ => format!("{}/{name}", self.project),
         }
     }
@@ -84,8 +120,17 @@ impl Host {
     /// Written by a child, since a descriptor that another test's fork still holds would make it "busy".
     pub fn script(&self, name: &str, body: &str) -> String {
         let path = self.write(name, "");
-        let mut tee = Command::new("tee").arg(&path).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-        tee.stdin.take().unwrap().write_all(format!("#!/bin/sh\n{body}\n").as_bytes()).unwrap();
+        let mut tee = Command::new("tee")
+            .arg(&path)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        tee.stdin
+            .take()
+            .unwrap()
+            .write_all(format!("#!/bin/sh\n{body}\n").as_bytes())
+            .unwrap();
         assert!(tee.wait().unwrap().success());
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         path
@@ -111,14 +156,22 @@ impl Host {
                 Err(_) if metadata.is_file() => fs::read(path).unwrap(),
                 Err(_) => Vec::new(),
             };
-            let description = format!("{:o} {}", metadata.permissions().mode(), content.escape_ascii());
+            let description = format!(
+                "{:o} {}",
+                metadata.permissions().mode(),
+                content.escape_ascii()
+            );
             (path.strip_prefix(&top).unwrap().to_owned(), description)
         };
-        walk.filter_entry(|entry| with_git || entry.file_name() != ".git").map(Result::unwrap).map(describe).collect()
+        walk.filter_entry(|entry| with_git || entry.file_name() != ".git")
+            .map(Result::unwrap)
+            .map(describe)
+            .collect()
     }
 
     pub fn database(&self) -> rusqlite::Connection {
-        let database = rusqlite::Connection::open(self.path("~/.local/state/cordon/cordon.db")).unwrap();
+        let database =
+            rusqlite::Connection::open(self.path("~/.local/state/cordon/cordon.db")).unwrap();
         database.busy_timeout(super::TIMEOUT).unwrap();
         database
     }
@@ -126,7 +179,12 @@ impl Host {
     /// The ids of all jobs, newest first.
     pub fn jobs(&self) -> Vec<Value> {
         let list = self.cli(["job", "list", "--json"]).json();
-        list["jobs"].as_array().unwrap().iter().map(|job| job["job_id"].clone()).collect()
+        list["jobs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|job| job["job_id"].clone())
+            .collect()
     }
 
     pub fn config(&self, text: &str) {
@@ -139,16 +197,26 @@ impl Host {
 
     /// Puts `probe` on the PATH, inside the sandbox and out.
     pub fn with_probe(self) -> Self {
-        self.outside(&format!("mkdir -p ~/.local/bin && cp '{}' ~/.local/bin/probe", PROBE.display()))
-            .succeeds_with("");
+        self.outside(&format!(
+            "mkdir -p ~/.local/bin && cp '{}' ~/.local/bin/probe",
+            PROBE.display()
+        ))
+        .succeeds_with("");
         self
     }
 
     /// Any program, with a cleared environment and the scratch home.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.env_clear().env("HOME", &self.home).env("PATH", format!("{}/.local/bin:{PATH}", self.home));
-        command.env("CORDON", binary()).current_dir(&self.project).stdin(Stdio::null()).process_group(0);
+        command
+            .env_clear()
+            .env("HOME", &self.home)
+            .env("PATH", format!("{}/.local/bin:{PATH}", self.home));
+        command
+            .env("CORDON", binary())
+            .current_dir(&self.project)
+            .stdin(Stdio::null())
+            .process_group(0);
         command
     }
 
@@ -185,9 +253,17 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn of(command: &mut Command) -> Self {
-        let Output { status, stdout, stderr } = command.output().unwrap();
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = command.output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { code: status.code(), stdout: text(&stdout), stderr: text(&stderr) }
+        Self {
+            code: status.code(),
+            stdout: text(&stdout),
+            stderr: text(&stderr),
+        }
     }
 
     #[track_caller]

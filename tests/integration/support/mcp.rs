@@ -42,24 +42,44 @@ impl Client {
     }
 
     pub fn uninitialized(command: &mut Command) -> Self {
-        let mut server =
-            Process::spawn(command.env("CORDON_LOG", "error").stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let mut server = Process::spawn(
+            command
+                .env("CORDON_LOG", "error")
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped()),
+        );
         let output = BufReader::new(server.0.stdout.take().unwrap());
         let (sender, messages) = channel();
         std::thread::spawn(move || {
-            output.lines().try_for_each(|line| sender.send(serde_json::from_str(&line.unwrap()).unwrap()))
+            output
+                .lines()
+                .try_for_each(|line| sender.send(serde_json::from_str(&line.unwrap()).unwrap()))
         });
-        Self { server, messages, unclaimed: VecDeque::new(), last_id: 0 }
+        Self {
+            server,
+            messages,
+            unclaimed: VecDeque::new(),
+            last_id: 0,
+        }
     }
 
     pub fn initialize(&mut self) {
         let params = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": { "name": "test", "version": "0" } });
-        assert_eq!(self.request("initialize", params)["result"]["protocolVersion"], "2025-06-18");
+        assert_eq!(
+            self.request("initialize", params)["result"]["protocolVersion"],
+            "2025-06-18"
+        );
         self.notify("notifications/initialized", json!({}));
     }
 
     pub fn send_line(&mut self, line: impl AsRef<[u8]>) {
-        self.server.0.stdin.as_mut().unwrap().write_all(&[line.as_ref(), b"\n"].concat()).unwrap();
+        self.server
+            .0
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(&[line.as_ref(), b"\n"].concat())
+            .unwrap();
     }
 
     pub fn notify(&mut self, method: &str, params: Value) {
@@ -68,7 +88,10 @@ impl Client {
 
     pub fn send(&mut self, method: &str, params: Value) -> u64 {
         self.last_id += 1;
-        self.send_line(json!({ "jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params }).to_string());
+        self.send_line(
+            json!({ "jsonrpc": "2.0", "id": self.last_id, "method": method, "params": params })
+                .to_string(),
+        );
         self.last_id
     }
 
@@ -78,7 +101,8 @@ impl Client {
             if let Some(position) = self.unclaimed.iter().position(&wanted) {
                 return self.unclaimed.remove(position).unwrap();
             }
-            self.unclaimed.push_back(self.messages.recv_timeout(TIMEOUT).unwrap());
+            self.unclaimed
+                .push_back(self.messages.recv_timeout(TIMEOUT).unwrap());
         }
     }
 
@@ -89,7 +113,10 @@ impl Client {
     }
 
     pub fn begin(&mut self, tool: &str, arguments: Value) -> u64 {
-        self.send("tools/call", json!({ "name": tool, "arguments": arguments }))
+        self.send(
+            "tools/call",
+            json!({ "name": tool, "arguments": arguments }),
+        )
     }
 
     #[track_caller]
@@ -106,14 +133,19 @@ impl Client {
     /// Runs a script in the project.
     #[track_caller]
     pub fn exec(&mut self, script: &str) -> Value {
-        self.call("exec", json!({ "script": script, "cwd": "project" })).ok()
+        self.call("exec", json!({ "script": script, "cwd": "project" }))
+            .ok()
     }
 
     /// Runs a script in the project under review. It must succeed.
     #[track_caller]
     pub fn review(&mut self, script: &str) -> Value {
-        let run =
-            self.call("exec", json!({ "script": format!("set -e; {script}"), "cwd": "project", "review": true })).ok();
+        let run = self
+            .call(
+                "exec",
+                json!({ "script": format!("set -e; {script}"), "cwd": "project", "review": true }),
+            )
+            .ok();
         assert_eq!(run["exit_code"], 0, "{run:#}");
         run
     }
@@ -127,7 +159,12 @@ impl Client {
     /// Starts a script in the project as a background job, and returns its id.
     #[track_caller]
     pub fn background(&mut self, script: &str) -> String {
-        let run = self.call("exec", json!({ "script": script, "cwd": "project", "wait": 0 })).ok();
+        let run = self
+            .call(
+                "exec",
+                json!({ "script": script, "cwd": "project", "wait": 0 }),
+            )
+            .ok();
         run["job_id"].as_str().unwrap().to_owned()
     }
 }
@@ -136,7 +173,8 @@ impl Reply {
     #[track_caller]
     pub fn ok(mut self) -> Value {
         assert_eq!(self.0["isError"], false, "{:#}", self.0);
-        let text: Value = serde_json::from_str(self.0["content"][0]["text"].as_str().unwrap()).unwrap();
+        let text: Value =
+            serde_json::from_str(self.0["content"][0]["text"].as_str().unwrap()).unwrap();
         assert_eq!(text, self.0["structuredContent"]);
         self.0["structuredContent"].take()
     }

@@ -37,5 +37,11 @@ pub fn is_root() -> bool {
 /// Tries the same cases on every run.
 pub fn seeded(cases: u32) -> TestRunner {
     let rng_seed = RngSeed::Fixed(1);
-    TestRunner::new(Config { cases, rng_seed, max_shrink_iters: 100, failure_persistence: None, ..Config::default() })
+    TestRunner::new(Config {
+        cases,
+        rng_seed,
+        max_shrink_iters: 100,
+        failure_persistence: None,
+        ..Config::default()
+    })
 }

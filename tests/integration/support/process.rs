@@ -16,7 +16,11 @@ impl Process {
     pub fn spawn(command: &mut Command) -> Self {
         // SAFETY: the default action is no handler.
         let reset = |name| Ok(unsafe { signal(name, SigHandler::SigDfl) }.map(drop)?);
-        let reset_all = move || [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP].into_iter().try_for_each(reset);
+        let reset_all = move || {
+            [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP]
+                .into_iter()
+                .try_for_each(reset)
+        };
         // SAFETY: `signal` is safe to call between `fork` and `exec`.
         Self(unsafe { command.pre_exec(reset_all) }.spawn().unwrap())
     }
@@ -46,15 +50,30 @@ impl Process {
 
 /// Empty for a process that has gone.
 pub fn children_of(pid: i32) -> Vec<i32> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
-    lists.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let lists: String = threads
+        .flat_map(|thread| fs::read_to_string(thread.path().join("children")))
+        .collect();
+    lists
+        .split_whitespace()
+        .map(|pid| pid.parse().unwrap())
+        .collect()
 }
 
 /// A number from `/proc/PID/status`.
 pub fn status_of(pid: i32, name: &str) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+    status.lines().find_map(|line| {
+        line.strip_prefix(name)?
+            .strip_prefix(':')?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }
 
 impl Drop for Process {

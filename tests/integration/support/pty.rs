@@ -26,9 +26,21 @@ impl Terminal {
 
         // Joining the test's group again lets setsid work without a fork.
         let mut command = host.command("setsid");
-        std::os::unix::process::CommandExt::process_group(&mut command, nix::unistd::getpgrp().as_raw());
-        command.args(["--ctty", "sh", "-i"]).env("PS1", "prompt> ").stdin(slave()).stdout(slave()).stderr(slave());
-        let terminal = Self { shell: Process::spawn(&mut command), master, screen: Arc::default() };
+        std::os::unix::process::CommandExt::process_group(
+            &mut command,
+            nix::unistd::getpgrp().as_raw(),
+        );
+        command
+            .args(["--ctty", "sh", "-i"])
+            .env("PS1", "prompt> ")
+            .stdin(slave())
+            .stdout(slave())
+            .stderr(slave());
+        let terminal = Self {
+            shell: Process::spawn(&mut command),
+            master,
+            screen: Arc::default(),
+        };
         terminal.resize(24, 80);
 
         let mut master = terminal.master.try_clone().unwrap();
@@ -36,7 +48,10 @@ impl Terminal {
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(length @ 1..) = master.read(&mut buffer) {
-                screen.lock().unwrap().push_str(&String::from_utf8_lossy(&buffer[..length]));
+                screen
+                    .lock()
+                    .unwrap()
+                    .push_str(&String::from_utf8_lossy(&buffer[..length]));
             }
         });
         terminal.expect("prompt> ");
@@ -64,11 +79,23 @@ impl Terminal {
     }
 
     pub fn resize(&self, ws_row: u16, ws_col: u16) {
-        termios::tcsetwinsize(&self.master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        termios::tcsetwinsize(
+            &self.master,
+            Winsize {
+                ws_row,
+                ws_col,
+                ws_xpixel: 0,
+                ws_ypixel: 0,
+            },
+        )
+        .unwrap();
     }
 
     pub fn is_raw(&self) -> bool {
-        !termios::tcgetattr(&self.master).unwrap().local_modes.contains(LocalModes::ISIG)
+        !termios::tcgetattr(&self.master)
+            .unwrap()
+            .local_modes
+            .contains(LocalModes::ISIG)
     }
 }
 

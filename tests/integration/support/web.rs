@@ -24,7 +24,10 @@ impl WebServer {
         let seen = Arc::clone(&requests);
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
-                let head = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+                let head = BufReader::new(&stream)
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|line| !line.is_empty());
                 let head = head.collect::<Vec<_>>().join("\n").to_lowercase();
                 let (status, body) = answer(&head);
                 seen.lock().unwrap().push(head);
@@ -35,7 +38,11 @@ impl WebServer {
                 );
             }
         });
-        Self { port: address.port(), address: address.to_string(), requests }
+        Self {
+            port: address.port(),
+            address: address.to_string(),
+            requests,
+        }
     }
 
     /// The head of each request, in lower case.

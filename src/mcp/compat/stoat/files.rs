@@ -77,16 +77,26 @@ adapter! {
 }
 
 pub fn absolute(path: &str) -> Result<&str> {
-    path.starts_with('/')
-        .then_some(path)
-        .ok_or_else(|| Code::InvalidArgument.because(format_args!("the path {path:?} must be absolute")))
+    path.starts_with('/').then_some(path).ok_or_else(|| {
+        Code::InvalidArgument.because(format_args!("the path {path:?} must be absolute"))
+    })
 }
 
 pub fn capped(max_bytes: Option<usize>) -> usize {
-    max_bytes.filter(|most| *most > 0).unwrap_or(MAX_BYTES).min(MAX_BYTES)
+    max_bytes
+        .filter(|most| *most > 0)
+        .unwrap_or(MAX_BYTES)
+        .min(MAX_BYTES)
 }
 
-pub fn content(Bytes { bytes, size, truncated, .. }: Bytes) -> Value {
+pub fn content(
+    Bytes {
+        bytes,
+        size,
+        truncated,
+        ..
+    }: Bytes,
+) -> Value {
     match String::from_utf8(bytes) {
         Ok(text) => json!({ "content": text, "size": size, "truncated": truncated }),
         Err(binary) => {
@@ -104,6 +114,9 @@ fn describe(path: &Path, entry: &Entry) -> Value {
         EntryKind::Symlink => ("symbolic link", libc::S_IFLNK),
         EntryKind::Other => ("special file", 0),
     };
-    let mode = format!("{:x}", bits | u32::from_str_radix(&entry.mode, 8).unwrap_or(0));
+    let mode = format!(
+        "{:x}",
+        bits | u32::from_str_radix(&entry.mode, 8).unwrap_or(0)
+    );
     json!({ "name": path.to_string_lossy(), "type": kind, "size": entry.size, "mode": mode, "mtime": entry.mtime })
 }

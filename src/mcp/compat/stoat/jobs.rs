@@ -106,7 +106,10 @@ adapter! {
 }
 
 fn folder(cwd: &Option<String>) -> Result<Option<&str>> {
-    cwd.as_deref().filter(|cwd| !cwd.is_empty()).map(absolute).transpose()
+    cwd.as_deref()
+        .filter(|cwd| !cwd.is_empty())
+        .map(absolute)
+        .transpose()
 }
 
 fn seconds(given: Option<u64>) -> Result<u64> {

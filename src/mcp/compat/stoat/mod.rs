@@ -130,10 +130,14 @@ impl From<Run> for Cmd {
 
 /// Some of stoat's tools need a higher level than cordon's.
 fn enter<'a>(call: &'a mut Call, vm: &'a str, needed: AccessLevel) -> Result<NativeTools<'a>> {
-    match call.settings.drop_in.access_on(call.settings.machines.get(vm)?) {
-        access if access < needed => {
-            Err(Code::AccessDenied.because(format_args!("vm {vm:?} has agent_access = {access}; needs {needed}")))
-        }
+    match call
+        .settings
+        .drop_in
+        .access_on(call.settings.machines.get(vm)?)
+    {
+        access if access < needed => Err(Code::AccessDenied.because(format_args!(
+            "vm {vm:?} has agent_access = {access}; needs {needed}"
+        ))),
         _ => Ok(NativeTools::on(call, vm)),
     }
 }

@@ -36,8 +36,15 @@ impl Filter {
     /// Compiled once. An init inherits what its launcher has compiled.
     pub fn get(allow_ptrace: bool) -> Result<&'static Self> {
         static COMPILED: [OnceLock<Result<Filter>>; 2] = [const { OnceLock::new() }; 2];
-        let compile = || compile(allow_ptrace).map(Self).cannot("compile the seccomp filter");
-        COMPILED[usize::from(allow_ptrace)].get_or_init(compile).as_ref().map_err(Clone::clone)
+        let compile = || {
+            compile(allow_ptrace)
+                .map(Self)
+                .cannot("compile the seccomp filter")
+        };
+        COMPILED[usize::from(allow_ptrace)]
+            .get_or_init(compile)
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     /// For init, and all that it starts.
@@ -66,22 +73,28 @@ pub fn compile(allow_ptrace: bool) -> io::Result<BpfProgram> {
 
 /// Each name in `syscalls.txt`, with the heading that it stands under.
 pub fn listed() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let lines = include_str!("syscalls.txt").lines().filter(|line| !line.starts_with('#'));
+    let lines = include_str!("syscalls.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'));
     let mut heading = "";
-    lines.flat_map(str::split_ascii_whitespace).filter_map(move |word| {
-        if word.starts_with('[') {
-            heading = word;
-            return None;
-        }
-        Some((heading, word))
-    })
+    lines
+        .flat_map(str::split_ascii_whitespace)
+        .filter_map(move |word| {
+            if word.starts_with('[') {
+                heading = word;
+                return None;
+            }
+            Some((heading, word))
+        })
 }
 
 /// Indexed by number. The last entry stands for all higher ones, the x32 ABI's among them.
 fn verdicts(allow_ptrace: bool) -> Vec<Verdict> {
     let mut verdicts = vec![Verdict::Fail(libc::ENOSYS); Sysno::last().id() as usize + 2];
     for (heading, name) in listed() {
-        let Ok(call) = name.parse::<Sysno>() else { continue };
+        let Ok(call) = name.parse::<Sysno>() else {
+            continue;
+        };
         verdicts[call.id() as usize] = match heading {
             "[allow]" => Verdict::Allow,
             "[ptrace]" if allow_ptrace => Verdict::Allow,
@@ -105,17 +118,29 @@ fn search(ranges: &[(u32, Verdict)], following: usize, program: &mut BpfProgram)
     }
     let length = |ranges: &[_]| 2 * ranges.len() - 1;
     let (lower, upper) = ranges.split_at(ranges.len() / 2);
-    program.push(jump_if(BPF_JGE, upper[0].0, length(lower).try_into().map_err(io::Error::other)?));
+    program.push(jump_if(
+        BPF_JGE,
+        upper[0].0,
+        length(lower).try_into().map_err(io::Error::other)?,
+    ));
     search(lower, following + length(upper), program)?;
     search(upper, following, program)
 }
 
 fn statement(code: u32, k: u32) -> sock_filter {
-    sock_filter { code: code as u16, jt: 0, jf: 0, k }
+    sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: 0,
+        k,
+    }
 }
 
 fn jump_if(comparison: u32, k: u32, skip: u8) -> sock_filter {
-    sock_filter { jt: skip, ..statement(BPF_JMP | comparison, k) }
+    sock_filter {
+        jt: skip,
+        ..statement(BPF_JMP | comparison, k)
+    }
 }
 
 #[cfg(test)]
@@ -126,8 +151,8 @@ mod tests {
     fn every_listed_name_is_a_system_call_and_is_listed_once() {
         let mut seen = std::collections::HashSet::new();
         for (_, name) in listed() {
-            let known =
-                name.parse::<syscalls::x86_64::Sysno>().is_ok() || name.parse::<syscalls::aarch64::Sysno>().is_ok();
+            let known = name.parse::<syscalls::x86_64::Sysno>().is_ok()
+                || name.parse::<syscalls::aarch64::Sysno>().is_ok();
             assert!(known && seen.insert(name), "{name}");
         }
     }
