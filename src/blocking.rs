@@ -1,6 +1,8 @@
-//! Keeps work that can block off the event loop, so that a slow disk or a lock never delays a kill or a time-out.
+//! Keeps work that can block off the event loop, so that a slow disk or a lock never delays a kill
+//! or a time-out.
 
-/// Does `work` on tokio's pool of threads. Dropping the future does not end it. A panic goes on in the caller.
+/// Does `work` on tokio's pool of threads. Dropping the future does not end it. A panic goes on in
+/// the caller.
 pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work)
         .await

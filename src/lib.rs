@@ -1,7 +1,8 @@
-//! cordon lets an MCP client run commands and coding agents on a Linux machine, each in a fresh sandbox.
+//! cordon lets an MCP client run commands and coding agents on a Linux machine, each in a fresh
+//! sandbox.
 //!
-//! This library exists for the binary and offers no stable Rust API. `docs/architecture.md` says what each module
-//! is for. Imports point down this list, from one group to a later one.
+//! This library exists for the binary and offers no stable Rust API. `docs/architecture.md` says
+//! what each module is for. Imports point down this list, from one group to a later one.
 
 #[cfg(any(test, fuzzing))]
 pub mod properties;

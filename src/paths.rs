@@ -1,7 +1,12 @@
 //! Paths as the file system has them. The planner decides by these, since a link can lead anywhere.
 
 use std::fs;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::plan::{Inode, MAX_LINKS};
 
@@ -86,4 +91,45 @@ pub fn inode(path: &Path) -> Option<Inode> {
         .filter(|metadata| !metadata.is_symlink())
         .as_ref()
         .map(Inode::from)
+}
+
+/// Takes each `..` out of an absolute path, as if there were no links.
+pub fn without_dots(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => drop(plain.pop()),
+            other => plain.push(other),
+        }
+    }
+    plain
+}
+
+/// Opens a regular file to read it. It follows no link and can't block, whoever has made `path`.
+pub fn open_plain_file(folder: impl AsFd, path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::openat2(
+        folder,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?);
+    if file.metadata()?.is_file() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a regular file"))
+    }
+}
+
+/// Reads such a file whole, unless it has more than `most` bytes.
+pub fn read_plain_file(folder: impl AsFd, path: &Path, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(4096);
+    open_plain_file(folder, path)?
+        .take(most + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > most {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    Ok(bytes)
 }

@@ -16,6 +16,8 @@ use crate::wire::files::FileOp;
 use crate::wire::{Context, Result, any_path};
 
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+/// Where a run finds what cordon has made for it, such as the copies of git's config.
+pub const SETUP_FOLDER: &str = "/run/setup";
 /// The kernel's own limit on links in one path.
 pub const MAX_LINKS: usize = 40;
 
@@ -39,8 +41,8 @@ impl Plan {
         self.covering(path)?.kind.access()
     }
 
-    /// Where an absolute path leads inside the sandbox, or else the first place on the way that can't be entered.
-    /// `read_link` is asked only about host files that the sandbox can see.
+    /// Where an absolute path leads inside the sandbox, or else the first place on the way that
+    /// can't be entered. `read_link` is asked only about host files that the sandbox can see.
     pub fn follow(&self, path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> PathBuf {
         let mut place = PathBuf::new();
         let mut links = 0;
@@ -56,7 +58,7 @@ impl Plan {
             place.push(part);
             let target = match self.covering(&place).map(|mount| &mount.kind) {
                 Some(MountKind::Link(target)) => Some(target.clone()),
-                Some(MountKind::Host(..)) => read_link(&place),
+                Some(MountKind::Host(..) | MountKind::Throwaway { .. }) => read_link(&place),
                 _ => None,
             };
             if let Some(target) = target.filter(|_| links < MAX_LINKS) {
@@ -78,6 +80,14 @@ impl Plan {
     pub fn caches(&self) -> impl Iterator<Item = &Cache> {
         self.mounts.iter().filter_map(|mount| match &mount.kind {
             MountKind::Cache(cache) => Some(cache),
+            _ => None,
+        })
+    }
+
+    /// The size of the set-up folder, if it has one.
+    pub fn setup_bytes(&self) -> Option<u64> {
+        self.mounts.iter().find_map(|mount| match mount.kind {
+            MountKind::Setup { bytes } => Some(bytes),
             _ => None,
         })
     }
@@ -107,7 +117,8 @@ impl Plan {
     }
 }
 
-/// A socket that listens on the sandbox's own loopback, and that the supervisor serves from outside.
+/// A socket that listens on the sandbox's own loopback, and that the supervisor serves from
+/// outside.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listener {
     pub role: ListenerRole,
@@ -122,7 +133,8 @@ pub enum ListenerRole {
     ApiRelay,
     /// Leads to the same address on the host.
     HostLoopback,
-    /// A port that the run may publish, but that is in use on the host. It is then in use inside as well.
+    /// A port that the run may publish, but that is in use on the host. It is then in use inside as
+    /// well.
     TakenPort,
 }
 
@@ -138,11 +150,13 @@ pub struct Mount {
 pub enum MountKind {
     /// The host's file or folder, provided that it is still the one that was planned.
     Host(Inode, Access),
-    /// A folder in cordon's state that is this run's alone. It is writable, and has another path outside.
+    /// A folder in cordon's state that is this run's alone. It is writable, and has another path
+    /// outside.
     Private(Source),
     /// Folders laid over each other, none of which is written but the upper one.
     Overlay(Overlay),
-    /// What a package manager downloads. Its folders are leased when the sandbox is built; see [`CacheLayers`].
+    /// What a package manager downloads. Its folders are leased when the sandbox is built; see
+    /// [`CacheLayers`].
     Cache(Cache),
     /// A socket of the host's that may be connected to.
     Socket(Inode),
@@ -150,6 +164,17 @@ pub enum MountKind {
     Link(#[serde(with = "any_path")] PathBuf),
     /// An empty, writable folder that goes away with the sandbox.
     Scratch { bytes: u64 },
+    /// The scratch folder at [`SETUP_FOLDER`]. The supervisor can read it when the run has ended.
+    Setup { bytes: u64 },
+    /// A file that a scratch folder starts with.
+    Copy { content: Vec<u8>, executable: bool },
+    /// Covers a host file with a link to its copy. A program can replace the copy by renaming,
+    /// which a mount point would not allow.
+    Redirect(#[serde(with = "any_path")] PathBuf),
+    /// The host's folder, with what is written going to `changes` in the set-up folder instead.
+    Throwaway { inode: Inode, changes: String },
+    /// The sandbox's own cgroup, read-only, where runtimes look for their limits.
+    Cgroup,
     /// A read-only folder that holds nothing but the way down to deeper mounts.
     Passage,
     /// Covers a host file or folder with one that can't be opened.
@@ -166,10 +191,16 @@ pub enum MountKind {
 }
 
 impl MountKind {
+    /// Whether it is empty but for what the plan puts there, and writable.
+    pub fn is_scratch(&self) -> bool {
+        matches!(self, Self::Scratch { .. } | Self::Setup { .. })
+    }
+
     /// How the host's files show through this mount, if they do.
     pub fn access(&self) -> Option<Access> {
         match self {
             Self::Host(_, access) => Some(*access),
+            Self::Redirect(_) | Self::Throwaway { .. } => Some(Access::Read),
             _ => None,
         }
     }
@@ -224,7 +255,8 @@ impl Source {
 pub struct Overlay {
     /// The topmost first.
     pub lower: Vec<Source>,
-    /// Where writes go, and an empty folder beside it for the kernel. Without them, it is read-only.
+    /// Where writes go, and an empty folder beside it for the kernel. Without them, it is
+    /// read-only.
     pub upper: Option<(Source, Source)>,
 }
 
@@ -234,6 +266,9 @@ pub struct Cache {
     pub name: String,
     /// Shows through from beneath, and is never written.
     pub host_copy: Option<Source>,
+    /// If there can be no overlay, a run can do without the host's downloads, but not without its
+    /// programs.
+    pub holds_programs: bool,
 }
 
 /// The folders in cordon's state that hold each of a plan's caches, by its name.
@@ -246,7 +281,8 @@ pub struct Limits {
     /// Processes and threads, not counting init.
     pub pids: u32,
     pub cpus: Option<f64>,
-    /// What it may add to its view and caches. The supervisor sees to this one, and the cgroup to the others.
+    /// What it may add to its view and caches. The supervisor sees to this one, and the cgroup to
+    /// the others.
     pub disk_bytes: Option<u64>,
 }
 

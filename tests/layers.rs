@@ -1,4 +1,5 @@
-//! Imports point down the table in `docs/architecture.md`, and no modules import each other in a circle.
+//! Imports point down the table in `docs/architecture.md`, and no modules import each other in a
+//! circle.
 #![allow(clippy::unwrap_used)]
 
 use std::collections::{BTreeMap, BTreeSet};

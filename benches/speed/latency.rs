@@ -97,6 +97,31 @@ pub fn calls() {
         .for_each(|file| std::fs::write(file, chart(&medians)).unwrap());
 }
 
+/// `CORDON_BENCH_OTHER` names another build to compare this one with.
+pub fn home() {
+    let other = std::env::var("CORDON_BENCH_OTHER").unwrap_or_else(|_| cordon());
+    let machines = [
+        Machine::lived_in("other"),
+        Machine::lived_in("lived-in"),
+        Machine::new("empty"),
+    ];
+    let mut others = Piped::start(&mut machines[0].command(&[&other, "serve"]));
+    let mut lived_in = Piped::cordon(&machines[1]);
+    let mut empty = Piped::cordon(&machines[2]);
+    let exec = |client: &mut Piped| drop(client.call("exec", json!({ "argv": [TRUE] })));
+    race(
+        400,
+        &mut [
+            ("bare spawn", 1, &mut || {
+                run(&mut machines[2].command(&[TRUE]))
+            }),
+            ("other build, lived-in home", 1, &mut || exec(&mut others)),
+            ("exec, lived-in home", 1, &mut || exec(&mut lived_in)),
+            ("exec, empty home", 1, &mut || exec(&mut empty)),
+        ],
+    );
+}
+
 pub fn remote() {
     let near = Machine::new("near");
     let far = Machine::new("far");

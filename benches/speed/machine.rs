@@ -8,9 +8,29 @@ const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --ro-bind /usr /
     --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev --tmpfs /tmp";
 pub const TRUE: &str = "/usr/bin/true";
 
+const LIVED_IN: &str = r#"
+    git remote add origin https://git.example.com/app.git
+    cd
+    mkdir -p dotfiles/hooks bin .local/bin .local/lib .local/share/mise/shims .config/mise .config/pip
+    mkdir -p .bun/bin .cargo/bin .cargo/registry .rustup .npm/_cacache .cache/pip
+    git config -f dotfiles/user user.name 'Lived In'
+    git config -f dotfiles/gitconfig include.path '~/dotfiles/user'
+    git config -f dotfiles/gitconfig core.excludesFile '~/dotfiles/ignore'
+    git config -f dotfiles/gitconfig core.hooksPath '~/dotfiles/hooks'
+    echo .env > dotfiles/ignore
+    echo 'exit 0' > dotfiles/hooks/pre-commit
+    printf 'registry=https://npm.example.com/\n//npm.example.com/:_authToken=made-up\n' > dotfiles/npmrc
+    ln -s dotfiles/gitconfig .gitconfig
+    ln -s dotfiles/npmrc .npmrc
+    printf '[global]\nindex-url = https://pypi.example.com/simple\n' > .config/pip/pip.conf
+    printf '[registries.own]\nindex = "sparse+https://crates.example.com/"\n' > .cargo/config.toml
+    printf '#!/bin/sh\nmise use -g tool\nexec tool "$@"\n' > .local/bin/tool
+"#;
+
 pub struct Machine {
     pub home: PathBuf,
     pub project: PathBuf,
+    path: String,
 }
 
 pub fn cordon() -> String {
@@ -27,6 +47,7 @@ impl Machine {
         let machine = Self {
             project: home.join("Work/project"),
             home,
+            path: "/usr/bin:/bin".into(),
         };
         fs::create_dir_all(&machine.project).unwrap();
         machine.write(
@@ -34,6 +55,25 @@ impl Machine {
             "roots = ['~/Work/project']\nrate.per_second = 0\njobs.max_running = 1100\n",
         );
         machine.shell("git init -q");
+        machine
+    }
+
+    /// With dot files by link, includes, hooks, a version manager, a private registry and caches.
+    pub fn lived_in(name: &str) -> Self {
+        let mut machine = Self::new(name);
+        machine.shell(LIVED_IN);
+        let folders = [
+            ".local/share/mise/shims",
+            "bin",
+            ".local/bin",
+            ".bun/bin",
+            ".cargo/bin",
+        ];
+        let own: String = folders
+            .iter()
+            .map(|folder| format!("{}/{folder}:", machine.home.display()))
+            .collect();
+        machine.path.insert_str(0, &own);
         machine
     }
 
@@ -54,7 +94,7 @@ impl Machine {
             .env_clear()
             .env("HOME", &self.home)
             .env("USER", "bench")
-            .env("PATH", "/usr/bin:/bin");
+            .env("PATH", &self.path);
         command
     }
 

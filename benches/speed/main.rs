@@ -1,4 +1,5 @@
-//! cordon beside its peers, taking turns in one run. `benches/run` installs the peers and starts this.
+//! cordon beside its peers, taking turns in one run. `benches/run` installs the peers and starts
+//! this.
 //!
 //! Arguments name the sections to run. Those marked here need what `CORDON_BENCH_TOOLS` holds.
 
@@ -10,9 +11,10 @@ mod machine;
 mod report;
 mod scale;
 
-const SECTIONS: [(&str, fn()); 10] = [
+const SECTIONS: [(&str, fn()); 11] = [
     ("cold", latency::cold),
-    ("calls", latency::calls),   // tools
+    ("calls", latency::calls), // tools
+    ("home", latency::home),
     ("remote", latency::remote), // sshd, and so root
     ("review", latency::review),
     ("history", latency::history),

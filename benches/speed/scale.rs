@@ -58,7 +58,8 @@ pub fn load() {
     );
 }
 
-/// Builds serde_json and what it needs, from the crates that cordon's own build has fetched, and runs a test.
+/// Builds serde_json and what it needs, from the crates that cordon's own build has fetched, and
+/// runs a test.
 pub fn build() {
     let machine = Machine::new("build");
     let rust = format!("{}/rust", tools());

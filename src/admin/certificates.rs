@@ -16,7 +16,8 @@ const AUTHORITY_DAYS: i64 = 3650;
 /// Apple's systems refuse a server certificate that lasts longer than 825 days.
 const SERVER_DAYS: i64 = 820;
 
-/// Writes `server.pem` and `server.key` into `folder`. An authority that is there is kept, so clients still trust it.
+/// Writes `server.pem` and `server.key` into `folder`. An authority that is there is kept, so
+/// clients still trust it.
 pub fn issue(folder: &Path, names: &[String]) -> Result<()> {
     let authority = folder.join("ca.pem");
     let authority_key = folder.join("ca.key");

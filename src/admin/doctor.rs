@@ -1,4 +1,5 @@
-//! The checks of `cordon doctor`. A failure's fix is a command that can be pasted, wherever there is one.
+//! The checks of `cordon doctor`. A failure's fix is a command that can be pasted, wherever there
+//! is one.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -10,7 +10,8 @@ use crate::config::Document;
 use crate::store::write_atomically;
 use crate::wire::{Code, Context, Result};
 
-/// `change` gets the text with plain line ends, or nothing if there is no file. Returns whether it changed anything.
+/// `change` gets the text with plain line ends, or nothing if there is no file. Returns whether it
+/// changed anything.
 pub fn rewrite(path: &Path, change: impl FnOnce(&str) -> Result<String>) -> Result<bool> {
     let (bytes, mode) = match fs::metadata(path) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => (Vec::new(), 0o600),

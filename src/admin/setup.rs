@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use secrecy::ExposeSecret;
 use serde::Serialize;
-use toml_edit::value;
+use toml_edit::{Array, value};
 
-use super::certificates;
 use super::edit::{append, parse_toml, rewrite, table};
+use super::{certificates, search_path};
 use crate::config::file::{Config, Listen};
 use crate::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
 use crate::store::{Grant, Store};
@@ -26,6 +26,8 @@ pub struct Setup {
     pub root: Option<PathBuf>,
     pub names: Vec<String>,
     pub listen: Option<Listen>,
+    /// Records the `PATH` even if the config has one.
+    pub replaces_path: bool,
 }
 
 #[derive(Serialize)]
@@ -60,7 +62,7 @@ impl Setup {
             explicit => Config::load(explicit.as_deref(), &account)?,
         };
         let config = Config::parse(Document {
-            text: self.edit(&before)?,
+            text: self.edit(&before, &account)?,
             path: before.document.path.clone(),
         })?;
 
@@ -104,7 +106,7 @@ impl Setup {
     }
 
     /// The config's text with the flags applied and the gaps filled. Its comments stay.
-    fn edit(&self, config: &Config) -> Result<String> {
+    fn edit(&self, config: &Config, account: &Account) -> Result<String> {
         let mut document = parse_toml(&config.document.text)?;
         let root = self
             .root
@@ -115,6 +117,16 @@ impl Setup {
             && !config.roots.contains(&root)
         {
             append(&mut document["roots"], &root);
+        }
+
+        if self.replaces_path || config.search_path.is_empty() {
+            let roots = document["roots"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|root| root.as_str());
+            let roots: Vec<_> = roots.map(|root| config.path(root, account)).collect();
+            document["path"] = value(Array::from_iter(search_path::to_record(account, &roots)));
         }
 
         let http = table(&mut document, "http");

@@ -1,14 +1,16 @@
-//! Copies the user's own instructions, skills and settings into a new conversation, without credentials.
+//! Copies the user's own instructions, skills and settings into a new conversation, without
+//! credentials.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::fs::CWD;
 use serde_json::Value;
 
-use super::state::{create_file, is_executable, open_plain_file};
+use super::state::{create_file, is_executable};
 use crate::config::AgentState;
-use crate::paths::Resolved;
+use crate::paths::{Resolved, open_plain_file};
 use crate::planner::PlanContext;
 use crate::redact::Redactor;
 
@@ -23,7 +25,8 @@ const SKIPPED_NAMES: [&str; 7] = [
     "credentials.json",
     ".credentials.json",
 ];
-/// Tables whose values are anyone's guess, and often keys. An MCP server's are also in its URL and arguments.
+/// Tables whose values are anyone's guess, and often keys. An MCP server's are also in its URL and
+/// arguments.
 const SECRET_TABLES: [&str; 4] = ["env", "headers", "mcp_servers", "mcpservers"];
 const SECRET_ENDINGS: [&str; 7] = [
     "key",
@@ -130,7 +133,7 @@ impl Import<'_> {
     }
 
     fn file(&mut self, from: &Path, to: &Path) -> io::Result<()> {
-        let source = open_plain_file(from)?;
+        let source = open_plain_file(CWD, from)?;
         let mut content = Vec::new();
         let length = source.metadata()?.len();
         self.bytes_left = self
@@ -138,7 +141,8 @@ impl Import<'_> {
             .checked_sub(length)
             .ok_or_else(|| io::Error::other("there is more than 64 MiB"))?;
         (&source).take(length).read_to_end(&mut content)?;
-        // A file that the profile names is a setting. One inside a folder is a skill's own business.
+        // A file that the profile names is a setting. One inside a folder is a skill's own
+        // business.
         if self.within.is_empty() {
             content = self.without_credentials(to, content)?;
         }

@@ -27,12 +27,16 @@ pub struct Install {
     pub command: Vec<OsString>,
     /// To be mounted read-only.
     pub files: Vec<Resolved>,
+    /// Whether it looks for code where runs install theirs: on the `PATH`, or in Python's user
+    /// folder.
+    pub searches_installs: bool,
 }
 
 struct Search<'a> {
     context: &'a PlanContext,
     files: Vec<Resolved>,
     hops: usize,
+    searches_installs: bool,
 }
 
 impl Install {
@@ -50,6 +54,7 @@ impl Install {
             context,
             files: Vec::new(),
             hops: 0,
+            searches_installs: false,
         };
         let program = if wanted.contains('/') {
             Some(context.settings.config.path(wanted, context.account()))
@@ -63,6 +68,7 @@ impl Install {
             Ok(command) => Ok(Self {
                 command,
                 files: search.files,
+                searches_installs: search.searches_installs,
             }),
             Err(reason) => {
                 let install = agent
@@ -184,8 +190,23 @@ impl Search<'_> {
         }
 
         self.add_surroundings(&real.path);
-        let mut command = vec![program.as_os_str().to_owned()];
+        if name.starts_with("python") && !is_isolated_python(program) {
+            self.searches_installs = true;
+        }
+        // A run can replace such a link with a program of its own, so the agent starts without it.
+        let is_replaceable = self.hops == 1 && !is_shell && self.is_among_installs(program);
+        let real = if is_replaceable {
+            Resolved::new(&real.path)
+        } else {
+            real
+        };
+        let mut command = vec![if is_replaceable {
+            real.path.clone().into()
+        } else {
+            program.into()
+        }];
         self.files.push(real);
+        self.searches_installs |= is_shell || (shebang.len() > 2 && shebang[0].ends_with("/env"));
         match shebang[..] {
             _ if is_shell => drop(
                 self.executed_by(&script, program)
@@ -206,7 +227,15 @@ impl Search<'_> {
         Ok(command)
     }
 
-    /// The program that a wrapper script hands over to with `exec`, directly or through an interpreter.
+    fn is_among_installs(&self, program: &Path) -> bool {
+        let folders = self.context.profile.installs.folders.iter();
+        folders
+            .flat_map(|spec| self.context.expand(spec))
+            .any(|folder| program.parent() == Some(&folder))
+    }
+
+    /// The program that a wrapper script hands over to with `exec`, directly or through an
+    /// interpreter.
     fn executed_by(&self, script: &str, wrapper: &Path) -> Option<PathBuf> {
         let words = shlex::split(
             script
@@ -285,6 +314,17 @@ impl Search<'_> {
     }
 }
 
+/// Whether it is that of a venv, and so loads nothing from `~/.local/lib`.
+fn is_isolated_python(program: &Path) -> bool {
+    let settings = program
+        .ancestors()
+        .nth(2)
+        .and_then(|venv| fs::read_to_string(venv.join("pyvenv.cfg")).ok());
+    let includes_system =
+        |line: &str| line.starts_with("include-system-site-packages") && line.contains("true");
+    settings.is_some_and(|settings| !settings.to_lowercase().lines().any(includes_system))
+}
+
 /// The checkouts that `pip install -e` has tied to a venv.
 fn editable_sources(venv: &Path) -> Vec<PathBuf> {
     let entries = walkdir::WalkDir::new(venv.join("lib"))
@@ -324,7 +364,8 @@ fn read_script(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(bytes.strip_prefix(b"#!")?).into_owned())
 }
 
-/// Whether `line` runs `tool`, as opposed to holding a path that goes through a folder of that name.
+/// Whether `line` runs `tool`, as opposed to holding a path that goes through a folder of that
+/// name.
 fn has_word(line: &str, tool: &str) -> bool {
     line.split(|character: char| character.is_whitespace() || "\"'()".contains(character))
         .any(|word| word.rsplit('/').next() == Some(tool))

@@ -129,7 +129,8 @@ impl<'a> Request<'a> {
 }
 
 impl Invocation {
-    /// `state` is an empty folder, which becomes the conversation's. This copies files, so it can block.
+    /// `state` is an empty folder, which becomes the conversation's. This copies files, so it can
+    /// block.
     pub fn new(
         mut context: PlanContext,
         install: Install,
@@ -145,6 +146,7 @@ impl Invocation {
                 .redactor
                 .with(credential.secrets()?.iter().map(String::as_str)),
         );
+        context.has_installs = !install.searches_installs;
         context.grants = install
             .files
             .into_iter()
@@ -235,7 +237,8 @@ impl Builder {
             .extend(args.iter().map(fill).map(OsString::from));
     }
 
-    /// Has a shell run the agent and then its report. Only the profile's own words go into the script.
+    /// Has a shell run the agent and then its report. Only the profile's own words go into the
+    /// script.
     fn add_report(&mut self, program_words: usize, report_args: &[String]) {
         let Ok(report) = shlex::try_join(report_args.iter().map(String::as_str)) else {
             return;

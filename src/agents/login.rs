@@ -1,16 +1,19 @@
 //! Subscription logins whose credential file the agent itself must hold.
 //!
-//! A refresh token can often be used only once, so two copies would log each other out. Runs therefore
-//! take turns: each borrows the file, and what it has refreshed is checked and written back.
+//! A refresh token can often be used only once, so two copies would log each other out. Runs
+//! therefore take turns: each borrows the file, and what it has refreshed is checked and written
+//! back.
 
 use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::CWD;
 use serde_json::Value;
 
-use super::state::{create_file, open_plain_file};
+use super::state::create_file;
 use crate::config::{InnerPath, Login, Profile};
+use crate::paths::open_plain_file;
 use crate::store::{LoginLock, Logins};
 use crate::wire::{Code, Context, Result};
 
@@ -24,7 +27,8 @@ pub struct LoginFile {
     logins: Logins,
 }
 
-/// The file is in a run's state. Dropping this without [`LoginLease::settle`] leaves that to the next borrower.
+/// The file is in a run's state. Dropping this without [`LoginLease::settle`] leaves that to the
+/// next borrower.
 pub struct LoginLease {
     file: LoginFile,
     turn: LoginLock,
@@ -88,7 +92,8 @@ impl LoginFile {
 }
 
 impl LoginLease {
-    /// Ends the turn, once no process of the run is left. Returns a note if the file could not be written back.
+    /// Ends the turn, once no process of the run is left. Returns a note if the file could not be
+    /// written back.
     pub fn settle(self) -> Option<String> {
         self.take_back()
             .unwrap_or_else(|error| Some(format!("the refreshed login is not stored yet: {error}")))
@@ -133,7 +138,7 @@ fn remove_copy(copy: &Path) {
 fn read_json(path: &Path) -> Result<(String, Value)> {
     let mut text = String::new();
     let read =
-        open_plain_file(path).and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
+        open_plain_file(CWD, path).and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
     read.cannot("read the agent's credential file")?;
     match serde_json::from_str(&text) {
         Ok(value @ Value::Object(_)) => Ok((text, value)),
@@ -141,7 +146,8 @@ fn read_json(path: &Path) -> Result<(String, Value)> {
     }
 }
 
-/// The last token in what a login printed. One that the terminal's width has broken is joined again.
+/// The last token in what a login printed. One that the terminal's width has broken is joined
+/// again.
 pub fn find_token(screen: &str, prefix: &str) -> Option<String> {
     let in_token = |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
     let mut lines = screen[screen.rfind(prefix)?..].lines().map(str::trim);

@@ -1,4 +1,5 @@
-//! What running a coding agent takes: finding it, its private state, its credentials, and reading what it says.
+//! What running a coding agent takes: finding it, its private state, its credentials, and reading
+//! what it says.
 
 mod conversation;
 mod credential;

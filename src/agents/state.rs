@@ -1,4 +1,5 @@
-//! Files in a conversation's private state. A run has had its way with them, so no link is followed.
+//! Files in a conversation's private state. A run has had its way with them, so no link is
+//! followed.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -6,16 +7,19 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::{fs, io};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::CWD;
 use walkdir::WalkDir;
 
+use crate::paths::open_plain_file;
 use crate::wire::{ByteSize, Code, Context, Result};
 
 const MAX_BYTES: u64 = 1 << 30;
 
-/// Copies an earlier job's state, so that each job has its own and can be resumed any number of times.
+/// Copies an earlier job's state, so that each job has its own and can be resumed any number of
+/// times.
 ///
-/// Only files and folders are copied. So the copy holds no link through which cordon could be made to write.
+/// Only files and folders are copied. So the copy holds no link through which cordon could be made
+/// to write.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut room = MAX_BYTES;
     for entry in WalkDir::new(from).min_depth(1) {
@@ -30,7 +34,7 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
             if entry.file_type().is_dir() {
                 fs::create_dir(&destination)?;
             } else if entry.file_type().is_file() {
-                let source = open_plain_file(entry.path())?;
+                let source = open_plain_file(CWD, entry.path())?;
                 let mut copy = new_file(&destination, is_executable(&source))?;
                 room -= io::copy(&mut source.take(room), &mut copy)?;
             }
@@ -48,23 +52,6 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Opens a regular file, unless a link is on the way.
-pub fn open_plain_file(path: &Path) -> io::Result<File> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::openat2(
-        CWD,
-        path,
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?);
-    if file.metadata()?.is_file() {
-        Ok(file)
-    } else {
-        Err(io::Error::other("it is not a regular file"))
-    }
 }
 
 pub fn is_executable(file: &File) -> bool {

@@ -35,7 +35,8 @@ pub struct AgentStatus {
     pub problem: Option<String>,
 }
 
-/// Remembers what each program said that its version is, and when the program had last been changed.
+/// Remembers what each program said that its version is, and when the program had last been
+/// changed.
 pub struct AgentChecker {
     store: Arc<Store>,
     runner: Arc<Runner>,

@@ -1,4 +1,5 @@
-//! The one path of a call: record it, admit it, let the tool act, redact the result, complete the record.
+//! The one path of a call: record it, admit it, let the tool act, redact the result, complete the
+//! record.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -86,7 +87,8 @@ impl Broker {
         let redactor = Arc::clone(&settings.redactor);
         let caller = &client.caller;
 
-        // Past the rate limit a record has no arguments, or a flood of refused calls could fill the disk.
+        // Past the rate limit a record has no arguments, or a flood of refused calls could fill the
+        // disk.
         let within_rate = self
             .rates
             .admit(&caller.owner, &tool.name, &settings.config);
@@ -179,7 +181,8 @@ impl Call {
         Ok(())
     }
 
-    /// Goes on as another tool, if the caller may use that. A drop-in's tool can take several of cordon's.
+    /// Goes on as another tool, if the caller may use that. A drop-in's tool can take several of
+    /// cordon's.
     pub async fn become_tool(
         &mut self,
         tool: &ToolSpec,

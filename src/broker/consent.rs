@@ -23,7 +23,8 @@ impl Call {
             .as_ref()
             .map(|name| format!("Profile: {name}\n"))
             .unwrap_or_default();
-        // It is not redacted: it holds only what the client sent, and the person must see all of that.
+        // It is not redacted: it holds only what the client sent, and the person must see all of
+        // that.
         let question = printable(
             &format!("Allow this call of {name}?\n{profile}{}", describe()),
             true,

@@ -1,4 +1,5 @@
-//! The one path that every call takes: record it, check its rate and its rights, confirm it, and redact its result.
+//! The one path that every call takes: record it, check its rate and its rights, confirm it, and
+//! redact its result.
 //!
 //! A tool can act only through a [`Call`], and only [`Broker::call`] makes one.
 

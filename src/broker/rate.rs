@@ -63,7 +63,8 @@ impl Rates {
             .is_ok()
     }
 
-    /// Takes a token from every bucket or from none. The error is the longest wait, and whose it is.
+    /// Takes a token from every bucket or from none. The error is the longest wait, and whose it
+    /// is.
     fn take<'a>(
         &self,
         owner: &str,

@@ -70,7 +70,8 @@ pub fn push(folder: &Path, upper: &Path) -> io::Result<()> {
 
     let layers = live(folder)?;
     if layers.len() >= MAX_LAYERS {
-        // The bottom layer is left out, since it holds the bulk of a cache that has been in use for long.
+        // The bottom layer is left out, since it holds the bulk of a cache that has been in use for
+        // long.
         squash(folder, &layers[..layers.len() - 1])?;
     }
     Ok(())
@@ -88,7 +89,8 @@ fn is_free(layer: &Path) -> bool {
     Lock::try_take(layer).is_ok_and(|lock| lock.is_some())
 }
 
-/// Adds a layer that shows what `layers` show together, and leaves those as they are for the runs that use them.
+/// Adds a layer that shows what `layers` show together, and leaves those as they are for the runs
+/// that use them.
 fn squash(folder: &Path, layers: &[PathBuf]) -> io::Result<()> {
     let sum = folder.join("sum");
     let copy = folder.join("copy");
@@ -127,8 +129,8 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Moves what `newer` holds into `older`, and removes it. The two together show the same at every step, so a
-/// crash does no harm. Runs have written both, so no link is followed.
+/// Moves what `newer` holds into `older`, and removes it. The two together show the same at every
+/// step, so a crash does no harm. Runs have written both, so no link is followed.
 fn merge(newer: &Path, older: &Path) -> io::Result<()> {
     let mut pending = vec![(newer.to_owned(), older.to_owned())];
     while let Some((newer, older)) = pending.pop() {

@@ -26,8 +26,8 @@ pub struct CacheLease {
     folder: PathBuf,
     /// A review run needs none: it writes in its view.
     place: Option<Place>,
-    /// Each upper folder, and when it had last been changed.
-    uppers: Vec<(PathBuf, (i64, i64))>,
+    /// Each upper folder. One that is no part of an overlay comes with the time of its last change.
+    uppers: Vec<(PathBuf, Option<(i64, i64)>)>,
     /// In seconds since 1970.
     began: i64,
 }
@@ -94,6 +94,16 @@ impl Caches {
             if place.lock.metadata()?.len() > 0 {
                 clear(&folder)?;
             }
+            // An overlay leaves traces in its folders even if the run writes nothing, and may still
+            // be in the course of going away. So it never gets the same folders twice.
+            for used in fs::read_dir(folder.join("work"))
+                .into_iter()
+                .flatten()
+                .flatten()
+            {
+                remove_tree(&folder.join("upper").join(used.file_name()))?;
+                remove_tree(&used.path())?;
+            }
             return place.lock.set_len(1).map(|()| (folder, place));
         }
         Err(io::ErrorKind::QuotaExceeded.into())
@@ -140,11 +150,8 @@ impl CacheLease {
         } else {
             own("work")?.0
         };
-        // An overlay leaves traces in its folders even if the run writes nothing, so it always counts as a change.
-        self.uppers.push((
-            upper.path.clone(),
-            if lower.is_empty() { changed } else { (0, 0) },
-        ));
+        self.uppers
+            .push((upper.path.clone(), lower.is_empty().then_some(changed)));
         Ok(Overlay {
             lower,
             upper: Some((upper, work)),
@@ -161,32 +168,26 @@ impl CacheLease {
                 .all(|place| place.lock.metadata().is_ok_and(|lock| lock.nlink() > 0))
     }
 
-    /// Call it when no process of the run is left. Returns the lease if the run has written something.
+    /// Call it when no process of the run is left. Returns the lease if the run has written
+    /// something.
     pub fn end(self) -> Option<Self> {
         let place = self.place.as_ref()?;
-        let touched: Vec<_> = self
-            .uppers
-            .iter()
-            .filter(|(upper, changed)| {
-                !upper
+        let mut is_untouched = true;
+        for (upper, before) in &self.uppers {
+            let is_same = |before| {
+                upper
                     .metadata()
-                    .is_ok_and(|it| (it.ctime(), it.ctime_nsec()) == *changed)
-            })
-            .collect();
-        // A folder that was made just now can be changed within the same tick of the clock.
-        let recent = self
-            .uppers
-            .iter()
-            .filter(|(_, (seconds, _))| *seconds >= self.began - 1);
-        if touched
-            .iter()
-            .copied()
-            .chain(recent)
-            .any(|(upper, _)| !is_empty(upper))
-        {
-            return Some(self);
+                    .is_ok_and(|now| (now.ctime(), now.ctime_nsec()) == before)
+            };
+            is_untouched &= before.is_none_or(is_same);
+            // A folder that was made just now can be changed within the same tick of the clock.
+            let is_old = before.is_some_and(|(seconds, _)| seconds < self.began - 1);
+            let may_have_files = !is_untouched || !is_old;
+            if may_have_files && !is_empty(upper) {
+                return Some(self);
+            }
         }
-        if touched.is_empty() {
+        if is_untouched {
             let _ = place.lock.set_len(0);
         }
         None

@@ -1,9 +1,10 @@
 //! What runs have downloaded, kept for each workspace.
 //!
-//! Two overlays can't share an upper folder, and a lower one must not change while it is mounted. So each run
-//! writes a folder of its own, which becomes a layer when the run has ended. A run pins the layers that it uses
-//! with a shared lock, and layers that nobody has pinned are merged. Where runs overlap without a pause, every layer
-//! is always pinned. Then the stack is kept low by one new layer of hard links that stands in for many.
+//! Two overlays can't share an upper folder, and a lower one must not change while it is mounted.
+//! So each run writes a folder of its own, which becomes a layer when the run has ended. A run pins
+//! the layers that it uses with a shared lock, and layers that nobody has pinned are merged. Where
+//! runs overlap without a pause, every layer is always pinned. Then the stack is kept low by one
+//! new layer of hard links that stands in for many.
 //!
 //! ```text
 //! caches/runs/N/upper/CACHE/        where one run writes
@@ -109,7 +110,8 @@ impl Caches {
         all
     }
 
-    /// Makes `upper` the newest layer of `workspace`, and then keeps to the widest limit of any config.
+    /// Makes `upper` the newest layer of `workspace`, and then keeps to the widest limit of any
+    /// config.
     fn add(&self, workspace: &Path, upper: &Path, limit: &Claim) -> io::Result<()> {
         let state_folder = self.0.parent().unwrap_or(&self.0);
         if let Err(error) = limit.register(state_folder) {

@@ -81,7 +81,8 @@ impl Args {
     }
 
     fn dispatch(self, config: Option<PathBuf>) -> Result<ExitCode> {
-        // An interactive session is this process's own child, so it is cloned before any secret is read.
+        // An interactive session is this process's own child, so it is cloned before any secret is
+        // read.
         let runner = self
             .prompt
             .is_none()

@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::operator::Operator;
 use super::print;
-use crate::admin::doctor;
 use crate::admin::doctor::{Check, Status};
+use crate::admin::{doctor, search_path};
 use crate::config::file::Config;
 use crate::config::{Account, Overrides, Scope, Settings};
 use crate::sandbox::Cgroups;
@@ -57,7 +57,8 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
         .clone()
         .unwrap_or_else(|| account.config_folder.join("config.toml"));
     let load = || {
-        // Without roots in the config a server offers the folder that it starts in, which need not be this one.
+        // Without roots in the config a server offers the folder that it starts in, which need not
+        // be this one.
         let has_roots = !Config::load(config.as_deref(), account)?.roots.is_empty();
         let roots = if has_roots {
             Vec::new()
@@ -89,6 +90,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
         format_args!("{source}; {} profiles", settings.profiles.len()),
     )];
     checks.extend(doctor::certificates(&settings));
+    checks.push(search_path::check(&settings));
 
     let with_broker = || {
         let operator = Operator::start(

@@ -17,7 +17,8 @@ use crate::wire::text::printable;
 
 static REDACTOR: Mutex<Option<Arc<Redactor>>> = Mutex::new(None);
 
-/// A server logs what it does, with times. Any other command only warns. A second call does nothing.
+/// A server logs what it does, with times. Any other command only warns. A second call does
+/// nothing.
 pub fn start(server: Option<Option<Compat>>) {
     let is_server = server.is_some();
     let default = if is_server {

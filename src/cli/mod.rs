@@ -33,6 +33,7 @@ use std::sync::Arc;
 use clap::{Parser, Subcommand};
 
 use crate::config::Account;
+use crate::paths::Resolved;
 use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
 use crate::store::Store;
 use crate::wire::{Context, Result};
@@ -159,6 +160,13 @@ fn open_store() -> Result<Arc<Store>> {
 /// Makes a path from the command line absolute.
 fn absolute(text: &str) -> Result<PathBuf> {
     let current = std::env::current_dir().cannot("find the current folder");
+    // The shell's name for it may go through a link, and the paths that the user types do so too.
+    let named = std::env::var_os("PWD").map(PathBuf::from).filter(|named| {
+        named.is_absolute()
+            && !named.starts_with("/proc")
+            && current.as_ref() == Ok(&Resolved::new(named).path)
+    });
+    let current = named.map_or(current, Ok);
     let base = if text.starts_with(['/', '~']) {
         Path::new("/").to_owned()
     } else {

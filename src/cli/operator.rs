@@ -1,4 +1,5 @@
-//! A broker for one command of the operator's. Its calls take the same path as a client's, and are audited.
+//! A broker for one command of the operator's. Its calls take the same path as a client's, and are
+//! audited.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! `cordon run`: one program in one sandbox. It is its own launcher, and without review it keeps no record.
+//! `cordon run`: one program in one sandbox. It is its own launcher, and without review it keeps no
+//! record.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -27,8 +28,8 @@ const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for a failure of \
-    cordon's own, and 126 or 127 if the program can't be run or found."
+    after_help = "Exits with the program's code, 128+N for a signal, 124 for a time-out, 125 for \
+                  a failure of cordon's own, and 126 or 127 if the program can't be run or found."
 )]
 pub struct Args {
     /// The sandbox profile
@@ -124,6 +125,7 @@ impl Args {
         let spec = RunSpec::program(
             PlanContext {
                 grants: self.grants()?,
+                takes_flags: true,
                 ..context
             },
             program,

@@ -70,7 +70,8 @@ impl Args {
 fn greet(settings: &Settings, url: Option<&str>) {
     match url {
         Some(url) if std::io::stderr().is_terminal() => print::remark(format_args!(
-            "a client needs that URL and a token; for example:\n\n  cordon install claude-code --url {url}\n"
+            "a client needs that URL and a token; for example:\n\n  cordon install claude-code \
+             --url {url}\n"
         )),
         None if std::io::stdin().is_terminal() => explain_stdio(settings),
         _ => {}

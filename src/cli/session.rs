@@ -1,4 +1,5 @@
-//! An agent on the caller's own terminal, for an interactive session or a login. It is a job only under review.
+//! An agent on the caller's own terminal, for an interactive session or a login. It is a job only
+//! under review.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -20,6 +20,9 @@ pub struct Args {
     /// Where to listen (default 127.0.0.1:8911, or 0.0.0.0:8911 with --name)
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
+    /// Record this shell's PATH for the server's runs, in place of the one in the config
+    #[arg(long)]
+    path: bool,
     /// Print the outcome as JSON
     #[arg(long)]
     json: bool,
@@ -37,6 +40,7 @@ impl Args {
             root: self.root,
             names,
             listen: self.listen,
+            replaces_path: self.path,
         }
         .run()?;
         if self.json {
@@ -94,12 +98,16 @@ fn next_steps(listen: SocketAddr, url: &str) -> Vec<(&'static str, String)> {
         steps.push((
             "If there is a firewall, open the port",
             match is_there("/usr/bin/firewall-cmd") {
-                true => format!("sudo firewall-cmd --permanent --add-port={port}/tcp && sudo firewall-cmd --reload"),
+                true => format!(
+                    "sudo firewall-cmd --permanent --add-port={port}/tcp && sudo firewall-cmd \
+                     --reload"
+                ),
                 false => format!("sudo ufw allow {port}/tcp"),
             },
         ));
     }
-    let clients = "Print the settings for a client (claude-code, claude-desktop, codex, hermes, cursor or vscode)";
+    let clients = "Print the settings for a client (claude-code, claude-desktop, codex, hermes, \
+                   cursor or vscode)";
     steps.push((
         clients,
         format!(

@@ -66,7 +66,8 @@ impl Account {
         self.config_folder.parent().unwrap_or(&self.home.path)
     }
 
-    /// The repository that holds `folder`. One of dot files must not turn every folder beneath home into all of home.
+    /// The repository that holds `folder`. One of dot files must not turn every folder beneath home
+    /// into all of home.
     pub fn repository_holding(&self, folder: &Path) -> Option<Repository> {
         Repository::find(
             folder
@@ -86,4 +87,12 @@ impl Account {
         path.strip_prefix(&self.home.path)
             .is_ok_and(|rest| rest.as_os_str().as_encoded_bytes().starts_with(b"."))
     }
+}
+
+/// This process's `PATH`.
+pub fn own_search_path() -> Vec<PathBuf> {
+    env::var_os("PATH")
+        .iter()
+        .flat_map(env::split_paths)
+        .collect()
 }

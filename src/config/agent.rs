@@ -11,7 +11,8 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use super::hosts::Origin;
 use super::{HostRule, VariableName};
 
-/// An unattended run gets `args`, the credential's, `model_args`, `resume_args` and `prompt_args`, in that order.
+/// An unattended run gets `args`, the credential's, `model_args`, `resume_args` and `prompt_args`,
+/// in that order.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Agent {
@@ -30,10 +31,12 @@ pub struct Agent {
     /// Added when a conversation goes on. Its id takes the place of `{session}`.
     #[serde(default)]
     pub resume_args: Vec<String>,
-    /// The prompt takes the place of `{prompt}`. If that is not among them, it goes to standard input.
+    /// The prompt takes the place of `{prompt}`. If that is not among them, it goes to standard
+    /// input.
     #[serde(default)]
     pub prompt_args: Vec<String>,
-    /// If there are any, the program is run again with these when it has ended, in the same sandbox.
+    /// If there are any, the program is run again with these when it has ended, in the same
+    /// sandbox.
     #[serde(default)]
     pub report_args: Vec<String>,
     #[serde(default)]

@@ -10,7 +10,8 @@ use super::document::Document;
 use super::patterns::Pattern;
 use crate::wire::{Code, Result};
 
-const DEFAULT: &str = "git,python3,ls,cat,head,tail,grep,rg,which,whoami,hostname,uname,date,pwd,echo,wc,find,du,df,ps,uptime,free";
+const DEFAULT: &str = "git,python3,ls,cat,head,tail,grep,rg,which,whoami,hostname,uname,date,pwd,\
+                       echo,wc,find,du,df,ps,uptime,free";
 
 /// An absent list allows anything. An empty one allows nothing.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -67,7 +68,8 @@ impl Commands {
         ))
     }
 
-    /// The entry with the longest name that the command begins with. A drop-in's may name a subcommand too.
+    /// The entry with the longest name that the command begins with. A drop-in's may name a
+    /// subcommand too.
     pub fn find(&self, name: &str, args: &[String]) -> Option<(&String, &CommandRule)> {
         let words = || [name].into_iter().chain(args.iter().map(String::as_str));
         let fits = |key: &str| key.split(' ').eq(words().take(key.split(' ').count()));
@@ -87,7 +89,8 @@ impl Commands {
         let Some((key, rule)) = self.find(name, args) else {
             return refuse(format!("`{name}` is not among system_run's commands"));
         };
-        // A flag in front might take the next word as its value, so the subcommand has to come first.
+        // A flag in front might take the next word as its value, so the subcommand has to come
+        // first.
         let begins_with = |subcommand: &String| {
             let words: Vec<_> = subcommand.split_whitespace().collect();
             !words.is_empty() && args.get(..words.len()).is_some_and(|first| first == words)

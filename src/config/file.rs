@@ -27,6 +27,9 @@ pub struct Config {
     #[serde(skip)]
     pub other_files: Vec<PathBuf>,
     pub roots: Vec<String>,
+    /// The `PATH` of a server's runs.
+    #[serde(rename = "path")]
+    pub search_path: Vec<String>,
     pub http: Http,
     pub tools: BTreeMap<Spanned<String>, Tool>,
     pub commands: Option<BTreeMap<Spanned<String>, CommandRule>>,
@@ -156,11 +159,21 @@ impl Config {
         account.absolute(text.trim(), self.folder())
     }
 
+    /// The folders in `path`, if it has any.
+    pub fn recorded_path(&self, account: &Account) -> Option<Vec<PathBuf>> {
+        let folders = self
+            .search_path
+            .iter()
+            .map(|folder| self.path(folder, account));
+        (!self.search_path.is_empty()).then(|| folders.collect())
+    }
+
     pub fn hosts_file(&self) -> PathBuf {
         self.folder().join("hosts.toml")
     }
 
-    /// `ALLOWED_COMMANDS` gives the names, else `[commands]` does. The rules of `[commands]` hold either way.
+    /// `ALLOWED_COMMANDS` gives the names, else `[commands]` does. The rules of `[commands]` hold
+    /// either way.
     pub fn allowed_commands(&self) -> Result<Commands> {
         Commands::new(self.commands.as_ref(), &self.document)
     }

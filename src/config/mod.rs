@@ -1,6 +1,7 @@
 //! From the operator's files to typed settings: the config, profiles, hosts, secrets and roots.
 //!
-//! [`Settings::load`] is the one way in. Nothing here knows what a sandbox is made of: that is the planner's job.
+//! [`Settings::load`] is the one way in. Nothing here knows what a sandbox is made of: that is the
+//! planner's job.
 
 mod account;
 mod agent;
@@ -20,10 +21,11 @@ mod roots;
 mod secrets;
 mod settings;
 mod subprocess;
+mod user_setup;
 mod variable;
 mod words;
 
-pub use account::Account;
+pub use account::{Account, own_search_path};
 pub use agent::{Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat};
 pub use catalog::Catalog;
 pub use certificates::{
@@ -44,5 +46,6 @@ pub use roots::{Roots, Workspace, is_reserved};
 pub use secrets::Secrets;
 pub use settings::{Overrides, Scope, Settings};
 pub use subprocess::output_within;
+pub use user_setup::{Location, Names, SettingsFile, SettingsFormat, UserPath};
 pub use variable::{NEVER_PASSED, VariableName};
 pub use words::split_words;

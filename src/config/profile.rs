@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::patterns::{PathSpec, Pattern};
 use super::remote::Remote;
+use super::user_setup::{Installs, UserSettings};
 use super::{Agent, HostRule, VariableName};
 use crate::plan;
 use crate::wire::{ByteSize, Code, Result, Span};
@@ -35,6 +36,8 @@ pub struct Profile {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub review: Option<bool>,
     pub files: Files,
+    pub settings: UserSettings,
+    pub installs: Installs,
     pub network: Network,
     pub git: Git,
     pub env: Env,
@@ -57,7 +60,8 @@ pub struct Files {
     pub cache: Vec<PathSpec>,
     /// Readable by programs, but not through the file tools.
     pub runtime: Vec<PathSpec>,
-    /// What a grant of `/etc` stands for when cordon runs as root.
+    /// What a grant of `/etc` stands for when cordon runs as root. The first part of
+    /// each can have a `*`.
     pub etc_for_root: Vec<PathBuf>,
 }
 
@@ -81,6 +85,8 @@ pub struct Env {
     pub pass: Vec<VariableName>,
     pub path: Vec<PathSpec>,
     pub set: BTreeMap<VariableName, String>,
+    /// For a run without a terminal, where nothing may wait for a person.
+    pub unattended: BTreeMap<VariableName, String>,
 }
 
 /// No shipped profile sets `memory`, `pids` or `cpus`. So where one is set, the user asked for it.
@@ -100,7 +106,8 @@ pub struct Limits {
     pub max_timeout: Option<Span>,
 }
 
-/// What cordon's own fixed programs may see of the running host. Nothing else runs in a profile that has any of it.
+/// What cordon's own fixed programs may see of the running host. Nothing else runs in a profile
+/// that has any of it.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostView {
@@ -142,6 +149,7 @@ impl Profile {
         };
         Self {
             files,
+            installs: Installs::default(),
             review: None,
             network: Network::default(),
             git: Git::default(),
@@ -154,7 +162,8 @@ impl Profile {
             return Ok(());
         }
         let error = format!(
-            "the profile {} shows the host's processes or bus, so only cordon's fixed programs run in it",
+            "the profile {} shows the host's processes or bus, so only cordon's fixed programs \
+             run in it",
             self.name
         );
         Err(Code::NotAllowed.because(error).fix("use another profile"))
@@ -190,6 +199,8 @@ impl Profile {
             extends: _,
             review,
             files,
+            settings,
+            installs,
             network,
             git,
             env,
@@ -210,12 +221,15 @@ impl Profile {
         self.files.cache.extend(files.cache);
         self.files.runtime.extend(files.runtime);
         self.files.etc_for_root.extend(files.etc_for_root);
+        self.settings.extend(settings);
+        self.installs.extend(installs);
         self.network.allow.extend(network.allow);
         self.network.publish.extend(network.publish);
         self.git.remotes.extend(git.remotes);
         self.env.pass.extend(env.pass);
         self.env.path.extend(env.path);
         self.env.set.extend(env.set);
+        self.env.unattended.extend(env.unattended);
         self.limits = limits.or(&self.limits);
         self.syscalls.allow.extend(syscalls.allow);
         self.host = HostView {

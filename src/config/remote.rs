@@ -23,7 +23,8 @@ impl Remote {
         self.path.strip_suffix(".git").unwrap_or(&self.path)
     }
 
-    /// The settings that make git send each of this repository's addresses to `proxy`, as remote `number`.
+    /// The settings that make git send each of this repository's addresses to `proxy`, as remote
+    /// `number`.
     pub fn rewrites(&self, proxy: SocketAddr, number: usize) -> [(String, String); 3] {
         let host = &self.origin.target.host;
         let path = self.bare_path();

@@ -60,7 +60,8 @@ impl Roots {
     pub fn narrowed(&self, paths: &[PathBuf], account: &Account) -> Option<Self> {
         let mut common = Vec::new();
         for path in paths.iter().map(|path| Resolved::new(path)) {
-            // A run could have planted a link inside a root, and would then choose what the path means.
+            // A run could have planted a link inside a root, and would then choose what the path
+            // means.
             if path
                 .links
                 .iter()
@@ -118,7 +119,8 @@ impl Roots {
         Workspace::holding(&resolved.path, root, &resolved.path, account)
     }
 
-    /// The workspace of a call that works on the file at `path`, which holds no links and need not exist.
+    /// The workspace of a call that works on the file at `path`, which holds no links and need not
+    /// exist.
     pub fn workspace_of_file(&self, path: &Path, account: &Account) -> Result<Workspace> {
         let root = self.holding(path, account).unwrap_or(self.first());
         Workspace::holding(path, root, root, account)

@@ -1,4 +1,5 @@
-//! Everything that the operator has set, read and checked as a whole. A reload replaces all of it or none.
+//! Everything that the operator has set, read and checked as a whole. A reload replaces all of it
+//! or none.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -6,7 +7,7 @@ use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 
-use super::account::Account;
+use super::account::{Account, own_search_path};
 use super::catalog::Catalog;
 use super::commands::Commands;
 use super::compat::{Compat, DropIn};
@@ -27,7 +28,8 @@ pub struct Overrides {
     pub config: Option<PathBuf>,
     /// Absolute.
     pub roots: Vec<PathBuf>,
-    /// For a command that was typed in a project: the one root is this folder's repository, or else the folder.
+    /// For a command that was typed in a project: the one root is this folder's repository, or else
+    /// the folder.
     pub around: Option<PathBuf>,
     pub allow_hosts: Vec<HostRule>,
     pub require_limits: bool,
@@ -35,7 +37,8 @@ pub struct Overrides {
     pub compat: Option<Compat>,
 }
 
-/// How much of the settings a command needs. What it does not need is not read, and so can't keep it from working.
+/// How much of the settings a command needs. What it does not need is not read, and so can't keep
+/// it from working.
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     Everything,
@@ -56,6 +59,8 @@ pub struct Settings {
     pub catalog: Catalog,
     pub profiles: BTreeMap<String, Arc<Profile>>,
     pub roots: Roots,
+    /// The user's `PATH`. Each profile adds to its end.
+    pub search_path: Vec<PathBuf>,
     pub commands: Commands,
     pub secrets: Secrets,
     pub machines: Machines,
@@ -129,6 +134,7 @@ impl Settings {
             )
             .into(),
             roots: overrides.roots(&config, &account)?,
+            search_path: overrides.search_path(&config, &account),
             machines: if is_whole {
                 Machines::load(&config, &account)?
             } else {
@@ -163,7 +169,8 @@ impl Settings {
             .filter(|profile| profile.agent.is_some())
     }
 
-    /// Every profile and agent that the config names must exist, and no secret may be named for a sandbox.
+    /// Every profile and agent that the config names must exist, and no secret may be named for a
+    /// sandbox.
     fn check_names(&self) -> Result<()> {
         let document = &self.config.document;
         for profile in self.profiles.values() {
@@ -203,6 +210,14 @@ impl Settings {
 }
 
 impl Overrides {
+    /// A command that was typed in a project has the user's `PATH` itself. A service has not.
+    fn search_path(&self, config: &Config, account: &Account) -> Vec<PathBuf> {
+        let recorded = config
+            .recorded_path(account)
+            .filter(|_| self.around.is_none());
+        recorded.unwrap_or_else(own_search_path)
+    }
+
     fn roots(&self, config: &Config, account: &Account) -> Result<Roots> {
         if let Some(folder) = &self.around {
             return Roots::around(folder, account);
@@ -224,7 +239,8 @@ fn read_profiles(catalog: &Catalog, scope: Scope<'_>) -> Result<Vec<Profile>> {
     match scope {
         Scope::Everything => all.collect(),
         Scope::OneProfile { name, .. } => Ok(vec![catalog.get(name)?]),
-        // Git's part in a review needs `base`. The user's own comes later, and takes the place of the shipped one.
+        // Git's part in a review needs `base`. The user's own comes later, and takes the place of
+        // the shipped one.
         Scope::WhatWorks { .. } => Ok([Catalog::default().get("base")?]
             .into_iter()
             .chain(all.flatten())

@@ -1,4 +1,5 @@
-//! Asks one of the operator's own programs a question, outside any sandbox, and does not wait for ever.
+//! Asks one of the operator's own programs a question, outside any sandbox, and does not wait for
+//! ever.
 
 use std::io;
 use std::io::{IsTerminal, Read};
@@ -14,7 +15,8 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 /// Gives it no input, and returns its standard output.
 pub fn output_within(command: &mut Command, timeout: Duration) -> io::Result<Output> {
-    // In a group of its own, all that it starts can be ended. But it could then not ask on the terminal.
+    // In a group of its own, all that it starts can be ended. But it could then not ask on the
+    // terminal.
     let has_own_group = !io::stderr().is_terminal();
     if has_own_group {
         command.process_group(0);

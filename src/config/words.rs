@@ -20,7 +20,8 @@ pub fn split_words(line: &str) -> Result<Vec<String>> {
     }
 }
 
-/// The first unquoted character that a shell would act on, where passing it on as text would mislead.
+/// The first unquoted character that a shell would act on, where passing it on as text would
+/// mislead.
 fn first_operator(line: &str) -> Option<char> {
     let mut characters = line.chars().peekable();
     let mut quote = None;

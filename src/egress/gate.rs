@@ -20,6 +20,8 @@ const MAX_REMEMBERED: usize = 64;
 pub struct Gate {
     /// For the hints.
     profile: String,
+    /// Whether the hints can name a flag.
+    takes_flags: bool,
     rules: Vec<HostRule>,
     /// Allowed too. Whether they can be reached is the health of the agent's API.
     api_hosts: Vec<HostRule>,
@@ -51,9 +53,10 @@ impl Traffic {
 }
 
 impl Gate {
-    pub fn new(profile: &Profile, api_hosts: Vec<HostRule>) -> Self {
+    pub fn new(profile: &Profile, takes_flags: bool, api_hosts: Vec<HostRule>) -> Self {
         Self {
             profile: profile.name.clone(),
+            takes_flags,
             rules: [&profile.network.allow[..], &api_hosts].concat(),
             api_hosts,
             health: Health::default(),
@@ -79,7 +82,10 @@ impl Gate {
     async fn dial_vetted(&self, target: &Target) -> Result<TcpStream, DialError> {
         match vet(&self.rules, &self.profile, target, resolve(target)).await {
             Ok(addresses) => Ok(self.connect(target, &addresses).await?),
-            Err(DialError::Refused(denial)) => {
+            Err(DialError::Refused(mut denial)) => {
+                if self.takes_flags {
+                    denial.hint += &format!(", or pass --allow-host {}", denial.target);
+                }
                 self.note_refusal(denial.clone());
                 Err(DialError::Refused(denial))
             }
@@ -137,8 +143,8 @@ async fn resolve(target: &Target) -> io::Result<Vec<SocketAddr>> {
     }
 }
 
-/// The addresses of `target` that may be dialled. A name is resolved once, and only if it is allowed:
-/// a look-up would carry data out.
+/// The addresses of `target` that may be dialled. A name is resolved once, and only if it is
+/// allowed: a look-up would carry data out.
 pub async fn vet(
     rules: &[HostRule],
     profile: &str,
@@ -147,7 +153,7 @@ pub async fn vet(
 ) -> Result<Vec<SocketAddr>, DialError> {
     let refuse = |what: &dyn std::fmt::Display, why| {
         let hint = format!(
-            "{what} {why}; the operator can run `{}`, or pass --allow-host {what}",
+            "{what} {why}; the operator can run `{}`",
             allow_command(profile, what)
         );
         Err(DialError::Refused(Denial::new(
@@ -214,7 +220,7 @@ mod tests {
             refusal
                 .unwrap_err()
                 .to_string()
-                .contains("--allow-host example.org:443")
+                .contains("cordon allow example.org:443")
         );
     }
 
@@ -255,8 +261,9 @@ mod tests {
 
     #[test]
     fn special_addresses_are_not_public() {
-        let special = "0.0.0.0 127.8.8.8 10.0.0.1 172.31.0.1 192.168.0.1 169.254.169.254 100.100.100.200 224.0.0.1 \
-            255.255.255.255 198.18.0.1 :: ::1 ::7f00:1 fe80::1 fd00:ec2::254 ff02::1 64:ff9b::a00:1 2002:7f00:1:: 2001::1";
+        let special = "0.0.0.0 127.8.8.8 10.0.0.1 172.31.0.1 192.168.0.1 169.254.169.254 \
+                       100.100.100.200 224.0.0.1 255.255.255.255 198.18.0.1 :: ::1 ::7f00:1 \
+                       fe80::1 fd00:ec2::254 ff02::1 64:ff9b::a00:1 2002:7f00:1:: 2001::1";
         for address in special.split_whitespace() {
             assert!(!is_public(address.parse().unwrap()), "{address}");
         }

@@ -1,4 +1,5 @@
-//! Carries git's fetches and pushes to the profile's repositories, and adds the token that the sandbox never holds.
+//! Carries git's fetches and pushes to the profile's repositories, and adds the token that the
+//! sandbox never holds.
 //!
 //! A request only picks a repository and one of git's four operations. Its path is never passed on.
 
@@ -83,7 +84,8 @@ impl Remotes {
             .iter()
             .find(|(method, path)| method == request.method() && *path == rest)
         else {
-            // Git rewrites by prefix, so `app-docs` arrives here along with `app`. It goes on by itself, with no token.
+            // Git rewrites by prefix, so `app-docs` arrives here along with `app`. It goes on by
+            // itself, with no token.
             return match HeaderValue::try_from(format!("{}/{whole}", remote.origin)) {
                 Ok(address) if request.method() == Method::GET => {
                     let mut reply = plain(
@@ -149,7 +151,8 @@ impl Remotes {
     }
 }
 
-/// Most forges take a token as the password of any user. For the others, the secret is `USER:PASSWORD`.
+/// Most forges take a token as the password of any user. For the others, the secret is
+/// `USER:PASSWORD`.
 fn basic(secret: &SecretString) -> Option<HeaderValue> {
     let user = if secret.expose_secret().contains(':') {
         ""

@@ -1,4 +1,5 @@
-//! Notices when an agent's API keeps refusing it or can't be reached. Some agents would retry for hours.
+//! Notices when an agent's API keeps refusing it or can't be reached. Some agents would retry for
+//! hours.
 
 use std::time::Duration;
 

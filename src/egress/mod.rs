@@ -1,7 +1,7 @@
 //! A sandbox's only ways out, and its published ports.
 //!
-//! The ways are the proxy, which also relays git, listed loopback ports, and the relay to an agent's API.
-//! Each is a socket that listens inside the sandbox and is served from outside it.
+//! The ways are the proxy, which also relays git, listed loopback ports, and the relay to an
+//! agent's API. Each is a socket that listens inside the sandbox and is served from outside it.
 
 mod forward;
 mod gate;
@@ -42,7 +42,8 @@ use crate::config::{Host, HostRule, Profile, Target};
 use crate::plan::{Listener, ListenerRole};
 use crate::sandbox::Loopback;
 
-/// For each listening socket. More wait in its backlog, so one sandbox can't use up the broker's descriptors.
+/// For each listening socket. More wait in its backlog, so one sandbox can't use up the broker's
+/// descriptors.
 const MAX_CONNECTIONS: usize = 256;
 
 /// How an agent reaches its model.
@@ -62,6 +63,7 @@ impl Egress {
     pub fn start(
         Loopback { listeners, sockets }: Loopback,
         profile: &Profile,
+        takes_flags: bool,
         api: Option<Uplink>,
         remotes: Remotes,
         ports: Vec<Port>,
@@ -71,7 +73,7 @@ impl Egress {
             Some(Uplink::Direct(hosts)) => (None, hosts),
             None => (None, Vec::new()),
         };
-        let gate = Arc::new(Gate::new(profile, api_hosts));
+        let gate = Arc::new(Gate::new(profile, takes_flags, api_hosts));
         let remotes = Arc::new(remotes);
         let adopt = |listener: std::net::TcpListener| {
             listener

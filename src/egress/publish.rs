@@ -1,7 +1,7 @@
 //! Makes a port that a run listens on reachable at the host's 127.0.0.1, and in the run's siblings.
 //!
-//! Siblings are the runs of one profile and workspace, in any cordon process. The one that publishes a port
-//! holds a lock on a file of that name, which says whose the port is.
+//! Siblings are the runs of one profile and workspace, in any cordon process. The one that
+//! publishes a port holds a lock on a file of that name, which says whose the port is.
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io::Write;
@@ -21,7 +21,8 @@ use crate::config::Profile;
 use crate::sandbox::NetnsSockets;
 use crate::wire::{Denial, DenialKind};
 
-/// The kernel sends no word when a program starts to listen. Most do so early, so looks are frequent at first.
+/// The kernel sends no word when a program starts to listen. Most do so early, so looks are
+/// frequent at first.
 const INTERVALS: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(200)];
 const EARLY: Duration = Duration::from_secs(30);
 
@@ -122,7 +123,8 @@ impl Port {
         record.lock().map(|()| (listener, record))
     }
 
-    /// Sockets that are only bound don't get in each other's way, so neither do two runs that look at once.
+    /// Sockets that are only bound don't get in each other's way, so neither do two runs that look
+    /// at once.
     fn bind(&self) -> io::Result<TcpSocket> {
         let socket = TcpSocket::new_v4()?;
         socket.set_reuseaddr(true)?;

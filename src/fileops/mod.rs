@@ -1,7 +1,7 @@
 //! The file operations that init runs once it is confined.
 //!
-//! The kernel decides what they can reach. They only see to it that no link is followed, that nothing
-//! blocks, and that a write is whole or absent.
+//! The kernel decides what they can reach. They only see to it that no link is followed, that
+//! nothing blocks, and that a write is whole or absent.
 
 mod list;
 mod processes;

@@ -16,7 +16,8 @@ use crate::wire::{Context, Result};
 const MAX_PROCESSES: usize = 2000;
 const COMMAND_BYTES: u64 = 300;
 
-/// The arguments of any cordon and its descendants are left out, since they can hold another client's prompt.
+/// The arguments of any cordon and its descendants are left out, since they can hold another
+/// client's prompt.
 pub fn list(proc: &Path, broker: u32) -> Result<ProcessList> {
     let uptime = nix::sys::sysinfo::sysinfo()
         .cannot("read the uptime")?

@@ -63,7 +63,8 @@ pub fn edit(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
     }
 }
 
-/// The folder that holds the file at `path`, locked so that parallel calls can't lose each other's work.
+/// The folder that holds the file at `path`, locked so that parallel calls can't lose each other's
+/// work.
 struct Folder<'a> {
     handle: File,
     path: &'a Path,
@@ -76,7 +77,8 @@ impl<'a> Folder<'a> {
             return Err(Code::InvalidArgument.because("/ is not a file"));
         };
         let handle = open_folder(parent, make).cannot(format_args!("write {}", path.display()))?;
-        // Any other error is a file system that can't lock a folder. The write is still atomic there.
+        // Any other error is a file system that can't lock a folder. The write is still atomic
+        // there.
         let deadline = Instant::now() + LOCK_TIMEOUT;
         while let Err(TryLockError::WouldBlock) = handle.try_lock() {
             if Instant::now() > deadline {

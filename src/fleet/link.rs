@@ -140,7 +140,8 @@ impl Link {
         !self.closing.is_cancelled() && !self.peer.is_transport_closed()
     }
 
-    /// Sends the call once, whatever becomes of it. When `cancelled` ends, so does the call on the far side.
+    /// Sends the call once, whatever becomes of it. When `cancelled` ends, so does the call on the
+    /// far side.
     pub async fn call(
         &self,
         tool: &str,
@@ -319,8 +320,13 @@ async fn last_words(mut errors: ChildStderr) -> String {
 
 fn without_cordon(host: &str, cause: &str) -> Error {
     Code::Unavailable
-        .because(format_args!("the host {host} has no cordon, and nothing runs without a sandbox: {cause}"))
-        .fix("install it there (`sudo pacman -U cordon-*.pkg.tar.zst`, or `cargo install --locked --path .`), or give its path as `program` in hosts.toml")
+        .because(format_args!(
+            "the host {host} has no cordon, and nothing runs without a sandbox: {cause}"
+        ))
+        .fix(
+            "install it there (`sudo pacman -U cordon-*.pkg.tar.zst`, or `cargo install --locked \
+             --path .`), or give its path as `program` in hosts.toml",
+        )
 }
 
 /// The result as the remote broker had it, before it became MCP.

@@ -1,7 +1,7 @@
 //! Connections to the `cordon serve` of other machines. Their own profiles apply there.
 //!
-//! Each client gets its own connection to a host. So the far side keeps clients' jobs apart, and ending the
-//! connection ends exactly that client's work.
+//! Each client gets its own connection to a host. So the far side keeps clients' jobs apart, and
+//! ending the connection ends exactly that client's work.
 
 mod link;
 
@@ -26,7 +26,8 @@ pub struct Principal {
     pub owner: String,
     pub name: String,
     pub access: AccessLevel,
-    /// After this long without a message, the link counts as lost. One that is cut may never be closed.
+    /// After this long without a message, the link counts as lost. One that is cut may never be
+    /// closed.
     pub link_timeout: Span,
 }
 
@@ -70,7 +71,8 @@ impl Fleet {
             .any(|((linked, _), attempt)| linked == machine && attempt.get().is_some_and(is_open))
     }
 
-    /// Closes the connections to hosts that are no longer listed, since no client could end its jobs there.
+    /// Closes the connections to hosts that are no longer listed, since no client could end its
+    /// jobs there.
     pub fn keep_only(&self, machines: &Machines) {
         self.attempts()
             .retain(|(machine, _), _| machines.0.contains_key(&machine.name));

@@ -1,4 +1,5 @@
-//! Follows git's config to the other files that git obeys: includes, hooks, and programs that it names.
+//! Follows git's config to the other files that git obeys: includes, hooks, and programs that it
+//! names.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -6,8 +7,8 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gix_config::file::Metadata;
-
+use super::carry_back::is_sparse_checkout;
+use super::entries::{Entry, Key};
 use super::read_text;
 use super::repository::{OBEYED, Repository};
 use crate::paths::Resolved;
@@ -16,9 +17,9 @@ use crate::paths::Resolved;
 const MAX_FILES: usize = 64;
 
 /// The last part, in lower case, of each key whose value is a command line.
-const COMMAND_KEYS: &str = "askpass clean cmd command defaultkeycommand driver editor external fsmonitor gitproxy \
-    helper packobjectshook pager path process program receivepack smudge sshcommand textconv uploadpack \
-    alternaterefscommand difffilter tunnel sendmailcmd tocmd cccmd headercmd update";
+const COMMAND_KEYS: &str = "askpass clean cmd command defaultkeycommand driver editor external fsmonitor gitproxy helper \
+     packobjectshook pager path process program receivepack smudge sshcommand textconv uploadpack \
+     alternaterefscommand difffilter tunnel sendmailcmd tocmd cccmd headercmd update";
 /// In these sections, every value can be one.
 const COMMAND_SECTIONS: [&str; 2] = ["alias", "pager"];
 
@@ -39,9 +40,13 @@ struct Named {
     /// Folders of hooks, and of templates for them.
     folders: Vec<PathBuf>,
     /// The words of command lines. Each may be the path of a script.
-    programs: Vec<PathBuf>,
+    programs: BTreeSet<PathBuf>,
     /// `core.worktree`, by which a submodule's git folder leads to its files.
     work_tree: Option<PathBuf>,
+    /// `core.excludesFile`, unless it is set only under a condition.
+    excludes: Option<PathBuf>,
+    /// The keys that define a remote or a submodule.
+    addresses: Vec<Key>,
 }
 
 impl UserConfig {
@@ -50,17 +55,33 @@ impl UserConfig {
         let home = home.to_owned();
         let usual = [
             "/etc/gitconfig".into(),
-            home.join(".gitconfig"),
             config_home.join("git/config"),
+            home.join(".gitconfig"),
         ];
         let moved = ["GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"]
             .into_iter()
             .filter_map(std::env::var_os);
-        let mut named = Named::default();
+        let mut named = Named {
+            excludes: Some(config_home.join("git/ignore")),
+            ..Named::default()
+        };
         for file in usual.into_iter().chain(moved.map(PathBuf::from)) {
             named.read(file, &home);
         }
         Self { home, named }
+    }
+
+    /// The user's own list of files to ignore.
+    pub fn excludes_file(&self) -> Option<&Path> {
+        self.named.excludes.as_deref()
+    }
+
+    /// The keys of remotes and submodules, here and in `config` with all that it includes.
+    pub fn addresses_with(&self, config: &Path) -> Vec<Key> {
+        let mut named = self.named.clone();
+        named.read(config.to_owned(), &self.home);
+        named.read(config.with_file_name("config.worktree"), &self.home);
+        named.addresses
     }
 
     /// What git obeys wherever it runs.
@@ -106,35 +127,37 @@ impl Named {
         if self.files.len() == MAX_FILES || !self.files.insert(file.clone()) {
             return;
         }
-        let parse = |text: Vec<u8>| {
-            gix_config::File::from_bytes_no_includes(&text, Metadata::api(), Default::default())
-                .ok()
-        };
         // Git itself refuses to run with a config that can't be parsed.
-        let Some(config) = read_text(&file).and_then(parse) else {
-            return;
-        };
-        for section in config.sections() {
-            let name = section.header().name().to_string().to_lowercase();
-            for (key, value) in section.body() {
-                let path = expand(&value, home);
-                match (name.as_str(), key.to_lowercase().as_str()) {
-                    _ if value.is_empty() => {}
-                    ("include" | "includeif", "path") => self.read(file.with_file_name(path), home),
-                    ("core", "hookspath") | ("init", "templatedir") => self.folders.push(path),
-                    ("core", "worktree") => self.work_tree = Some(path),
-                    // Any other alias stands for one of git's own commands.
-                    ("alias", _) if !value.starts_with(b"!") => {}
-                    (section, key) if is_command(section, key) => self.add_command(&value, home),
-                    _ => {}
+        let entries = read_text(&file).and_then(|text| Entry::parse_all(&text));
+        for entry in entries.into_iter().flatten() {
+            let value = entry.text();
+            let path = expand(value, home);
+            if matches!(entry.key.section.as_str(), "remote" | "submodule") {
+                self.addresses.push(entry.key.clone());
+            }
+            match entry.key.parts() {
+                _ if value.is_empty() => {}
+                ("include", "path") => self.read(file.with_file_name(path), home),
+                ("includeif", "path") => {
+                    let unconditional = self.excludes.take();
+                    self.read(file.with_file_name(path), home);
+                    self.excludes = unconditional;
                 }
+                ("core", "hookspath") | ("init", "templatedir") => self.folders.push(path),
+                ("core", "worktree") => self.work_tree = Some(path),
+                ("core", "excludesfile") => self.excludes = Some(path),
+                // Any other alias stands for one of git's own commands.
+                ("alias", _) if !value.starts_with(b"!") => {}
+                (section, key) if is_command(section, key) => self.add_command(value, home),
+                _ => {}
             }
         }
     }
 
     fn add_command(&mut self, line: &[u8], home: &Path) {
         let line = line.strip_prefix(b"!").unwrap_or(line);
-        // Quotes can hold a path with a space in it, or a whole script. So the line is split both ways.
+        // Quotes can hold a path with a space in it, or a whole script. So the line is split both
+        // ways.
         let quoted = shlex::bytes::split(line).unwrap_or_default();
         let bare = line.split(|byte| byte.is_ascii_whitespace() || b";&|()<>`'\"".contains(byte));
         for word in quoted
@@ -143,8 +166,9 @@ impl Named {
             .chain(bare)
             .filter(|word| !word.is_empty())
         {
-            self.programs.push(expand(word, home));
-            // What follows `$(git rev-parse --show-toplevel)` starts with a slash, but at the top of the work tree.
+            self.programs.insert(expand(word, home));
+            // What follows `$(git rev-parse --show-toplevel)` starts with a slash, but at the top
+            // of the work tree.
             self.programs
                 .extend(word.strip_prefix(b"/").map(|rest| expand(rest, home)));
         }
@@ -195,6 +219,15 @@ fn expand(text: &[u8], home: &Path) -> PathBuf {
 
 /// Whether git would run nothing from `path` as it is now, though it could.
 pub fn is_harmless(path: &Path) -> bool {
+    if path.ends_with("config.worktree") {
+        let entries = read_text(path)
+            .and_then(|text| Entry::parse_all(&text))
+            .unwrap_or_default();
+        let is_sparse = |entry: &Entry| {
+            is_sparse_checkout(&entry.key) || entry.key.parts() == ("index", "sparse")
+        };
+        return !entries.is_empty() && entries.iter().all(is_sparse);
+    }
     let runs_command = |line: &[u8]| {
         let mut words = line
             .split(u8::is_ascii_whitespace)

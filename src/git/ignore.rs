@@ -64,7 +64,8 @@ impl Ignores {
         places.any(|place| self.matches(repository, place, place != file))
     }
 
-    /// The repository's `info/exclude`, with a line added for each of `files`, which start at the top.
+    /// The repository's `info/exclude`, with a line added for each of `files`, which start at the
+    /// top.
     pub fn exclude_with(repository: &Repository, files: &[PathBuf]) -> Option<Vec<u8>> {
         let mut text = read_text(&repository.common.join("info/exclude"))?;
         for file in files {

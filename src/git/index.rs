@@ -1,6 +1,7 @@
 //! A repository's index, and the mark in it that has git leave a file alone.
 //!
-//! Git fails on a tracked file that it can't read. With the mark `skip-worktree`, it takes the index's word for it.
+//! Git fails on a tracked file that it can't read. With the mark `skip-worktree`, it takes the
+//! index's word for it.
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata, Permissions};
@@ -16,30 +17,24 @@ use gix_index::entry::Flags;
 use gix_index::hash::Kind;
 use gix_index::write::Extensions;
 use gix_index::{State, decode, write};
-use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use super::read_up_to;
+use crate::paths::open_plain_file;
 
 /// Enough for two million files.
 const MAX_BYTES: u64 = 256 << 20;
 
 pub struct Index {
     file: gix_index::File,
-    /// A copy must keep the time: by it git tells which entries were changed too soon to be trusted.
+    /// A copy must keep the time: by it git tells which entries were changed too soon to be
+    /// trusted.
     pub metadata: Metadata,
 }
 
 impl Index {
     /// `path` starts at `folder`, and must hold no links.
     pub fn read(folder: impl AsFd, path: &Path) -> io::Result<Self> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::openat2(
-            folder,
-            path,
-            flags,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )?);
+        let file = open_plain_file(folder, path)?;
         let metadata = file.metadata()?;
         let bytes = read_up_to(&file, metadata.len().min(MAX_BYTES))?;
         let options = decode::Options {

@@ -1,7 +1,9 @@
-//! Marks hidden files in a repository's own index for as long as any run needs that, and then takes the marks back.
+//! Marks hidden files in a repository's own index for as long as any run needs that, and then takes
+//! the marks back.
 //!
-//! The file `cordon-marks` in the git folder lists the marks that are cordon's, each path ending in a NUL. It lies
-//! there so that it goes wherever the index goes. Each run that needs the marks has a shared lock on it.
+//! The file `cordon-marks` in the git folder lists the marks that are cordon's, each path ending in
+//! a NUL. It lies there so that it goes wherever the index goes. Each run that needs the marks has
+//! a shared lock on it.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -11,18 +13,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, Mode, OFlags};
 
 use super::index::Index;
-use super::read_up_to;
+use super::{lock, read_up_to};
 
 const RECORD: &str = "cordon-marks";
 const MAX_RECORD_BYTES: u64 = 64 << 20;
-/// How long another process may keep the index or the record locked.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One run's share in the marks. The descriptors keep it valid if the repository is moved.
 pub struct Marks {
@@ -32,7 +30,7 @@ pub struct Marks {
 
 impl Marks {
     pub fn hold(git_folder: &Path) -> io::Result<Self> {
-        retry("cordon-marks is locked", || {
+        lock::retry("cordon-marks is locked", || {
             let marks = Self::open(git_folder, OFlags::CREATE)?;
             // Its last holder may have removed it in between.
             let is_held =
@@ -79,7 +77,8 @@ impl Marks {
         Ok(true)
     }
 
-    /// Takes back what a crash has left in `git_folder`. Returns whether no mark of cordon's is left there.
+    /// Takes back what a crash has left in `git_folder`. Returns whether no mark of cordon's is
+    /// left there.
     pub fn release_abandoned(git_folder: &Path) -> io::Result<bool> {
         match Self::open(git_folder, OFlags::empty()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(true),
@@ -89,14 +88,7 @@ impl Marks {
 
     /// Runs write in the git folder, so no link is followed.
     fn open(git_folder: &Path, creation: OFlags) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let git_folder = rustix::fs::openat2(
-            CWD,
-            git_folder,
-            flags,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )?;
+        let git_folder = lock::open_folder(git_folder)?;
         let flags =
             OFlags::RDWR | OFlags::APPEND | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let record = File::from(rustix::fs::openat(
@@ -115,16 +107,7 @@ impl Marks {
     /// Changes the index under git's own lock. `change` says whether there is anything to write.
     fn rewrite_index(&self, change: impl FnOnce(&mut Index) -> io::Result<bool>) -> io::Result<()> {
         let folder = self.git_folder.as_fd();
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let lock = retry("another git keeps index.lock", || match rustix::fs::openat(
-            folder,
-            "index.lock",
-            flags,
-            Mode::from(0o600),
-        ) {
-            Err(Errno::EXIST) => Ok(None),
-            other => Ok(Some(File::from(other?))),
-        })?;
+        let lock = lock::take(folder, "index.lock")?;
         let write = || {
             let mut index = Index::read(folder, Path::new("index"))?;
             if !change(&mut index)? {
@@ -139,19 +122,5 @@ impl Marks {
             rustix::fs::unlinkat(folder, "index.lock", AtFlags::empty())?;
         }
         written.map(drop)
-    }
-}
-
-fn retry<T>(
-    obstacle: &'static str,
-    mut attempt: impl FnMut() -> io::Result<Option<T>>,
-) -> io::Result<T> {
-    let deadline = Instant::now() + LOCK_TIMEOUT;
-    loop {
-        match attempt()? {
-            Some(done) => return Ok(done),
-            None if Instant::now() > deadline => return Err(io::Error::other(obstacle)),
-            None => std::thread::sleep(Duration::from_millis(5)),
-        }
     }
 }

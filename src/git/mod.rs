@@ -1,10 +1,14 @@
-//! What cordon knows of git's files. It never runs git here, which would obey the workspace's config.
+//! What cordon knows of git's files. It never runs git here, which would obey the workspace's
+//! config.
 //!
 //! A run may have written any of these files, so each read is bounded and can't block.
 
+mod carry_back;
 mod config;
+mod entries;
 mod ignore;
 mod index;
+mod lock;
 mod marks;
 mod repository;
 mod search;
@@ -15,7 +19,9 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+pub use carry_back::{Carried, Changes, is_sparse_checkout};
 pub use config::{UserConfig, is_harmless};
+pub use entries::{Entry, Key};
 pub use ignore::Ignores;
 pub use index::Index;
 pub use marks::Marks;
@@ -23,10 +29,10 @@ pub use repository::Repository;
 pub use search::Search;
 
 /// No config, ignore file or pointer that a person wrote is longer.
-const MAX_TEXT_BYTES: u64 = 1 << 20;
+pub const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 /// The start of the regular file at `path`. Links are followed, as git follows them.
-fn read_text(path: &Path) -> Option<Vec<u8>> {
+pub fn read_text(path: &Path) -> Option<Vec<u8>> {
     // Opening a device can have effects, so it is ruled out first.
     path.metadata().ok().filter(|found| found.is_file())?;
     let file = File::options()
@@ -38,7 +44,7 @@ fn read_text(path: &Path) -> Option<Vec<u8>> {
 }
 
 fn read_up_to(file: &File, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(4096);
     file.take(most).read_to_end(&mut bytes)?;
     Ok(bytes)
 }

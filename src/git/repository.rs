@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Uid;
 
 use super::read_text;
-use crate::paths::Resolved;
+use crate::paths::{Resolved, without_dots};
 
 /// What git on the host obeys in a git folder. The last two say where else to look.
 pub(super) const OBEYED: [&str; 4] = ["config", "hooks", "config.worktree", "commondir"];
@@ -29,7 +29,8 @@ pub struct Repository {
 impl Repository {
     /// The first of `candidates` that is the top of a work tree, and can be trusted as a workspace.
     ///
-    /// A submodule is passed over: its git folder lies in its parent's, so the parent is the workspace.
+    /// A submodule is passed over: its git folder lies in its parent's, so the parent is the
+    /// workspace.
     pub fn find<'a>(mut candidates: impl Iterator<Item = &'a Path>, user: Uid) -> Option<Self> {
         candidates.find_map(|top| {
             let owner = top.join(".git").symlink_metadata().ok()?.uid();
@@ -80,6 +81,16 @@ impl Repository {
         Self::of_work_tree(folder).or_else(|| is_git_folder().then(bare))
     }
 
+    /// The git folder that the `.git` in `top` names, as it is written there. No link is followed,
+    /// so this tells nothing of the host's other files.
+    pub fn named_in(top: &Path) -> Option<PathBuf> {
+        let dot_git = top.join(".git");
+        let named = fs::read_link(&dot_git)
+            .ok()
+            .or_else(|| read_path(&dot_git, b"gitdir: "))?;
+        Some(without_dots(&top.join(named)))
+    }
+
     /// Whether its git folder lies in the work tree, so that it needs no grant of its own.
     fn is_self_contained(&self) -> bool {
         self.own == self.common && self.common != self.top && self.common.starts_with(&self.top)
@@ -99,7 +110,7 @@ impl Repository {
     }
 
     /// Its own git folders and those of its submodules.
-    pub(super) fn git_folders(&self) -> Vec<PathBuf> {
+    pub fn git_folders(&self) -> Vec<PathBuf> {
         let mut folders = vec![self.common.clone()];
         add_submodules(
             &self.common.join("modules"),
@@ -112,7 +123,8 @@ impl Repository {
         folders
     }
 
-    /// The files of git's own, present or not, through which a run could make git on the host run something.
+    /// The files of git's own, present or not, through which a run could make git on the host run
+    /// something.
     pub fn sensitive_paths(&self) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         let dot_git = self.top.join(".git");
@@ -131,9 +143,12 @@ impl Repository {
 
 /// Reads a file that holds one path, relative to the file's folder.
 fn read_pointer(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
+    Some(Resolved::new(&file.parent()?.join(read_path(file, prefix)?)).path)
+}
+
+fn read_path(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
     let bytes = read_text(file).filter(|bytes| bytes.len() < libc::PATH_MAX as usize)?;
-    let path = OsStr::from_bytes(bytes.strip_prefix(prefix)?.trim_ascii_end());
-    Some(Resolved::new(&file.parent()?.join(path)).path)
+    Some(OsStr::from_bytes(bytes.strip_prefix(prefix)?.trim_ascii_end()).into())
 }
 
 fn add_submodules(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) {

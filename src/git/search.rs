@@ -11,7 +11,8 @@ use super::repository::Repository;
 /// How far below the folder the top of a repository may lie, as in `app/vendor/lib`.
 const DEPTH: usize = 3;
 
-/// Remembers the folders that it has been in, so that it can look again at only those that have changed.
+/// Remembers the folders that it has been in, so that it can look again at only those that have
+/// changed.
 #[derive(Default)]
 pub struct Search {
     found: Vec<Repository>,
@@ -29,7 +30,8 @@ struct Visit {
 }
 
 impl Search {
-    /// Those that hold `folder`, and those in it outside ignored folders. It goes only where `may_enter` says.
+    /// Those that hold `folder`, and those in it outside ignored folders. It goes only where
+    /// `may_enter` says.
     pub fn around(&mut self, folder: &Path, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
         let known = self.found.len();
         self.found.extend(
@@ -38,12 +40,14 @@ impl Search {
                 .skip(1)
                 .filter_map(Repository::of_work_tree),
         );
-        // A repository of dot files above the folder often ignores all that it does not track, so it has no say.
+        // A repository of dot files above the folder often ignores all that it does not track, so
+        // it has no say.
         self.visit(folder.to_owned(), 0, None, may_enter);
         &self.found[known..]
     }
 
-    /// The repositories in the folders that have changed since they were searched, and in new folders.
+    /// The repositories in the folders that have changed since they were searched, and in new
+    /// folders.
     pub fn again(&mut self, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
         let known = self.found.len();
         let has_changed = |folder: &PathBuf, visit: &mut Visit| {
@@ -83,7 +87,8 @@ impl Search {
                 stamp: stamp(&metadata),
             },
         );
-        // Most file systems count a folder's subfolders in its links, which saves listing its files.
+        // Most file systems count a folder's subfolders in its links, which saves listing its
+        // files.
         let is_leaf = metadata.nlink() == 2;
         if let Some(repository) = if is_leaf {
             Repository::of_work_tree(&folder)

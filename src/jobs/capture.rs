@@ -1,4 +1,5 @@
-//! Takes in a command's output, in constant memory: strips it, redacts it, stores it, and keeps an excerpt.
+//! Takes in a command's output, in constant memory: strips it, redacts it, stores it, and keeps an
+//! excerpt.
 
 use std::io;
 use std::sync::Arc;
@@ -21,13 +22,12 @@ pub struct Capture {
 
 impl Capture {
     pub fn new(writer: OutputWriter, redactor: Arc<Redactor>) -> Self {
-        let (excerpt, stripper, pending) = Default::default();
         Self {
-            excerpt,
+            excerpt: Excerpt::default(),
             stored: Ok(writer),
             redactor,
-            stripper,
-            pending,
+            stripper: AnsiStripper::default(),
+            pending: StreamRedactor::default(),
         }
     }
 

@@ -1,9 +1,11 @@
-//! Reading and signalling jobs, whichever process runs them. The job tools and `cordon job` are both this.
+//! Reading and signalling jobs, whichever process runs them. The job tools and `cordon job` are
+//! both this.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use tokio::sync::watch;
 
 use super::table::{Handle, Jobs};
 use crate::blocking::{sleep_for, unblock};
@@ -23,7 +25,8 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Other signals need not end the job, so they get only a moment.
 const SIGNAL_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The jobs that one caller may see. What is not `async` here reads the disk, so a server goes through [`Self::read`].
+/// The jobs that one caller may see. What is not `async` here reads the disk, so a server goes
+/// through [`Self::read`].
 #[derive(Clone)]
 pub struct History {
     pub store: Arc<Store>,
@@ -126,6 +129,14 @@ impl History {
             () = sleep_for(timeout) => {}
         }
         self.read(move |history| history.status(id)).await
+    }
+
+    /// Follows a job that is running in this process.
+    pub fn watch(&self, id: JobId) -> Option<watch::Receiver<Run>> {
+        let job = self
+            .handle(id)
+            .filter(|job| self.visible.owns(&job.owner))?;
+        Some(job.status)
     }
 
     pub async fn kill(&self, id: JobId, signal: Signal) -> Result<Run> {

@@ -17,15 +17,17 @@ use crate::redact::Redactor;
 use crate::run::{RunSpec, Running, Stop, Supervisor};
 use crate::store::{AuditId, JobRecord, disk_usage};
 use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, DenialKind, JobId, Result, Run, State};
+use crate::wire::{AuditDetail, Denial, DenialKind, JobId, Result, Run, State};
 
 /// How long a result waits to be stored. After that it is served from memory meanwhile.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_EARLY_DENIALS: usize = 8;
 
 /// What a capability adds to a job: an agent its conversation, review its view.
 pub trait Extension: Send {
-    /// Called before the run is planned. It calls `waiting` with a reason if it has to wait for long.
+    /// Called before the run is planned. It calls `waiting` with a reason if it has to wait for
+    /// long.
     fn before_plan<'a>(
         &'a mut self,
         _spec: &'a mut RunSpec,
@@ -60,7 +62,8 @@ pub struct NewJob {
     pub timeout: Option<Duration>,
     pub redactor: Arc<Redactor>,
     pub extensions: Vec<Box<dyn Extension>>,
-    /// Whether someone at a shell waits for it. They must get their prompt back even if the result can't be stored.
+    /// Whether someone at a shell waits for it. They must get their prompt back even if the result
+    /// can't be stored.
     pub is_attended: bool,
 }
 
@@ -78,11 +81,14 @@ pub struct Record {
     detail: AuditDetail,
     redactor: Arc<Redactor>,
     status: watch::Sender<Run>,
+    /// Those that its error output has shown so far.
+    early_denials: Vec<Denial>,
     is_attended: bool,
 }
 
 impl Job {
-    /// Records it, and enters it in the table. It must then be given to [`Self::finish`] or [`Self::abandon`].
+    /// Records it, and enters it in the table. It must then be given to [`Self::finish`] or
+    /// [`Self::abandon`].
     pub async fn add(jobs: &Arc<Jobs>, new: NewJob) -> Result<Self> {
         let NewJob {
             record,
@@ -123,6 +129,7 @@ impl Job {
             detail,
             redactor,
             status,
+            early_denials: Vec::new(),
             is_attended,
         };
         let job = Self {
@@ -176,7 +183,8 @@ impl Record {
         self.status.borrow().clone()
     }
 
-    /// The result of a job whose command has not run, for want of a sandbox or because it was ended first.
+    /// The result of a job whose command has not run, for want of a sandbox or because it was ended
+    /// first.
     pub fn not_started(&self, failure: Result<Stop>) -> Run {
         match failure {
             Ok(stop) => stop.before_start(self.so_far()),
@@ -195,8 +203,36 @@ impl Record {
             job_id: Some(self.id),
             ..running.status()
         };
+        run.denials.clone_from(&self.early_denials);
         traffic.show_in(&mut run);
         self.note_hosts(traffic);
+        self.publish(run);
+    }
+
+    /// For a job that is running.
+    pub fn add_denials(&mut self, mut denials: Vec<Denial>) {
+        denials.retain(|new| {
+            self.early_denials
+                .iter()
+                .all(|known| known.target != new.target)
+        });
+        denials.truncate(MAX_EARLY_DENIALS - self.early_denials.len());
+        if !denials.is_empty() {
+            let mut run = self.so_far();
+            run.denials.extend_from_slice(&denials);
+            self.early_denials.extend(denials);
+            self.publish(run);
+        }
+    }
+
+    /// Adds those that were in the part of the output that the result leaves out.
+    pub fn keep_denials_in(&mut self, run: &mut Run) {
+        self.early_denials
+            .retain(|early| run.denials.iter().all(|known| known.target != early.target));
+        run.denials.append(&mut self.early_denials);
+    }
+
+    fn publish(&mut self, run: Run) {
         let (Ok(run), Ok(detail)) = (self.redactor.copy(&run), self.redactor.copy(&self.detail))
         else {
             return;

@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::capture::Capture;
+use super::early_denials::ErrorTail;
 use super::job::Job;
 use super::slots::Slot;
 use crate::redact::Redactor;
@@ -40,8 +41,8 @@ pub struct Task {
 type Acceptance = Mutex<Option<oneshot::Sender<Result<()>>>>;
 
 impl Job {
-    /// The receiver learns whether the run was refused, in which case the job is removed. If it has stopped
-    /// listening by then, the job ends with a note instead.
+    /// The receiver learns whether the run was refused, in which case the job is removed. If it has
+    /// stopped listening by then, the job ends with a note instead.
     pub fn spawn(self, task: Task, slot: Option<Slot>) -> oneshot::Receiver<Result<()>> {
         let (accept, accepted) = oneshot::channel();
         let jobs = Arc::clone(&self.record.jobs);
@@ -160,6 +161,11 @@ impl Job {
         let mut out = capture(Stream::Stdout);
         let mut err = capture(Stream::Stderr);
         let mut outcome = {
+            let record = Mutex::new(&mut *record);
+            let errors = ErrorTail::default();
+            let find_denials = errors.watch(running.denial_detector(), |found| {
+                record.lock().add_denials(found)
+            });
             // A command need not read its input, and a broken pipe is how that shows.
             let feed =
                 async move { drop(input.write_all(stdin.unwrap_or_default().as_bytes()).await) };
@@ -170,14 +176,24 @@ impl Job {
                     .for_each(|step| report(&step));
             };
             let mut transfer = pin!(async {
-                tokio::join!(feed, out.run(stdout, follow), err.run(stderr, |_| ()))
+                tokio::join!(
+                    feed,
+                    out.run(stdout, follow),
+                    err.run(stderr, |bytes| errors.push(bytes))
+                )
             });
             let observe = |running: &Running, event| {
                 if let Event::Traffic = event {
-                    record.update(running);
+                    record.lock().update(running);
                 }
             };
-            let mut supervision = pin!(supervisor.supervise(running, observe));
+            let mut supervision = pin!(async {
+                tokio::select! {
+                    biased;
+                    outcome = supervisor.supervise(running, observe) => outcome,
+                    never = find_denials => match never {},
+                }
+            });
             tokio::select! {
                 _ = &mut transfer => supervision.await,
                 outcome = &mut supervision => {
@@ -189,6 +205,7 @@ impl Job {
 
         Excerpt::fill(&mut outcome.run, &out.excerpt, &err.excerpt);
         outcome.read_errors(&err.excerpt.text());
+        record.keep_denials_in(&mut outcome.run);
         if let Err(error) = out.stored.and(err.stored) {
             outcome.run.notes.push(format!(
                 "job_output has only the first part, because the rest could not be stored: {error}"

@@ -1,7 +1,7 @@
 //! Asks the person behind a client, through MCP elicitation.
 //!
-//! Before 2026-07-28 the server sends a request and waits. Since then the question is the call's result,
-//! and the client repeats the call with the answer and a ticket.
+//! Before 2026-07-28 the server sends a request and waits. Since then the question is the call's
+//! result, and the client repeats the call with the answer and a ticket.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

@@ -29,10 +29,10 @@ use crate::wire::text::abridged;
 use crate::wire::{Code, Result};
 
 const INSTRUCTIONS: &str = "cordon runs commands and coding agents on a Linux machine, each call in a fresh sandbox. \
-    Call status first: it names the roots, the only folders that you can work in. \
-    Files in the workspace last from call to call. Processes, variables, $HOME and /tmp do not. \
-    For long work, pass wait: 0 and follow it with job_wait and job_output. \
-    To see changes before they touch a project, pass review: true, then use job_diff and job_apply.";
+     Call status first: it names the roots, the only folders that you can work in. Files in the \
+     workspace last from call to call. Processes, variables, $HOME and /tmp do not. For long \
+     work, pass wait: 0 and follow it with job_wait and job_output. To see changes before they \
+     touch a project, pass review: true, then use job_diff and job_apply.";
 const AUDIT_URI: &str = "audit://log";
 const AUDIT_RECORDS: u32 = 200;
 

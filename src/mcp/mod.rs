@@ -1,4 +1,5 @@
-//! MCP, as one face of the tools: the handler, the stdio transport, the drop-ins, and the bridge to a remote server.
+//! MCP, as one face of the tools: the handler, the stdio transport, the drop-ins, and the bridge to
+//! a remote server.
 
 pub mod bounds;
 pub mod bridge;

@@ -1,6 +1,7 @@
 //! Standard output, as the way to a client that may stop reading.
 //!
-//! Answers that it does not take would pile up in memory. So further requests are left unread meanwhile.
+//! Answers that it does not take would pile up in memory. So further requests are left unread
+//! meanwhile.
 
 use std::collections::VecDeque;
 use std::io;
@@ -15,8 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 /// With this much waiting to be written, no request is taken.
 const MAX_UNWRITTEN_BYTES: usize = 4 << 20;
-/// A burst of requests could all be taken before the first answer shows that nobody reads. So only this many
-/// recent ones may be unanswered.
+/// A burst of requests could all be taken before the first answer shows that nobody reads. So only
+/// this many recent ones may be unanswered.
 const MAX_RECENT_REQUESTS: usize = 16;
 /// After this long a request no longer counts, so that calls that wait for a job keep no other out.
 const RECENT: Duration = Duration::from_millis(50);

@@ -1,6 +1,7 @@
 //! MCP over standard input and output.
 //!
-//! rmcp's own transport passes over a malformed line in silence, and takes seconds to report the end of input.
+//! rmcp's own transport passes over a malformed line in silence, and takes seconds to report the
+//! end of input.
 
 use std::io;
 use std::sync::Arc;
@@ -157,7 +158,8 @@ fn id_of(message: &[u8]) -> Option<RequestId> {
     .ok()
 }
 
-/// Discards the rest of an oversized line. Returns its id if that stands before or after its parameters.
+/// Discards the rest of an oversized line. Returns its id if that stands before or after its
+/// parameters.
 async fn skip_rest(
     input: &mut BufReader<StdioReader>,
     mut line: Vec<u8>,

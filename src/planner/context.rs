@@ -1,6 +1,8 @@
-//! All that shapes one sandbox: where the call works, under which profile, and what it brings from cordon's state.
+//! All that shapes one sandbox: where the call works, under which profile, and what it brings from
+//! cordon's state.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,7 +26,13 @@ pub struct PlanContext {
     /// The roots of this call. A token can narrow the server's.
     pub roots: Roots,
     pub workspace: Workspace,
+    /// The start folder as the caller has named it, links and all.
+    pub named_cwd: PathBuf,
     pub purpose: Purpose,
+    /// Whether it gets the programs that the workspace's runs have installed. Those are code.
+    pub has_installs: bool,
+    /// Whether hints can name the flags of `cordon run`. A model can pass none.
+    pub takes_flags: bool,
     /// Leaves out what the profile reads or writes beyond `roots`.
     pub only_roots: bool,
     /// Further grants from the operator: flags, or an agent's own files.
@@ -82,13 +90,11 @@ impl PlanContext {
         cwd: &Path,
     ) -> Result<Self> {
         let workspace = roots.workspace(cwd, &settings.account)?;
-        Ok(Self::new(
-            settings,
-            profile,
-            roots,
-            workspace,
-            Purpose::Program,
-        ))
+        let context = Self::new(settings, profile, roots, workspace, Purpose::Program);
+        Ok(Self {
+            named_cwd: cwd.components().collect(),
+            ..context
+        })
     }
 
     /// For work on the file at `path`, which holds no links and need not exist.
@@ -126,8 +132,11 @@ impl PlanContext {
             settings: Arc::clone(settings),
             profile,
             roots,
+            named_cwd: workspace.cwd.clone(),
             workspace,
             purpose,
+            has_installs: true,
+            takes_flags: false,
             only_roots: false,
             grants: Vec::new(),
             view: None,
@@ -141,7 +150,17 @@ impl PlanContext {
         &self.settings.account
     }
 
-    /// Finds the workspace again. While a run has waited, its folder may have become part of a repository.
+    /// The end of a hint, for a reader who can pass `flag`.
+    pub fn or_pass(&self, flag: impl Display) -> String {
+        if self.takes_flags {
+            format!(", or pass {flag}")
+        } else {
+            String::new()
+        }
+    }
+
+    /// Finds the workspace again. While a run has waited, its folder may have become part of a
+    /// repository.
     pub fn refresh_workspace(&mut self) -> Result<()> {
         // A view stays with its workspace, and its `cwd` may exist only in the view.
         if self.view.is_none() && self.purpose == Purpose::Program {
@@ -168,7 +187,8 @@ impl PlanContext {
         own.into_iter().chain(listed).chain(taken).collect()
     }
 
-    /// Where the proxy or the API relay listens: on the first ports that the profile has no use for.
+    /// Where the proxy or the API relay listens: on the first ports that the profile has no use
+    /// for.
     pub fn address_of(&self, role: ListenerRole) -> SocketAddr {
         let listed = self.listed_loopback();
         let is_published = |port| {
@@ -222,7 +242,8 @@ impl PlanContext {
         self.settings.roots.holding(path, self.account()).is_some()
     }
 
-    /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its config names.
+    /// Whether `path`, which holds no links, is one of cordon's own files or a secret that its
+    /// config names.
     pub fn is_private(&self, path: &Path) -> bool {
         let folders = Config::own_folders(self.account()).map(Path::to_owned);
         let mut all = folders
@@ -231,9 +252,12 @@ impl PlanContext {
         all.any(|private| path.starts_with(Resolved::new(&private).path))
     }
 
-    pub(super) fn resolve(&self, specs: &[PathSpec]) -> Vec<Resolved> {
+    pub(super) fn resolve<'a>(
+        &self,
+        specs: impl IntoIterator<Item = &'a PathSpec>,
+    ) -> Vec<Resolved> {
         specs
-            .iter()
+            .into_iter()
             .flat_map(|spec| {
                 self.anchors(spec)
                     .into_iter()
@@ -242,7 +266,8 @@ impl PlanContext {
             .collect()
     }
 
-    /// The roots that `hide` and `protect` go by. The config's count too where a flag or `cordon run` names others.
+    /// The roots that `hide` and `protect` go by. The config's count too where a flag or
+    /// `cordon run` names others.
     pub(super) fn guarded_roots(&self) -> Vec<PathBuf> {
         let configured = self
             .settings

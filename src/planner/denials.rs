@@ -4,14 +4,16 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use super::Planned;
 use super::context::PlanContext;
-use super::guards::Rule;
+use super::hints::Hints;
+use super::planned::Planned;
 use crate::config::allow_command;
-use crate::plan::{Access, MountKind, Plan};
+use crate::git::Repository;
+use crate::paths::without_dots;
+use crate::plan::{Access, MountKind};
 use crate::wire::{Denial, DenialKind};
 
 const MAX_DENIALS: usize = 8;
@@ -31,47 +33,28 @@ const REFUSED: [&str; 4] = [
     "couldn't connect",
 ];
 
+/// What debuggers and sanitizers say beside the word `ptrace`.
+const NOT_TRACED: [&str; 4] = [
+    "not permitted",
+    "could not trace",
+    "failed",
+    "does not work under",
+];
+
+#[derive(Clone)]
 pub struct DenialDetector {
-    plan: Arc<Plan>,
-    workspace: PathBuf,
-    cwd: PathBuf,
-    git_folder: Option<PathBuf>,
-    home: PathBuf,
-    profile: String,
-    is_review: bool,
-    published: Vec<NonZeroU16>,
-    /// The files of mise and direnv that are protected without a rule.
-    environment_files: Vec<PathBuf>,
+    pub context: Arc<PlanContext>,
+    pub planned: Arc<Planned>,
 }
 
 impl DenialDetector {
-    pub fn new(context: &PlanContext, planned: &Planned) -> Self {
-        let profile = &context.profile;
-        Self {
-            plan: Arc::clone(&planned.plan),
-            workspace: context.workspace.path.clone(),
-            cwd: context.workspace.cwd.clone(),
-            git_folder: context.workspace.git_folder().map(Path::to_owned),
-            home: planned.home.clone(),
-            profile: profile.name.clone(),
-            is_review: context.view.is_some(),
-            published: profile.network.publish.clone(),
-            environment_files: planned
-                .guards
-                .all
-                .iter()
-                .filter(|guard| matches!(guard.rule, Rule::Environment))
-                .map(|guard| guard.target.path.clone())
-                .collect(),
-        }
-    }
-
     pub fn denials(&self, errors: &str) -> Vec<Denial> {
         let mut denials: Vec<Denial> = Vec::new();
         for denial in errors
             .lines()
             .filter_map(|line| self.read(line))
             .chain(self.loopback(errors))
+            .chain(self.git_folder(errors))
         {
             if denials.len() < MAX_DENIALS
                 && denials
@@ -82,6 +65,48 @@ impl DenialDetector {
             }
         }
         denials
+    }
+
+    /// Git does not always say which folder it has missed, but the `.git` of the work tree does.
+    fn git_folder(&self, errors: &str) -> Option<Denial> {
+        errors.contains("not a git repository").then_some(())?;
+        let plan = &self.planned.plan;
+        let mut tops = self
+            .context
+            .workspace
+            .cwd
+            .ancestors()
+            .take_while(|folder| !self.context.account().home.path.starts_with(folder));
+        let (top, folder) = tops.find_map(|top| Some((top, Repository::named_in(top)?)))?;
+        // A linked worktree needs its whole repository.
+        let folder = folder
+            .ancestors()
+            .nth(2)
+            .filter(|_| {
+                folder
+                    .parent()
+                    .is_some_and(|above| above.ends_with("worktrees"))
+            })
+            .unwrap_or(&folder);
+        if plan.access(folder).is_some() {
+            return None;
+        }
+        let mut hint = format!(
+            "git keeps this work tree's data in {}, which is outside this run's view; {}",
+            folder.display(),
+            self.hints().how_to("write", folder)
+        );
+        if plan.access(top).is_none() {
+            hint += &format!("; the run must also start in {}", top.display());
+        }
+        Some(Denial::new(DenialKind::Read, folder.display(), hint))
+    }
+
+    fn hints(&self) -> Hints<'_> {
+        Hints {
+            context: &self.context,
+            planned: &self.planned,
+        }
     }
 
     /// A connection to the run's own loopback never meets the proxy, which would have named it.
@@ -106,7 +131,10 @@ impl DenialDetector {
         let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port.get())));
         let denial = |address| {
             if self
-                .published
+                .context
+                .profile
+                .network
+                .publish
                 .iter()
                 .any(|port| port.get() == SocketAddr::port(&address))
             {
@@ -116,15 +144,17 @@ impl DenialDetector {
                     format_args!("no run of this workspace listens on {address} yet"),
                 );
             }
-            let command = allow_command(&self.profile, address);
+            let command = allow_command(&self.context.profile.name, address);
             let hint = format!(
-                "{address} is the run's own. If the host's was meant, the operator can run `{command}`"
+                "{address} is the run's own. If the host's was meant, the operator can run \
+                 `{command}`"
             );
             Denial::new(DenialKind::Network, address, hint)
         };
         addresses
             .filter(|address| {
-                self.plan
+                self.planned
+                    .plan
                     .listeners
                     .iter()
                     .all(|listener| listener.address != *address)
@@ -136,11 +166,41 @@ impl DenialDetector {
     fn read(&self, line: &str) -> Option<Denial> {
         let lower = line.to_ascii_lowercase();
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| lower.contains(phrase));
-        if lower.contains("config") && lower.contains(".git/") && says(&READ_ONLY) {
-            let hint = "git could not save a setting, whatever its exit code: .git/config is read-only in every profile, \
-                        since git on the host obeys it. Pass the setting with `git -c KEY=VALUE`, or have the operator \
-                        run that git command on the host";
-            return Some(Denial::new(DenialKind::Write, ".git/config", hint));
+        let PlanContext {
+            profile,
+            workspace,
+            view,
+            ..
+        } = &*self.context;
+        let plan = &self.planned.plan;
+        let is_about_tracing = (lower.contains("ptrace") && says(&NOT_TRACED))
+            || says(&[
+                "could not trace the inferior",
+                "leaksanitizer has encountered a fatal error",
+            ]);
+        if is_about_tracing && !plan.allow_ptrace {
+            let hint = format!(
+                "debuggers and AddressSanitizer's leak check need ptrace; the operator can add \
+                 `allow = [\"ptrace\"]` under [syscalls] in the profile {}",
+                profile.name
+            );
+            return Some(Denial::new(DenialKind::Syscall, "ptrace", hint));
+        }
+        if let Some((_, folder)) = line
+            .split_once("alternate object path: ")
+            .or(line.split_once("error: object directory "))
+        {
+            let folder = folder
+                .split(" does not exist")
+                .next()
+                .map(Path::new)
+                .filter(|folder| folder.is_absolute())?;
+            let folder = without_dots(folder);
+            let hint = format!("{} {}", folder.display(), self.hints().for_absent(&folder));
+            return plan
+                .access(&folder)
+                .is_none()
+                .then(|| Denial::new(DenialKind::Read, folder.display(), hint));
         }
         if let Some(host) = lower
             .strip_prefix("ssh: could not resolve hostname ")
@@ -148,46 +208,37 @@ impl DenialDetector {
         {
             let hint = format!(
                 "SSH can't leave a sandbox. For git, the operator can add `\"https://{host}/OWNER/NAME\" = \"SECRET\"` under [git.remotes] in the profile {}",
-                self.profile
+                profile.name
             );
             return Some(Denial::new(DenialKind::Git, host, hint));
         }
-        if self.is_review && says(&["cross-device link", "exdev"]) {
-            let hint = "under review, an existing folder is renamed as if to another disk; use `mv OLD NEW`, which \
-                        copes with that, and then `git add -A`";
+        if view.is_some() && says(&["cross-device link", "exdev"]) {
+            let hint = "under review, an existing folder is renamed as if to another disk; use \
+                        `mv OLD NEW`, which copes with that, and then `git add -A`";
             return Some(Denial::new(DenialKind::Rename, "folder", hint));
         }
         let absent = says(&ABSENT);
         let read_only = says(&READ_ONLY);
         let forbidden = says(&FORBIDDEN);
-        // The command may have left its folder, so that a relative path means another than it seems to.
+        // The command may have left its folder, so that a relative path means another than it seems
+        // to.
         let path = (absent || read_only || forbidden)
             .then(|| last_path(line))?
             .filter(|path| !absent || path.starts_with('/'))?;
-        let path = self.plan.follow(&self.cwd.join(path), |_| None);
+        let path = plan.follow(&workspace.cwd.join(path), |_| None);
 
-        let (kind, hint) = match self.plan.covering(&path).map(|mount| &mount.kind) {
-            Some(MountKind::Mask { .. }) if forbidden => (
-                DenialKind::Read,
-                format!(
-                    "is hidden; the operator can take it out of `hide` {}",
-                    self.section()
-                ),
-            ),
-            None | Some(MountKind::Host(_, Access::Read) | MountKind::Passage) if read_only => (
-                DenialKind::Write,
-                format!("is read-only; {}", self.how_to_write(&path)),
-            ),
+        let (kind, hint) = match plan.covering(&path).map(|mount| &mount.kind) {
+            Some(MountKind::Mask { .. }) if forbidden => {
+                (DenialKind::Read, self.hints().for_hidden())
+            }
+            None
+            | Some(
+                MountKind::Host(_, Access::Read) | MountKind::Passage | MountKind::Redirect(_),
+            ) if read_only => (DenialKind::Write, self.hints().for_read_only(&path)),
             None | Some(MountKind::Scratch { .. } | MountKind::Passage)
-                if absent && !self.plan.leads_on(&path) =>
+                if absent && !plan.leads_on(&path) =>
             {
-                (
-                    DenialKind::Read,
-                    format!(
-                        "is outside this run's view. If the host has it, {} (or likewise `write`)",
-                        self.how_to("read", &path)
-                    ),
-                )
+                (DenialKind::Read, self.hints().for_absent(&path))
             }
             _ => return None,
         };
@@ -197,60 +248,10 @@ impl DenialDetector {
             format_args!("{} {hint}", path.display()),
         ))
     }
-
-    fn how_to_write(&self, path: &Path) -> String {
-        let in_workspace = path.starts_with(&self.workspace);
-        let is_gits = path == self.workspace.join(".git")
-            || self
-                .git_folder
-                .iter()
-                .any(|folder| path.starts_with(folder));
-        if self
-            .environment_files
-            .iter()
-            .any(|file| path.starts_with(file))
-        {
-            "mise or direnv on the host obeys it in every project, so only the operator can change it, there".into()
-        } else if is_gits && self.writes_workspace() {
-            "git on the host obeys it, so only the operator can change it, there".into()
-        } else if in_workspace && self.writes_workspace() {
-            format!(
-                "the operator can take it out of `protect` {}",
-                self.section()
-            )
-        } else if self.is_review {
-            "a review run writes only its workspace, so run this without `review`".into()
-        } else {
-            // What is to be created can't be granted, but its folder can.
-            self.how_to(
-                "write",
-                path.parent()
-                    .filter(|folder| !self.home.starts_with(folder))
-                    .unwrap_or(path),
-            )
-        }
-    }
-
-    fn writes_workspace(&self) -> bool {
-        self.is_review || self.plan.access(&self.workspace) == Some(Access::Write)
-    }
-
-    fn how_to(&self, key: &str, path: &Path) -> String {
-        let text = path.to_string_lossy();
-        let setting = toml::Value::from(&*text);
-        let word = shlex::try_quote(&text).unwrap_or_default();
-        format!(
-            "the operator can add `{key} = [{setting}]` {}, or pass --{key} {word}",
-            self.section()
-        )
-    }
-
-    fn section(&self) -> String {
-        format!("under [files] in the profile {}", self.profile)
-    }
 }
 
-/// Messages begin with the program's own path and end with the one that failed, quoted or before a colon.
+/// Messages begin with the program's own path and end with the one that failed, quoted or before a
+/// colon.
 fn last_path(line: &str) -> Option<&str> {
     let quoted = line.split(['\'', '"', '`', '‘', '’']).skip(1).step_by(2);
     if let Some((_, rest)) = line.rsplit_once("n't ") {

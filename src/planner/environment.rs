@@ -1,13 +1,14 @@
 //! The variables of a run. Nothing of cordon's own environment gets in unless it is named.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use super::Planned;
 use super::context::PlanContext;
 use super::guards::Guard;
+use super::planned::{QUIET_PROXY, STAND_INS};
 use crate::config::NEVER_PASSED;
 use crate::paths::Resolved;
 use crate::plan::{Access, ListenerRole};
@@ -16,11 +17,17 @@ use crate::plan::{Access, ListenerRole};
 pub struct Environment(BTreeMap<OsString, OsString>);
 
 impl Environment {
-    pub fn new(context: &PlanContext, planned: &Planned) -> Self {
+    pub fn new(context: &PlanContext, planned: &Planned, has_terminal: bool) -> Self {
         let settings = &context.profile.env;
         let mut this = Self(BTreeMap::new());
         this.set("TERM", "dumb");
         this.set("LANG", "C.UTF-8");
+        for (name, value) in &planned.dotfiles.variables {
+            this.set(name, value);
+        }
+        for (name, value) in settings.unattended.iter().filter(|_| !has_terminal) {
+            this.set(name.as_str(), value);
+        }
         for (name, value) in env::vars_os() {
             let Some(text) = name.to_str() else { continue };
             let usual = matches!(text, "TERM" | "LANG" | "TZ") || text.starts_with("LC_");
@@ -33,7 +40,16 @@ impl Environment {
         this.set("USER", context.account().name());
         this.set("HOME", &planned.home);
 
-        this.set_path(context.search_path());
+        this.set_path(planned.search_path.clone());
+        // A shell keeps this name for its folder, if it leads there.
+        if context.named_cwd != context.workspace.cwd
+            && planned
+                .plan
+                .follow(&context.named_cwd, |link| fs::read_link(link).ok())
+                == context.workspace.cwd
+        {
+            this.set("PWD", &context.named_cwd);
+        }
 
         // Set even when no host is allowed, so that a refusal is quick and has a name.
         let proxy = context.address_of(ListenerRole::Proxy);
@@ -48,13 +64,34 @@ impl Environment {
         for (name, value) in &settings.set {
             this.set(name.as_str(), value);
         }
+        let mut node_options = OsString::from(format!("--require={QUIET_PROXY}"));
+        if let Some(own) = this.0.get(OsStr::new("NODE_OPTIONS")) {
+            node_options.extend([OsStr::new(" "), own]);
+        }
+        this.set("NODE_OPTIONS", node_options);
+
+        for key in planned.dotfiles.git_keys.union(&planned.git.keys) {
+            match key.parts() {
+                // Only where the user has set them, since they count for more than a caller's
+                // `EDITOR`.
+                ("core" | "sequence", "editor") if !has_terminal => {
+                    this.add_git_setting(key.to_string(), "true".into())
+                }
+                // A filter that fails can do no harm where nothing is stored.
+                ("filter", "required") if planned.git.is_read_only => {
+                    this.add_git_setting(key.to_string(), "false".into())
+                }
+                _ => {}
+            }
+        }
         for (number, remote) in context.profile.git.remotes.keys().enumerate() {
             for (key, value) in remote.rewrites(proxy, number) {
                 this.add_git_setting(key, value);
             }
         }
         if planned.guards.all.iter().any(Guard::hides) {
-            // In a sparse checkout, git would otherwise take the mark off each hidden file that it finds present.
+            // In a sparse checkout, git would otherwise take the mark off each hidden file that it
+            // finds present.
             this.add_git_setting("sparse.expectFilesOutsideOfPatterns".into(), "true".into());
         }
         this
@@ -93,8 +130,9 @@ impl Environment {
             .flat_map(env::split_paths)
             .collect();
         path.retain(|folder| {
-            context.is_trusted_folder(folder)
-                && planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read)
+            let is_read_only =
+                || planned.plan.access(&Resolved::new(folder).path) == Some(Access::Read);
+            folder == Path::new(STAND_INS) || (context.is_trusted_folder(folder) && is_read_only())
         });
         self.set_path(path);
     }
@@ -105,12 +143,9 @@ impl Environment {
 }
 
 impl PlanContext {
-    /// cordon's own `PATH`, followed by the profile's additions.
+    /// The user's `PATH`, followed by the profile's additions.
     pub fn search_path(&self) -> Vec<PathBuf> {
-        let mut path: Vec<PathBuf> = env::var_os("PATH")
-            .iter()
-            .flat_map(env::split_paths)
-            .collect();
+        let mut path = self.settings.search_path.clone();
         for folder in self
             .profile
             .env

@@ -1,4 +1,5 @@
-//! Says whether a run could do something. The plan decides, and the profile is searched only for the rule to name.
+//! Says whether a run could do something. The plan decides, and the profile is searched only for
+//! the rule to name.
 
 use std::path::{Path, PathBuf};
 
@@ -87,6 +88,24 @@ impl PlanContext {
             return (false, no_grant());
         };
         match kind {
+            MountKind::Redirect(_) => (
+                !writing,
+                "git on the host obeys it, so a run writes a scratch copy, from which only \
+                 harmless keys are carried back"
+                    .into(),
+            ),
+            MountKind::Throwaway { .. } => (
+                !writing,
+                "git on the host obeys it, so what a run writes there is lost when it ends".into(),
+            ),
+            MountKind::Copy { .. } => (
+                !writing,
+                "a run gets a scratch copy without the secrets, as [settings] says".into(),
+            ),
+            MountKind::Cgroup => (
+                !writing,
+                "a run sees its own cgroup there, read-only".into(),
+            ),
             MountKind::Host(_, granted) if *granted < wanted => {
                 let is_gits = self
                     .workspace
@@ -112,11 +131,16 @@ impl PlanContext {
                 } else {
                     "the host's copy is never written"
                 };
-                (!withheld, format!("cache = [\"{}\"]; {effect}", cache.name))
+                let key = if cache.holds_programs {
+                    "installs.folders"
+                } else {
+                    "cache"
+                };
+                (!withheld, format!("{key} = [\"{}\"]; {effect}", cache.name))
             }
             MountKind::File { .. } => (
                 !writing,
-                "a run gets a read-only copy, by which git passes over hidden files".into(),
+                "a run gets a read-only copy that cordon has adapted".into(),
             ),
             MountKind::Host(..) if is_refused_by_mode(path, writing) => {
                 (false, "the file's own permissions".into())
@@ -156,11 +180,15 @@ impl PlanContext {
                     true,
                     grant(path)
                         .or_else(of_worktree)
+                        .or_else(|| {
+                            holds(planned.search_path.clone(), path)
+                                .then(|| "its folder is on the PATH".into())
+                        })
                         .unwrap_or_else(|| format!("a granted link leads to {}", top.display())),
                 )
             }
             // A file of the host's that has the same name is another file.
-            MountKind::Scratch { .. }
+            MountKind::Scratch { .. } | MountKind::Setup { .. }
                 if writing
                     && !path.exists()
                     && path.parent().is_some_and(|it| planned.plan.leads_on(it)) =>

@@ -10,23 +10,24 @@ use crate::paths::Resolved;
 
 /// In lower case. A name stands for all that is beneath it too, and `*` for any text.
 const NAMES: &str = "
-    .claude .codex .grok .hermes .agents .cursor .cursorrules .gemini .windsurf .continue .aider* .mcp.json
-    claude.md claude.local.md agents.md agents.override.md gemini.md opencode.json
+    .claude .codex .grok .hermes .agents .cursor .cursorrules .gemini .windsurf .continue .aider*
+    .mcp.json claude.md claude.local.md agents.md agents.override.md gemini.md opencode.json
 
-    .envrc .envrc.* .env .env.* .direnv mise mise.toml mise.*.toml .mise .mise.toml .mise.*.toml mise-tasks
-    .mise-tasks .tool-versions .miserc.toml miserc.toml .rtx.toml .rtx.*.toml
+    .envrc .envrc.* .env .env.* .direnv mise mise.toml mise.*.toml .mise .mise.toml .mise.*.toml
+    mise-tasks .mise-tasks .tool-versions .miserc.toml miserc.toml .rtx.toml .rtx.*.toml
     .cargo rust-toolchain rust-toolchain.toml .npmrc .yarnrc .yarnrc.yml .pnpmfile.cjs
 
-    .vscode *.code-workspace .idea .zed .helix .devcontainer .devcontainer.json .nvim.lua .nvimrc .exrc .lazy.lua
-    .dir-locals.el
+    .vscode *.code-workspace .idea .zed .helix .devcontainer .devcontainer.json .nvim.lua .nvimrc
+    .exrc .lazy.lua .dir-locals.el
 
-    .github .gitlab .gitlab-ci.yml .gitea .forgejo .circleci .buildkite .ci .travis.yml .drone.yml .woodpecker*
-    jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml
+    .github .gitlab .gitlab-ci.yml .gitea .forgejo .circleci .buildkite .ci .travis.yml .drone.yml
+    .woodpecker* jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml
 
     .gitmodules .gitattributes .githooks .husky .pre-commit-config.yaml lefthook.* .lefthook*
 ";
 
-/// What mise and direnv obey in every folder beneath the one that holds it: a folder, and the names in that.
+/// What mise and direnv obey in every folder beneath the one that holds it: a folder, and the names
+/// in that.
 const ENVIRONMENT: [(&str, &str); 3] = [
     (
         "",
@@ -96,7 +97,8 @@ impl Flags {
                 .any(|place| self.obeyed.contains(place))
     }
 
-    /// A shell that has the current folder's `bin/` on its `PATH` would run it in the place of the system's.
+    /// A shell that has the current folder's `bin/` on its `PATH` would run it in the place of the
+    /// system's.
     fn shadows_a_program(&self, path: &Path) -> bool {
         let Some((folder, name)) = path.parent().zip(path.file_name()) else {
             return false;

@@ -1,8 +1,8 @@
 //! What `hide` and `protect` cover.
 //!
-//! The answer must not depend on who asks. So `$roots` stands for all the server's roots, and `$workspace` for
-//! every **project** in them as well as for the call's workspace. A project is a root, a folder directly beneath a
-//! root that is no repository, or a git work tree.
+//! The answer must not depend on who asks. So `$roots` stands for all the server's roots, and
+//! `$workspace` for every **project** in them as well as for the call's workspace. A project is a
+//! root, a folder directly beneath a root that is no repository, or a git work tree.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
@@ -31,14 +31,16 @@ pub enum Rule {
     Protect(Pattern),
     /// mise or direnv obeys it in every project of a root.
     Environment,
-    /// A folder that could not be searched. A run may have taken its permissions away so that a rule misses it.
+    /// A folder that could not be searched. A run may have taken its permissions away so that a
+    /// rule misses it.
     Unsearchable,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Guards {
     pub all: Vec<Guard>,
-    /// The entries that make a covered path's folder a project. A run must not be able to move them.
+    /// The entries that make a covered path's folder a project. A run must not be able to move
+    /// them.
     pub pinned: BTreeSet<PathBuf>,
     /// The roots that lie in no repository.
     pub plain_roots: Vec<PathBuf>,
@@ -161,7 +163,8 @@ impl Search<'_> {
                 continue;
             };
             let is_folder = entry.file_type().is_dir();
-            // Whatever kind of file it is: a run can empty a git folder, but can't take the name away.
+            // Whatever kind of file it is: a run can empty a git folder, but can't take the name
+            // away.
             let is_git = entry.file_name() == ".git";
             if is_git && let Some(top) = entry.path().parent() {
                 self.projects.insert(top.to_owned());
@@ -184,7 +187,8 @@ impl Search<'_> {
         target.is_folder() && self.context.is_in_a_root(&target.path)
     }
 
-    /// A folder that the run can't see matters too if the server offers it: a link in it can lead into view.
+    /// A folder that the run can't see matters too if the server offers it: a link in it can lead
+    /// into view.
     fn matters(&self, folder: &Path) -> bool {
         let mut roots = self.context.settings.roots.iter();
         self.context.is_in_a_root(folder)
@@ -263,7 +267,8 @@ impl Search<'_> {
         {
             return self.add_unsearchable(&target.path);
         }
-        // A link that a run has planted, such as `.env -> /`, must not take its own project away from everyone.
+        // A link that a run has planted, such as `.env -> /`, must not take its own project away
+        // from everyone.
         if target.links.last().is_some_and(|(link, _)| {
             self.context.is_in_a_root(link) && link.starts_with(&target.path)
         }) {
@@ -319,7 +324,8 @@ impl Search<'_> {
         };
         match (error.io_error(), error.path()) {
             (Some(cause), Some(path)) if is_refusal(cause) => self.add_unsearchable(path),
-            // The run itself would not be short of these, so it could find what this search has missed.
+            // The run itself would not be short of these, so it could find what this search has
+            // missed.
             (Some(cause), _)
                 if matches!(
                     cause.raw_os_error(),

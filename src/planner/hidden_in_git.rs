@@ -1,7 +1,7 @@
 //! Keeps git working in a repository of which the profile hides files.
 //!
-//! Git must pass over a file that it can't read. For a tracked one, that takes a mark in the index. For any other,
-//! it takes a line in `info/exclude`.
+//! Git must pass over a file that it can't read. For a tracked one, that takes a mark in the index.
+//! For any other, it takes a line in `info/exclude`.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,7 +13,8 @@ use crate::git::{Ignores, Index, Repository};
 use crate::paths::Resolved;
 use crate::plan::{Access, MountKind};
 
-/// Hidden files that the supervisor must mark, since the run can write their index and so can't be given a copy.
+/// Hidden files that the supervisor must mark, since the run can write their index and so can't be
+/// given a copy.
 #[derive(Clone, Debug)]
 pub struct TrackedHidden {
     /// The folder that holds the index.
@@ -67,7 +68,8 @@ fn accommodate_one(
     hidden: &[&Resolved],
 ) -> io::Result<Option<TrackedHidden>> {
     let path = repository.own.join("index");
-    // A `.git` file can name any folder, but nothing is read or written for a run that it could not reach itself.
+    // A `.git` file can name any folder, but nothing is read or written for a run that it could not
+    // reach itself.
     let Some(access) = layout.access(&path) else {
         return Ok(None);
     };

@@ -1,6 +1,7 @@
 //! Reports a run's changes to files that the host obeys, where no mount keeps them read-only.
 //!
-//! They are left writable because work needs them: a run may clone a repository, remove one, or edit a tracked hook.
+//! They are left writable because work needs them: a run may clone a repository, remove one, or
+//! edit a tracked hook.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
@@ -74,9 +75,10 @@ impl HostWatch {
         Some(watch)
     }
 
-    /// What the host obeys and the run can change. A repository that an earlier call has had is not read again.
+    /// What the host obeys and the run can change. A repository that an earlier call has had is not
+    /// read again.
     fn obeyed(&mut self, repositories: Vec<Repository>) -> Vec<(PathBuf, Reader)> {
-        let mut of_git = self.git_config.obeyed_everywhere();
+        let mut of_git = BTreeSet::from_iter(self.git_config.obeyed_everywhere());
         for repository in repositories {
             if self.known.insert(repository.top.clone()) {
                 of_git.extend(self.git_config.obeyed_in(&repository));
@@ -141,7 +143,15 @@ impl HostWatch {
 
     /// Whether the run can change what `path` leads to.
     fn is_writable(&self, path: &Path) -> bool {
-        let Resolved { path, links, .. } = Resolved::new(path);
+        // The planner has just found that the path of a mount holds no links.
+        let mounted = self
+            .plan
+            .covering(path)
+            .filter(|mount| mount.kind.access().is_some());
+        let folder = mounted
+            .and_then(|mount| mount.path.parent())
+            .unwrap_or(Path::new("/"));
+        let Resolved { path, links, .. } = Resolved::near(folder, path);
         let mut places = links.iter().map(|(link, _)| link).chain([&path]);
         places.any(|place| self.plan.access(place) == Some(Access::Write))
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::paths::{Resolved, inode};
-use crate::plan::{Access, Inode, Mount, MountKind};
+use crate::paths::{Resolved, inode, without_dots};
+use crate::plan::{Access, Inode, MAX_LINKS, Mount, MountKind};
 
 #[derive(Debug, Default)]
 pub struct Layout(BTreeMap<Key, Mount>);
@@ -95,6 +95,25 @@ impl Layout {
             .map(|mount| (&mount.path, &mount.kind))
     }
 
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.0.values().map(|mount| mount.path.clone()).collect()
+    }
+
+    /// Where something at `path` would be, given the planned links among the folders above it.
+    pub fn through_links(&self, path: &Path) -> PathBuf {
+        let mut path = path.to_owned();
+        for _ in 0..MAX_LINKS {
+            let Some((link, MountKind::Link(target))) =
+                path.parent().and_then(|parent| self.covering(parent))
+            else {
+                break;
+            };
+            let rest = path.strip_prefix(link).unwrap_or(&path);
+            path = without_dots(&link.with_file_name(target).join(rest));
+        }
+        path
+    }
+
     pub fn access(&self, path: &Path) -> Option<Access> {
         self.covering(path)?.1.access()
     }
@@ -133,7 +152,8 @@ impl Layout {
         matches!(self.at(path), Some(MountKind::Mask { .. }))
     }
 
-    /// Keeps a run from renaming, removing or replacing the entry at `path`. A link is not followed.
+    /// Keeps a run from renaming, removing or replacing the entry at `path`. A link is not
+    /// followed.
     pub fn pin(&mut self, path: &Path) {
         if let (Ok(found), Some(Access::Write)) = (path.symlink_metadata(), self.access(path)) {
             self.pin_parents(path);
@@ -180,8 +200,8 @@ impl Layout {
         }
     }
 
-    /// Mounts each writable folder above `path` onto itself. A mount point can't be renamed, so a run
-    /// can't move `path` to a name that the next run's rules would miss.
+    /// Mounts each writable folder above `path` onto itself. A mount point can't be renamed, so a
+    /// run can't move `path` to a name that the next run's rules would miss.
     pub fn pin_parents(&mut self, path: &Path) {
         for folder in path.ancestors().skip(1) {
             if self.at(folder).is_none()
@@ -193,8 +213,8 @@ impl Layout {
         }
     }
 
-    /// Whether a cache can be mounted at `path`. It takes over the links there, and the read-only grants
-    /// if it `shows_host`.
+    /// Whether a cache can be mounted at `path`. It takes over the links there, and the read-only
+    /// grants if it `shows_host`.
     pub fn vacate(&mut self, path: &Path, shows_host: bool) -> bool {
         let can_go = |kind: &MountKind| match kind {
             MountKind::Host(_, Access::Read) => shows_host,
@@ -214,7 +234,8 @@ impl Layout {
         is_possible
     }
 
-    /// Forgets the writable entries directly in `folder` that are files, so that they can be replaced.
+    /// Forgets the writable entries directly in `folder` that are files, so that they can be
+    /// replaced.
     pub fn release_files_in(&mut self, folder: &Path) {
         self.remove_within(folder, |mount| match mount.kind {
             MountKind::Host(Inode { folder: false, .. }, Access::Write) => {

@@ -1,21 +1,25 @@
 //! From a profile and the state of the host to a [`Plan`].
 //!
-//! All that shapes a sandbox is in its [`PlanContext`]. [`plan`] turns that into a plan, checks it last of all, and
-//! hands it out behind an `Arc`, so that nothing can change it afterwards.
+//! All that shapes a sandbox is in its [`PlanContext`]. [`plan`] turns that into a plan, checks it
+//! last of all, and hands it out behind an `Arc`, so that nothing can change it afterwards.
 
 mod context;
 mod denials;
+mod dotfiles;
 mod environment;
 mod explain;
 mod flagged;
 mod guards;
 mod hidden_in_git;
+mod hints;
 mod host_watch;
 mod layout;
+mod memo;
 mod planned;
 #[cfg(test)]
 pub mod tests;
 mod tree;
+mod trust;
 
 use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
@@ -29,14 +33,15 @@ pub use flagged::Flags;
 pub use guards::{Guard, Guards};
 pub use hidden_in_git::TrackedHidden;
 pub use host_watch::HostWatch;
-pub use planned::Planned;
+pub use planned::{ConfigCopy, HOOK_CHANGES, Planned};
 use tree::Tree;
 
 use crate::config::ExtraSyscall;
 use crate::plan::Plan;
 use crate::wire::{Code, Result};
 
-/// It looks at the file system, and can walk all the roots. So it does not belong on the event loop.
+/// It looks at the file system, and can walk all the roots. So it does not belong on the event
+/// loop.
 pub fn plan(context: &PlanContext) -> Result<Planned> {
     let profile = &context.profile;
     if matches!(context.purpose, Purpose::Program | Purpose::Helper) {
@@ -62,7 +67,10 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
     let Tree {
         mounts,
         home,
+        search_path,
+        dotfiles,
         guards,
+        git,
         tracked_hidden,
         notes,
     } = tree::lay_out(context)?;
@@ -82,7 +90,10 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
     Ok(Planned {
         plan: Arc::new(plan),
         home,
+        search_path,
+        dotfiles,
         guards,
+        git,
         tracked_hidden,
         notes,
     })

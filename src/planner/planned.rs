@@ -1,18 +1,54 @@
 //! A finished plan, with what the planner has learnt on the way and the supervisor needs to know.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::dotfiles::Dotfiles;
 use super::guards::Guards;
 use super::hidden_in_git::TrackedHidden;
+use crate::git::Key;
 use crate::plan::Plan;
-#[derive(Clone)]
+
+/// On the `PATH` just before the stubs that they stand in for.
+pub const STAND_INS: &str = "/run/setup/stand-ins";
+/// Node loads it first.
+pub const QUIET_PROXY: &str = "/run/setup/quiet-proxy.cjs";
+/// In the set-up folder: what the run has written to `.git/hooks`.
+pub const HOOK_CHANGES: &str = "hooks";
+
 pub struct Planned {
     pub plan: Arc<Plan>,
     /// The run's `$HOME`.
     pub home: PathBuf,
+    pub search_path: Vec<PathBuf>,
+    pub(super) dotfiles: Arc<Dotfiles>,
     pub guards: Guards,
+    pub git: GitSetup,
     pub tracked_hidden: Vec<TrackedHidden>,
     /// What the caller should know of the plan.
     pub notes: Vec<String>,
+}
+
+/// How the run gets its workspace's repository.
+#[derive(Default)]
+pub struct GitSetup {
+    pub configs: Vec<ConfigCopy>,
+    /// The host's folder of hooks, if the run can write a copy of it.
+    pub hooks: Option<PathBuf>,
+    pub(super) is_read_only: bool,
+    /// The keys that the repository's config sets.
+    pub(super) keys: BTreeSet<Key>,
+    /// The files that it names.
+    pub(super) unfollowed: Vec<PathBuf>,
+}
+
+/// A config file of which the run gets a scratch copy.
+pub struct ConfigCopy {
+    pub path: PathBuf,
+
+    /// Starts at the set-up folder.
+    pub copy: PathBuf,
+    /// What both held when the run was planned.
+    pub text: Vec<u8>,
 }

@@ -1,4 +1,5 @@
-//! What must hold of the mounts for any tree and any profile. `tests/integration/explain.rs` asks the kernel too.
+//! What must hold of the mounts for any tree and any profile. `tests/integration/explain.rs` asks
+//! the kernel too.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,8 @@ use crate::config::{Account, Overrides, Scope, Settings};
 use crate::paths::Resolved;
 use crate::plan::{Access, MountKind, Overlay, Source};
 
-/// The folders of a scratch home. Each holds a file `file`. `Work` is the root, and `Work/app` a repository.
+/// The folders of a scratch home. Each holds a file `file`. `Work` is the root, and `Work/app` a
+/// repository.
 const FOLDERS: [&str; 8] = [
     "Work",
     "Work/app",
@@ -259,7 +261,7 @@ fn a_view_leaves_nothing_of_the_host_writable_and_keeps_the_guards() {
         matches!(kind("src/file"), MountKind::Overlay(_))
             && matches!(kind("src/deep"), MountKind::Mask { .. })
     );
-    assert_eq!(kind(".git/config").access(), Some(Access::Read));
+    assert!(matches!(kind(".git/config"), MountKind::Redirect(_)));
 }
 
 #[test]

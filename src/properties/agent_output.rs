@@ -34,8 +34,9 @@ const WORDS: &[&str] = &[
     "éééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééééé",
 ];
 
-/// Whatever an agent prints and however it is cut, the report is the same, is bounded, and has a session id that is
-/// safe as an argument. Output alone never turns a failure into a success. Returns whether there was an id.
+/// Whatever an agent prints and however it is cut, the report is the same, is bounded, and has a
+/// session id that is safe as an argument. Output alone never turns a failure into a success.
+/// Returns whether there was an id.
 pub fn agent_output(input: &[u8]) -> bool {
     let size = 1 + usize::from(input.first().copied().unwrap_or(0));
     let output = spell(

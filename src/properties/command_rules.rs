@@ -8,8 +8,8 @@ const WORDS: &[&str] = &[
     "\"", "\\", "$", ";", "|", "\n", "#", "file", "\t", "\r", "\u{a0}",
 ];
 
-/// Words survive quoting, and a command that is let through has no flag that is off the list, as `getopt` reads them.
-/// Returns whether it was let through.
+/// Words survive quoting, and a command that is let through has no flag that is off the list, as
+/// `getopt` reads them. Returns whether it was let through.
 pub fn command_rules(input: &[u8]) -> bool {
     let [rest] = fields(input, [WORDS]);
     if let Ok(quoted) = shlex::try_quote(&rest) {

@@ -30,8 +30,8 @@ pub const HOST_WORDS: &[&str] = &[
     "+",
 ];
 
-/// A rule and a host both read back as they are shown, and the rule matches just as the manual words it.
-/// Returns whether it matched.
+/// A rule and a host both read back as they are shown, and the rule matches just as the manual
+/// words it. Returns whether it matched.
 pub fn host_rules(input: &[u8]) -> bool {
     let [wildcard, labels, shared] = fields(
         input,

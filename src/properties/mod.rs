@@ -1,6 +1,8 @@
-//! What must hold for any input to the parts that read untrusted text, or that build the system call filter.
+//! What must hold for any input to the parts that read untrusted text, or that build the system
+//! call filter.
 //!
-//! Each property takes bytes and panics if it fails. `cargo test` feeds it seeded ones, and `fuzz/run` libFuzzer's.
+//! Each property takes bytes and panics if it fails. `cargo test` feeds it seeded ones, and
+//! `fuzz/run` libFuzzer's.
 #![allow(clippy::unwrap_used)]
 
 mod agent_output;
@@ -20,7 +22,8 @@ pub use seccomp::seccomp;
 /// Divides an input into its fields.
 const SEPARATOR: u8 = 0xff;
 
-/// Puts a word in the place of most bytes above ASCII, so that random input comes close to making sense.
+/// Puts a word in the place of most bytes above ASCII, so that random input comes close to making
+/// sense.
 fn spell(input: &[u8], words: &[&str]) -> Vec<u8> {
     let letters = |byte: &u8| match byte {
         0x80..0xf0 => words[usize::from(byte - 0x80) % words.len()]
@@ -47,7 +50,8 @@ mod tests {
 
     use super::*;
 
-    /// Tries inputs of `count` fields with up to `length` words each. `property` says whether one got past the parsers.
+    /// Tries inputs of `count` fields with up to `length` words each. `property` says whether one
+    /// got past the parsers.
     fn check(property: fn(&[u8]) -> bool, cases: u32, count: usize, length: usize) {
         let byte = prop_oneof![20 => 0x80..0xf0_u8, 1 => 0..SEPARATOR];
         let config = Config {

@@ -15,8 +15,9 @@ const SCHEMES: [&str; 5] = ["", "", "http://", "HTTP://", "https://"];
 /// What every name resolves to. Only the last is public.
 const ANSWERS: [&str; 4] = ["127.0.0.1", "::ffff:10.0.0.2", "fe80::1", "203.0.113.7"];
 
-/// The proxy reads the same host from a request as the `http` crate does, passes on no header that was meant for
-/// itself, and would dial only what is listed. Nothing is resolved or dialled. Returns whether there was a host.
+/// The proxy reads the same host from a request as the `http` crate does, passes on no header that
+/// was meant for itself, and would dial only what is listed. Nothing is resolved or dialled.
+/// Returns whether there was a host.
 pub fn proxy_requests(input: &[u8]) -> bool {
     let [choice, authority, path, connection] = fields(
         input,

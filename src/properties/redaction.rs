@@ -34,8 +34,8 @@ const WORDS: &[&str] = &[
 
 static REDACTOR: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(SECRETS));
 
-/// However output is cut into chunks, it is redacted like the whole, and no page of it shows a secret.
-/// Returns whether there was one.
+/// However output is cut into chunks, it is redacted like the whole, and no page of it shows a
+/// secret. Returns whether there was one.
 pub fn redaction(input: &[u8]) -> bool {
     let (sizes, text) = input.split_at(
         input

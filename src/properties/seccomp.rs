@@ -33,7 +33,8 @@ const ARGUMENTS: [u32; 8] = [
 static PROGRAMS: LazyLock<[Vec<sock_filter>; 2]> =
     LazyLock::new(|| [false, true].map(|ptrace| compile(ptrace).unwrap()));
 
-/// For any call with any arguments, the program does what the list and the manual say. Returns whether it allows it.
+/// For any call with any arguments, the program does what the list and the manual say. Returns
+/// whether it allows it.
 pub fn seccomp(input: &[u8]) -> bool {
     let byte = |index: usize| input.get(index).copied().unwrap_or(0);
     let word = |index: usize| u32::from_le_bytes([0, 1, 2, 3].map(|offset| byte(index + offset)));

@@ -31,7 +31,8 @@ pub struct Redactor {
 struct Scan {
     /// In order, and not overlapping.
     secrets: Vec<Range<usize>>,
-    /// From each prefix to the last secret that it gives away. Cut off from its heading, a key's line is just text.
+    /// From each prefix to the last secret that it gives away. Cut off from its heading, a key's
+    /// line is just text.
     reaches: Vec<Range<usize>>,
     /// From here on, more input could change what is made of a shape.
     undecided: usize,
@@ -182,7 +183,8 @@ pub struct StreamRedactor {
 
 impl StreamRedactor {
     pub fn push(&mut self, redactor: &Redactor, chunk: &[u8]) -> Vec<u8> {
-        /// A secret that overlaps itself can be repeated without end. Past this it is passed on in pieces.
+        /// A secret that overlaps itself can be repeated without end. Past this it is passed on in
+        /// pieces.
         const MOST_HELD: usize = 1 << 20;
         self.buffer.extend_from_slice(chunk);
         let Scan {

@@ -89,8 +89,8 @@ pub const SHAPES: &[Shape] = &[
 ];
 
 impl Shape {
-    /// Judges what follows the prefix that was found at `start`, and adds what is secret to `found`.
-    /// A prefix that `ends_key` was taken for the end of another key, which is no word.
+    /// Judges what follows the prefix that was found at `start`, and adds what is secret to
+    /// `found`. A prefix that `ends_key` was taken for the end of another key, which is no word.
     pub fn judge(
         &self,
         bytes: &[u8],
@@ -126,7 +126,8 @@ impl Shape {
         let is_prose = inside_word && !ends_key && !looks_random(&bytes[body..end]);
         let is_key = end - body >= self.shortest && !is_prose;
         found.extend(is_key.then_some(start..end));
-        // The end of one key may be the beginning of the next, as when files without a last newline are joined.
+        // The end of one key may be the beginning of the next, as when files without a last newline
+        // are joined.
         let next = if is_key {
             body.max(end.saturating_sub(LONGEST_PREFIX))
         } else {
@@ -139,7 +140,8 @@ impl Shape {
     }
 }
 
-/// Tells a key that follows a letter, as in `%3Dsk-ant-…`, from a name such as `task-ant-build-configuration-step`.
+/// Tells a key that follows a letter, as in `%3Dsk-ant-…`, from a name such as
+/// `task-ant-build-configuration-step`.
 fn looks_random(body: &[u8]) -> bool {
     let mut runs = body.split(|byte| !byte.is_ascii_alphanumeric());
     let is_mixed =
@@ -148,7 +150,8 @@ fn looks_random(body: &[u8]) -> bool {
 }
 
 /// Finds the base64 of each line after a heading, whatever stands before it, such as a line number.
-/// Nothing else is taken, so a made-up heading can't hide a command. Returns whether more could follow.
+/// Nothing else is taken, so a made-up heading can't hide a command. Returns whether more could
+/// follow.
 fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool {
     let end = bytes.len().min(body + MARGIN_BYTES);
     let mut position = body;

@@ -1,7 +1,7 @@
 //! Redacts a result by its type, which its JSON schema describes.
 //!
-//! Every string is text that may hold a secret, unless the type says otherwise. Keys, the values of enums and
-//! keywords stay, so a secret that is a common word can't break a result's shape.
+//! Every string is text that may hold a secret, unless the type says otherwise. Keys, the values of
+//! enums and keywords stay, so a secret that is a common word can't break a result's shape.
 
 use std::any::TypeId;
 use std::borrow::Cow;
@@ -32,7 +32,8 @@ enum Pages {
 }
 
 impl Redacted {
-    /// For a result that is made of nothing but redacted ones, the client's own words and fixed text.
+    /// For a result that is made of nothing but redacted ones, the client's own words and fixed
+    /// text.
     pub fn reshaped(result: &impl Serialize) -> Result<Self> {
         to_json(result).map(Self)
     }

@@ -1,4 +1,5 @@
-//! Chooses the steps of an apply or an undo, and refuses them all if the host has changed one of their paths.
+//! Chooses the steps of an apply or an undo, and refuses them all if the host has changed one of
+//! their paths.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -95,7 +96,8 @@ impl View {
         Ok(steps)
     }
 
-    /// Returns the steps that are to be taken. A folder that needs none after all is noted in `manifest`.
+    /// Returns the steps that are to be taken. A folder that needs none after all is noted in
+    /// `manifest`.
     fn vet(
         &self,
         manifest: &mut Manifest,

@@ -1,4 +1,5 @@
-//! What was known of the workspace when a run began, which tells afterwards whether the host has changed a path.
+//! What was known of the workspace when a run began, which tells afterwards whether the host has
+//! changed a path.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsStr;
@@ -30,10 +31,11 @@ type Moment = (i64, i64);
 pub struct Baseline {
     began: Moment,
     inode: u64,
-    /// The entries of the topmost folders, with their inodes. Without them, any change in a folder would put
-    /// all its new files in doubt.
+    /// The entries of the topmost folders, with their inodes. Without them, any change in a folder
+    /// would put all its new files in doubt.
     folders: BTreeMap<Name, BTreeMap<Name, u64>>,
-    /// When each of those entries had last been changed. Comparing these needs no trust in the clock.
+    /// When each of those entries had last been changed. Comparing these needs no trust in the
+    /// clock.
     #[serde(default)]
     changed: BTreeMap<Name, Moment>,
     /// `began` by a clock that nobody can set.
@@ -100,7 +102,8 @@ impl Baseline {
         })
     }
 
-    /// If the clock has been set back since, a later change can have an earlier time. So `began` goes back as far.
+    /// If the clock has been set back since, a later change can have an earlier time. So `began`
+    /// goes back as far.
     pub fn allowing_for_clock(mut self) -> io::Result<Self> {
         let now = file_clock()?;
         let uptime = Uptime::now()?;
@@ -145,7 +148,8 @@ impl Baseline {
                 let is_suspect = match &below {
                     None => true,
                     Some((inner, None)) => listed(inner) != Some(None),
-                    // A folder that is moved into place keeps the old times within. Its own changes, and its parent's.
+                    // A folder that is moved into place keeps the old times within. Its own
+                    // changes, and its parent's.
                     Some((inner, Some(folder))) => {
                         self.is_newer(inner, folder) && listed(inner) != Some(Some(folder.ino()))
                     }
@@ -203,8 +207,8 @@ fn file_clock() -> io::Result<Moment> {
     Ok((file.ctime(), file.ctime_nsec()))
 }
 
-/// A moment that is after every change so far, and not after any to come. Files are stamped by a clock
-/// that moves in steps of some milliseconds, so this waits for its next step.
+/// A moment that is after every change so far, and not after any to come. Files are stamped by a
+/// clock that moves in steps of some milliseconds, so this waits for its next step.
 fn next_tick() -> io::Result<Moment> {
     let now = file_clock()?;
     let mut later = now;

@@ -1,4 +1,5 @@
-//! The commits that a view's runs made. They leave as a bundle, since no file under `.git` is copied back.
+//! The commits that a view's runs made. They leave as a bundle, since no file under `.git` is
+//! copied back.
 
 use std::fs::File;
 use std::io;

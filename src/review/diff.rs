@@ -1,4 +1,5 @@
-//! A view's changes as a patch in git's format. It is always UTF-8: any other content goes as a binary patch.
+//! A view's changes as a patch in git's format. It is always UTF-8: any other content goes as a
+//! binary patch.
 
 use std::fs::File;
 use std::io::{BufWriter, Read, Write};
@@ -227,7 +228,8 @@ impl<W: Write> Patch<W> {
         Ok(())
     }
 
-    /// The new content, deflated, in lines of base 85 that each begin with a letter for their length.
+    /// The new content, deflated, in lines of base 85 that each begin with a letter for their
+    /// length.
     fn literal(&mut self, bytes: &[u8]) -> io::Result<()> {
         writeln!(self.out, "GIT binary patch\nliteral {}", bytes.len())?;
         let mut deflated = ZlibEncoder::new(bytes, Compression::fast());

@@ -1,7 +1,7 @@
 //! Takes stock of a view when a run has ended.
 //!
-//! An overlay is no snapshot: the host's files show through as they change. So what the host has at each
-//! touched path is kept now, and times of change tell whether that is what the run saw.
+//! An overlay is no snapshot: the host's files show through as they change. So what the host has at
+//! each touched path is kept now, and times of change tell whether that is what the run saw.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
@@ -13,6 +13,8 @@ use super::manifest::Record;
 use super::scan::{Scan, Touched, scan};
 use super::tree::{Content, Node, Tree, is_folder};
 use super::{Name, View};
+use crate::config::Account;
+use crate::git::UserConfig;
 use crate::store::remove_tree;
 use crate::wire::{Context, Result, Review};
 
@@ -21,7 +23,8 @@ const MAX_READ_BYTES: u64 = 256 << 20;
 
 pub struct Survey {
     scan: Scan,
-    /// The touched paths that an ignore pattern matches. Those that git tracks are for the caller to take out.
+    /// The touched paths that an ignore pattern matches. Those that git tracks are for the caller
+    /// to take out.
     pub ignored: HashSet<PathBuf>,
 }
 
@@ -47,14 +50,16 @@ impl View {
         self.manifest.baseline.is_none()
     }
 
-    pub fn survey(&self) -> Result<Survey> {
+    pub fn survey(&self, account: &Account) -> Result<Survey> {
         let survey = || {
             let upper = self.tree("upper")?;
             let lower = Tree::open(self.workspace())?;
             let scan = scan(&upper, &lower, self.manifest.inner_git_folder())?;
             let mut ignored = HashSet::new();
             if let Some(Name(git_folder)) = &self.manifest.git_folder {
-                let mut patterns = Patterns::new(&upper, &lower, git_folder);
+                let config = UserConfig::read(&account.home.path, account.config_home());
+                let mut patterns =
+                    Patterns::new(&upper, &lower, git_folder, config.excludes_file());
                 let matching = scan
                     .touched
                     .iter()
@@ -124,7 +129,8 @@ impl View {
     ) -> io::Result<Record> {
         let path = &touched.path;
         let covers = touched.covers;
-        // An ignored folder can hold a whole build, but a single ignored file, such as .env, deserves a diff.
+        // An ignored folder can hold a whole build, but a single ignored file, such as .env,
+        // deserves a diff.
         let is_bulk = path.parent().is_some_and(|parent| ignored.contains(parent));
         let ignored = ignored.contains(path);
         let is_worth_reading = |tree: &Tree| {
@@ -175,7 +181,8 @@ impl View {
             host.stat_node(path)?
         };
         let original = original.filter(|node| *node != Node::Special || view.is_some());
-        // The host has put it there since an earlier run replaced the folder, and no run has seen it.
+        // The host has put it there since an earlier run replaced the folder, and no run has seen
+        // it.
         let is_unseen = original.is_some()
             && path
                 .ancestors()

@@ -1,4 +1,5 @@
-//! Runs git for review's own ends. It obeys the repository's config, so it gets a sandbox that holds nothing else.
+//! Runs git for review's own ends. It obeys the repository's config, so it gets a sandbox that
+//! holds nothing else.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -86,7 +87,8 @@ impl Git<'_> {
         .map(|_| true)
     }
 
-    /// Fetches the view's bundle into the host's repository, under the name of `job`. Returns the refs that it has made.
+    /// Fetches the view's bundle into the host's repository, under the name of `job`. Returns the
+    /// refs that it has made.
     pub async fn fetch(&self, view: &View, job: JobId) -> Result<Vec<String>> {
         let references = view.bundled_refs(job)?;
         if !references.is_empty() {

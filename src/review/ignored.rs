@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::tree::Tree;
+use crate::git::read_text;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -15,20 +16,22 @@ pub struct Patterns<'a> {
     lower: &'a Tree,
     /// The repository's `info/exclude`, then the user's own file.
     fallbacks: [Gitignore; 2],
-    /// Each folder's `.gitignore`. `None` if the folder is itself ignored, which nothing in it can undo.
+    /// Each folder's `.gitignore`. `None` if the folder is itself ignored, which nothing in it can
+    /// undo.
     folders: HashMap<PathBuf, Option<Gitignore>>,
     submodules: HashSet<PathBuf>,
 }
 
 impl<'a> Patterns<'a> {
-    pub fn new(upper: &'a Tree, lower: &'a Tree, git_folder: &Path) -> Self {
+    pub fn new(upper: &'a Tree, lower: &'a Tree, git_folder: &Path, users: Option<&Path>) -> Self {
+        let users = users.and_then(read_text).unwrap_or_default();
         let exclude = Tree::open(git_folder).map_or(Gitignore::empty(), |git| {
             parse(&git, Path::new("info/exclude"))
         });
         Self {
             upper,
             lower,
-            fallbacks: [exclude, GitignoreBuilder::new("").build_global().0],
+            fallbacks: [exclude, compile(&users)],
             folders: HashMap::new(),
             submodules: HashSet::new(),
         }
@@ -81,11 +84,16 @@ impl<'a> Patterns<'a> {
 /// A file that can't be read matches nothing, and neither does a bad line.
 fn parse(tree: &Tree, path: &Path) -> Gitignore {
     let mut bytes = Vec::new();
-    let mut builder = GitignoreBuilder::new("");
+
     let _ = tree
         .file(path)
         .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-    for line in String::from_utf8_lossy(&bytes)
+    compile(&bytes)
+}
+
+fn compile(bytes: &[u8]) -> Gitignore {
+    let mut builder = GitignoreBuilder::new("");
+    for line in String::from_utf8_lossy(bytes)
         .trim_start_matches('\u{feff}')
         .lines()
     {

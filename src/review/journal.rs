@@ -1,8 +1,8 @@
 //! Changes the workspace wholly or not at all, through a crash or a full disk.
 //!
-//! All that takes room is done first, in a staging folder at the top of the workspace. Then the journal is
-//! written, old entries are renamed into that folder and new ones out of it, and saving the manifest commits.
-//! So rolling back needs nothing but renames.
+//! All that takes room is done first, in a staging folder at the top of the workspace. Then the
+//! journal is written, old entries are renamed into that folder and new ones out of it, and saving
+//! the manifest commits. So rolling back needs nothing but renames.
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -90,7 +90,8 @@ pub fn transact(
         place
             .sync_parents(&journal.steps)
             .cannot("sync the workspace")?;
-        // A program that had one of them open writes to it still, and that would be lost with the staging folder.
+        // A program that had one of them open writes to it still, and that would be lost with the
+        // staging folder.
         for (index, stamp) in set_aside {
             let path = &journal.steps[index].path;
             if place
@@ -138,7 +139,8 @@ pub fn transact(
     }
 }
 
-/// Rolls a transaction back unless it is committed, and clears up after it. Says what could not be put back.
+/// Rolls a transaction back unless it is committed, and clears up after it. Says what could not be
+/// put back.
 pub fn settle(view: &View) -> Result<Vec<String>> {
     let mut leftovers = Vec::new();
     let mut settle = || -> io::Result<()> {
@@ -158,7 +160,8 @@ pub fn settle(view: &View) -> Result<Vec<String>> {
                 leftovers = place.roll_back(&journal.steps)?;
                 place.sync_parents(&journal.steps)?;
             }
-            // Gone for good before the staging folder is cleared, or a later roll-back would miss the old files.
+            // Gone for good before the staging folder is cleared, or a later roll-back would miss
+            // the old files.
             fs::remove_file(view.folder.join(JOURNAL))?;
             File::open(&view.folder)?.sync_all()?;
         }
@@ -194,7 +197,8 @@ impl WorkDirs {
         })
     }
 
-    /// Keeps the old content for an undo, and makes the new entry. Both are then known by their digests.
+    /// Keeps the old content for an undo, and makes the new entry. Both are then known by their
+    /// digests.
     fn stage(
         &self,
         view: &View,
@@ -238,7 +242,8 @@ impl WorkDirs {
                     (ContentSource::Blobs, Content::Sha256(name)) => File::open(view.blob(name))?,
                     _ => view.tree("upper")?.file(path)?,
                 };
-                // Copied, not moved: the view must stay whole for a roll-back, and for its next run.
+                // Copied, not moved: the view must stay whole for a roll-back, and for its next
+                // run.
                 let mut file = self.staging.create(&staged)?;
                 let copied = digest(source, &mut file)?;
                 if matches!(content, Content::Sha256(_)) && *content != copied {
@@ -259,7 +264,8 @@ impl WorkDirs {
         make().cannot(format_args!("write {}", step.path))
     }
 
-    /// Returns the number of each step whose old entry it has set aside, and how that entry was then.
+    /// Returns the number of each step whose old entry it has set aside, and how that entry was
+    /// then.
     fn swap(&self, steps: &[Step]) -> Result<Vec<(usize, Option<Node>)>> {
         let mut stamps = Vec::new();
         // The deepest first, so that a folder is empty when its turn comes.

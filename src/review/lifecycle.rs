@@ -50,7 +50,8 @@ impl View {
 
     /// Drops the changes that are not applied. What is applied can still be undone.
     ///
-    /// This is the way out of every trouble with a view, so it needs neither a sound manifest nor free space.
+    /// This is the way out of every trouble with a view, so it needs neither a sound manifest nor
+    /// free space.
     pub fn discard(store: &Arc<Store>, id: JobId, most: usize) -> Result<Changes> {
         let mut view = Self::lock(store, id)?;
         let loaded = view.reload();
@@ -74,13 +75,14 @@ impl View {
         };
         view.manifest.discard();
 
-        // The mark comes first, so that a crash can't leave a pending view without its files. Renaming
-        // needs no new inode.
+        // The mark comes first, so that a crash can't leave a pending view without its files.
+        // Renaming needs no new inode.
         let mark = store.discard_mark(id);
         let marked = fs::rename(view.folder.join("review"), &mark)
             .or_else(|_| fs::File::create(&mark).map(drop));
         marked.cannot(format_args!("discard the view of {id}"))?;
-        // They hold what an apply has replaced. Without a manifest, nobody knows whether there was one.
+        // They hold what an apply has replaced. Without a manifest, nobody knows whether there was
+        // one.
         let blobs = (loaded.is_ok() && view.manifest.paths.is_empty()).then_some("blobs");
         for part in ["upper", "git", "work", "caches", "commits", "diffs"]
             .into_iter()

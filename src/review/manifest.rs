@@ -40,9 +40,11 @@ pub struct Record {
     pub host: Option<Node>,
     pub view: Option<Node>,
     pub ignored: bool,
-    /// It has been removed or replaced in the view, so runs no longer see what the host has beneath it.
+    /// It has been removed or replaced in the view, so runs no longer see what the host has beneath
+    /// it.
     pub covers: bool,
-    /// The host may have changed the path during the run, so `original` may not be what the run saw.
+    /// The host may have changed the path during the run, so `original` may not be what the run
+    /// saw.
     pub doubtful: bool,
 }
 
@@ -71,7 +73,8 @@ impl Manifest {
             .take_while(move |(inner, _)| inner.starts_with(path))
     }
 
-    /// What naming `path` stands for. That includes files that git ignores only if it ignores `path` too.
+    /// What naming `path` stands for. That includes files that git ignores only if it ignores
+    /// `path` too.
     pub fn named<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Record)> {
         let with_ignored = self.paths.get(path).is_some_and(|record| record.ignored);
         self.within(path)
@@ -98,7 +101,8 @@ impl Manifest {
         self.unfetched = false;
     }
 
-    /// Where the repository's git folder lies in the workspace, if it does. It need not be called `.git`.
+    /// Where the repository's git folder lies in the workspace, if it does. It need not be called
+    /// `.git`.
     pub fn inner_git_folder(&self) -> Option<&Path> {
         self.git_folder
             .as_ref()?
@@ -107,7 +111,8 @@ impl Manifest {
             .ok()
     }
 
-    /// Whether `path` is the config or a hook of a git folder that a run has made under another name than `.git`.
+    /// Whether `path` is the config or a hook of a git folder that a run has made under another
+    /// name than `.git`.
     fn is_in_new_git_folder(&self, path: &Path) -> bool {
         let mut obeyed = path
             .ancestors()
@@ -126,7 +131,8 @@ impl Manifest {
                 .any(|record| record.is_pending() && !record.ignored)
     }
 
-    /// Each change at or beneath `path`, from what to what. While an apply is due, that is what it would do.
+    /// Each change at or beneath `path`, from what to what. While an apply is due, that is what it
+    /// would do.
     pub fn differences<'a>(
         &'a self,
         path: &'a Path,

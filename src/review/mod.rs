@@ -1,4 +1,5 @@
-//! Review mode: runs work on a copy-on-write view of the workspace, and their changes are applied only on request.
+//! Review mode: runs work on a copy-on-write view of the workspace, and their changes are applied
+//! only on request.
 //!
 //! ```text
 //! views/JOB/

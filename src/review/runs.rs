@@ -1,6 +1,7 @@
 //! Puts runs on views, and takes stock when they end.
 //!
-//! A view's methods work on files and can take seconds, so each is called where the thread has left the event loop.
+//! A view's methods work on files and can take seconds, so each is called where the thread has left
+//! the event loop.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -127,7 +128,8 @@ impl Views {
         Ok(view)
     }
 
-    /// Applies the changes at `paths`, or all, and fetches the view's commits under the name of `job`.
+    /// Applies the changes at `paths`, or all, and fetches the view's commits under the name of
+    /// `job`.
     pub async fn apply(
         &self,
         view: &mut View,
@@ -135,7 +137,8 @@ impl Views {
         paths: Option<&[PathBuf]>,
     ) -> Result<Changes> {
         let mut changes = block_in_place(|| view.apply(paths, LISTED_CHANGES))?;
-        // After the files, so that a conflict leaves no ref behind. After a crash in between, the view is still pending.
+        // After the files, so that a conflict leaves no ref behind. After a crash in between, the
+        // view is still pending.
         match self.git().fetch(view, job).await {
             Ok(references) => {
                 changes.review = block_in_place(|| view.note_fetched())?;
@@ -173,7 +176,7 @@ impl Views {
 
     /// Records what the view's last run has changed. Returns what the caller should know.
     async fn take_stock(&self, view: &mut View) -> Result<Vec<String>> {
-        let mut survey = block_in_place(|| view.survey())?;
+        let mut survey = block_in_place(|| view.survey(&self.settings.account))?;
         let mut notes = Vec::new();
         for path in survey.other_repositories(view).into_iter().take(10) {
             notes.push(format!(
@@ -196,8 +199,11 @@ impl Views {
             }
         }
         if block_in_place(|| view.has_new_objects_in_submodule()) {
-            notes
-                .push("commits that were made in a submodule stay in the view; only their files can be applied".into());
+            notes.push(
+                "commits that were made in a submodule stay in the view; only their files can be \
+                 applied"
+                    .into(),
+            );
         }
         if view.has_new_objects() {
             let bundled = self.git().bundle(view).await;

@@ -1,4 +1,5 @@
-//! Finds the paths that an overlay's upper layer has a say on. The time that takes does not depend on the lower one.
+//! Finds the paths that an overlay's upper layer has a say on. The time that takes does not depend
+//! on the lower one.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -78,7 +79,8 @@ fn is_opaque(folder: &Tree) -> io::Result<bool> {
     }
 }
 
-/// A run can take its owner's permissions from a file, which could then be neither shown nor applied.
+/// A run can take its owner's permissions from a file, which could then be neither shown nor
+/// applied.
 fn make_readable(upper: &Tree, path: &Path) -> io::Result<()> {
     let Some(metadata) = upper
         .metadata(path)?

@@ -21,7 +21,8 @@ pub struct Tree(pub File);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Node {
-    /// Its owner may always enter and change it, or it could be neither filled nor taken away again.
+    /// Its owner may always enter and change it, or it could be neither filled nor taken away
+    /// again.
     Folder {
         mode: u32,
     },

@@ -1,4 +1,5 @@
-//! From a plan to a confined sandbox that waits for its command. Warm ones and new ones are built alike.
+//! From a plan to a confined sandbox that waits for its command. Warm ones and new ones are built
+//! alike.
 
 use std::io;
 use std::os::fd::BorrowedFd;

@@ -1,4 +1,5 @@
-//! From a command that has ended to its result: giving back what the run held, and saying what it ran into.
+//! From a command that has ended to its result: giving back what the run held, and saying what it
+//! ran into.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,17 +7,17 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::prepare::{RunResources, Running};
-use super::safeguards::Safeguards;
 use crate::blocking::{sleep_for, unblock};
 use crate::caches::CacheLease;
 use crate::egress::Traffic;
 use crate::plan::{Access, Limits};
-use crate::planner::DenialDetector;
+use crate::planner::{DenialDetector, PlanContext};
 use crate::sandbox::{Ending, Exit};
 use crate::store::{Bound, Claim};
 use crate::wire::{ByteSize, Denial, DenialKind, Run, State};
 
-/// How long a caller who wants the run over waits for its downloads to be kept. That then goes on without them.
+/// How long a caller who wants the run over waits for its downloads to be kept. That then goes on
+/// without them.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a run went, but for its output.
@@ -37,7 +38,8 @@ impl Outcome {
 }
 
 impl Running {
-    /// `stop` is why the supervisor has ended it, if it has. `stop_requested` returns when the caller wants it over.
+    /// `stop` is why the supervisor has ended it, if it has. `stop_requested` returns when the
+    /// caller wants it over.
     pub(super) async fn conclude(
         mut self,
         ending: &Ending,
@@ -60,14 +62,15 @@ impl Running {
             // A quick run can end between two measurements.
             outgrew_disk = outgrew_disk || disk.is_outgrown().await;
         }
-        run.denials = limit_denials(ending, outgrew_disk, &plan.limits, &run.sandbox.profile);
+        run.denials = limit_denials(ending, outgrew_disk, &plan.limits, &self.resources.context);
 
         let safeguards = self.resources.safeguards.take();
         let lease = self.lease.take();
+        let setup_folder = self.sandbox.setup_folder.take();
         if safeguards.is_some() || lease.is_some() {
             let (notes, written) = unblock(|| {
                 (
-                    safeguards.map(Safeguards::end),
+                    safeguards.map(|safeguards| safeguards.end(setup_folder)),
                     lease.and_then(CacheLease::end),
                 )
             })
@@ -81,6 +84,7 @@ impl Running {
             }
         }
 
+        let detector = self.denial_detector();
         let api_trouble = self.egress.api_health().trouble();
         let traffic = self.egress.stop().await;
         traffic.show_in(&mut run);
@@ -90,7 +94,7 @@ impl Running {
         if let Some(blueprint) = resources.next_warm {
             resources.runner.warm_up(self.sandbox, blueprint);
         }
-        let detector = DenialDetector::new(&resources.context, &resources.planned);
+
         Outcome {
             run,
             exit: ending.exit,
@@ -100,7 +104,8 @@ impl Running {
         }
     }
 
-    /// Before the result is out, so that the caller's next run has them. Returns a note if they may be lost.
+    /// Before the result is out, so that the caller's next run has them. Returns a note if they may
+    /// be lost.
     async fn keep_downloads(
         &self,
         lease: CacheLease,
@@ -114,13 +119,14 @@ impl Running {
             ..
         } = &self.resources;
         let workspace = &context.workspace.path;
-        // A run that can't write its workspace must not reach later runs through a cache either. Of a home folder,
-        // only the entries can be written.
+        // A run that can't write its workspace must not reach later runs through a cache either. Of
+        // a home folder, only the entries can be written.
         let writes = planned.plan.access(workspace) == Some(Access::Write)
             || (*workspace == context.account().home.path && planned.plan.writes_host());
         let limit = (writes && !is_too_much)
             .then(|| Claim::new(Bound::CacheBytes, &context.settings.config));
-        // Warm sandboxes pin the layers, which could then not be merged. And an upper layer must not move while mounted.
+        // Warm sandboxes pin the layers, which could then not be merged. And an upper layer must
+        // not move while mounted.
         runner.pool.clear();
         self.sandbox.destroy().await;
         let give_up = async {
@@ -173,8 +179,9 @@ fn limit_denials(
     ending: &Ending,
     outgrew_disk: bool,
     limits: &Limits,
-    profile: &str,
+    context: &PlanContext,
 ) -> Vec<Denial> {
+    let profile = &context.profile.name;
     let how = |key: &str, value: String| {
         format!("the operator can set `{key} = {value}` under [limits] in the profile {profile}")
     };
@@ -184,8 +191,9 @@ fn limit_denials(
         let more = twice(limits.memory_bytes);
         let how = how("memory", format!("\"{more}\""));
         let hint = format!(
-            "a process was killed at the limit of {}; {how}, or pass --memory {more}",
-            ByteSize(limits.memory_bytes)
+            "a process was killed at the limit of {}; {how}{}",
+            ByteSize(limits.memory_bytes),
+            context.or_pass(format_args!("--memory {more}"))
         );
         denials.push(Denial::new(DenialKind::Limit, "memory", hint));
     }
@@ -193,8 +201,9 @@ fn limit_denials(
         let more = limits.pids * 2;
         let how = how("pids", more.to_string());
         let hint = format!(
-            "a fork was refused at the limit of {} processes and threads; {how}, or pass --pids {more}",
-            limits.pids
+            "a fork was refused at the limit of {} processes and threads; {how}{}",
+            limits.pids,
+            context.or_pass(format_args!("--pids {more}"))
         );
         denials.push(Denial::new(DenialKind::Limit, "pids", hint));
     }

@@ -1,4 +1,5 @@
-//! Holds a run to `disk` under `[limits]`. No quota can be had without privilege, so its folders are measured.
+//! Holds a run to `disk` under `[limits]`. No quota can be had without privilege, so its folders
+//! are measured.
 
 use std::collections::HashSet;
 use std::io;
@@ -78,7 +79,8 @@ impl DiskLimit {
         if now.is_complete {
             return added;
         }
-        // A run can write in a folder that can't be listed. All that the disk has lost then counts as the run's.
+        // A run can write in a folder that can't be listed. All that the disk has lost then counts
+        // as the run's.
         added.max(self.free_before.saturating_sub(free_bytes(&self.folders)))
     }
 }

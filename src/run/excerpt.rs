@@ -52,7 +52,8 @@ impl Excerpt {
         let size = stored.size();
         let mut end = (size.saturating_sub(INLINE_BYTES as u64), Vec::new());
         while end.0 + (end.1.len() as u64) < size {
-            // A small output limit leaves a gap this close to the end. What lies before it is dropped.
+            // A small output limit leaves a gap this close to the end. What lies before it is
+            // dropped.
             end = stored.read(end.0 + end.1.len() as u64, INLINE_BYTES)?;
             if end.1.is_empty() {
                 break;

@@ -6,13 +6,15 @@
 //!                                                a warm sandbox                   limits
 //! ```
 //!
-//! `exec`, agents, file tools, git helpers, `cordon run`, logins and `doctor` differ only in their [`RunSpec`]. A
-//! [`Supervisor`] is in charge from the first step on, so a run can be ended at any of them.
+//! `exec`, agents, file tools, git helpers, `cordon run`, logins and `doctor` differ only in their
+//! [`RunSpec`]. A [`Supervisor`] is in charge from the first step on, so a run can be ended at any
+//! of them.
 
 mod build;
 mod conclude;
 mod disk;
 mod excerpt;
+mod git_copies;
 mod pool;
 mod prepare;
 mod safeguards;

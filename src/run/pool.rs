@@ -1,7 +1,8 @@
 //! Warm sandboxes: built ahead, so that the next call like the last has only its command to start.
 //!
-//! Every call is still planned afresh. It gets a warm sandbox only if that was built from the very same plan, which
-//! names each host file by its inode, and if nothing that a plan leaves out has changed either.
+//! Every call is still planned afresh. It gets a warm sandbox only if that was built from the very
+//! same plan, which names each host file by its inode, and if nothing that a plan leaves out has
+//! changed either.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -48,8 +49,9 @@ struct HostState {
     /// Polls as an exception once the host's mounts have changed.
     mount_table: File,
     hostname: Option<OsString>,
-    /// The times of change of the files that are mounted within a tree of the host's. Removing one detaches its
-    /// mount, even if another link then brings the inode back.
+    /// The times of change of the files that are mounted within a tree of the host's. Removing one
+    /// detaches its mount, even if another link then brings the inode back, or a new file gets its
+    /// number.
     nested_files: Vec<Option<(i64, i64)>>,
 }
 
@@ -61,7 +63,8 @@ impl WarmPool {
         !plan.lends_sockets && !plan.mounts.iter().any(is_private)
     }
 
-    /// Taking one removes it, so none is ever used twice. One that is still being built is waited for.
+    /// Taking one removes it, so none is ever used twice. One that is still being built is waited
+    /// for.
     ///
     /// It may have been killed while it waited, which only starting its command tells for sure.
     pub async fn take(&self, blueprint: &Blueprint) -> Option<Built> {
@@ -170,6 +173,8 @@ fn nested_files(plan: &Plan) -> Vec<Option<(i64, i64)>> {
             MountKind::Host(Inode { folder: false, .. }, _)
                 | MountKind::Mask { .. }
                 | MountKind::File { .. }
+                | MountKind::Redirect(_)
+                | MountKind::Throwaway { .. }
         ) && mount
             .path
             .parent()

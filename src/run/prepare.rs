@@ -15,7 +15,7 @@ use super::spec::PlannedRun;
 use crate::caches::CacheLease;
 use crate::egress::{Egress, Port, Remotes, Traffic, Uplink};
 use crate::plan::Command;
-use crate::planner::{PlanContext, Planned, Purpose};
+use crate::planner::{DenialDetector, PlanContext, Planned, Purpose};
 use crate::sandbox::{
     Cgroups, Launcher, Sandbox, SignalTarget, StartError, StartOutcome, Unconfined,
 };
@@ -32,8 +32,8 @@ pub struct Runner {
 /// What a run holds besides its sandbox, and gives back when it ends.
 pub(super) struct RunResources {
     pub runner: Arc<Runner>,
-    pub context: PlanContext,
-    pub planned: Planned,
+    pub context: Arc<PlanContext>,
+    pub planned: Arc<Planned>,
     pub safeguards: Option<Safeguards>,
     /// For the warm sandbox that is built when the run has ended, if it is to have one.
     pub next_warm: Option<Blueprint>,
@@ -100,7 +100,8 @@ impl Runner {
         })
     }
 
-    /// Whether the process goes on after a run, so that work can be left to finish behind the result.
+    /// Whether the process goes on after a run, so that work can be left to finish behind the
+    /// result.
     pub(super) fn outlasts_runs(&self) -> bool {
         matches!(*self.source, SandboxSource::Launcher(_))
     }
@@ -139,7 +140,10 @@ impl Runner {
         let error = Code::Unavailable.because(format_args!(
             "{demand} needs a cgroup, and there is none: {reason}"
         ));
-        Err(error.fix("run cordon in a systemd user session or in a unit with Delegate=yes, or drop the limit"))
+        Err(error.fix(
+            "run cordon in a systemd user session or in a unit with Delegate=yes, or drop the \
+             limit",
+        ))
     }
 
     pub(super) async fn prepare(
@@ -235,12 +239,20 @@ impl Prepared {
             settings,
             profile,
             view,
+            takes_flags,
             ..
-        } = &resources.context;
+        } = &*resources.context;
         let remotes = Remotes::new(profile, &settings.secrets, view.is_none());
         let obstacles = ports.iter().filter_map(Port::obstacle).collect();
-        let egress = Egress::start(built.loopback, profile, uplink, remotes, ports)
-            .cannot("start the proxy")?;
+        let egress = Egress::start(
+            built.loopback,
+            profile,
+            *takes_flags,
+            uplink,
+            remotes,
+            ports,
+        )
+        .cannot("start the proxy")?;
         resources.notes.extend(built.notes);
         Ok(Running {
             resources,
@@ -267,6 +279,13 @@ impl Running {
             sandbox,
             notes: self.resources.notes.clone(),
             ..Run::default()
+        }
+    }
+
+    pub fn denial_detector(&self) -> DenialDetector {
+        DenialDetector {
+            context: Arc::clone(&self.resources.context),
+            planned: Arc::clone(&self.resources.planned),
         }
     }
 

@@ -1,15 +1,17 @@
-//! What is done on the host around a run so that its guards hold, and what the caller is told afterwards.
+//! What is done on the host around a run so that its guards hold, and what the caller is told
+//! afterwards.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+use super::git_copies;
 use crate::blocking::unblock;
-use crate::config::Account;
 use crate::git::Index;
 use crate::plan::{Access, Mount, MountKind, Overlay};
 use crate::planner::{HostWatch, PlanContext, Planned, Purpose, TrackedHidden};
@@ -17,6 +19,8 @@ use crate::store::Holds;
 use crate::wire::{Context, Result};
 
 pub struct Safeguards {
+    context: Arc<PlanContext>,
+    planned: Arc<Planned>,
     watch: Option<HostWatch>,
     /// Taken only by [`Self::end`], or when this is dropped.
     holds: Option<Holds>,
@@ -25,21 +29,22 @@ pub struct Safeguards {
 impl Safeguards {
     /// Only a program of the caller's choosing has any. It adds to `notes` what could not be done.
     pub async fn begin(
-        context: &PlanContext,
-        planned: &Planned,
+        context: &Arc<PlanContext>,
+        planned: &Arc<Planned>,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>> {
         if context.purpose != Purpose::Program {
             return Ok(None);
         }
-        let account = context.account().clone();
-        let planned = planned.clone();
-        let (safeguards, troubles) = unblock(move || Self::begin_here(&planned, &account)).await?;
+        let context = Arc::clone(context);
+        let planned = Arc::clone(planned);
+        let (safeguards, troubles) = unblock(move || Self::begin_here(context, planned)).await?;
         notes.extend(troubles);
         Ok(Some(safeguards))
     }
 
-    fn begin_here(planned: &Planned, account: &Account) -> Result<(Self, Vec<String>)> {
+    fn begin_here(context: Arc<PlanContext>, planned: Arc<Planned>) -> Result<(Self, Vec<String>)> {
+        let account = context.account();
         let plan = &planned.plan;
         let mut holds = Holds::new(account);
         for root in planned
@@ -78,22 +83,28 @@ impl Safeguards {
             if let Err(error) = marked {
                 let folder = git_folder.display();
                 notes.push(format!(
-                    "git may fail on hidden files, since the index in {folder} can't be changed: {error}"
+                    "git may fail on hidden files, since the index in {folder} can't be changed: \
+                     {error}"
                 ));
             }
         }
         Ok((
             Self {
-                watch: HostWatch::begin(planned, account),
+                watch: HostWatch::begin(&planned, account),
                 holds: Some(holds),
+                context,
+                planned,
             },
             notes,
         ))
     }
 
     /// Call it when no process of the run is left. It can block. Returns notes.
-    pub fn end(mut self) -> Vec<String> {
+    pub fn end(mut self, setup_folder: Option<OwnedFd>) -> Vec<String> {
         let mut notes = self.watch.take().map(HostWatch::report).unwrap_or_default();
+        if let Some(setup) = setup_folder {
+            notes.extend(git_copies::settle(&self.context, &self.planned, &setup));
+        }
         notes.extend(self.holds.take().iter().flat_map(Holds::notes));
         notes
     }
@@ -112,7 +123,8 @@ impl Drop for Safeguards {
 
 /// Gives a view an index in which git passes over `files`. The host's stays as it is.
 ///
-/// `git_folder` starts at `lower`, the folder that `upper` is laid over. Runs have written `upper`, so no link is followed.
+/// `git_folder` starts at `lower`, the folder that `upper` is laid over. Runs have written `upper`,
+/// so no link is followed.
 fn mark_in_view(
     upper: &Path,
     lower: &Path,

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroU16;
+use std::sync::Arc;
 
 use crate::blocking::unblock;
 use crate::egress::{Port, Uplink};
@@ -16,7 +17,8 @@ pub struct RunSpec {
     pub work: Work,
     /// An agent's way to its model.
     pub uplink: Option<Uplink>,
-    /// The published ports that must be free on the host. For any other that is taken, the run gets a denial.
+    /// The published ports that must be free on the host. For any other that is taken, the run gets
+    /// a denial.
     pub required_ports: Vec<NonZeroU16>,
     /// What the caller is to be told with the result.
     pub notes: Vec<String>,
@@ -32,7 +34,8 @@ pub struct ProgramSpec {
     pub argv: Vec<OsString>,
     /// These go on top of the profile's.
     pub variables: Vec<(OsString, OsString)>,
-    /// Leaves on the `PATH` only the folders in which no run can have put a program.
+    /// Leaves on the `PATH` only the folders in which no run can have put a program, and leaves out
+    /// what runs have installed.
     pub trusted_path_only: bool,
     /// Instead of the call's `cwd`.
     pub starts_at_home: bool,
@@ -41,8 +44,8 @@ pub struct ProgramSpec {
 
 /// A run whose plan has passed the planner's checks. Nothing changes that plan from here on.
 pub struct PlannedRun {
-    pub context: PlanContext,
-    pub planned: Planned,
+    pub context: Arc<PlanContext>,
+    pub planned: Arc<Planned>,
     pub(super) command: Command,
     pub(super) ports: Vec<Port>,
     pub(super) uplink: Option<Uplink>,
@@ -61,7 +64,8 @@ impl ProgramSpec {
     }
 
     fn into_program(mut self, context: &PlanContext, planned: &Planned) -> Program {
-        let mut environment = Environment::new(context, planned);
+        let mut environment =
+            Environment::new(context, planned, self.streams.contains(&Attach::Terminal));
         if self.trusted_path_only {
             environment.keep_trusted_path(context, planned);
         }
@@ -106,7 +110,8 @@ impl RunSpec {
         }
     }
 
-    /// Call it when the run has nothing more to wait for: a plan covers only what exists when it is made.
+    /// Call it when the run has nothing more to wait for: a plan covers only what exists when it is
+    /// made.
     pub async fn plan(self) -> Result<PlannedRun> {
         unblock(|| self.plan_here()).await
     }
@@ -120,6 +125,13 @@ impl RunSpec {
             mut notes,
         } = self;
         context.refresh_workspace()?;
+        if let Work::Program(ProgramSpec {
+            trusted_path_only: true,
+            ..
+        }) = work
+        {
+            context.has_installs = false;
+        }
 
         let mut ports = Vec::new();
         if context.purpose == Purpose::Program {
@@ -164,8 +176,8 @@ impl RunSpec {
             Work::File(operation) => Command::File(operation),
         };
         Ok(PlannedRun {
-            context,
-            planned,
+            context: Arc::new(context),
+            planned: Arc::new(planned),
             command,
             ports,
             uplink,

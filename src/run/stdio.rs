@@ -1,6 +1,7 @@
 //! A command's three streams. Pipes rather than sockets, so that it can open `/dev/stdout`.
 //!
-//! Also the short runs that are no job and whose output is simply collected: file operations, and cordon's helpers.
+//! Also the short runs that are no job and whose output is simply collected: file operations, and
+//! cordon's helpers.
 
 use std::fs::File;
 use std::io;

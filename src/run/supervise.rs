@@ -126,7 +126,8 @@ impl Supervisor {
         self.controller.clone()
     }
 
-    /// Does a step that comes before the command, unless the run is ended first. Dropping `step` must undo it.
+    /// Does a step that comes before the command, unless the run is ended first. Dropping `step`
+    /// must undo it.
     pub async fn set_up<T>(&mut self, step: impl Future<Output = Result<T>>) -> Result<T, Failure> {
         tokio::select! {
             biased;
@@ -155,14 +156,16 @@ impl Supervisor {
             stop = self.stop_before_start() => Err(stop),
         };
         if let Err(stop) = started {
-            // Init has not answered, but may have started the command. So the run is concluded like any other.
+            // Init has not answered, but may have started the command. So the run is concluded like
+            // any other.
             prepared.built.sandbox.destroy().await;
             self.stopping = Some(stop);
         }
         Ok(prepared.into_running(self.began, started.unwrap_or_default())?)
     }
 
-    /// Waits for the command to end, or for a reason to end it. No process of the run is left afterwards.
+    /// Waits for the command to end, or for a reason to end it. No process of the run is left
+    /// afterwards.
     pub async fn supervise(
         &mut self,
         running: Running,

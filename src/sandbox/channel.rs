@@ -50,7 +50,8 @@ pub enum SignalTarget {
 pub enum Event {
     /// Comes with init's pidfd.
     Born(Option<Cgroup>),
-    /// Comes with the plan's listening sockets, and then with the means to make more if the plan lends sockets.
+    /// Comes with the plan's listening sockets, and then with the means to make more if the plan
+    /// lends sockets.
     Confined(Enforced),
     /// The answer to a request for sockets. Comes with them.
     Sockets,

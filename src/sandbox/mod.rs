@@ -6,7 +6,8 @@
 //!     init     PID 1: confines itself, starts the command, relays signals, reaps  init/
 //! ```
 //!
-//! `cordon run` is its own launcher. All of the crate's `unsafe` is in [`sys`], but for the one call of its `vfork`.
+//! `cordon run` is its own launcher. All of the crate's `unsafe` is in [`sys`], but for the one
+//! call of its `vfork`.
 
 mod cgroup;
 mod channel;

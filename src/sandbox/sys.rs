@@ -34,7 +34,8 @@ pub fn clone(
     );
     let flags = namespaces.bits() as u64;
     let pid = Errno::result(match cgroup {
-        // SAFETY: there is no other thread, and `CloneFlags` for namespaces share nothing with the copy.
+        // SAFETY: there is no other thread, and `CloneFlags` for namespaces share nothing with the
+        // copy.
         Some(cgroup) => unsafe { clone_into(flags, cgroup) },
         // Container runtimes often refuse clone3, so it is used only where it is needed.
         // SAFETY: without CLONE_VM or a stack this is a fork, and there is no other thread.
@@ -44,14 +45,13 @@ pub fn clone(
         return Ok(Pid::from_raw(pid as libc::pid_t));
     }
 
-    // The caller's frames own the descriptors that are closed here, so control must never return to them.
+    // The caller's frames own the descriptors that are closed here, so control must never return to
+    // them.
     let channel = channel.as_raw_fd() as u32;
     let others = [(3, channel - 1), (channel + 1, u32::MAX)];
     // SAFETY: this copy never again runs the code that owns them.
-    if others
-        .into_iter()
-        .all(|(first, last)| unsafe { close_range(first, last) })
-    {
+    let close = |(first, last)| unsafe { close_range(first, last) };
+    if others.into_iter().all(close) {
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(init));
     }
     // SAFETY: `_exit` has no precondition. Unlike `exit`, it runs none of the parent's handlers.
@@ -96,7 +96,8 @@ unsafe fn close_range(first: u32, last: u32) -> bool {
 
 /// Gives every signal its default action. An ignored one would otherwise survive `execve`.
 pub fn reset_signal_actions() {
-    // All zeroes is SIG_DFL with no flags. The raw call also reaches the two signals that libc reserves.
+    // All zeroes is SIG_DFL with no flags. The raw call also reaches the two signals that libc
+    // reserves.
     let default = [0_u64; 4];
     for signal in 1..=64 {
         // SAFETY: `default` is as large as the kernel's `sigaction`, and installs no handler.
@@ -104,7 +105,8 @@ pub fn reset_signal_actions() {
     }
 }
 
-/// Gives freed memory back to the system. glibc keeps it for as long as anything above it is in use.
+/// Gives freed memory back to the system. glibc keeps it for as long as anything above it is in
+/// use.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it has no precondition, and takes the allocator's own locks.
@@ -179,18 +181,18 @@ pub fn landlock_abi() -> io::Result<u32> {
     Ok(Errno::result(version)? as u32)
 }
 
-/// Runs `child` in a new process that borrows this one's memory, and returns once that has called `execve` or
-/// ended. Unlike `fork`, this copies no page tables.
+/// Runs `child` in a new process that borrows this one's memory, and returns once that has called
+/// `execve` or ended. Unlike `fork`, this copies no page tables.
 ///
 /// # Safety
 ///
-/// This process must have one thread and no signal handler. `child` must not unwind, and must need less than
-/// 256 KiB of stack.
+/// This process must have one thread and no signal handler. `child` must not unwind, and must need
+/// less than 256 KiB of stack.
 pub unsafe fn vfork(child: impl FnMut() -> isize) -> nix::Result<Pid> {
     let mut stack = vec![0; 256 << 10];
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-    // SAFETY: this thread is suspended meanwhile, and the caller has no other. So `child` has the memory to
-    // itself, as a plain call would.
+    // SAFETY: this thread is suspended meanwhile, and the caller has no other. So `child` has the
+    // memory to itself, as a plain call would.
     unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
 }
 
@@ -199,8 +201,8 @@ pub struct Watched<T: AsRawFd>(AsyncFd<T>);
 
 impl<T: AsRawFd + Into<OwnedFd>> Watched<T> {
     pub fn new(owner: T) -> io::Result<Self> {
-        // SAFETY: `owner` owns its descriptor, and nothing here hands out `&mut T`. So the descriptor stays open
-        // and the same until it is dropped.
+        // SAFETY: `owner` owns its descriptor, and nothing here hands out `&mut T`. So the
+        // descriptor stays open and the same until it is dropped.
         Ok(Self(unsafe { AsyncFd::register(owner) }?))
     }
 }

@@ -1,4 +1,5 @@
-//! One cordon process that takes calls: a server, or a command of the operator's for as long as it lasts.
+//! One cordon process that takes calls: a server, or a command of the operator's for as long as it
+//! lasts.
 
 use std::sync::{Arc, OnceLock};
 
@@ -108,13 +109,15 @@ impl Instance {
         }
     }
 
-    /// The database is another one now. Its tokens count, and a job that it does not know could never be found.
+    /// The database is another one now. Its tokens count, and a job that it does not know could
+    /// never be found.
     fn start_over(&self) {
         tracing::warn!("the state has been deleted or replaced; going on with what is there now");
         let jobs = &self.broker.jobs;
         self.logins.end_revoked();
         let running = jobs.ids();
-        // Behind whatever is being recorded just now, so that a job which is new is not taken for a lost one.
+        // Behind whatever is being recorded just now, so that a job which is new is not taken for a
+        // lost one.
         let own = Arc::clone(jobs);
         drop(jobs.writer.submit(move |store| {
             let is_lost = |id: &JobId| {

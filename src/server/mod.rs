@@ -1,4 +1,5 @@
-//! Puts a running cordon together: the broker with its state, the control channel, tokens, HTTP, and reloading.
+//! Puts a running cordon together: the broker with its state, the control channel, tokens, HTTP,
+//! and reloading.
 
 pub mod http;
 mod instance;

@@ -165,7 +165,10 @@ async fn start_http(
     let identity = Identity::load(&settings, address)?;
     if settings.serve_token.is_none() && instance.broker.store().tokens()?.is_empty() {
         let error = Code::NotAllowed.because("HTTP never runs without a token, and there is none");
-        return Err(error.fix("run `cordon setup` or `cordon token add NAME --access exec`, or set CORDON_SERVE_TOKEN"));
+        return Err(error.fix(
+            "run `cordon setup` or `cordon token add NAME --access exec`, or set \
+             CORDON_SERVE_TOKEN",
+        ));
     }
     // A service that can make no sandbox should fail to start, where its operator will see that.
     probe(&instance.broker).await?;

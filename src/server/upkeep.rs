@@ -1,4 +1,5 @@
-//! Looks after the state in the background: keeps it within its bounds, and notices when it has been deleted.
+//! Looks after the state in the background: keeps it within its bounds, and notices when it has
+//! been deleted.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -90,7 +91,8 @@ impl Upkeep {
             self.prune().await;
             let limits = self.broker.settings().config.jobs;
             let keep = limits.keep.unless_zero().unwrap_or(Duration::MAX);
-            // Pruning reads every record, so it waits until there is a sixteenth of the allowance to gain.
+            // Pruning reads every record, so it waits until there is a sixteenth of the allowance
+            // to gain.
             let has_grown = async {
                 drop(
                     stored

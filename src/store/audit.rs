@@ -10,7 +10,8 @@ use crate::wire::{AuditDetail, AuditRecord, Result, State, Timestamp};
 
 const CALLS_A_CHECKPOINT: i64 = 256;
 
-/// With the record's time, since a database that has taken the place of a deleted one counts from 1 again.
+/// With the record's time, since a database that has taken the place of a deleted one counts from 1
+/// again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AuditId {
     row: i64,

@@ -1,7 +1,8 @@
-//! What each config that uses this state wants kept. A process removes only what none of them keeps.
+//! What each config that uses this state wants kept. A process removes only what none of them
+//! keeps.
 //!
-//! `retention/BOUND.HASH` holds one config's path and amount. These are plain files, so that `cordon run` needs no
-//! database for them, and so that they outlive a damaged one.
+//! `retention/BOUND.HASH` holds one config's path and amount. These are plain files, so that
+//! `cordon run` needs no database for them, and so that they outlive a damaged one.
 
 use std::fs;
 use std::fs::File;

@@ -1,7 +1,7 @@
 //! Which servers are alive, and how another process gets word to one.
 //!
-//! Each server holds a FIFO open under `servers/`. Opening it to write succeeds for exactly as long as
-//! that server lives, whatever ends it, and a line written there arrives whole.
+//! Each server holds a FIFO open under `servers/`. Opening it to write succeeds for exactly as long
+//! as that server lives, whatever ends it, and a line written there arrives whole.
 
 use std::fs::File;
 use std::io::Write;

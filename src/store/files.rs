@@ -11,7 +11,8 @@ use walkdir::WalkDir;
 use crate::paths::Resolved;
 use crate::wire::{Context, Result};
 
-/// The sole use of a folder or file, among all cordon processes. It ends with its process at the latest.
+/// The sole use of a folder or file, among all cordon processes. It ends with its process at the
+/// latest.
 pub struct Lock(pub(super) File);
 
 impl Lock {
@@ -43,7 +44,8 @@ pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
             .permissions(Permissions::from_mode(mode))
             .tempfile_in(folder)?;
         file.write_all(content.as_bytes())?;
-        // Synced before it gets its name, and the name afterwards, so that a power cut leaves the old file or the new.
+        // Synced before it gets its name, and the name afterwards, so that a power cut leaves the
+        // old file or the new.
         file.as_file().sync_all()?;
         file.persist(&path)?;
         File::open(folder)?.sync_all()

@@ -1,4 +1,5 @@
-//! Notes on what running jobs need outside the state, so that any process can take it back after a crash.
+//! Notes on what running jobs need outside the state, so that any process can take it back after a
+//! crash.
 //!
 //! Each is a file that holds one path. A run that needs it has a shared lock on that file.
 //!
@@ -65,8 +66,8 @@ impl Holds {
     pub fn notes(&self) -> Vec<String> {
         let note = |root: &PathBuf| {
             format!(
-                "{} has become a repository, but its folders stay projects and its mise and direnv files protected; \
-                 the operator can end that by removing {}",
+                "{} has become a repository, but its folders stay projects and its mise and \
+                 direnv files protected; the operator can end that by removing {}",
                 root.display(),
                 self.account.plain_root_file(root).display()
             )

@@ -197,8 +197,8 @@ impl Store {
         Ok(jobs.into_iter().map(|job| self.as_it_stands(job)).collect())
     }
 
-    /// A job whose server is gone is interrupted. Storing that is left to pruning, so that reading needs neither the
-    /// lock nor free space.
+    /// A job whose server is gone is interrupted. Storing that is left to pruning, so that reading
+    /// needs neither the lock nor free space.
     fn as_it_stands(&self, mut job: JobRecord) -> JobRecord {
         if job.server.take_if(|server| self.is_dead(*server)).is_some() {
             job.run.state = State::Interrupted;

@@ -1,4 +1,5 @@
-//! What `cordon login` stores for each agent: a long-lived token, or a credential file that runs take turns with.
+//! What `cordon login` stores for each agent: a long-lived token, or a credential file that runs
+//! take turns with.
 
 use std::ffi::OsStr;
 use std::fs::{File, TryLockError};
@@ -18,8 +19,8 @@ pub struct Logins(PathBuf);
 
 /// The sole right to use an agent's credential file, among all cordon processes.
 ///
-/// The lock file names the copy that is in use. So after a crash, the next holder finds a refresh that
-/// was never written back.
+/// The lock file names the copy that is in use. So after a crash, the next holder finds a refresh
+/// that was never written back.
 pub struct LoginLock(File);
 
 impl Store {

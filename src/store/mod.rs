@@ -1,7 +1,7 @@
 //! cordon's state: tokens, jobs and the audit log in SQLite, and each job's files beside it.
 //!
-//! Any number of cordon processes can share it. Every method here can block: a server writes through its
-//! [`Writer`], and reads on the blocking pool.
+//! Any number of cordon processes can share it. Every method here can block: a server writes
+//! through its [`Writer`], and reads on the blocking pool.
 
 mod audit;
 mod writer;
@@ -53,7 +53,8 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Store {
     folder: PathBuf,
-    /// Each is `None` until it is first needed. In WAL mode, reading never waits for a writer, so it has its own.
+    /// Each is `None` until it is first needed. In WAL mode, reading never waits for a writer, so
+    /// it has its own.
     writing: Mutex<Option<Database>>,
     reading: Mutex<Option<Database>>,
     /// The database file that was opened last.
@@ -85,7 +86,8 @@ impl Store {
     pub fn without_database(folder: &Path) -> Result<Self> {
         let step = format_args!("prepare the state folder {}", folder.display());
         make_folders(folder).cannot(step)?;
-        // What a sandbox has written is opened without following links, so none may be on the way here.
+        // What a sandbox has written is opened without following links, so none may be on the way
+        // here.
         let folder = folder.canonicalize().cannot(step)?;
         Ok(Self {
             folder,
@@ -157,7 +159,8 @@ impl Store {
         let _turn = Lock::take(folder).cannot(step)?;
         let is_new = !folder.join(DATABASE).exists();
         if is_new {
-            // These belong to a database that was moved away, and a server may still have them open.
+            // These belong to a database that was moved away, and a server may still have them
+            // open.
             for suffix in ["-wal", "-shm"] {
                 let _ = fs::remove_file(folder.join(format!("{DATABASE}{suffix}")));
             }
@@ -207,7 +210,8 @@ fn connect(folder: &Path) -> rusqlite::Result<Connection> {
     connection.set_prepared_statement_cache_capacity(32);
     // A commit writes each page that it touches, and records are small.
     connection.execute_batch("PRAGMA page_size = 1024; PRAGMA cache_size = 512")?;
-    // A commit then survives any crash of cordon, but is not synced: a power cut can lose the latest.
+    // A commit then survives any crash of cordon, but is not synced: a power cut can lose the
+    // latest.
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY",
     )?;

@@ -1,7 +1,7 @@
 //! A job's output, in files that another process can read while they grow.
 //!
-//! A stream is a row of segments, each named for the offset at which it starts. The first holds half
-//! the limit and stays. Of the later ones, a quarter each, only the last two stay.
+//! A stream is a row of segments, each named for the offset at which it starts. The first holds
+//! half the limit and stays. Of the later ones, a quarter each, only the last two stay.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -109,7 +109,8 @@ impl OutputReader {
         self.0.last().map_or(0, |segment| segment.end)
     }
 
-    /// Reads up to `most` adjoining bytes, from `offset` or the first kept byte after it. Returns where they start.
+    /// Reads up to `most` adjoining bytes, from `offset` or the first kept byte after it. Returns
+    /// where they start.
     pub fn read(&self, offset: u64, most: usize) -> io::Result<(u64, Vec<u8>)> {
         let mut segments = self
             .0

@@ -1,4 +1,5 @@
-//! Gives a record to each view and job folder that the database does not know, as after the loss of a damaged one.
+//! Gives a record to each view and job folder that the database does not know, as after the loss of
+//! a damaged one.
 //!
 //! With a record, a view can be applied, and retention removes a folder in its time.
 
@@ -55,7 +56,8 @@ impl Store {
             .find(|view| *view == job || self.origins(*view).join(job.to_string()).exists())
     }
 
-    /// For a database that has just been made: every view is adopted, since an applied one can still be undone.
+    /// For a database that has just been made: every view is adopted, since an applied one can
+    /// still be undone.
     pub(super) fn adopt_all(&self, db: &Connection) -> rusqlite::Result<()> {
         self.views()
             .try_for_each(|view| self.adopt_view(db, view))?;
@@ -77,7 +79,8 @@ impl Store {
             }
         }
         for job in ids_in(&self.folder.join("jobs")) {
-            // A folder is made after its record and removed before it, so the second look rules out a removal.
+            // A folder is made after its record and removed before it, so the second look rules out
+            // a removal.
             if !self.has_job(job)? && self.job_folder(job).exists() {
                 self.with(|db| self.adopt(db, job, None, &JobOrigin::default()))?;
             }

@@ -12,7 +12,8 @@ use crate::wire::{JobId, Result, Review, Timestamp};
 /// Rows removed in one transaction, so that calls get their turn in between.
 const BATCH: u32 = 500;
 
-/// The records from before any config had registered what it keeps. They are spared until all have had time to.
+/// The records from before any config had registered what it keeps. They are spared until all have
+/// had time to.
 #[derive(Clone, Copy, Default)]
 struct Inherited {
     last_job: i64,
@@ -111,7 +112,8 @@ fn expired_jobs(
     {
         let (serial, id, view, ended, bytes): (i64, _, _, Timestamp, i64) = row?;
         total += bytes.unsigned_abs();
-        // The latest job is spared the size limit, or its output could go before anyone has read it.
+        // The latest job is spared the size limit, or its output could go before anyone has read
+        // it.
         if serial > inherited.last_job && (ended < oldest || (total > max_bytes && rank > 0)) {
             expired.push((id, view));
         }

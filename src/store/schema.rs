@@ -66,7 +66,8 @@ pub const MIGRATIONS: &[&str] = &[
 ",
 ];
 
-/// Applies the migrations that the database lacks: all of them, or none. Returns the version that it had.
+/// Applies the migrations that the database lacks: all of them, or none. Returns the version that
+/// it had.
 pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) -> Result<u32> {
     let failure = |error| super::failure(folder, &error);
     let version: u32 = connection

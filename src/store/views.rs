@@ -19,7 +19,8 @@ impl Store {
         super::recovery::ids_in(&self.views_folder())
     }
 
-    /// While this file exists, the view is discarded, whatever its other files say. Making it needs no space.
+    /// While this file exists, the view is discarded, whatever its other files say. Making it needs
+    /// no space.
     pub fn discard_mark(&self, view: JobId) -> PathBuf {
         self.view_folder(view).join("discarded")
     }

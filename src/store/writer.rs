@@ -1,4 +1,5 @@
-//! The thread on which a server writes to the database, so that a lock or a slow disk never stalls its event loop.
+//! The thread on which a server writes to the database, so that a lock or a slow disk never stalls
+//! its event loop.
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;

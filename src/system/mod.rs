@@ -8,7 +8,8 @@ pub use unit::{UnitName, journal_command, parse_status};
 
 use crate::wire::{Code, Result};
 
-/// In a sandbox, systemctl would take itself for being in a chroot, and as root would go round the bus.
+/// In a sandbox, systemctl would take itself for being in a chroot, and as root would go round the
+/// bus.
 pub const ENVIRONMENT: [(&str, &str); 3] = [
     ("PATH", "/usr/bin:/bin"),
     ("SYSTEMD_IGNORE_CHROOT", "1"),

@@ -1,5 +1,5 @@
-//! What cordon can ask of root. It has no privilege itself: polkit lets it start a packaged unit, and that unit
-//! checks the name against root's list. The checks here only make a refusal clearer.
+//! What cordon can ask of root. It has no privilege itself: polkit lets it start a packaged unit,
+//! and that unit checks the name against root's list. The checks here only make a refusal clearer.
 
 use std::path::Path;
 
@@ -12,7 +12,8 @@ use crate::config::Document;
 use crate::wire::text::name_of;
 use crate::wire::{Code, Result};
 
-/// Starts each unit in turn. It prints what that has written, unless the unit was not started at all.
+/// Starts each unit in turn. It prints what that has written, unless the unit was not started at
+/// all.
 const SCRIPT: &str = r#"for unit; do
     log=/run/cordon/$unit.log before=$(stat -c %y "/run/cordon/$unit.log" 2>&1)
     said=$(systemctl --no-ask-password start -- "$unit" 2>&1); code=$?
@@ -81,7 +82,8 @@ impl PrivilegedAction {
         let action = action
             .map(|action| name_of(action) + ":")
             .unwrap_or_default();
-        // `+` is the one character of a name that a unit's can't have, and `:` is none of a package's.
+        // `+` is the one character of a name that a unit's can't have, and `:` is none of a
+        // package's.
         let units = names.iter().map(|name| {
             format!(
                 "{}@{action}{}.service",

@@ -20,12 +20,14 @@ use crate::wire::{Code, JobId, Result, Run, Span};
 
 /// Runs a program (argv) or a bash script (script) in a fresh sandbox. Give exactly one of the two.
 ///
-/// By default it can read the roots, write its workspace (the git work tree that holds cwd, else cwd), and reach
-/// no network. $HOME, /tmp and /dev/shm are scratch: they start empty and are lost when the run ends, as are
-/// background processes. Only package caches last. ps and df describe the sandbox, not the machine; status does that.
+/// By default it can read the roots, write its workspace (the git work tree that holds cwd, else
+/// cwd), and reach no network. $HOME, /tmp and /dev/shm are scratch: they are lost when the run
+/// ends, as are background processes. Package caches and user-level installs last. ps and df
+/// describe the sandbox, not the machine; status does that.
 ///
-/// A non-zero exit_code is an ordinary result; denials says what the sandbox refused. If state is "running", the
-/// job goes on: follow it with job_wait. Long output is cut in the middle, and job_output has all of it.
+/// A non-zero exit_code is an ordinary result; denials says what the sandbox refused. If state is
+/// "running", the job goes on: follow it with job_wait. Long output is cut in the middle, and
+/// job_output has all of it.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exec {
@@ -43,11 +45,14 @@ pub struct Exec {
     timeout: Option<Span>,
     /// Another sandbox profile, if the operator offers one.
     profile: Option<String>,
-    /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a background job.
+    /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a
+    /// background job.
     wait: Option<Span>,
-    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows the changes.
+    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows
+    /// the changes.
     review: Option<bool>,
-    /// The job_id of a finished review run. Goes on with its view, for example to test an agent's work.
+    /// The job_id of a finished review run. Goes on with its view, for example to test an agent's
+    /// work.
     resume: Option<JobId>,
 }
 
@@ -133,13 +138,14 @@ impl Tool for Exec {
     }
 }
 
-/// Runs one command from the operator's allow-list (see list_allowed_commands) in a fresh sandbox, and waits for it.
+/// Runs one command from the operator's allow-list (see list_allowed_commands) in a fresh sandbox,
+/// and waits for it.
 ///
-/// There is no shell. The line is split into words, with quotes honoured, and nothing is expanded: not *, not ~,
-/// not $NAME. For pipes, redirections or several commands, use exec.
+/// There is no shell. The line is split into words, with quotes honoured, and nothing is expanded:
+/// not *, not ~, not $NAME. For pipes, redirections or several commands, use exec.
 ///
-/// $HOME, /tmp and /dev/shm are scratch and are lost when the run ends. ps and df describe the sandbox, not the
-/// machine; status does that. A non-zero exit_code is an ordinary result.
+/// $HOME, /tmp and /dev/shm are scratch and are lost when the run ends. ps and df describe the
+/// sandbox, not the machine; status does that. A non-zero exit_code is an ordinary result.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SystemRun {

@@ -26,7 +26,8 @@ const SHOWN_BYTES: usize = 4000;
 
 /// Reads lines of a file within the roots, at most 256 KiB a call. A longer line is cut there.
 ///
-/// Content that is not UTF-8 comes as base64, and a PNG or JPEG as an image. Secrets are shown as [REDACTED].
+/// Content that is not UTF-8 comes as base64, and a PNG or JPEG as an image. Secrets are shown as
+/// [REDACTED].
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Read {
@@ -121,7 +122,8 @@ impl Tool for List {
     }
 }
 
-/// Gives the type, size, mode and modification time of a path within the roots. A link is not followed.
+/// Gives the type, size, mode and modification time of a path within the roots. A link is not
+/// followed.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Stat {
@@ -140,7 +142,8 @@ impl Tool for Stat {
     }
 }
 
-/// Writes a file within the roots, and makes its folders. The write is kept or fails: it never goes to scratch.
+/// Writes a file within the roots, and makes its folders. The write is kept or fails: it never goes
+/// to scratch.
 ///
 /// Overwriting is atomic and keeps the file's permissions. Nothing under .git can be written.
 #[derive(Deserialize, JsonSchema)]
@@ -346,7 +349,8 @@ async fn refuse_if_secret(call: &Call, target: &Target) -> Result<()> {
         Ok(present) if block_in_place(|| call.settings.redactor.finds_any(&present)) => {
             let path = target.path.display();
             let error = format!(
-                "{path} holds a secret that was shown to you as {MARKER}, and writing that would destroy it"
+                "{path} holds a secret that was shown to you as {MARKER}, and writing that would \
+                 destroy it"
             );
             Err(Code::Conflict
                 .because(error)
@@ -376,8 +380,8 @@ async fn notes_on_write(call: &Call, target: &Target, adds_marker: bool) -> Vec<
     }
     if adds_marker {
         notes.push(format!(
-            "what was written holds {MARKER} as plain text. If that stood for a secret, the file lacks the secret; \
-             copy such a file with exec"
+            "what was written holds {MARKER} as plain text. If that stood for a secret, the file \
+             lacks the secret; copy such a file with exec"
         ));
     }
     notes

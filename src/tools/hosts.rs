@@ -35,7 +35,8 @@ pub struct HostSummary {
     pub per_call: bool,
 }
 
-/// A token's roots are paths of this machine, and would not hold elsewhere. So such a token needs to name the host.
+/// A token's roots are paths of this machine, and would not hold elsewhere. So such a token needs
+/// to name the host.
 fn may_reach(grant: &Grant, host: &str) -> bool {
     grant.hosts.iter().any(|named| named == host)
         || (grant.hosts.is_empty() && (host == LOCAL || grant.roots.is_empty()))

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::{Effect, Tool};
 use crate::broker::Call;
 use crate::config::AccessLevel;
-use crate::jobs::parse_signal;
+use crate::jobs::{parse_signal, report_denials};
 use crate::wire::{JobId, JobList, OutputPage, Result, Run, Span, Stream};
 
 const DEFAULT_PAGE_BYTES: usize = 32 << 10;
@@ -30,7 +30,8 @@ impl Tool for Status {
     }
 }
 
-/// Waits for a job to end and gives its result. If state is still "running", call again. Waiting never ends the job.
+/// Waits for a job to end and gives its result. If state is still "running", call again. Waiting
+/// never ends the job.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Wait {
@@ -46,8 +47,13 @@ impl Tool for Wait {
 
     async fn act(self, call: &mut Call) -> Result<Run> {
         let history = call.history()?;
-        call.unless_cancelled(history.wait(self.job_id, Some(call.wait_time(self.wait))))
-            .await?
+        let wait = history.wait(self.job_id, Some(call.wait_time(self.wait)));
+        let denials = report_denials(history.watch(self.job_id), &call.client.progress);
+        tokio::select! {
+            biased;
+            run = call.unless_cancelled(wait) => run?,
+            never = denials => match never {},
+        }
     }
 }
 
@@ -110,12 +116,14 @@ impl Tool for List {
     }
 }
 
-/// Ends one of your jobs: every process gets TERM, and KILL after 2 seconds. Gives the job's result.
+/// Ends one of your jobs: every process gets TERM, and KILL after 2 seconds. Gives the job's
+/// result.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Kill {
     job_id: JobId,
-    /// Default: TERM. KILL ends it at once. Any other, such as INT or HUP, is only passed to the command.
+    /// Default: TERM. KILL ends it at once. Any other, such as INT or HUP, is only passed to the
+    /// command.
     signal: Option<String>,
 }
 

@@ -1,4 +1,5 @@
-//! From a call to a job: a place among the running, a view if it is to have one, a record, and the wait for a result.
+//! From a call to a job: a place among the running, a view if it is to have one, a record, and the
+//! wait for a result.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::agents::{Conversation, LoginFile, Transcript};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::config::{Profile, Roots, Settings};
-use crate::jobs::{Extension, Job, NewJob, Task};
+use crate::jobs::{Extension, Job, NewJob, Task, report_denials};
 use crate::paths::Resolved;
 use crate::plan::Attach;
 use crate::planner::PlanContext;
@@ -24,7 +25,8 @@ use crate::wire::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, Stat
 const SUMMARY_BYTES: usize = 200;
 /// How long a call that waits for nothing else waits for a place.
 const LEAST_WAIT_FOR_A_PLACE: Duration = Duration::from_secs(1);
-/// How long it waits to hear whether its run is refused. A set-up that takes longer goes on as a job.
+/// How long it waits to hear whether its run is refused. A set-up that takes longer goes on as a
+/// job.
 const LEAST_WAIT_FOR_SET_UP: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Default)]
@@ -67,7 +69,8 @@ impl JobRequest {
     }
 }
 
-/// Where a run works and on which view: the one with the id `resumed`, else a new one if `review` or the profile says so.
+/// Where a run works and on which view: the one with the id `resumed`, else a new one if `review`
+/// or the profile says so.
 pub async fn locate(
     call: &Call,
     profile: Arc<Profile>,
@@ -131,7 +134,8 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
         program.streams[0] = Attach::Null;
     }
 
-    // The place comes first and the plan after it, or the plan would miss what has changed during the wait.
+    // The place comes first and the plan after it, or the plan would miss what has changed during
+    // the wait.
     let limit = call.settings.config.jobs.max_running.get();
     let wait = timing
         .wait
@@ -166,6 +170,7 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
         Some(slot),
     );
 
+    let denials = report_denials(Some(status.clone()), &call.client.progress);
     let left = || timing.wait.map(|wait| wait.saturating_sub(began.elapsed()));
     let audit = call.audit.take();
     let follow = async {
@@ -185,8 +190,12 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
         cancelled.cancel();
         std::future::pending().await
     };
-    let followed =
-        tokio::select! { biased; never = relay_cancel => never, followed = follow => followed };
+    let followed = tokio::select! {
+        biased;
+        never = relay_cancel => never,
+        followed = follow => followed,
+        never = denials => match never {},
+    };
     match followed {
         Ok(Some(run)) => Ok(run),
         Ok(None) => {

@@ -1,4 +1,5 @@
-//! The tools. Each file has one family: the arguments, the level and the body of each, side by side.
+//! The tools. Each file has one family: the arguments, the level and the body of each, side by
+//! side.
 //!
 //! A new tool is a type that implements [`Tool`], and a line in [`all`].
 

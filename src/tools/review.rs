@@ -26,13 +26,15 @@ use crate::review::{LISTED_CHANGES, View};
 use crate::store::JobRecord;
 use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
 
-/// Shows what review runs changed on their view, as a unified diff, 32 KiB a call. The first page lists the changes.
+/// Shows what review runs changed on their view, as a unified diff, 32 KiB a call. The first page
+/// lists the changes.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Diff {
     /// Any job that worked on the view.
     job_id: JobId,
-    /// Only this file or folder, relative to the workspace. Files that git ignores show only when named.
+    /// Only this file or folder, relative to the workspace. Files that git ignores show only when
+    /// named.
     path: Option<String>,
     /// In bytes. Pass the last page's next_offset to go on.
     offset: Option<u64>,
@@ -56,8 +58,9 @@ impl Tool for Diff {
 
 /// Copies a view's changes into the real workspace, wholly or not at all. job_undo takes that back.
 ///
-/// If one of the paths has changed on the host since the run began, the error is conflict and nothing changes.
-/// Commits that were made inside arrive as the git ref in ref, and no branch moves.
+/// If one of the paths has changed on the host since the run began, the error is conflict and
+/// nothing changes. Commits that were made inside arrive as the git ref in ref, and no branch
+/// moves.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Apply {
@@ -240,7 +243,8 @@ async fn await_view(call: &Call, record: &JobRecord) -> Result<View> {
     }
 }
 
-/// A run can't touch a guarded path, but the host may have made one since. A client can't reach that through a view.
+/// A run can't touch a guarded path, but the host may have made one since. A client can't reach
+/// that through a view.
 fn refuse_guarded<'a>(
     call: &Call,
     record: &JobRecord,

@@ -18,7 +18,8 @@ pub fn input<T: JsonSchema>() -> (Object, String) {
     (schema, description.unwrap_or_default())
 }
 
-/// Some clients check an error against the output schema too, so it allows for one. Plain text has none.
+/// Some clients check an error against the output schema too, so it allows for one. Plain text has
+/// none.
 pub fn output<T: JsonSchema>() -> Option<Object> {
     let mut schema = generate::<T>(SchemaSettings::default().for_serialize());
     schema.retain(|key, _| key == "type" || key == "properties");

@@ -146,7 +146,8 @@ impl Tool for TailLog {
     }
 }
 
-/// Starts, stops or restarts a systemd unit of the machine, if its administrator has listed that unit.
+/// Starts, stops or restarts a systemd unit of the machine, if its administrator has listed that
+/// unit.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
@@ -196,7 +197,8 @@ pub struct Hosts {
     hosts: Vec<HostSummary>,
 }
 
-/// Lists the machines that the other tools can work on, by their `host`. status there names its roots.
+/// Lists the machines that the other tools can work on, by their `host`. status there names its
+/// roots.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct List {}

@@ -153,7 +153,8 @@ impl Target {
     }
 }
 
-/// Runs a file operation on `path`. It is not cancelled: a write that is cut short would leave its temporary file behind.
+/// Runs a file operation on `path`. It is not cancelled: a write that is cut short would leave its
+/// temporary file behind.
 pub async fn operate<T: DeserializeOwned>(call: &Call, run: PlannedRun, path: &Path) -> Result<T> {
     let name = format!("the work on {}", path.display());
     let output = ShortRun::within(TIMEOUT)

@@ -1,4 +1,5 @@
-//! What every tool is: a struct of arguments whose doc comment is the description that a model reads.
+//! What every tool is: a struct of arguments whose doc comment is the description that a model
+//! reads.
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;

@@ -25,7 +25,8 @@ pub enum FileAction {
     Load,
     /// Answers with the last bytes of a file: a page, and a margin before it.
     Tail,
-    /// Answers with a [`ProcessList`](super::host::ProcessList) of the `/proc` at the path, without user names.
+    /// Answers with a [`ProcessList`](super::host::ProcessList) of the `/proc` at the path, without
+    /// user names.
     Processes { broker: u32 },
     /// Answers with a [`Listing`].
     List { offset: usize },

@@ -21,7 +21,8 @@ pub struct Change {
     /// Relative to the workspace. A folder ends in a slash.
     pub path: String,
     pub kind: ChangeKind,
-    /// Whether a program on the host may run or obey this file without being asked. Read it before you apply it.
+    /// Whether a program on the host may run or obey this file without being asked. Read it before
+    /// you apply it.
     pub runs_on_host: bool,
     /// True if the host may have changed this path during the run, so that it can't be applied.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

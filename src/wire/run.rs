@@ -38,7 +38,8 @@ pub struct Run {
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<AgentReport>,
-    /// Present if the run worked on a view, whose changes reach the workspace only through job_apply.
+    /// Present if the run worked on a view, whose changes reach the workspace only through
+    /// job_apply.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub review: Option<Review>,
     /// How the view differed from the workspace when this run ended.
@@ -121,6 +122,7 @@ pub enum DenialKind {
     Write,
     Publish,
     Git,
+    Syscall,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

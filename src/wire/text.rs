@@ -6,13 +6,15 @@ use std::path::Path;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-/// As a field's `format` in its schema: a word of cordon's own, such as an id or the name of a profile. Redaction
-/// leaves it alone, as it does the values of an enum.
+/// As a field's `format` in its schema: a word of cordon's own, such as an id or the name of a
+/// profile. Redaction leaves it alone, as it does the values of an enum.
 pub const KEYWORD: &str = "keyword";
-/// As a field's `format`: a page of a longer text, which has been redacted with the bytes around it in view.
+/// As a field's `format`: a page of a longer text, which has been redacted with the bytes around it
+/// in view.
 pub const PAGE: &str = "page";
 
-/// Spells out whatever a terminal or a dialog would act on, or that reorders text. Keeps `\n` if `multiline`.
+/// Spells out whatever a terminal or a dialog would act on, or that reorders text. Keeps `\n` if
+/// `multiline`.
 pub fn printable(text: &str, multiline: bool) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {

@@ -78,7 +78,8 @@ def registry(host):
     )
     built = wheel(
         {
-            "greet.py": "WORD = 'hello'",
+            "greet.py": "WORD = 'hello'\ndef main(): print(WORD)",
+            "greet-1.0.0.dist-info/entry_points.txt": "[console_scripts]\ngreet = greet:main\n",
             "greet-1.0.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: greet\nVersion: 1.0.0\n",
             "greet-1.0.0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             "greet-1.0.0.dist-info/RECORD": "",

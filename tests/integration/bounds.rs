@@ -11,7 +11,8 @@ use crate::support::{Client, Host, HttpServer, Outcome, Reply, Response};
 const MEBIBYTE: usize = 1 << 20;
 const PAGE: usize = 256 << 10;
 
-/// 256 MiB and two minutes, for each of its processes. What is far above a limit is larger than that.
+/// 256 MiB and two minutes, for each of its processes. What is far above a limit is larger than
+/// that.
 fn capped(host: &Host, arguments: &str) -> Command {
     let mut command = host.command("sh");
     command.args([

@@ -52,17 +52,8 @@ fn a_read_only_path_is_named_with_what_would_allow_the_write() {
             .to_owned()
     };
     assert!(hint("touch deploy/file").contains("out of `protect`"));
-    assert!(
-        hint("git push -q -u . HEAD:x 2>/dev/null; git remote add origin x")
-            .contains(".git/config is read-only")
-    );
-    let flag = hint("echo 1 > ../other/new")
-        .rsplit("pass ")
-        .next()
-        .unwrap()
-        .to_owned();
-    host.outside(&format!("$CORDON run {flag} -- touch ../other/new"))
-        .succeeds();
+    assert!(hint("rm .git/config").contains("git on the host obeys it"));
+    assert!(hint("echo 1 > ../other/new").contains("start it in that project"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use crate::support::Host;
 
 #[test]
-fn everyday_git_needs_no_config_write() {
+fn a_new_branch_can_be_committed_to_and_pushed() {
     let host = Host::new();
     host.outside("git init -q --bare remote.git && git remote add origin remote.git && git config commit.gpgsign true")
         .succeeds();
@@ -30,7 +30,7 @@ fn a_run_leaves_no_mount_point_in_the_project() {
 }
 
 #[test]
-fn config_and_hooks_are_read_only() {
+fn the_hosts_config_and_hooks_can_not_be_changed() {
     let host = Host::new();
     host.write(".git/modules/lib/HEAD", "");
     host.write(".git/modules/lib/config", "");
@@ -40,7 +40,14 @@ fn config_and_hooks_are_read_only() {
         "touch .git/hooks/pre-commit",
         "echo '#' >> .git/modules/lib/config",
     ] {
-        host.inside(change).fails_with("Read-only file system");
+        let before = host.snapshot(".git", true);
+        assert!(
+            host.inside(change)
+                .stderr
+                .contains("did not reach the host"),
+            "{change}"
+        );
+        assert_eq!(host.snapshot(".git", true), before);
         host.outside(change).succeeds();
     }
     for change in [
@@ -91,7 +98,8 @@ fn a_linked_worktree_can_commit() {
     host.outside("git log -1 --format=%s linked")
         .succeeds_with("two");
     run(&format!("cat {}", host.path("main-only"))).fails_with("No such file");
-    run(&format!("touch {}", host.path(".git/hooks/x"))).fails_with("Read-only");
+    run(&format!("touch {}", host.path(".git/hooks/x"))).succeeds();
+    assert!(!host.exists(".git/hooks/x"));
     run("echo 'gitdir: elsewhere' > .git").fails_with("Read-only");
 }
 

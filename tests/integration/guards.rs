@@ -178,7 +178,8 @@ const FOLDERS: [&str; 7] = ["", "a", "a/x", "a/x/deep", "b", "b/y", "b/y/deep"];
 #[derive(Clone, Debug)]
 struct Case {
     repositories: Vec<&'static str>,
-    /// What stands before `secret` in the rule that hides, and before `kept` in the one that protects.
+    /// What stands before `secret` in the rule that hides, and before `kept` in the one that
+    /// protects.
     rules: [&'static str; 2],
     /// Each caller's root, and its `cwd` among the folders in that.
     callers: Vec<(&'static str, usize)>,

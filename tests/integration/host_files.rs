@@ -1,4 +1,5 @@
-//! What git, mise, direnv and a shell on the host obey is read-only, or its change is reported and flagged.
+//! What git, mise, direnv and a shell on the host obey is read-only, or its change is reported and
+//! flagged.
 
 use serde_json::{Value, json};
 
@@ -120,13 +121,18 @@ fn a_git_folder_of_another_name_is_guarded_like_any() {
         "git add -A && git commit -qm one",
     ])
     .succeeds();
-    for change in [
-        "echo '#' >> .store/config",
-        "touch .store/hooks/pre-commit",
-        "echo 'gitdir: x' > .git",
-    ] {
-        host.inside(change).fails_with("Read-only");
+    let before = host.snapshot(".store", true);
+    for change in ["echo '#' >> .store/config", "touch .store/hooks/pre-commit"] {
+        assert!(
+            host.inside(change)
+                .stderr
+                .contains("did not reach the host"),
+            "{change}"
+        );
     }
+    assert_eq!(host.snapshot(".store", true), before);
+    host.inside("echo 'gitdir: x' > .git")
+        .fails_with("Read-only");
     let mut client = host.serve();
     client
         .call(

@@ -1,4 +1,5 @@
-//! The HTTP transport: tokens, names, sessions and set-up. TLS with a real client is in tests/clients.
+//! The HTTP transport: tokens, names, sessions and set-up. TLS with a real client is in
+//! tests/clients.
 
 use std::io::Read;
 use std::net::TcpStream;

@@ -1,4 +1,5 @@
-//! Jobs that outlast a call, and their records. tests/clients covers control through the official SDK.
+//! Jobs that outlast a call, and their records. tests/clients covers control through the official
+//! SDK.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};

@@ -1,5 +1,5 @@
-//! However a call ends, nothing of it is left: not a process that left its session and ignores TERM,
-//! not a cgroup and not a mount.
+//! However a call ends, nothing of it is left: not a process that left its session and ignores
+//! TERM, not a cgroup and not a mount.
 
 use std::fs::{self, File};
 use std::path::PathBuf;

@@ -1,4 +1,5 @@
-//! Memory, process and CPU limits. Where the machine gives no cgroup, the refusal is what is tested.
+//! Memory, process and CPU limits. Where the machine gives no cgroup, the refusal is what is
+//! tested.
 
 use serde_json::json;
 
@@ -212,4 +213,23 @@ fn a_run_that_outgrows_disk_is_ended_and_its_downloads_are_dropped() {
         client.call("exec", more).ok()["denials"],
         serde_json::Value::Null
     );
+}
+
+#[test]
+fn a_runtime_finds_its_limits_in_the_cgroup_folder_and_can_not_lift_them() {
+    let host = Host::new();
+    let limited = |script| host.run(["--memory", "512M", "--cpus", "0.5", "sh", "-c", script]);
+    if !has_cgroup() {
+        limited("true").fails_with("needs a cgroup");
+        return;
+    }
+    let files = "cd /sys/fs/cgroup; memory=$(ls memory.max memory/memory.limit_in_bytes 2> /dev/null); \
+        cpu=$(ls cpu.max cpu/cpu.cfs_quota_us 2> /dev/null)";
+    let read = format!("{files}; cat $memory; cut -d' ' -f1 $cpu");
+    limited(&read).succeeds_with("536870912\n50000");
+    let lift = format!("{files}; echo 1G > $memory");
+    limited(&lift).fails_with("Read-only");
+    // Runtimes join the root of each mount to the path in /proc/self/cgroup.
+    limited("grep ' - cgroup' /proc/self/mountinfo | cut -d' ' -f4 | sort -u; cut -d: -f3 /proc/self/cgroup | sort -u")
+        .succeeds_with("/\n/");
 }

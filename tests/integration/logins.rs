@@ -1,4 +1,5 @@
-//! Subscription logins, with a shell script for the agent and a mock that issues single-use refresh tokens.
+//! Subscription logins, with a shell script for the agent and a mock that issues single-use refresh
+//! tokens.
 
 use nix::sys::signal::Signal;
 use serde_json::json;

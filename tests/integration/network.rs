@@ -1,4 +1,5 @@
-//! The proxy, listed loopback ports and the key relay, against servers that the tests start on loopback.
+//! The proxy, listed loopback ports and the key relay, against servers that the tests start on
+//! loopback.
 
 use serde_json::json;
 

@@ -1,4 +1,5 @@
-//! What a release has stored opens whole, and what it has offered is still there. `tests/releases/pin` records both.
+//! What a release has stored opens whole, and what it has offered is still there.
+//! `tests/releases/pin` records both.
 
 use std::collections::BTreeSet;
 use std::fs;

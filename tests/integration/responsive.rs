@@ -1,4 +1,5 @@
-//! Nothing slow delays a ping, a cancel, a kill or a time-out, and a job can be ended at every stage.
+//! Nothing slow delays a ping, a cancel, a kill or a time-out, and a job can be ended at every
+//! stage.
 //!
 //! No test here measures time. Each keeps the obstacle in place until the effect has been seen.
 

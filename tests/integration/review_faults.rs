@@ -1,4 +1,5 @@
-//! An apply loses nothing: not to the user's own edits, not to odd sequences of changes, not to a crash.
+//! An apply loses nothing: not to the user's own edits, not to odd sequences of changes, not to a
+//! crash.
 
 use nix::sys::signal::Signal;
 use proptest::prelude::*;

@@ -1,7 +1,8 @@
-//! Mixed calls from several clients, with cancels, dropped connections, time-outs and killed launchers.
+//! Mixed calls from several clients, with cancels, dropped connections, time-outs and killed
+//! launchers.
 //!
-//! Each call must get its own answer or a clear error, and in the end the server must hold no more than it did.
-//! `CORDON_SOAK_CALLS` sets the number of calls.
+//! Each call must get its own answer or a clear error, and in the end the server must hold no more
+//! than it did. `CORDON_SOAK_CALLS` sets the number of calls.
 
 use std::collections::BTreeMap;
 use std::fs;

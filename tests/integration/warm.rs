@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Client, Host, children_of, eventually, has_cgroup, status_of};
 
-/// Runs `script`, and waits for the warm sandbox that follows. Returns the run, and the warm sandbox's init.
+/// Runs `script`, and waits for the warm sandbox that follows. Returns the run, and the warm
+/// sandbox's init.
 pub fn warm_up(client: &mut Client, script: &str) -> (Value, i32) {
     let launcher = client.server.children()[0];
     let before = children_of(launcher);
@@ -77,7 +78,7 @@ fn a_warm_sandbox_serves_one_call_and_passes_nothing_on() {
 
 #[test]
 fn whatever_the_host_changes_a_call_sees_what_a_new_server_would() {
-    let look = "cat file .env ~/data/file ~/.cache/pip/file; for f in .git/config .git/hooks/x; do true >> $f && echo $f; done; \
+    let look = "cat file .env ~/data/file ~/.cache/pip/file; git config a.b; git config own.key 1; touch .git/hooks/x; \
         touch ~/.cache/uv/new && rm ~/.cache/uv/new";
     for change in [
         "echo two > file",
@@ -112,10 +113,8 @@ fn whatever_the_host_changes_a_call_sees_what_a_new_server_would() {
             [&cold["stdout"], &cold["stderr"]],
             "{change}"
         );
-        assert!(
-            !warm["stdout"].as_str().unwrap().contains(".git"),
-            "{change}: {warm}"
-        );
+        let has_leaked = host.read(".git/config").contains("own") || host.exists(".git/hooks/x");
+        assert!(!has_leaked, "{change}: {warm}");
     }
 }
 

@@ -1,4 +1,5 @@
-//! When something is broken, full or gone, the user can still get their work back and their tokens revoked.
+//! When something is broken, full or gone, the user can still get their work back and their tokens
+//! revoked.
 
 use std::fs;
 

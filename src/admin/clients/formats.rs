@@ -145,7 +145,8 @@ fn toml_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<St
     Ok(document.to_string())
 }
 
-/// No YAML library keeps comments, so this works on lines. JSON is valid YAML, which settles the quoting.
+/// No YAML library keeps comments, so this works on lines. JSON is valid YAML, which settles the
+/// quoting.
 fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Value) -> String {
     let mut lines: Vec<String> = text.lines().map(String::from).collect();
     let indent = |line: &str| line.len() - line.trim_start().len();

@@ -1,4 +1,5 @@
-//! The MCP clients that `cordon install` knows: where each keeps its servers, and what cordon's entry is.
+//! The MCP clients that `cordon install` knows: where each keeps its servers, and what cordon's
+//! entry is.
 
 mod formats;
 
@@ -174,18 +175,24 @@ impl Client {
         };
         let token = match self {
             Self::ClaudeDesktop => {
-                "add \"CORDON_TOKEN\": \"TOKEN\" under \"env\" in that entry, as the app passes on no variable"
+                "add \"CORDON_TOKEN\": \"TOKEN\" under \"env\" in that entry, as the app passes on \
+                 no variable"
             }
             _ => "where the client starts: export CORDON_TOKEN=TOKEN",
         };
         let trust = ca.as_ref().and_then(|ca| {
             let file = shlex::try_quote(ca).ok()?;
             match self {
-                Self::ClaudeCode => Some(format!("to trust the server's authority: export NODE_EXTRA_CA_CERTS={file}")),
-                Self::Codex => Some(format!("to trust the server's authority: export CODEX_CA_CERTIFICATE={file}")),
+                Self::ClaudeCode => Some(format!(
+                    "to trust the server's authority: export NODE_EXTRA_CA_CERTS={file}"
+                )),
+                Self::Codex => Some(format!(
+                    "to trust the server's authority: export CODEX_CA_CERTIFICATE={file}"
+                )),
                 Self::Cursor | Self::Vscode => Some(format!(
-                    "to trust the server's authority: export NODE_EXTRA_CA_CERTS={file}, or on a Mac: \
-                     security add-trusted-cert -k ~/Library/Keychains/login.keychain-db {file}"
+                    "to trust the server's authority: export NODE_EXTRA_CA_CERTS={file}, or on a \
+                     Mac: security add-trusted-cert -k ~/Library/Keychains/login.keychain-db \
+                     {file}"
                 )),
                 Self::ClaudeDesktop | Self::Hermes => None,
             }

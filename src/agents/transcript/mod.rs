@@ -1,6 +1,7 @@
 //! Reads an agent's output as it comes: its steps, and in the end its answer.
 //!
-//! Failure is read from the output too, since several agents exit with 0 when their API has refused them.
+//! Failure is read from the output too, since several agents exit with 0 when their API has refused
+//! them.
 
 mod formats;
 
@@ -71,7 +72,8 @@ impl Transcript {
         steps
     }
 
-    /// Fills in `run.agent`. `trouble` is what the broker saw go wrong with the agent's last request.
+    /// Fills in `run.agent`. `trouble` is what the broker saw go wrong with the agent's last
+    /// request.
     pub fn conclude(mut self, run: &mut Run, trouble: Option<String>) {
         if !self.line.is_empty() {
             self.push(b"\n");

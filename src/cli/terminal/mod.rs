@@ -1,4 +1,5 @@
-//! Makes a sandboxed program behave like one that the shell started: signals, job control, the terminal.
+//! Makes a sandboxed program behave like one that the shell started: signals, job control, the
+//! terminal.
 
 mod relay;
 mod screen;
@@ -35,7 +36,8 @@ const HANDLED: [Signal; 9] = [
     Signal::SIGWINCH,
 ];
 
-/// Sees a run through on this process's own streams. `on_change` is called when it has started, and after new traffic.
+/// Sees a run through on this process's own streams. `on_change` is called when it has started, and
+/// after new traffic.
 pub async fn run(
     runner: &Arc<Runner>,
     mut spec: RunSpec,
@@ -112,7 +114,8 @@ struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
     fn catch() -> Result<Self> {
-        // Under nohup, or in a script's background, the caller has asked for some signals to be ignored.
+        // Under nohup, or in a script's background, the caller has asked for some signals to be
+        // ignored.
         let ignored = Status::from_file("/proc/self/status").map_or(0, |status| status.sigign);
         let is_wanted = |signal: &Signal| {
             ignored & (1 << (*signal as u32 - 1)) == 0 || *signal == Signal::SIGTERM

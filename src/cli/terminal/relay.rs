@@ -1,6 +1,7 @@
 //! Copies between the caller's terminal and the sandbox's own.
 //!
-//! The command never holds the caller's terminal, so it can't type into it or read it after the run.
+//! The command never holds the caller's terminal, so it can't type into it or read it after the
+//! run.
 
 use std::fs::File;
 use std::io::{Read, Write};

@@ -89,7 +89,8 @@ impl Streams {
         ]
     }
 
-    /// Reads standard output and error to their end, if they are captured. The command must have started.
+    /// Reads standard output and error to their end, if they are captured. The command must have
+    /// started.
     pub async fn capture(&mut self) -> Result<Option<(Excerpt, Excerpt)>> {
         let Some(pipes) = self.pipes.take() else {
             return Ok(None);

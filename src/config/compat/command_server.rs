@@ -1,4 +1,5 @@
-//! mcp-command-server's settings: `ALLOWED_COMMANDS`, `CONFIRMATION_TIMEOUT`, and the YAML at `COMMAND_CONFIG`.
+//! mcp-command-server's settings: `ALLOWED_COMMANDS`, `CONFIRMATION_TIMEOUT`, and the YAML at
+//! `COMMAND_CONFIG`.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -142,7 +143,8 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
         {
             let words: Vec<_> = name.split(' ').map(String::from).collect();
             let own = all.find(&words[0], &words[1..]);
-            // `git` stands for the subcommands that the file has rules for, and `git log` has the rules for `git`.
+            // `git` stands for the subcommands that the file has rules for, and `git log` has the
+            // rules for `git`.
             let mut narrower = all
                 .0
                 .iter()
@@ -183,7 +185,8 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
     })
 }
 
-/// `git-status` stands for `git status`, unless there is a program of that name, or none called `git`.
+/// `git-status` stands for `git status`, unless there is a program of that name, or none called
+/// `git`.
 fn spelt_out(name: &str) -> String {
     let is_program = |name: &str| {
         env::var_os("PATH")

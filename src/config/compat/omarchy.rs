@@ -1,4 +1,5 @@
-//! omarchy-mcp's settings: variables, from the environment or else from `.env` in the current folder.
+//! omarchy-mcp's settings: variables, from the environment or else from `.env` in the current
+//! folder.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -93,7 +94,8 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
         }
     }
 
-    // A folder that holds a root can't be hidden, and the secret in it then keeps the server from starting.
+    // A folder that holds a root can't be hidden, and the secret in it then keeps the server from
+    // starting.
     let roots: Vec<_> = config
         .roots
         .iter()

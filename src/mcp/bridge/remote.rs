@@ -1,4 +1,5 @@
-//! One HTTP request to a remote server. Each has its own connection, so that dropping it cancels its call.
+//! One HTTP request to a remote server. Each has its own connection, so that dropping it cancels
+//! its call.
 
 use std::path::Path;
 use std::str::FromStr;
@@ -123,11 +124,13 @@ impl Remote {
             .await
         };
         exchange.await.map_err(|error| {
-            let failure = Code::Unavailable.because(Error::from_io(&error, format_args!("reach {}", self.url)));
+            let failure = Code::Unavailable
+                .because(Error::from_io(&error, format_args!("reach {}", self.url)));
             match error.kind() {
-                io::ErrorKind::InvalidData => {
-                    failure.fix("pass the server's tls/ca.pem with --ca, and use a name that `cordon setup` was given")
-                }
+                io::ErrorKind::InvalidData => failure.fix(
+                    "pass the server's tls/ca.pem with --ca, and use a name that `cordon setup` \
+                     was given",
+                ),
                 _ => failure,
             }
         })

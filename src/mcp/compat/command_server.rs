@@ -27,7 +27,8 @@ pub const TOOLS: &[Listing] = &[
 ];
 
 adapter! {
-    /// Runs an allowed command in a sandbox, once the user has agreed, and returns its output. path is where it starts.
+    /// Runs an allowed command in a sandbox, once the user has agreed, and returns its output. path
+    /// is where it starts.
     Execute { command: String, #[serde(default)] args: Vec<String>, path: Option<String> }
     Runs, |call| -> String {
         let Vetted { line, cwd, max_entries } = vet(call, command, args, path).await?;

@@ -1,4 +1,5 @@
-//! The tools of the servers that cordon can stand in for. Each only calls cordon's own, and reshapes the result.
+//! The tools of the servers that cordon can stand in for. Each only calls cordon's own, and
+//! reshapes the result.
 
 mod command_server;
 mod native;
@@ -14,7 +15,8 @@ use crate::config::compat::Compat;
 use crate::tools::{Entry, Toolbox};
 use crate::wire::{Cause, Code, Result};
 
-/// Declares a tool from its arguments, whose doc comment is its description, and the body that carries it out.
+/// Declares a tool from its arguments, whose doc comment is its description, and the body that
+/// carries it out.
 macro_rules! adapter {
     (
         $(#[$attribute:meta])* $name:ident { $($(#[$field_attribute:meta])* $field:ident: $type:ty),* $(,)? }
@@ -44,7 +46,8 @@ macro_rules! adapter {
 }
 use adapter;
 
-/// A drop-in's name for a tool, the tool of cordon's whose level and settings it has, and how to make it.
+/// A drop-in's name for a tool, the tool of cordon's whose level and settings it has, and how to
+/// make it.
 type Listing = (&'static str, &'static str, fn(&str, &Entry) -> Entry);
 
 pub fn tools(kind: Compat, toolbox: &Toolbox, settings: &Settings) -> Result<Vec<Entry>> {

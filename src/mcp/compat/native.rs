@@ -13,7 +13,8 @@ use crate::tools::{FOR_EVER, Toolbox};
 use crate::wire::files::{Entry, EntryKind, Listing};
 use crate::wire::{ByteSize, Code, Result, Run, State};
 
-/// For each stream. With both, a result stays below the 1 MiB that the Python SDK takes in one event.
+/// For each stream. With both, a result stays below the 1 MiB that the Python SDK takes in one
+/// event.
 const OUTPUT_BYTES: usize = 400 << 10;
 const COPY_BYTES: usize = 64 << 20;
 /// In base64 this fits in one message.
@@ -73,7 +74,8 @@ impl<'a> NativeTools<'a> {
         serde_json::from_value(result.into_json()).map_err(|error| Code::Internal.because(error))
     }
 
-    /// Waits for the end. The result has more than an excerpt of the output, and its denials are in `stderr`.
+    /// Waits for the end. The result has more than an excerpt of the output, and its denials are in
+    /// `stderr`.
     pub async fn run(&mut self, name: &str, mut arguments: Value) -> Result<Run> {
         if self.toolbox().check_name(name)?.waits {
             arguments["wait"] = FOR_EVER.into();
@@ -233,7 +235,8 @@ pub async fn copy(
             .await
             .ok();
     }
-    // It takes several writes, and a cancel between them would leave neither the old file nor the new.
+    // It takes several writes, and a cancel between them would leave neither the old file nor the
+    // new.
     if present.is_some() && bytes.len() > WRITE_BYTES {
         return Err(Code::Conflict.because(format_args!(
             "a file above 8 MiB can't replace another; remove {} first",

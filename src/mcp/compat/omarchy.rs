@@ -36,7 +36,8 @@ fn overwrite() -> String {
 macro_rules! agent {
     ($name:ident, $tool:literal, $default:literal, $most:literal) => {
         adapter! {
-            /// Gives this coding agent a task in a sandbox, waits, and returns its answer. timeout is in seconds.
+            /// Gives this coding agent a task in a sandbox, waits, and returns its answer. timeout
+            /// is in seconds.
             $name { prompt: String, cwd: Option<String>, #[serde(default = $default)] timeout: i64 }
             Runs, |call| -> String { Ok(prompt_agent(call, $tool, prompt, cwd, timeout.clamp(30, $most)).await) }
         }
@@ -48,7 +49,8 @@ agent!(Hermes, "hermes_execute", "number::<300>", 1800);
 agent!(Grok, "grok_execute", "number::<300>", 1800);
 
 adapter! {
-    /// Runs one command from the allow-list in a sandbox, with no shell. timeout is in seconds, from 5 to 300.
+    /// Runs one command from the allow-list in a sandbox, with no shell. timeout is in seconds,
+    /// from 5 to 300.
     SystemRun { command: String, cwd: Option<String>, #[serde(default = "number::<60>")] timeout: i64 }
     Runs, |call| -> String { Ok(system_run(call, command, cwd, timeout.clamp(5, 300)).await.to_string()) }
 }

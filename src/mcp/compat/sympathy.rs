@@ -1,4 +1,5 @@
-//! Sympathy-MCP's tools for work inside a machine. Each returns a string, and a failure's begins with `ERROR`.
+//! Sympathy-MCP's tools for work inside a machine. Each returns a string, and a failure's begins
+//! with `ERROR`.
 
 use serde_json::{Value, json};
 
@@ -27,7 +28,8 @@ fn two_minutes() -> u64 {
 }
 
 adapter! {
-    /// Runs a shell command in a sandbox on a machine of vm_list. The workdir / stands for its first root.
+    /// Runs a shell command in a sandbox on a machine of vm_list. The workdir / stands for its
+    /// first root.
     Exec { vm: String, command: String, #[serde(default = "top")] workdir: String, #[serde(default = "two_minutes")] timeout: u64 }
     Runs, |call| -> String {
         if command.trim().is_empty() {

@@ -1,13 +1,19 @@
 //! What the profile and the operator let a sandbox see of the host.
 
+use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use gix_ignore::glob::wildmatch;
+use gix_ignore::glob::wildmatch::Mode;
 
 use super::{TreeBuilder, entries};
-use crate::config::is_reserved;
+use crate::config::{PathSpec, is_reserved};
 use crate::paths;
 use crate::paths::Resolved;
 use crate::plan::{Access, MountKind};
+use crate::planner::memo::Memo;
 use crate::wire::{Code, Result};
 
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
@@ -56,6 +62,7 @@ impl TreeBuilder<'_> {
         for (target, access) in &context.grants {
             self.grant(target, *access)?;
         }
+        self.data = self.layout.paths();
         // A root that is named through a link can be reached by that name inside too.
         for root in context.roots.iter() {
             self.layout.link(&root.links);
@@ -71,7 +78,10 @@ impl TreeBuilder<'_> {
 
     pub(super) fn grant_runtime(&mut self) -> Result<()> {
         let context = self.context;
-        for target in context.resolve(&context.profile.files.runtime) {
+        // The list is long, and most of it is absent. That takes one look, and resolving takes
+        // several.
+        let is_present = |spec: &&PathSpec| context.expand(spec).iter().any(|path| path.exists());
+        for target in context.resolve(context.profile.files.runtime.iter().filter(is_present)) {
             let planted = |link: &Path| {
                 context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write)
             };
@@ -104,7 +114,7 @@ impl TreeBuilder<'_> {
             .max()
     }
 
-    fn grant(&mut self, target: &Resolved, access: Access) -> Result<()> {
+    pub(super) fn grant(&mut self, target: &Resolved, access: Access) -> Result<()> {
         let account = self.context.account();
         let path = &target.path;
         let Some(inode) = target.inode else {
@@ -120,13 +130,8 @@ impl TreeBuilder<'_> {
         self.layout.link(&target.links);
         // Root needs no capability to read /etc/shadow, so it gets only the listed entries.
         if account.uid.is_root() && path == Path::new("/etc") {
-            let listed = self
-                .context
-                .profile
-                .files
-                .etc_for_root
-                .iter()
-                .map(|name| Resolved::beneath(path, name));
+            let names = matches_in_etc(&self.context.profile.files.etc_for_root);
+            let listed = names.iter().map(|name| Resolved::beneath(path, name));
             return listed
                 .filter(|entry| entry.path != *path)
                 .try_for_each(|entry| self.grant(&entry, Access::Read));
@@ -141,7 +146,8 @@ impl TreeBuilder<'_> {
         Ok(())
     }
 
-    /// Shows the home folder's entries one by one, without the dot entries, in a folder that is read-only.
+    /// Shows the home folder's entries one by one, without the dot entries, in a folder that is
+    /// read-only.
     fn grant_home(&mut self, access: Access) {
         let account = self.context.account();
         self.home_access = self.home_access.max(Some(access));
@@ -182,7 +188,8 @@ impl TreeBuilder<'_> {
         }
     }
 
-    /// A file tool may create or replace an entry of the home folder, which takes the folder itself.
+    /// A file tool may create or replace an entry of the home folder, which takes the folder
+    /// itself.
     pub(super) fn open_home_for(&mut self, path: &Path) {
         let account = self.context.account();
         let home = &account.home;
@@ -216,4 +223,31 @@ impl TreeBuilder<'_> {
             });
         }
     }
+}
+
+/// Those of `patterns` whose first part is in `/etc`, with each `*` in that part filled in.
+fn matches_in_etc(patterns: &[PathBuf]) -> Arc<Vec<PathBuf>> {
+    static MEMO: Memo<Vec<PathBuf>, Vec<PathBuf>> = Memo::new();
+    MEMO.get(patterns.to_vec(), |inputs| {
+        let etc = Path::new("/etc");
+        inputs.add(etc);
+        let present: Vec<_> = entries(etc)
+            .filter_map(|entry| entry.file_name().map(OsStr::to_owned))
+            .collect();
+        let mut found = Vec::new();
+        for pattern in patterns {
+            let mut parts = pattern.strip_prefix(etc).unwrap_or(pattern).iter();
+            let first = parts.next().unwrap_or_default().as_encoded_bytes();
+            let fits = |name: &&OsString| {
+                wildmatch(first.into(), name.as_encoded_bytes().into(), Mode::empty())
+            };
+            found.extend(
+                present
+                    .iter()
+                    .filter(fits)
+                    .map(|name| Path::new(name).join(parts.as_path())),
+            );
+        }
+        found
+    })
 }

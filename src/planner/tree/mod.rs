@@ -1,25 +1,40 @@
-//! Decides what a sandbox's file tree holds: the profile's grants, the sandbox's own folders, and what narrows them.
+//! Decides what a sandbox's file tree holds: the profile's grants, the sandbox's own folders, and
+//! what narrows them.
 
+mod git;
 mod grants;
 mod narrow;
 mod own;
 mod privacy;
+mod user;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::context::{PlanContext, Purpose};
+use super::dotfiles::Dotfiles;
 use super::guards::Guards;
 use super::hidden_in_git;
 use super::hidden_in_git::TrackedHidden;
 use super::layout::Layout;
-use crate::plan::{Access, Mount};
+use super::planned::GitSetup;
+use super::trust::Writable;
+use crate::paths::without_dots;
+use crate::plan::{Access, Mount, MountKind};
 use crate::wire::Result;
+use crate::wire::text::printable;
+
+/// A run can have written a config that names any number of files.
+const MAX_NOTES: usize = 3;
 
 pub struct Tree {
     pub mounts: Vec<Mount>,
     pub home: PathBuf,
+    pub search_path: Vec<PathBuf>,
+    pub dotfiles: Arc<Dotfiles>,
     pub guards: Guards,
+    pub git: GitSetup,
     pub tracked_hidden: Vec<TrackedHidden>,
     pub notes: Vec<String>,
 }
@@ -28,6 +43,8 @@ pub struct Tree {
 struct TreeBuilder<'a> {
     context: &'a PlanContext,
     layout: Layout,
+    /// What `read`, `write` and flags have granted, as opposed to `runtime`.
+    data: Vec<PathBuf>,
     /// The access to the home folder's entries, if a grant is or holds it.
     home_access: Option<Access>,
     /// Whether the home folder itself is writable, as it is only for a file tool.
@@ -39,6 +56,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     let mut tree = TreeBuilder {
         context,
         layout: Layout::default(),
+        data: Vec::new(),
         home_access: None,
         is_home_open: false,
     };
@@ -50,12 +68,19 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         Access::Write
     })?;
     let mut home = PathBuf::new();
+    let private = tree.private_paths();
+    let mut dotfiles = Arc::default();
     if purpose.is_program() {
         tree.grant_runtime()?;
-        // After the grants: a host folder that is granted at /tmp takes the place of the scratch one.
+        let writable = Writable::of(context);
+        dotfiles = Dotfiles::get(context, &writable);
+        tree.grant_users_folders(&dotfiles, &writable, &private);
+        // After the grants: a host folder that is granted at /tmp takes the place of the scratch
+        // one.
         home = tree.add_own_folders();
     }
-    // Before anything narrows: a grant within another would otherwise stay, and undo what narrows the outer one.
+    // Before anything narrows: a grant within another would otherwise stay, and undo what narrows
+    // the outer one.
     tree.layout.simplify();
     if *purpose == Purpose::HostTool {
         tree.show_host();
@@ -74,12 +99,13 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         .filter(|guard| guard.hides())
         .map(|guard| guard.target.clone())
         .collect();
-    let private = tree.hide_own_folders();
+    tree.hide_own_folders(&private);
     if let Purpose::WriteFile(path) = purpose {
         // After the guards, so that it can tell whether one of them covers the path.
         tree.open_home_for(path);
     }
     let mut tracked_hidden = Vec::new();
+    let mut git = GitSetup::default();
     if *purpose == Purpose::Program {
         tracked_hidden = hidden_in_git::accommodate(
             &mut tree.layout,
@@ -87,10 +113,23 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
             &context.workspace.path,
             &mut notes,
         );
+        tree.set_up_git(&guards, &dotfiles, &mut git);
         // A cache gives way to all of the above, and shows nothing that it withholds.
         tree.place_caches(&home, &[&hidden[..], &private].concat())?;
     }
-    // The view takes over what is writable by now, so all that is read-only or hidden stays so in it.
+    let mut search_path = Vec::new();
+    if purpose.is_program() {
+        // After the caches, so that no copy keeps one from its place.
+        tree.place_copies(&dotfiles, &home, &hidden);
+        tree.correct_account(&home);
+        search_path = tree.search_path(&home);
+    }
+    if *purpose == Purpose::Program {
+        notes.extend_from_slice(&dotfiles.notes);
+        notes.extend(tree.notes_on_unfollowed(dotfiles.unfollowed.iter().chain(&git.unfollowed)));
+    }
+    // The view takes over what is writable by now, so all that is read-only or hidden stays so in
+    // it.
     tree.put_under_review()?;
     tree.add_state_folders(&home);
 
@@ -100,10 +139,36 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     Ok(Tree {
         mounts: tree.layout.into_mounts(),
         home,
+        search_path,
+        dotfiles,
         guards,
+        git,
         tracked_hidden,
         notes,
     })
+}
+
+impl TreeBuilder<'_> {
+    /// Git passes over a missing file in silence, and then commits as another author or stages a
+    /// secret.
+    fn notes_on_unfollowed<'p>(&self, named: impl Iterator<Item = &'p PathBuf>) -> Vec<String> {
+        let missing = named.map(|path| without_dots(path)).filter(|path| {
+            let covering = self
+                .layout
+                .covering(&self.layout.through_links(path))
+                .map(|(_, kind)| kind);
+            covering.is_none_or(|kind| kind.is_scratch() || *kind == MountKind::Passage)
+                && !path.starts_with("/dev")
+        });
+        let note = |path: PathBuf| {
+            format!(
+                "git does not get {} in this run, since the config that names it lies where runs \
+                 can write; the operator can add it to `read` under [files]",
+                printable(&path.to_string_lossy(), false)
+            )
+        };
+        missing.take(MAX_NOTES).map(note).collect()
+    }
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

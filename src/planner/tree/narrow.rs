@@ -67,9 +67,10 @@ impl TreeBuilder<'_> {
         Ok(())
     }
 
-    /// Makes what git obeys in the workspace's own git folder read-only. `HostWatch` reports on the rest.
+    /// Makes what git obeys in the workspace's own git folder read-only. `HostWatch` reports on the
+    /// rest.
     pub(super) fn guard_git(&mut self) {
-        let Some(repository) = &self.context.workspace.repository else {
+        let Some(repository) = &self.repository() else {
             return;
         };
         if self.layout.access(&repository.common) != Some(Access::Write) {
@@ -117,8 +118,8 @@ impl TreeBuilder<'_> {
             let path = &guard.target.path;
             if matches!(guard.rule, Rule::Unsearchable) && self.layout.access(path).is_some() {
                 notes.push(format!(
-                    "{} is hidden, since it can't be searched for what the profile hides or protects; \
-                 the operator can run `chmod u+rx` on it",
+                    "{} is hidden, since it can't be searched for what the profile hides or \
+                     protects; the operator can run `chmod u+rx` on it",
                     path.display()
                 ));
             }

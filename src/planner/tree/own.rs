@@ -1,4 +1,5 @@
-//! What is the sandbox's own: scratch folders, caches, and the folders that it gets from cordon's state.
+//! What is the sandbox's own: scratch folders, caches, and the folders that it gets from cordon's
+//! state.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -12,6 +13,8 @@ use crate::wire::{Code, Result};
 /// `$HOME` when the real home folder is on show.
 const ALTERNATE_HOME: &str = "/run/home";
 
+const CGROUP_FOLDER: &str = "/sys/fs/cgroup";
+
 impl TreeBuilder<'_> {
     pub(super) fn add_state_folders(&mut self, home: &Path) {
         for mount in &self.context.own_mounts {
@@ -24,7 +27,8 @@ impl TreeBuilder<'_> {
             Path::new(AGENT_STATE),
             MountKind::Private(state.source.clone()),
         );
-        // Its usual place gets only a link, and only if that is free: the agent's install may be mounted there.
+        // Its usual place gets only a link, and only if that is free: the agent's install may be
+        // mounted there.
         let usual = home.join(&state.usual);
         let is_in_scratch = matches!(
             self.layout.covering(&usual),
@@ -50,12 +54,21 @@ impl TreeBuilder<'_> {
         self.layout.add_if_free("/dev/shm", scratch());
         self.layout.add_if_free("/tmp", scratch());
         self.layout.link(&account.home.links);
+        self.add_setup_folder();
+        // Unless the profile shows the host's.
+        if self.layout.covering(Path::new(CGROUP_FOLDER)).is_none()
+            && !self.layout.has_anything_within(Path::new(CGROUP_FOLDER))
+        {
+            self.layout
+                .replace(Path::new(CGROUP_FOLDER), MountKind::Cgroup);
+        }
         // A profile that shows no project still starts its program there, in an empty folder.
         if self.layout.access(&workspace.cwd).is_none() {
             self.layout.add_if_free(&workspace.cwd, MountKind::Passage);
         }
 
-        // The scratch home has the real one's path where it can, so that paths in the user's files stay right.
+        // The scratch home has the real one's path where it can, so that paths in the user's files
+        // stay right.
         let real = &account.home.path;
         let usable =
             !is_reserved(real) && (account.home.is_folder() || self.layout.access(real).is_none());
@@ -71,25 +84,30 @@ impl TreeBuilder<'_> {
         // Tool chains are looked for under `$HOME`, so the alternate one links to them.
         let alternate = Path::new(ALTERNATE_HOME);
         self.layout.add_if_free(alternate, scratch());
-        let mut linked: Vec<&Path> = Vec::new();
-        for spec in profile
-            .files
-            .runtime
+        let files = &profile.files;
+        let specs = files.runtime.iter().chain(&files.read).chain(&files.write);
+        let named = specs
+            .filter(|spec| spec.anchor == Anchor::Home)
+            .map(|spec| real.join(&spec.rest));
+        let granted = self
+            .context
+            .grants
             .iter()
-            .chain(&profile.files.read)
-            .chain(&profile.files.write)
+            .map(|(granted, _)| granted.path.clone());
+        let mut linked: Vec<PathBuf> = Vec::new();
+        for target in named
+            .chain(granted)
+            .filter(|target| account.is_dot_path(target))
         {
-            let target = real.join(&spec.rest);
             let overlaps =
-                |other: &&Path| spec.rest.starts_with(other) || other.starts_with(&spec.rest);
-            if spec.anchor == Anchor::Home
-                && account.is_dot_path(&target)
+                |other: &PathBuf| target.starts_with(other) || other.starts_with(&target);
+            if let Ok(rest) = target.strip_prefix(real)
                 && target.exists()
                 && !linked.iter().any(overlaps)
             {
                 self.layout
-                    .add_if_free(alternate.join(&spec.rest), MountKind::Link(target));
-                linked.push(&spec.rest);
+                    .add_if_free(alternate.join(rest), MountKind::Link(target.clone()));
+                linked.push(target);
             }
         }
         alternate.to_owned()
@@ -110,19 +128,24 @@ impl TreeBuilder<'_> {
                 self.layout.close_way_to(path);
             }
         }
-        // Otherwise a run could move the home folder, and the next would see its dot entries under the new name.
+        // Otherwise a run could move the home folder, and the next would see its dot entries under
+        // the new name.
         if self.home_access.is_some() {
             self.layout.pin_parents(&account.home.path);
         }
     }
 
-    /// A cache gives way to whatever else the profile says of its place, and shows nothing that is `withheld`.
+    /// A cache gives way to whatever else the profile says of its place, and shows nothing that is
+    /// `withheld`.
     pub(super) fn place_caches(&mut self, home: &Path, withheld: &[Resolved]) -> Result<()> {
         let context = self.context;
-        let mut specs: Vec<_> = context.profile.files.cache.iter().collect();
+        let installs = &context.profile.installs;
+        let folders = installs.folders.iter().filter(|_| context.has_installs);
+        let caches = context.profile.files.cache.iter().map(|spec| (spec, false));
+        let mut specs: Vec<_> = folders.map(|spec| (spec, true)).chain(caches).collect();
         // So that a folder comes before what is in it.
-        specs.sort_by_key(|spec| &spec.rest);
-        for spec in specs {
+        specs.sort_by_key(|(spec, _)| &spec.rest);
+        for (spec, holds_programs) in specs {
             let inside = if spec.anchor == Anchor::Home {
                 home
             } else {
@@ -148,15 +171,20 @@ impl TreeBuilder<'_> {
             }
             let overlaps =
                 |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
-            // An agent may run on one of uv's Pythons, which an earlier run must not be able to change.
-            if context
-                .grants
-                .iter()
-                .any(|(granted, _)| granted.path.starts_with(context.expand(spec).remove(0)))
-            {
+            let host = context.resolve([spec]).remove(0);
+            // An agent may run on one of uv's Pythons, which an earlier run must not be able to
+            // change.
+            let mut needed = context.grants.iter().flat_map(|(granted, _)| {
+                granted
+                    .links
+                    .iter()
+                    .map(|(link, _)| link)
+                    .chain([&granted.path])
+            });
+            if needed.any(|path| path.starts_with(&host.path)) {
                 continue;
             }
-            let host = context.resolve(std::slice::from_ref(spec)).remove(0);
+            let inside = self.layout.through_links(&inside);
             let is_planted = |link: &Path| {
                 context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write)
             };
@@ -172,6 +200,10 @@ impl TreeBuilder<'_> {
                     path: host.path,
                     inode,
                 });
+            // The host's programs must stay in view.
+            if holds_programs && host.inode.is_some() && host_copy.is_none() {
+                continue;
+            }
             let is_on_show = host_copy.as_ref().is_some_and(|copy| copy.path == inside);
             if self.layout.vacate(&inside, is_on_show) {
                 self.layout.replace(
@@ -179,8 +211,21 @@ impl TreeBuilder<'_> {
                     MountKind::Cache(Cache {
                         name: spec.to_string(),
                         host_copy,
+                        holds_programs,
                     }),
                 );
+            }
+        }
+        for (place, target) in installs.links.iter().filter(|_| context.has_installs) {
+            let place = self.layout.through_links(&place.under(home));
+            let is_free = self
+                .layout
+                .covering(&place)
+                .is_none_or(|(_, kind)| kind.is_scratch());
+            let leads_to = self.layout.covering(&place.with_file_name(target));
+            if is_free && matches!(leads_to, Some((_, MountKind::Cache(_)))) {
+                self.layout
+                    .add_if_free(place, MountKind::Link(target.clone()));
             }
         }
         Ok(())

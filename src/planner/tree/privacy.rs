@@ -10,17 +10,29 @@ use crate::plan::{Access, MountKind};
 use crate::wire::{Code, Result};
 
 impl TreeBuilder<'_> {
-    /// Hides cordon's own folders. Returns them, and the other files that no sandbox may see.
-    pub(super) fn hide_own_folders(&mut self) -> Vec<Resolved> {
+    /// cordon's own folders, and then the other files that no sandbox may see.
+    pub(super) fn private_paths(&self) -> Vec<Resolved> {
         let Settings {
             account,
             config,
             catalog,
             ..
         } = &*self.context.settings;
-        let resolve = |path: &Path| Resolved::near(&account.home.path, path);
-        let folders = Config::own_folders(account).map(resolve);
-        for folder in &folders {
+        let folders = Config::own_folders(account).map(Path::to_owned);
+        let files = config
+            .private_files(account)
+            .into_iter()
+            .chain(catalog.user_files().cloned());
+        let all = folders.into_iter().chain(files);
+        all.map(|path| Resolved::near(&account.home.path, &path))
+            .collect()
+    }
+
+    pub(super) fn hide_own_folders(&mut self, private: &[Resolved]) {
+        for folder in private
+            .iter()
+            .take(Config::own_folders(self.context.account()).len())
+        {
             // A workspace in one of them is not hidden but refused, which says more.
             if self.layout.access(&folder.path).is_some()
                 && !self.context.workspace.path.starts_with(&folder.path)
@@ -28,14 +40,6 @@ impl TreeBuilder<'_> {
                 self.layout.hide(folder);
             }
         }
-        let files = config
-            .private_files(account)
-            .into_iter()
-            .chain(catalog.user_files().cloned());
-        folders
-            .into_iter()
-            .chain(files.map(|file| resolve(&file)))
-            .collect()
     }
 
     /// Refuses a tree that would show one of `private`, or let a run put something in its place.
@@ -44,7 +48,8 @@ impl TreeBuilder<'_> {
             return Ok(());
         };
         let error = format!(
-            "{} is where cordon keeps config, state or a secret, and the profile {} would expose it",
+            "{} is where cordon keeps config, state or a secret, and the profile {} would expose \
+             it",
             exposed.path.display(),
             self.context.profile.name
         );

@@ -1,4 +1,5 @@
-//! Finds the cgroup that cordon was given: a delegated one, a scope from systemd, or v1 controllers.
+//! Finds the cgroup that cordon was given: a delegated one, a scope from systemd, or v1
+//! controllers.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -74,6 +75,15 @@ fn v1() -> Result<Folders> {
         memory: writable("memory")?,
         pids: writable("pids")?,
         cpu: writable("cpu").ok(),
+        inherited: ["cpu", "cpuacct", "cpuset"]
+            .into_iter()
+            .filter_map(|name| {
+                Some((
+                    name.to_owned(),
+                    folder_in(&table, name).ok()?.canonicalize().ok()?,
+                ))
+            })
+            .collect(),
     })
 }
 

@@ -1,8 +1,10 @@
-//! Memory, process and CPU limits: one cgroup for each sandbox, beneath the one that cordon was given.
+//! Memory, process and CPU limits: one cgroup for each sandbox, beneath the one that cordon was
+//! given.
 
 mod discover;
 mod systemd;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -34,6 +36,9 @@ enum Folders {
         memory: PathBuf,
         pids: PathBuf,
         cpu: Option<PathBuf>,
+        /// cordon's own folder for each controller that a sandbox may stay in. Java trusts no limit
+        /// unless it finds them all.
+        inherited: BTreeMap<String, PathBuf>,
     },
 }
 
@@ -52,7 +57,9 @@ impl Folders {
     fn all(&self) -> Vec<&PathBuf> {
         match self {
             Self::V2(folder) => vec![folder],
-            Self::V1 { memory, pids, cpu } => [memory, pids].into_iter().chain(cpu).collect(),
+            Self::V1 {
+                memory, pids, cpu, ..
+            } => [memory, pids].into_iter().chain(cpu).collect(),
         }
     }
 }
@@ -70,7 +77,13 @@ impl Cgroups {
             Folders::V2(parent) => {
                 make(&parent.join(&name)).map(|()| Folders::V2(parent.join(name)))?
             }
-            Folders::V1 { memory, pids, cpu } => Folders::V1 {
+            Folders::V1 {
+                memory,
+                pids,
+                cpu,
+                inherited,
+            } => Folders::V1 {
+                inherited: inherited.clone(),
                 memory: memory.join(&name),
                 pids: pids.join(&name),
                 cpu: cpu.as_ref().map(|cpu| cpu.join(name)),
@@ -78,7 +91,8 @@ impl Cgroups {
         }))
     }
 
-    /// Removes the cgroups of launchers that were killed. The kernel keeps any that is still in use.
+    /// Removes the cgroups of launchers that were killed. The kernel keeps any that is still in
+    /// use.
     pub fn sweep(&self) {
         let abandoned = |name: &str| {
             let owner = name
@@ -139,12 +153,14 @@ impl Cgroup {
                 memory: memory_folder,
                 pids: pids_folder,
                 cpu,
+                ..
             } => {
                 self.to_join(limits)
                     .into_iter()
                     .try_for_each(|folder| make(folder))?;
                 set(memory_folder, "memory.limit_in_bytes", memory)?;
-                // This one counts memory and swap together. Without it, the sandbox is asked not to swap.
+                // This one counts memory and swap together. Without it, the sandbox is asked not to
+                // swap.
                 if !set_if_offered(memory_folder, "memory.memsw.limit_in_bytes", memory)? {
                     set(memory_folder, "memory.swappiness", 0)?;
                 }
@@ -192,10 +208,36 @@ impl Cgroup {
     fn to_join(&self, limits: &Limits) -> Vec<&PathBuf> {
         match &self.0 {
             Folders::V2(_) => Vec::new(),
-            Folders::V1 { memory, pids, cpu } => [memory, pids]
+            Folders::V1 {
+                memory, pids, cpu, ..
+            } => [memory, pids]
                 .into_iter()
                 .chain(limits.cpus.and(cpu.as_ref()))
                 .collect(),
+        }
+    }
+
+    /// The folders that the sandbox is in, each by its usual place beneath `/sys/fs/cgroup`.
+    pub(super) fn folders(&self, limits: &Limits) -> BTreeMap<&str, &PathBuf> {
+        match &self.0 {
+            Folders::V2(folder) => [("", folder)].into(),
+            Folders::V1 {
+                memory,
+                pids,
+                cpu,
+                inherited,
+            } => {
+                let cpu = limits.cpus.and(cpu.as_ref());
+                // Two controllers can share a hierarchy, as `cpu,cpuacct` do.
+                let is_with_cpu = |folder| inherited.get("cpu") == Some(folder);
+                let others = inherited.iter().map(|(name, folder)| {
+                    (
+                        name.as_str(),
+                        cpu.filter(|_| is_with_cpu(folder)).unwrap_or(folder),
+                    )
+                });
+                others.chain([("memory", memory), ("pids", pids)]).collect()
+            }
         }
     }
 
@@ -235,7 +277,8 @@ impl Membership {
 
 fn joining<T>(folder: &Path, outcome: io::Result<T>) -> Result<T> {
     match outcome {
-        // An init outlives a launcher that dies just after the clone, and the next one sweeps the empty cgroup.
+        // An init outlives a launcher that dies just after the clone, and the next one sweeps the
+        // empty cgroup.
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => {
             Err(went_away("its cgroup was removed"))
         }
@@ -301,6 +344,7 @@ mod tests {
             memory: folder.path().into(),
             pids: folder.path().into(),
             cpu: None,
+            inherited: BTreeMap::new(),
         });
         let limits = Limits {
             memory_bytes: 1 << 30,

@@ -1,4 +1,5 @@
-//! How init starts the command: in its own process group and Landlock domain, perhaps on a terminal.
+//! How init starts the command: in its own process group and Landlock domain, perhaps on a
+//! terminal.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
@@ -67,8 +68,8 @@ impl Starter {
             );
             1
         };
-        // SAFETY: init has one thread, and has given every signal its default action. `child` neither panics nor
-        // recurses.
+        // SAFETY: init has one thread, and has given every signal its default action. `child`
+        // neither panics nor recurses.
         let pid = unsafe { sys::vfork(child) };
         match failure
             .transpose()
@@ -103,7 +104,8 @@ fn prepare(
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
-/// A program as `execve` takes it. libc's own search would use init's `PATH` instead of the command's.
+/// A program as `execve` takes it. libc's own search would use init's `PATH` instead of the
+/// command's.
 struct Image {
     candidates: Vec<CString>,
     argv: Vec<CString>,
@@ -185,7 +187,8 @@ fn replace_terminal(
 
     let mut settings = termios::tcgetattr(&streams[first])?;
     if !(wanted[0] && wanted[1]) {
-        // Only part of a pipeline is on the caller's terminal. That one stays cooked, and does these itself.
+        // Only part of a pipeline is on the caller's terminal. That one stays cooked, and does
+        // these itself.
         settings.local_modes -= termios::LocalModes::ECHO;
         settings.output_modes -= termios::OutputModes::OPOST;
     }

@@ -130,14 +130,22 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         }
         MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
         MountKind::Scratch { .. }
+        | MountKind::Setup { .. }
+        | MountKind::Throwaway { .. }
         | MountKind::Private(_)
         | MountKind::Overlay(_)
         | MountKind::Cache(_) => Some(write),
         MountKind::Socket(_) => Some(AccessFs::from_all(abi) & AccessFs::ResolveUnix)
             .filter(|rights| !rights.is_empty()),
-        MountKind::Proc | MountKind::File { .. } => Some(AccessFs::ReadFile.into()),
+        MountKind::Proc | MountKind::Cgroup | MountKind::File { .. } => {
+            Some(AccessFs::ReadFile.into())
+        }
         MountKind::Devices => Some(device),
-        MountKind::Link(_) | MountKind::Passage | MountKind::Mask { .. } => None,
+        MountKind::Link(_)
+        | MountKind::Redirect(_)
+        | MountKind::Copy { .. }
+        | MountKind::Passage
+        | MountKind::Mask { .. } => None,
     }
 }
 

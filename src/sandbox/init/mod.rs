@@ -38,7 +38,8 @@ use crate::wire::{Context, Layer, Result};
 /// What is left of setting up when init is confined.
 struct Confined {
     enforced: Enforced,
-    /// For the supervisor: the plan's listeners, and then what `sockets` needs at the other end.
+    /// For the supervisor: the plan's listeners, its set-up folder, and what `sockets` needs at the
+    /// other end.
     descriptors: Vec<OwnedFd>,
     sockets: Option<SocketSource>,
     starter: Option<Starter>,
@@ -48,7 +49,8 @@ struct Confined {
 pub fn main(channel: &Channel, user: User, cgroup: Option<&Cgroup>, open_files: Option<u64>) {
     let last_event = serve(channel, user, cgroup, open_files).unwrap_or_else(Event::Failed);
     let _ = channel.send(&last_event, &[]);
-    // Taking the sandbox down keeps a core busy for a millisecond, so that waits until the answer is out.
+    // Taking the sandbox down keeps a core busy for a millisecond, so that waits until the answer
+    // is out.
     while matches!(last_event, Event::Ended { .. }) && channel.receive::<InitRequest>().is_ok() {}
 }
 
@@ -72,9 +74,11 @@ fn serve(
 
     let confined = confine(channel, user, cgroup)?;
     report(Event::Confined(confined.enforced), &confined.descriptors)?;
-    // The command must not find the listeners here, or keep them open after the supervisor has closed them.
+    // The command must not find the listeners here, or keep them open after the supervisor has
+    // closed them.
     drop(confined.descriptors);
-    // Not sooner: the kernel also holds descriptors in flight, all the user's together, to this limit.
+    // Not sooner: the kernel also holds descriptors in flight, all the user's together, to this
+    // limit.
     if let Some(open_files) = open_files {
         limit_open_files(open_files).cannot("restore the limit on open files")?;
     }
@@ -123,8 +127,9 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
 
     // Each mount gets its Landlock rule as it is made, by the same descriptor.
     let mut rules = landlock::Rules::new(streams)?;
-    let mut root = root.build(&plan.mounts, &caches, |kind, tree| rules.allow(kind, tree))?;
+    let mut root = root.build(&plan, &caches, cgroup, |kind, tree| rules.allow(kind, tree))?;
     let cache_trouble = root.cache_trouble.take();
+    let setup = root.setup.take();
     // Opened before the pivot: the cgroup's files can't be reached afterwards.
     let membership = cgroup
         .map(|cgroup| cgroup.membership(&plan.limits))
@@ -137,7 +142,8 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
         .transpose()?;
     let rules = rules.completed()?;
 
-    // Before the cgroup is joined, so that the kernel's memory for the network does not count against the run.
+    // Before the cgroup is joined, so that the kernel's memory for the network does not count
+    // against the run.
     let listeners = network::enter(&plan.listeners)?;
     let cgroup_layer = match membership {
         Some(membership) => membership.take().map(|()| Some(Layer::Cgroup))?,
@@ -149,7 +155,8 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
     namespaces::enter_cgroup()?;
     let mut layers = vec![Layer::Namespaces];
 
-    // Nothing that follows needs a capability. This also sets `no_new_privs`, without which no filter is taken.
+    // Nothing that follows needs a capability. This also sets `no_new_privs`, without which no
+    // filter is taken.
     capabilities::drop_all()?;
     layers.push(seccomp::Filter::get(plan.allow_ptrace)?.install()?);
     // Before Landlock, which would keep it from the kernel's lists in /proc.
@@ -176,6 +183,7 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
         descriptors: listeners
             .into_iter()
             .map(OwnedFd::from)
+            .chain(setup)
             .chain(lent.into_iter().flatten())
             .collect(),
         sockets,

@@ -14,7 +14,8 @@ use crate::plan::{Access, Inode, Overlay, Source};
 
 pub const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 
-/// A link on the way is an error. One at the end is opened itself, so that it can be mounted or mounted on.
+/// A link on the way is an error. One at the end is opened itself, so that it can be mounted or
+/// mounted on.
 pub fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     Ok(rustix::fs::openat2(
@@ -77,7 +78,8 @@ pub fn move_mount(tree: &OwnedFd, target: OwnedFd) -> io::Result<()> {
 }
 
 pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
-    // Layers are named by their descriptors, from here, because an option can't be longer than 255 bytes.
+    // Layers are named by their descriptors, from here, because an option can't be longer than 255
+    // bytes.
     rustix::process::chdir("/proc/self/fd")?;
     let mut held = Vec::new();
     let mut name = |Source { path, inode }: &Source| {
@@ -96,8 +98,9 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
         .map(|(upper, work)| io::Result::Ok((name(upper)?, name(work)?)))
         .transpose()?;
 
-    // Without `userxattr`, an unprivileged overlay could not mark a folder as replaced. With an index,
-    // which some kernels default to, a layer would be busy until the last sandbox that had it is quite gone.
+    // Without `userxattr`, an unprivileged overlay could not mark a folder as replaced. With an
+    // index, which some kernels default to, a layer would be busy until the last sandbox that had
+    // it is quite gone.
     let mut options = vec![
         ("lowerdir", lower.as_str()),
         ("userxattr", ""),
@@ -113,12 +116,14 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
     }
     let tree = new_filesystem("overlay", &options, INERT).map_err(|error| {
         io::Error::other(format!(
-            "the kernel makes no overlay there ({}). It can't if something is mounted inside that folder, or if \
-             cordon's state is on a file system such as NFS or another overlay; XDG_STATE_HOME moves the state",
+            "the kernel makes no overlay there ({}). It can't if something is mounted inside that \
+             folder, or if cordon's state is on a file system such as NFS or another overlay; \
+             XDG_STATE_HOME moves the state",
             error.kind()
         ))
     });
-    // The kernel leaves these with mode 000, which would stop the user's own `rm -r`, `du` and backups.
+    // The kernel leaves these with mode 000, which would stop the user's own `rm -r`, `du` and
+    // backups.
     if let Some((_, work)) = &upper {
         for made in [
             "work",
@@ -130,6 +135,33 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
         }
     }
     tree
+}
+
+/// Lays a new folder `changes` in the mounted `scratch` over the host's folder.
+pub fn throwaway(
+    path: &Path,
+    planned: Inode,
+    scratch: &OwnedFd,
+    changes: &str,
+) -> io::Result<OwnedFd> {
+    let new_folder = |name: &str| {
+        rustix::fs::mkdirat(scratch, name, Mode::from(0o755))?;
+        open_without_links(scratch, Path::new(name))
+    };
+    let lower = open_planned(path, planned)?;
+    let upper = new_folder(changes)?;
+    let work = new_folder(&format!("{changes}.work"))?;
+    let [lower_name, upper_name, work_name] =
+        [lower.as_raw_fd(), upper.as_raw_fd(), work.as_raw_fd()]
+            .map(|fd| format!("/proc/self/fd/{fd}"));
+    let options = [
+        ("lowerdir", lower_name.as_str()),
+        ("upperdir", &upper_name),
+        ("workdir", &work_name),
+        ("userxattr", ""),
+        ("index", "off"),
+    ];
+    new_filesystem("overlay", &options, INERT)
 }
 
 /// The path is opened anew because a descriptor from another mount namespace can't be mounted.

@@ -56,17 +56,23 @@ pub fn explain(error: Error) -> Error {
         let program = std::env::current_exe().unwrap_or_else(|_| "/usr/bin/cordon".into());
         let profile =
             format!("abi <abi/4.0>, profile cordon {program:?} flags=(unconfined) {{ userns, }}");
-        Code::Unavailable.because(format_args!("{error}; AppArmor restricts user namespaces on this machine")).fix(
-            format_args!(
-                "echo {} | sudo tee /etc/apparmor.d/cordon && sudo apparmor_parser -r /etc/apparmor.d/cordon",
+        Code::Unavailable
+            .because(format_args!(
+                "{error}; AppArmor restricts user namespaces on this machine"
+            ))
+            .fix(format_args!(
+                "echo {} | sudo tee /etc/apparmor.d/cordon && sudo apparmor_parser -r \
+                 /etc/apparmor.d/cordon",
                 shlex::try_quote(&profile).unwrap_or_default()
-            ),
-        )
+            ))
     } else if is("kernel/unprivileged_userns_clone", "0") {
         error.fix("sudo sysctl kernel.unprivileged_userns_clone=1")
     } else if is("user/max_user_namespaces", "0") {
         error.fix("sudo sysctl user.max_user_namespaces=15000")
     } else {
-        error.fix("run cordon where it may create namespaces: not in a container, a chroot or another sandbox that forbids them")
+        error.fix(
+            "run cordon where it may create namespaces: not in a container, a chroot or another \
+             sandbox that forbids them",
+        )
     }
 }

@@ -1,4 +1,5 @@
-//! The sandbox's network: its own loopback, and the sockets through which the supervisor listens on it.
+//! The sandbox's network: its own loopback, and the sockets through which the supervisor listens on
+//! it.
 
 use std::io;
 use std::net::TcpListener;
@@ -11,7 +12,8 @@ use super::{namespaces, sys};
 use crate::plan::Listener;
 use crate::wire::{Context, Result};
 
-/// Takes init off the host's network. The sockets stay in the new namespace, whoever holds them later.
+/// Takes init off the host's network. The sockets stay in the new namespace, whoever holds them
+/// later.
 pub fn enter(listeners: &[Listener]) -> Result<Vec<TcpListener>> {
     let create = || -> io::Result<()> {
         unshare(CloneFlags::CLONE_NEWNET)?;

@@ -19,8 +19,8 @@ const EVERYONE: Pid = Pid::from_raw(-1);
 
 /// Reaps orphans and relays signals until `command` ends.
 ///
-/// Once everyone has been told to end, it waits for everyone: a shell dies at once, but its children
-/// may have tidying to do. The supervisor's KILL bounds that.
+/// Once everyone has been told to end, it waits for everyone: a shell dies at once, but its
+/// children may have tidying to do. The supervisor's KILL bounds that.
 pub fn attend(
     channel: &Channel,
     children: &SignalFd,
@@ -81,10 +81,12 @@ pub fn attend(
     }
 }
 
-/// Ends what the command left behind. Init's own exit would too, but the answer need not wait for that.
+/// Ends what the command left behind. Init's own exit would too, but the answer need not wait for
+/// that.
 pub fn clear_out(exit: Exit) -> Result<Event> {
     let _ = kill(EVERYONE, Signal::SIGKILL);
-    // Their usage counts only once they are reaped. `__WALL` includes children that send no SIGCHLD.
+    // Their usage counts only once they are reaped. `__WALL` includes children that send no
+    // SIGCHLD.
     while rustix::process::wait(WaitOptions::from_bits_retain(libc::__WALL as u32)).is_ok() {}
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).cannot("read the command's usage")?;
     Ok(Event::Ended {

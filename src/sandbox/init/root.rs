@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use libc::{MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
@@ -17,9 +17,13 @@ use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
 
 use super::mounts::{
     INERT, clone_tree, host_tree, move_mount, new_filesystem, open_without_links, overlay,
+    throwaway,
 };
 use super::sys;
-use crate::plan::{Access, CacheLayers, DEVICES, Mount, MountKind, Overlay, Source};
+use crate::plan::{
+    Access, Cache, CacheLayers, DEVICES, Mount, MountKind, Overlay, Plan, SETUP_FOLDER, Source,
+};
+use crate::sandbox::cgroup::Cgroup;
 use crate::wire::{Code, Context, Result};
 
 /// Devices work on a read-only mount. It keeps root from changing the mode of the host's nodes.
@@ -42,12 +46,15 @@ pub struct Root {
     /// Writable only for as long as mount points are being made in them.
     passages: Vec<OwnedFd>,
     files_made: usize,
+    /// The set-up folder, if the plan has one.
+    pub setup: Option<OwnedFd>,
     /// Why a cache shows nothing of its lower layers, if one does not.
     pub cache_trouble: Option<String>,
 }
 
 impl Root {
-    /// With `/dev` and `/proc`, which are the same in every sandbox. Landlock opens them only where the plan says.
+    /// With `/dev` and `/proc`, which are the same in every sandbox. Landlock opens them only where
+    /// the plan says.
     pub fn with_devices() -> Result<Self> {
         let root = Self::create().cannot("create the sandbox's root")?;
         root.devices(Path::new("/dev"))
@@ -60,21 +67,41 @@ impl Root {
     /// Shows `mounted` each mount as it is made.
     pub fn build(
         mut self,
-        mounts: &[Mount],
+        plan: &Plan,
         caches: &CacheLayers,
+        cgroup: Option<&Cgroup>,
         mut mounted: impl FnMut(&MountKind, &OwnedFd) -> io::Result<()>,
     ) -> Result<Self> {
+        // Out of its turn: an overlay that comes earlier may need a folder in it.
+        if let Some(bytes) = plan.setup_bytes() {
+            let setup = scratch(bytes).cannot("create the set-up folder")?;
+            self.attach(&setup, Path::new(SETUP_FOLDER), true)
+                .cannot("mount the set-up folder")?;
+            self.setup = Some(setup);
+        }
+        let cgroup_folders = cgroup
+            .map(|cgroup| cgroup.folders(&plan.limits))
+            .unwrap_or_default();
+
         let mut enclosing: Vec<&Mount> = Vec::new();
-        for mount in mounts {
+        for mount in &plan.mounts {
             enclosing.retain(|outer| mount.path.starts_with(&outer.path));
             // A mount point that is made inside a host folder, or through a link, would stay there.
             let on_host = enclosing.last().is_some_and(|outer| {
                 !matches!(
                     outer.kind,
-                    MountKind::Scratch { .. } | MountKind::Passage | MountKind::Devices
+                    MountKind::Scratch { .. }
+                        | MountKind::Setup { .. }
+                        | MountKind::Passage
+                        | MountKind::Devices
                 )
             });
             let mut add = || {
+                if mount.kind == MountKind::Cgroup {
+                    for (name, folder) in &cgroup_folders {
+                        mounted(&mount.kind, &self.cgroup(folder, &mount.path.join(name))?)?;
+                    }
+                }
                 let tree = self.add(mount, caches, on_host)?;
                 tree.iter()
                     .try_for_each(|tree| mounted(&mount.kind, tree))?;
@@ -109,6 +136,7 @@ impl Root {
             top,
             passages: Vec::new(),
             files_made: 0,
+            setup: None,
             cache_trouble: None,
         })
     }
@@ -126,32 +154,44 @@ impl Root {
                 (host_tree(path, *inode, Access::Write)?, true)
             }
             MountKind::Overlay(layers) => (overlay(layers)?, true),
-            MountKind::Cache(cache) => match caches.get(&cache.name) {
-                Some(layers) => (self.cache(layers)?, true),
-                // The supervisor could lease no folders, and tells the caller so.
+            MountKind::Cache(cache) => match self.cache(cache, caches.get(&cache.name))? {
+                Some(tree) => (tree, true),
                 None => return Ok(None),
             },
-            MountKind::Scratch { bytes } => (
-                new_filesystem(
-                    "tmpfs",
-                    &[("mode", "755"), ("size", &bytes.to_string())],
-                    INERT,
-                )?,
-                true,
-            ),
+            MountKind::Scratch { bytes } => (scratch(*bytes)?, true),
+            MountKind::Throwaway { inode, changes } => {
+                let setup = self.setup.as_ref().ok_or(Errno::INVAL)?;
+                // Where there can be no overlay, writing fails instead.
+                let tree = throwaway(path, *inode, setup, changes)
+                    .or_else(|_| host_tree(path, *inode, Access::Read))?;
+                (tree, true)
+            }
+            MountKind::Redirect(target) => return self.redirect(path, target).map(|()| None),
+            MountKind::Copy { .. } if on_host => return Err(Errno::EXIST.into()),
+            MountKind::Copy {
+                content,
+                executable,
+            } => {
+                let mode = Mode::from(if *executable { 0o755 } else { 0o644 });
+                self.make_folder_for(path)?;
+                return self.write(relative(path), content, mode).map(|_| None);
+            }
+            // It can be several mounts, which `build` has made.
+            MountKind::Cgroup => return Ok(None),
             MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
             MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
             MountKind::File { content, modified } => (self.file(content, *modified)?, false),
             MountKind::Link(_) if on_host => return Err(Errno::EXIST.into()),
             MountKind::Link(target) => return self.link(path, target).map(|()| None),
-            MountKind::Proc | MountKind::Devices => {
+            MountKind::Proc | MountKind::Devices | MountKind::Setup { .. } => {
                 return open_without_links(&self.top, relative(path)).map(Some);
             }
         };
         match on_host {
             true => {
                 let target = open_without_links(&self.top, relative(path))?;
-                // Had the file become a link since it was planned, the mount would cover the link and not the file.
+                // Had the file become a link since it was planned, the mount would cover the link
+                // and not the file.
                 if is_link(&target)? != is_link(&tree)? {
                     return Err(Errno::LOOP.into());
                 }
@@ -162,22 +202,49 @@ impl Root {
         Ok(Some(tree))
     }
 
-    /// Where there can be no overlay, its upper folder alone will do.
-    fn cache(&mut self, layers: &Overlay) -> io::Result<OwnedFd> {
-        match (
-            (!layers.lower.is_empty()).then(|| overlay(layers)),
-            &layers.upper,
-        ) {
-            (Some(Ok(tree)), _) => Ok(tree),
-            (failure, Some((Source { path, inode }, _))) => {
-                self.cache_trouble = self
-                    .cache_trouble
-                    .take()
-                    .or(failure.and_then(|it| Some(it.err()?.to_string())));
-                host_tree(path, *inode, Access::Write)
+    /// Without `layers`, the supervisor could lease no folders, and tells the caller so.
+    fn cache(&mut self, cache: &Cache, layers: Option<&Overlay>) -> io::Result<Option<OwnedFd>> {
+        if let Some(layers) = layers.filter(|layers| !layers.lower.is_empty()) {
+            match overlay(layers) {
+                Ok(tree) => return Ok(Some(tree)),
+                Err(error) => drop(self.cache_trouble.get_or_insert(error.to_string())),
             }
-            (_, None) => Err(Errno::INVAL.into()),
         }
+        // Without an overlay, one layer must do.
+        let programs = cache.host_copy.as_ref().filter(|_| cache.holds_programs);
+        let upper = layers.and_then(|layers| layers.upper.as_ref());
+        match (programs, upper) {
+            (Some(host), _) => host_tree(&host.path, host.inode, Access::Read).map(Some),
+            (None, Some((upper, _))) => {
+                host_tree(&upper.path, upper.inode, Access::Write).map(Some)
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
+    fn cgroup(&self, folder: &Path, place: &Path) -> io::Result<OwnedFd> {
+        // Read-only, or a run could lift its own limits.
+        let tree = clone_tree(
+            open_without_links(CWD, folder)?,
+            INERT | MOUNT_ATTR_NOEXEC | MOUNT_ATTR_RDONLY,
+        )?;
+        self.attach(&tree, place, true)?;
+        Ok(tree)
+    }
+
+    fn redirect(&mut self, path: &Path, target: &Path) -> io::Result<()> {
+        let covered = open_without_links(&self.top, relative(path))?;
+        // Had the file become a link since it was planned, what that leads to would stay uncovered.
+        if is_link(&covered)? {
+            return Err(Errno::LOOP.into());
+        }
+        let link = self.next_name();
+        rustix::fs::symlinkat(target, &self.top, &link)?;
+        let tree = clone_tree(
+            open_without_links(&self.top, &link)?,
+            INERT | MOUNT_ATTR_RDONLY,
+        )?;
+        move_mount(&tree, covered)
     }
 
     fn proc(&self, folder: &Path) -> io::Result<()> {
@@ -219,21 +286,31 @@ impl Root {
     }
 
     fn file(&mut self, content: &[u8], modified: SystemTime) -> io::Result<OwnedFd> {
-        self.files_made += 1;
-        let name = format!("run/.file-{}", self.files_made);
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = File::from(rustix::fs::openat(
-            &self.top,
-            name,
-            flags,
-            Mode::from(0o444),
-        )?);
-        file.write_all(content)?;
+        let name = self.next_name();
+        let file = self.write(&name, content, Mode::from(0o444))?;
         file.set_modified(modified)?;
         clone_tree(file, INERT | MOUNT_ATTR_RDONLY)
     }
 
-    /// Makes a mount point and mounts on it. The way there is init's own, so nobody can have put a link in it.
+    /// For something that is made only to be mounted elsewhere.
+    fn next_name(&mut self) -> PathBuf {
+        self.files_made += 1;
+        format!("run/.file-{}", self.files_made).into()
+    }
+
+    fn write(&self, name: &Path, content: &[u8], mode: Mode) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(rustix::fs::openat(&self.top, name, flags, mode)?);
+        file.write_all(content)?;
+        Ok(file)
+    }
+
+    fn make_folder_for(&self, path: &Path) -> io::Result<()> {
+        self.make(path.parent().ok_or(Errno::INVAL)?, true)
+    }
+
+    /// Makes a mount point and mounts on it. The way there is init's own, so nobody can have put a
+    /// link in it.
     fn attach(&self, tree: &OwnedFd, path: &Path, folder: bool) -> io::Result<()> {
         self.make(path, folder)?;
         Ok(rustix::mount::move_mount(
@@ -281,12 +358,21 @@ impl Root {
                 sys::set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY, false)?;
             }
             rustix::process::fchdir(&self.top)?;
-            // With both arguments the same, the old root ends up on top of the new one, ready to be detached.
+            // With both arguments the same, the old root ends up on top of the new one, ready to be
+            // detached.
             rustix::process::pivot_root(".", ".")?;
             Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
         };
         pivot().cannot("enter the sandbox's root")
     }
+}
+
+fn scratch(bytes: u64) -> io::Result<OwnedFd> {
+    new_filesystem(
+        "tmpfs",
+        &[("mode", "755"), ("size", &bytes.to_string())],
+        INERT,
+    )
 }
 
 fn relative(path: &Path) -> &Path {

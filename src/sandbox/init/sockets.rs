@@ -1,4 +1,5 @@
-//! Makes sockets on the sandbox's loopback for the supervisor. A socket belongs to the namespace that it was made in.
+//! Makes sockets on the sandbox's loopback for the supervisor. A socket belongs to the namespace
+//! that it was made in.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +13,8 @@ use crate::sandbox::channel::{Channel, Event};
 pub struct SocketSource(pub Channel);
 
 impl SocketSource {
-    /// Also returns what the supervisor needs: its end of the channel, and the kernel's lists of TCP sockets.
+    /// Also returns what the supervisor needs: its end of the channel, and the kernel's lists of
+    /// TCP sockets.
     pub fn new() -> io::Result<(Self, Vec<OwnedFd>)> {
         let (ours, theirs) = UnixStream::pair()?;
         let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"]

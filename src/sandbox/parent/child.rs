@@ -30,7 +30,8 @@ impl Child {
 
     /// Clones init from this process, which must have one thread.
     ///
-    /// Without `limits`, they must be set before init gets its plan. `open_files` is the limit for its command.
+    /// Without `limits`, they must be set before init gets its plan. `open_files` is the limit for
+    /// its command.
     pub(super) fn spawn(
         cgroups: Option<&Cgroups>,
         limits: Option<&Limits>,

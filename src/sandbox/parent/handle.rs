@@ -38,6 +38,8 @@ pub struct Sandbox {
     init: OwnedFd,
     cgroup: Option<Cgroup>,
     pub enforced: Enforced,
+    /// What the run leaves in its set-up folder can be read through this, even after it has ended.
+    pub setup_folder: Option<OwnedFd>,
     _owner: Owner,
 }
 
@@ -84,10 +86,12 @@ impl StartError {
         let error = Error::from_io(&cause, format_args!("run {program}"));
         match error.code {
             Code::NotFound => error.fix(
-                "check the name; if it or its interpreter lies outside the sandbox's view, add that folder with \
-                 --read, or to `read` under [files]",
+                "check the name; if it or its interpreter lies outside the sandbox's view, the \
+                 operator can add that folder to `read` under [files]",
             ),
-            Code::TooLarge => error.fix("keep each argument below 128 KiB, and pass longer text in a file or on stdin"),
+            Code::TooLarge => error.fix(
+                "keep each argument below 128 KiB, and pass longer text in a file or on stdin",
+            ),
             _ => error,
         }
     }
@@ -102,7 +106,8 @@ impl Unconfined {
         })
     }
 
-    /// Clones init from this very process, which must not have started a thread or read a secret yet.
+    /// Clones init from this very process, which must not have started a thread or read a secret
+    /// yet.
     pub fn as_child(cgroups: Option<&Cgroups>) -> Result<Self> {
         let (stream, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
         let child = Child::spawn(cgroups, None, None, &Channel(theirs))?;
@@ -130,7 +135,8 @@ impl Unconfined {
                 .await,
         )?;
 
-        // After an error nothing more may be received: the rest of the event could still be in the channel.
+        // After an error nothing more may be received: the rest of the event could still be in the
+        // channel.
         let (cgroup, init) = match channel.receive().await {
             Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
             other => return Err(failure(other, None)),
@@ -147,6 +153,7 @@ impl Unconfined {
             .copied()
             .zip(descriptors.by_ref().map(TcpListener::from))
             .collect();
+        let setup_folder = plan.setup_bytes().and_then(|_| descriptors.next());
         let sockets =
             NetnsSockets::new(descriptors.collect()).cannot("reach the sandbox's ports")?;
         Ok((
@@ -155,6 +162,7 @@ impl Unconfined {
                 init,
                 cgroup,
                 enforced,
+                setup_folder,
                 _owner: self.owner,
             },
             Loopback { listeners, sockets },
@@ -266,11 +274,13 @@ impl Sandbox {
             .try_send(&InitRequest::Signal(signal as i32, target));
     }
 
-    /// Ends every process without any help from init. Returns when they and the sandbox's mounts have gone.
+    /// Ends every process without any help from init. Returns when they and the sandbox's mounts
+    /// have gone.
     pub async fn destroy(&self) {
         let _ = rustix::process::pidfd_send_signal(&self.init, rustix::process::Signal::KILL);
         if let Ok(init) = self.init.try_clone().and_then(Watched::new) {
-            // A process that hangs in the kernel, as on a dead network disk, dies only when that returns.
+            // A process that hangs in the kernel, as on a dead network disk, dies only when that
+            // returns.
             let _ = tokio::time::timeout(EXIT_TIMEOUT, init.readable()).await;
         }
     }
@@ -284,7 +294,8 @@ enum Delivery {
     Gone,
 }
 
-/// If init is gone already, its last event says why. After any other failure to send, it would never answer.
+/// If init is gone already, its last event says why. After any other failure to send, it would
+/// never answer.
 fn unless_gone(sent: io::Result<()>) -> Result<Delivery> {
     match sent {
         Err(error)

@@ -1,6 +1,7 @@
 //! Lets the supervisor use a sandbox's loopback from outside.
 //!
-//! A socket belongs to the network namespace that it was made in. So init makes them, and hands them out.
+//! A socket belongs to the network namespace that it was made in. So init makes them, and hands
+//! them out.
 
 use std::fs::File;
 use std::io;

@@ -100,7 +100,8 @@ async fn serve(stream: TcpStream, connection: Connection, endpoint: Arc<Endpoint
         };
         match tls.accept(stream).await {
             Ok(stream) => serve_http(stream, router).await,
-            // A port scan ends in other ways. This is a client that spoke TLS and was refused, or refused us.
+            // A port scan ends in other ways. This is a client that spoke TLS and was refused, or
+            // refused us.
             Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
                 endpoint
                     .logins

@@ -1,4 +1,5 @@
-//! What every request must get past: `Host`, `Origin`, the bearer token, and the owner of its session.
+//! What every request must get past: `Host`, `Origin`, the bearer token, and the owner of its
+//! session.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Who owns each session of the protocols before 2026-07-28. rmcp itself lets any request use any of them.
+//! Who owns each session of the protocols before 2026-07-28. rmcp itself lets any request use any
+//! of them.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

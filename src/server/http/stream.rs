@@ -1,7 +1,7 @@
 //! Ties a call to its response, and gets that response started.
 //!
-//! Under a session, rmcp lets a call run on after its connection has dropped. Without one, it sends no
-//! headers until the handler's first message, and clients give up on that after a minute.
+//! Under a session, rmcp lets a call run on after its connection has dropped. Without one, it sends
+//! no headers until the handler's first message, and clients give up on that after a minute.
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};

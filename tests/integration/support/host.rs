@@ -74,7 +74,8 @@ pub fn has_cgroup() -> bool {
 
 impl Host {
     pub fn new() -> Self {
-        // Some tests open many connections. Raised later, it would change under the tests that compare it.
+        // Some tests open many connections. Raised later, it would change under the tests that
+        // compare it.
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most.min(4096), most).unwrap();
         let top = tempfile::Builder::new()
@@ -117,7 +118,8 @@ impl Host {
         path
     }
 
-    /// Written by a child, since a descriptor that another test's fork still holds would make it "busy".
+    /// Written by a child, since a descriptor that another test's fork still holds would make it
+    /// "busy".
     pub fn script(&self, name: &str, body: &str) -> String {
         let path = self.write(name, "");
         let mut tee = Command::new("tee")
@@ -144,7 +146,8 @@ impl Host {
         fs::symlink_metadata(self.path(name)).is_ok()
     }
 
-    /// The mode and content of everything in a folder, by path. `.git` is left out unless `with_git`.
+    /// The mode and content of everything in a folder, by path. `.git` is left out unless
+    /// `with_git`.
     pub fn snapshot(&self, name: &str, with_git: bool) -> BTreeMap<PathBuf, String> {
         let top = self.path(name);
         let walk = walkdir::WalkDir::new(&top).min_depth(1).into_iter();

@@ -17,7 +17,8 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 pub use pty::Terminal;
 pub use web::WebServer;
 
-/// Generous, because the guest emulates its processor. Nothing waits this long unless it is failing.
+/// Generous, because the guest emulates its processor. Nothing waits this long unless it is
+/// failing.
 pub const TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Waits for something that sends no word when it happens.

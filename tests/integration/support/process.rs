@@ -11,7 +11,8 @@ use nix::unistd::Pid;
 pub struct Process(pub Child);
 
 impl Process {
-    /// Tests that were started in the background or under `nohup` would pass on the signals that they ignore.
+    /// Tests that were started in the background or under `nohup` would pass on the signals that
+    /// they ignore.
     #[allow(unsafe_code)]
     pub fn spawn(command: &mut Command) -> Self {
         // SAFETY: the default action is no handler.

@@ -17,14 +17,16 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_ENTRIES: usize = 2000;
 
 adapter! {
-    /// Reads a file within the machine's roots, at most 1 MiB from the byte at offset. What is not UTF-8 comes as base64.
+    /// Reads a file within the machine's roots, at most 1 MiB from the byte at offset. What is not
+    /// UTF-8 comes as base64.
     #[serde(deny_unknown_fields)]
     Read { vm: String, path: String, offset: Option<u64>, max_bytes: Option<usize> }
     Reads, |call| -> Value { enter(call, &vm, Observe)?.read(absolute(&path)?, offset.unwrap_or(0), capped(max_bytes)).await.map(content) }
 }
 
 adapter! {
-    /// Writes a file within the machine's roots. Its folder must exist. mode is in octal, such as 0644.
+    /// Writes a file within the machine's roots. Its folder must exist. mode is in octal, such as
+    /// 0644.
     #[serde(deny_unknown_fields)]
     Write { vm: String, path: String, content: String, mode: Option<String>, append: Option<bool> }
     Runs, |call| -> Cmd {

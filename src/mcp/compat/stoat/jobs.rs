@@ -16,7 +16,8 @@ const TAIL_BYTES: usize = 4096;
 const MAX_JOBS: usize = 2000;
 
 adapter! {
-    /// Runs a program in a sandbox on the machine, with no shell, and waits. timeout_seconds is 60 unless given, and at most 600.
+    /// Runs a program in a sandbox on the machine, with no shell, and waits. timeout_seconds is 60
+    /// unless given, and at most 600.
     #[serde(deny_unknown_fields)]
     Exec { vm: String, argv: Vec<String>, stdin: Option<String>, cwd: Option<String>, env: Option<BTreeMap<String, String>>, timeout_seconds: Option<u64> }
     Runs, |call| -> Cmd {
@@ -43,7 +44,8 @@ adapter! {
 }
 
 adapter! {
-    /// Waits for a job, and gives its state and the end of its output. timeout_seconds is 60 unless given, and at most 600.
+    /// Waits for a job, and gives its state and the end of its output. timeout_seconds is 60 unless
+    /// given, and at most 600.
     #[serde(deny_unknown_fields)]
     Wait { vm: String, job_id: String, timeout_seconds: Option<u64> }
     Reads, |call| -> Value {

@@ -79,7 +79,8 @@ adapter! {
 }
 
 adapter! {
-    /// Gives the last lines of a file, or else of a unit's journal. lines is 100 unless given, and at most 2000.
+    /// Gives the last lines of a file, or else of a unit's journal. lines is 100 unless given, and
+    /// at most 2000.
     #[serde(deny_unknown_fields)]
     TailLog { vm: String, unit: Option<String>, path: Option<String>, lines: Option<usize> }
     Reads, |call| -> Value {

@@ -1,4 +1,5 @@
-//! The rules for calls that are harmless with most arguments. A call that matches none of its rules gets `EPERM`.
+//! The rules for calls that are harmless with most arguments. A call that matches none of its rules
+//! gets `EPERM`.
 
 use std::collections::BTreeMap;
 
@@ -60,7 +61,8 @@ pub(super) fn compile_rules() -> Result<BpfProgram, BackendError> {
     .try_into()
 }
 
-/// Matches when all its conditions hold. Only 32 bits are compared, because the kernel ignores the rest.
+/// Matches when all its conditions hold. Only 32 bits are compared, because the kernel ignores the
+/// rest.
 fn rule<const N: usize>(conditions: [(u8, Op, i32); N]) -> Result<SeccompRule, BackendError> {
     let condition = |(argument, op, value)| {
         SeccompCondition::new(

@@ -1,0 +1,170 @@
+//! A git config as a flat list of keys and values.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use bstr::{BStr, BString};
+use gix_config::File;
+use gix_config::file::Metadata;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    /// In lower case.
+    pub section: String,
+    pub subsection: Option<Vec<u8>>,
+    pub name: Name,
+}
+
+/// The last part of a key. Git ignores its letter case, but people know it by its usual spelling.
+#[derive(Clone, Debug)]
+pub struct Name {
+    lower: String,
+    pub spelling: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub key: Key,
+    /// `None` if there is no `=`, which means true.
+    pub value: Option<Vec<u8>>,
+}
+
+impl From<&str> for Name {
+    fn from(spelling: &str) -> Self {
+        Self {
+            lower: spelling.to_lowercase(),
+            spelling: spelling.to_owned(),
+        }
+    }
+}
+
+impl Ord for Name {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.lower.cmp(&other.lower)
+    }
+}
+
+impl PartialOrd for Name {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Name {
+    fn eq(&self, other: &Self) -> bool {
+        self.lower == other.lower
+    }
+}
+
+impl Eq for Name {}
+
+impl Key {
+    /// In lower case and without the subsection, for matching.
+    pub fn parts(&self) -> (&str, &str) {
+        (&self.section, &self.name.lower)
+    }
+
+    /// Another key of the same section.
+    pub fn sibling(&self, name: &str) -> Self {
+        Self {
+            name: name.into(),
+            ..self.clone()
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.subsection {
+            Some(middle) => write!(
+                f,
+                "{}.{}.{}",
+                self.section,
+                String::from_utf8_lossy(middle),
+                self.name.spelling
+            ),
+            None => write!(f, "{}.{}", self.section, self.name.spelling),
+        }
+    }
+}
+
+impl Entry {
+    /// In the order of the file. `None` if git would refuse it.
+    pub fn parse_all(text: &[u8]) -> Option<Vec<Self>> {
+        let mut entries = Vec::new();
+        for section in parse(text)?.sections() {
+            let header = section.header();
+            for (name, value) in section.body() {
+                let is_bare = value.is_empty() && section.value_implicit(&name) == Some(None);
+                let key = Key {
+                    section: header.name().to_string().to_lowercase(),
+                    subsection: header.subsection_name().map(|middle| middle.to_vec()),
+                    name: name.as_str().into(),
+                };
+                entries.push(Self {
+                    key,
+                    value: (!is_bare).then(|| value.into()),
+                });
+            }
+        }
+        Some(entries)
+    }
+
+    /// `None` if one of them can't be written in git's syntax.
+    pub fn write_all(entries: &[Self]) -> Option<Vec<u8>> {
+        let mut file = File::new(Metadata::api());
+        let in_one_section = |one: &Self, next: &Self| {
+            one.key.section == next.key.section && one.key.subsection == next.key.subsection
+        };
+        for group in entries.chunk_by(in_one_section) {
+            let key = &group[0].key;
+            let mut section = file
+                .new_section(&key.section, key.subsection.clone().map(BString::from))
+                .ok()?;
+            for Self { key, value } in group {
+                section
+                    .push(&key.name.spelling, value.as_deref().map(BStr::new))
+                    .ok()?;
+            }
+        }
+        Some(file.to_bstring().into())
+    }
+
+    pub fn text(&self) -> &[u8] {
+        self.value.as_deref().unwrap_or_default()
+    }
+}
+
+/// Gives each key these values in `text`, and leaves the rest of it as it is.
+pub(super) fn rewrite(text: &[u8], changes: &[(&Key, &[Vec<u8>])]) -> Option<Vec<u8>> {
+    let mut file = parse(text)?;
+    for (key, values) in changes {
+        let middle = key.subsection.as_deref().map(BStr::new);
+        let sections = file
+            .sections_and_ids_by_name(&key.section)
+            .into_iter()
+            .flatten();
+        let matching: Vec<_> = sections
+            .filter(|(section, _)| section.header().subsection_name() == middle)
+            .map(|(_, id)| id)
+            .collect();
+        for id in matching {
+            let mut section = file.section_mut_by_id(id)?;
+            while section.remove(&key.name.spelling).is_some() {}
+            if section.num_values() == 0 && values.is_empty() {
+                file.remove_section_by_id(id);
+            }
+        }
+        for value in *values {
+            let mut section = file.section_mut_or_create_new(&key.section, middle).ok()?;
+            section
+                .push(&key.name.spelling, Some(BStr::new(value)))
+                .ok()?;
+        }
+    }
+    Some(file.to_bstring().into())
+}
+
+fn parse(text: &[u8]) -> Option<File> {
+    File::from_bytes_no_includes(text, Metadata::api(), Default::default()).ok()
+}

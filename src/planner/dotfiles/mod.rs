@@ -1,0 +1,296 @@
+//! Makes copies of the user's settings for other programs, without the secrets.
+//!
+//! `[settings]` in the profile says which files and keys. `tree/user.rs` puts the copies in place.
+
+mod formats;
+mod git;
+mod scrub;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Weak};
+use std::{env, fs};
+
+use regex_lite::Regex;
+use rustix::fs::CWD;
+
+use self::git::GitCopier;
+pub use self::git::unfollowed_in;
+use self::scrub::{Scrubber, has_any, pattern};
+use super::context::PlanContext;
+use super::memo::{Inputs, Memo};
+use super::trust::Writable;
+use crate::config::{
+    Document, Location, NEVER_PASSED, Settings, SettingsFile, SettingsFormat, UserPath,
+};
+use crate::git::{Key, MAX_TEXT_BYTES};
+use crate::paths::{Resolved, read_plain_file, without_dots};
+
+const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const END: &str = "-----END CERTIFICATE-----";
+
+#[derive(Default)]
+pub struct Dotfiles {
+    /// Each with its place in a run.
+    pub copies: Vec<(UserPath, FileCopy)>,
+    /// What git's config leads to, each with its place in the set-up folder.
+    pub git_copies: Vec<(PathBuf, FileCopy)>,
+    /// The hooks and templates that git's config leads to.
+    pub git_grants: Vec<PathBuf>,
+    /// What a git config names that a run could have written. It applies only if it is in view.
+    pub unfollowed: Vec<PathBuf>,
+    /// The keys that git's config sets, under any condition.
+    pub git_keys: BTreeSet<Key>,
+    pub variables: Vec<(String, String)>,
+    pub notes: Vec<String>,
+}
+
+pub struct FileCopy {
+    /// The file that it is made from, if there is one. It holds no links.
+    pub source: Option<PathBuf>,
+    pub content: Vec<u8>,
+}
+
+/// All that the copies depend on, but for the files.
+struct MemoKey {
+    settings: Weak<Settings>,
+    profile: String,
+    writable: Writable,
+}
+
+struct Reader<'a> {
+    context: &'a PlanContext,
+    writable: &'a Writable,
+    inputs: &'a mut Inputs,
+    found: Dotfiles,
+}
+
+impl PartialEq for MemoKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.settings.ptr_eq(&other.settings)
+            && self.profile == other.profile
+            && self.writable == other.writable
+    }
+}
+
+impl Dotfiles {
+    pub fn get(context: &PlanContext, writable: &Writable) -> Arc<Self> {
+        static MEMO: Memo<MemoKey, Dotfiles> = Memo::new();
+        let key = MemoKey {
+            settings: Arc::downgrade(&context.settings),
+            profile: context.profile.name.clone(),
+            writable: writable.clone(),
+        };
+        MEMO.get(key, |inputs| {
+            let mut reader = Reader {
+                context,
+                writable,
+                inputs,
+                found: Self::default(),
+            };
+            for (place, rules) in &context.profile.settings.files {
+                reader.copy_entry(place, rules);
+            }
+            reader.copy_variables();
+            reader.found
+        })
+    }
+}
+
+impl Reader<'_> {
+    /// A folder stands for the files directly in it.
+    fn copy_entry(&mut self, place: &UserPath, rules: &SettingsFile) {
+        let path = self.locate(place, rules);
+        if !path.is_dir() {
+            return self.copy_file(&path, place, rules);
+        }
+        let folder = self
+            .resolve(&path)
+            .and_then(|folder| fs::read_dir(folder).ok());
+        for name in folder
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.file_name())
+        {
+            self.copy_file(&path.join(&name), &place.join(&name), rules);
+        }
+    }
+
+    fn copy_file(&mut self, path: &Path, place: &UserPath, rules: &SettingsFile) {
+        let scrubber = Scrubber::new(self.context, Some(rules));
+        let (source, text) = self.read(path).unzip();
+        if source.is_none() && rules.defaults.is_empty() {
+            return;
+        }
+        let text = text.unwrap_or_default();
+        let content = match rules.format {
+            SettingsFormat::Git => {
+                let mut copier = GitCopier::new(self, &scrubber);
+                let defaults = copier.copy(path, rules.defaults.as_bytes());
+                defaults
+                    .zip(copier.copy(path, &text))
+                    .map(|(defaults, own)| [defaults, own].concat())
+            }
+            format => Document::decode(&text)
+                .and_then(|text| {
+                    formats::copy(format, &format!("{}{text}", rules.defaults), &scrubber)
+                })
+                .map(String::into_bytes),
+        };
+        if let (Some(source), Some(Ok(settings))) =
+            (&source, content.as_deref().map(str::from_utf8))
+            && has_any(settings, &[".pem", ".crt", ".cer"])
+            && has_any(
+                settings,
+                &["~/", &self.context.account().home.path.to_string_lossy()],
+            )
+            && !self.writable.holds(source)
+        {
+            self.copy_certificates_named_in(settings);
+        }
+        match content {
+            Some(content) => self
+                .found
+                .copies
+                .push((place.clone(), FileCopy { source, content })),
+            None => self.note_unparsed(path),
+        }
+    }
+
+    /// Where the user's own shell would have the program look.
+    fn locate(&mut self, place: &UserPath, rules: &SettingsFile) -> PathBuf {
+        let account = self.context.account();
+        for location in &rules.from {
+            if let Some(path) = self
+                .path_of(location)
+                .filter(|path| path.is_absolute() && self.inputs.add(path))
+            {
+                return path;
+            }
+        }
+        let usual = place.under(&account.home.path);
+        match usual.strip_prefix(account.home.path.join(".config")) {
+            Ok(rest) => account.config_home().join(rest),
+            Err(_) => usual,
+        }
+    }
+
+    fn path_of(&mut self, location: &Location) -> Option<PathBuf> {
+        let (start, rest) = match location {
+            Location::Path(path) => return Some(path.under(&self.context.account().home.path)),
+            Location::Variable(name, rest) => (PathBuf::from(env::var_os(name)?), rest),
+            Location::Program(name, rest) => {
+                let mut candidates = self
+                    .context
+                    .settings
+                    .search_path
+                    .iter()
+                    .map(|folder| folder.join(name));
+                let program = Resolved::new(
+                    &candidates.find(|file| file.is_absolute() && self.inputs.add(file))?,
+                );
+                if self.writable.holds_a_link_to(&program) || self.writable.holds(&program.path) {
+                    return None;
+                }
+                (program.path, rest)
+            }
+        };
+        Some(without_dots(&start.join(rest)))
+    }
+
+    /// A company's registry often has an authority of its own. Certificates are public, but the
+    /// same file may hold a key.
+    fn copy_certificates_named_in(&mut self, settings: &str) {
+        static PATH: LazyLock<Regex> =
+            LazyLock::new(|| pattern(r#"[\s='">](~?/[^\s'"<>=]+\.(?:pem|crt|cer))\b"#));
+        for found in PATH.captures_iter(settings) {
+            let Ok(place) = found[1].parse::<UserPath>() else {
+                continue;
+            };
+            let path = place.under(&self.context.account().home.path);
+            // The system's bundle is large, and in view anyway.
+            let is_users = path.starts_with(&self.context.account().home.path);
+            let Some((source, text)) = is_users.then(|| self.read(&path)).flatten() else {
+                continue;
+            };
+            let text = String::from_utf8_lossy(&text);
+            let blocks = text
+                .split(BEGIN)
+                .skip(1)
+                .filter_map(|rest| rest.split_once(END));
+            let content: String = blocks
+                .map(|(body, _)| format!("{BEGIN}{body}{END}\n"))
+                .collect();
+            self.found.copies.push((
+                place,
+                FileCopy {
+                    source: Some(source),
+                    content: content.into(),
+                },
+            ));
+        }
+    }
+
+    /// Where `path` leads, and what is in that file.
+    fn read(&mut self, path: &Path) -> Option<(PathBuf, Vec<u8>)> {
+        let source = self.resolve(path)?;
+        // A device such as /dev/null is a usual way to say that there is no file.
+        if !source.is_file() {
+            return None;
+        }
+        match read_plain_file(CWD, &source, MAX_TEXT_BYTES) {
+            Ok(text) => Some((source, text)),
+            Err(error) => {
+                self.note_left_out(path, &error.to_string());
+                None
+            }
+        }
+    }
+
+    /// Where `path` leads, if anything is there that may be shown.
+    fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
+        if !self.inputs.add(path) {
+            return None;
+        }
+        let source = Resolved::new(path);
+        if self.writable.holds_a_link_to(&source) {
+            self.note_left_out(path, "it goes through a link that a run could have made");
+        } else if self.context.is_private(&source.path) {
+            self.note_left_out(path, "it is one of cordon's own files");
+        } else {
+            return Some(source.path);
+        }
+        None
+    }
+
+    fn copy_variables(&mut self) {
+        let scrubber = Scrubber::new(self.context, None);
+        let listed = &self.context.profile.settings.variables;
+        for (name, value) in env::vars_os() {
+            if let (Some(name), Some(value)) = (name.to_str(), value.to_str())
+                && listed.matches(name)
+                && !NEVER_PASSED.contains(&name)
+                && scrubber.admits(name, name)
+                && let Some(value) = scrubber.value(value)
+            {
+                self.found.variables.push((name.to_owned(), value));
+            }
+        }
+    }
+
+    /// The parser's error is not passed on, since it would quote the file.
+    fn note_unparsed(&mut self, path: &Path) {
+        self.note_left_out(
+            path,
+            "it can't be parsed, so its secrets can't be taken out",
+        );
+    }
+
+    fn note_left_out(&mut self, path: &Path, reason: &str) {
+        self.found.notes.push(format!(
+            "this run does not get {}: {reason}",
+            path.display()
+        ));
+    }
+}
