@@ -162,7 +162,8 @@ pub async fn operate<T: DeserializeOwned>(call: &Call, run: PlannedRun, path: &P
         .await?;
     postcard::from_bytes(&output.stdout).unwrap_or_else(|_| {
         Err(Code::Unavailable.because(format_args!(
-            "the sandbox was killed during {name}, perhaps at its memory limit"
+            "the sandbox was killed while it worked on {}, perhaps at its memory limit",
+            path.display()
         )))
     })
 }

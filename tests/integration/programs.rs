@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Client, Host, Outcome};
+use crate::support::{Client, Host, Outcome, is_root};
 
 /// Runs a shell whose `PATH` starts with these folders beneath home.
 fn with_path(host: &Host, folders: &[&str], script: &str) -> Outcome {
@@ -192,6 +192,5 @@ fn the_account_has_the_runs_home_and_root_gets_each_javas_settings() {
         names.split(' ').all(|name| seen.succeeds().contains(name)),
         "{seen:?}"
     );
-    // In that namespace, cordon runs as root.
-    assert!(!seen.stdout.contains("javascript"));
+    assert_eq!(seen.stdout.contains("javascript"), !is_root());
 }

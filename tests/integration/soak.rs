@@ -243,7 +243,7 @@ impl Soak {
             .count()
     }
 
-    /// What the server holds once it has come to rest. A reload has it drop its spares.
+    /// What the server holds once it has come to rest. A reload has it drop its warm sandboxes.
     fn holdings(&self) -> Holdings {
         let look = || {
             self.server.process.signal(Signal::SIGHUP);
