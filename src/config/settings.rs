@@ -210,12 +210,16 @@ impl Settings {
 }
 
 impl Overrides {
-    /// A command that was typed in a project has the user's `PATH` itself. A service has not.
+    /// A command that was typed in a project has the user's `PATH` itself. A service has not, so the
+    /// recorded one comes before its own.
     fn search_path(&self, config: &Config, account: &Account) -> Vec<PathBuf> {
         let recorded = config
             .recorded_path(account)
             .filter(|_| self.around.is_none());
-        recorded.unwrap_or_else(own_search_path)
+        let recorded = recorded.unwrap_or_default();
+        let mut own = own_search_path();
+        own.retain(|folder| !recorded.contains(folder));
+        [recorded, own].concat()
     }
 
     fn roots(&self, config: &Config, account: &Account) -> Result<Roots> {

@@ -191,12 +191,13 @@ fn npms_global_settings_and_a_companys_authority_arrive_without_their_secrets() 
         "~/.nvm/v22/etc/npmrc",
         format!("cafile={authority}\n_auth=hunter2\n"),
     );
-    let script =
-        format!("tail -qn 1 $NPM_CONFIG_GLOBALCONFIG ~/.nvm/v22/etc/npmrc; cat {authority}");
+    let script = format!(
+        "grep -c ^prefix= $NPM_CONFIG_GLOBALCONFIG; tail -qn 1 $NPM_CONFIG_GLOBALCONFIG ~/.nvm/v22/etc/npmrc; cat {authority}"
+    );
     host.outside(&format!(
         "PATH=~/.nvm/v22/bin:$PATH; $CORDON run sh -c '{script}'"
     ))
     .succeeds_with(&format!(
-        "cafile={authority}\ncafile={authority}\n{certificate}"
+        "1\ncafile={authority}\ncafile={authority}\n{certificate}"
     ));
 }

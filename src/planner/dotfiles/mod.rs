@@ -125,19 +125,12 @@ impl Reader<'_> {
         }
         let text = text.unwrap_or_default();
         let content = match rules.format {
-            SettingsFormat::Git => {
-                let mut copier = GitCopier::new(self, &scrubber);
-                let defaults = copier.copy(path, rules.defaults.as_bytes());
-                defaults
-                    .zip(copier.copy(path, &text))
-                    .map(|(defaults, own)| [defaults, own].concat())
-            }
+            SettingsFormat::Git => GitCopier::new(self, &scrubber).copy(path, &text),
             format => Document::decode(&text)
-                .and_then(|text| {
-                    formats::copy(format, &format!("{}{text}", rules.defaults), &scrubber)
-                })
+                .and_then(|text| formats::copy(format, &text, &scrubber))
                 .map(String::into_bytes),
         };
+        let content = content.map(|own| [rules.defaults.as_bytes(), &own].concat());
         if let (Some(source), Some(Ok(settings))) =
             (&source, content.as_deref().map(str::from_utf8))
             && has_any(settings, &[".pem", ".crt", ".cer"])
