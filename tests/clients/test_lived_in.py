@@ -31,7 +31,7 @@ DAY = [
     "cargo install -q --debug --path tool",
     "own-cli; greet; own-tool; python3 -c 'import greet; print(greet.WORD)'; cargo install --list | cut -d' ' -f1",
     "cd packages/a && pnpm add greet > /dev/null && node -p 'require(\"greet\")' && ls -A ../.. .",
-    "cd packages/b && yarn -s add greet && node -p 'require(\"greet\")'",
+    "cd packages/b && yarn -s --cache-folder ~/.cache/yarn add greet && node -p 'require(\"greet\")'",
 ]
 
 
