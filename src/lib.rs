@@ -42,6 +42,7 @@ mod config;
 
 mod git;
 mod redact;
+mod tls;
 
 mod paths;
 

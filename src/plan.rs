@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::Metadata;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -18,6 +18,11 @@ use crate::wire::{Context, Result, any_path};
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// Where a run finds what cordon has made for it, such as the copies of git's config.
 pub const SETUP_FOLDER: &str = "/run/setup";
+/// A sandbox's one address outside 127/8. The addresses after it stand for names. No real host has
+/// any of them, since 198.18.0.0/15 is kept for benchmarks.
+pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// Where the stub resolver answers. Programs also look there if they find no `resolv.conf`.
+pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);
 /// The kernel's own limit on links in one path.
 pub const MAX_LINKS: usize = 40;
 
@@ -27,8 +32,8 @@ pub struct Plan {
     /// Sorted by path, so a folder comes before what is mounted in it.
     pub mounts: Vec<Mount>,
     pub listeners: Vec<Listener>,
-    /// Whether the supervisor gets a way to make further sockets on the sandbox's loopback.
-    pub lends_sockets: bool,
+    /// Whether it has names, plain TCP and services, besides its listeners.
+    pub has_network: bool,
     /// As opposed to a file operation, which init carries out itself.
     pub is_for_program: bool,
     pub limits: Limits,
@@ -304,6 +309,8 @@ pub struct Program {
     pub cwd: PathBuf,
     /// Standard input, output and error.
     pub streams: [Attach; 3],
+    /// Whether the sandbox lasts for as long as any of its processes, and not only this one.
+    pub is_service: bool,
 }
 
 /// What becomes of the descriptor that the supervisor sends for a standard stream.

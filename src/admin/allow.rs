@@ -7,11 +7,14 @@ use toml_edit::value;
 use super::edit::{append, parse_toml, rewrite, table};
 use crate::config::HostRule;
 use crate::config::file::Config;
+use crate::store::{ControlMessage, Store};
 use crate::wire::Result;
 
-/// Returns the profile's file, and those of `hosts` that it lacked.
+/// Returns the profile's file, and those of `hosts` that it lacked. By then, running jobs have
+/// them.
 pub fn allow(
     config: &Config,
+    store: &Store,
     profile: &str,
     hosts: &[HostRule],
 ) -> Result<(PathBuf, Vec<HostRule>)> {
@@ -46,6 +49,10 @@ pub fn allow(
             }
             Ok(document.to_string())
         })?;
+    }
+    // Even if nothing was added: the file may have been edited since the servers read it.
+    if store.ask_servers(ControlMessage::Reload) > 0 {
+        tracing::warn!("a running server has not picked it up yet; see its log");
     }
     Ok((path, added))
 }

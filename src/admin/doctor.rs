@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::{Client, selftest};
 use crate::agents::AgentStatus;
 use crate::broker::Broker;
-use crate::config::{Account, Settings, certificate_expiry};
+use crate::config::{Account, Proxy, Settings, certificate_expiry};
 use crate::paths::Resolved;
 use crate::server::http::Identity;
 use crate::wire::text::name_of;
@@ -166,7 +166,56 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
                 "sudo modprobe overlay",
             ),
         },
+        match selftest::divert_connections(broker).await {
+            Ok(()) => Check::ok("nftables", "any TCP client reaches allowed hosts"),
+            Err(error) => Check::bad(
+                Status::Warn,
+                "nftables",
+                format_args!("only programs that honour HTTPS_PROXY reach allowed hosts: {error}"),
+                "sudo modprobe -a nft_chain_nat nft_nat nft_reject_inet   # after a kernel \
+                 upgrade, reboot first",
+            ),
+        },
     ]
+}
+
+/// cordon follows no proxy variable, since a service does not get the shell's.
+pub fn proxy(settings: &Settings) -> Check {
+    let configured = settings
+        .config
+        .network
+        .proxy
+        .as_ref()
+        .map(|proxy| &proxy.target);
+    let unused = ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"]
+        .into_iter()
+        .find_map(|name| {
+            let value = std::env::var(name)
+                .ok()
+                .filter(|value| !value.trim().is_empty())?;
+            // Only its address is shown, since it may hold a password.
+            let named = value.parse::<Proxy>().ok().map(|proxy| proxy.target);
+            (configured.is_none()
+                || named
+                    .as_ref()
+                    .is_some_and(|named| Some(named) != configured))
+            .then_some((name, named))
+        });
+    let route = configured.map_or("directly".into(), |proxy| format!("through {proxy}"));
+    let Some((name, named)) = unused else {
+        return Check::ok("proxy", format_args!("cordon connects {route}"));
+    };
+    let address = named.map_or("proxy.example.com:3128".into(), |proxy| proxy.to_string());
+    Check::bad(
+        Status::Warn,
+        "proxy",
+        format_args!("{name} is set, but cordon does not use it, and connects {route}"),
+        format_args!(
+            "${{EDITOR:-vi}} {}   # under [network], set proxy = \"http://{address}\", with any \
+             user and password",
+            quoted(&settings.config.document.path)
+        ),
+    )
 }
 
 pub fn certificates(settings: &Settings) -> Vec<Check> {

@@ -5,6 +5,7 @@ mod certificates;
 mod clients;
 pub mod doctor;
 mod edit;
+pub mod requests;
 pub mod search_path;
 mod selftest;
 mod setup;

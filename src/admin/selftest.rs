@@ -1,12 +1,14 @@
 //! Real sandboxes that show `cordon doctor` what this machine enforces.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::broker::Broker;
+use crate::config::HostRule;
 use crate::plan::{Mount, MountKind, Overlay, Source};
-use crate::planner::PlanContext;
+use crate::planner::{PlanContext, Purpose};
 use crate::run::{CommandOutput, ProgramSpec, RunSpec, ShortRun};
-use crate::wire::{Context, Result};
+use crate::wire::{Code, Context, Result};
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs a script in a sandbox that has no project files.
@@ -49,4 +51,24 @@ pub async fn write_overlay(broker: &Broker) -> Result<()> {
     run_script(broker, ": > /run/selftest/file", vec![mount])
         .await
         .map(drop)
+}
+
+/// Has a sandbox's connections diverted, though it makes none.
+pub async fn divert_connections(broker: &Broker) -> Result<()> {
+    let settings = broker.settings();
+    let mut context = PlanContext::without_data(&settings, settings.profile("base")?)?;
+    context.purpose = Purpose::Program;
+    Arc::make_mut(&mut context.profile)
+        .network
+        .allow
+        .push(HostRule::Anywhere(443));
+    let program = ProgramSpec {
+        starts_at_home: true,
+        ..ProgramSpec::new(["/bin/sh", "-c", ":"])
+    };
+    let output = ShortRun::within(TIMEOUT)
+        .succeed(&broker.runner, RunSpec::program(context, program))
+        .await?;
+    let trouble = output.traffic.netfilter_trouble;
+    trouble.map_or(Ok(()), |cause| Err(Code::Unavailable.because(cause)))
 }

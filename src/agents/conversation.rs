@@ -40,7 +40,9 @@ impl Resumption {
     pub fn of(history: &History, id: JobId, profile: &Profile) -> Result<Self> {
         let record = history.own_record(id)?;
         let state = history.store.agent_folder(id);
-        if record.run.state == State::Running {
+        // Another program's job may be a service, which shares its view.
+        let may_share = record.run.sandbox.profile != profile.name && record.view.is_some();
+        if record.run.state == State::Running && !may_share {
             return Err(Code::Busy
                 .because(format_args!("{id} is still running"))
                 .fix("wait for it to end"));

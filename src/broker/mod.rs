@@ -20,7 +20,7 @@ use crate::agents::AgentChecker;
 use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
-use crate::review::Views;
+use crate::review::{SharedViews, Views};
 use crate::run::Runner;
 use crate::store::Store;
 use crate::wire::Confinement;
@@ -37,6 +37,7 @@ pub struct Broker {
     pub fleet: Fleet,
     pub agents: AgentChecker,
     pub file_slots: Semaphore,
+    shared_views: Arc<SharedViews>,
     /// What a sandbox has enforced on this machine, once one has been tried.
     pub confinement: OnceCell<Confinement>,
 }
@@ -51,6 +52,7 @@ impl Broker {
             runner,
             fleet: Fleet::default(),
             file_slots: Semaphore::new(PARALLEL_FILE_OPERATIONS),
+            shared_views: Arc::default(),
             confinement: OnceCell::new(),
         })
     }
@@ -73,6 +75,7 @@ impl Broker {
             store: Arc::clone(self.store()),
             runner: Arc::clone(&self.runner),
             settings: self.settings(),
+            shared: Arc::clone(&self.shared_views),
         }
     }
 }

@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use super::operator::Operator;
 use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
+use super::terminal::{Asker, Turn};
 use super::{OWN_FAILURE, absolute, log, print};
 use crate::agents::{Mode, Request, Resumption};
 use crate::broker::{Answer, Broker, Caller, Client, ToolSpec};
@@ -217,11 +218,14 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     let listen = |kind| signal(kind).cannot("handle signals");
     let mut interrupt = listen(SignalKind::interrupt())?;
     let mut terminate = listen(SignalKind::terminate())?;
+    let turn = Turn::default();
+    let mut questions = std::pin::pin!(Asker::ask_all(Asker::new(&broker.settings(), &turn)));
     show_step("starting");
     let outcome = loop {
         tokio::select! {
             outcome = &mut call => break outcome,
-            Some(step) = steps.recv() => show_step(&step),
+            never = &mut questions => match never {},
+            Some(step) = steps.recv() => drop(turn.try_lock().map(|_turn| show_step(&step))),
             _ = interrupt.recv() => cancel.cancel(),
             _ = terminate.recv() => cancel.cancel(),
         }

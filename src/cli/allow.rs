@@ -9,9 +9,8 @@ use serde_json::json;
 use super::{open_store, print};
 use crate::admin::allow;
 use crate::config::file::Config;
-use crate::config::{Account, HostRule, Target};
+use crate::config::{Account, Host, HostRule, Target};
 use crate::jobs::History;
-use crate::store::ControlMessage;
 use crate::wire::text::printable;
 use crate::wire::{Code, Context, DenialKind, JobId, Result, Run};
 
@@ -49,10 +48,7 @@ impl Args {
             .unwrap_or("command".into());
         let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
 
-        let (file, added) = allow(&config, &profile, &hosts)?;
-        if !added.is_empty() && store.ask_servers(ControlMessage::Reload) > 0 {
-            print::remark("a running server has not picked it up yet; see its log");
-        }
+        let (file, added) = allow(&config, &store, &profile, &hosts)?;
         if self.json {
             print::json(
                 &json!({ "profile": profile, "file": file.to_string_lossy(), "added": added }),
@@ -80,10 +76,14 @@ fn choose(run: &Run, profile: &str) -> Result<Vec<HostRule>> {
         return Err(Code::NotFound.because("that job was refused no host"));
     }
     let mut chosen = Vec::new();
-    for target in hosts
-        .iter()
-        .flat_map(|denial| Target::parse(&denial.target, 443))
-    {
+    for denial in hosts {
+        let Ok(target) = Target::parse(&denial.target, 443) else {
+            continue;
+        };
+        // Another run's server may have been meant, and allowing the host's port would break that.
+        if matches!(target.host, Host::Address(address) if address.is_loopback()) {
+            print::remark(&denial.hint);
+        }
         let question =
             format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] ");
         let mut answer = String::new();

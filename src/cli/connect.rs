@@ -1,8 +1,10 @@
 //! `cordon connect`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{absolute, small_runtime};
+use crate::config::{Account, Config};
+use crate::egress::Dialer;
 use crate::mcp::bridge;
 use crate::mcp::bridge::{Remote, Url};
 use crate::wire::{Code, Result};
@@ -18,7 +20,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, config: Option<&Path>) -> Result<()> {
         let token = std::env::var("CORDON_TOKEN")
             .ok()
             .filter(|token| !token.trim().is_empty())
@@ -27,10 +29,22 @@ impl Args {
                     .because("CORDON_TOKEN is not set")
                     .fix("set it to a token from `cordon token add` on the server")
             })?;
-        let remote = Remote::new(self.url, token.trim().into(), self.ca.as_deref())?;
+        // Only [network] is needed, so a mistake in a server's config must not lock its client out.
+        let dialer = read_dialer(config).unwrap_or_else(|error| {
+            tracing::warn!("going on without the config: {error}");
+            Dialer::new(Default::default(), Default::default())
+        });
+        let remote = Remote::new(self.url, token.trim().into(), dialer, self.ca.as_deref())?;
         let runtime = small_runtime()?;
         let outcome = runtime.block_on(bridge::run(remote));
         runtime.shutdown_background();
         outcome
     }
+}
+
+fn read_dialer(config: Option<&Path>) -> Result<Dialer> {
+    let account = Account::current()?;
+    let config = Config::load(config, &account)?;
+    let trust = config.trust(&account)?;
+    Ok(Dialer::new(config.network, trust.into()))
 }

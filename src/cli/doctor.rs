@@ -91,6 +91,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
     )];
     checks.extend(doctor::certificates(&settings));
     checks.push(search_path::check(&settings));
+    checks.push(doctor::proxy(&settings));
 
     let with_broker = || {
         let operator = Operator::start(

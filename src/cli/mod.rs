@@ -10,6 +10,7 @@ mod doctor;
 mod explain;
 mod install;
 mod job;
+mod request;
 
 mod log;
 mod login;
@@ -79,6 +80,8 @@ enum Command {
     Profile(profile::Args),
     /// Let a profile reach a host
     Allow(allow::Args),
+    /// Answer the jobs that wait to reach a host
+    Request(request::Args),
     /// Say whether a run could read, write or reach something, and by which rule
     Explain(explain::Args),
     /// List and clear what runs have downloaded
@@ -140,7 +143,8 @@ pub fn main() -> ExitCode {
         }
         Command::Cache(args) => args.run(),
         Command::Install(args) => args.run(config.as_deref()),
-        Command::Connect(args) => args.run(),
+        Command::Connect(args) => args.run(config.as_deref()),
+        Command::Request(args) => args.run(config.as_deref()),
         Command::Doctor(args) => {
             return args
                 .run(config)

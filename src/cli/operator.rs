@@ -9,12 +9,15 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
+use super::print;
 use crate::broker::{Broker, Call, Caller, Client, ToolSpec};
 use crate::config::{AccessLevel, Settings};
 use crate::redact::Redacted;
 use crate::sandbox::Cgroups;
 use crate::server::{Instance, Role};
-use crate::wire::{Code, Context, Result};
+use crate::store::{NewAudit, Store};
+use crate::wire::text::name_of;
+use crate::wire::{AuditDetail, Code, Context, Result};
 
 /// Dropping it ends its jobs.
 pub struct Operator {
@@ -72,5 +75,26 @@ impl Drop for Operator {
             .take()
             .into_iter()
             .for_each(Runtime::shutdown_background);
+    }
+}
+
+/// Audits a command that has acted without a broker.
+pub fn record<T>(store: &Store, name: &str, arguments: &Value, outcome: &Result<T>) {
+    let caller = Caller::operator();
+    let record = NewAudit {
+        owner: caller.owner,
+        client: caller.name,
+        tool: name.into(),
+        arguments: arguments.clone(),
+    };
+    let detail = AuditDetail {
+        outcome: outcome
+            .as_ref()
+            .map_or_else(|error| name_of(error.code), |_| "ok".into()),
+        message: outcome.as_ref().err().map(|error| error.message.clone()),
+        ..AuditDetail::default()
+    };
+    if let Err(error) = store.add_audit(&record, &detail) {
+        print::remark(format_args!("this is not in the audit log: {error}"));
     }
 }

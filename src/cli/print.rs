@@ -8,7 +8,7 @@ use std::{io, process};
 use serde::Serialize;
 
 use crate::wire::text::{is_unprintable, name_of, printable};
-use crate::wire::{Change, Error, Review, Run, State};
+use crate::wire::{Change, Error, HostRequest, Review, Run, State};
 
 /// Writes to standard output. A reader that has had enough, like `head`, ends the program quietly.
 pub fn bytes(bytes: &[u8]) {
@@ -87,6 +87,14 @@ pub fn aftermath(run: &Run) {
             name_of(denial.kind),
             denial.hint
         ));
+    }
+    for HostRequest { request_id, target } in &run.requests {
+        remark(format_args!(
+            "it waits to reach {target}; answer with `cordon request allow {request_id}`, or deny"
+        ));
+    }
+    for port in &run.listening {
+        remark(format_args!("it is a service on port {port}"));
     }
     run.notes.iter().for_each(remark);
     if run.state == State::TimedOut {

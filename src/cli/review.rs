@@ -10,18 +10,17 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use serde_json::{Value, json};
 
-use super::operator::Operator;
+use super::operator::{Operator, record};
 use super::print;
-use crate::broker::Caller;
 use crate::config::{Account, Overrides, Scope, Settings};
 use crate::jobs::History;
 use crate::review::{LISTED_CHANGES, View};
 use crate::sandbox::Cgroups;
 use crate::server::Role;
-use crate::store::{NewAudit, Store};
+use crate::store::Store;
 use crate::tools::{apply, diff_page, undo, whole_diff};
 use crate::wire::text::{name_of, printable};
-use crate::wire::{AuditDetail, Changes, Context, JobId, Result};
+use crate::wire::{Changes, Context, JobId, Result};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -79,7 +78,7 @@ impl Action {
             }
             Self::Diff { path, .. } => {
                 let (changes, patch) = start(false)?.call("job diff", arguments, |call| {
-                    async move { whole_diff(call, job, path.as_deref()).await }.boxed()
+                    async move { whole_diff(call, job, path.as_deref(), 0).await }.boxed()
                 })?;
 
                 return match show(&changes, patch) {
@@ -120,23 +119,7 @@ fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes>
         .view(job)
         .or_else(|error| store.find_view(job).ok_or(error))?;
     let outcome = View::discard(store, view, LISTED_CHANGES);
-    let caller = Caller::operator();
-    let record = NewAudit {
-        owner: caller.owner,
-        client: caller.name,
-        tool: "job discard".into(),
-        arguments: arguments.clone(),
-    };
-    let detail = AuditDetail {
-        outcome: outcome
-            .as_ref()
-            .map_or_else(|error| name_of(error.code), |_| "ok".into()),
-        message: outcome.as_ref().err().map(|error| error.message.clone()),
-        ..AuditDetail::default()
-    };
-    if let Err(error) = store.add_audit(&record, &detail) {
-        print::remark(format_args!("this is not in the audit log: {error}"));
-    }
+    record(store, "job discard", arguments, &outcome);
     outcome
 }
 

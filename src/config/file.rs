@@ -9,9 +9,12 @@ use std::str::FromStr;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::certificates::read_certificates;
 use super::commands::{CommandRule, Commands};
+use super::company::CompanyNetwork;
 use super::hosts::{HostRule, Origin};
 use super::{Account, Catalog, Document, Target, VariableName};
+use crate::tls::Trust;
 use crate::wire::{ByteSize, Context, Result, Span};
 
 const SYSTEM_FOLDER: &str = "/etc/cordon";
@@ -31,6 +34,7 @@ pub struct Config {
     #[serde(rename = "path")]
     pub search_path: Vec<String>,
     pub http: Http,
+    pub network: CompanyNetwork,
     pub tools: BTreeMap<Spanned<String>, Tool>,
     pub commands: Option<BTreeMap<Spanned<String>, CommandRule>>,
     pub agents: BTreeMap<Spanned<String>, AgentSettings>,
@@ -166,6 +170,13 @@ impl Config {
             .iter()
             .map(|folder| self.path(folder, account));
         (!self.search_path.is_empty()).then(|| folders.collect())
+    }
+
+    pub fn trust(&self, account: &Account) -> Result<Trust> {
+        let Some(file) = &self.network.ca_file else {
+            return Ok(Trust::default());
+        };
+        read_certificates(&self.path(file, account)).map(Trust::adding)
     }
 
     pub fn hosts_file(&self) -> PathBuf {

@@ -33,16 +33,28 @@ pub enum HostRule {
 
 impl HostRule {
     pub fn matches(&self, target: &Target) -> bool {
-        match (self, &target.host) {
-            (Self::Exactly(listed), _) => listed == target,
-            (Self::Anywhere(port), _) => *port == target.port,
-            (Self::Beneath(domain, port), Host::Name(name)) => {
-                *port == target.port
-                    && name
-                        .strip_suffix(domain)
-                        .is_some_and(|labels| labels.ends_with('.'))
+        self.port() == target.port && self.covers(&target.host)
+    }
+
+    /// Whether it allows `host`, on its own port.
+    pub fn covers(&self, host: &Host) -> bool {
+        match self {
+            Self::Exactly(listed) => listed.host == *host,
+            Self::Beneath(domain, _) => host.is_beneath(domain),
+            Self::Anywhere(_) => true,
+        }
+    }
+
+    /// The same, but `*` does not count.
+    pub fn names(&self, host: &Host) -> bool {
+        !matches!(self, Self::Anywhere(_)) && self.covers(host)
+    }
+
+    pub fn port(&self) -> u16 {
+        match self {
+            Self::Exactly(Target { port, .. }) | Self::Beneath(_, port) | Self::Anywhere(port) => {
+                *port
             }
-            (Self::Beneath(..), Host::Address(_)) => false,
         }
     }
 
@@ -55,6 +67,12 @@ impl HostRule {
             }) => Some(SocketAddr::new(*address, *port)),
             _ => None,
         }
+    }
+}
+
+impl Host {
+    pub fn is_beneath(&self, domain: &str) -> bool {
+        matches!(self, Self::Name(name) if name.strip_suffix(domain).is_some_and(|labels| labels.ends_with('.')))
     }
 }
 
@@ -91,22 +109,31 @@ impl FromStr for Host {
 impl Target {
     /// Parses `HOST` or `HOST:PORT`.
     pub fn parse(text: &str, default_port: u16) -> Result<Self, String> {
-        let (host, port) = split_port(text, default_port)?;
+        let (host, port) = split_port(text)?;
         Ok(Self {
             host: host.parse()?,
-            port,
+            port: port.unwrap_or(default_port),
         })
     }
 }
 
-fn split_port(text: &str, default: u16) -> Result<(&str, u16), String> {
+impl From<SocketAddr> for Target {
+    fn from(address: SocketAddr) -> Self {
+        Self {
+            host: Host::Address(address.ip().to_canonical()),
+            port: address.port(),
+        }
+    }
+}
+
+pub(super) fn split_port(text: &str) -> Result<(&str, Option<u16>), String> {
     match text.rsplit_once(':') {
         // The colons of an IPv6 address are no port, unless it is in brackets.
         Some((host, port)) if !host.contains(':') || host.ends_with(']') => match port.parse() {
-            Ok(port @ 1..) => Ok((host, port)),
+            Ok(port @ 1..) => Ok((host, Some(port))),
             _ => Err(format!("{text:?} does not end in a port from 1 to 65535")),
         },
-        _ => Ok((text, default)),
+        _ => Ok((text, None)),
     }
 }
 
@@ -119,7 +146,8 @@ impl FromStr for HostRule {
                 "{text:?} is not a host; write one like example.com or example.com:8443"
             ));
         }
-        let (host, port) = split_port(text.trim(), DEFAULT_PORT)?;
+        let (host, port) = split_port(text.trim())?;
+        let port = port.unwrap_or(DEFAULT_PORT);
         match host.strip_prefix("*.").map(str::parse) {
             None if host == "*" => Ok(Self::Anywhere(port)),
             None => Ok(Self::Exactly(Target {

@@ -8,7 +8,9 @@ mod agent;
 mod catalog;
 mod certificates;
 mod commands;
+mod company;
 pub mod compat;
+mod credential;
 mod document;
 pub mod file;
 mod hosts;
@@ -21,6 +23,7 @@ mod roots;
 mod secrets;
 mod settings;
 mod subprocess;
+mod url_path;
 mod user_setup;
 mod variable;
 mod words;
@@ -34,6 +37,8 @@ pub use certificates::{
 pub use commands::CommandRule;
 #[cfg(any(test, fuzzing))]
 pub use commands::Commands;
+pub use company::{CompanyNetwork, Proxy};
+pub use credential::{Credential, Header, TOKEN_USER, placeholder};
 pub use document::{Document, nearest};
 pub use file::Config;
 pub use hosts::{Host, HostRule, Origin, Target, is_public};
@@ -46,6 +51,9 @@ pub use roots::{Roots, Workspace, is_reserved};
 pub use secrets::Secrets;
 pub use settings::{Overrides, Scope, Settings};
 pub use subprocess::output_within;
+#[cfg(any(test, fuzzing))]
+pub use url_path::PathPattern;
+pub use url_path::PlainPath;
 pub use user_setup::{Location, Names, SettingsFile, SettingsFormat, UserPath};
 pub use variable::{NEVER_PASSED, VariableName};
 pub use words::split_words;

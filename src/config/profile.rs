@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::credential::Credential;
 use super::patterns::{PathSpec, Pattern};
 use super::remote::Remote;
 use super::user_setup::{Installs, UserSettings};
@@ -40,6 +41,9 @@ pub struct Profile {
     pub installs: Installs,
     pub network: Network,
     pub git: Git,
+    /// By the name of the secret.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub credentials: BTreeMap<VariableName, Credential>,
     pub env: Env,
     pub limits: Limits,
     pub syscalls: Syscalls,
@@ -70,6 +74,9 @@ pub struct Files {
 pub struct Network {
     pub allow: Vec<HostRule>,
     pub publish: Vec<NonZeroU16>,
+    /// Whether a connection to another host waits for the operator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ask: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -153,6 +160,7 @@ impl Profile {
             review: None,
             network: Network::default(),
             git: Git::default(),
+            credentials: BTreeMap::new(),
             ..self.clone()
         }
     }
@@ -167,6 +175,24 @@ impl Profile {
             self.name
         );
         Err(Code::NotAllowed.because(error).fix("use another profile"))
+    }
+
+    /// What `allow` lists, and the hosts of the credentials.
+    pub fn allowed_hosts(&self) -> impl Iterator<Item = &HostRule> {
+        let of_credentials = self
+            .credentials
+            .values()
+            .flat_map(|credential| &credential.hosts);
+        self.network.allow.iter().chain(of_credentials)
+    }
+
+    /// The secrets that the broker adds to its runs' requests, but for an agent's key.
+    pub fn secrets(&self) -> impl Iterator<Item = &VariableName> {
+        self.git.remotes.values().chain(self.credentials.keys())
+    }
+
+    pub fn asks(&self) -> bool {
+        self.network.ask == Some(true)
     }
 
     pub fn demands_review(&self) -> bool {
@@ -203,6 +229,7 @@ impl Profile {
             installs,
             network,
             git,
+            credentials,
             env,
             limits,
             syscalls,
@@ -225,7 +252,10 @@ impl Profile {
         self.installs.extend(installs);
         self.network.allow.extend(network.allow);
         self.network.publish.extend(network.publish);
+        self.network.ask = network.ask.or(self.network.ask);
         self.git.remotes.extend(git.remotes);
+        // Each replaces its namesake whole. Added up, one's paths would hold for the other's hosts.
+        self.credentials.extend(credentials);
         self.env.pass.extend(env.pass);
         self.env.path.extend(env.path);
         self.env.set.extend(env.set);

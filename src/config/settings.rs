@@ -10,6 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::account::{Account, own_search_path};
 use super::catalog::Catalog;
 use super::commands::Commands;
+use super::company::Proxy;
 use super::compat::{Compat, DropIn};
 use super::document::{Document, nearest};
 use super::file::Config;
@@ -20,6 +21,7 @@ use super::profile::Profile;
 use super::roots::Roots;
 use super::secrets::Secrets;
 use crate::redact::Redactor;
+use crate::tls::Trust;
 use crate::wire::{Code, Context, Result};
 
 /// What the command line says, which counts for more than the config.
@@ -42,7 +44,7 @@ pub struct Overrides {
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     Everything,
-    /// One profile, with the secrets of its git remotes if they are to be used.
+    /// One profile, with the secrets of its remotes and credentials if they are to be used.
     OneProfile {
         name: &'a str,
         with_secrets: bool,
@@ -63,6 +65,7 @@ pub struct Settings {
     pub search_path: Vec<PathBuf>,
     pub commands: Commands,
     pub secrets: Secrets,
+    pub trust: Arc<Trust>,
     pub machines: Machines,
     pub drop_in: DropIn,
     /// From `CORDON_SERVE_TOKEN`.
@@ -125,11 +128,18 @@ impl Settings {
             None => Commands(BTreeMap::new()),
         };
 
+        let trust = match config.trust(&account) {
+            Err(_) if is_lenient => Trust::default(),
+            other => other?,
+        };
+
         let settings = Self {
+            trust: Arc::new(trust),
             redactor: Redactor::new(
                 secrets
                     .values()
                     .chain(&serve_token)
+                    .chain(config.network.proxy.iter().flat_map(Proxy::secrets))
                     .map(ExposeSecret::expose_secret),
             )
             .into(),
@@ -210,8 +220,8 @@ impl Settings {
 }
 
 impl Overrides {
-    /// A command that was typed in a project has the user's `PATH` itself. A service has not, so the
-    /// recorded one comes before its own.
+    /// A command that was typed in a project has the user's `PATH` itself. A service has not, so
+    /// the recorded one comes before its own.
     fn search_path(&self, config: &Config, account: &Account) -> Vec<PathBuf> {
         let recorded = config
             .recorded_path(account)
@@ -258,21 +268,17 @@ fn fetch_secrets(
     profiles: &BTreeMap<String, Arc<Profile>>,
     scope: Scope<'_>,
 ) -> Result<Secrets> {
-    let git_tokens = || {
-        profiles
-            .values()
-            .flat_map(|profile| profile.git.remotes.values())
-    };
+    let of_profiles = || profiles.values().flat_map(|profile| profile.secrets());
     let apis = profiles
         .values()
         .filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
     let keys = apis.flat_map(|api| &api.keys).map(|key| &key.secret);
-    let all = config.secrets.keys().chain(keys).chain(git_tokens());
+    let all = config.secrets.keys().chain(keys).chain(of_profiles());
     match scope {
         Scope::Everything => Secrets::load(config, account, all),
         Scope::OneProfile {
             with_secrets: true, ..
-        } => Secrets::load(config, account, git_tokens()),
+        } => Secrets::load(config, account, of_profiles()),
         Scope::WhatWorks { with_secrets: true } => {
             Ok(Secrets::load_available(config, account, all))
         }

@@ -1,4 +1,4 @@
-//! Passing bytes and HTTP messages on, as the proxy and the relay both do. Bodies are streamed.
+//! Passing HTTP messages on, as the proxy and the relays all do. Bodies are streamed.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -8,15 +8,25 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri};
-use http_body_util::{Either, Full};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-pub type Reply = Response<Either<Incoming, Full<Bytes>>>;
+use super::gate::DialError;
+use crate::config::{Origin, Target};
+
+pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+pub type Reply = Response<Body>;
+
+/// A connection, with or without TLS.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 const BUFFER_BYTES: usize = 64 << 10;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -48,11 +58,11 @@ impl Background {
 
 /// Answers each request that comes from inside with `answer`.
 pub async fn serve_http<F: Future<Output = Reply>>(
-    inside: TcpStream,
-    answer: impl Fn(Request<Incoming>) -> F,
+    inside: impl Stream,
+    answer: impl Fn(Request<Body>) -> F,
 ) {
-    let service = hyper::service::service_fn(|request| {
-        let reply = answer(request);
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        let reply = answer(request.map(BodyExt::boxed_unsync));
         async { Ok::<_, Infallible>(reply.await) }
     });
     let mut server = hyper::server::conn::http1::Builder::new();
@@ -68,36 +78,51 @@ pub async fn serve_http<F: Future<Output = Reply>>(
         .await;
 }
 
-/// Sends `request` over `outside`, addressed to `host` whatever the sandbox claimed.
-pub async fn send<S>(
-    mut request: Request<Incoming>,
-    outside: S,
-    host: &str,
+/// Addresses `request` to `origin`, whatever the sandbox claimed.
+pub fn address_to(request: &mut Request<Body>, origin: &Origin) -> io::Result<()> {
+    let path = request.uri().path_and_query().cloned();
+    *request.uri_mut() = path.map_or_else(Uri::default, Uri::from);
+    let host = HeaderValue::try_from(origin.authority()).map_err(io::Error::other)?;
+    request.headers_mut().insert(HOST, host);
+    Ok(())
+}
+
+pub async fn handshake(
+    outside: impl Stream,
     background: &Background,
-) -> io::Result<Reply>
-where
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-{
-    *request.uri_mut() = request
-        .uri()
-        .path_and_query()
-        .cloned()
-        .map_or_else(Uri::default, Uri::from);
-    request
-        .headers_mut()
-        .insert(HOST, HeaderValue::try_from(host).map_err(io::Error::other)?);
+) -> io::Result<SendRequest<Body>> {
     let mut client = hyper::client::conn::http1::Builder::new();
     let handshake = client
         .preserve_header_case(true)
         .handshake(TokioIo::new(outside));
-    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
-    background.spawn(async { drop(connection.await) });
-    let mut response = sender
+    let (sender, connection) = handshake.await.map_err(io::Error::other)?;
+    background.spawn(async { drop(connection.with_upgrades().await) });
+    Ok(sender)
+}
+
+/// Sends one request over `outside`.
+pub async fn send(
+    request: Request<Body>,
+    outside: impl Stream,
+    background: &Background,
+) -> io::Result<Reply> {
+    let mut sender = handshake(outside, background).await?;
+    sender
         .send_request(request)
         .await
-        .map_err(io::Error::other)?;
+        .map(pass_on)
+        .map_err(io::Error::other)
+}
+
+pub fn pass_on(mut response: Response<Incoming>) -> Reply {
     strip_hop_by_hop(response.headers_mut());
-    Ok(response.map(Either::Left))
+    response.map(BodyExt::boxed_unsync)
+}
+
+pub fn body(text: String) -> Body {
+    Full::from(text)
+        .map_err(|never| match never {})
+        .boxed_unsync()
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
@@ -113,7 +138,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 pub fn plain(status: StatusCode, message: impl Display) -> Reply {
-    let mut reply = Response::new(Either::Right(format!("cordon: {message}\n").into()));
+    let mut reply = Response::new(body(format!("cordon: {message}\n")));
     *reply.status_mut() = status;
     reply
         .headers_mut()
@@ -121,7 +146,12 @@ pub fn plain(status: StatusCode, message: impl Display) -> Reply {
     reply
 }
 
-pub async fn splice(inside: &mut (impl AsyncRead + AsyncWrite + Unpin), outside: &mut TcpStream) {
-    let _ =
-        tokio::io::copy_bidirectional_with_sizes(inside, outside, BUFFER_BYTES, BUFFER_BYTES).await;
+pub fn failure(target: &Target, error: DialError) -> Reply {
+    match error {
+        DialError::Refused(denial) => plain(StatusCode::FORBIDDEN, denial.hint),
+        DialError::Unreachable(cause) => plain(
+            StatusCode::BAD_GATEWAY,
+            format_args!("can't reach {target}: {cause}"),
+        ),
+    }
 }

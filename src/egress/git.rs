@@ -3,16 +3,18 @@
 //!
 //! A request only picks a repository and one of git's four operations. Its path is never passed on.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{AUTHORIZATION, LOCATION, SET_COOKIE};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
-use hyper::body::Incoming;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::forward::{Background, Reply, plain};
+use super::forward::{self, Background, Body, Reply, plain};
 use super::gate::Gate;
 use super::upstream;
-use crate::config::{GIT_ROUTE, Profile, Remote, Secrets, VariableName};
+use crate::config::{GIT_ROUTE, Remote, TOKEN_USER, VariableName};
+use crate::planner::PlanContext;
 use crate::wire::{Denial, DenialKind};
 
 const OPERATIONS: [(Method, &str); 4] = [
@@ -35,26 +37,70 @@ const HEADERS: [&str; 8] = [
 
 pub struct Remotes {
     /// In the profile's order.
-    listed: Vec<(Remote, VariableName, Option<SecretString>)>,
+    listed: Vec<Listed>,
     may_push: bool,
 }
 
+struct Listed {
+    remote: Remote,
+    name: VariableName,
+    secret: Option<SecretString>,
+    /// Whether the server has redirected the address to its form with `.git`, as GitLab does.
+    needs_suffix: AtomicBool,
+}
+
+impl Listed {
+    /// `operation` is one of [`OPERATIONS`].
+    async fn send(
+        &self,
+        mut request: Request<Body>,
+        operation: &str,
+        gate: &Gate,
+        background: &Background,
+    ) -> std::io::Result<Reply> {
+        let Remote { origin, path } = &self.remote;
+        let suffixed = format!("/{path}.git{operation}");
+        if !self.needs_suffix.load(Ordering::Relaxed) {
+            // Each fetch and push begins with a GET, which has no body and so can be sent again.
+            let mut again = Request::new(forward::body(String::new()));
+            *again.headers_mut() = request.headers().clone();
+            let can_repeat = request.method() == Method::GET;
+            *request.uri_mut() = format!("/{path}{operation}")
+                .parse()
+                .map_err(std::io::Error::other)?;
+            let reply = upstream::exchange(origin, request, gate, background).await?;
+            let leads_to_suffixed = reply
+                .headers()
+                .get(LOCATION)
+                .is_some_and(|place| *place == suffixed || *place == format!("{origin}{suffixed}"));
+            if !(can_repeat && reply.status().is_redirection() && leads_to_suffixed) {
+                return Ok(reply);
+            }
+            self.needs_suffix.store(true, Ordering::Relaxed);
+            request = again;
+        }
+        *request.uri_mut() = suffixed.parse().map_err(std::io::Error::other)?;
+        upstream::exchange(origin, request, gate, background).await
+    }
+}
+
 impl Remotes {
-    pub fn new(profile: &Profile, secrets: &Secrets, may_push: bool) -> Self {
-        let listed = profile
-            .git
-            .remotes
-            .iter()
-            .map(|(remote, name)| (remote.clone(), name.clone(), secrets.get(name).cloned()));
+    pub fn new(context: &PlanContext) -> Self {
+        let listed = |(remote, name): (&Remote, &VariableName)| Listed {
+            remote: remote.clone(),
+            name: name.clone(),
+            secret: context.settings.secrets.get(name).cloned(),
+            needs_suffix: AtomicBool::new(false),
+        };
         Self {
-            listed: listed.collect(),
-            may_push,
+            listed: context.profile.git.remotes.iter().map(listed).collect(),
+            may_push: context.view.is_none(),
         }
     }
 
     pub(super) async fn answer(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
         gate: &Gate,
         background: &Background,
     ) -> Reply {
@@ -66,14 +112,20 @@ impl Remotes {
         let found = || {
             let (number, rest) = path.strip_prefix(GIT_ROUTE)?.split_once('/')?;
             let entry = self.listed.get(number.parse::<usize>().ok()?)?;
-            Some((entry, rest, rest.strip_prefix(entry.0.bare_path())?))
+            Some((entry, rest, rest.strip_prefix(entry.remote.bare_path())?))
         };
-        let Some(((remote, name, secret), whole, rest)) = found() else {
+        let Some((listed, whole, rest)) = found() else {
             return plain(
                 StatusCode::FORBIDDEN,
                 "that is none of the repositories under [git.remotes]",
             );
         };
+        let Listed {
+            remote,
+            name,
+            secret,
+            ..
+        } = listed;
         let refuse = |why: &dyn std::fmt::Display| {
             gate.note_refusal(Denial::new(DenialKind::Git, remote, why));
             plain(StatusCode::FORBIDDEN, why)
@@ -110,9 +162,6 @@ impl Remotes {
                 "{remote} needs the secret {name}; the operator can set it under [secrets]"
             ));
         };
-        let Ok(uri) = format!("/{}{operation}", remote.path).parse() else {
-            return refuse(&format_args!("{remote} is not a valid address"));
-        };
 
         let passed = request
             .headers()
@@ -122,9 +171,9 @@ impl Remotes {
             .map(|(name, value)| (name.clone(), value.clone()))
             .chain([(AUTHORIZATION, credential)])
             .collect();
-        *request.uri_mut() = uri;
+
         *request.headers_mut() = headers;
-        match upstream::exchange(&remote.origin, request, gate, background).await {
+        match listed.send(request, operation, gate, background).await {
             // Git would otherwise ask for a password.
             Ok(reply) if reply.status() == StatusCode::UNAUTHORIZED => refuse(&format_args!(
                 "{remote} refused {name} (HTTP 401); the operator can change it under [secrets]"
@@ -154,16 +203,12 @@ impl Remotes {
 /// Most forges take a token as the password of any user. For the others, the secret is
 /// `USER:PASSWORD`.
 fn basic(secret: &SecretString) -> Option<HeaderValue> {
-    let user = if secret.expose_secret().contains(':') {
-        ""
-    } else {
-        "x-access-token:"
+    let login = match secret.expose_secret() {
+        login if login.contains(':') => login.to_owned(),
+        token => format!("{TOKEN_USER}:{token}"),
     };
-    let mut value = HeaderValue::try_from(format!(
-        "Basic {}",
-        BASE64_STANDARD.encode([user, secret.expose_secret()].concat())
-    ))
-    .ok()?;
+    let mut value =
+        HeaderValue::try_from(format!("Basic {}", BASE64_STANDARD.encode(login))).ok()?;
     value.set_sensitive(true);
     Some(value)
 }

@@ -1,17 +1,22 @@
 //! The HTTP proxy that a sandbox's proxy variables point at: `CONNECT`, and plain HTTP.
 
+use std::io;
 use std::sync::Arc;
 
+use http::header::PROXY_AUTHORIZATION;
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::{Either, Full};
-use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use secrecy::ExposeSecret;
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use super::forward;
-use super::forward::{Background, Reply, plain};
+use super::connections::splice;
+use super::dialer::Payload;
+use super::forward::{Background, Body, Reply, plain};
 use super::gate::{DialError, Gate};
 use super::git::Remotes;
+use super::mask::Mask;
+use super::{forward, intercept};
 use crate::config::{GIT_ROUTE, Origin, Target};
 
 pub async fn serve(inside: TcpStream, gate: Arc<Gate>, remotes: Arc<Remotes>) {
@@ -24,8 +29,8 @@ pub async fn serve(inside: TcpStream, gate: Arc<Gate>, remotes: Arc<Remotes>) {
 }
 
 async fn answer(
-    mut request: Request<Incoming>,
-    gate: &Gate,
+    request: Request<Body>,
+    gate: &Arc<Gate>,
     remotes: &Remotes,
     background: &Background,
 ) -> Reply {
@@ -36,33 +41,77 @@ async fn answer(
         Ok(target) => target,
         Err(reason) => return plain(StatusCode::BAD_REQUEST, reason),
     };
-    let mut outside = match gate.dial(&target).await {
-        Ok(outside) => outside,
-        Err(DialError::Refused(denial)) => return plain(StatusCode::FORBIDDEN, denial.hint),
-        Err(error) => {
-            return plain(
-                StatusCode::BAD_GATEWAY,
-                format_args!("can't reach {target}: {error}"),
-            );
-        }
+    let reply = if request.method() == Method::CONNECT {
+        open_tunnel(request, &target, gate, background).await
+    } else {
+        pass_request(request, &target, gate, background).await
     };
-    if request.method() != Method::CONNECT {
-        forward::strip_hop_by_hop(request.headers_mut());
-        let host = Origin { tls: false, target }.authority();
-        let reply = forward::send(request, outside, &host, background).await;
-        return reply.unwrap_or_else(|error| {
-            plain(
-                StatusCode::BAD_GATEWAY,
-                format_args!("{host} gave no answer: {error}"),
-            )
+    reply.unwrap_or_else(|error| forward::failure(&target, error))
+}
+
+async fn open_tunnel(
+    request: Request<Body>,
+    target: &Target,
+    gate: &Arc<Gate>,
+    background: &Background,
+) -> Result<Reply, DialError> {
+    let upgrade = hyper::upgrade::on(request);
+    if gate.credentials.cover(target) {
+        let target = target.clone();
+        let gate = Arc::clone(gate);
+        background.spawn(async move {
+            if let Ok(inside) = upgrade.await {
+                intercept::serve(TokioIo::new(inside), target, gate).await;
+            }
+        });
+    } else {
+        let mut outside = gate.dial(target, Payload::Bytes).await?;
+        background.spawn(async move {
+            // A client need not wait for the answer, so some of its bytes may have been read.
+            if let Ok(Ok(inside)) = upgrade
+                .await
+                .map(|inside| inside.downcast::<TokioIo<TcpStream>>())
+                && outside.write_all(&inside.read_buf).await.is_ok()
+            {
+                drop(inside.read_buf);
+                splice(inside.io.into_inner(), outside, None).await;
+            }
         });
     }
-    background.spawn(async move {
-        if let Ok(inside) = hyper::upgrade::on(request).await {
-            forward::splice(&mut TokioIo::new(inside), &mut outside).await;
-        }
-    });
-    Response::new(Either::Right(Full::default()))
+    Ok(Response::new(forward::body(String::new())))
+}
+
+async fn pass_request(
+    mut request: Request<Body>,
+    target: &Target,
+    gate: &Gate,
+    background: &Background,
+) -> Result<Reply, DialError> {
+    if let Err(denial) = gate.credentials.check_plain(&request, target) {
+        gate.note_refusal(denial.clone());
+        return Err(DialError::Refused(denial));
+    }
+    let outside = gate.dial(target, Payload::Request).await?;
+    let origin = Origin {
+        tls: false,
+        target: target.clone(),
+    };
+    forward::strip_hop_by_hop(request.headers_mut());
+    forward::address_to(&mut request, &origin)?;
+    let Some(proxy) = gate.dialer.proxy_for(target) else {
+        return Ok(forward::send(request, outside, background).await?);
+    };
+
+    *request.uri_mut() = format!("{origin}{}", request.uri())
+        .parse()
+        .map_err(io::Error::other)?;
+    if let Some(login) = proxy.authorization() {
+        let login = login.try_into().map_err(io::Error::other)?;
+        request.headers_mut().insert(PROXY_AUTHORIZATION, login);
+    }
+    // A proxy's error page can repeat the request's headers.
+    let mask = Mask::new(proxy.encoded_login().map(ExposeSecret::expose_secret));
+    Ok(mask.reply(forward::send(request, outside, background).await?))
 }
 
 pub fn target_of<B>(request: &Request<B>) -> Result<Target, String> {

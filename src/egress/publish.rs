@@ -10,21 +10,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use super::gate::Gate;
-use super::{accept, forward};
+use super::connections::{Connections, splice};
+use super::networks::{Looks, Member};
 use crate::config::Profile;
-use crate::sandbox::NetnsSockets;
 use crate::wire::{Denial, DenialKind};
-
-/// The kernel sends no word when a program starts to listen. Most do so early, so looks are
-/// frequent at first.
-const INTERVALS: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(200)];
-const EARLY: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Port {
@@ -59,12 +52,7 @@ impl Port {
         ports
     }
 
-    /// Why the run can't publish this port, unless it is free or a sibling's.
-    pub fn obstacle(&self) -> Option<Denial> {
-        (self.was_taken && !self.is_siblings()).then(|| self.denial("it is in use on the host"))
-    }
-
-    pub fn number(&self) -> u16 {
+    fn number(&self) -> u16 {
         self.address.port()
     }
 
@@ -72,42 +60,64 @@ impl Port {
     pub(super) async fn serve(
         self,
         mut inside: Option<TcpListener>,
-        sockets: Arc<NetnsSockets>,
-        gate: Arc<Gate>,
+        member: Arc<Member>,
+        connections: Connections,
     ) {
-        let number = self.number();
-        let began = Instant::now();
-        let pause = || tokio::time::sleep(INTERVALS[usize::from(began.elapsed() > EARLY)]);
-        let is_listening = || sockets.listening().contains(&number);
+        let looks = Looks::begin();
         loop {
             if let Some(listener) = inside.take() {
                 tokio::select! {
-                    () = accept(listener, |inside| self.clone().join_sibling(inside)) => {}
-                    () = async { while self.is_taken() { pause().await } } => {}
+                    () = connections.clone().accept(listener, |inside| self.clone().join_sibling(inside)) => {}
+                    () = self.while_taken(&member, &looks) => {}
                 }
-            } else if is_listening() {
-                match self.claim() {
-                    Ok((listener, _record)) => {
-                        gate.traffic.send_modify(|traffic| {
-                            traffic.published.insert(number);
-                            traffic.refused.remove(&self.address.to_string());
-                        });
-                        tokio::select! {
-                            () = accept(listener, |outside| carry_in(outside, Arc::clone(&sockets), number)) => {}
-                            () = async { while is_listening() { pause().await } } => {}
-                        }
-                    }
-                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                        gate.note_refusal(self.denial("it is in use on the host"))
-                    }
-                    Err(error) => gate.note_refusal(self.denial(error)),
-                }
+            } else if member.listening().await.contains(&self.number()) {
+                self.publish(&member, &connections, &looks).await;
             } else if self.is_siblings() {
-                inside = sockets.listen(number).await.ok();
+                inside = member.sockets.listen(self.address).await.ok();
             }
             if inside.is_none() {
-                pause().await;
+                looks.pause().await;
             }
+        }
+    }
+
+    /// What to tell a run that tries to listen while the port is held for another.
+    pub(super) fn in_use(&self) -> Denial {
+        self.denial("it is in use on the host")
+    }
+
+    async fn while_taken(&self, member: &Arc<Member>, looks: &Looks) {
+        while self.is_taken() {
+            // A dev server that finds its port in use takes the next, which is not published.
+            if !self.is_siblings() && !member.listening().await.is_empty() {
+                member.gate.note_refusal(self.in_use());
+            }
+            looks.pause().await;
+        }
+    }
+
+    /// Returns when the run no longer listens, or if the port can't be had.
+    async fn publish(&self, member: &Arc<Member>, connections: &Connections, looks: &Looks) {
+        let number = self.number();
+        let (listener, _record) = match self.claim() {
+            Ok(claimed) => claimed,
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                return member.gate.note_refusal(self.in_use());
+            }
+            Err(error) => return member.gate.note_refusal(self.denial(error)),
+        };
+        member.gate.traffic.send_modify(|traffic| {
+            traffic.published.insert(number);
+            traffic.refused.remove(&self.address.to_string());
+        });
+        let while_listening = async {
+            while member.listening().await.contains(&number) {
+                looks.pause().await;
+            }
+        };
+        tokio::select! {
+            () = connections.clone().accept(listener, |outside| carry_in(outside, Arc::clone(member), number)) => {}
+            () = while_listening => {}
         }
     }
 
@@ -143,12 +153,12 @@ impl Port {
     }
 
     /// Whatever else has the port on the host stays out of reach.
-    async fn join_sibling(self, mut inside: TcpStream) {
+    async fn join_sibling(self, inside: TcpStream) {
         if self.is_siblings()
-            && let Ok(mut outside) = TcpStream::connect(self.address).await
+            && let Ok(outside) = TcpStream::connect(self.address).await
         {
             let _ = outside.set_nodelay(true);
-            forward::splice(&mut inside, &mut outside).await;
+            splice(inside, outside, None).await;
         }
     }
 
@@ -161,9 +171,8 @@ impl Port {
     }
 }
 
-async fn carry_in(mut outside: TcpStream, sockets: Arc<NetnsSockets>, port: u16) {
-    if let Ok(mut inside) = sockets.connect(port).await {
-        let _ = inside.set_nodelay(true);
-        forward::splice(&mut outside, &mut inside).await;
+async fn carry_in(outside: TcpStream, member: Arc<Member>, port: u16) {
+    if let Ok(inside) = member.sockets.connect(port).await {
+        splice(outside, inside, None).await;
     }
 }

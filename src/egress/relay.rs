@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use http::header::{AUTHORIZATION, UPGRADE};
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
-use hyper::body::Incoming;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
-use super::forward::{Background, Reply, plain};
+use super::forward::{Background, Body, Reply, plain};
 use super::gate::Gate;
 use super::{forward, upstream};
 use crate::config::Origin;
@@ -63,7 +62,7 @@ impl Relay {
 
     async fn answer(
         &self,
-        mut request: Request<Incoming>,
+        mut request: Request<Body>,
         gate: &Gate,
         background: &Background,
     ) -> Reply {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
 
 use crate::planner::DenialDetector;
-use crate::wire::{Denial, Run, State};
+use crate::wire::{Denial, HostRequest, Run, State};
 
 /// Of a flood of output, only this much is read in each interval.
 const MAX_UNREAD_BYTES: usize = 16 << 10;
@@ -48,7 +48,7 @@ impl ErrorTail {
     }
 }
 
-/// Sends each denial of a running job to `progress`, once.
+/// Sends each denial and request of a running job to `progress`, once.
 pub async fn report_denials(
     status: Option<watch::Receiver<Run>>,
     progress: &mpsc::Sender<String>,
@@ -58,10 +58,26 @@ pub async fn report_denials(
         status.mark_changed();
         while status.changed().await.is_ok() {
             let run = status.borrow_and_update();
-            for denial in run.denials.iter().filter(|_| run.state == State::Running) {
-                if !reported.contains(&denial.target) {
-                    reported.push(denial.target.clone());
-                    let _ = progress.try_send(format!("denied: {}", denial.hint));
+            let denials = run
+                .denials
+                .iter()
+                .map(|denial| format!("denied: {}", denial.hint));
+            let requests = run
+                .requests
+                .iter()
+                .map(|HostRequest { request_id, target }| {
+                    format!(
+                        "waiting to reach {target}; the operator can run `cordon request allow \
+                         {request_id}`"
+                    )
+                });
+            for line in denials
+                .chain(requests)
+                .filter(|_| run.state == State::Running)
+            {
+                if !reported.contains(&line) {
+                    let _ = progress.try_send(line.clone());
+                    reported.push(line);
                 }
             }
         }

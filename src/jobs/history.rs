@@ -86,6 +86,10 @@ impl History {
         record.run.review = self.review(&record);
         if record.run.state == State::Running {
             record.run.duration_ms = record.started.elapsed_ms();
+        } else {
+            // The record of an interrupted job is as it was while that ran.
+            record.run.listening.clear();
+            record.run.requests.clear();
         }
         Ok(record)
     }

@@ -219,7 +219,7 @@ impl Record {
         denials.truncate(MAX_EARLY_DENIALS - self.early_denials.len());
         if !denials.is_empty() {
             let mut run = self.so_far();
-            run.denials.extend_from_slice(&denials);
+            run.add_denials(denials.clone());
             self.early_denials.extend(denials);
             self.publish(run);
         }
@@ -227,9 +227,7 @@ impl Record {
 
     /// Adds those that were in the part of the output that the result leaves out.
     pub fn keep_denials_in(&mut self, run: &mut Run) {
-        self.early_denials
-            .retain(|early| run.denials.iter().all(|known| known.target != early.target));
-        run.denials.append(&mut self.early_denials);
+        run.add_denials(self.early_denials.drain(..));
     }
 
     fn publish(&mut self, run: Run) {

@@ -208,15 +208,17 @@ impl PlanContext {
     }
 
     fn listed_loopback(&self) -> BTreeSet<SocketAddr> {
-        let addresses = self
-            .profile
-            .network
-            .allow
-            .iter()
-            .filter_map(HostRule::address);
+        let addresses = self.profile.allowed_hosts().filter_map(HostRule::address);
         addresses
             .filter(|address| address.ip().is_loopback())
             .collect()
+    }
+
+    /// Whether the run must trust more authorities than the system does.
+    pub(super) fn has_own_trust(&self) -> bool {
+        let is_wider =
+            !self.profile.credentials.is_empty() || !self.settings.trust.is_only_the_systems();
+        self.purpose == Purpose::Program && is_wider
     }
 
     /// The paths that `spec` stands for in this call.

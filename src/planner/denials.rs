@@ -139,15 +139,21 @@ impl DenialDetector {
                 .any(|port| port.get() == SocketAddr::port(&address))
             {
                 return Denial::new(
-                    DenialKind::Publish,
+                    DenialKind::Network,
                     address,
                     format_args!("no run of this workspace listens on {address} yet"),
                 );
             }
             let command = allow_command(&self.context.profile.name, address);
+            let service = if self.context.takes_flags {
+                ""
+            } else {
+                " A server that later calls are to reach must be started by exec with `service: \
+                 true`."
+            };
             let hint = format!(
-                "{address} is the run's own. If the host's was meant, the operator can run \
-                 `{command}`"
+                "{address} is the run's own.{service} If a server on the host itself was meant, \
+                 the operator can run `{command}`"
             );
             Denial::new(DenialKind::Network, address, hint)
         };
@@ -202,12 +208,12 @@ impl DenialDetector {
                 .is_none()
                 .then(|| Denial::new(DenialKind::Read, folder.display(), hint));
         }
-        if let Some(host) = lower
-            .strip_prefix("ssh: could not resolve hostname ")
-            .and_then(|rest| rest.split(':').next())
+        if let Some((host, _)) = lower
+            .strip_prefix("ssh: connect to host ")
+            .and_then(|rest| rest.split_once(" port 22: "))
         {
             let hint = format!(
-                "SSH can't leave a sandbox. For git, the operator can add `\"https://{host}/OWNER/NAME\" = \"SECRET\"` under [git.remotes] in the profile {}",
+                "a run has none of your SSH keys. For git, the operator can add `\"https://{host}/OWNER/NAME\" = \"SECRET\"` under [git.remotes] in the profile {}",
                 profile.name
             );
             return Some(Denial::new(DenialKind::Git, host, hint));

@@ -8,10 +8,25 @@ use std::{env, fs};
 use super::Planned;
 use super::context::PlanContext;
 use super::guards::Guard;
-use super::planned::{QUIET_PROXY, STAND_INS};
-use crate::config::NEVER_PASSED;
+use super::planned::{QUIET_PROXY, STAND_INS, TRUST_BUNDLE, TRUST_KEYSTORE};
+use crate::config::{Header, NEVER_PASSED, Profile, TOKEN_USER, placeholder};
 use crate::paths::Resolved;
 use crate::plan::{Access, ListenerRole};
+
+/// Each makes some programs trust the authorities in the file that it names.
+const TRUST_VARIABLES: [&str; 11] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "HTTPLIB2_CA_CERTS",
+    "NODE_EXTRA_CA_CERTS",
+    "NPM_CONFIG_CAFILE",
+    "DENO_CERT",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+];
 
 #[derive(Debug)]
 pub struct Environment(BTreeMap<OsString, OsString>);
@@ -64,11 +79,17 @@ impl Environment {
         for (name, value) in &settings.set {
             this.set(name.as_str(), value);
         }
-        let mut node_options = OsString::from(format!("--require={QUIET_PROXY}"));
-        if let Some(own) = this.0.get(OsStr::new("NODE_OPTIONS")) {
-            node_options.extend([OsStr::new(" "), own]);
+        this.add_option("NODE_OPTIONS", format!("--require={QUIET_PROXY}"));
+        if context.has_own_trust() {
+            for name in TRUST_VARIABLES {
+                this.set(name, TRUST_BUNDLE);
+            }
+            this.add_option(
+                "JAVA_TOOL_OPTIONS",
+                format!("-Djavax.net.ssl.trustStore={TRUST_KEYSTORE}"),
+            );
         }
-        this.set("NODE_OPTIONS", node_options);
+        this.add_placeholders(&context.profile);
 
         for key in planned.dotfiles.git_keys.union(&planned.git.keys) {
             match key.parts() {
@@ -95,6 +116,32 @@ impl Environment {
             this.add_git_setting("sparse.expectFilesOutsideOfPatterns".into(), "true".into());
         }
         this
+    }
+
+    /// Puts `option` before the profile's own.
+    fn add_option(&mut self, name: &str, option: String) {
+        let mut options = OsString::from(option);
+        if let Some(own) = self.0.get(OsStr::new(name)) {
+            options.extend([OsStr::new(" "), own]);
+        }
+        self.set(name, options);
+    }
+
+    fn add_placeholders(&mut self, profile: &Profile) {
+        for (name, credential) in &profile.credentials {
+            let placeholder = placeholder(name);
+            self.set(name.as_str(), &placeholder);
+            // Git and Git LFS read no such variable, but ask a helper when a server wants a login.
+            let helper =
+                format!("!f() {{ echo username={TOKEN_USER}; echo password={placeholder}; }}; f");
+            for host in credential
+                .hosts
+                .iter()
+                .filter(|_| credential.header == Header::default())
+            {
+                self.add_git_setting(format!("credential.https://{host}.helper"), helper.clone());
+            }
+        }
     }
 
     fn add_git_setting(&mut self, key: String, value: String) {

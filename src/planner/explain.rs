@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Planned;
 use super::context::PlanContext;
-use crate::config::{Host, PathSpec, Target, allow_command, is_public};
+use crate::config::{Host, HostRule, PathSpec, Target, allow_command, is_public};
 use crate::paths::Resolved;
 use crate::plan::{Access, DEVICES, Mount, MountKind};
 
@@ -34,7 +34,19 @@ impl PlanContext {
     }
 
     pub fn explain_connection(&self, target: &Target) -> Explanation {
-        let rules = &self.profile.network.allow;
+        let rules: Vec<_> = self.profile.allowed_hosts().collect();
+        let entry = |rule: &HostRule| {
+            let mut credentials = self.profile.credentials.iter();
+            match credentials.find(|(_, credential)| credential.hosts.contains(rule)) {
+                Some((name, _)) => format!("hosts = [\"{rule}\"] under [credentials.{name}]"),
+                None => format!("allow = [\"{rule}\"]"),
+            }
+        };
+        let asking = if self.profile.asks() {
+            ", so the operator is asked"
+        } else {
+            ""
+        };
         let own = |address| {
             rules
                 .iter()
@@ -44,7 +56,7 @@ impl PlanContext {
             (None, _) => (
                 false,
                 format!(
-                    "no entry of `allow` under [network] matches; `{}` adds one",
+                    "no entry of `allow` under [network] matches{asking}; `{}` adds one",
                     allow_command(&self.profile.name, target)
                 ),
             ),
@@ -53,11 +65,14 @@ impl PlanContext {
                     false,
                     "an address that is not public must itself be in `allow`".into(),
                 ),
-                own => (true, format!("allow = [\"{}\"]", own.unwrap_or(rule))),
+                own => (true, entry(own.unwrap_or(rule))),
             },
             (Some(rule), _) => (
                 true,
-                format!("allow = [\"{rule}\"], if the name leads to a public or listed address"),
+                format!(
+                    "{}, if the name leads to a public or listed address",
+                    entry(rule)
+                ),
             ),
         };
         Explanation {

@@ -49,9 +49,7 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
     }
     let is_hosts = |port: &&NonZeroU16| {
         profile
-            .network
-            .allow
-            .iter()
+            .allowed_hosts()
             .any(|rule| rule.address() == Some((Ipv4Addr::LOCALHOST, port.get()).into()))
     };
     if let Some(port) = profile.network.publish.iter().find(is_hosts) {
@@ -82,7 +80,7 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
         } else {
             Vec::new()
         },
-        lends_sockets: context.purpose == Purpose::Program && !profile.network.publish.is_empty(),
+        has_network: context.purpose == Purpose::Program,
         is_for_program,
         limits: profile.limits.for_plan(),
         allow_ptrace: profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),

@@ -4,16 +4,20 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::context::PlanContext;
 use super::dotfiles::Dotfiles;
 use super::guards::Guards;
 use super::hidden_in_git::TrackedHidden;
 use crate::git::Key;
-use crate::plan::Plan;
+use crate::plan::{Access, Plan};
 
 /// On the `PATH` just before the stubs that they stand in for.
 pub const STAND_INS: &str = "/run/setup/stand-ins";
 /// Node loads it first.
 pub const QUIET_PROXY: &str = "/run/setup/quiet-proxy.cjs";
+/// The authorities that a run trusts, where those are more than the system's. The second is Java's.
+pub const TRUST_BUNDLE: &str = "/run/setup/authorities.pem";
+pub const TRUST_KEYSTORE: &str = "/run/setup/authorities.jks";
 /// In the set-up folder: what the run has written to `.git/hooks`.
 pub const HOOK_CHANGES: &str = "hooks";
 
@@ -28,6 +32,16 @@ pub struct Planned {
     pub tracked_hidden: Vec<TrackedHidden>,
     /// What the caller should know of the plan.
     pub notes: Vec<String>,
+}
+
+impl Planned {
+    /// Whether the run writes its workspace on the host. Of a home folder, only the entries can be
+    /// written.
+    pub fn writes_workspace(&self, context: &PlanContext) -> bool {
+        let workspace = &context.workspace.path;
+        self.plan.access(workspace) == Some(Access::Write)
+            || (*workspace == context.account().home.path && self.plan.writes_host())
+    }
 }
 
 /// How the run gets its workspace's repository.

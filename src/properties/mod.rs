@@ -7,14 +7,18 @@
 
 mod agent_output;
 mod command_rules;
+mod dns_questions;
 mod host_rules;
+mod path_patterns;
 mod proxy_requests;
 mod redaction;
 mod seccomp;
 
 pub use agent_output::agent_output;
 pub use command_rules::command_rules;
+pub use dns_questions::dns_questions;
 pub use host_rules::host_rules;
+pub use path_patterns::path_patterns;
 pub use proxy_requests::proxy_requests;
 pub use redaction::redaction;
 pub use seccomp::seccomp;
@@ -86,6 +90,16 @@ mod tests {
     #[test]
     fn proxy_requests_hold() {
         check(proxy_requests, 20_000, 4, 3);
+    }
+
+    #[test]
+    fn dns_questions_hold() {
+        check(dns_questions, 10_000, 3, 3);
+    }
+
+    #[test]
+    fn path_patterns_hold() {
+        check(path_patterns, 20_000, 3, 4);
     }
 
     #[test]

@@ -87,8 +87,9 @@ pub fn proxy_requests(input: &[u8]) -> bool {
             .map(|address| SocketAddr::new(address, target.port))
             .collect())
     };
-    for address in vet(&rules, "command", &target, resolution)
+    for address in vet(&rules, &target, resolution)
         .now_or_never()
+        .unwrap()
         .unwrap()
         .unwrap_or_default()
     {

@@ -21,6 +21,14 @@ use crate::wire::{Context, Result, Review};
 /// A larger file is known by its stamp, and has no diff. A sparse one could take hours to read.
 const MAX_READ_BYTES: u64 = 256 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stock {
+    /// No run is on the view.
+    Final,
+    /// A service may change it again, so stock must still be taken when that has ended.
+    Snapshot,
+}
+
 pub struct Survey {
     scan: Scan,
     /// The touched paths that an ignore pattern matches. Those that git tracks are for the caller
@@ -74,7 +82,7 @@ impl View {
         ))
     }
 
-    pub fn finalize(&mut self, Survey { scan, ignored }: Survey) -> Result<()> {
+    pub fn finalize(&mut self, Survey { scan, ignored }: Survey, stock: Stock) -> Result<()> {
         let Some(baseline) = self.manifest.baseline.clone() else {
             return Ok(());
         };
@@ -112,7 +120,7 @@ impl View {
 
         remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
         self.manifest.paths = paths;
-        self.manifest.baseline = None;
+        self.manifest.baseline.take_if(|_| stock == Stock::Final);
         if self.manifest.has_pending() {
             self.manifest.review = Review::Pending;
         }

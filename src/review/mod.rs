@@ -19,6 +19,7 @@ mod diff;
 mod finalize;
 mod git;
 mod ignored;
+mod in_use;
 mod journal;
 mod lifecycle;
 mod manifest;
@@ -28,6 +29,7 @@ mod scan;
 mod tree;
 mod view;
 
+pub use in_use::SharedViews;
 use name::Name;
 pub use runs::{LISTED_CHANGES, ViewChoice, ViewRun, Views};
 pub use view::View;

@@ -11,7 +11,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::task::block_in_place;
 
+use super::finalize::Stock;
 use super::git::Git;
+use super::in_use::{SharedViews, ViewInUse};
 use super::view::View;
 use crate::blocking::unblock;
 use crate::config::Settings;
@@ -19,7 +21,7 @@ use crate::jobs::Extension;
 use crate::paths::Resolved;
 use crate::planner;
 use crate::planner::PlanContext;
-use crate::run::Runner;
+use crate::run::{RunSpec, Runner};
 use crate::store::Store;
 use crate::wire::{Changes, Code, JobId, Result, Review, Run};
 
@@ -34,6 +36,7 @@ pub struct Views {
     pub store: Arc<Store>,
     pub runner: Arc<Runner>,
     pub settings: Arc<Settings>,
+    pub shared: Arc<SharedViews>,
 }
 
 /// Which view the caller asks for. The profile may demand a new one anyway.
@@ -41,16 +44,26 @@ pub enum ViewChoice {
     None,
     New,
     Again(Box<View>),
+    /// One that a service is on.
+    Shared(Arc<ViewInUse>),
 }
 
 /// A job's hold on its view.
 pub struct ViewRun {
     views: Views,
-    view: View,
+    in_use: Arc<ViewInUse>,
     is_first: bool,
 }
 
 impl ViewChoice {
+    /// That of a view which exists.
+    pub fn workspace(&self) -> Option<&Path> {
+        match self {
+            Self::None | Self::New => None,
+            Self::Again(view) => Some(view.workspace()),
+            Self::Shared(in_use) => Some(&in_use.workspace),
+        }
+    }
     /// `New` if the caller asks for review, or if the run could write and its profile demands it.
     pub async fn unless_resumed(is_asked_for: bool, context: &PlanContext) -> Result<Self> {
         if is_asked_for {
@@ -69,20 +82,29 @@ impl ViewChoice {
 }
 
 impl Views {
-    /// Makes the run of `context` a review run if it is to be one. `job` names a new view.
+    /// The view `id`, for another run.
+    pub async fn resume(&self, id: JobId) -> Result<ViewChoice> {
+        match self.shared.get(id) {
+            Some(in_use) => Ok(ViewChoice::Shared(in_use)),
+            None => Ok(ViewChoice::Again(self.open(id).await?.into())),
+        }
+    }
+
+    /// Makes `spec` a review run if it is to be one. `job` names a new view.
     pub fn enter(
         &self,
         viewing: ViewChoice,
         job: JobId,
-        context: &mut PlanContext,
+        spec: &mut RunSpec,
     ) -> Result<Option<ViewRun>> {
-        let earlier = match viewing {
-            ViewChoice::None => return Ok(None),
-            ViewChoice::New => None,
-            ViewChoice::Again(view) => Some(*view),
-        };
+        if matches!(viewing, ViewChoice::None) {
+            return Ok(None);
+        }
+        let is_first = matches!(viewing, ViewChoice::New);
+        let is_service = spec.is_service();
+        let context = &mut spec.context;
         block_in_place(|| {
-            if earlier.is_none() {
+            if is_first {
                 context.refresh_workspace()?;
             }
             let workspace = &context.workspace.path;
@@ -97,33 +119,53 @@ impl Views {
                     .because(error)
                     .fix("work in a project's folder"));
             }
-            let is_first = earlier.is_none();
-            let mut view = match earlier {
-                Some(view) if view.workspace() != workspace => {
-                    let error = format!(
-                        "the view is of {}, but the workspace is now {}",
-                        view.workspace().display(),
-                        workspace.display()
-                    );
-                    return Err(Code::Conflict.because(error));
-                }
-                Some(view) => view,
-                None => View::create(&self.store, job, &context.workspace)?,
+            if let Some(earlier) = viewing.workspace().filter(|earlier| earlier != workspace) {
+                let error = format!(
+                    "the view is of {}, but the workspace is now {}",
+                    earlier.display(),
+                    workspace.display()
+                );
+                return Err(Code::Conflict.because(error));
+            }
+            let in_use = match viewing {
+                ViewChoice::Shared(in_use) => in_use,
+                ViewChoice::Again(view) => self.shared.begin(*view, is_service)?,
+                _ => self.shared.begin(
+                    View::create(&self.store, job, &context.workspace)?,
+                    is_service,
+                )?,
             };
-            context.view = Some(view.begin_run()?);
+            context.view = Some(in_use.layers.clone());
+            spec.shared_view = in_use.mount.clone();
             Ok(Some(ViewRun {
                 views: self.clone(),
-                view,
+                in_use,
                 is_first,
             }))
         })
+    }
+
+    /// If a service is on the view `id`, has `read` look at it. With `is_fresh`, its changes are
+    /// listed anew for that.
+    pub async fn read_shared<T>(
+        &self,
+        id: JobId,
+        is_fresh: bool,
+        read: impl FnOnce(&View) -> Result<T>,
+    ) -> Option<Result<T>> {
+        let in_use = self.shared.get(id)?;
+        let mut view = in_use.view.lock().await;
+        if is_fresh && let Err(error) = self.take_stock(&mut view, Stock::Snapshot).await {
+            return Some(Err(error));
+        }
+        Some(block_in_place(|| read(&view)))
     }
 
     /// Also takes stock of a run whose server ended before it could.
     pub async fn open(&self, id: JobId) -> Result<View> {
         let mut view = block_in_place(|| View::open(&self.store, id))?;
         if !view.is_finalized() {
-            self.take_stock(&mut view).await?;
+            self.take_stock(&mut view, Stock::Final).await?;
         }
         Ok(view)
     }
@@ -175,7 +217,7 @@ impl Views {
     }
 
     /// Records what the view's last run has changed. Returns what the caller should know.
-    async fn take_stock(&self, view: &mut View) -> Result<Vec<String>> {
+    async fn take_stock(&self, view: &mut View, stock: Stock) -> Result<Vec<String>> {
         let mut survey = block_in_place(|| view.survey(&self.settings.account))?;
         let mut notes = Vec::new();
         for path in survey.other_repositories(view).into_iter().take(10) {
@@ -219,44 +261,76 @@ impl Views {
                 )),
             }
         }
-        block_in_place(|| view.finalize(survey)).map(|()| notes)
+        block_in_place(|| view.finalize(survey, stock)).map(|()| notes)
+    }
+
+    /// Takes stock, and puts what it finds into the result of a run that has ended.
+    async fn report(&self, view: &mut View, stock: Stock, run: &mut Run) {
+        run.review = Some(Review::Pending);
+        match self.take_stock(view, stock).await {
+            Ok(notes) => run.notes.extend(notes),
+            Err(error) => {
+                return run.notes.push(format!(
+                    "the changes are kept, but not listed yet; job_diff tries again: {error}"
+                ));
+            }
+        }
+        let listed = block_in_place(|| view.changes(Path::new(""), CHANGES_IN_A_RUN));
+        run.review = Some(listed.review);
+        run.changes = Some(listed.changes);
+        run.more_changes = listed.more_changes;
+        run.ignored_changes = listed.ignored_changes;
+        run.ignored_paths = listed.ignored_paths;
     }
 }
 
 impl ViewRun {
     pub fn view(&self) -> JobId {
-        self.view.id
+        self.in_use.id
     }
 }
 
 impl Extension for ViewRun {
-    /// Adds the changes to the result, and frees the view for the next run.
-    fn finish<'a>(mut self: Box<Self>, run: &'a mut Run, _: Option<&'a str>) -> BoxFuture<'a, ()> {
+    /// Adds the changes to the result, and frees the view unless another run is on it.
+    fn finish<'a>(self: Box<Self>, run: &'a mut Run, _: Option<&'a str>) -> BoxFuture<'a, ()> {
+        let Self { views, in_use, .. } = *self;
         async move {
-            run.review = Some(Review::Pending);
-            match self.views.take_stock(&mut self.view).await {
-                Ok(notes) => run.notes.extend(notes),
-                Err(error) => {
-                    return run.notes.push(format!(
-                        "the changes are kept, but not listed yet; job_diff tries again: {error}"
-                    ));
-                }
+            let is_shared = Arc::strong_count(&in_use) > 1;
+            if is_shared {
+                views
+                    .report(&mut *in_use.view.lock().await, Stock::Snapshot, run)
+                    .await;
             }
-            let listed = block_in_place(move || self.view.changes(Path::new(""), CHANGES_IN_A_RUN));
-            run.review = Some(listed.review);
-            run.changes = Some(listed.changes);
-            run.more_changes = listed.more_changes;
-            run.ignored_changes = listed.ignored_changes;
-            run.ignored_paths = listed.ignored_paths;
+            let Some(mut view) = in_use.leave().await else {
+                return;
+            };
+            // If the others have left meanwhile, this run has its result already.
+            let unused = &mut Run::default();
+            views
+                .report(
+                    &mut view,
+                    Stock::Final,
+                    if is_shared { unused } else { run },
+                )
+                .await;
+            block_in_place(|| drop(view));
         }
         .boxed()
     }
 
-    fn abandon(mut self: Box<Self>) -> BoxFuture<'static, ()> {
+    fn abandon(self: Box<Self>) -> BoxFuture<'static, ()> {
+        let Self {
+            views,
+            in_use,
+            is_first,
+        } = *self;
         async move {
-            if self.is_first {
-                block_in_place(|| self.view.remove());
-            } else if let Err(error) = self.views.take_stock(&mut self.view).await {
+            let Some(mut view) = in_use.leave().await else {
+                return;
+            };
+            if is_first {
+                block_in_place(|| view.remove());
+            } else if let Err(error) = views.take_stock(&mut view, Stock::Final).await {
                 tracing::warn!("{error}");
             }
         }

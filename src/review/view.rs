@@ -57,7 +57,7 @@ impl View {
         let lock = Lock::try_take(&folder).cannot(step)?.ok_or_else(|| {
             Code::Busy
                 .because(format_args!("the view of {id} is in use"))
-                .fix("wait for its run to end, or kill that")
+                .fix("wait for its run to end, or kill that; a service ends only when it is killed")
         })?;
         Ok(Self {
             id,

@@ -2,7 +2,7 @@
 //! alike.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::disk::DiskLimit;
 use crate::blocking::unblock;
 use crate::caches::{CacheLease, Caches};
-use crate::plan::{CacheLayers, Plan};
+use crate::plan::{CacheLayers, Limits, Plan};
 use crate::planner::PlanContext;
 use crate::sandbox::{Launcher, Loopback, Sandbox, Unconfined};
 use crate::wire::{Code, Result};
@@ -40,10 +40,23 @@ struct CacheOwner {
 
 pub struct Built {
     pub sandbox: Sandbox,
-    pub loopback: Loopback,
+    /// Taken when its network is served.
+    pub loopback: Option<Loopback>,
     pub lease: Option<CacheLease>,
     pub disk: Option<DiskLimit>,
     pub notes: Vec<String>,
+}
+
+impl SandboxSource {
+    pub fn next_init(&self, limits: &Limits) -> Result<Unconfined> {
+        match self {
+            Self::Launcher(launcher) => Unconfined::from_launcher(launcher, limits),
+            Self::OwnChild(child) => child
+                .lock()
+                .take()
+                .ok_or_else(|| Code::Internal.because("this process has no further sandbox")),
+        }
+    }
 }
 
 impl Blueprint {
@@ -59,18 +72,16 @@ impl Blueprint {
         }
     }
 
-    /// Those of `streams` that are files can be opened again inside.
-    pub async fn build(&self, source: &SandboxSource, streams: &[BorrowedFd<'_>]) -> Result<Built> {
+    /// `shared` are overlays of the plan's that are mounted already. Those of `streams` that are
+    /// files can be opened again inside.
+    pub async fn build(
+        &self,
+        source: &SandboxSource,
+        shared: Vec<(PathBuf, OwnedFd)>,
+        streams: &[BorrowedFd<'_>],
+    ) -> Result<Built> {
         // First, so that init can start on what no plan affects.
-        let init = match source {
-            SandboxSource::Launcher(launcher) => {
-                Unconfined::from_launcher(launcher, &self.plan.limits)?
-            }
-            SandboxSource::OwnChild(child) => child
-                .lock()
-                .take()
-                .ok_or_else(|| Code::Internal.because("this process has no further sandbox"))?,
-        };
+        let init = source.next_init(&self.plan.limits)?;
         let this = self.clone();
         let (lease, layers, disk, mut notes) = unblock(move || {
             let mut notes = Vec::new();
@@ -80,7 +91,7 @@ impl Blueprint {
             (lease, layers, disk, notes)
         })
         .await;
-        let (sandbox, loopback) = init.confine(&self.plan, layers, streams).await?;
+        let (sandbox, loopback) = init.confine(&self.plan, layers, shared, streams).await?;
         notes.extend(
             sandbox
                 .enforced
@@ -90,7 +101,7 @@ impl Blueprint {
         );
         Ok(Built {
             sandbox,
-            loopback,
+            loopback: Some(loopback),
             lease,
             disk,
             notes,

@@ -10,7 +10,7 @@ use super::prepare::{RunResources, Running};
 use crate::blocking::{sleep_for, unblock};
 use crate::caches::CacheLease;
 use crate::egress::Traffic;
-use crate::plan::{Access, Limits};
+use crate::plan::Limits;
 use crate::planner::{DenialDetector, PlanContext};
 use crate::sandbox::{Ending, Exit};
 use crate::store::{Bound, Claim};
@@ -31,9 +31,14 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// Adds the denials that show only in the command's error output.
+    /// Adds the denials that show only in the command's output.
     pub fn read_errors(&mut self, errors: &str) {
-        self.run.denials.extend(self.detector.denials(errors));
+        // Servers often log to standard output.
+        let wanted = self
+            .traffic
+            .wanted_ports(&[errors, &self.run.stdout].join("\n"));
+        self.run.add_denials(wanted);
+        self.run.add_denials(self.detector.denials(errors));
     }
 }
 
@@ -53,6 +58,16 @@ impl Running {
             ..self.status()
         };
         set_state(&mut run, ending, stop);
+        if ending.left_processes && stop.is_none() {
+            let advice = if self.is_clients {
+                "; to keep a server for later calls, start it by exec with `service: true`"
+            } else {
+                ""
+            };
+            run.notes.push(format!(
+                "the command left processes running, and they were killed{advice}"
+            ));
+        }
         let plan = Arc::clone(&self.resources.planned.plan);
         if plan.has_overlay() {
             // The kernel lets only one overlay at a time use a view.
@@ -88,8 +103,7 @@ impl Running {
         let api_trouble = self.egress.api_health().trouble();
         let traffic = self.egress.stop().await;
         traffic.show_in(&mut run);
-        run.denials
-            .retain(|denial| ending.exit != Exit::Code(0) || !self.obstacles.contains(denial));
+
         let resources = self.resources;
         if let Some(blueprint) = resources.next_warm {
             resources.runner.warm_up(self.sandbox, blueprint);
@@ -118,12 +132,8 @@ impl Running {
             planned,
             ..
         } = &self.resources;
-        let workspace = &context.workspace.path;
-        // A run that can't write its workspace must not reach later runs through a cache either. Of
-        // a home folder, only the entries can be written.
-        let writes = planned.plan.access(workspace) == Some(Access::Write)
-            || (*workspace == context.account().home.path && planned.plan.writes_host());
-        let limit = (writes && !is_too_much)
+        // A run that can't write its workspace must not reach later runs through a cache either.
+        let limit = (planned.writes_workspace(context) && !is_too_much)
             .then(|| Claim::new(Bound::CacheBytes, &context.settings.config));
         // Warm sandboxes pin the layers, which could then not be merged. And an upper layer must
         // not move while mounted.

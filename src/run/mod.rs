@@ -25,6 +25,6 @@ mod supervise;
 pub use conclude::Outcome;
 pub use excerpt::{Excerpt, drain};
 pub use prepare::{Runner, Running};
-pub use spec::{PlannedRun, ProgramSpec, RunSpec, Work};
+pub use spec::{PlannedRun, ProgramSpec, RunSpec, SharedMount, Work};
 pub use stdio::{CommandOutput, Pipes, ShortRun};
 pub use supervise::{Controller, Event, Failure, Stop, Supervisor};

@@ -60,7 +60,7 @@ impl WarmPool {
     pub fn suits(plan: &Plan) -> bool {
         let is_private =
             |mount: &Mount| matches!(mount.kind, MountKind::Private(_) | MountKind::Overlay(_));
-        !plan.lends_sockets && !plan.mounts.iter().any(is_private)
+        !plan.mounts.iter().any(is_private)
     }
 
     /// Taking one removes it, so none is ever used twice. One that is still being built is waited
@@ -101,7 +101,7 @@ impl WarmPool {
             drop(used);
             let plan = Arc::clone(&own.plan);
             let state = unblock(move || HostState::now(&plan)).await.ok()?;
-            let built = own.build(&source, &[]).await.ok()?;
+            let built = own.build(&source, Vec::new(), &[]).await.ok()?;
             // One that could not lease its caches is dropped: the call may fare better.
             let lacks_caches = built.lease.is_none() && own.plan.caches().next().is_some();
             (!lacks_caches).then_some((built, state))

@@ -1,9 +1,11 @@
 //! Gets a planned run its sandbox and all else that it needs, and starts its command.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::{Arc, Once};
 use std::time::Instant;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
@@ -11,15 +13,15 @@ use super::build::{Blueprint, Built, SandboxSource};
 use super::disk::DiskLimit;
 use super::pool::WarmPool;
 use super::safeguards::Safeguards;
-use super::spec::PlannedRun;
+use super::spec::{PlannedRun, SharedMount};
 use crate::caches::CacheLease;
-use crate::egress::{Egress, Port, Remotes, Traffic, Uplink};
+use crate::egress::{Egress, EgressSpec, Traffic};
 use crate::plan::Command;
 use crate::planner::{DenialDetector, PlanContext, Planned, Purpose};
 use crate::sandbox::{
-    Cgroups, Launcher, Sandbox, SignalTarget, StartError, StartOutcome, Unconfined,
+    Cgroups, Launcher, Sandbox, SharedOverlays, SignalTarget, StartError, StartOutcome, Unconfined,
 };
-use crate::wire::{Code, Confinement, Context, Denial, Result, Run};
+use crate::wire::{Code, Confinement, Context, Result, Run};
 
 /// Gives one process its sandboxes.
 pub struct Runner {
@@ -46,8 +48,8 @@ pub(super) struct Prepared {
     pub built: Built,
     is_warm: bool,
     command: Option<Command>,
-    ports: Vec<Port>,
-    uplink: Option<Uplink>,
+    egress_spec: EgressSpec,
+    egress: Option<Egress>,
 }
 
 /// A command in its sandbox, with its ways out being served.
@@ -57,8 +59,8 @@ pub struct Running {
     pub(super) egress: Egress,
     pub(super) lease: Option<CacheLease>,
     pub(super) disk: Option<DiskLimit>,
-    /// The ports that were in use from the start. They matter only to a run that fails.
-    pub(super) obstacles: Vec<Denial>,
+    /// Whether its caller could have asked for a service.
+    pub(super) is_clients: bool,
     pub(super) began: Instant,
     /// The master side of the command's terminal, if it asked for one.
     pub terminal: Option<OwnedFd>,
@@ -75,6 +77,9 @@ impl Runner {
     pub fn for_one_run() -> Result<Arc<Self>> {
         let cgroups = Cgroups::discover();
         let init = Unconfined::as_child(cgroups.as_ref().ok())?;
+        // For the run's connections. Init has been cloned, so the command keeps the old limit.
+        let _ = getrlimit(Resource::RLIMIT_NOFILE)
+            .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
         // What an earlier `cordon run` left when it was killed.
         cgroups.iter().for_each(Cgroups::sweep);
         Ok(Self::new(
@@ -155,17 +160,22 @@ impl Runner {
             context,
             planned,
             command,
-            ports,
-            uplink,
+            egress,
+            shared_view,
             mut notes,
         } = run;
         self.admit_limits(&context)?;
         // Before the sandbox is built: a view's index must be marked before its overlay is mounted.
-        let safeguards = Safeguards::begin(&context, &planned, &mut notes).await?;
+        let is_view_mounted = shared_view.as_ref().is_some_and(|view| view.initialized());
+        let safeguards = Safeguards::begin(&context, &planned, is_view_mounted, &mut notes).await?;
+        let shared = match shared_view {
+            Some(view) => self.copy_mounts(&view, &context).await?,
+            None => Vec::new(),
+        };
 
         let blueprint = Blueprint::new(&context, &planned.plan);
-        let is_frequent =
-            !matches!(context.purpose, Purpose::Helper | Purpose::HostTool) && uplink.is_none();
+        let is_frequent = !matches!(context.purpose, Purpose::Helper | Purpose::HostTool)
+            && egress.uplink.is_none();
         let is_pooled = self.outlasts_runs() && is_frequent && WarmPool::suits(&planned.plan);
         let warm = if is_pooled {
             self.pool.take(&blueprint).await
@@ -175,7 +185,7 @@ impl Runner {
         let is_warm = warm.is_some();
         let built = match warm {
             Some(built) => built,
-            None => blueprint.build(&self.source, streams).await?,
+            None => blueprint.build(&self.source, shared, streams).await?,
         };
         let next_warm = is_pooled.then_some(blueprint);
         let resources = RunResources {
@@ -191,9 +201,22 @@ impl Runner {
             built,
             is_warm,
             command: Some(command),
-            ports,
-            uplink,
+            egress_spec: egress,
+            egress: None,
         })
+    }
+
+    async fn copy_mounts(
+        &self,
+        view: &SharedMount,
+        context: &PlanContext,
+    ) -> Result<Vec<(PathBuf, OwnedFd)>> {
+        let mount = || async {
+            let keeper = self.source.next_init(&context.profile.limits.for_plan())?;
+            let overlays = context.view.iter().flat_map(|view| view.overlays.clone());
+            SharedOverlays::mount(keeper, overlays.collect()).await
+        };
+        view.get_or_try_init(mount).await?.copies().await
     }
 }
 
@@ -208,6 +231,11 @@ impl Prepared {
             .take()
             .ok_or_else(|| Code::Internal.because("a sandbox was started twice"))?;
         loop {
+            // Before the command, whose first act may be to connect.
+            if let Some(loopback) = self.built.loopback.take() {
+                let egress = Egress::start(&self.egress_spec, loopback).await;
+                self.egress = Some(egress.cannot("serve the sandbox's network")?);
+            }
             match (
                 self.built.sandbox.start(command, streams).await?,
                 &self.resources.next_warm,
@@ -216,7 +244,9 @@ impl Prepared {
                 // A warm sandbox has died while it waited, so a new one takes its place.
                 (StartOutcome::Unread(unread), Some(blueprint)) if self.is_warm => {
                     command = unread;
-                    self.built = blueprint.build(&self.resources.runner.source, &[]).await?;
+                    self.built = blueprint
+                        .build(&self.resources.runner.source, Vec::new(), &[])
+                        .await?;
                     self.is_warm = false;
                 }
                 (StartOutcome::Unread(_), _) => {
@@ -226,41 +256,23 @@ impl Prepared {
         }
     }
 
-    /// Starts serving its listeners. What the command has sent there by now waits in their backlog.
-    pub fn into_running(self, began: Instant, terminal: Option<OwnedFd>) -> Result<Running> {
+    /// `None` if its command has certainly not been sent.
+    pub fn into_running(self, began: Instant, terminal: Option<OwnedFd>) -> Option<Running> {
         let Self {
             mut resources,
             built,
-            ports,
-            uplink,
+            egress_spec,
+            egress,
             ..
         } = self;
-        let PlanContext {
-            settings,
-            profile,
-            view,
-            takes_flags,
-            ..
-        } = &*resources.context;
-        let remotes = Remotes::new(profile, &settings.secrets, view.is_none());
-        let obstacles = ports.iter().filter_map(Port::obstacle).collect();
-        let egress = Egress::start(
-            built.loopback,
-            profile,
-            *takes_flags,
-            uplink,
-            remotes,
-            ports,
-        )
-        .cannot("start the proxy")?;
         resources.notes.extend(built.notes);
-        Ok(Running {
+        Some(Running {
+            is_clients: egress_spec.job.is_some() && !resources.context.takes_flags,
             resources,
             sandbox: built.sandbox,
-            egress,
+            egress: egress?,
             lease: built.lease,
             disk: built.disk,
-            obstacles,
             began,
             terminal,
         })

@@ -28,9 +28,11 @@ pub struct Safeguards {
 
 impl Safeguards {
     /// Only a program of the caller's choosing has any. It adds to `notes` what could not be done.
+    /// A view that is mounted must not be changed from beneath, and has its service's marks.
     pub async fn begin(
         context: &Arc<PlanContext>,
         planned: &Arc<Planned>,
+        is_view_mounted: bool,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>> {
         if context.purpose != Purpose::Program {
@@ -38,12 +40,17 @@ impl Safeguards {
         }
         let context = Arc::clone(context);
         let planned = Arc::clone(planned);
-        let (safeguards, troubles) = unblock(move || Self::begin_here(context, planned)).await?;
+        let (safeguards, troubles) =
+            unblock(move || Self::begin_here(context, planned, is_view_mounted)).await?;
         notes.extend(troubles);
         Ok(Some(safeguards))
     }
 
-    fn begin_here(context: Arc<PlanContext>, planned: Arc<Planned>) -> Result<(Self, Vec<String>)> {
+    fn begin_here(
+        context: Arc<PlanContext>,
+        planned: Arc<Planned>,
+        is_view_mounted: bool,
+    ) -> Result<(Self, Vec<String>)> {
         let account = context.account();
         let plan = &planned.plan;
         let mut holds = Holds::new(account);
@@ -72,7 +79,7 @@ impl Safeguards {
                             ..
                         }),
                     path,
-                }) => mark_in_view(
+                }) if !is_view_mounted => mark_in_view(
                     &upper.path,
                     path,
                     git_folder.strip_prefix(path).unwrap_or(git_folder),

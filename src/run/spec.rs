@@ -4,17 +4,24 @@ use std::ffi::OsString;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use tokio::sync::OnceCell;
+
 use crate::blocking::unblock;
-use crate::egress::{Port, Uplink};
+use crate::egress::{EgressSpec, JobIdentity, Port, Uplink};
 use crate::plan::{Attach, Command, Program};
 use crate::planner;
 use crate::planner::{Environment, PlanContext, Planned, Purpose};
+use crate::sandbox::SharedOverlays;
 use crate::wire::files::FileOp;
 use crate::wire::{Code, Result};
 
 pub struct RunSpec {
     pub context: PlanContext,
     pub work: Work,
+    /// If the run is a job.
+    pub job: Option<JobIdentity>,
+    /// If it shares its view with a service.
+    pub shared_view: Option<Arc<SharedMount>>,
     /// An agent's way to its model.
     pub uplink: Option<Uplink>,
     /// The published ports that must be free on the host. For any other that is taken, the run gets
@@ -23,6 +30,9 @@ pub struct RunSpec {
     /// What the caller is to be told with the result.
     pub notes: Vec<String>,
 }
+
+/// The first run on a shared view mounts it.
+pub type SharedMount = OnceCell<SharedOverlays>;
 
 pub enum Work {
     Program(ProgramSpec),
@@ -40,6 +50,7 @@ pub struct ProgramSpec {
     /// Instead of the call's `cwd`.
     pub starts_at_home: bool,
     pub streams: [Attach; 3],
+    pub is_service: bool,
 }
 
 /// A run whose plan has passed the planner's checks. Nothing changes that plan from here on.
@@ -47,8 +58,8 @@ pub struct PlannedRun {
     pub context: Arc<PlanContext>,
     pub planned: Arc<Planned>,
     pub(super) command: Command,
-    pub(super) ports: Vec<Port>,
-    pub(super) uplink: Option<Uplink>,
+    pub(super) egress: EgressSpec,
+    pub(super) shared_view: Option<Arc<SharedMount>>,
     pub(super) notes: Vec<String>,
 }
 
@@ -60,6 +71,7 @@ impl ProgramSpec {
             trusted_path_only: false,
             starts_at_home: false,
             streams: [Attach::Directly; 3],
+            is_service: false,
         }
     }
 
@@ -83,6 +95,7 @@ impl ProgramSpec {
             }
             .clone(),
             streams: self.streams,
+            is_service: self.is_service,
         }
     }
 }
@@ -92,6 +105,8 @@ impl RunSpec {
         Self {
             context,
             work,
+            job: None,
+            shared_view: None,
             uplink: None,
             required_ports: Vec::new(),
             notes: Vec::new(),
@@ -100,6 +115,10 @@ impl RunSpec {
 
     pub fn program(context: PlanContext, program: ProgramSpec) -> Self {
         Self::new(context, Work::Program(program))
+    }
+
+    pub fn is_service(&self) -> bool {
+        matches!(&self.work, Work::Program(program) if program.is_service)
     }
 
     /// What a message calls the work.
@@ -120,6 +139,8 @@ impl RunSpec {
         let Self {
             mut context,
             work,
+            job,
+            shared_view,
             uplink,
             required_ports,
             mut notes,
@@ -175,12 +196,21 @@ impl RunSpec {
             Work::Program(program) => Command::Program(program.into_program(&context, &planned)),
             Work::File(operation) => Command::File(operation),
         };
-        Ok(PlannedRun {
-            context: Arc::new(context),
-            planned: Arc::new(planned),
-            command,
-            ports,
+        let context = Arc::new(context);
+        let planned = Arc::new(planned);
+        let egress = EgressSpec {
+            context: Arc::clone(&context),
+            planned: Arc::clone(&planned),
+            job,
             uplink,
+            published: ports,
+        };
+        Ok(PlannedRun {
+            context,
+            planned,
+            command,
+            egress,
+            shared_view,
             notes,
         })
     }

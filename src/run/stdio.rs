@@ -16,6 +16,7 @@ use super::excerpt::Excerpt;
 use super::prepare::Runner;
 use super::spec::{PlannedRun, RunSpec};
 use super::supervise::{Failure, Supervisor};
+use crate::egress::Traffic;
 use crate::wire::text::abridged;
 use crate::wire::{Code, Context, Result, Run, State};
 
@@ -58,6 +59,7 @@ pub struct ShortRun<'a> {
 
 pub struct CommandOutput {
     pub run: Run,
+    pub traffic: Traffic,
     pub stdout: Vec<u8>,
     /// Its start and end.
     pub stderr: String,
@@ -124,6 +126,7 @@ impl ShortRun<'_> {
         }
         Ok(CommandOutput {
             run: outcome.run,
+            traffic: outcome.traffic,
             stdout: collected,
             stderr: errors.text(),
         })

@@ -59,7 +59,7 @@ pub struct Supervisor {
 pub enum Event {
     /// It has been stopped, as by Ctrl-Z.
     Suspended,
-    /// A host has been reached or refused, or a port published, for the first time.
+    /// What its result says of its network has changed.
     Traffic,
 }
 
@@ -155,13 +155,22 @@ impl Supervisor {
             started = prepared.start(streams) => Ok(started.map_err(Failure::Start)?),
             stop = self.stop_before_start() => Err(stop),
         };
-        if let Err(stop) = started {
-            // Init has not answered, but may have started the command. So the run is concluded like
-            // any other.
-            prepared.built.sandbox.destroy().await;
-            self.stopping = Some(stop);
-        }
-        Ok(prepared.into_running(self.began, started.unwrap_or_default())?)
+        let terminal = match started {
+            Ok(terminal) => terminal,
+            Err(stop) => {
+                // Init has not answered, but may have started the command. So the run is concluded
+                // like any other.
+                prepared.built.sandbox.destroy().await;
+                self.stopping = Some(stop);
+                None
+            }
+        };
+        let stop = self
+            .stopping
+            .unwrap_or(Stop::new(State::Killed, Signal::SIGKILL));
+        prepared
+            .into_running(self.began, terminal)
+            .ok_or(Failure::Stopped(stop))
     }
 
     /// Waits for the command to end, or for a reason to end it. No process of the run is left

@@ -7,6 +7,7 @@ use std::io::{IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -18,8 +19,8 @@ use tokio::io::Interest;
 
 use super::cgroup::Cgroup;
 use super::sys::Watched;
-use crate::plan::{CacheLayers, Command, Plan};
-use crate::wire::{Code, Error, Layer};
+use crate::plan::{CacheLayers, Command, Overlay, Plan};
+use crate::wire::{Code, Error, Layer, any_path};
 
 /// The kernel's own limit for one message.
 const MAX_DESCRIPTORS: usize = 253;
@@ -27,11 +28,39 @@ const MAX_DESCRIPTORS: usize = 253;
 /// From the supervisor to init: `Confine`, `Run`, and then any number of signals.
 #[derive(Serialize, Deserialize)]
 pub enum InitRequest {
-    /// The cgroup has its limits by now. Comes with any streams that the command may open again.
-    Confine(Plan, CacheLayers),
+    /// The cgroup has its limits by now. Comes with the shared mounts, and then with any streams
+    /// that the command may open again.
+    Confine(SetUp),
+    /// Instead of all the others: makes this init a keeper.
+    Keep(Vec<Overlay>),
     /// Comes with standard input, output and error.
     Run(Command),
     Signal(i32, SignalTarget),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SetUp {
+    pub plan: Plan,
+    pub caches: CacheLayers,
+    pub shared: Vec<SharedPath>,
+}
+
+/// The place of an overlay that comes from a keeper.
+#[derive(Serialize, Deserialize)]
+pub struct SharedPath(#[serde(with = "any_path")] pub PathBuf);
+
+/// What a descriptor of a sandbox's network is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NetworkPart {
+    /// The channel on which init hands out sockets.
+    SocketSource,
+    /// The stub resolver's UDP socket.
+    Resolver,
+    Netfilter,
+    /// A raw socket that sees refused connections. Each of IPv4 and IPv6 has one, and a table.
+    Resets,
+    /// The kernel's list of TCP sockets.
+    TcpTable,
 }
 
 pub fn out_of_turn() -> Error {
@@ -50,9 +79,10 @@ pub enum SignalTarget {
 pub enum Event {
     /// Comes with init's pidfd.
     Born(Option<Cgroup>),
-    /// Comes with the plan's listening sockets, and then with the means to make more if the plan
-    /// lends sockets.
-    Confined(Enforced),
+    /// Comes with the plan's listening sockets, its set-up folder, and these parts.
+    Confined(Enforced, Vec<NetworkPart>),
+    /// A keeper's answer to a request for copies of its mounts. Comes with them.
+    Mounts,
     /// The answer to a request for sockets. Comes with them.
     Sockets,
     /// Comes with the master side of the terminal, if the command has one.
@@ -63,6 +93,8 @@ pub enum Event {
     /// The command has ended, and no other process is left.
     Ended {
         exit: Exit,
+        /// Whether any had to be killed for that.
+        left_processes: bool,
         cpu_ms: u64,
         largest_process_bytes: u64,
     },

@@ -12,6 +12,7 @@
 mod cgroup;
 mod channel;
 mod init;
+mod netlink;
 mod parent;
 #[allow(unsafe_code)]
 mod sys;
@@ -21,7 +22,7 @@ pub use channel::{Exit, SignalTarget};
 #[cfg(any(test, fuzzing))]
 pub use init::seccomp;
 pub use parent::{
-    Change, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, NetnsSockets, Sandbox, StartError,
-    StartOutcome, Unconfined, serve_launcher,
+    Change, Diversion, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, Netfilter, NetnsSockets,
+    Network, Resets, Sandbox, SharedOverlays, StartError, StartOutcome, Unconfined, serve_launcher,
 };
 pub use sys::release_free_memory;

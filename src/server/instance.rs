@@ -10,6 +10,7 @@ use super::tokens::Logins;
 use super::upkeep::{Role, Upkeep};
 use crate::broker::Broker;
 use crate::config::Settings;
+use crate::egress::{Networks, Verdict};
 use crate::jobs::Jobs;
 use crate::review::View;
 use crate::run::Runner;
@@ -50,8 +51,10 @@ impl Instance {
         Ok(instance)
     }
 
-    /// Running jobs keep the settings that they started with. It can block.
+    /// Running jobs keep the settings that they started with, but gain any new hosts. It can block.
     pub fn reload(&self, settings: Arc<Settings>) {
+        // First, or a new run could be given a host that the new settings have dropped.
+        Networks::of_process().widen(settings.profiles.values().map(Arc::as_ref));
         self.broker.fleet.keep_only(&settings.machines);
         self.broker.set_settings(settings);
         self.broker.runner.pool.clear();
@@ -91,6 +94,8 @@ impl Instance {
                         self.broker.jobs.signal(id, signal);
                     }
                 }
+                ControlMessage::Allow(id) => Networks::of_process().answer(id, Verdict::Allowed),
+                ControlMessage::Deny(id) => Networks::of_process().answer(id, Verdict::Denied),
                 ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || {
                     this.logins.end_revoked()
                 })),
@@ -103,10 +108,26 @@ impl Instance {
                 })),
                 ControlMessage::Reload(number) => {
                     let receipt = self.broker.store().receipt(number);
-                    let _ = self.reloads.get().map(|reloads| reloads.send(receipt));
+                    match self.reloads.get() {
+                        Some(reloads) => drop(reloads.send(receipt)),
+                        None => drop(tokio::task::spawn_blocking(move || {
+                            this.read_hosts_again(receipt)
+                        })),
+                    }
                 }
             }
         }
+    }
+
+    /// A command does not reload, but its job must gain new hosts as a server's does.
+    fn read_hosts_again(&self, _receipt: Acknowledgement) {
+        let catalog = self.broker.settings().config.catalog().unwrap_or_default();
+        let profiles: Vec<_> = catalog
+            .names()
+            .into_iter()
+            .flat_map(|name| catalog.get(name))
+            .collect();
+        Networks::of_process().widen(&profiles);
     }
 
     /// The database is another one now. Its tokens count, and a job that it does not know could

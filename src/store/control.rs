@@ -17,7 +17,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
 use super::{Announcer, Store};
-use crate::wire::{Context, JobId, Result};
+use crate::wire::{Context, JobId, RequestId, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -27,6 +27,9 @@ pub struct ServerId(pub(super) i64);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum ControlMessage {
     Signal(JobId, i32),
+    /// The operator's answers to a request.
+    Allow(RequestId),
+    Deny(RequestId),
     TokensChanged,
     /// These two hold the number of a receipt.
     Reload(u64),

@@ -95,7 +95,8 @@ impl Store {
                 job.started,
                 run
             ];
-            let sql = "INSERT INTO jobs (id, owner, client, tool, command, cwd, view, server, started, run)
+            let sql = "INSERT INTO jobs (id, owner, client, tool, command, cwd, view, server, \
+                       started, run)
                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
             transaction.prepare_cached(sql)?.execute(values)?;
             audit::update(&transaction, audit, job.server, detail)?;
@@ -197,6 +198,17 @@ impl Store {
         Ok(jobs.into_iter().map(|job| self.as_it_stands(job)).collect())
     }
 
+    /// The oldest first.
+    pub fn running_jobs(&self) -> Result<Vec<JobRecord>> {
+        let jobs: Vec<_> = self.read(|db| {
+            db.prepare_cached("SELECT * FROM jobs WHERE server IS NOT NULL ORDER BY started")?
+                .query_map([], record)?
+                .collect()
+        })?;
+        let jobs = jobs.into_iter().map(|job| self.as_it_stands(job));
+        Ok(jobs.filter(|job| job.server.is_some()).collect())
+    }
+
     /// A job whose server is gone is interrupted. Storing that is left to pruning, so that reading
     /// needs neither the lock nor free space.
     fn as_it_stands(&self, mut job: JobRecord) -> JobRecord {
@@ -208,7 +220,8 @@ impl Store {
 
     /// Marks as interrupted whatever a server that is gone had left unfinished.
     pub fn settle_dead_servers(&self) -> Result<()> {
-        let sql = "SELECT server FROM jobs WHERE server IS NOT NULL UNION SELECT server FROM audit WHERE server IS NOT NULL";
+        let sql = "SELECT server FROM jobs WHERE server IS NOT NULL UNION SELECT server FROM \
+                   audit WHERE server IS NOT NULL";
         let busy: Vec<ServerId> = self.read(|db| {
             db.prepare_cached(sql)?
                 .query_map([], |row| row.get(0))?
@@ -227,10 +240,19 @@ impl Store {
                 .query_map([server], |row| row.get(0))?
                 .collect::<Result<_, _>>()?;
             for id in unfinished {
-                let sql = "UPDATE jobs SET server = NULL, ended = ?, bytes = ?, run = json_set(run, '$.state', 'interrupted') WHERE id = ?";
-                transaction.execute(sql, params![Timestamp::now(), super::disk_usage(&self.job_folder(id)) as i64, id])?;
+                let sql = "UPDATE jobs SET server = NULL, ended = ?, bytes = ?, run = \
+                           json_set(run, '$.state', 'interrupted') WHERE id = ?";
+                transaction.execute(
+                    sql,
+                    params![
+                        Timestamp::now(),
+                        super::disk_usage(&self.job_folder(id)) as i64,
+                        id
+                    ],
+                )?;
             }
-            let sql = "UPDATE audit SET server = NULL, detail = json_set(detail, '$.outcome', 'interrupted') WHERE server = ?";
+            let sql = "UPDATE audit SET server = NULL, detail = json_set(detail, '$.outcome', \
+                       'interrupted') WHERE server = ?";
             transaction.execute(sql, [server])?;
             transaction.commit()
         })

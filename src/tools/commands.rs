@@ -1,7 +1,5 @@
 //! The tools that run commands, and the one that says what can run.
 
-const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,12 +16,14 @@ use crate::review::ViewChoice;
 use crate::run::{ProgramSpec, RunSpec};
 use crate::wire::{Code, JobId, Result, Run, Span};
 
+const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
+
 /// Runs a program (argv) or a bash script (script) in a fresh sandbox. Give exactly one of the two.
 ///
 /// By default it can read the roots, write its workspace (the git work tree that holds cwd, else
 /// cwd), and reach no network. $HOME, /tmp and /dev/shm are scratch: they are lost when the run
-/// ends, as are background processes. Package caches and user-level installs last. ps and df
-/// describe the sandbox, not the machine; status does that.
+/// ends, as are background processes, unless you pass service. Package caches and user-level
+/// installs last. ps and df describe the sandbox, not the machine; status does that.
 ///
 /// A non-zero exit_code is an ordinary result; denials says what the sandbox refused. If state is
 /// "running", the job goes on: follow it with job_wait. Long output is cut in the middle, and
@@ -41,7 +41,8 @@ pub struct Exec {
     cwd: Option<String>,
     /// Further environment variables.
     env: Option<BTreeMap<String, String>>,
-    /// Seconds until the work is ended. Default 600, or the profile's maximum with wait: 0.
+    /// Seconds until the work is ended. Default 600, or the profile's maximum with wait: 0 or
+    /// service.
     timeout: Option<Span>,
     /// Another sandbox profile, if the operator offers one.
     profile: Option<String>,
@@ -51,9 +52,12 @@ pub struct Exec {
     /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows
     /// the changes.
     review: Option<bool>,
-    /// The job_id of a finished review run. Goes on with its view, for example to test an agent's
-    /// work.
+    /// The job_id of a finished review run, or of a service under review. Goes on with its view,
+    /// for example to test an agent's work.
     resume: Option<JobId>,
+    /// For a database or dev server. The call returns once a port listens, and your later runs in
+    /// this workspace or view reach that on localhost. It may daemonize. End it with job_kill.
+    service: Option<bool>,
 }
 
 impl Tool for Exec {
@@ -74,6 +78,7 @@ impl Tool for Exec {
             wait,
             review,
             resume,
+            service,
         } = self;
         // Some models fill in every argument, and leave the unused ones empty.
         let (summary, argv) = match (
@@ -90,6 +95,7 @@ impl Tool for Exec {
         };
         let profile = call.choose_profile(profile.as_deref().filter(|name| !name.is_empty()))?;
         let mut program = ProgramSpec::new(argv);
+        program.is_service = service.unwrap_or(false);
         for (name, value) in env.unwrap_or_default() {
             reject_nul("`env`", &value)?;
             let name: VariableName = name
@@ -119,8 +125,13 @@ impl Tool for Exec {
                 .as_ref()
                 .map(|stdin| format!("Input: {stdin:?}\n"))
                 .unwrap_or_default();
+            let service = if program.is_service {
+                "Service: it goes on after this call\n"
+            } else {
+                ""
+            };
             format!(
-                "Folder: {:?}\n{variables}{input}Command: {summary}",
+                "Folder: {:?}\n{service}{variables}{input}Command: {summary}",
                 context.workspace.cwd
             )
         })

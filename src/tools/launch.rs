@@ -11,6 +11,7 @@ use crate::agents::{Conversation, LoginFile, Transcript};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::config::{Profile, Roots, Settings};
+use crate::egress::JobIdentity;
 use crate::jobs::{Extension, Job, NewJob, Task, report_denials};
 use crate::paths::Resolved;
 use crate::plan::Attach;
@@ -89,18 +90,17 @@ pub async fn locate(
             .await??;
         return Ok((context, viewing));
     };
-    let view = call.broker.views().open(id).await?;
-    let mut context = PlanContext::in_folder(&settings, profile, roots, view.workspace())?;
+    let viewing = call.broker.views().resume(id).await?;
+    let workspace = viewing.workspace().unwrap_or(&cwd);
+    let mut context = PlanContext::in_folder(&settings, profile, roots, workspace)?;
     // The folder may exist only in the view.
     context.workspace.cwd = Resolved::new(&cwd).path;
-    if !context.workspace.cwd.starts_with(view.workspace()) {
-        let error = Code::InvalidArgument.because(format_args!(
-            "that view is of {}",
-            view.workspace().display()
-        ));
+    if !context.workspace.cwd.starts_with(workspace) {
+        let error =
+            Code::InvalidArgument.because(format_args!("that view is of {}", workspace.display()));
         return Err(error.fix("leave `cwd` out"));
     }
-    Ok((context, ViewChoice::Again(view.into())))
+    Ok((context, viewing))
 }
 
 /// A caller's path, with `~` expanded and a relative one started at the first root.
@@ -179,9 +179,9 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
             accepted = accepted => accepted.unwrap_or(Ok(()))?,
             () = sleep_for(left().map(|left| left.max(LEAST_WAIT_FOR_SET_UP))) => {}
         }
-        match result_within(&mut status, left()).await? {
+        match result_within(&mut status, left(), |run| !run.listening.is_empty()).await? {
             // A cancelled call waits for the end, so that nothing of it is left when it returns.
-            None if cancelled.is_cancelled() => result_within(&mut status, None).await,
+            None if cancelled.is_cancelled() => result_within(&mut status, None, |_| false).await,
             result => Ok(result),
         }
     };
@@ -230,7 +230,7 @@ pub async fn add_job(
         .history()?
         .read(|history| history.store.fresh_job_id())
         .await?;
-    let view_run = call.broker.views().enter(viewing, id, &mut spec.context)?;
+    let view_run = call.broker.views().enter(viewing, id, spec)?;
     let view = view_run.as_ref().map(ViewRun::view);
     let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
     if let Some(AgentPart {
@@ -252,6 +252,11 @@ pub async fn add_job(
     }
 
     let caller = &call.client.caller;
+    spec.job = Some(JobIdentity {
+        id,
+        owner: caller.owner.clone(),
+        is_service: spec.is_service(),
+    });
     let profile = spec.context.profile.name.clone();
     let cwd = match &spec.work {
         Work::Program(program) if program.starts_at_home => &spec.context.account().home.path,
@@ -291,15 +296,17 @@ pub async fn add_job(
     Job::add(&call.broker.jobs, new).await
 }
 
-/// Returns the result when the job has ended, or `None` if `wait` passes first.
+/// Returns the result when the job has ended, or `None` if `wait` passes or it `is_ready` first.
 async fn result_within(
     status: &mut watch::Receiver<Run>,
     wait: Option<Duration>,
+    is_ready: fn(&Run) -> bool,
 ) -> Result<Option<Run>> {
     tokio::select! {
         biased;
-        ended = status.wait_for(|run| run.state != State::Running) => {
-            ended.map(|run| Some(run.clone())).map_err(|_| Code::Internal.because("cordon lost track of the job"))
+        run = status.wait_for(|run| run.state != State::Running || is_ready(run)) => {
+            let run = run.map_err(|_| Code::Internal.because("cordon lost track of the job"))?;
+            Ok((run.state != State::Running).then(|| run.clone()))
         }
         () = sleep_for(wait) => Ok(None),
     }
@@ -314,7 +321,7 @@ fn effective_timeout(spec: &mut RunSpec, timing: Timing) -> Result<Option<Durati
                 .fix("leave it out for the default"));
         }
         Some(Span(timeout)) => Some(timeout),
-        None if timing.wait == Some(Duration::ZERO) => None,
+        None if timing.wait == Some(Duration::ZERO) || spec.is_service() => None,
         None => limits.timeout(),
     };
     let timeout = wanted.into_iter().chain(limits.max_timeout()).min();

@@ -1,9 +1,5 @@
 //! The tools that deal with what a review run changed. `cordon job` calls their bodies too.
 
-const PAGE_BYTES: usize = 32 << 10;
-/// Long enough for another call to finish with a view, but no wait for a run.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
-
 use std::fs::File;
 use std::io;
 use std::io::{Read, Seek, SeekFrom};
@@ -25,6 +21,10 @@ use crate::redact::MARGIN_BYTES;
 use crate::review::{LISTED_CHANGES, View};
 use crate::store::JobRecord;
 use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
+
+const PAGE_BYTES: usize = 32 << 10;
+/// Long enough for another call to finish with a view, but no wait for a run.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Shows what review runs changed on their view, as a unified diff, 32 KiB a call. The first page
 /// lists the changes.
@@ -131,7 +131,7 @@ pub async fn diff_page(
     path: Option<&str>,
     offset: u64,
 ) -> Result<DiffPage> {
-    let (mut changes, file) = whole_diff(call, id, path).await?;
+    let (mut changes, file) = whole_diff(call, id, path, offset).await?;
     if offset > 0 {
         changes.changes.clear();
         changes.more_changes = None;
@@ -160,24 +160,35 @@ pub async fn diff_page(
     unblock(page).await.cannot("read the diff")
 }
 
-/// The patch is not redacted.
-pub async fn whole_diff(call: &Call, id: JobId, path: Option<&str>) -> Result<(Changes, File)> {
+/// The patch is not redacted. A reader that is at `offset` 0 gets a new one of a service's view.
+pub async fn whole_diff(
+    call: &Call,
+    id: JobId,
+    path: Option<&str>,
+    offset: u64,
+) -> Result<(Changes, File)> {
     let record = call
         .history()?
         .read(move |history| history.record(id))
         .await?;
-    let view = await_view(call, &record).await?;
-    block_in_place(move || {
+    let diff = |view: &View| {
         let path = view.inner_path(path.unwrap_or_default());
-        refuse_guarded(
-            call,
-            &record,
-            &view,
-            view.shown_of_host(&path),
-            Guard::hides,
-        )?;
+        refuse_guarded(call, &record, view, view.shown_of_host(&path), Guard::hides)?;
         Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?))
-    })
+    };
+    let views = call.broker.views();
+    if let Some(snapshot) = views
+        .read_shared(record.require_view()?, offset == 0, diff)
+        .await
+    {
+        let (mut changes, patch) = snapshot?;
+        changes
+            .notes
+            .push("this is a snapshot: a service is on the view, and may change it".into());
+        return Ok((changes, patch));
+    }
+    let view = await_view(call, &record).await?;
+    block_in_place(move || diff(&view))
 }
 
 pub async fn apply(call: &Call, id: JobId, paths: Option<Vec<String>>) -> Result<Changes> {

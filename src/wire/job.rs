@@ -1,52 +1,10 @@
-//! Jobs: their names, and how they are listed.
-
-use std::fmt;
-use std::str::FromStr;
+//! Jobs and their output, as they are listed.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::JobId;
 use super::text::{KEYWORD, PAGE};
-
-/// `j-` and eight hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(into = "String", try_from = "String")]
-#[schemars(extend("format" = KEYWORD))]
-pub struct JobId(#[schemars(with = "String")] pub u32);
-
-impl fmt::Display for JobId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "j-{:08x}", self.0)
-    }
-}
-
-impl FromStr for JobId {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let lower = text.trim().to_ascii_lowercase();
-        lower
-            .strip_prefix("j-")
-            .filter(|digits| digits.len() == 8)
-            .and_then(|digits| u32::from_str_radix(digits, 16).ok())
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a job id; they look like j-3fa91c07"))
-    }
-}
-
-impl TryFrom<String> for JobId {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<JobId> for String {
-    fn from(id: JobId) -> Self {
-        id.to_string()
-    }
-}
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct JobSummary {

@@ -5,6 +5,7 @@ mod audit;
 mod error;
 pub mod files;
 pub mod host;
+mod id;
 mod job;
 mod review;
 mod run;
@@ -14,6 +15,7 @@ mod units;
 
 pub use audit::{AuditDetail, AuditRecord};
 pub use error::{Cause, Code, Context, Error, Result};
+pub use id::{JobId, RequestId};
 pub use job::*;
 pub use review::*;
 pub use run::*;

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::text::KEYWORD;
-use super::{Change, JobId, Review};
+use super::{Change, JobId, RequestId, Review};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
@@ -33,6 +33,12 @@ pub struct Run {
     /// The ports that it has listened on, and that were then reachable at the host's 127.0.0.1.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub published: Vec<u16>,
+    /// The ports of a running service.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub listening: Vec<u16>,
+    /// Connections that wait for the operator, who answers with `cordon request`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<HostRequest>,
     /// Anything else that the caller should know about this run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -54,6 +60,27 @@ pub struct Run {
     /// The ignored files and folders that hold those changes, 20 at most.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ignored_paths: Vec<String>,
+}
+
+impl Run {
+    /// Adds those of `denials` whose target has none yet.
+    pub fn add_denials(&mut self, denials: impl IntoIterator<Item = Denial>) {
+        for denial in denials {
+            if self
+                .denials
+                .iter()
+                .all(|known| known.target != denial.target)
+            {
+                self.denials.push(denial);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HostRequest {
+    pub request_id: RequestId,
+    pub target: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -123,6 +150,7 @@ pub enum DenialKind {
     Publish,
     Git,
     Syscall,
+    Credential,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

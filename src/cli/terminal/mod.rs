@@ -1,6 +1,7 @@
 //! Makes a sandboxed program behave like one that the shell started: signals, job control, the
 //! terminal.
 
+mod questions;
 mod relay;
 mod screen;
 mod streams;
@@ -12,6 +13,7 @@ use std::task::Poll;
 use nix::sys::signal::{Signal, raise};
 use procfs_core::FromRead;
 use procfs_core::process::Status;
+pub use questions::{Asker, Turn};
 use relay::Relay;
 pub use screen::Screen;
 use streams::Streams;
@@ -47,7 +49,13 @@ pub async fn run(
 ) -> Result<Outcome, Failure> {
     // Caught from here on, so that none ends this process with the terminal raw.
     let mut signals = Signals::catch()?;
-    let mut streams = Streams::new(watch)?;
+    let profile = &spec.context.profile;
+    let mut streams = Streams::new(watch, !profile.network.publish.is_empty())?;
+    let turn = Turn::default();
+    let asker = profile
+        .asks()
+        .then(|| Asker::new(&spec.context.settings, &turn))
+        .flatten();
     if let Work::Program(program) = &mut spec.work {
         program.streams = streams.attached;
     }
@@ -79,8 +87,13 @@ pub async fn run(
             .await?;
         on_change(&running);
         if let Some(master) = running.terminal.take() {
-            let started = Relay::start(master, streams.attached, streams.screen.clone())
-                .cannot("relay the terminal")?;
+            let started = Relay::start(
+                master,
+                streams.attached,
+                streams.screen.clone(),
+                Arc::clone(&turn),
+            )
+            .cannot("relay the terminal")?;
             relay.get_or_init(|| started);
         }
         let observe = |running: &Running, event| match event {
@@ -94,8 +107,12 @@ pub async fn run(
             tokio::join!(supervisor.supervise(running, observe), streams.capture());
         Ok::<_, Failure>((outcome, captured?))
     };
-    let (mut outcome, captured) =
-        tokio::select! { biased; never = pass_signals => never, worked = work => worked? };
+    let (mut outcome, captured) = tokio::select! {
+        biased;
+        never = pass_signals => never,
+        worked = work => worked?,
+        never = Asker::ask_all(asker) => match never {},
+    };
 
     // Waits for the last of the output, in which denials show.
     drop(relay);

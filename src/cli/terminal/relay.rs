@@ -17,6 +17,7 @@ use rustix::termios;
 use rustix::termios::{OptionalActions, SpecialCodeIndex, Termios};
 
 use super::Screen;
+use super::questions::{Turn, is_foreground};
 use crate::plan::Attach;
 
 /// A shell tells a running job nothing when it brings it to the foreground.
@@ -32,6 +33,7 @@ struct Shared {
     outer: File,
     master: File,
     mode: Mutex<Mode>,
+    turn: Turn,
 }
 
 enum Mode {
@@ -44,7 +46,12 @@ enum Mode {
 }
 
 impl Relay {
-    pub fn start(master: OwnedFd, attached: [Attach; 3], screen: Screen) -> io::Result<Self> {
+    pub fn start(
+        master: OwnedFd,
+        attached: [Attach; 3],
+        screen: Screen,
+        turn: Turn,
+    ) -> io::Result<Self> {
         let [input, output, errors] = attached.map(|attach| attach == Attach::Terminal);
         let outer = match (output, errors) {
             (true, _) => io::stdout().as_fd().try_clone_to_owned(),
@@ -60,6 +67,7 @@ impl Relay {
             outer: outer?.into(),
             master: master.into(),
             mode,
+            turn,
         });
         shared.refresh();
 
@@ -87,23 +95,20 @@ impl Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         self.output.take().map(JoinHandle::join);
+        // A question puts back the settings that it found, so it must have ended.
+        let _turn = self.shared.turn.lock();
         self.shared.restore(Mode::Untouched);
     }
 }
 
 impl Shared {
-    /// A terminal that is not the controlling one has no foreground, and is always ours.
-    fn is_foreground(&self) -> bool {
-        termios::tcgetpgrp(&self.outer).map_or(true, |group| group == rustix::process::getpgrp())
-    }
-
     fn refresh(&self) {
         let _ = termios::tcgetwinsize(&self.outer)
             .and_then(|size| termios::tcsetwinsize(&self.master, size));
         let mut mode = self.mode.lock();
         if let (Mode::Cooked, true, Ok(saved)) = (
             &*mode,
-            self.is_foreground(),
+            is_foreground(&self.outer),
             termios::tcgetattr(&self.outer),
         ) {
             let mut raw = saved.clone();
@@ -129,6 +134,7 @@ impl Shared {
         let mut buffer = [0; 16 << 10];
         while let Ok(length @ 1..) = (&self.master).read(&mut buffer) {
             screen.push(&buffer[..length]);
+            let _turn = self.turn.lock();
             // If the caller's terminal has gone, the command still must not block on a full buffer.
             let _ = (&self.outer).write_all(&buffer[..length]);
         }
@@ -139,7 +145,7 @@ impl Shared {
         let mut buffer = [0; 4096];
         loop {
             // A read from the background would stop the whole job.
-            while !self.is_foreground() {
+            while !is_foreground(&self.outer) {
                 thread::sleep(BACKGROUND_CHECK);
                 self.refresh();
             }
@@ -153,10 +159,21 @@ impl Shared {
             if !sandbox_gone.is_empty() {
                 return Ok(());
             }
-            if typed.is_empty() || !self.is_foreground() {
+            if typed.is_empty() || !is_foreground(&self.outer) {
                 continue;
             }
-            match input.read(&mut buffer)? {
+            let turn = self.turn.lock();
+            // A question may have taken what was typed.
+            if poll(
+                &mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)],
+                PollTimeout::ZERO,
+            ) == Ok(0)
+            {
+                continue;
+            }
+            let length = input.read(&mut buffer)?;
+            drop(turn);
+            match length {
                 0 => (&self.master).write_all(&[
                     termios::tcgetattr(&self.master)?.special_codes[SpecialCodeIndex::VEOF]
                 ])?,

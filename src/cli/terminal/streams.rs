@@ -28,14 +28,15 @@ pub struct Streams {
     /// Has the end of what is watched, also if that goes to a terminal.
     pub screen: Screen,
     reads_errors: bool,
-    /// With this process's stream that it leads to.
-    tee: Option<(Tee, BorrowedFd<'static>)>,
+    /// Each with this process's stream that it leads to.
+    tees: Vec<(Tee, BorrowedFd<'static>)>,
     /// For standard output and error, under [`Watch::Capture`].
     pipes: Option<[(PipeReader, PipeWriter); 2]>,
 }
 
 impl Streams {
-    pub fn new(watch: Watch) -> Result<Self> {
+    /// A run that `may_serve` has its standard output read for errors too, since servers log there.
+    pub fn new(watch: Watch, may_serve: bool) -> Result<Self> {
         let mut attached = [
             attachment(stdio::stdin())?,
             attachment(stdio::stdout())?,
@@ -43,32 +44,36 @@ impl Streams {
         ];
         let [_, output, errors] = attached;
         let mut pipes = None;
-        let (screen, watched) = match &watch {
-            Watch::Nothing => (Screen::default(), None),
-            Watch::Output(screen) => (
-                screen.clone(),
-                (output == Attach::Directly).then(stdio::stdout),
-            ),
-            Watch::Errors => (
-                Screen::default(),
-                (errors == Attach::Directly).then(stdio::stderr),
-            ),
+        let mut screen = Screen::default();
+        let mut watched = Vec::new();
+        match &watch {
+            Watch::Nothing => {}
+            Watch::Output(given) => {
+                screen = given.clone();
+                watched.push((stdio::stdout(), output));
+            }
+            Watch::Errors => {
+                watched.push((stdio::stderr(), errors));
+                watched.extend(may_serve.then_some((stdio::stdout(), output)));
+            }
             Watch::Capture => {
                 let pipe = || io::pipe().cannot("make a pipe");
                 pipes = Some([pipe()?, pipe()?]);
                 attached[1..].fill(Attach::Directly);
-                (Screen::default(), None)
             }
-        };
-        let tee = watched
-            .map(|stream| screen.tee(stream))
-            .transpose()
-            .cannot("make a pipe")?;
+        }
+        let mut tees = Vec::new();
+        for (stream, _) in watched
+            .into_iter()
+            .filter(|(_, attach)| *attach == Attach::Directly)
+        {
+            tees.push((screen.tee(stream).cannot("make a pipe")?, stream));
+        }
         Ok(Self {
             attached,
             screen,
             reads_errors: matches!(watch, Watch::Errors),
-            tee: tee.zip(watched),
+            tees,
             pipes,
         })
     }
@@ -77,10 +82,13 @@ impl Streams {
         if let Some([(_, output), (_, errors)]) = &self.pipes {
             return [stdio::stdin(), output.as_fd(), errors.as_fd()];
         }
-        let route = |stream: BorrowedFd<'static>| match &self.tee {
-            // Two streams that go to one place share the pipe, which keeps their order.
-            Some((tee, watched)) if is_same_file(stream, *watched) => tee.pipe.as_fd(),
-            _ => stream,
+        // Two streams that go to one place share the pipe, which keeps their order.
+        let route = |stream: BorrowedFd<'static>| {
+            let tee = self
+                .tees
+                .iter()
+                .find(|(_, watched)| is_same_file(stream, *watched));
+            tee.map_or(stream, |(tee, _)| tee.pipe.as_fd())
         };
         [
             stdio::stdin(),
@@ -103,7 +111,7 @@ impl Streams {
 
     /// Waits for the last of the output. Returns the end of the error output, if that is watched.
     pub fn finish(self) -> String {
-        self.tee.into_iter().for_each(|(tee, _)| tee.finish());
+        self.tees.into_iter().for_each(|(tee, _)| tee.finish());
         if self.reads_errors {
             self.screen.text()
         } else {

@@ -16,11 +16,11 @@ use rustls::RootCertStore;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{Origin, read_certificates};
-use crate::egress::{secure, system_authorities, tune};
+use crate::egress::{Dialer, tune};
+use crate::tls::secure;
 use crate::wire::text::abridged;
 use crate::wire::{Code, Error, Result};
 
@@ -37,6 +37,7 @@ pub struct Url {
 pub struct Remote {
     url: Url,
     token: SecretString,
+    dialer: Dialer,
     authorities: Arc<RootCertStore>,
 }
 
@@ -54,18 +55,19 @@ pub(super) struct Reply {
 
 impl Remote {
     /// With `ca`, no other authority is trusted.
-    pub fn new(url: Url, token: SecretString, ca: Option<&Path>) -> Result<Self> {
+    pub fn new(url: Url, token: SecretString, dialer: Dialer, ca: Option<&Path>) -> Result<Self> {
         let authorities = match ca {
             Some(file) => {
                 let mut authorities = RootCertStore::empty();
                 authorities.add_parsable_certificates(read_certificates(file)?);
                 authorities.into()
             }
-            None => system_authorities(),
+            None => dialer.trust.store(),
         };
         Ok(Self {
             url,
             token,
+            dialer,
             authorities,
         })
     }
@@ -104,11 +106,7 @@ impl Remote {
             .map_err(|error| Code::InvalidArgument.because(error))?;
 
         let exchange = async {
-            let stream = tokio::time::timeout(
-                CONNECT_TIMEOUT,
-                TcpStream::connect(origin.target.to_string()),
-            )
-            .await??;
+            let stream = self.dialer.dial(&origin.target).await?;
             tune(&stream)?;
             if !origin.tls {
                 return send(stream, request).await;
@@ -116,7 +114,11 @@ impl Remote {
             send(
                 tokio::time::timeout(
                     CONNECT_TIMEOUT,
-                    secure(origin, stream, Arc::clone(&self.authorities)),
+                    secure(
+                        origin.target.host.to_string(),
+                        stream,
+                        Arc::clone(&self.authorities),
+                    ),
                 )
                 .await??,
                 request,

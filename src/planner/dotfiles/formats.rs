@@ -128,6 +128,9 @@ fn is_comment(line: &str, marks: [char; 2]) -> bool {
 
 /// The value that a line with this key may have, if any.
 fn scrubbed(key: &str, value: &str, scrubber: &Scrubber<'_>) -> Option<String> {
+    if let Some(placeholder) = scrubber.placeholder_for(value) {
+        return Some(placeholder);
+    }
     let key = key.trim().trim_matches(['"', '\'']).trim_end_matches("[]");
     let name = key.rsplit([':', '.']).next()?;
     (scrubber.admits(key, name) && scrubber.keeps(key)).then(|| scrubber.value(value))?
@@ -138,6 +141,12 @@ fn tree(value: Value, path: &str, scrubber: &Scrubber<'_>) -> Option<Value> {
         Value::Object(fields) => {
             let copy = |(name, value): (String, Value)| {
                 let name = scrubber.value(&name)?;
+                if let Some(placeholder) = value
+                    .as_str()
+                    .and_then(|text| scrubber.placeholder_for(text))
+                {
+                    return Some((name, placeholder.into()));
+                }
                 let path = beneath(path, &name);
                 scrubber
                     .admits(&path, &name)

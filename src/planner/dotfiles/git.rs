@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::User;
 
-use super::scrub::{Scrubber, without_sign_in};
+use super::scrub::Scrubber;
 use super::{FileCopy, Reader};
 use crate::git::Entry;
 use crate::paths::Resolved;
@@ -94,7 +94,7 @@ impl<'a, 'r> GitCopier<'a, 'r> {
             && let Ok(text) = str::from_utf8(middle)
             && (entry.key.section != "includeif" || has_password(text))
         {
-            *middle = without_sign_in(text).into_bytes();
+            *middle = self.scrubber.without_sign_in(text).into_bytes();
         }
         let path = entry.key.to_string();
         if !self.scrubber.admits(&path, &entry.key.name.spelling) || !self.scrubber.keeps(&path) {

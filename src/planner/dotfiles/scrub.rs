@@ -3,8 +3,9 @@
 use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
+use secrecy::ExposeSecret;
 
-use crate::config::{Names, SettingsFile};
+use crate::config::{Names, SettingsFile, placeholder};
 use crate::planner::context::PlanContext;
 use crate::redact::Redactor;
 
@@ -32,6 +33,7 @@ pub struct Scrubber<'a> {
     name_tables: &'a Names,
     rules: Option<&'a SettingsFile>,
     redactor: &'a Redactor,
+    context: &'a PlanContext,
 }
 
 impl<'a> Scrubber<'a> {
@@ -41,7 +43,24 @@ impl<'a> Scrubber<'a> {
             name_tables: &context.profile.settings.name_tables,
             rules,
             redactor: &context.settings.redactor,
+            context,
         }
+    }
+
+    /// If `value` is one of the profile's credentials, or the variable that holds one.
+    pub fn placeholder_for(&self, value: &str) -> Option<String> {
+        let value = value.trim().trim_matches(['"', '\'']);
+        let variable = value
+            .strip_prefix('$')
+            .map(|name| name.trim_matches(['{', '}']));
+        let secrets = &self.context.settings.secrets;
+        let name = self.context.profile.credentials.keys().find(|name| {
+            variable == Some(name.as_str())
+                || secrets
+                    .get(name)
+                    .is_some_and(|secret| secret.expose_secret() == value)
+        });
+        name.map(placeholder)
     }
 
     /// `path` is the whole key with dots between its parts, and `name` is the last part.
@@ -67,7 +86,7 @@ impl<'a> Scrubber<'a> {
 
     /// `text` without what signs in to the addresses in it. `None` if it holds any other secret.
     pub fn value(&self, text: &str) -> Option<String> {
-        let clean = without_sign_in(text);
+        let clean = self.without_sign_in(text);
         let has_secret = self.redactor.finds_any(clean.as_bytes())
             || self.sets_a_secret(&clean)
             || (has_any(&clean, &["@", "curl", "sshpass"]) && STRAY_PASSWORD.is_match(&clean));
@@ -89,27 +108,36 @@ impl<'a> Scrubber<'a> {
 
     /// For text that has no keys.
     pub fn redact(&self, text: &str) -> String {
-        self.redactor.text(&without_sign_in(text)).into_owned()
+        self.redactor.text(&self.without_sign_in(text)).into_owned()
+    }
+
+    /// A password that is one of the profile's credentials stays, as its placeholder.
+    pub fn without_sign_in(&self, text: &str) -> String {
+        if !has_any(text, &["@", "?", "/t/"]) {
+            return text.to_owned();
+        }
+        let clean = |url: &Captures<'_>| {
+            let login = url.get(2).map_or("", |login| login.as_str());
+            let password = login.find(':').map_or(0, |colon| colon + 1);
+            let login = match self.placeholder_for(login[password..].trim_end_matches('@')) {
+                Some(placeholder) => format!("{}{placeholder}@", &login[..password]),
+                // Elsewhere the user's name is often the token itself.
+                None if url[1].contains("ssh") && password == 0 => login.to_owned(),
+                None => String::new(),
+            };
+            format!(
+                "{}{login}{}",
+                &url[1],
+                TOKEN_IN_PATH.replace(&url[3], "$1/")
+            )
+        };
+        URL.replace_all(text, clean).into_owned()
     }
 }
 
 /// Most settings need no pattern, and compiling and running those would slow every cold start.
 pub fn has_any(text: &str, parts: &[&str]) -> bool {
     parts.iter().any(|part| text.contains(part))
-}
-
-pub fn without_sign_in(text: &str) -> String {
-    if !has_any(text, &["@", "?", "/t/"]) {
-        return text.to_owned();
-    }
-    let clean = |url: &Captures<'_>| {
-        let user = url.get(2).map_or("", |user| user.as_str());
-        // Elsewhere the user's name is often the token itself.
-        let is_ssh_user = url[1].contains("ssh") && !user.contains(':');
-        let user = if is_ssh_user { user } else { "" };
-        format!("{}{user}{}", &url[1], TOKEN_IN_PATH.replace(&url[3], "$1/"))
-    };
-    URL.replace_all(text, clean).into_owned()
 }
 
 pub fn pattern(text: &str) -> Regex {

@@ -4,6 +4,7 @@
 mod git;
 mod grants;
 mod narrow;
+mod network;
 mod own;
 mod privacy;
 mod user;
@@ -125,6 +126,8 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         search_path = tree.search_path(&home);
     }
     if *purpose == Purpose::Program {
+        tree.point_names_at_resolver();
+        tree.place_authorities()?;
         notes.extend_from_slice(&dotfiles.notes);
         notes.extend(tree.notes_on_unfollowed(dotfiles.unfollowed.iter().chain(&git.unfollowed)));
     }

@@ -120,7 +120,7 @@ impl TreeBuilder<'_> {
         self.place_file(Path::new(QUIET_PROXY), include_bytes!("../quiet-proxy.cjs"));
     }
 
-    fn place_file(&mut self, place: &Path, content: &[u8]) {
+    pub(super) fn place_file(&mut self, place: &Path, content: &[u8]) {
         let place = self.layout.through_links(place);
         match self.layout.covering(&place) {
             // The profile names this very file, so the run gets it as it is.
@@ -149,7 +149,7 @@ impl TreeBuilder<'_> {
     }
 
     /// Puts other content in the place of a read-only file of the host's.
-    fn cover(&mut self, file: &Resolved, content: &[u8]) {
+    pub(super) fn cover(&mut self, file: &Resolved, content: &[u8]) {
         if file.inode.is_some()
             && !file.is_folder()
             && self.layout.access(&file.path) == Some(Access::Read)

@@ -5,6 +5,7 @@
 mod capabilities;
 #[allow(unsafe_code)]
 mod command;
+mod keeper;
 mod landlock;
 mod mounts;
 pub mod namespaces;
@@ -29,7 +30,9 @@ use rustix::process::PidfdFlags;
 use sockets::SocketSource;
 
 use super::cgroup::Cgroup;
-use super::channel::{Channel, Enforced, Event, Exit, InitRequest, out_of_turn};
+use super::channel::{
+    Channel, Enforced, Event, Exit, InitRequest, NetworkPart, SetUp, SharedPath, out_of_turn,
+};
 use crate::fileops;
 use crate::plan::Command;
 use crate::sandbox::sys;
@@ -38,9 +41,9 @@ use crate::wire::{Context, Layer, Result};
 /// What is left of setting up when init is confined.
 struct Confined {
     enforced: Enforced,
-    /// For the supervisor: the plan's listeners, its set-up folder, and what `sockets` needs at the
-    /// other end.
+    /// For the supervisor: the plan's listeners, its set-up folder, and one for each of `parts`.
     descriptors: Vec<OwnedFd>,
+    parts: Vec<NetworkPart>,
     sockets: Option<SocketSource>,
     starter: Option<Starter>,
 }
@@ -72,8 +75,20 @@ fn serve(
         &[leave_parent().cannot("start init")?],
     )?;
 
-    let confined = confine(channel, user, cgroup)?;
-    report(Event::Confined(confined.enforced), &confined.descriptors)?;
+    // What no plan affects is done while the supervisor is still making one.
+    namespaces::enter(user)?;
+    let root = Root::with_devices()?;
+    let confined = match channel.receive().cannot("reach the supervisor")? {
+        (InitRequest::Confine(set_up), descriptors) => confine(root, set_up, descriptors, cgroup)?,
+        (InitRequest::Keep(overlays), _) => {
+            return keeper::serve(channel, root, &overlays).and(Err(out_of_turn()));
+        }
+        _ => return Err(out_of_turn()),
+    };
+    report(
+        Event::Confined(confined.enforced, confined.parts),
+        &confined.descriptors,
+    )?;
     // The command must not find the listeners here, or keep them open after the supervisor has
     // closed them.
     drop(confined.descriptors);
@@ -85,7 +100,12 @@ fn serve(
     let children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)
         .cannot("watch for exits")?;
 
-    // A warm sandbox waits here.
+    // A warm sandbox waits here. The ports of services are opened before the command starts.
+    if let Some(sockets) = &confined.sockets {
+        sockets
+            .answer_until(channel)
+            .cannot("reach the supervisor")?;
+    }
     let (InitRequest::Run(command), streams) = channel.receive().cannot("reach the supervisor")?
     else {
         return Err(out_of_turn());
@@ -98,39 +118,48 @@ fn serve(
             fileops::run(&operation, File::from(output)).cannot("hand back the result")?;
             Exit::Code(0)
         }
-        Command::Program(program) => match confined
-            .starter
-            .ok_or_else(out_of_turn)?
-            .spawn(program, streams)?
-        {
-            Ok((pid, terminal)) => {
-                report(Event::Running, &Vec::from_iter(terminal))?;
-                reaper::attend(channel, &children, confined.sockets, pid)
-                    .cannot("wait for the command")?
-            }
-            Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
-        },
+        Command::Program(program) => {
+            let is_service = program.is_service;
+            let starter = confined.starter.ok_or_else(out_of_turn)?;
+            let (pid, terminal) = match starter.spawn(program, streams)? {
+                Ok(spawned) => spawned,
+                Err(errno) => return Ok(Event::CannotExecute(errno as i32)),
+            };
+            report(Event::Running, &Vec::from_iter(terminal))?;
+            let command = reaper::Command { pid, is_service };
+            reaper::attend(channel, &children, confined.sockets, command)
+                .cannot("wait for the command")?
+        }
     };
     reaper::clear_out(exit)
 }
 
 /// Shuts this process in.
-fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Confined> {
-    // What no plan affects is done while the supervisor is still making one.
-    namespaces::enter(user)?;
-    let root = Root::with_devices()?;
-    let (InitRequest::Confine(plan, caches), streams) =
-        channel.receive().cannot("reach the supervisor")?
-    else {
-        return Err(out_of_turn());
-    };
+fn confine(
+    mut root: Root,
+    SetUp {
+        plan,
+        caches,
+        shared,
+    }: SetUp,
+    descriptors: Vec<OwnedFd>,
+    cgroup: Option<&Cgroup>,
+) -> Result<Confined> {
+    let mut descriptors = descriptors.into_iter();
+    root.shared = shared
+        .into_iter()
+        .map(|SharedPath(path)| path)
+        .zip(&mut descriptors)
+        .collect();
+    let streams = descriptors.collect();
 
     // Each mount gets its Landlock rule as it is made, by the same descriptor.
     let mut rules = landlock::Rules::new(streams)?;
     let mut root = root.build(&plan, &caches, cgroup, |kind, tree| rules.allow(kind, tree))?;
     let cache_trouble = root.cache_trouble.take();
     let setup = root.setup.take();
-    // Opened before the pivot: the cgroup's files can't be reached afterwards.
+    // Opened before the pivot: the host's /proc and the cgroup's files can't be reached afterwards.
+    let process = network::OwnProcess::open()?;
     let membership = cgroup
         .map(|cgroup| cgroup.membership(&plan.limits))
         .transpose()?;
@@ -144,7 +173,7 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
 
     // Before the cgroup is joined, so that the kernel's memory for the network does not count
     // against the run.
-    let listeners = network::enter(&plan.listeners)?;
+    let mut network = network::enter(&plan, process)?;
     let cgroup_layer = match membership {
         Some(membership) => membership.take().map(|()| Some(Layer::Cgroup))?,
         None => limit_processes(plan.limits.pids)
@@ -159,12 +188,6 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
     // filter is taken.
     capabilities::drop_all()?;
     layers.push(seccomp::Filter::get(plan.allow_ptrace)?.install()?);
-    // Before Landlock, which would keep it from the kernel's lists in /proc.
-    let sockets = plan
-        .lends_sockets
-        .then(SocketSource::new)
-        .transpose()
-        .cannot("make a way to the sandbox's ports")?;
     let landlock_abi = rules.abi();
     layers.push(rules.enforce()?);
     layers.extend(cgroup_layer);
@@ -173,19 +196,30 @@ fn confine(channel: &Channel, user: User, cgroup: Option<&Cgroup>) -> Result<Con
     // Last, because it gives init's own files in /proc to root.
     capabilities::make_untraceable()?;
 
-    let (sockets, lent) = sockets.unzip();
+    let (sockets, lent) = plan
+        .has_network
+        .then(SocketSource::new)
+        .transpose()
+        .cannot("make a way to the sandbox's ports")?
+        .unzip();
+    network
+        .parts
+        .extend(lent.map(|lent| (NetworkPart::SocketSource, lent)));
+    let (parts, of_parts): (_, Vec<_>) = network.parts.into_iter().unzip();
     Ok(Confined {
         enforced: Enforced {
             layers,
             landlock_abi,
             cache_trouble,
         },
-        descriptors: listeners
+        descriptors: network
+            .listeners
             .into_iter()
             .map(OwnedFd::from)
             .chain(setup)
-            .chain(lent.into_iter().flatten())
+            .chain(of_parts)
             .collect(),
+        parts,
         sockets,
         starter,
     })

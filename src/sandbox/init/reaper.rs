@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -16,8 +17,15 @@ use crate::sandbox::channel::{Channel, Event, Exit, InitRequest, SignalTarget};
 use crate::wire::{Context, Result};
 
 const EVERYONE: Pid = Pid::from_raw(-1);
+/// A script often ends just after it has sent TERM to its server, which is then not left behind.
+const LAST_MOMENT: Duration = Duration::from_millis(50);
 
-/// Reaps orphans and relays signals until `command` ends.
+pub struct Command {
+    pub pid: Pid,
+    pub is_service: bool,
+}
+
+/// Reaps orphans and relays signals until `command` ends, or for a service until everyone has.
 ///
 /// Once everyone has been told to end, it waits for everyone: a shell dies at once, but its
 /// children may have tidying to do. The supervisor's KILL bounds that.
@@ -25,9 +33,9 @@ pub fn attend(
     channel: &Channel,
     children: &SignalFd,
     mut sockets: Option<SocketSource>,
-    command: Pid,
+    command: Command,
 ) -> io::Result<Exit> {
-    let mut stopping = false;
+    let mut waits_for_everyone = command.is_service;
     let mut exit = None;
     loop {
         let sources = [channel.as_fd(), children.as_fd()]
@@ -47,10 +55,12 @@ pub fn attend(
         sockets.take_if(|sockets| knocked && sockets.answer().is_err());
         if ordered && let (InitRequest::Signal(signal, target), _) = channel.receive()? {
             let target = match target {
-                SignalTarget::Command => Pid::from_raw(-command.as_raw()),
-                SignalTarget::Everyone => EVERYONE,
+                SignalTarget::Command if exit.is_none() => Pid::from_raw(-command.pid.as_raw()),
+                // A service's daemons stand in for the command that has started them.
+                SignalTarget::Command | SignalTarget::Everyone => EVERYONE,
             };
-            stopping |= target == EVERYONE && ![libc::SIGSTOP, libc::SIGCONT].contains(&signal);
+            waits_for_everyone |=
+                target == EVERYONE && ![libc::SIGSTOP, libc::SIGCONT].contains(&signal);
             let _ = kill(target, Signal::try_from(signal)?);
         }
         if !child_changed {
@@ -61,7 +71,7 @@ pub fn attend(
         let anyone_left = loop {
             match rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
                 Ok(Some((pid, status)))
-                    if pid.as_raw_pid() == command.as_raw() && exit.is_none() =>
+                    if pid.as_raw_pid() == command.pid.as_raw() && exit.is_none() =>
                 {
                     exit = status
                         .exit_status()
@@ -75,7 +85,7 @@ pub fn attend(
                 other => break other.is_ok(),
             }
         };
-        if let Some(exit) = exit.filter(|_| !(stopping && anyone_left)) {
+        if let Some(exit) = exit.filter(|_| !(waits_for_everyone && anyone_left)) {
             return Ok(exit);
         }
     }
@@ -84,6 +94,7 @@ pub fn attend(
 /// Ends what the command left behind. Init's own exit would too, but the answer need not wait for
 /// that.
 pub fn clear_out(exit: Exit) -> Result<Event> {
+    let left_processes = is_anyone_left();
     let _ = kill(EVERYONE, Signal::SIGKILL);
     // Their usage counts only once they are reaped. `__WALL` includes children that send no
     // SIGCHLD.
@@ -91,7 +102,20 @@ pub fn clear_out(exit: Exit) -> Result<Event> {
     let usage = getrusage(UsageWho::RUSAGE_CHILDREN).cannot("read the command's usage")?;
     Ok(Event::Ended {
         exit,
+        left_processes,
         cpu_ms: (usage.user_time() + usage.system_time()).num_milliseconds() as u64,
         largest_process_bytes: usage.max_rss() as u64 * 1024,
     })
+}
+
+fn is_anyone_left() -> bool {
+    let began = Instant::now();
+    while began.elapsed() < LAST_MOMENT {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => std::thread::sleep(Duration::from_millis(1)),
+            Err(_) => return false,
+        }
+    }
+    true
 }

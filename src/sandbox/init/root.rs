@@ -3,6 +3,7 @@
 //! Every mount goes from descriptor to descriptor, and no path is resolved through a link. So a
 //! process that changes the workspace meanwhile can make set-up fail, but can't redirect it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::io::Write;
@@ -50,6 +51,8 @@ pub struct Root {
     pub setup: Option<OwnedFd>,
     /// Why a cache shows nothing of its lower layers, if one does not.
     pub cache_trouble: Option<String>,
+    /// The plan's overlays that a keeper has mounted already, by their paths.
+    pub shared: BTreeMap<PathBuf, OwnedFd>,
 }
 
 impl Root {
@@ -138,6 +141,7 @@ impl Root {
             files_made: 0,
             setup: None,
             cache_trouble: None,
+            shared: BTreeMap::new(),
         })
     }
 
@@ -153,7 +157,10 @@ impl Root {
             MountKind::Private(Source { path, inode }) => {
                 (host_tree(path, *inode, Access::Write)?, true)
             }
-            MountKind::Overlay(layers) => (overlay(layers)?, true),
+            MountKind::Overlay(layers) => match self.shared.remove(path) {
+                Some(tree) => (tree, true),
+                None => (overlay(layers)?, true),
+            },
             MountKind::Cache(cache) => match self.cache(cache, caches.get(&cache.name))? {
                 Some(tree) => (tree, true),
                 None => return Ok(None),
@@ -311,7 +318,7 @@ impl Root {
 
     /// Makes a mount point and mounts on it. The way there is init's own, so nobody can have put a
     /// link in it.
-    fn attach(&self, tree: &OwnedFd, path: &Path, folder: bool) -> io::Result<()> {
+    pub fn attach(&self, tree: &OwnedFd, path: &Path, folder: bool) -> io::Result<()> {
         self.make(path, folder)?;
         Ok(rustix::mount::move_mount(
             tree,

@@ -1,11 +1,11 @@
 //! Makes sockets on the sandbox's loopback for the supervisor. A socket belongs to the namespace
 //! that it was made in.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::sandbox::channel::{Channel, Event};
@@ -13,20 +13,22 @@ use crate::sandbox::channel::{Channel, Event};
 pub struct SocketSource(pub Channel);
 
 impl SocketSource {
-    /// Also returns what the supervisor needs: its end of the channel, and the kernel's lists of
-    /// TCP sockets.
-    pub fn new() -> io::Result<(Self, Vec<OwnedFd>)> {
+    /// Also returns the supervisor's end.
+    pub fn new() -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let tables = ["/proc/self/net/tcp", "/proc/self/net/tcp6"]
-            .into_iter()
-            .flat_map(File::open);
-        Ok((
-            Self(Channel(ours)),
-            [theirs.into()]
-                .into_iter()
-                .chain(tables.map(OwnedFd::from))
-                .collect(),
-        ))
+        Ok((Self(Channel(ours)), theirs.into()))
+    }
+
+    /// Answers requests until there is something to read on `channel`, or the supervisor has gone.
+    pub fn answer_until(&self, channel: &Channel) -> io::Result<()> {
+        loop {
+            let mut sources =
+                [channel, &self.0].map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
+            poll(&mut sources, PollTimeout::NONE)?;
+            if sources[0].any() != Some(false) || self.answer().is_err() {
+                return Ok(());
+            }
+        }
     }
 
     /// Answers one request with an IPv4 socket and, if the kernel has that, an IPv6 one.

@@ -2,19 +2,20 @@
 
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
 use super::child::Child;
 use super::launcher::{Launcher, Lease};
-use super::sockets::NetnsSockets;
-use crate::plan::{CacheLayers, Command, Limits, Listener, Plan};
+use super::network::{Loopback, Network};
+use crate::plan::{CacheLayers, Command, Limits, Plan};
 use crate::sandbox::cgroup::{Cgroup, Cgroups, went_away};
 use crate::sandbox::channel::{
-    AsyncChannel, Channel, Enforced, Event, Exit, InitRequest, SignalTarget,
+    AsyncChannel, Channel, Enforced, Event, Exit, InitRequest, SetUp, SharedPath, SignalTarget,
 };
 use crate::sandbox::sys::Watched;
 use crate::wire::{Code, Context, Error, Result, Usage};
@@ -31,22 +32,21 @@ enum Owner {
     ThisProcess(Child),
 }
 
-/// A confined sandbox. It runs one command. Dropping it ends whatever still runs.
-pub struct Sandbox {
-    channel: AsyncChannel,
-    /// A pidfd, so that a signal can never reach another process that has got init's number.
-    init: OwnedFd,
+/// An init that has taken its first request.
+pub(super) struct Init {
+    pub channel: AsyncChannel,
+    /// So that a signal can never reach another process that has got init's number.
+    pidfd: OwnedFd,
     cgroup: Option<Cgroup>,
-    pub enforced: Enforced,
-    /// What the run leaves in its set-up folder can be read through this, even after it has ended.
-    pub setup_folder: Option<OwnedFd>,
     _owner: Owner,
 }
 
-/// What the supervisor has of a sandbox's network.
-pub struct Loopback {
-    pub listeners: Vec<(Listener, TcpListener)>,
-    pub sockets: Option<NetnsSockets>,
+/// A confined sandbox. It runs one command. Dropping it ends whatever still runs.
+pub struct Sandbox {
+    init: Init,
+    pub enforced: Enforced,
+    /// What the run leaves in its set-up folder can be read through this, even after it has ended.
+    pub setup_folder: Option<OwnedFd>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,6 +70,8 @@ pub struct Ending {
     pub usage: Usage,
     pub hit_memory_limit: bool,
     pub hit_process_limit: bool,
+    /// Whether processes were still running when the command ended.
+    pub left_processes: bool,
     /// Init was killed before it could say how the command ended.
     pub abrupt: bool,
 }
@@ -117,33 +119,33 @@ impl Unconfined {
         })
     }
 
-    /// Those of `streams` that are files can be opened again inside, as `/dev/stdout` and the like.
+    /// `shared` takes the place of the plan's overlays at those paths. Those of `streams` that are
+    /// files can be opened again inside, as `/dev/stdout` and the like.
     pub async fn confine(
         self,
         plan: &Plan,
         caches: CacheLayers,
+        shared: Vec<(PathBuf, OwnedFd)>,
         streams: &[BorrowedFd<'_>],
     ) -> Result<(Sandbox, Loopback)> {
         // A child was cloned before its limits were known.
         if let Owner::ThisProcess(child) = &self.owner {
             child.limit(&plan.limits)?;
         }
-        let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
-        unless_gone(
-            channel
-                .send(&InitRequest::Confine(plan.clone(), caches), streams)
-                .await,
-        )?;
-
-        // After an error nothing more may be received: the rest of the event could still be in the
-        // channel.
-        let (cgroup, init) = match channel.receive().await {
-            Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => (cgroup, pidfd.remove(0)),
-            other => return Err(failure(other, None)),
-        };
-        let (enforced, descriptors) = match channel.receive().await {
-            Ok((Event::Confined(enforced), descriptors)) => (enforced, descriptors),
-            other => return Err(failure(other, cgroup.as_ref())),
+        let request = InitRequest::Confine(SetUp {
+            plan: plan.clone(),
+            caches,
+            shared: shared
+                .iter()
+                .map(|(path, _)| SharedPath(path.clone()))
+                .collect(),
+        });
+        let trees = shared.iter().map(|(_, tree)| tree.as_fd());
+        let descriptors: Vec<_> = trees.chain(streams.iter().copied()).collect();
+        let init = self.send_first(&request, &descriptors).await?;
+        let (enforced, parts, descriptors) = match init.channel.receive().await {
+            Ok((Event::Confined(enforced, parts), descriptors)) => (enforced, parts, descriptors),
+            other => return Err(init.failure(other)),
         };
 
         let mut descriptors = descriptors.into_iter();
@@ -154,19 +156,50 @@ impl Unconfined {
             .zip(descriptors.by_ref().map(TcpListener::from))
             .collect();
         let setup_folder = plan.setup_bytes().and_then(|_| descriptors.next());
-        let sockets =
-            NetnsSockets::new(descriptors.collect()).cannot("reach the sandbox's ports")?;
-        Ok((
-            Sandbox {
+        let network = Network::new(parts.into_iter().zip(descriptors).collect())
+            .cannot("reach the sandbox's network")?;
+        let sandbox = Sandbox {
+            init,
+            enforced,
+            setup_folder,
+        };
+        Ok((sandbox, Loopback { listeners, network }))
+    }
+
+    pub(super) async fn send_first(
+        self,
+        request: &InitRequest,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<Init> {
+        let channel = AsyncChannel::new(self.stream).cannot("reach the sandbox")?;
+        unless_gone(channel.send(request, descriptors).await)?;
+        // After an error nothing more may be received: the rest of the event could still be in the
+        // channel.
+        match channel.receive().await {
+            Ok((Event::Born(cgroup), mut pidfd)) if pidfd.len() == 1 => Ok(Init {
                 channel,
-                init,
+                pidfd: pidfd.remove(0),
                 cgroup,
-                enforced,
-                setup_folder,
                 _owner: self.owner,
-            },
-            Loopback { listeners, sockets },
-        ))
+            }),
+            other => Err(failure(other, None)),
+        }
+    }
+}
+
+impl Init {
+    /// Why `received` is not the event that was due.
+    pub fn failure(&self, received: Received) -> Error {
+        failure(received, self.cgroup.as_ref())
+    }
+
+    pub async fn destroy(&self) {
+        let _ = rustix::process::pidfd_send_signal(&self.pidfd, rustix::process::Signal::KILL);
+        if let Ok(init) = self.pidfd.try_clone().and_then(Watched::new) {
+            // A process that hangs in the kernel, as on a dead network disk, dies only when that
+            // returns.
+            let _ = tokio::time::timeout(EXIT_TIMEOUT, init.readable()).await;
+        }
     }
 }
 
@@ -186,9 +219,9 @@ impl Sandbox {
         streams: [BorrowedFd<'_>; 3],
     ) -> Result<StartOutcome, StartError> {
         let request = InitRequest::Run(command);
-        let sent = self.channel.send(&request, &streams).await;
+        let sent = self.init.channel.send(&request, &streams).await;
         let answer = match unless_gone(sent)? {
-            Delivery::Sent => self.channel.receive().await,
+            Delivery::Sent => self.init.channel.receive().await,
             Delivery::Gone => Err(io::ErrorKind::ConnectionReset.into()),
         };
         match (answer, request) {
@@ -202,36 +235,38 @@ impl Sandbox {
             {
                 Ok(StartOutcome::Unread(command))
             }
-            (other, _) => Err(failure(other, self.cgroup.as_ref()).into()),
+            (other, _) => Err(self.init.failure(other).into()),
         }
     }
 
     /// Why init has died without reading its command.
     pub fn cause_of_death(&self) -> Error {
-        failure(
-            Err(io::ErrorKind::ConnectionReset.into()),
-            self.cgroup.as_ref(),
-        )
+        self.init
+            .failure(Err(io::ErrorKind::ConnectionReset.into()))
     }
 
     /// Waits for the command to stop or end. Safe to cancel.
     pub async fn changed(&self) -> Change {
-        match self.channel.receive().await {
+        match self.init.channel.receive().await {
             Ok((Event::Suspended, _)) => Change::Suspended,
             Ok((
                 Event::Ended {
                     exit,
+                    left_processes,
                     cpu_ms,
                     largest_process_bytes,
                 },
                 _,
-            )) => Change::Ended(self.ending(
-                exit,
-                Usage {
+            )) => {
+                let usage = Usage {
                     cpu_ms,
                     peak_memory_bytes: largest_process_bytes,
-                },
-            )),
+                };
+                Change::Ended(Ending {
+                    left_processes,
+                    ..self.ending(exit, usage)
+                })
+            }
             _ => {
                 // The channel closes early in init's exit, before the other processes have gone.
                 self.destroy().await;
@@ -253,7 +288,12 @@ impl Sandbox {
     }
 
     fn ending(&self, exit: Exit, usage: Usage) -> Ending {
-        let reading = self.cgroup.as_ref().map(Cgroup::read).unwrap_or_default();
+        let reading = self
+            .init
+            .cgroup
+            .as_ref()
+            .map(Cgroup::read)
+            .unwrap_or_default();
         Ending {
             exit,
             // The cgroup knows the sum. Init knows only the largest process.
@@ -263,6 +303,7 @@ impl Sandbox {
             },
             hit_memory_limit: reading.oom_kills > 0,
             hit_process_limit: reading.refused_forks > 0,
+            left_processes: false,
             abrupt: false,
         }
     }
@@ -270,6 +311,7 @@ impl Sandbox {
     pub fn signal(&self, signal: Signal, target: SignalTarget) {
         // A sandbox that has ended needs no signal.
         let _ = self
+            .init
             .channel
             .try_send(&InitRequest::Signal(signal as i32, target));
     }
@@ -277,12 +319,7 @@ impl Sandbox {
     /// Ends every process without any help from init. Returns when they and the sandbox's mounts
     /// have gone.
     pub async fn destroy(&self) {
-        let _ = rustix::process::pidfd_send_signal(&self.init, rustix::process::Signal::KILL);
-        if let Ok(init) = self.init.try_clone().and_then(Watched::new) {
-            // A process that hangs in the kernel, as on a dead network disk, dies only when that
-            // returns.
-            let _ = tokio::time::timeout(EXIT_TIMEOUT, init.readable()).await;
-        }
+        self.init.destroy().await;
     }
 }
 

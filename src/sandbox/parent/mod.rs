@@ -3,8 +3,16 @@
 mod child;
 mod handle;
 mod launcher;
+mod netfilter;
+mod network;
+mod resets;
+mod shared;
 mod sockets;
 
-pub use handle::{Change, Ending, Loopback, Sandbox, StartError, StartOutcome, Unconfined};
+pub use handle::{Change, Ending, Sandbox, StartError, StartOutcome, Unconfined};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve_launcher};
+pub use netfilter::{Diversion, Netfilter};
+pub use network::{Loopback, Network};
+pub use resets::Resets;
+pub use shared::SharedOverlays;
 pub use sockets::NetnsSockets;

@@ -3,14 +3,16 @@
 //! A socket belongs to the network namespace that it was made in. So init makes them, and hands
 //! them out.
 
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
+use parking_lot::Mutex;
+use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::Mutex;
 
 use crate::sandbox::channel::AsyncChannel;
 
@@ -18,85 +20,116 @@ use crate::sandbox::channel::AsyncChannel;
 const TABLE_BYTES: usize = 64 << 10;
 
 pub struct NetnsSockets {
-    channel: Mutex<AsyncChannel>,
-    /// The kernel's lists of the sandbox's TCP sockets.
-    tables: Vec<File>,
+    channel: tokio::sync::Mutex<AsyncChannel>,
+    /// The kernel's lists of the sandbox's TCP sockets. Each is read by one thread at a time.
+    tables: Mutex<Vec<File>>,
+    /// The inode of the supervisor's latest listener at each address.
+    own_listeners: Mutex<HashMap<SocketAddr, u64>>,
 }
 
 impl NetnsSockets {
-    pub(super) fn new(descriptors: Vec<OwnedFd>) -> io::Result<Option<Self>> {
-        let mut descriptors = descriptors.into_iter();
-        let channel = descriptors
-            .next()
-            .map(|stream| AsyncChannel::new(stream.into()))
-            .transpose()?;
-        Ok(channel.map(|channel| Self {
-            channel: channel.into(),
-            tables: descriptors.map(File::from).collect(),
-        }))
+    pub const LOCALHOST: [IpAddr; 2] = [
+        IpAddr::V4(Ipv4Addr::LOCALHOST),
+        IpAddr::V6(Ipv6Addr::LOCALHOST),
+    ];
+    pub const ANY: [IpAddr; 2] = [
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED),
+    ];
+
+    pub(super) fn new(channel: OwnedFd, tables: Vec<OwnedFd>) -> io::Result<Self> {
+        Ok(Self {
+            channel: AsyncChannel::new(channel.into())?.into(),
+            tables: Mutex::new(tables.into_iter().map(File::from).collect()),
+            own_listeners: Mutex::default(),
+        })
     }
 
-    /// The ports on which something listens inside.
-    pub fn listening(&self) -> Vec<u16> {
-        let mut ports = Vec::new();
+    /// The ports on which the run's own programs listen. It can take milliseconds.
+    pub fn listening(&self) -> BTreeSet<u16> {
+        let mut listeners = Vec::new();
         let mut buffer = vec![0; TABLE_BYTES];
-        for table in &self.tables {
+        for table in &*self.tables.lock() {
             let mut length = 0;
             while let Ok(more @ 1..) = table.read_at(&mut buffer[length..], length as u64) {
                 length += more;
             }
-            ports.extend(
+            listeners.extend(
                 String::from_utf8_lossy(&buffer[..length])
                     .lines()
-                    .filter_map(listening_port),
+                    .filter_map(listener_in),
             );
         }
-        ports
+        let own = self.own_listeners.lock();
+        listeners.retain(|(_, inode)| own.values().all(|own| own != inode));
+        listeners.into_iter().map(|(port, _)| port).collect()
+    }
+
+    /// Keeps a listener of the supervisor's out of [`Self::listening`].
+    pub fn note_own(
+        &self,
+        address: SocketAddr,
+        listener: impl std::os::fd::AsFd,
+    ) -> io::Result<()> {
+        let inode = rustix::fs::fstat(listener)?.st_ino;
+        self.own_listeners.lock().insert(address, inode);
+        Ok(())
     }
 
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         let mut outcome = Err(io::Error::other("the sandbox has no socket to spare"));
-        for (socket, address) in self.sockets().await?.zip([
-            Ipv4Addr::LOCALHOST.into(),
-            std::net::IpAddr::from(Ipv6Addr::LOCALHOST),
-        ]) {
+        for (socket, address) in self.sockets().await?.into_iter().zip(Self::LOCALHOST) {
             outcome = socket.connect((address, port).into()).await;
             if outcome.is_ok() {
                 break;
             }
         }
-        outcome
+        outcome.and_then(|stream| stream.set_nodelay(true).map(|()| stream))
     }
 
-    pub async fn listen(&self, port: u16) -> io::Result<TcpListener> {
-        let socket = self
-            .sockets()
-            .await?
-            .next()
-            .ok_or(io::ErrorKind::OutOfMemory)?;
+    pub async fn listen(&self, address: SocketAddr) -> io::Result<TcpListener> {
+        let position = usize::from(address.is_ipv6());
+        let socket = self.sockets().await?.into_iter().nth(position);
+        let socket = socket.ok_or(io::ErrorKind::AddrNotAvailable)?;
         socket.set_reuseaddr(true)?;
-        socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
-        socket.listen(128)
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, true)?;
+        }
+        socket.bind(address)?;
+        self.note_own(address, &socket)?;
+        socket.listen(libc::SOMAXCONN as u32)
+    }
+
+    /// Listens on an IPv4 address and, where the kernel has that, on an IPv6 one.
+    pub async fn listen_on_both(
+        &self,
+        [ipv4, ipv6]: [IpAddr; 2],
+        port: u16,
+    ) -> io::Result<Vec<TcpListener>> {
+        let first = self.listen((ipv4, port).into()).await?;
+        match self.listen((ipv6, port).into()).await {
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => Ok(vec![first]),
+            second => Ok(vec![first, second?]),
+        }
     }
 
     /// Safe to cancel, since any answer fits any request.
-    async fn sockets(&self) -> io::Result<impl Iterator<Item = TcpSocket> + use<>> {
+    async fn sockets(&self) -> io::Result<Vec<TcpSocket>> {
         let channel = self.channel.lock().await;
         channel.send(&(), &[]).await?;
-        Ok(channel
-            .receive()
-            .await?
-            .1
-            .into_iter()
-            .map(|socket| TcpSocket::from_std_stream(socket.into())))
+        let (_, sockets) = channel.receive().await?;
+        let adopt = |socket: OwnedFd| TcpSocket::from_std_stream(socket.into());
+        Ok(sockets.into_iter().map(adopt).collect())
     }
 }
 
-/// A line is like `0: 0100007F:1435 00000000:0000 0A …`, where state 0A is listening.
-fn listening_port(line: &str) -> Option<u16> {
-    let mut fields = line.split_whitespace();
-    let port = fields.nth(1)?.rsplit(':').next()?;
-    u16::from_str_radix(port, 16)
-        .ok()
-        .filter(|_| fields.nth(1) == Some("0A"))
+/// The port and inode in a line like `0: 0100007F:1435 00000000:0000 0A … INODE …`, if its state is
+/// 0A, which is listening.
+fn listener_in(line: &str) -> Option<(u16, u64)> {
+    let fields: Vec<_> = line.split_whitespace().collect();
+    let [_, local, _, "0A", _, _, _, _, _, inode, _, ..] = fields[..] else {
+        return None;
+    };
+    let port = u16::from_str_radix(local.rsplit(':').next()?, 16).ok()?;
+    Some((port, inode.parse().ok()?))
 }

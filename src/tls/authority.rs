@@ -1,0 +1,53 @@
+//! The authority under which the broker answers for the hosts that have a credential.
+//!
+//! Its key is never stored, and only this process's runs trust it.
+
+use std::sync::LazyLock;
+
+use rcgen::{CertifiedIssuer, KeyPair};
+use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs;
+use rustls::pki_types::CertificateDer;
+
+use super::parameters::{authority_parameters, server_parameters};
+use crate::wire::{Code, Error, Result};
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    /// It is made at its first use.
+    pub fn of_process() -> Result<&'static Self> {
+        static AUTHORITY: LazyLock<Result<Authority>> = LazyLock::new(|| {
+            let params = authority_parameters("cordon broker").map_err(failure)?;
+            let key = KeyPair::generate().map_err(failure)?;
+            CertifiedIssuer::self_signed(params, key)
+                .map(Authority)
+                .map_err(failure)
+        });
+        AUTHORITY.as_ref().map_err(Error::clone)
+    }
+
+    pub fn certificate(&self) -> &CertificateDer<'static> {
+        self.0.der()
+    }
+
+    /// `host` is a name or an address.
+    pub fn server_for(&self, host: String) -> Result<ServerConfig> {
+        let key = KeyPair::generate().map_err(failure)?;
+        let certificate = server_parameters(&[host])
+            .and_then(|params| params.signed_by(&key, &self.0))
+            .map_err(failure)?;
+        let mut config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .map_err(failure)?
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate.into()], key.into())
+            .map_err(failure)?;
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        Ok(config)
+    }
+}
+
+fn failure(error: impl std::error::Error) -> Error {
+    Code::Internal.because(format_args!("can't make a certificate: {error}"))
+}
