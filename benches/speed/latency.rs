@@ -120,6 +120,14 @@ pub fn home() {
             ("exec, empty home", 1, &mut || exec(&mut empty)),
         ],
     );
+    let start = |build: &str| run(&mut machines[1].command(&[build, "run", TRUE]));
+    race(
+        400,
+        &mut [
+            ("other build, cold", 1, &mut || start(&other)),
+            ("cordon run, cold", 1, &mut || start(&cordon())),
+        ],
+    );
 }
 
 pub fn remote() {

@@ -8,10 +8,11 @@
 mod client;
 mod latency;
 mod machine;
+mod network;
 mod report;
 mod scale;
 
-const SECTIONS: [(&str, fn()); 11] = [
+const SECTIONS: [(&str, fn()); 12] = [
     ("cold", latency::cold),
     ("calls", latency::calls), // tools
     ("home", latency::home),
@@ -21,6 +22,7 @@ const SECTIONS: [(&str, fn()); 11] = [
     ("load", scale::load),
     ("build", scale::build), // tools
     ("bulk", scale::bulk),
+    ("network", network::all),
     ("jobs", scale::jobs),
     ("idle", scale::idle),
 ];

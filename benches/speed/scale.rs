@@ -1,8 +1,7 @@
 //! Throughput and memory.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::TcpListener;
+
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -12,7 +11,7 @@ use crate::machine::{Machine, TRUE, cordon, run, tools};
 use crate::report::{milliseconds, quantile, race};
 
 const IN_FLIGHT: usize = 8;
-const GIBIBYTE: u64 = 1 << 30;
+pub const GIBIBYTE: u64 = 1 << 30;
 
 pub fn load() {
     let machine = Machine::new("load");
@@ -98,42 +97,16 @@ pub fn build() {
 
 pub fn bulk() {
     let machine = Machine::new("bulk");
-    let source = TcpListener::bind("127.0.0.2:0").unwrap();
-    let address = source.local_addr().unwrap();
-    std::thread::spawn(move || {
-        let mut stream = source.accept().unwrap().0;
-        let block = vec![0; 1 << 20];
-        let _ = stream.read(&mut [0; 4096]);
-        write!(
-            stream,
-            "HTTP/1.1 200 OK\r\nContent-Length: {GIBIBYTE}\r\n\r\n"
-        )
-        .unwrap();
-        (0..1024).for_each(|_| stream.write_all(&block).unwrap());
-    });
-    let mut client = Piped::start(&mut machine.command(&[
-        &cordon(),
-        "serve",
-        "--allow-host",
-        &address.to_string(),
-    ]));
+    let mut client = Piped::cordon(&machine);
     client.call("exec", json!({ "argv": [TRUE] }));
     let line = "test parser::tokens::a_quoted_word_keeps_its_spaces ... ok (0.004 s)";
-    for (what, script) in [
-        ("output", format!("yes '{line}' | head -c 1G")),
-        (
-            "proxy",
-            format!("curl -sf --proxytunnel -o /dev/null http://{address}/"),
-        ),
-    ] {
-        let pid = client.server.0.id();
-        let time = milliseconds(|| drop(client.call("exec", json!({ "script": script }))));
-        println!(
-            "1 GiB, {what}: {:.0} MB/s; the server's peak is {:.1} MB",
-            GIBIBYTE as f64 / time / 1e3,
-            megabytes(pid, "status", "VmHWM:")
-        );
-    }
+    let script = format!("yes '{line}' | head -c 1G");
+    let time = milliseconds(|| drop(client.call("exec", json!({ "script": script }))));
+    println!(
+        "1 GiB of output: {:.0} MB/s; the server's peak is {:.1} MB",
+        GIBIBYTE as f64 / time / 1e3,
+        megabytes(client.server.0.id(), "status", "VmHWM:")
+    );
 }
 
 pub fn jobs() {
@@ -198,7 +171,7 @@ pub fn idle() {
 }
 
 /// The PSS of the server, its launcher and every init, but not of the commands.
-fn own_memory(server: u32) -> f64 {
+pub fn own_memory(server: u32) -> f64 {
     let children = |pid: &u32| {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
         let lists: String = threads
@@ -218,7 +191,7 @@ fn own_memory(server: u32) -> f64 {
     all.map(|pid| megabytes(pid, "smaps_rollup", "Pss:")).sum()
 }
 
-fn megabytes(pid: u32, file: &str, label: &str) -> f64 {
+pub fn megabytes(pid: u32, file: &str, label: &str) -> f64 {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
     text.lines()
         .find_map(|line| {

@@ -17,6 +17,25 @@ class Quiet(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def body(self):
+        if self.headers["Transfer-Encoding"] != "chunked":
+            return self.rfile.read(int(self.headers["Content-Length"] or 0))
+        return b"".join(self.chunks())
+
+    def chunks(self):
+        while size := int(self.rfile.readline(), 16):
+            yield self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+
+    def has_token(self):
+        """Asks for it, if it is in neither of the usual forms."""
+        scheme, _, value = self.headers.get("Authorization", "").partition(" ")
+        token = base64.b64decode(value).decode().partition(":")[2] if scheme == "Basic" else value
+        if token != GIT_TOKEN:
+            self.body()
+            self.reply(401, b"", [("WWW-Authenticate", 'Basic realm="test"')])
+        return token == GIT_TOKEN
+
     def reply(self, status, body, headers=()):
         self.send_response(status)
         for name, value in [*headers, ("Content-Length", len(body))]:
@@ -26,10 +45,15 @@ class Quiet(BaseHTTPRequestHandler):
 
 
 class Running(ThreadingHTTPServer):
-    def __init__(self, host, handler):
-        super().__init__((host, 0), handler)
+    def __init__(self, host, handler, port=0, tls=None):
+        super().__init__((host, port), handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.address = f"{host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.stop()
 
     def stop(self):
         self.shutdown()
@@ -54,19 +78,21 @@ def wheel(files):
     return buffer.getvalue()
 
 
-def registry(host):
-    """Each package is called greet, and yields "hello"."""
+def registry(host, tls=None):
+    """Each package is called greet, and yields "hello". Over TLS, it wants the token."""
 
     class Handler(Quiet):
         def do_GET(self):
+            if tls and not self.has_token():
+                return
             body = pages.get(self.path)
             kind = "text/html" if self.path.startswith("/simple") else "application/json"
             self.reply(200 if body else 404, body or b"", [("Content-Type", kind), ("Cache-Control", "max-age=3600")])
 
         do_HEAD = do_GET
 
-    server = Running(host, Handler)
-    url = f"http://{server.address}"
+    server = Running(host, Handler, tls=tls)
+    url = f"{'https' if tls else 'http'}://{server.address}"
     crate = tarball(
         {
             "greet-1.0.0/Cargo.toml": '[package]\nname = "greet"\nversion = "1.0.0"\nedition = "2021"\n',
@@ -102,22 +128,32 @@ def registry(host):
     return server
 
 
-def git_server(folder):
-    """Serves the bare repositories in `folder` to whoever has the token."""
+def git_server(folder, host="127.0.0.1", tls=None):
+    """Serves the bare repositories in `folder`, with Git LFS, to whoever has the token. Like GitLab, it
+    redirects an address that lacks `.git`."""
+    large_files = {}
 
     class Handler(Quiet):
-        def body(self):
-            if self.headers["Transfer-Encoding"] != "chunked":
-                return self.rfile.read(int(self.headers["Content-Length"] or 0))
-            data = b""
-            while size := int(self.rfile.readline(), 16):
-                data += self.rfile.read(size + 2)[:-2]
-            return data
+        def large_file(self):
+            place, name = self.path.rsplit("/", 1)
+            if name == "batch":
+                asked = json.loads(self.body())
+                for entry in asked["objects"]:
+                    address = f"https://{self.headers['Host']}{place}/{entry['oid']}"
+                    entry["actions"] = {asked["operation"]: {"href": address}}
+                answer = json.dumps({"objects": asked["objects"]}).encode()
+                return self.reply(200, answer, [("Content-Type", "application/vnd.git-lfs+json")])
+            if self.command == "PUT":
+                large_files[name] = self.body()
+            return self.reply(200 if name in large_files else 404, large_files.get(name, b""))
 
         def do_GET(self):
-            login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
-            if not login.endswith(f":{GIT_TOKEN}"):
-                return self.reply(401, b"", [("WWW-Authenticate", "Basic")])
+            if not self.has_token():
+                return None
+            if "/info/lfs/" in self.path:
+                return self.large_file()
+            if tls and ".git/" not in self.path:
+                return self.reply(301, b"", [("Location", self.path.replace("/info/", ".git/info/"))])
             path, _, query = self.path.partition("?")
             env = {
                 "GIT_PROJECT_ROOT": str(folder),
@@ -135,6 +171,6 @@ def git_server(folder):
             headers = dict(line.split(": ", 1) for line in head.decode().splitlines())
             return self.reply(int(headers.pop("Status", "200")[:3]), body, headers.items())
 
-        do_POST = do_GET
+        do_POST = do_PUT = do_GET
 
-    return Running("127.0.0.1", Handler)
+    return Running(host, Handler, tls=tls)

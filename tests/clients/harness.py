@@ -31,6 +31,16 @@ def eventually(check):
     return value
 
 
+@contextmanager
+def daemon(*command, **options):
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
 class Machine:
     def __init__(self, top):
         self.top = top
@@ -56,6 +66,14 @@ class Machine:
     def configure(self, text):
         """`text` goes on from the [http] table."""
         (self.config / "config.toml").write_text(f"{self.base_config}\n{text}\n")
+
+    def install(self, prefix):
+        """Gives runs the programs in `prefix`, before all others."""
+        folder = prefix / "bin"
+        self.write(".config/cordon/profiles/base.toml", f"extends = 'base'\nfiles.runtime = ['{prefix}']")
+        self.env["PATH"] = f"{folder}:{self.env['PATH']}"
+        self.base_config = self.base_config.replace("path = [", f'path = ["{folder}", ')
+        self.configure("")
 
     def run(self, *args, **options):
         options = {"env": self.env, "cwd": self.project, "capture_output": True, "text": True, "timeout": 120} | options

@@ -7,11 +7,11 @@ import os
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from harness import BINARY, Machine, eventually
+from harness import BINARY, Machine, daemon, eventually
 
 LINGER = """flock lock sh -c 'setsid sh -c "trap : TERM; sleep 100; sleep 100" & sleep 100'"""
 
@@ -34,16 +34,6 @@ def is_held(machine):
         except BlockingIOError:
             return True
     return False
-
-
-@contextmanager
-def daemon(*command, **options):
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait()
 
 
 class Wire(socket.socket):
@@ -93,8 +83,7 @@ def far(machine):
         PermitUserRC no
         PidFile none"""
     (keys / "sshd_config").write_text(settings)
-    start = f"mount -t tmpfs none /run && mkdir /run/sshd && exec /usr/sbin/sshd -D -f {keys}/sshd_config"
-    with daemon("unshare", "--mount", "sh", "-c", start), Wire(port) as far.wire:
+    with daemon("/usr/sbin/sshd", "-Df", keys / "sshd_config"), Wire(port) as far.wire:
         eventually(lambda: answers(port))
         (keys / "known").write_text(f"[127.0.0.1]:{far.wire.port} {(keys / 'host.pub').read_text()}")
         options = ["-F", "none", "-o", f"UserKnownHostsFile={keys}/known", "-o", "IdentitiesOnly=yes"]

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod asking;
 mod bounds;
 mod caches;
 mod confinement;
@@ -28,6 +29,7 @@ mod limits;
 mod logins;
 mod network;
 mod observe;
+mod plain_tcp;
 mod profiles;
 mod programs;
 mod publish;
@@ -40,6 +42,7 @@ mod review;
 mod review_faults;
 mod run;
 mod server;
+mod services;
 mod settings;
 mod soak;
 mod stalls;

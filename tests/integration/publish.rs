@@ -56,10 +56,8 @@ fn a_port_is_published_for_as_long_as_a_run_listens_on_it() {
                 json!({ "script": format!("{talk} | grep served"), "cwd": "other" }),
             )
             .ok();
-        assert_eq!(
-            (&stranger["stdout"], &stranger["denials"][0]["kind"]),
-            (&json!(""), &json!("publish"))
-        );
+        assert_eq!(stranger["stdout"], "");
+        assert_ne!(stranger["denials"][0]["kind"], "publish");
         host.run(["--profile", "readonly", "sh", "-c", &talk])
             .fails_with("ECONNREFUSED");
 

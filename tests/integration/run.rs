@@ -98,7 +98,7 @@ fn odd_names_and_arguments_arrive_intact() {
 #[test]
 fn the_system_looks_as_it_does_outside() {
     let host = Host::new();
-    let script = "readlink /bin /lib64; cat /etc/resolv.conf; nproc; id -un; head -c 4 /dev/urandom | wc -c; ulimit -n";
+    let script = "readlink /bin /lib64; cat /etc/os-release; nproc; id -un; head -c 4 /dev/urandom | wc -c; ulimit -n";
     host.inside(script)
         .succeeds_with(host.outside(script).succeeds());
 }

@@ -229,6 +229,19 @@ impl Host {
         command
     }
 
+    /// cordon on a network of its own, where `db.example.com` and `cache.example.com` lead to a
+    /// server at 203.0.113.7:5432 that says "far away". It needs [`Self::with_probe`].
+    pub fn networked<'a>(&self, args: impl IntoIterator<Item = &'a str>) -> Command {
+        let hosts = "127.0.0.1 localhost\n203.0.113.7 db.example.com cache.example.com\n\
+                     10.0.0.1 inner.example.com\n";
+        let mut command = self.command("probe");
+        command
+            .args(["with-network", &self.write("/hosts", hosts)])
+            .arg(binary())
+            .args(args);
+        command
+    }
+
     pub fn cli<'a>(&self, args: impl IntoIterator<Item = &'a str>) -> Outcome {
         Outcome::of(&mut self.cordon(args))
     }

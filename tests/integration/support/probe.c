@@ -3,6 +3,8 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <net/if.h>
+#include <netdb.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -12,6 +14,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -28,11 +31,12 @@ static int report(long result) {
     return result < 0;
 }
 
-/* Sends standard input to a loopback port, and prints the reply. */
-static int talk(int port) {
-    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
-    int peer = socket(AF_INET, SOCK_STREAM, 0);
-    if (connect(peer, (void *)&address, sizeof address) < 0) return report(-1);
+/* Sends standard input to a port, and prints the reply. */
+static int talk(const char *host, const char *port) {
+    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
+    if (getaddrinfo(host, port, &hints, &found)) return puts("no such host"), 1;
+    int peer = socket(found->ai_family, SOCK_STREAM, 0);
+    if (connect(peer, found->ai_addr, found->ai_addrlen) < 0) return report(-1);
     char buffer[65536];
     for (ssize_t n; (n = read(0, buffer, sizeof buffer)) > 0;)
         if (write(peer, buffer, n) != n) return report(-1);
@@ -64,14 +68,22 @@ static double seconds(clockid_t clock) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-/* Greets each connection to the port, for a minute at most. */
-static int serve(int port) {
-    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
-    int listener = socket(AF_INET, SOCK_STREAM, 0), connection, on = 1;
+static struct sockaddr_in address_of(const char *host, int port) {
+    return (struct sockaddr_in){AF_INET, htons(port), {inet_addr(host)}, {0}};
+}
+
+static int listen_on(struct sockaddr_in address) {
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1;
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    if (bind(listener, (void *)&address, sizeof address) < 0 || listen(listener, 8) < 0) return report(-1);
+    return bind(listener, (void *)&address, sizeof address) < 0 || listen(listener, 64) < 0 ? -1 : listener;
+}
+
+/* Greets each connection, for a minute at most. */
+static int greet(int listener, const char *greeting) {
+    if (listener < 0) return report(-1);
     alarm(60);
-    while ((connection = accept(listener, NULL, NULL)) >= 0) dprintf(connection, "served\n"), close(connection);
+    signal(SIGPIPE, SIG_IGN);
+    for (int peer; (peer = accept(listener, NULL, NULL)) >= 0; close(peer)) dprintf(peer, "%s\n", greeting);
     return 1;
 }
 
@@ -97,13 +109,31 @@ static int interrupt_at(long countdown, const char *script, char **command) {
     return (WIFSIGNALED(status) ? puts("killed") : printf("exited %d\n", WEXITSTATUS(status))) < 0;
 }
 
-/* Runs a command in namespaces of its own, where `source` is mounted at `folder`. Without one, a disk of 2 MiB is. */
-static int with_mount(const char *source, const char *folder, char **command) {
+static int enter_namespaces(int more) {
     unsigned uid = geteuid(), gid = getegid();
-    if (unshare(CLONE_NEWUSER | CLONE_NEWNS) < 0) return report(-1);
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNS | more) < 0) return -1;
     dprintf(open("/proc/self/setgroups", O_WRONLY | O_CLOEXEC), "deny");
     dprintf(open("/proc/self/uid_map", O_WRONLY | O_CLOEXEC), "%u %u 1", uid, uid);
     dprintf(open("/proc/self/gid_map", O_WRONLY | O_CLOEXEC), "%u %u 1", gid, gid);
+    return 0;
+}
+
+/* Runs a command on a network of its own, with `hosts` as /etc/hosts. A server there has 203.0.113.7:5432. */
+static int with_network(const char *hosts, char **command) {
+    if (enter_namespaces(CLONE_NEWNET) < 0 || mount(hosts, "/etc/hosts", NULL, MS_BIND, NULL) < 0) return report(-1);
+    struct sockaddr_in address = address_of("203.0.113.7", 5432);
+    struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP}, second = {.ifr_name = "lo:1"};
+    memcpy(&second.ifr_addr, &address, sizeof address);
+    int any = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (ioctl(any, SIOCSIFFLAGS, &up) < 0 || ioctl(any, SIOCSIFADDR, &second) < 0) return report(-1);
+    int listener = listen_on(address);
+    if (fork() == 0) prctl(PR_SET_PDEATHSIG, SIGKILL), close(0), close(1), close(2), _exit(greet(listener, "far away"));
+    return report(execvp(command[0], command));
+}
+
+/* Runs a command in namespaces of its own, where `source` is mounted at `folder`. Without one, a disk of 2 MiB is. */
+static int with_mount(const char *source, const char *folder, char **command) {
+    if (enter_namespaces(0) < 0) return report(-1);
     int mounted = source ? mount(source, folder, NULL, MS_BIND, NULL) : mount("none", folder, "tmpfs", 0, "size=2m");
     return report(mounted < 0 ? -1 : execvp(command[0], command));
 }
@@ -119,8 +149,9 @@ static int leave_descriptors(int spare, char **command) {
 int main(int argc, char **argv) {
     if (argc < 2) return 2;
     long number = argc > 2 ? atol(argv[2]) : 0;
-    if (IS("talk")) return talk(number);
-    if (IS("serve")) return serve(number);
+    if (IS("talk")) return talk(argc > 3 ? argv[3] : "127.0.0.1", argv[2]);
+    if (IS("serve")) return greet(listen_on(address_of("127.0.0.1", number)), argc > 3 ? argv[3] : "served");
+    if (IS("with-network")) return with_network(argv[2], argv + 3);
     if (IS("kill-at")) return interrupt_at(number, NULL, argv + 3);
     if (IS("run-at")) return interrupt_at(number, argv[3], argv + 4);
     if (IS("leave-descriptors")) return leave_descriptors(number, argv + 3);
