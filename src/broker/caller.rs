@@ -22,7 +22,7 @@ pub enum CallerKind {
 #[derive(Clone, Debug)]
 pub struct Caller {
     pub kind: CallerKind,
-    /// SignalTarget its jobs and records belong to.
+    /// Whom its jobs and records belong to.
     pub owner: String,
     pub name: String,
     pub grant: Grant,

@@ -63,12 +63,14 @@ fn non_empty<'de, D: Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<
 
 fn named_hosts<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<HostRule>, D::Error> {
     let hosts: Vec<HostRule> = non_empty(list)?;
-    if hosts
-        .iter()
-        .any(|host| matches!(host, HostRule::Anywhere(_)))
-    {
+    let is_open_to_all = |host: &HostRule| match host {
+        HostRule::Anywhere(_) => true,
+        HostRule::Beneath(domain, _) => !domain.contains('.'),
+        HostRule::Exactly(_) => false,
+    };
+    if hosts.iter().any(is_open_to_all) {
         return Err(D::Error::custom(
-            "with * as a host, a run could send the secret to anyone; name the API's hosts",
+            "with a host like * or *.com, a run could send the secret to anyone; name the API's hosts",
         ));
     }
     Ok(hosts)

@@ -56,11 +56,13 @@ impl Credentials {
         self.entries.iter().any(|entry| entry.is_for(target))
     }
 
-    /// The secrets that `target` may have been sent.
+    /// The secrets that `target` may have been sent, in each form.
     pub fn secrets_for(&self, target: &Target) -> Vec<Vec<u8>> {
         let entries = self.entries.iter().filter(|entry| entry.is_for(target));
-        entries
-            .filter_map(|entry| Some(entry.secret.as_ref()?.expose_secret().into()))
+        let secrets =
+            entries.filter_map(|entry| Some(entry.secret.as_ref()?.expose_secret().as_bytes()));
+        secrets
+            .flat_map(|secret| within_base64(secret).chain([secret.to_vec()]))
             .collect()
     }
 
@@ -234,6 +236,14 @@ impl Entry {
         value.set_sensitive(true);
         Some(sent)
     }
+}
+
+/// What the base64 of any text that holds `secret` has in it. That depends on where it begins.
+fn within_base64(secret: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let whole_groups = |start: usize| Some(secret.get(start..)?.as_chunks::<3>().0.as_flattened());
+    (0..3)
+        .filter_map(whole_groups)
+        .map(|bytes| BASE64_STANDARD.encode(bytes).into_bytes())
 }
 
 /// `USER:PASSWORD`, if `value` is Basic authentication.

@@ -98,7 +98,9 @@ impl Gate {
             Ok(addresses) => addresses,
             Err(Refusal::NotListed) => return Err(DialError::Refused(self.denial(target, None))),
             Err(Refusal::NotPublic(address)) => {
-                let why = "is not a public address, so it must itself be listed";
+                let why = format!(
+                    "is not a public address, so it must itself be listed for {target} to be reached"
+                );
                 return Err(DialError::Refused(self.deny(address, why)));
             }
         };

@@ -97,12 +97,10 @@ impl Interception {
             }
         };
         let has_secret = !sent.is_empty();
+        // Any reply may repeat a secret that the server has stored, and compression would hide it.
         let headers = request.headers_mut();
-        if has_secret {
-            // In a compressed reply, an echo of the secret could not be found.
-            headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            headers.remove(SEC_WEBSOCKET_EXTENSIONS);
-        }
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        headers.remove(SEC_WEBSOCKET_EXTENSIONS);
         let client_upgrade = is_websocket.then(|| {
             upgrade_to_websocket(request.headers_mut());
             hyper::upgrade::on(&mut request)
@@ -112,7 +110,7 @@ impl Interception {
             Ok(reply) => reply,
             Err(error) => return forward::failure(target, error),
         };
-        // Also for a request without the secret: the server may have stored an earlier one.
+
         let mask = Mask::new(sent.into_iter().chain(gate.credentials.secrets_for(target)));
         if has_secret {
             // A session would open more than the credential's paths do.

@@ -165,6 +165,17 @@ pub fn lead_to_host(
     gate: Arc<Gate>,
     connections: Connections,
 ) -> impl Future<Output = ()> {
+    let hint = format!(
+        "{address} leads to the host, since the profile {} allows it; listen on another port, or ask the operator to take it out of `allow`",
+        gate.profile
+    );
+    gate.traffic.send_if_modified(|traffic| {
+        traffic.held.insert(
+            address.port(),
+            Denial::new(DenialKind::Publish, address, hint),
+        );
+        false
+    });
     connections.deliver(listener, move |client, sending| {
         intercept::or_pass(client, address.into(), Arc::clone(&gate), sending)
     })

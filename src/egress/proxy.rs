@@ -46,6 +46,10 @@ async fn answer(
     } else {
         pass_request(request, &target, gate, background).await
     };
+    // Few programs show the body of a proxy's answer.
+    if let Err(DialError::Unreachable(cause)) = &reply {
+        gate.note_unreachable(&target, cause);
+    }
     reply.unwrap_or_else(|error| forward::failure(&target, error))
 }
 

@@ -22,7 +22,6 @@ const MAX_NEIGHBOURS: usize = 32;
 
 pub struct Refusals {
     member: Arc<Member>,
-
     names: Arc<Names>,
     /// The refused ports of the run's own loopback, for which no neighbour has been looked at yet.
     own_ports: BTreeSet<u16>,
@@ -118,6 +117,10 @@ impl Refusals {
             (true, None, Some(_)) => format!(
                 "a review run can't reach the service {job}. Start another on this view, with \
                  `service: true` and `resume`"
+            ),
+            (true, None, None) if other.workspace() == self.member.workspace() => format!(
+                "the service {job} has that port only for runs that can write its workspace, which those of the profile {} can't",
+                self.member.gate.profile
             ),
             (true, None, None) => format!(
                 "the service {job} has that port only for runs that can write {}; start both in \

@@ -72,7 +72,7 @@ impl Environment {
             this.set(name, format!("http://{proxy}"));
         }
         for name in ["NO_PROXY", "no_proxy"] {
-            this.set(name, "localhost,127.0.0.1,::1");
+            this.set(name, "localhost,127.0.0.1,::1,0.0.0.0");
         }
         this.set("NODE_USE_ENV_PROXY", "1");
 

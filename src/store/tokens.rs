@@ -64,7 +64,7 @@ impl TokenHash {
 }
 
 impl Token {
-    /// SignalTarget its jobs belong to. A later token of the same name is someone else.
+    /// Whom its jobs belong to. A later token of the same name is someone else.
     pub fn owner(&self) -> String {
         format!("token:{}", hex(&self.hash.0[..8]))
     }

@@ -77,8 +77,9 @@ def test_the_password_is_a_secret(machine, company):
     assert "made-up" not in machine.cordon("run", "env") + machine.run("doctor").stdout
 
     machine.configure(company.settings.replace("made-up", "wrong"))
-    failed = machine.run("run", "--allow-host", FAR, "--json", "curl", "--noproxy", "*", f"https://{FAR}").stdout
-    assert "HTTP 407" in failed and "wrong" not in failed
+    for direct in ["", "*"]:
+        failed = machine.run("run", "--allow-host", FAR, "--json", "curl", "--noproxy", direct, f"https://{FAR}").stdout
+        assert "HTTP 407" in failed and "wrong" not in failed
 
 
 def test_doctor_notices_a_proxy_that_is_not_used(machine, company):

@@ -58,6 +58,8 @@ class Api(Quiet):
             self.reply(302, b"", [("Location", "/admin")])
         elif self.path == "/app/echo":
             self.reply(200, str(self.headers).encode(), [("X-Echo", self.headers["Authorization"])])
+        elif self.path == "/app/earlier":
+            self.reply(200, "".join(self.server.seen).encode())
         elif self.path == "/app/key":
             self.reply(200, str(self.headers["X-Api-Key"] == GIT_TOKEN).encode())
         elif not self.has_token():
@@ -154,7 +156,8 @@ def test_neither_the_run_nor_an_echo_holds_the_secret(machine, api):
     seen = run(machine, f'env; {CURL} -i {API}/app/echo; curl -si -u "me:$GH_TOKEN" {API}/app/echo')["stdout"]
     sent = [line.split()[-1] for head in api.seen for line in head.splitlines() if "authorization" in line.lower()]
     assert sent[0] == GIT_TOKEN and seen.lower().count("x-echo") == 2
-    assert not any(text in seen for text in sent)
+    seen += run(machine, f"curl -s --compressed {API}/app/earlier")["stdout"]
+    assert not any(text[4:-4] in seen for text in sent) and "gzip" not in api.seen[-1]
 
 
 def test_a_server_that_is_not_trusted_gets_no_request(machine, api):

@@ -31,7 +31,7 @@ fn later_runs_in_the_workspace_reach_a_service_and_no_others_do() {
         [&json!("running"), &json!([5432])]
     );
 
-    for name in ["127.0.0.1", "::1", "localhost"] {
+    for name in ["127.0.0.1", "::1", "localhost", "0.0.0.0"] {
         assert_eq!(
             client.exec(&format!("{TALK} {name}"))["stdout"],
             "served\n",
@@ -169,6 +169,20 @@ fn a_run_that_tries_the_port_of_an_ordinary_job_is_told_about_services() {
     let denials = run["denials"].to_string();
     assert!(
         denials.contains("service: true") && !denials.contains("cordon allow"),
+        "{run:#}"
+    );
+}
+
+#[test]
+fn a_service_whose_port_leads_to_the_host_is_told_so() {
+    let host = Host::new().with_probe();
+    host.profile(
+        "command",
+        "extends = 'command'\nnetwork.allow = ['127.0.0.1:5432']",
+    );
+    let run = service(&mut host.serve(), "probe serve 5432");
+    assert!(
+        run["denials"].to_string().contains("leads to the host"),
         "{run:#}"
     );
 }
