@@ -1,5 +1,6 @@
 //! Paths as the file system has them. The planner decides by these, since a link can lead anywhere.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,6 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::plan::{Inode, MAX_LINKS};
+use crate::wire::name::{looks_like, unquoted};
 
 /// A path with every link followed, and the links that it took to get there.
 #[derive(Clone, Debug, PartialEq)]
@@ -82,6 +84,40 @@ impl Resolved {
     pub fn is_folder(&self) -> bool {
         self.inode.is_some_and(|inode| inode.folder)
     }
+}
+
+/// What a caller means by an absolute path that it has from a tool, or has typed. Each name that
+/// does not exist gives way to the one entry that is printed so, or that looks the same.
+pub fn as_meant(path: &Path) -> PathBuf {
+    let exists = |path: &Path| path.symlink_metadata().is_ok();
+    let mut meant = PathBuf::new();
+    let is_plain = |byte: &u8| byte.is_ascii() && *byte != b'"';
+    if path.as_os_str().as_encoded_bytes().iter().all(is_plain) || exists(path) {
+        return path.to_owned();
+    }
+    for name in path {
+        let other = || unquoted_name(name).or_else(|| only_lookalike(&meant, name));
+        let other = (!exists(&meant.join(name))).then(other).flatten();
+        meant.push(other.as_deref().unwrap_or(Path::new(name)));
+    }
+    meant
+}
+
+/// The path that `text` stands for, if it is quoted for not being UTF-8.
+pub fn unquoted_name(text: &OsStr) -> Option<PathBuf> {
+    unquoted(text.to_str()?).filter(|name| name.to_str().is_none())
+}
+
+fn only_lookalike(folder: &Path, name: &OsStr) -> Option<PathBuf> {
+    let entries = fs::read_dir(folder)
+        .ok()?
+        .flatten()
+        .map(|entry| entry.file_name());
+    let mut fitting = entries.filter(|entry| looks_like(entry, name));
+    fitting
+        .next()
+        .filter(|_| fitting.next().is_none())
+        .map(PathBuf::from)
 }
 
 /// The file at `path`, unless that is a link.

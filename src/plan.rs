@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::Metadata;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::num::NonZeroU16;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -313,12 +314,24 @@ pub struct Program {
     pub is_service: bool,
 }
 
+/// The rows and columns of a job's terminal.
+pub const TERMINAL_SIZE: [NonZeroU16; 2] =
+    [NonZeroU16::new(40).unwrap(), NonZeroU16::new(120).unwrap()];
+
 /// What becomes of the descriptor that the supervisor sends for a standard stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Attach {
     Directly,
     /// It is the caller's terminal. The command gets the sandbox's own, with the same settings.
     Terminal,
+    /// The command gets a terminal of the sandbox's own, of [`TERMINAL_SIZE`].
+    NewTerminal,
     /// The command gets the sandbox's `/dev/null`. Through the host's, root could change its mode.
     Null,
+}
+
+impl Attach {
+    pub fn is_terminal(self) -> bool {
+        matches!(self, Self::Terminal | Self::NewTerminal)
+    }
 }

@@ -24,7 +24,7 @@ pub struct Piped {
 pub struct Secure {
     stream: BufReader<StreamOwned<ClientConnection, TcpStream>>,
     token: String,
-    _server: Server,
+    pub server: Server,
 }
 
 impl Drop for Server {
@@ -135,7 +135,7 @@ impl Secure {
         Self {
             stream: BufReader::new(StreamOwned::new(connection.unwrap(), socket)),
             token: setup["token"].as_str().unwrap().into(),
-            _server: server,
+            server,
         }
     }
 
@@ -149,9 +149,10 @@ impl Secure {
         let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params })
             .to_string();
         let request = format!(
-            "POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\nContent-Type: application/json\r\n\
+            "POST /mcp HTTP/1.1\r\nHost: localhost:{}\r\nAuthorization: Bearer {}\r\nContent-Type: application/json\r\n\
              Accept: application/json, text/event-stream\r\nMCP-Protocol-Version: 2026-07-28\r\nMcp-Method: tools/call\r\n\
              Mcp-Name: {tool}\r\nContent-Length: {}\r\n\r\n{body}",
+            self.stream.get_ref().sock.peer_addr().unwrap().port(),
             self.token,
             body.len()
         );

@@ -6,13 +6,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod client;
+mod files;
 mod latency;
 mod machine;
 mod network;
 mod report;
 mod scale;
 
-const SECTIONS: [(&str, fn()); 12] = [
+const SECTIONS: [(&str, fn()); 14] = [
     ("cold", latency::cold),
     ("calls", latency::calls), // tools
     ("home", latency::home),
@@ -23,6 +24,8 @@ const SECTIONS: [(&str, fn()); 12] = [
     ("build", scale::build), // tools
     ("bulk", scale::bulk),
     ("network", network::all),
+    ("search", files::search),
+    ("transfer", files::transfer),
     ("jobs", scale::jobs),
     ("idle", scale::idle),
 ];

@@ -12,9 +12,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::audit::{Entry, for_audit, shorten};
-use super::caller::{CallerKind, ToolSpec};
-use super::{Broker, Caller};
-use crate::config::{Profile, Roots, Settings};
+use super::caller::{CallerKind, ToolSpec, switched_off};
+use super::{Broker, Caller, Route};
+use crate::config::{AccessLevel, Profile, Roots, Settings, file};
 use crate::jobs::History;
 use crate::redact::Redacted;
 use crate::store::{AuditId, NewAudit, Visible};
@@ -24,6 +24,8 @@ use crate::wire::{AuditDetail, Code, Error, Result, Span};
 /// The other end of a call, whatever the transport.
 pub struct Client {
     pub caller: Arc<Caller>,
+    /// Absent on stdio.
+    pub route: Option<Route>,
     /// Fires when the client cancels or goes away.
     pub cancel: CancellationToken,
     /// Takes a line about each step of the work.
@@ -50,6 +52,8 @@ pub struct Call {
     pub settings: Arc<Settings>,
     pub client: Client,
     pub(super) tool: ToolSpec,
+    /// The tool whose work it does, and whose settings hold too.
+    obeyed: Option<String>,
     /// What its audit record is to say.
     pub detail: AuditDetail,
     /// The call's record, unless a job has taken that over to complete it when it ends.
@@ -64,6 +68,7 @@ impl Client {
         let ask = Box::new(|_, _| std::future::ready(Answer::CannotAsk).boxed());
         Self {
             caller,
+            route: None,
             cancel: CancellationToken::new(),
             progress: mpsc::channel(1).0,
             ask,
@@ -113,6 +118,7 @@ impl Broker {
             settings,
             client,
             tool: tool.clone(),
+            obeyed: None,
             detail: AuditDetail::default(),
             audit,
             confirmed: None,
@@ -172,8 +178,8 @@ impl Call {
 
     async fn admit(&mut self, arguments: &Map<String, Value>) -> Result<()> {
         self.client.caller.may_use(&self.tool, &self.settings)?;
-        // A tool that has a sandbox asks later, when it can show where and how it will run.
-        if self.tool.profile.is_none() {
+        // Other tools ask later, when they can show where and how they will run.
+        if self.tool.profile.is_none() && self.tool.stands_for.is_empty() {
             let redactor = Arc::clone(&self.settings.redactor);
             self.confirm(|| format!("Arguments: {}", for_audit(arguments, &redactor)))
                 .await?;
@@ -192,6 +198,41 @@ impl Call {
         self.admit(arguments).await
     }
 
+    /// Holds this call to the operator's settings for `tool` as well. So a new tool opens nothing
+    /// that has been closed.
+    pub fn obey(&mut self, tool: &str) -> Result<()> {
+        let config = &self.settings.config;
+        if !config.tool(tool).enabled {
+            return Err(switched_off(tool));
+        }
+        self.obeyed = Some(tool.to_owned());
+        self.broker
+            .rates
+            .admit_again(&self.client.caller.owner, tool, config)
+    }
+
+    /// For a call that needs more than its tool always does.
+    pub fn require(&mut self, level: AccessLevel) -> Result<()> {
+        self.tool.level = level;
+        self.client.caller.may_use(&self.tool, &self.settings)
+    }
+
+    pub(super) fn tool_settings(&self) -> file::Tool {
+        let mut own = self.settings.config.tool(&self.tool.name);
+        if let Some(obeyed) = self
+            .obeyed
+            .as_ref()
+            .map(|name| self.settings.config.tool(name))
+        {
+            if obeyed.asks() {
+                own.confirm = obeyed.confirm;
+                own.confirm_timeout = obeyed.confirm_timeout;
+            }
+            own.profile = own.profile.or(obeyed.profile);
+        }
+        own
+    }
+
     /// Has the record say that the call was refused, though its result is no error.
     pub fn note_refusal(&mut self, error: &Error) {
         self.detail.outcome = name_of(error.code);
@@ -201,7 +242,7 @@ impl Call {
     /// This call's profile: the tool's, or one that the config lets a caller ask for.
     pub fn choose_profile(&mut self, requested: Option<&str>) -> Result<Arc<Profile>> {
         let settings = &self.settings;
-        let own = settings.config.tool(&self.tool.name);
+        let own = self.tool_settings();
         let default = own.profile.as_ref().or(self.tool.profile.as_ref());
         let mut offered = default
             .into_iter()

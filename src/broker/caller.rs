@@ -6,7 +6,7 @@ use crate::config::{AccessLevel, Roots, Settings};
 use crate::fleet::Principal;
 use crate::store::Grant;
 use crate::wire::text::abridged;
-use crate::wire::{Code, Result};
+use crate::wire::{Code, Error, Result};
 
 const OPERATOR: &str = "cli";
 const STDIO: &str = "stdio";
@@ -86,12 +86,15 @@ impl Caller {
         let name = &tool.name;
         let tools = &self.grant.tools;
         let access = self.grant.access.min(settings.max_access);
+        let is_off = |name: &&str| !settings.config.tool(name).enabled;
+        let all_off = tool
+            .stands_for
+            .first()
+            .filter(|_| tool.stands_for.iter().all(is_off));
         if self.revoked.is_cancelled() {
             Err(Code::AccessDenied.because("this token has been revoked"))
-        } else if !settings.config.tool(name).enabled {
-            Err(Code::NotAllowed
-                .because(format_args!("the operator has switched {name} off"))
-                .fix("use another tool"))
+        } else if let Some(off) = Some(name.as_str()).filter(is_off).or(all_off.copied()) {
+            Err(switched_off(off))
         } else if access < tool.level {
             let error = format!(
                 "{name} needs the level {}, and this client has {access}",
@@ -126,6 +129,12 @@ impl Caller {
     }
 }
 
+pub(super) fn switched_off(tool: &str) -> Error {
+    Code::NotAllowed
+        .because(format_args!("the operator has switched {tool} off"))
+        .fix("use another tool")
+}
+
 /// What the broker needs to know of a tool.
 #[derive(Clone, Debug)]
 pub struct ToolSpec {
@@ -137,6 +146,8 @@ pub struct ToolSpec {
     pub alias: Option<String>,
     /// Whether it ends work or frees space. Such a call acts first, and is recorded afterwards.
     pub is_way_out: bool,
+    /// The tools that it can do the work of. It can be used only while one of them is enabled.
+    pub stands_for: &'static [&'static str],
 }
 
 impl ToolSpec {
@@ -147,6 +158,7 @@ impl ToolSpec {
             profile: profile.map(String::from),
             alias: None,
             is_way_out: false,
+            stands_for: &[],
         }
     }
 }

@@ -6,8 +6,7 @@ use crate::wire::{Cause, Code, Result};
 
 impl Call {
     pub fn needs_consent(&self) -> bool {
-        self.settings.config.tool(&self.tool.name).asks()
-            && self.confirmed.as_ref() != Some(&self.tool.name)
+        self.tool_settings().asks() && self.confirmed.as_ref() != Some(&self.tool.name)
     }
 
     /// `describe` gives what the person is shown.
@@ -16,7 +15,7 @@ impl Call {
             return Ok(());
         }
         let name = self.tool.name.clone();
-        let timeout = self.settings.config.tool(&name).confirm_timeout;
+        let timeout = self.tool_settings().confirm_timeout;
         let profile = self
             .detail
             .profile

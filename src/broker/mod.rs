@@ -8,6 +8,7 @@ mod call;
 mod caller;
 mod consent;
 mod rate;
+mod transfers;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use arc_swap::ArcSwap;
 pub use call::{Answer, Call, Client};
 pub use caller::{Caller, CallerKind, ToolSpec};
 use tokio::sync::{OnceCell, Semaphore};
+pub use transfers::{Direction, Route, Ticket};
 
 use crate::agents::AgentChecker;
 use crate::config::Settings;
@@ -37,6 +39,7 @@ pub struct Broker {
     pub fleet: Fleet,
     pub agents: AgentChecker,
     pub file_slots: Semaphore,
+    pub transfers: transfers::Transfers,
     shared_views: Arc<SharedViews>,
     /// What a sandbox has enforced on this machine, once one has been tried.
     pub confinement: OnceCell<Confinement>,
@@ -52,6 +55,7 @@ impl Broker {
             runner,
             fleet: Fleet::default(),
             file_slots: Semaphore::new(PARALLEL_FILE_OPERATIONS),
+            transfers: transfers::Transfers::new(),
             shared_views: Arc::default(),
             confinement: OnceCell::new(),
         })

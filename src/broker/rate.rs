@@ -14,6 +14,11 @@ const FAILED_LOGINS: Rate = Rate {
     burst: NonZeroU32::new(200).unwrap(),
 };
 
+const UNLIMITED: Rate = Rate {
+    per_second: 0.0,
+    burst: NonZeroU32::MIN,
+};
+
 /// Keyed by owner and tool. The client's own bucket has no tool.
 #[derive(Default)]
 pub struct Rates(Mutex<HashMap<(String, Option<String>), Bucket>>);
@@ -25,12 +30,24 @@ struct Bucket {
 
 impl Rates {
     pub fn admit(&self, owner: &str, tool: &str, config: &Config) -> Result<()> {
+        self.admit_with(config.rate, owner, tool, config)
+    }
+
+    /// For a call that the client's own bucket has paid for already.
+    pub fn admit_again(&self, owner: &str, tool: &str, config: &Config) -> Result<()> {
+        self.admit_with(UNLIMITED, owner, tool, config)
+    }
+
+    fn admit_with(
+        &self,
+        client_rate: Rate,
+        owner: &str,
+        tool: &str,
+        config: &Config,
+    ) -> Result<()> {
         let own = config.tool(tool);
         let tool_rate = match (own.per_second, own.burst) {
-            (None, None) => Rate {
-                per_second: 0.0,
-                ..config.rate
-            },
+            (None, None) => UNLIMITED,
             (per_second, burst) => {
                 let per_second = per_second.unwrap_or(config.rate.per_second);
                 let one_second =
@@ -43,7 +60,7 @@ impl Rates {
         };
         self.take(
             owner,
-            &[(None, config.rate), (Some(tool), tool_rate)],
+            &[(None, client_rate), (Some(tool), tool_rate)],
             Instant::now(),
         )
         .map_err(|(tool, seconds)| {

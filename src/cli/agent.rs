@@ -162,6 +162,7 @@ impl Args {
             review,
             extra_args,
             timing: Timing {
+                ends_at_prompt: false,
                 timeout,
                 wait: None,
             },

@@ -6,14 +6,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{print, review, small_runtime};
+use super::{operator, print, review, small_runtime};
 use crate::config::Account;
 use crate::fileops::{PAGE_BYTES, fitting};
-use crate::jobs::{History, parse_signal};
-use crate::store::Store;
+use crate::jobs::{History, Input, PAGE_JOBS, parse_signal};
+use crate::store::{JobFilter, Store};
 use crate::wire::text::{name_of, printable};
 use crate::wire::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
 
+/// How long `input` shows a job's output at most.
+const INPUT_WAIT: Duration = Duration::from_secs(5);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -54,6 +56,17 @@ enum Action {
         #[arg(long, short, conflicts_with = "json")]
         follow: bool,
     },
+    /// Type into a job that has a terminal, and show what it answers
+    Input {
+        /// The job's id, from `cordon job list`
+        job: JobId,
+        /// A line to type, followed by Enter; or - for standard input as it is
+        #[arg(required_unless_present = "eof", allow_hyphen_values = true)]
+        text: Option<String>,
+        /// Then end its input, as Ctrl-D does
+        #[arg(long)]
+        eof: bool,
+    },
     /// End a job, or send it a signal
     Kill {
         job: JobId,
@@ -69,9 +82,11 @@ impl Args {
         let store = Arc::new(Store::without_database(&Account::current()?.state_folder)?);
         let history = History::whole(&store);
         match self.action {
-            Action::List { offset } if self.json => print::json(&history.list(offset)?),
+            Action::List { offset } if self.json => {
+                print::json(&history.list(&JobFilter::default(), offset, PAGE_JOBS)?)
+            }
             Action::List { offset } => {
-                let list = history.list(offset)?;
+                let list = history.list(&JobFilter::default(), offset, PAGE_JOBS)?;
                 print::table(
                     ["JOB", "STATE", "STARTED", "CLIENT", "TOOL", "COMMAND"],
                     list.jobs.iter().map(row),
@@ -106,6 +121,26 @@ impl Args {
                 offset,
                 follow,
             } => copy_output(&history, job, stream, offset, follow)?,
+            Action::Input { job, ref text, eof } => {
+                let text = match text.as_deref() {
+                    Some("-") => {
+                        std::io::read_to_string(std::io::stdin()).cannot("read standard input")?
+                    }
+                    Some(line) if !line.ends_with('\n') => format!("{line}\n"),
+                    other => other.unwrap_or_default().to_owned(),
+                };
+                // Without its text: this command reads no config, so it can't redact.
+                let arguments =
+                    serde_json::json!({ "job_id": job, "bytes": text.len(), "eof": eof });
+                let outcome = small_runtime()?.block_on(history.send(
+                    job,
+                    Input { text, eof },
+                    None,
+                    INPUT_WAIT,
+                ));
+                operator::record(&store, "job input", &arguments, &outcome);
+                self.show(&outcome?);
+            }
             Action::Review(action) => action.run(&store, config, self.json)?,
             Action::Kill { job, ref signal } => {
                 self.show(&small_runtime()?.block_on(history.kill(job, parse_signal(signal)?))?)
@@ -129,6 +164,7 @@ impl Args {
         for (heading, text) in [
             ("stdout", &*run.stdout),
             ("stderr", &run.stderr),
+            ("screen", run.screen.as_deref().unwrap_or_default()),
             ("answer", answer),
         ] {
             if !text.is_empty() {

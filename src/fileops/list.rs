@@ -9,6 +9,7 @@ use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 
 use super::open;
 use crate::wire::files::{Entry, EntryKind, Listing};
+use crate::wire::name::shown;
 use crate::wire::{Context, Result};
 
 const PAGE_ENTRIES: usize = 2000;
@@ -50,7 +51,7 @@ pub fn stat(path: &Path) -> Result<Entry> {
 
 fn describe(name: &OsStr, stat: &Stat) -> Entry {
     Entry {
-        name: name.to_string_lossy().into_owned(),
+        name: shown(name),
         kind: match FileType::from_raw_mode(stat.st_mode) {
             FileType::RegularFile => EntryKind::File,
             FileType::Directory => EntryKind::Dir,

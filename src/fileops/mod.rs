@@ -3,9 +3,11 @@
 //! The kernel decides what they can reach. They only see to it that no link is followed, that
 //! nothing blocks, and that a write is whole or absent.
 
+mod edit;
 mod list;
 mod processes;
 mod read;
+mod search;
 mod write;
 
 use std::fs::File;
@@ -20,12 +22,15 @@ use serde::Serialize;
 use crate::wire::files::{FileAction, FileOp};
 use crate::wire::{Cause, Code, Context, Result};
 
-/// Carries out `op` and writes a `Result` of its answer to `output`.
-pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
+/// Carries out `op` and writes a `Result` of its answer to `output`. A transfer's bytes go through
+/// `data`.
+pub fn run(op: &FileOp, data: File, output: impl Write) -> io::Result<()> {
     let path = &op.path;
     match &op.action {
-        FileAction::Read { offset, limit } => answer(output, read::page(path, *offset, *limit)),
-        FileAction::ReadBytes { offset } => answer(output, read::bytes(path, *offset)),
+        FileAction::Read(reading) => answer(output, read::page(path, *reading)),
+        FileAction::Search(search) => answer(output, search::run(path, search)),
+        FileAction::Send => answer(output, read::send(path, data)),
+        FileAction::Receive => answer(output, write::receive(path, data)),
         FileAction::Load => answer(output, read::whole(path)),
         FileAction::Tail => answer(output, read::tail(path)),
         FileAction::Processes { broker } => answer(output, processes::list(path, *broker)),
@@ -36,7 +41,7 @@ pub fn run(op: &FileOp, output: impl Write) -> io::Result<()> {
             mode,
             permissions,
         } => answer(output, write::store(path, content, *mode, *permissions)),
-        FileAction::Edit { old, new, all } => answer(output, write::edit(path, old, new, *all)),
+        FileAction::Edit { old, new, all } => answer(output, edit::run(path, old, new, *all)),
     }
 }
 

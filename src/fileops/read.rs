@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::io;
-use std::io::{BufRead, BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use rustix::fs::OFlags;
 
 use super::{open, require_regular};
 use crate::redact::MARGIN_BYTES;
-use crate::wire::files::Page;
+use crate::wire::files::{Page, Part, Reading};
 use crate::wire::{ByteSize, Code, Context, Result};
 
 pub const PAGE_BYTES: usize = 256 << 10;
@@ -19,41 +20,56 @@ const EDITABLE_BYTES: u64 = 64 << 20;
 /// Lines are counted only where that takes a moment.
 const COUNTED_BYTES: u64 = 256 << 20;
 
-pub fn page(path: &Path, offset: u64, limit: u64) -> Result<Page> {
+/// A regular file, as it is or as text.
+struct Content {
+    file: File,
+    size: u64,
+    as_text: bool,
+}
+
+pub fn page(path: &Path, reading: Reading) -> Result<Page> {
     let name = path.display();
-    let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
-    let size = require_regular(&file, path)?.len();
-    let magic = read_at(&file, 0, 8).cannot(format_args!("read {name}"))?;
-    let page = match image_type(&magic) {
-        Some(_) if size > IMAGE_BYTES => {
+    let step = format_args!("read {name}");
+    let mut content = Content::open(path)?;
+    if reading.as_text {
+        content = content.into_text().cannot(step)?;
+    }
+    let room = reading.max_bytes.clamp(char::MAX.len_utf8(), PAGE_BYTES);
+    let magic = content.read_at(0, 8).cannot(step)?;
+    let page = match (reading.part, image_type(&magic)) {
+        (Part::Bytes { offset }, _) => bytes(&content, offset, room),
+        (Part::Lines { offset, limit }, None) => lines(&content, offset, limit, room),
+        (_, Some(media_type)) if content.size <= IMAGE_BYTES => image(&content, media_type),
+        (_, Some(_)) => {
             let limit = ByteSize(IMAGE_BYTES);
             let error =
                 Code::TooLarge.because(format_args!("{name} is an image of more than {limit}"));
             return Err(error.fix("scale a copy down with exec"));
         }
-        Some(media_type) => image(&file, media_type),
-        None => lines(&file, size, offset, limit),
     };
-    page.cannot(format_args!("read {name}"))
+    page.cannot(step)
 }
 
-pub fn bytes(path: &Path, offset: u64) -> Result<Page> {
-    let name = path.display();
-    let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
-    let size = require_regular(&file, path)?.len();
-    let (window, before) =
-        window_at(&file, offset.min(size)).cannot(format_args!("read {name}"))?;
-    let length = fitting(&window[before..], PAGE_BYTES);
-    let lines = before..before + length;
-    let end = offset.min(size) + length as u64;
+pub fn send(path: &Path, mut data: impl Write) -> Result<()> {
+    let mut file = BufReader::with_capacity(PAGE_BYTES, Content::open(path)?.file);
+    io::copy(&mut file, &mut data)
+        .map(drop)
+        .cannot(format_args!("send {}", path.display()))
+}
+
+fn bytes(content: &Content, offset: u64, room: usize) -> io::Result<Page> {
+    let start = offset.min(content.size);
+    let (window, before) = window_at(content, start)?;
+    let length = fitting(&window[before..], room);
+    let end = start + length as u64;
     Ok(Page {
         window,
-        lines,
+        lines: before..before + length,
         returned_lines: 0,
         total_lines: None,
-        size,
+        size: content.size,
         end,
-        truncated: end < size,
+        truncated: end < content.size,
         line_cut: false,
         image: None,
     })
@@ -61,26 +77,25 @@ pub fn bytes(path: &Path, offset: u64) -> Result<Page> {
 
 pub fn whole(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
-    let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
-    if require_regular(&file, path)?.len() > EDITABLE_BYTES {
+    let content = Content::open(path)?;
+    if content.size > EDITABLE_BYTES {
         let limit = ByteSize(EDITABLE_BYTES);
         return Err(Code::TooLarge
             .because(format_args!("{name} is larger than {limit}"))
             .fix("change it with exec"));
     }
-    read_at(&file, 0, u64::MAX).cannot(format_args!("read {name}"))
+    content
+        .read_at(0, u64::MAX)
+        .cannot(format_args!("read {name}"))
 }
 
 pub fn tail(path: &Path) -> Result<Vec<u8>> {
     let name = path.display();
     let most = (PAGE_BYTES + MARGIN_BYTES) as u64;
-    let file = open(path, OFlags::RDONLY).cannot(format_args!("read {name}"))?;
-    read_at(
-        &file,
-        require_regular(&file, path)?.len().saturating_sub(most),
-        most,
-    )
-    .cannot(format_args!("read {name}"))
+    let content = Content::open(path)?;
+    content
+        .read_at(content.size.saturating_sub(most), most)
+        .cannot(format_args!("read {name}"))
 }
 
 fn image_type(magic: &[u8]) -> Option<&'static str> {
@@ -91,8 +106,8 @@ fn image_type(magic: &[u8]) -> Option<&'static str> {
     }
 }
 
-fn image(file: &File, media_type: &str) -> io::Result<Page> {
-    let window = read_at(file, 0, IMAGE_BYTES)?;
+fn image(content: &Content, media_type: &str) -> io::Result<Page> {
+    let window = content.read_at(0, IMAGE_BYTES)?;
     Ok(Page {
         lines: 0..window.len(),
         size: window.len() as u64,
@@ -106,12 +121,13 @@ fn image(file: &File, media_type: &str) -> io::Result<Page> {
     })
 }
 
-fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
-    let (_, start) = skip_lines(file, offset)?;
-    let (window, before) = window_at(file, start)?;
+fn lines(content: &Content, offset: u64, limit: u64, room: usize) -> io::Result<Page> {
+    let size = content.size;
+    let (_, start) = skip_lines(content, offset)?;
+    let (window, before) = window_at(content, start)?;
     let rest = &window[before..];
 
-    let room = fitting(rest, PAGE_BYTES);
+    let room = fitting(rest, room);
     let mut length = 0;
     let mut returned_lines = 0;
     for line in rest
@@ -139,7 +155,7 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
         window,
         returned_lines,
         total_lines: if size <= COUNTED_BYTES {
-            Some(skip_lines(file, u64::MAX)?.0)
+            Some(skip_lines(content, u64::MAX)?.0)
         } else {
             None
         },
@@ -148,13 +164,9 @@ fn lines(file: &File, size: u64, offset: u64, limit: u64) -> io::Result<Page> {
 }
 
 /// A page from `start` on, with its margins, and the length of the first margin.
-fn window_at(file: &File, start: u64) -> io::Result<(Vec<u8>, usize)> {
+fn window_at(content: &Content, start: u64) -> io::Result<(Vec<u8>, usize)> {
     let before = start.min(MARGIN_BYTES as u64);
-    let window = read_at(
-        file,
-        start - before,
-        before + (PAGE_BYTES + MARGIN_BYTES) as u64,
-    )?;
+    let window = content.read_at(start - before, before + (PAGE_BYTES + MARGIN_BYTES) as u64)?;
     let before = window.len().min(before as usize);
     Ok((window, before))
 }
@@ -183,9 +195,8 @@ pub fn fitting(bytes: &[u8], room: usize) -> usize {
 }
 
 /// Passes over at most `count` lines. Returns how many there were, and their bytes.
-fn skip_lines(mut file: &File, count: u64) -> io::Result<(u64, u64)> {
-    file.rewind()?;
-    let mut reader = BufReader::with_capacity(64 << 10, file);
+fn skip_lines(content: &Content, count: u64) -> io::Result<(u64, u64)> {
+    let mut reader = BufReader::with_capacity(64 << 10, content.reader_at(0)?);
     let mut lines = 0;
     let mut bytes = 0;
     while lines < count {
@@ -197,9 +208,42 @@ fn skip_lines(mut file: &File, count: u64) -> io::Result<(u64, u64)> {
     Ok((lines, bytes))
 }
 
-fn read_at(mut file: &File, position: u64, most: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.seek(io::SeekFrom::Start(position))?;
-    file.take(most).read_to_end(&mut bytes)?;
-    Ok(bytes)
+impl Content {
+    fn open(path: &Path) -> Result<Self> {
+        let file = open(path, OFlags::RDONLY).cannot(format_args!("read {}", path.display()))?;
+        Ok(Self {
+            size: require_regular(&file, path)?.len(),
+            file,
+            as_text: false,
+        })
+    }
+
+    fn into_text(mut self) -> io::Result<Self> {
+        self.as_text = true;
+        let size = io::copy(&mut self.reader_at(0)?, &mut io::sink())?;
+        Ok(Self { size, ..self })
+    }
+
+    fn reader_at(&self, position: u64) -> io::Result<Box<dyn Read + '_>> {
+        let mut file = &self.file;
+        if !self.as_text {
+            file.seek(SeekFrom::Start(position))?;
+            return Ok(Box::new(file));
+        }
+        file.rewind()?;
+        let mut text = DecodeReaderBytesBuilder::new()
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
+            .build(file);
+        io::copy(&mut text.by_ref().take(position), &mut io::sink())?;
+        Ok(Box::new(text))
+    }
+
+    fn read_at(&self, position: u64, most: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.reader_at(position)?
+            .take(most)
+            .read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
 }

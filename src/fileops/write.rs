@@ -1,9 +1,9 @@
-//! Writing and editing. A failure at any point leaves the file as it was.
+//! Writing. A failure at any point leaves the file as it was.
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata, Permissions, TryLockError};
 use std::io;
-use std::io::Write;
+use std::io::Read;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{open, read, require_regular};
+use super::{open, require_regular};
 use crate::wire::files::WriteMode;
 use crate::wire::{Code, Context, Result};
 
@@ -21,80 +21,78 @@ pub fn store(path: &Path, content: &[u8], mode: WriteMode, permissions: Option<u
     Folder::lock(path, true)?.store(content, mode, permissions)
 }
 
-pub fn edit(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
-    let name = path.display();
-    let folder = Folder::lock(path, false)?;
-    let text = String::from_utf8(read::whole(path)?).map_err(|_| {
-        Code::InvalidArgument
-            .because(format_args!("{name} is not UTF-8 text"))
-            .fix("replace it with file_write")
-    })?;
+/// It takes no lock, which would keep other writes out of the folder for as long as the upload
+/// lasts.
+pub fn receive(path: &Path, data: impl Read) -> Result<()> {
+    let pieces = Pieces { data, left: 0 };
+    let content = io::BufReader::with_capacity(256 << 10, pieces);
+    Folder::open(path, true)?.store(content, WriteMode::Overwrite, None)
+}
 
-    // A model writes "\n" for the line ends of a file that was saved with CRLF.
-    let with_crlf = |part: &str| part.replace("\r\n", "\n").replace('\n', "\r\n");
-    let only_crlf =
-        text.contains('\n') && text.matches('\n').count() == text.matches("\r\n").count();
-    let (old, new) = if only_crlf {
-        (with_crlf(old), with_crlf(new))
-    } else {
-        (old.into(), new.into())
-    };
+/// Reads what [`FileAction::Receive`](crate::wire::files::FileAction::Receive) is sent. It fails
+/// if that ends before its empty piece.
+struct Pieces<R> {
+    data: R,
+    /// Of the current piece.
+    left: usize,
+}
 
-    match text.matches(&old).count() {
-        0 => Err(Code::NotFound
-            .because(format_args!(
-                "`old` does not occur in {name}; nothing was changed"
-            ))
-            .fix("read the file again and copy the text exactly")),
-        count if !all && text.find(&old) != text.rfind(&old) => Err(Code::InvalidArgument
-            .because(format_args!(
-                "`old` occurs {} times in {name}; nothing was changed",
-                count.max(2)
-            ))
-            .fix("include more of the text around it, or set all")),
-        count => {
-            folder.store(
-                text.replace(&old, &new).as_bytes(),
-                WriteMode::Overwrite,
-                None,
-            )?;
-            Ok(count)
+impl<R: Read> Read for Pieces<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.left == 0 {
+            let mut length = [0; size_of::<u32>()];
+            self.data.read_exact(&mut length)?;
+            self.left = u32::from_be_bytes(length) as usize;
         }
+        let length = self.left.min(buffer.len());
+        self.data.read_exact(&mut buffer[..length])?;
+        self.left -= length;
+        Ok(length)
     }
 }
 
-/// The folder that holds the file at `path`, locked so that parallel calls can't lose each other's
-/// work.
-struct Folder<'a> {
+/// The folder that holds the file at `path`.
+pub struct Folder<'a> {
     handle: File,
     path: &'a Path,
     name: &'a OsStr,
 }
 
 impl<'a> Folder<'a> {
-    fn lock(path: &'a Path, make: bool) -> Result<Self> {
+    fn open(path: &'a Path, make: bool) -> Result<Self> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Err(Code::InvalidArgument.because("/ is not a file"));
         };
         let handle = open_folder(parent, make).cannot(format_args!("write {}", path.display()))?;
+        Ok(Self { handle, path, name })
+    }
+
+    /// Locked, so that parallel calls can't lose each other's work.
+    pub fn lock(path: &'a Path, make: bool) -> Result<Self> {
+        let this = Self::open(path, make)?;
         // Any other error is a file system that can't lock a folder. The write is still atomic
         // there.
         let deadline = Instant::now() + LOCK_TIMEOUT;
-        while let Err(TryLockError::WouldBlock) = handle.try_lock() {
+        while let Err(TryLockError::WouldBlock) = this.handle.try_lock() {
             if Instant::now() > deadline {
                 return Err(Code::Busy
                     .because(format_args!(
                         "another program keeps {} locked",
-                        parent.display()
+                        path.parent().unwrap_or(path).display()
                     ))
                     .fix("try again"));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        Ok(Self { handle, path, name })
+        Ok(this)
     }
 
-    fn store(&self, content: &[u8], mode: WriteMode, permissions: Option<u32>) -> Result<()> {
+    pub fn store(
+        &self,
+        mut content: impl Read,
+        mode: WriteMode,
+        permissions: Option<u32>,
+    ) -> Result<()> {
         let step = format_args!("write {}", self.path.display());
         let existing = match open(self.path, OFlags::PATH) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -111,9 +109,8 @@ impl<'a> Folder<'a> {
                 Some(&metadata),
                 permissions.or(Some(metadata.mode() & 0o777)),
             ),
-            WriteMode::Append => file
-                .write_all(content)
-                .and_then(|()| finish(&file, permissions))
+            WriteMode::Append => io::copy(&mut content, &mut file)
+                .and_then(|_| finish(&file, permissions))
                 .inspect_err(|_| {
                     let _ = file.set_len(metadata.len());
                 }),
@@ -123,7 +120,7 @@ impl<'a> Folder<'a> {
 
     fn replace(
         &self,
-        content: &[u8],
+        mut content: impl Read,
         previous: Option<&Metadata>,
         permissions: Option<u32>,
     ) -> io::Result<()> {
@@ -132,7 +129,7 @@ impl<'a> Folder<'a> {
         let mode = Mode::from(if permissions.is_some() { 0o600 } else { 0o666 });
         let mut file = File::from(rustix::fs::openat(&self.handle, &temporary, flags, mode)?);
         let mut complete = || {
-            file.write_all(content)?;
+            io::copy(&mut content, &mut file)?;
             if let Some(previous) = previous {
                 // Only the caller's own group is mapped into the sandbox, so another can't be kept.
                 let _ = fchown(&file, None, Some(previous.gid()));

@@ -16,7 +16,7 @@ pub struct Capture {
     /// Becomes the error at the first failure. The job goes on, and the excerpt with it.
     pub stored: io::Result<OutputWriter>,
     redactor: Arc<Redactor>,
-    stripper: AnsiStripper,
+    pub stripper: AnsiStripper,
     pending: StreamRedactor,
 }
 
@@ -33,23 +33,33 @@ impl Capture {
 
     /// Reads `pipe` to its end, and shows `watch` each piece once it is redacted.
     pub async fn run(&mut self, pipe: pipe::Receiver, mut watch: impl FnMut(&[u8])) {
-        drain(pipe, |chunk| {
-            let clean = self
-                .pending
-                .push(&self.redactor, &self.stripper.push(chunk));
-            self.keep(&clean);
-            watch(&clean);
-        })
-        .await;
-        let clean = self.pending.finish(&self.redactor);
-        self.keep(&clean);
-        watch(&clean);
+        drain(pipe, |chunk| watch(&self.push(chunk))).await;
+        watch(&self.finish());
     }
 
-    fn keep(&mut self, bytes: &[u8]) {
-        self.excerpt.push(bytes);
-        if let Ok(Err(error)) = self.stored.as_mut().map(|writer| writer.append(bytes)) {
+    /// This and the next two return what they have kept.
+    pub fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
+        let clean = self
+            .pending
+            .push(&self.redactor, &self.stripper.push(chunk));
+        self.keep(clean)
+    }
+
+    pub fn pause(&mut self) -> Vec<u8> {
+        let clean = self.pending.pause(&self.redactor);
+        self.keep(clean)
+    }
+
+    pub fn finish(&mut self) -> Vec<u8> {
+        let clean = self.pending.finish(&self.redactor);
+        self.keep(clean)
+    }
+
+    fn keep(&mut self, bytes: Vec<u8>) -> Vec<u8> {
+        self.excerpt.push(&bytes);
+        if let Ok(Err(error)) = self.stored.as_mut().map(|writer| writer.append(&bytes)) {
             self.stored = Err(error);
         }
+        bytes
     }
 }

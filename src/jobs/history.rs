@@ -7,17 +7,21 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use tokio::sync::watch;
 
+use super::following::{self, Awaited};
+use super::input::{Input, has_ended};
+use super::screen::Screen;
 use super::table::{Handle, Jobs};
 use crate::blocking::{sleep_for, unblock};
 use crate::fileops::{PAGE_BYTES, fitting};
 use crate::redact::{MARGIN_BYTES, Redactor};
-use crate::run::Excerpt;
-use crate::store::{ControlMessage, JobRecord, OutputReader, Store, Visible};
+
+use crate::store::{ControlMessage, JobFilter, JobRecord, OutputReader, Store, Visible};
 use crate::wire::{
-    Code, Context, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State, Stream,
+    Code, Context, Cursor, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State,
+    Stream,
 };
 
-const PAGE_JOBS: usize = 100;
+pub const PAGE_JOBS: usize = 100;
 /// How often another process's job is looked at.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Long enough for TERM, the grace period and KILL.
@@ -111,6 +115,75 @@ impl History {
 
     /// Returns when the job has ended or `timeout` has passed. The job is not affected.
     pub async fn wait(&self, id: JobId, timeout: Option<Duration>) -> Result<Run> {
+        self.wait_for(id, Awaited::End, None, timeout).await
+    }
+
+    /// Also returns when the output has what is `awaited`. Only the output after `since` counts.
+    pub async fn wait_for(
+        &self,
+        id: JobId,
+        awaited: Awaited,
+        since: Option<Cursor>,
+        timeout: Option<Duration>,
+    ) -> Result<Run> {
+        self.read(move |history| history.check_cursor(id, since))
+            .await?;
+        let folder = self.store.job_folder(id);
+        let output = following::follow(folder, awaited, since.unwrap_or_default(), None);
+        self.wait_with(id, output, since, timeout).await
+    }
+
+    /// Never returns for a job that ends without that output.
+    pub async fn watch_output(&self, id: JobId, awaited: Awaited) -> std::io::Result<()> {
+        following::follow(self.store.job_folder(id), awaited, Cursor::default(), None).await
+    }
+
+    /// Sends `input` to one of the caller's jobs. The result has the output from then on.
+    pub async fn send(
+        &self,
+        id: JobId,
+        input: Input,
+        until: Option<String>,
+        timeout: Duration,
+    ) -> Result<Run> {
+        let folder = self.store.job_folder(id);
+        let before = self.read(move |history| {
+            let server = history
+                .own_record(id)?
+                .server
+                .ok_or_else(|| has_ended(id))?;
+            let folder = history.store.job_folder(id);
+            let since = following::end_of(&folder, State::Running)
+                .cannot(format_args!("read the output of {id}"))?;
+            Result::<_>::Ok((server, since, Screen::stored(&folder)))
+        });
+        let (server, since, screen) = before.await?;
+        let awaited = until.map_or(Awaited::Quiet, |wanted| Awaited::Text {
+            wanted,
+            typed: input.text.replace("\r\n", "\n").replace('\r', "\n"),
+        });
+        match &self.jobs {
+            Some(jobs) if jobs.server == server => jobs.deliver(id, input).await?,
+            _ => {
+                self.read(move |history| {
+                    history
+                        .store
+                        .request(server, ControlMessage::Input, &(id, input))
+                })
+                .await?
+            }
+        }
+        let output = following::follow(folder, awaited, since, screen);
+        self.wait_with(id, output, Some(since), Some(timeout)).await
+    }
+
+    async fn wait_with(
+        &self,
+        id: JobId,
+        output: impl Future<Output = std::io::Result<()>>,
+        since: Option<Cursor>,
+        timeout: Option<Duration>,
+    ) -> Result<Run> {
         let ended = async {
             while self
                 .read(move |history| history.record(id))
@@ -130,9 +203,11 @@ impl History {
         };
         tokio::select! {
             outcome = ended => outcome?,
+            outcome = output => outcome.cannot(format_args!("read the output of {id}"))?,
             () = sleep_for(timeout) => {}
         }
-        self.read(move |history| history.status(id)).await
+        self.read(move |history| history.status_since(id, since))
+            .await
     }
 
     /// Follows a job that is running in this process.
@@ -188,20 +263,45 @@ impl History {
     }
 
     pub fn status(&self, id: JobId) -> Result<Run> {
+        self.status_since(id, None)
+    }
+
+    /// With only the output after `since`.
+    pub fn status_since(&self, id: JobId, since: Option<Cursor>) -> Result<Run> {
+        self.check_cursor(id, since)?;
         let mut run = self.record(id)?.run;
+        // An agent's answer stands for its transcript.
+        let is_answered = run.agent.is_some() && run.stdout.is_empty();
         // Only a job that was seen to its end has its excerpt in the record.
-        if run.usage.is_none() {
-            let excerpt = |stream| {
-                Excerpt::of_stored(&self.stored(id, stream)?)
-                    .cannot(format_args!("read the output of {id}"))
-            };
-            Excerpt::fill(
+        if run.usage.is_none() || since.is_some() {
+            following::fill(
                 &mut run,
-                &excerpt(Stream::Stdout)?,
-                &excerpt(Stream::Stderr)?,
-            );
+                &self.store.job_folder(id),
+                since.unwrap_or_default(),
+            )
+            .cannot(format_args!("read the output of {id}"))?;
+        }
+        if is_answered {
+            run.stdout.clear();
         }
         Ok(run)
+    }
+
+    fn check_cursor(&self, id: JobId, cursor: Option<Cursor>) -> Result<()> {
+        let Some(cursor) = cursor else {
+            return Ok(());
+        };
+        let end = match self.record(id)?.run.cursor {
+            Some(end) => end,
+            None => following::end_of(&self.store.job_folder(id), State::Exited)
+                .cannot(format_args!("read the output of {id}"))?,
+        };
+        if cursor.stdout > end.stdout || cursor.stderr > end.stderr {
+            return Err(Code::InvalidArgument
+                .because(format_args!("`since` is no cursor of {id}"))
+                .fix("pass that of this job's last result"));
+        }
+        Ok(())
     }
 
     /// The stored bytes of a stream, for a reader that wants them as they are.
@@ -254,9 +354,10 @@ impl History {
         })
     }
 
-    pub fn list(&self, offset: usize) -> Result<JobList> {
-        let records = self.store.jobs(&self.visible, offset, PAGE_JOBS + 1)?;
-        let truncated = records.len() > PAGE_JOBS;
+    pub fn list(&self, filter: &JobFilter, offset: usize, limit: usize) -> Result<JobList> {
+        let limit = limit.min(PAGE_JOBS);
+        let records = self.store.jobs(&self.visible, filter, offset, limit + 1)?;
+        let truncated = records.len() > limit;
         let summary = |job: JobRecord| JobSummary {
             job_id: job.id,
             review: self.review(&job),
@@ -274,7 +375,7 @@ impl History {
             },
         };
         Ok(JobList {
-            jobs: records.into_iter().take(PAGE_JOBS).map(summary).collect(),
+            jobs: records.into_iter().take(limit).map(summary).collect(),
             truncated,
         })
     }

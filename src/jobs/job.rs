@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
+use super::input::{Deliveries, Inbox};
 use super::table::{Handle, Jobs};
 use crate::blocking::unblock;
 use crate::egress::Traffic;
@@ -62,6 +63,7 @@ pub struct NewJob {
     pub timeout: Option<Duration>,
     pub redactor: Arc<Redactor>,
     pub extensions: Vec<Box<dyn Extension>>,
+    pub takes_input: bool,
     /// Whether someone at a shell waits for it. They must get their prompt back even if the result
     /// can't be stored.
     pub is_attended: bool,
@@ -71,6 +73,7 @@ pub struct Job {
     pub supervisor: Supervisor,
     pub record: Record,
     pub(super) extensions: Vec<Box<dyn Extension>>,
+    pub(super) deliveries: Option<Deliveries>,
 }
 
 /// Keeps what others see of a job up to date, in memory at once and in the database soon after.
@@ -97,8 +100,10 @@ impl Job {
             timeout,
             redactor,
             extensions,
+            takes_input,
             is_attended,
         } = new;
+        let (inbox, deliveries) = takes_input.then(Inbox::new).unzip();
         let id = record.id;
         let detail = AuditDetail {
             job_id: Some(id),
@@ -113,6 +118,7 @@ impl Job {
             Handle {
                 owner: record.owner.clone(),
                 controller: supervisor.controller(),
+                inbox,
                 status: watcher,
             },
         );
@@ -136,6 +142,7 @@ impl Job {
             supervisor,
             record,
             extensions,
+            deliveries,
         };
         match added {
             Ok(()) => Ok(job),

@@ -5,14 +5,20 @@
 
 mod capture;
 mod early_denials;
+mod following;
 mod history;
+mod input;
 mod job;
+mod screen;
 mod slots;
 mod table;
 mod task;
+mod terminal;
 
 pub use early_denials::report_denials;
-pub use history::{History, parse_signal};
+pub use following::Awaited;
+pub use history::{History, PAGE_JOBS, parse_signal};
+pub use input::Input;
 pub use job::{Extension, Job, NewJob};
 pub use table::Jobs;
 pub use task::Task;

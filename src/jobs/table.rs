@@ -9,6 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::input::{Inbox, Input, has_ended, takes_none};
 use super::slots::Slots;
 use crate::run::Controller;
 use crate::store::{ServerId, Store, Writer};
@@ -35,6 +36,8 @@ pub struct Jobs {
 pub struct Handle {
     pub owner: String,
     pub controller: Controller,
+    /// If it takes input.
+    pub inbox: Option<Inbox>,
     /// Its result so far, and in the end its result.
     pub status: watch::Receiver<Run>,
 }
@@ -64,6 +67,14 @@ impl Jobs {
 
     pub fn signal(&self, id: JobId, signal: Signal) {
         self.get(id).inspect(|job| job.controller.signal(signal));
+    }
+
+    pub async fn deliver(&self, id: JobId, input: Input) -> Result<()> {
+        let job = self.get(id).ok_or_else(|| has_ended(id))?;
+        job.inbox
+            .ok_or_else(|| takes_none(id))?
+            .deliver(id, input)
+            .await
     }
 
     pub(super) fn insert(&self, id: JobId, handle: Handle) {

@@ -16,11 +16,13 @@ use tokio_util::sync::CancellationToken;
 use super::capture::Capture;
 use super::early_denials::ErrorTail;
 use super::job::Job;
+use super::screen::Screen;
 use super::slots::Slot;
+use super::terminal::Terminal;
 use crate::redact::Redactor;
 use crate::run::{Event, Excerpt, Failure, Outcome, Pipes, RunSpec, Runner, Running, Stop};
 use crate::store::OutputWriter;
-use crate::wire::{Error, Result, Run, State, Stream};
+use crate::wire::{Context, Cursor, Error, Result, Run, State, Stream};
 
 /// Every process is gone by then, so a pipe stays open only if one was passed to another sandbox.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -112,7 +114,7 @@ impl Job {
         let Task {
             runner,
             mut spec,
-            stdin,
+            mut stdin,
             redactor,
             progress,
             ..
@@ -121,7 +123,10 @@ impl Job {
             supervisor,
             record,
             extensions,
+            deliveries,
         } = self;
+        let deliveries = deliveries.take();
+        let folder = record.jobs.store.job_folder(record.id);
         let accept = || drop(acceptance.lock().take().map(|accept| accept.send(Ok(()))));
         let report = |step: &str| drop(progress.try_send(step.to_owned()));
         let output_limit = spec.context.profile.limits.output_bytes();
@@ -143,19 +148,29 @@ impl Job {
             stderr,
             inside,
         } = Pipes::new()?;
-        let running = supervisor
+        let mut running = supervisor
             .start(&runner, planned, inside.each_ref().map(AsFd::as_fd))
             .await?;
         drop(inside);
+        let open = |master| {
+            Terminal::new(
+                master,
+                Screen::new(folder.clone(), Arc::clone(&redactor)),
+                stdin.take(),
+            )
+        };
+        let terminal = running
+            .terminal
+            .take()
+            .map(open)
+            .transpose()
+            .cannot("read the command's terminal")?;
+        let has_terminal = terminal.is_some();
         record.update(&running);
         accept();
 
         let capture = |stream| {
-            let writer = OutputWriter::new(
-                record.jobs.store.job_folder(record.id),
-                stream,
-                output_limit,
-            );
+            let writer = OutputWriter::new(folder.clone(), stream, output_limit);
             Capture::new(writer, Arc::clone(&redactor))
         };
         let mut out = capture(Stream::Stdout);
@@ -176,11 +191,18 @@ impl Job {
                     .for_each(|step| report(&step));
             };
             let mut transfer = pin!(async {
-                tokio::join!(
-                    feed,
-                    out.run(stdout, follow),
-                    err.run(stderr, |bytes| errors.push(bytes))
-                )
+                let note_errors = |bytes: &[u8]| errors.push(bytes);
+                match terminal.zip(deliveries) {
+                    // Boxed, or every job would carry the room for a terminal.
+                    Some((terminal, deliveries)) => {
+                        Box::pin(terminal.run(deliveries, &mut out, note_errors)).await
+                    }
+                    None => drop(tokio::join!(
+                        feed,
+                        out.run(stdout, follow),
+                        err.run(stderr, note_errors)
+                    )),
+                }
             });
             let observe = |running: &Running, event| {
                 if let Event::Traffic = event {
@@ -204,7 +226,12 @@ impl Job {
         };
 
         Excerpt::fill(&mut outcome.run, &out.excerpt, &err.excerpt);
-        outcome.read_errors(&err.excerpt.text());
+        outcome.run.cursor = Some(Cursor {
+            stdout: out.excerpt.size(),
+            stderr: err.excerpt.size(),
+        });
+        outcome.run.screen = has_terminal.then(|| Screen::stored(&folder)).flatten();
+        outcome.read_errors(&if has_terminal { &out } else { &err }.excerpt.text());
         record.keep_denials_in(&mut outcome.run);
         if let Err(error) = out.stored.and(err.stored) {
             outcome.run.notes.push(format!(
@@ -279,6 +306,7 @@ mod tests {
             timeout: None,
             redactor: Arc::clone(&redactor),
             extensions: vec![Box::new(Bug)],
+            takes_input: false,
             is_attended: false,
         };
         let job = Job::add(&jobs, new).await.unwrap();

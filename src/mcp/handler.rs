@@ -2,24 +2,23 @@
 
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use rmcp::model::{
     CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ClientCapabilities,
     ContentBlock, Implementation, ListResourcesResult, ListToolsResult, PaginatedRequestParams,
     ReadResourceRequestParams, ReadResourceResponse, ReadResourceResult, Resource,
-    ResourceContents, ServerCapabilities, ServerConfig,
+    ResourceContents, ServerCapabilities, ServerConfig, SubscriptionFilter,
 };
-use rmcp::service::RequestContext;
+use rmcp::service::{NotificationContext, RequestContext, SubscriptionContext};
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde_json::{Value, json};
-use tokio::sync::{Notify, mpsc};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::consent::{Consent, Tickets};
-use super::offer::ToolList;
+use super::offer::{Changes, Reader, ToolList};
 use super::{compat, progress};
-use crate::broker::{Broker, Caller, Client, ToolSpec};
+use crate::broker::{Broker, Caller, Client, Route, ToolSpec};
 use crate::config::AccessLevel;
 use crate::config::compat::Compat;
 use crate::fleet::{CAPABILITY, Principal};
@@ -31,15 +30,17 @@ use crate::wire::{Code, Result};
 const INSTRUCTIONS: &str = "cordon runs commands and coding agents on a Linux machine, each call in a fresh sandbox. \
      Call status first: it names the roots, the only folders that you can work in. Files in the \
      workspace last from call to call. Processes, variables, $HOME and /tmp do not. For long \
-     work, pass wait: 0 and follow it with job_wait and job_output. To see changes before they \
-     touch a project, pass review: true, then use job_diff and job_apply.";
+     work, pass wait: 0, and then each result's cursor as since to job_wait. To see changes \
+     before they touch a project, pass review: true, then use job_diff and job_apply.";
 const AUDIT_URI: &str = "audit://log";
 const AUDIT_RECORDS: u32 = 200;
 
 #[derive(Clone)]
 pub struct Server {
     pub broker: Arc<Broker>,
-    offer: Arc<ArcSwap<ToolList>>,
+    offer: watch::Sender<Arc<ToolList>>,
+    /// Its token fires when the session has gone.
+    session: Arc<DropGuard>,
     tickets: Arc<Tickets>,
     /// Over HTTP there is none, and each request brings its own.
     stdio_caller: Option<Arc<Caller>>,
@@ -47,17 +48,31 @@ pub struct Server {
 
 impl Server {
     pub fn new(broker: Arc<Broker>, offer: ToolList, stdio_caller: Option<Caller>) -> Self {
-        let offer = Arc::new(ArcSwap::from_pointee(offer));
         Self {
             broker,
-            offer,
+            offer: watch::Sender::new(Arc::new(offer)),
+            session: CancellationToken::new().drop_guard().into(),
             tickets: Arc::default(),
             stdio_caller: stdio_caller.map(Arc::new),
         }
     }
 
     pub fn set_offer(&self, offer: ToolList) {
-        self.offer.store(Arc::new(offer));
+        self.offer.send_replace(Arc::new(offer));
+    }
+
+    pub fn for_session(&self) -> Self {
+        Self {
+            session: CancellationToken::new().drop_guard().into(),
+            ..self.clone()
+        }
+    }
+
+    fn reader(&self, context: &RequestContext<RoleServer>) -> Result<Reader, ErrorData> {
+        Ok(Reader {
+            caller: self.caller(context)?,
+            is_over_http: self.stdio_caller.is_none(),
+        })
     }
 
     fn caller(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Caller>, ErrorData> {
@@ -79,6 +94,7 @@ impl ServerHandler for Server {
         let info = ServerConfig::new(
             ServerCapabilities::builder()
                 .enable_tools()
+                .enable_tool_list_changed()
                 .enable_resources()
                 .build(),
         );
@@ -91,29 +107,69 @@ impl ServerHandler for Server {
         }
     }
 
+    /// Before 2026-07-28, a session hears of changes without asking.
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let over_http = exchange_in(&context.extensions).map(|exchange| &exchange.caller);
+        let Some(caller) = over_http.or(self.stdio_caller.as_ref()) else {
+            return;
+        };
+        let reader = Reader {
+            caller: Arc::clone(caller),
+            is_over_http: over_http.is_some(),
+        };
+        let mut changes = Changes::new(&self.offer, reader);
+        let peer = context.peer;
+        tokio::spawn(
+            self.session
+                .token()
+                .clone()
+                .run_until_cancelled_owned(async move {
+                    while changes.next().await && peer.notify_tool_list_changed().await.is_ok() {}
+                }),
+        );
+    }
+
+    fn accepted_subscription_filter(
+        &self,
+        requested: &SubscriptionFilter,
+    ) -> Option<SubscriptionFilter> {
+        Some(requested.clone())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let mut changes = Changes::new(&self.offer, self.reader(context.request_context())?);
+        let tell = async {
+            while changes.next().await {
+                // This fails for a client that has not asked to hear of tools.
+                let _ = context.sink().notify_tool_list_changed().await;
+            }
+        };
+        tokio::select! {
+            () = tell => {}
+            () = context.cancelled() => {}
+        }
+        Ok(())
+    }
+
     async fn list_tools(
         &self,
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let caller = self.caller(&context)?;
-        let mut result = ListToolsResult::with_all_items(
-            self.offer
-                .load()
-                .definitions(&caller, &self.broker.settings()),
-        );
+        let tools = self.offer.borrow().definitions(&self.reader(&context)?);
+        let mut result = ListToolsResult::with_all_items(tools);
         result.cache_scope = Some(CacheScope::Private);
         Ok(result)
     }
 
     async fn call_tool(
         &self,
-        request: CallToolRequestParams,
+        mut request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let caller = self.caller(&context)?;
         let settings = self.broker.settings();
-        let offer = self.offer.load_full();
+        let offer = Arc::clone(&self.offer.borrow());
         let Some(tool) = offer.get(&request.name) else {
             let unknown = ToolSpec::new(
                 &abridged(&settings.redactor.text(&request.name), 100),
@@ -142,15 +198,16 @@ impl ServerHandler for Server {
             };
         };
 
+        tool.conform(request.arguments.get_or_insert_default());
+
         let (progress, steps) = mpsc::channel(64);
         let mut client = Client {
             progress,
+            route: exchange(&context).map(|exchange| exchange.route.clone()),
             ..Client::unattended(Arc::clone(&caller))
         };
-        let consent = settings
-            .config
-            .tool(&tool.spec.name)
-            .asks()
+        let asks = |name: &&str| settings.config.tool(name).asks();
+        let consent = (asks(&tool.spec.name.as_str()) || tool.spec.stands_for.iter().any(asks))
             .then(|| Arc::new(Consent::new(&self.tickets, &caller, &request, &context)));
         if let Some(consent) = consent.clone() {
             client.ask =
@@ -241,11 +298,11 @@ impl ServerHandler for Server {
 }
 
 fn exchange(context: &RequestContext<RoleServer>) -> Option<&Exchange> {
-    context
-        .extensions
-        .get::<http::request::Parts>()?
-        .extensions
-        .get()
+    exchange_in(&context.extensions)
+}
+
+fn exchange_in(extensions: &rmcp::model::Extensions) -> Option<&Exchange> {
+    extensions.get::<http::request::Parts>()?.extensions.get()
 }
 
 /// rmcp reports an explicit cancel, but not a connection that drops under a session.
@@ -287,6 +344,7 @@ fn tool_result(outcome: Result<Value>) -> CallToolResult {
 #[derive(Clone)]
 pub struct Exchange {
     pub caller: Arc<Caller>,
+    pub route: Route,
     /// Fires when the response is dropped: it is complete, or the client has gone.
     pub closed: CancellationToken,
     /// The handler's word that the request was valid, and a tool is at work.

@@ -4,44 +4,91 @@ use std::sync::Arc;
 
 use rmcp::model::ToolAnnotations;
 use serde_json::json;
+use tokio::sync::watch;
 
 use super::compat;
 use crate::broker::Caller;
 use crate::config::Settings;
-use crate::tools::{Effect, Entry, Toolbox};
+use crate::tools::{Effect, Entry, Toolbox, transfer};
 use crate::wire::Result;
 
-pub struct ToolList(Vec<Entry>);
+pub struct ToolList {
+    entries: Vec<Entry>,
+    settings: Arc<Settings>,
+}
+
+/// Someone who is shown the list.
+pub struct Reader {
+    pub caller: Arc<Caller>,
+    pub is_over_http: bool,
+}
 
 impl ToolList {
     /// Also checks the parts of the config that concern tools.
     pub fn new(settings: &Arc<Settings>) -> Result<Self> {
         let toolbox = Toolbox::new(settings)?;
-        Ok(Self(match settings.drop_in.kind {
-            Some(kind) => compat::tools(kind, &toolbox, settings)?,
-            None => toolbox.into_entries(),
-        }))
+        Ok(Self {
+            entries: match settings.drop_in.kind {
+                Some(kind) => compat::tools(kind, &toolbox, settings)?,
+                None => toolbox.into_entries(),
+            },
+            settings: Arc::clone(settings),
+        })
     }
 
     pub fn get(&self, name: &str) -> Option<&Entry> {
-        self.0.iter().find(|tool| tool.name() == name)
+        self.entries.iter().find(|tool| tool.name() == name)
     }
 
     /// For `tools/list`.
-    pub fn definitions(&self, caller: &Caller, settings: &Settings) -> Vec<rmcp::model::Tool> {
-        let usable = self
-            .0
-            .iter()
-            .filter(|tool| tool.is_listed && caller.may_use(&tool.spec, settings).is_ok());
-        usable.map(|tool| define(tool, settings)).collect()
+    pub fn definitions(&self, reader: &Reader) -> Vec<rmcp::model::Tool> {
+        let is_usable = |tool: &&Entry| {
+            let works_here =
+                tool.is_listed && (reader.is_over_http || tool.name() != transfer::NAME);
+            works_here && reader.caller.may_use(&tool.spec, &self.settings).is_ok()
+        };
+        let usable = self.entries.iter().filter(is_usable);
+        usable.map(|tool| define(tool, &self.settings)).collect()
+    }
+}
+
+/// Follows the reloads for one reader.
+pub struct Changes {
+    lists: watch::Receiver<Arc<ToolList>>,
+    known: Arc<ToolList>,
+    reader: Reader,
+}
+
+impl Changes {
+    pub fn new(lists: &watch::Sender<Arc<ToolList>>, reader: Reader) -> Self {
+        let mut lists = lists.subscribe();
+        let known = Arc::clone(&lists.borrow_and_update());
+        Self {
+            lists,
+            known,
+            reader,
+        }
+    }
+
+    /// Returns true when the reader's tools have changed, and false if they never will.
+    pub async fn next(&mut self) -> bool {
+        let revoked = &self.reader.caller.revoked;
+        while let Some(Ok(())) = revoked.run_until_cancelled(self.lists.changed()).await {
+            let before =
+                std::mem::replace(&mut self.known, Arc::clone(&self.lists.borrow_and_update()));
+            if before.definitions(&self.reader) != self.known.definitions(&self.reader) {
+                return true;
+            }
+        }
+        false
     }
 }
 
 fn define(entry: &Entry, settings: &Settings) -> rmcp::model::Tool {
     let mut description = (entry.describe)();
     if entry.travels && settings.machines.has_others() {
-        let text = "One of host_list. Default: local. A job's id is good only with its host.";
-        description.input["properties"]["host"] = json!({ "type": "string", "description": text });
+        // host_list describes it, once for all tools.
+        description.input["properties"]["host"] = json!({ "type": "string" });
     }
     let reads = entry.effect == Effect::Reads;
     let annotations = ToolAnnotations::new()

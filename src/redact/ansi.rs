@@ -8,18 +8,26 @@ use anstyle_parse::state::{State, state_change};
 
 const ESCAPE: u8 = 0x1b;
 
-pub struct AnsiStripper(State);
+pub struct AnsiStripper {
+    state: State,
+    /// Whether the text is drawn on a screen, and not written line by line.
+    pub has_moved_cursor: bool,
+}
 
 impl Default for AnsiStripper {
     fn default() -> Self {
-        Self(State::Ground)
+        Self {
+            state: State::Ground,
+            has_moved_cursor: false,
+        }
     }
 }
 
 impl AnsiStripper {
     pub fn push<'a>(&mut self, chunk: &'a [u8]) -> Cow<'a, [u8]> {
         // The first search asks the CPU for its features, which is slow in a VM.
-        if chunk.is_empty() || (self.0 == State::Ground && memchr::memchr(ESCAPE, chunk).is_none())
+        if chunk.is_empty()
+            || (self.state == State::Ground && memchr::memchr(ESCAPE, chunk).is_none())
         {
             return chunk.into();
         }
@@ -27,13 +35,15 @@ impl AnsiStripper {
         for &byte in chunk {
             // A sequence that is never finished must not swallow the rest of the output.
             if byte == b'\n' {
-                self.0 = State::Ground;
+                self.state = State::Ground;
             }
-            if self.0 == State::Ground && byte != ESCAPE {
+            if self.state == State::Ground && byte != ESCAPE {
                 plain.push(byte);
             } else if byte.is_ascii() {
-                self.0 = match state_change(self.0, byte).0 {
-                    State::Anywhere => self.0,
+                let is_in_sequence = matches!(self.state, State::CsiEntry | State::CsiParam);
+                self.has_moved_cursor |= is_in_sequence && b"Hfd".contains(&byte);
+                self.state = match state_change(self.state, byte).0 {
+                    State::Anywhere => self.state,
                     next => next,
                 };
             }

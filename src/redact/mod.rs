@@ -2,6 +2,7 @@
 
 mod ansi;
 mod shapes;
+mod stream;
 mod typed;
 
 use std::borrow::Cow;
@@ -12,6 +13,7 @@ pub use ansi::AnsiStripper;
 use serde_json::Value;
 pub use shapes::TOKEN_PREFIX;
 use shapes::{SHAPES, Verdict};
+pub use stream::{RedactedLines, StreamRedactor};
 pub use typed::Redacted;
 
 pub const MARKER: &str = "[REDACTED]";
@@ -19,8 +21,6 @@ pub const MARKER: &str = "[REDACTED]";
 pub const MARGIN_BYTES: usize = 16 << 10;
 /// Anything shorter is in too many innocent words.
 const SHORTEST_SECRET: usize = 4;
-/// A shape looks this far back, to see whether it starts a word.
-const LOOKBEHIND: usize = 2;
 
 pub struct Redactor {
     secrets: Vec<Vec<u8>>,
@@ -59,7 +59,12 @@ impl Redactor {
         Self::of_spellings([self.secrets.clone(), Self::new(secrets).secrets].concat())
     }
 
-    fn of_spellings(mut spellings: Vec<Vec<u8>>) -> Self {
+    /// For [`Self::of_spellings`], in another process.
+    pub fn spellings(&self) -> Vec<Vec<u8>> {
+        self.secrets.clone()
+    }
+
+    pub fn of_spellings(mut spellings: Vec<Vec<u8>>) -> Self {
         spellings.dedup();
         Self {
             secret_finder: finder(&spellings),
@@ -121,21 +126,6 @@ impl Redactor {
             undecided,
         }
     }
-
-    /// The length of the longest end of `bytes` that is the beginning of a secret or a prefix.
-    fn unfinished_needle(&self, bytes: &[u8]) -> usize {
-        let needles = self
-            .secrets
-            .iter()
-            .map(Vec::as_slice)
-            .chain(SHAPES.iter().map(|shape| shape.prefix.as_bytes()));
-        let overlap = |needle: &[u8]| {
-            (1..needle.len())
-                .rev()
-                .find(|&length| bytes.ends_with(&needle[..length]))
-        };
-        needles.filter_map(overlap).max().unwrap_or(0)
-    }
 }
 
 fn finder(needles: impl IntoIterator<Item: AsRef<[u8]>>) -> AhoCorasick {
@@ -171,46 +161,6 @@ fn replace(bytes: &[u8], secrets: &[Range<usize>], part: Range<usize>) -> Vec<u8
     }
     output.extend_from_slice(&bytes[position..part.end]);
     output
-}
-
-/// Redacts a stream. It holds back only what might be the beginning of a secret.
-#[derive(Default)]
-pub struct StreamRedactor {
-    /// A little of what was passed on already, then what is held back.
-    buffer: Vec<u8>,
-    passed: usize,
-}
-
-impl StreamRedactor {
-    pub fn push(&mut self, redactor: &Redactor, chunk: &[u8]) -> Vec<u8> {
-        /// A secret that overlaps itself can be repeated without end. Past this it is passed on in
-        /// pieces.
-        const MOST_HELD: usize = 1 << 20;
-        self.buffer.extend_from_slice(chunk);
-        let Scan {
-            secrets,
-            reaches,
-            undecided,
-        } = redactor.scan(&self.buffer, self.passed);
-        let undecided = undecided
-            .min(self.buffer.len() - redactor.unfinished_needle(&self.buffer[self.passed..]));
-        let mut wholes = merged([&secrets[..], &reaches].concat()).into_iter();
-        let straddling = wholes.find(|whole| whole.contains(&undecided) && whole.len() < MOST_HELD);
-        let decided = straddling.map_or(undecided, |whole| whole.start);
-        let output = replace(&self.buffer, &secrets, self.passed..decided);
-        self.passed = decided.min(LOOKBEHIND);
-        self.buffer.drain(..decided - self.passed);
-        output
-    }
-
-    pub fn finish(&mut self, redactor: &Redactor) -> Vec<u8> {
-        let Self { buffer, passed } = std::mem::take(self);
-        replace(
-            &buffer,
-            &redactor.scan(&buffer, passed).secrets,
-            passed..buffer.len(),
-        )
-    }
 }
 
 #[cfg(test)]

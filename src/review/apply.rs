@@ -9,8 +9,10 @@ use super::conflict::conflict;
 use super::journal::{ContentSource, Step};
 use super::manifest::{Manifest, Record};
 use super::tree::{Node, Tree, is_folder, is_git};
-use super::{Name, View, journal};
+use super::{View, journal};
 use crate::store::remove_tree;
+use crate::wire::Name;
+use crate::wire::name::looks_like;
 use crate::wire::{Changes, Code, Context, Result, Review};
 
 type Steps = BTreeMap<PathBuf, Step>;
@@ -20,10 +22,23 @@ impl View {
     pub fn inner_path(&self, given: &str) -> PathBuf {
         let Name(path) = Name::from(given.to_owned());
         let inner = path.strip_prefix(self.workspace()).unwrap_or(&path);
-        inner
+        let inner: PathBuf = inner
             .components()
             .filter(|part| *part != std::path::Component::CurDir)
-            .collect()
+            .collect();
+        if self.manifest.named(&inner).next().is_some() {
+            return inner;
+        }
+        let changed = self
+            .manifest
+            .paths
+            .keys()
+            .flat_map(|Name(path)| path.ancestors());
+        let mut fitting = changed.filter(|path| looks_like(path.as_os_str(), inner.as_os_str()));
+        let only = fitting
+            .next()
+            .filter(|first| fitting.all(|other| other == *first));
+        only.map_or(inner.clone(), PathBuf::from)
     }
 
     /// Without `paths`, applies every change but those to files that git ignores.

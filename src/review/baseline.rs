@@ -14,8 +14,8 @@ use nix::time::{ClockId, clock_gettime};
 use rustix::fs::{Dir, FileType, MemfdFlags};
 use serde::{Deserialize, Serialize};
 
-use super::Name;
 use super::tree::{Tree, is_git};
+use crate::wire::Name;
 
 /// Keeps the start of a run from growing with the workspace.
 const MOST_ENTRIES: usize = 1000;

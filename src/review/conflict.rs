@@ -1,6 +1,6 @@
 //! The error of an apply or an undo that has met a change of the host's.
 
-use super::name::Name;
+use crate::wire::Name;
 use crate::wire::{Code, Error};
 const NAMED_CONFLICTS: usize = 30;
 

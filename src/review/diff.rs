@@ -16,8 +16,8 @@ use similar::udiff::UnifiedHunkHeader;
 use similar::{Algorithm, ChangeTag};
 
 use super::View;
-use super::name::quoted;
 use super::tree::{Content, Node, Tree};
+use crate::wire::name::quoted;
 use crate::wire::text::hex;
 use crate::wire::{Context, Result};
 
@@ -109,7 +109,7 @@ impl View {
     }
 
     fn uses_sha256(&self) -> bool {
-        let config = |folder: &super::Name| {
+        let config = |folder: &crate::wire::Name| {
             io::read_to_string(
                 Tree::open(&folder.0)?
                     .file(Path::new("config"))?

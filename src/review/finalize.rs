@@ -7,15 +7,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::View;
 use super::baseline::Baseline;
 use super::ignored::Patterns;
 use super::manifest::Record;
 use super::scan::{Scan, Touched, scan};
 use super::tree::{Content, Node, Tree, is_folder};
-use super::{Name, View};
 use crate::config::Account;
 use crate::git::UserConfig;
 use crate::store::remove_tree;
+use crate::wire::Name;
 use crate::wire::{Context, Result, Review};
 
 /// A larger file is known by its stamp, and has no diff. A sparse one could take hours to read.

@@ -12,11 +12,12 @@ use std::{fs, io};
 use rustix::fs::{AtFlags, Mode};
 use serde::{Deserialize, Serialize};
 
+use super::View;
 use super::conflict::conflict;
 use super::manifest::Manifest;
 use super::tree::{Content, Node, Tree, digest, is_folder};
-use super::{Name, View};
 use crate::store::write_atomically;
+use crate::wire::Name;
 use crate::wire::{Code, Context, Result};
 
 const JOURNAL: &str = "journal.json";

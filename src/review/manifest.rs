@@ -6,11 +6,11 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Name;
 use super::baseline::Baseline;
 use super::tree::{Node, is_folder};
 use crate::config::Account;
 use crate::planner::Flags;
+use crate::wire::Name;
 use crate::wire::{Change, ChangeKind, Changes, Code, Result, Review};
 
 const NAMED_IGNORED: usize = 20;

@@ -23,13 +23,13 @@ mod in_use;
 mod journal;
 mod lifecycle;
 mod manifest;
-mod name;
+
 mod runs;
 mod scan;
 mod tree;
 mod view;
 
 pub use in_use::SharedViews;
-use name::Name;
+
 pub use runs::{LISTED_CHANGES, ViewChoice, ViewRun, Views};
 pub use view::View;

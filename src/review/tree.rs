@@ -12,7 +12,7 @@ use rustix::fs::{CWD, Dir, Mode, OFlags, RenameFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::Name;
+use crate::wire::Name;
 use crate::wire::text::hex;
 
 pub struct Tree(pub File);

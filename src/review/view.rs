@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use super::Name;
 use super::baseline::Baseline;
 use super::manifest::Manifest;
 use super::tree::{Content, Node, Tree};
@@ -13,6 +12,7 @@ use crate::plan::{Overlay, Source};
 use crate::planner::ViewLayers;
 use crate::sandbox::release_free_memory;
 use crate::store::{Lock, Store, remove_tree, write_atomically};
+use crate::wire::Name;
 use crate::wire::{Changes, Code, Context, JobId, Result, Review};
 
 const MANIFEST: &str = "manifest.json";

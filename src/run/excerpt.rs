@@ -17,9 +17,22 @@ const INLINE_BYTES: usize = 10_000;
 
 const CHUNK_BYTES: usize = 64 << 10;
 
+/// So much is read from each end of stored output. A progress bar can shrink it to a line.
+const SCANNED_BYTES: usize = 4 << 20;
+
 /// The start and the end of a stream.
 #[derive(Default)]
 pub struct Excerpt {
+    whole: Ends,
+    /// The complete lines, each as it was last drawn.
+    settled: Ends,
+    line: Ends,
+    /// Whether `line` has had a carriage return, so that more text replaces it.
+    is_returned: bool,
+}
+
+#[derive(Clone, Default)]
+struct Ends {
     start: Vec<u8>,
     /// The last bytes, whether or not they are in `start` too.
     end: Vec<u8>,
@@ -40,7 +53,9 @@ impl Excerpt {
     }
 
     pub fn text(&self) -> String {
-        self.render(INLINE_BYTES).0
+        self.shown(self.whole.size > INLINE_BYTES as u64)
+            .render(INLINE_BYTES)
+            .0
     }
 
     /// What follows the gap in `text`, if that is an excerpt with one.
@@ -48,43 +63,109 @@ impl Excerpt {
         text.rsplit_once(GAP).map(|(_, end)| end)
     }
 
-    pub fn of_stored(stored: &OutputReader) -> io::Result<Self> {
-        let size = stored.size();
-        let mut end = (size.saturating_sub(INLINE_BYTES as u64), Vec::new());
-        while end.0 + (end.1.len() as u64) < size {
-            // A small output limit leaves a gap this close to the end. What lies before it is
-            // dropped.
-            end = stored.read(end.0 + end.1.len() as u64, INLINE_BYTES)?;
-            if end.1.is_empty() {
+    /// Of what has been stored from the byte at `offset` on.
+    pub fn of_stored(stored: &OutputReader, mut offset: u64, end: u64) -> io::Result<Self> {
+        let mut this = Self::default();
+        while offset < end {
+            let last_part = end.saturating_sub(SCANNED_BYTES as u64);
+            let wanted = if this.whole.size == 0 {
+                offset
+            } else {
+                offset.max(last_part)
+            };
+            let (start, mut bytes) = stored.read(wanted, SCANNED_BYTES)?;
+            bytes.truncate(end.saturating_sub(start).min(SCANNED_BYTES as u64) as usize);
+            if bytes.is_empty() {
                 break;
             }
+            this.whole.skip(start - offset);
+            this.line.skip(start - offset);
+            this.push(&bytes);
+            offset = start + bytes.len() as u64;
         }
-        Ok(Self {
-            start: stored.read(0, INLINE_BYTES)?.1,
-            end: end.1,
-            size,
-        })
+        Ok(this)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.whole.size
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
+        self.whole.push(bytes);
+        let mut start = 0;
+        for at in memchr::memchr_iter(b'\r', bytes).filter(|at| bytes.get(at + 1) != Some(&b'\n')) {
+            self.draw(&bytes[start..at]);
+            self.is_returned = true;
+            start = at + 1;
+        }
+        self.draw(&bytes[start..]);
+    }
+
+    /// A carriage return in `text` is part of a line's end.
+    fn draw(&mut self, text: &[u8]) {
+        let Some(first) = text.first() else { return };
+        if std::mem::take(&mut self.is_returned) && !b"\r\n".contains(first) {
+            self.line = Ends::default();
+        }
+        let complete = memchr::memrchr(b'\n', text).map_or(0, |end| end + 1);
+        if complete > 0 {
+            self.settled.append(&std::mem::take(&mut self.line));
+            self.settled.push(&text[..complete]);
+        }
+        self.line.push(&text[complete..]);
+    }
+
+    /// Where room is short, a progress bar must not crowd out the error.
+    fn shown(&self, is_too_long: bool) -> Ends {
+        if !is_too_long {
+            return self.whole.clone();
+        }
+        let mut drawn = self.settled.clone();
+        drawn.append(&self.line);
+        drawn
+    }
+
+    /// Puts both streams into `run`. What one does not need of its half, the other gets.
+    pub fn fill(run: &mut Run, stdout: &Self, stderr: &Self) {
+        let is_too_long = stdout.size() + stderr.size() > INLINE_BYTES as u64;
+        let [stdout, stderr] = [stdout, stderr].map(|stream| stream.shown(is_too_long));
+        let room_beside =
+            |other: &Ends| INLINE_BYTES - other.size.min(INLINE_BYTES as u64 / 2) as usize;
+        let out = stdout.render(room_beside(&stderr));
+        let err = stderr.render(room_beside(&stdout));
+        run.stdout = out.0;
+        run.stderr = err.0;
+        run.truncated = is_too_long || out.1 || err.1;
+    }
+}
+
+impl Ends {
+    fn push(&mut self, bytes: &[u8]) {
+        if self.size == self.start.len() as u64 {
+            self.start
+                .extend_from_slice(&bytes[..bytes.len().min(INLINE_BYTES - self.start.len())]);
+        }
         self.size += bytes.len() as u64;
-        self.start
-            .extend_from_slice(&bytes[..bytes.len().min(INLINE_BYTES - self.start.len())]);
         self.end
             .extend_from_slice(&bytes[bytes.len().saturating_sub(INLINE_BYTES)..]);
         self.end
             .drain(..self.end.len().saturating_sub(INLINE_BYTES));
     }
 
-    /// Puts both streams into `run`. What one does not need of its half, the other gets.
-    pub fn fill(run: &mut Run, stdout: &Self, stderr: &Self) {
-        let room_beside =
-            |other: &Self| INLINE_BYTES - other.size.min(INLINE_BYTES as u64 / 2) as usize;
-        let out = stdout.render(room_beside(stderr));
-        let err = stderr.render(room_beside(stdout));
-        run.stdout = out.0;
-        run.stderr = err.0;
-        run.truncated = out.1 || err.1;
+    /// Passes over bytes that are not known.
+    fn skip(&mut self, count: u64) {
+        if count > 0 {
+            self.size += count;
+            self.end.clear();
+        }
+    }
+
+    fn append(&mut self, other: &Self) {
+        self.push(&other.start);
+        if let rest @ 1.. = other.size - other.start.len() as u64 {
+            self.size += rest;
+            self.end.clone_from(&other.end);
+        }
     }
 
     fn render(&self, room: usize) -> (String, bool) {
@@ -115,5 +196,33 @@ pub async fn drain(pipe: pipe::Receiver, mut take: impl FnMut(&[u8])) {
         }
         // A command that never stops writing must not keep its own time-out from being noticed.
         tokio::task::coop::consume_budget().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_progress_bar_shrinks_only_if_room_is_short() {
+        let bar = |steps| {
+            (1..=steps)
+                .map(|step| format!("\rstep {step}"))
+                .collect::<String>()
+        };
+        let long = format!("{}\r\nerror\n{}\r", bar(5000), bar(4000));
+        for size in [1, 7, 4096, long.len()] {
+            let mut excerpt = Excerpt::default();
+            long.as_bytes()
+                .chunks(size)
+                .for_each(|chunk| excerpt.push(chunk));
+            assert_eq!(
+                excerpt.text().replace('\r', ""),
+                "step 5000\nerror\nstep 4000"
+            );
+        }
+        let mut excerpt = Excerpt::default();
+        excerpt.push(bar(3).as_bytes());
+        assert_eq!(excerpt.text(), bar(3));
     }
 }

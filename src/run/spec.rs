@@ -76,8 +76,11 @@ impl ProgramSpec {
     }
 
     fn into_program(mut self, context: &PlanContext, planned: &Planned) -> Program {
-        let mut environment =
-            Environment::new(context, planned, self.streams.contains(&Attach::Terminal));
+        let mut environment = Environment::new(
+            context,
+            planned,
+            self.streams.into_iter().any(Attach::is_terminal),
+        );
         if self.trusted_path_only {
             environment.keep_trusted_path(context, planned);
         }
@@ -119,6 +122,10 @@ impl RunSpec {
 
     pub fn is_service(&self) -> bool {
         matches!(&self.work, Work::Program(program) if program.is_service)
+    }
+
+    pub fn has_own_terminal(&self) -> bool {
+        matches!(&self.work, Work::Program(program) if program.streams[0] == Attach::NewTerminal)
     }
 
     /// What a message calls the work.

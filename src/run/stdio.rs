@@ -81,6 +81,17 @@ impl ShortRun<'_> {
         run: PlannedRun,
         name: &str,
     ) -> Result<CommandOutput> {
+        self.collect_with(runner, run, name, None).await
+    }
+
+    /// `data` takes the place of standard input. It is closed here once the run has it.
+    pub async fn collect_with(
+        self,
+        runner: &Arc<Runner>,
+        run: PlannedRun,
+        name: &str,
+        data: Option<OwnedFd>,
+    ) -> Result<CommandOutput> {
         let too_slow =
             || Code::Unavailable.because(format_args!("{name} took more than {:?}", self.timeout));
         let Pipes {
@@ -90,7 +101,7 @@ impl ShortRun<'_> {
             inside,
         } = Pipes::new()?;
         let streams = [
-            inside[0].as_fd(),
+            data.as_ref().unwrap_or(&inside[0]).as_fd(),
             self.output.map_or(inside[1].as_fd(), AsFd::as_fd),
             inside[2].as_fd(),
         ];
@@ -103,7 +114,7 @@ impl ShortRun<'_> {
                     Failure::Stopped(_) => too_slow(),
                     Failure::Start(error) => error.explain(name),
                 })?;
-        drop(inside);
+        drop((inside, data));
 
         let mut collected = Vec::new();
         // A command need not read its input, and a broken pipe is how that shows.

@@ -25,4 +25,4 @@ pub use parent::{
     Change, Diversion, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, Netfilter, NetnsSockets,
     Network, Resets, Sandbox, SharedOverlays, StartError, StartOutcome, Unconfined, serve_launcher,
 };
-pub use sys::release_free_memory;
+pub use sys::{Watched, release_free_memory};

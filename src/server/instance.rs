@@ -96,6 +96,11 @@ impl Instance {
                 }
                 ControlMessage::Allow(id) => Networks::of_process().answer(id, Verdict::Allowed),
                 ControlMessage::Deny(id) => Networks::of_process().answer(id, Verdict::Denied),
+                ControlMessage::Input(number) => drop(tokio::spawn(async move {
+                    let jobs = Arc::clone(&this.broker.jobs);
+                    let deliver = async move |(id, input)| jobs.deliver(id, input).await;
+                    this.broker.store().answer(number, deliver).await
+                })),
                 ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || {
                     this.logins.end_revoked()
                 })),

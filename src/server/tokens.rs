@@ -64,6 +64,15 @@ impl Logins {
         Err(Code::AccessDenied.because(reason))
     }
 
+    /// Whose a token is, if it is still good.
+    pub async fn holder_of(self: &Arc<Self>, hash: TokenHash) -> Result<Option<Caller>> {
+        let this = Arc::clone(self);
+        Ok(match unblock(move || this.identify(&hash)).await? {
+            Holder::Known(caller) => Some(caller),
+            Holder::Expired(_) | Holder::Unknown => None,
+        })
+    }
+
     fn identify(&self, hash: &TokenHash) -> Result<Holder> {
         let settings = self.broker.settings();
         if settings

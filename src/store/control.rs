@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use nix::sys::stat::Mode;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::net::unix::pipe;
@@ -31,6 +32,8 @@ pub enum ControlMessage {
     Allow(RequestId),
     Deny(RequestId),
     TokensChanged,
+    /// With the number of a [request](Store::request) that has a job and its input.
+    Input(u64),
     /// These two hold the number of a receipt.
     Reload(u64),
     DropSpares(u64),
@@ -142,6 +145,47 @@ impl Store {
             waiting.retain(|receipt| receipt.0.exists());
         }
         waiting.len()
+    }
+
+    /// Has `server` act on what is too long for its FIFO. That waits in a file, and so does the
+    /// answer.
+    pub fn request(
+        &self,
+        server: ServerId,
+        message: fn(u64) -> ControlMessage,
+        body: &impl Serialize,
+    ) -> Result<()> {
+        let ask = || -> io::Result<Result<()>> {
+            let number = getrandom::u64()?;
+            let request = self.receipt(number);
+            let answer = Acknowledgement(request.0.with_extension("answer"));
+            fs::write(&request.0, serde_json::to_vec(body)?)?;
+            self.notify(server, message(number))?;
+            let deadline = Instant::now() + TIMEOUT;
+            while request.0.exists() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            let answer = fs::read(&answer.0).map_err(|_| {
+                io::Error::other("it does not answer, and may be older than this cordon")
+            })?;
+            Ok(serde_json::from_slice(&answer)?)
+        };
+        ask().cannot("reach the job's server")?
+    }
+
+    /// The other side of [`Self::request`].
+    pub async fn answer<T: DeserializeOwned>(
+        &self,
+        number: u64,
+        act: impl AsyncFnOnce(T) -> Result<()>,
+    ) -> io::Result<()> {
+        let request = self.receipt(number);
+        let outcome = act(serde_json::from_slice(&tokio::fs::read(&request.0).await?)?).await;
+        tokio::fs::write(
+            request.0.with_extension("answer"),
+            serde_json::to_vec(&outcome)?,
+        )
+        .await
     }
 
     pub fn receipt(&self, number: u64) -> Acknowledgement {

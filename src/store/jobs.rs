@@ -46,6 +46,23 @@ pub struct Visible {
     pub roots: Vec<PathBuf>,
 }
 
+/// Which jobs a list is to have.
+#[derive(Default)]
+pub struct JobFilter {
+    pub state: Option<State>,
+    /// Only those that work in or beneath it.
+    pub folder: Option<PathBuf>,
+}
+
+impl JobFilter {
+    fn includes(&self, job: &JobRecord) -> bool {
+        // A record has U+FFFD for what is not UTF-8.
+        let is_within = |folder: &PathBuf| job.cwd.starts_with(&*folder.to_string_lossy());
+        self.state.is_none_or(|state| state == job.run.state)
+            && self.folder.as_ref().is_none_or(is_within)
+    }
+}
+
 impl Visible {
     pub fn owns(&self, owner: &str) -> bool {
         self.owner.as_ref().is_none_or(|own| own == owner)
@@ -180,22 +197,32 @@ impl Store {
     }
 
     /// Newest first.
-    pub fn jobs(&self, visible: &Visible, offset: usize, limit: usize) -> Result<Vec<JobRecord>> {
+    pub fn jobs(
+        &self,
+        visible: &Visible,
+        filter: &JobFilter,
+        offset: usize,
+        limit: usize,
+    ) -> Result<Vec<JobRecord>> {
         let sql = match visible.owner {
+            _ if filter.state == Some(State::Running) => {
+                "SELECT * FROM jobs WHERE ?1 IS ?1 AND server IS NOT NULL ORDER BY +serial DESC"
+            }
             Some(_) if visible.roots.is_empty() => {
                 "SELECT * FROM jobs WHERE owner = ?1 ORDER BY serial DESC"
             }
             _ => "SELECT * FROM jobs WHERE ?1 IS ?1 ORDER BY serial DESC",
         };
-        let jobs: Vec<_> = self.read(|db| {
+        let is_wanted = |job: &JobRecord| visible.includes(job) && filter.includes(job);
+        self.read(|db| {
             let mut query = db.prepare_cached(sql)?;
-            let jobs = query.query_map([&visible.owner], record)?;
-            jobs.filter(|job| job.as_ref().map_or(true, |job| visible.includes(job)))
+            let jobs =
+                query.query_map([&visible.owner], |row| Ok(self.as_it_stands(record(row)?)))?;
+            jobs.filter(|job| job.as_ref().map_or(true, is_wanted))
                 .skip(offset)
                 .take(limit)
                 .collect()
-        })?;
-        Ok(jobs.into_iter().map(|job| self.as_it_stands(job)).collect())
+        })
     }
 
     /// The oldest first.

@@ -32,7 +32,7 @@ pub use claims::{Bound, Claim};
 pub use control::{Acknowledgement, ControlChannel, ControlMessage, ServerId};
 pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use holds::Holds;
-pub use jobs::{JobRecord, Visible};
+pub use jobs::{JobFilter, JobRecord, Visible};
 pub use logins::{LoginLock, Logins};
 pub use output::{OutputReader, OutputWriter};
 use parking_lot::Mutex;

@@ -14,32 +14,22 @@ use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::wire::{Code, JobId, Result, Run, Span};
 
-/// Gives this coding agent a task, which it works on unattended in a fresh sandbox. It can change
-/// its workspace (the git work tree that holds cwd, else cwd). $HOME, /tmp and /dev/shm are scratch
-/// and are lost when it ends.
-///
-/// The reply is in agent.answer; check agent.failed. Tasks often take minutes: if state is
-/// "running", the job goes on, so follow it with job_wait. job_output has the full transcript.
+/// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
+/// workspace. See agent.answer and agent.failed. If state is "running", use job_wait.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Execute {
-    /// The whole task, since the agent sees nothing of your conversation. At most 1 MiB.
+    /// It sees nothing else of your conversation.
     prompt: String,
-    /// The project's folder, within the roots. Default, and start of a relative path: the first
-    /// root.
     cwd: Option<String>,
-    /// Seconds until the work is ended. Default 1800, or the profile's maximum with wait: 0.
+    /// Seconds. Default 1800.
     timeout: Option<Span>,
-    /// A model name that the agent knows. Default: the agent's own choice.
     model: Option<String>,
-    /// The job_id of a finished job of this agent, whose conversation is to go on in the same
-    /// folder. For any review run, the work goes on with its view.
+    /// A job_id, to go on with its conversation or view.
     resume: Option<JobId>,
-    /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a
-    /// background job.
+    /// As for exec.
     wait: Option<Span>,
-    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows
-    /// the changes.
+    /// Change nothing until job_apply.
     review: Option<bool>,
 }
 
@@ -62,8 +52,9 @@ impl Tool for Execute {
         let timing = Timing {
             timeout,
             wait: Some(call.wait_time(wait)),
+            ends_at_prompt: false,
         };
-        let model = model.filter(|model| !model.is_empty());
+
         let review = review.unwrap_or(false);
         prompt_agent(
             call,

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::arguments::VERBATIM;
 use super::launch::{JobRequest, Timing};
 use super::{Effect, Tool, launch};
 use crate::broker::Call;
 use crate::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
+use crate::plan::Attach;
 use crate::planner::PlanContext;
 use crate::review::ViewChoice;
 use crate::run::{ProgramSpec, RunSpec};
@@ -18,46 +20,39 @@ use crate::wire::{Code, JobId, Result, Run, Span};
 
 const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
 
-/// Runs a program (argv) or a bash script (script) in a fresh sandbox. Give exactly one of the two.
+/// Runs a program (argv) or a bash script in a fresh sandbox. Use it for any command that no other
+/// tool covers. It reads the roots and writes its workspace: the git work tree that holds cwd, else
+/// cwd. By default it has no network. $HOME, /tmp and background processes are lost at the end, but
+/// package caches and installs last.
 ///
-/// By default it can read the roots, write its workspace (the git work tree that holds cwd, else
-/// cwd), and reach no network. $HOME, /tmp and /dev/shm are scratch: they are lost when the run
-/// ends, as are background processes, unless you pass service. Package caches and user-level
-/// installs last. ps and df describe the sandbox, not the machine; status does that.
-///
-/// A non-zero exit_code is an ordinary result; denials says what the sandbox refused. If state is
-/// "running", the job goes on: follow it with job_wait. Long output is cut in the middle, and
-/// job_output has all of it.
+/// A non-zero exit_code is no error; denials says what was refused. If state is "running", use
+/// job_wait.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exec {
-    /// The program and its arguments, passed as they are, with no shell.
+    /// Run without a shell.
     argv: Option<Vec<String>>,
-    /// A script for bash, or for sh where there is no bash. At most 128 KiB.
     script: Option<String>,
-    /// Text for standard input. Without it, input is empty.
+    #[schemars(extend("format" = VERBATIM))]
     stdin: Option<String>,
-    /// A folder within the roots. Default, and start of a relative path: the first root.
+    /// Default, and start of a relative path: the first root.
     cwd: Option<String>,
-    /// Further environment variables.
     env: Option<BTreeMap<String, String>>,
-    /// Seconds until the work is ended. Default 600, or the profile's maximum with wait: 0 or
-    /// service.
+    /// Seconds until it is ended. Default 600; 14400 with wait 0, service or tty.
     timeout: Option<Span>,
-    /// Another sandbox profile, if the operator offers one.
+    /// Another sandbox profile, if one is offered.
     profile: Option<String>,
-    /// Seconds until this call returns and leaves the job running. Default 50. 0 starts a
-    /// background job.
+    /// Seconds until the call returns and leaves it running. Default 50.
     wait: Option<Span>,
-    /// Work on a copy-on-write view. The workspace stays as it is until job_apply; job_diff shows
-    /// the changes.
+    /// Work on a view, and change nothing until job_apply.
     review: Option<bool>,
-    /// The job_id of a finished review run, or of a service under review. Goes on with its view,
-    /// for example to test an agent's work.
+    /// A review run's job_id, to work on its view.
     resume: Option<JobId>,
-    /// For a database or dev server. The call returns once a port listens, and your later runs in
-    /// this workspace or view reach that on localhost. It may daemonize. End it with job_kill.
+    /// For a database or dev server. Returns once a port listens, which later runs in this
+    /// workspace reach on localhost.
     service: Option<bool>,
+    /// Gives it a terminal for job_input: a REPL, debugger or prompt.
+    tty: Option<bool>,
 }
 
 impl Tool for Exec {
@@ -79,7 +74,9 @@ impl Tool for Exec {
             review,
             resume,
             service,
+            tty,
         } = self;
+        let has_terminal = tty.unwrap_or(false);
         // Some models fill in every argument, and leave the unused ones empty.
         let (summary, argv) = match (
             argv.filter(|argv| !argv.is_empty()),
@@ -96,6 +93,12 @@ impl Tool for Exec {
         let profile = call.choose_profile(profile.as_deref().filter(|name| !name.is_empty()))?;
         let mut program = ProgramSpec::new(argv);
         program.is_service = service.unwrap_or(false);
+        if has_terminal {
+            program.streams = [Attach::NewTerminal; 3];
+            program
+                .variables
+                .push(("TERM".into(), "xterm-256color".into()));
+        }
         for (name, value) in env.unwrap_or_default() {
             reject_nul("`env`", &value)?;
             let name: VariableName = name
@@ -139,6 +142,7 @@ impl Tool for Exec {
         let timing = Timing {
             timeout,
             wait: Some(call.wait_time(wait)),
+            ends_at_prompt: has_terminal && wait.is_none(),
         };
         let request = JobRequest {
             stdin,
@@ -149,22 +153,16 @@ impl Tool for Exec {
     }
 }
 
-/// Runs one command from the operator's allow-list (see list_allowed_commands) in a fresh sandbox,
-/// and waits for it.
-///
-/// There is no shell. The line is split into words, with quotes honoured, and nothing is expanded:
-/// not *, not ~, not $NAME. For pipes, redirections or several commands, use exec.
-///
-/// $HOME, /tmp and /dev/shm are scratch and are lost when the run ends. ps and df describe the
-/// sandbox, not the machine; status does that. A non-zero exit_code is an ordinary result.
+/// Runs one command of list_allowed_commands in a fresh sandbox, with no shell and no expansion.
+/// Use it where exec is not offered.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SystemRun {
     /// For example: git log --oneline -5
     command: String,
-    /// A folder within the roots. Default, and start of a relative path: the first root.
+
     cwd: Option<String>,
-    /// Seconds until the command is ended. Default 60.
+    /// Seconds. Default 60.
     timeout: Option<Span>,
 }
 
@@ -209,6 +207,7 @@ impl Tool for SystemRun {
             ..ProgramSpec::new(argv)
         };
         let timing = Timing {
+            ends_at_prompt: false,
             timeout: self.timeout.or(Some(default_timeout)),
             wait: None,
         };
@@ -220,7 +219,7 @@ impl Tool for SystemRun {
     }
 }
 
-/// Lists the commands that system_run accepts, and any rules on their subcommands, flags and paths.
+/// Lists what system_run accepts. Use it after a refusal there.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ListAllowed {}

@@ -1,6 +1,5 @@
-//! The file tools.
+//! The tools that list, write and edit files.
 
-use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
+use super::arguments::OCTAL;
 use super::target::{Target, Use};
 use super::{Effect, Tool};
 use crate::blocking::unblock;
@@ -16,90 +16,21 @@ use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::planner::Flags;
 use crate::redact::MARKER;
-use crate::wire::files::{Entry, FileAction, Listing, Page, WriteMode};
-use crate::wire::text::{KEYWORD, PAGE, abridged};
+use crate::wire::files::{Entry, FileAction, Listing, WriteMode};
+use crate::wire::name::shown;
+use crate::wire::text::abridged;
 use crate::wire::{Cause, Code, Result};
 
-const DEFAULT_LINES: u64 = 2000;
 /// How much of what is to be written a person is shown.
 const SHOWN_BYTES: usize = 4000;
 
-/// Reads lines of a file within the roots, at most 256 KiB a call. A longer line is cut there.
-///
-/// Content that is not UTF-8 comes as base64, and a PNG or JPEG as an image. Secrets are shown as
-/// [REDACTED].
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Read {
-    /// Absolute, or relative to the first root.
-    path: String,
-    /// The first line to read, counting from 0.
-    offset: Option<u64>,
-    /// How many lines at most. Default 2000.
-    limit: Option<NonZeroU64>,
-    /// Read a page from this byte on, instead of lines.
-    byte_offset: Option<u64>,
-}
-
-impl Tool for Read {
-    type Output = FileContent;
-    const LEVEL: AccessLevel = AccessLevel::Observe;
-    const EFFECT: Effect = Effect::Reads;
-
-    async fn act(self, call: &mut Call) -> Result<FileContent> {
-        // Some models fill in every argument, and give 0 for those that they don't mean.
-        let action = match (self.byte_offset, self.offset, self.limit) {
-            (Some(offset @ 1..), ..) | (Some(offset), None, None) => {
-                FileAction::ReadBytes { offset }
-            }
-            (_, offset, limit) => FileAction::Read {
-                offset: offset.unwrap_or(0),
-                limit: limit.map_or(DEFAULT_LINES, NonZeroU64::get),
-            },
-        };
-        let first_line = match action {
-            FileAction::Read { offset, .. } => Some(offset),
-            _ => None,
-        };
-        let target = Target::new(call, &self.path, Use::Read, String::new).await?;
-        let page: Page = target.operate(call, action).await?;
-
-        let bytes = call
-            .settings
-            .redactor
-            .part(&page.window, page.lines.clone());
-        let redacted = bytes != page.window[page.lines];
-        let size = (first_line.is_none() || page.line_cut).then_some(page.size);
-        let (content, encoding) = match String::from_utf8(bytes) {
-            Ok(text) => (text, None),
-            Err(binary) => (
-                BASE64_STANDARD.encode(binary.as_bytes()),
-                Some("base64".to_owned()),
-            ),
-        };
-        Ok(FileContent {
-            content,
-            encoding,
-            media_type: page.image,
-            total_lines: page.total_lines,
-            offset: first_line.unwrap_or(0),
-            returned_lines: page.returned_lines,
-            truncated: page.truncated,
-            line_cut: page.line_cut,
-            size,
-            next_byte_offset: size.and(page.truncated.then_some(page.end)),
-            redacted,
-        })
-    }
-}
-
-/// Lists a folder within the roots, sorted by name, 2000 entries a call.
+/// Lists one folder. For a whole tree, use file_search with a glob.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct List {
-    /// Absolute, or relative to the first root. Default: the first root.
+    /// Default: the first root.
     path: Option<String>,
-    /// How many entries to pass over.
+
     offset: Option<usize>,
 }
 
@@ -122,12 +53,10 @@ impl Tool for List {
     }
 }
 
-/// Gives the type, size, mode and modification time of a path within the roots. A link is not
-/// followed.
+/// Gives a path's type, size, mode and time, when you don't need its content.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Stat {
-    /// Absolute, or relative to the first root.
     path: String,
 }
 
@@ -142,21 +71,19 @@ impl Tool for Stat {
     }
 }
 
-/// Writes a file within the roots, and makes its folders. The write is kept or fails: it never goes
-/// to scratch.
-///
-/// Overwriting is atomic and keeps the file's permissions. Nothing under .git can be written.
+/// Creates or replaces a whole file, with its folders, but not under .git. To change a part, use
+/// file_edit.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Write {
-    /// Absolute, or relative to the first root.
     path: String,
     content: String,
-    /// Default: overwrite.
+
     mode: Option<WriteMode>,
-    /// How content is encoded. Default: utf-8.
+
     encoding: Option<Encoding>,
-    /// In octal, such as 0755. Default: as the file has them.
+    /// Such as 0755. Default: unchanged.
+    #[schemars(extend("format" = OCTAL))]
     permissions: Option<String>,
 }
 
@@ -170,10 +97,10 @@ enum Encoding {
 
 #[derive(Serialize, JsonSchema)]
 pub struct Written {
-    path: String,
-    bytes: usize,
+    pub path: String,
+    pub bytes: usize,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    notes: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 impl Tool for Write {
@@ -236,25 +163,22 @@ impl Tool for Write {
             .await?;
         let notes = notes_on_write(call, &target, adds_marker).await;
         Ok(Written {
-            path: target.path.to_string_lossy().into_owned(),
+            path: shown(&target.path),
             bytes,
             notes,
         })
     }
 }
 
-/// Replaces exact text in a UTF-8 file within the roots, atomically.
-///
-/// If old does not occur, or occurs more than once without all, nothing changes.
+/// Replaces exact text in a file. Prefer it to file_write for changing a part.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Edit {
-    /// Absolute, or relative to the first root.
     path: String,
-    /// The text to replace, with enough around it to be unique.
+    /// It must occur once, unless all is set.
     old: String,
     new: String,
-    /// Replace every occurrence.
+
     all: Option<bool>,
 }
 
@@ -305,46 +229,13 @@ impl Tool for Edit {
         })
     }
 }
-#[derive(Serialize, JsonSchema)]
-pub struct FileContent {
-    /// Absent for an image, which comes as an image block.
-    #[schemars(extend("format" = PAGE))]
-    pub content: String,
-    /// "base64" if the content is not UTF-8.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(extend("format" = KEYWORD))]
-    pub encoding: Option<String>,
-    /// image/png or image/jpeg.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(extend("format" = KEYWORD))]
-    pub media_type: Option<String>,
-    /// Absent for a file of more than 256 MiB.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub total_lines: Option<u64>,
-    pub offset: u64,
-    pub returned_lines: u64,
-    /// Whether more follows. Ask again with offset + returned_lines.
-    pub truncated: bool,
-    /// True if the line was too long for a page. next_byte_offset leads to the rest of it.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub line_cut: bool,
-    /// Of the whole file, in bytes. Only with byte_offset, or for a line that is cut.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub size: Option<u64>,
-    /// Likewise, where more follows: the byte_offset of that.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub next_byte_offset: Option<u64>,
-    /// True if a secret has been replaced in content.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub redacted: bool,
-}
 
-fn has_marker(content: &[u8]) -> bool {
+pub fn has_marker(content: &[u8]) -> bool {
     memchr::memmem::find(content, MARKER.as_bytes()).is_some()
 }
 
 /// A client that read the file redacted must not write the marker back in a secret's place.
-async fn refuse_if_secret(call: &Call, target: &Target) -> Result<()> {
+pub async fn refuse_if_secret(call: &Call, target: &Target) -> Result<()> {
     match target.operate::<Vec<u8>>(call, FileAction::Load).await {
         Ok(present) if block_in_place(|| call.settings.redactor.finds_any(&present)) => {
             let path = target.path.display();
@@ -361,7 +252,7 @@ async fn refuse_if_secret(call: &Call, target: &Target) -> Result<()> {
     }
 }
 
-async fn notes_on_write(call: &Call, target: &Target, adds_marker: bool) -> Vec<String> {
+pub async fn notes_on_write(call: &Call, target: &Target, adds_marker: bool) -> Vec<String> {
     let settings = Arc::clone(&call.settings);
     let path = target.path.clone();
     let is_flagged = unblock(move || {

@@ -68,11 +68,12 @@ pub fn list_hosts(call: &Call) -> Vec<HostSummary> {
 
 /// The host that this call may use the tool on, by default this machine.
 pub(super) fn admit(call: &Call, name: Option<&str>) -> Result<Machine> {
-    let name = name
-        .map(str::trim)
-        .filter(|name| !name.is_empty())
-        .unwrap_or(LOCAL)
-        .to_lowercase();
+    let name = name.map_or(LOCAL, str::trim).to_lowercase();
+    if name.is_empty() {
+        return Err(Code::InvalidArgument
+            .because("`host` is empty")
+            .fix("name one, or leave it out for this machine"));
+    }
     if !may_reach(&call.client.caller.grant, &name) {
         let hosts: Vec<_> = list_hosts(call).into_iter().map(|host| host.name).collect();
         let error =
@@ -111,6 +112,10 @@ pub(super) async fn forward(
         return Err(
             error.fix("use file_edit, with `old` and `new` that leave the redacted part out")
         );
+    }
+    // Which of them applies there is not known here.
+    for tool in call.tool().stands_for {
+        call.obey(tool)?;
     }
     if waits && machine.per_call {
         if arguments.get("wait").and_then(Value::as_f64) == Some(0.0) {

@@ -1,21 +1,27 @@
 //! The tools that follow and end jobs.
 
+use std::num::NonZeroUsize;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Effect, Tool};
+use super::{Effect, Tool, launch};
 use crate::broker::Call;
 use crate::config::AccessLevel;
-use crate::jobs::{parse_signal, report_denials};
-use crate::wire::{JobId, JobList, OutputPage, Result, Run, Span, Stream};
+use crate::jobs::{Awaited, PAGE_JOBS, parse_signal, report_denials};
+use crate::paths::{Resolved, as_meant};
+use crate::store::JobFilter;
+use crate::wire::{Cursor, JobId, JobList, OutputPage, Result, Run, Span, State, Stream};
 
 const DEFAULT_PAGE_BYTES: usize = 32 << 10;
 
-/// Gives a job's state at once, with the start and end of its output so far.
+/// Gives a job's state and output at once. To wait, use job_wait.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Status {
     job_id: JobId,
+    /// An earlier result's cursor, for only newer output.
+    since: Option<Cursor>,
 }
 
 impl Tool for Status {
@@ -25,19 +31,23 @@ impl Tool for Status {
 
     async fn act(self, call: &mut Call) -> Result<Run> {
         call.history()?
-            .read(move |history| history.status(self.job_id))
+            .read(move |history| history.status_since(self.job_id, self.since))
             .await
     }
 }
 
-/// Waits for a job to end and gives its result. If state is still "running", call again. Waiting
-/// never ends the job.
+/// Waits for a running job to end, or to print until. If state is still "running", call again with
+/// since. It never ends the job.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Wait {
     job_id: JobId,
-    /// Seconds to wait at most. Default 50.
+    /// Seconds at most. Default 50.
     wait: Option<Span>,
+    /// An earlier result's cursor, for only newer output.
+    since: Option<Cursor>,
+    /// Text to wait for in that output, such as: ready
+    until: Option<String>,
 }
 
 impl Tool for Wait {
@@ -47,7 +57,16 @@ impl Tool for Wait {
 
     async fn act(self, call: &mut Call) -> Result<Run> {
         let history = call.history()?;
-        let wait = history.wait(self.job_id, Some(call.wait_time(self.wait)));
+        let awaited = self.until.map_or(Awaited::End, |wanted| Awaited::Text {
+            wanted,
+            typed: String::new(),
+        });
+        let wait = history.wait_for(
+            self.job_id,
+            awaited,
+            self.since,
+            Some(call.wait_time(self.wait)),
+        );
         let denials = report_denials(history.watch(self.job_id), &call.client.progress);
         tokio::select! {
             biased;
@@ -57,16 +76,16 @@ impl Tool for Wait {
     }
 }
 
-/// Reads a page of a job's output, also while it runs. For an agent, stdout is the full transcript.
+/// Reads a job's whole output in pages, for when a result was truncated.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Output {
     job_id: JobId,
-    /// Default: stdout.
+
     stream: Option<Stream>,
-    /// In bytes. Pass the last page's next_offset to go on.
+    /// The last page's next_offset.
     offset: Option<u64>,
-    /// Default 32768, and at most 262144.
+    /// Default 32768.
     max_bytes: Option<usize>,
 }
 
@@ -96,12 +115,16 @@ impl Tool for Output {
     }
 }
 
-/// Lists your jobs, running and finished, newest first and 100 a call.
+/// Lists your jobs, newest first, to find an id again.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct List {
-    /// How many jobs to pass over.
     offset: Option<usize>,
+    state: Option<State>,
+    /// Only those in or beneath this folder.
+    cwd: Option<String>,
+    /// Default and most: 100.
+    limit: Option<NonZeroUsize>,
 }
 
 impl Tool for List {
@@ -110,20 +133,26 @@ impl Tool for List {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<JobList> {
-        call.history()?
-            .read(move |history| history.list(self.offset.unwrap_or(0)))
-            .await
+        let absolute = |cwd| launch::absolute(&call.settings, &call.roots()?, cwd);
+        let folder = self.cwd.as_deref().map(absolute).transpose()?;
+        let limit = self.limit.map_or(PAGE_JOBS, NonZeroUsize::get);
+        let list = move |history: &crate::jobs::History| {
+            let filter = JobFilter {
+                state: self.state,
+                folder: folder.map(|folder| Resolved::new(&as_meant(&folder)).path),
+            };
+            history.list(&filter, self.offset.unwrap_or(0), limit)
+        };
+        call.history()?.read(list).await
     }
 }
 
-/// Ends one of your jobs: every process gets TERM, and KILL after 2 seconds. Gives the job's
-/// result.
+/// Ends a job or service that you no longer need, and gives its result.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Kill {
     job_id: JobId,
-    /// Default: TERM. KILL ends it at once. Any other, such as INT or HUP, is only passed to the
-    /// command.
+    /// Default TERM, then KILL. Another, such as INT, is only passed on.
     signal: Option<String>,
 }
 

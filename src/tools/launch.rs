@@ -12,8 +12,8 @@ use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::config::{Profile, Roots, Settings};
 use crate::egress::JobIdentity;
-use crate::jobs::{Extension, Job, NewJob, Task, report_denials};
-use crate::paths::Resolved;
+use crate::jobs::{Awaited, Extension, Job, NewJob, Task, report_denials};
+use crate::paths::{Resolved, as_meant, unquoted_name};
 use crate::plan::Attach;
 use crate::planner::PlanContext;
 use crate::redact::Redactor;
@@ -36,6 +36,8 @@ pub struct Timing {
     pub timeout: Option<Span>,
     /// Ends only the call. Without one, the call waits for the work.
     pub wait: Option<Duration>,
+    /// Whether the call also ends when the command seems to wait for input.
+    pub ends_at_prompt: bool,
 }
 
 /// All that it takes to start a job.
@@ -84,7 +86,8 @@ pub async fn locate(
     let cwd = absolute(&settings, &roots, cwd.unwrap_or_default())?;
     let Some(id) = resumed else {
         let context =
-            unblock(move || PlanContext::in_folder(&settings, profile, roots, &cwd)).await?;
+            unblock(move || PlanContext::in_folder(&settings, profile, roots, &as_meant(&cwd)))
+                .await?;
         let viewing = call
             .unless_cancelled(ViewChoice::unless_resumed(review, &context))
             .await??;
@@ -94,7 +97,7 @@ pub async fn locate(
     let workspace = viewing.workspace().unwrap_or(&cwd);
     let mut context = PlanContext::in_folder(&settings, profile, roots, workspace)?;
     // The folder may exist only in the view.
-    context.workspace.cwd = Resolved::new(&cwd).path;
+    context.workspace.cwd = Resolved::new(&as_meant(&cwd)).path;
     if !context.workspace.cwd.starts_with(workspace) {
         let error =
             Code::InvalidArgument.because(format_args!("that view is of {}", workspace.display()));
@@ -114,6 +117,7 @@ pub fn absolute(settings: &Settings, roots: &Roots, path: &str) -> Result<PathBu
             libc::PATH_MAX
         )));
     }
+    let path = unquoted_name(path.as_ref()).unwrap_or_else(|| path.into());
     Ok(settings.account.absolute(path, roots.first()))
 }
 
@@ -130,7 +134,9 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
     } = request;
     let timeout = effective_timeout(&mut spec, timing)?;
     // An empty pipe would not do for no input: `rg` takes any pipe for the text to search.
-    if let (Work::Program(program), None) = (&mut spec.work, &stdin) {
+    if let (Work::Program(program), None) = (&mut spec.work, &stdin)
+        && program.streams[0] == Attach::Directly
+    {
         program.streams[0] = Attach::Null;
     }
 
@@ -173,13 +179,25 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
     let denials = report_denials(Some(status.clone()), &call.client.progress);
     let left = || timing.wait.map(|wait| wait.saturating_sub(began.elapsed()));
     let audit = call.audit.take();
+    let history = call.history()?;
+    let prompt = async {
+        if !timing.ends_at_prompt {
+            std::future::pending::<()>().await;
+        }
+        history.watch_output(id, Awaited::Prompt).await
+    };
     let follow = async {
         tokio::select! {
             biased;
             accepted = accepted => accepted.unwrap_or(Ok(()))?,
             () = sleep_for(left().map(|left| left.max(LEAST_WAIT_FOR_SET_UP))) => {}
         }
-        match result_within(&mut status, left(), |run| !run.listening.is_empty()).await? {
+        let result = tokio::select! {
+            biased;
+            result = result_within(&mut status, left(), |run| !run.listening.is_empty()) => result?,
+            Ok(()) = prompt => None,
+        };
+        match result {
             // A cancelled call waits for the end, so that nothing of it is left when it returns.
             None if cancelled.is_cancelled() => result_within(&mut status, None, |_| false).await,
             result => Ok(result),
@@ -199,10 +217,7 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
     match followed {
         Ok(Some(run)) => Ok(run),
         Ok(None) => {
-            let run = call
-                .history()?
-                .read(move |history| history.status(id))
-                .await?;
+            let run = history.read(move |history| history.status(id)).await?;
             tie.disarm();
             Ok(run)
         }
@@ -291,6 +306,7 @@ pub async fn add_job(
         timeout,
         redactor: Arc::clone(&call.settings.redactor),
         extensions,
+        takes_input: spec.has_own_terminal(),
         is_attended: caller.kind == CallerKind::Operator,
     };
     Job::add(&call.broker.jobs, new).await
@@ -321,7 +337,12 @@ fn effective_timeout(spec: &mut RunSpec, timing: Timing) -> Result<Option<Durati
                 .fix("leave it out for the default"));
         }
         Some(Span(timeout)) => Some(timeout),
-        None if timing.wait == Some(Duration::ZERO) || spec.is_service() => None,
+        None if timing.wait == Some(Duration::ZERO)
+            || spec.is_service()
+            || spec.has_own_terminal() =>
+        {
+            None
+        }
         None => limits.timeout(),
     };
     let timeout = wanted.into_iter().chain(limits.max_timeout()).min();

@@ -4,17 +4,22 @@
 //! A new tool is a type that implements [`Tool`], and a line in [`all`].
 
 mod agent;
+mod arguments;
 mod commands;
 mod files;
 mod hosts;
+mod input;
 mod jobs;
 mod launch;
+mod read;
 mod review;
 mod schema;
+mod search;
 mod status;
 mod system;
 mod target;
 mod tool;
+pub mod transfer;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -35,51 +40,43 @@ use crate::wire::{Code, Result};
 
 /// Each with its name and its default profile.
 fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
-    let only_if = |is_listed, entry| Entry { is_listed, ..entry };
+    let mut host_list = Entry::new::<system::List>("host_list", None).listed_if(false);
+    host_list.travels = false;
     let mut tools = vec![
         Entry::new::<status::Status>("status", None),
-        only_if(
-            false,
-            Entry {
-                travels: false,
-                ..Entry::new::<system::List>("host_list", None)
-            },
-        ),
+        host_list,
         Entry::new::<commands::Exec>("exec", Some("command")),
         Entry::new::<commands::SystemRun>("system_run", Some("command")),
         Entry::new::<commands::ListAllowed>("list_allowed_commands", None),
-        Entry::new::<files::Read>("file_read", Some("files")),
+        Entry::new::<read::Read>("file_read", Some("files")),
+        Entry::new::<search::FileSearch>("file_search", Some("files")),
         Entry::new::<files::List>("file_list", Some("files")),
         Entry::new::<files::Stat>("file_stat", Some("files")),
         Entry::new::<files::Write>("file_write", Some("files")),
         Entry::new::<files::Edit>("file_edit", Some("files")),
+        Entry::new::<transfer::Transfer>(transfer::NAME, Some("files")),
         Entry::new::<jobs::Status>("job_status", None),
         Entry::new::<jobs::Wait>("job_wait", None),
         Entry::new::<jobs::Output>("job_output", None),
         Entry::new::<jobs::List>("job_list", None),
+        Entry::new::<input::JobInput>("job_input", None),
         Entry::new::<jobs::Kill>("job_kill", None),
         Entry::new::<system::Processes>("ps", Some("observe")),
         Entry::new::<system::TailLog>("tail_log", Some("observe")),
-        only_if(
-            has_systemd(),
-            Entry::new::<system::UnitStatus>("svc_status", Some("observe")),
-        ),
-        only_if(
-            PrivilegedAction::Service.is_offered(),
-            Entry::new::<system::Service>("svc", Some("manage")),
-        ),
-        only_if(
-            PrivilegedAction::Package.is_offered(),
-            Entry::new::<system::Install>("pkg_install", Some("manage")),
-        ),
+        Entry::new::<system::UnitStatus>("svc_status", Some("observe")).listed_if(has_systemd()),
+        Entry::new::<system::Service>("svc", Some("manage"))
+            .listed_if(PrivilegedAction::Service.is_offered()),
+        Entry::new::<system::Install>("pkg_install", Some("manage"))
+            .listed_if(PrivilegedAction::Package.is_offered()),
         Entry::new::<review::Diff>("job_diff", None),
         Entry::new::<review::Apply>("job_apply", None),
         Entry::new::<review::Undo>("job_undo", None),
         Entry::new::<review::Discard>("job_discard", None),
     ];
-    tools.extend(agents.map(|profile| Entry {
-        preface: format!("{}\n\n", profile.description),
-        ..Entry::new::<agent::Execute>(&profile.tool_name(), Some(&profile.name))
+    tools.extend(agents.map(|profile| {
+        let mut entry = Entry::new::<agent::Execute>(&profile.tool_name(), Some(&profile.name));
+        entry.preface = format!("{} ", profile.description);
+        entry
     }));
     tools
 }

@@ -26,17 +26,14 @@ const PAGE_BYTES: usize = 32 << 10;
 /// Long enough for another call to finish with a view, but no wait for a run.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Shows what review runs changed on their view, as a unified diff, 32 KiB a call. The first page
-/// lists the changes.
+/// Shows what a review run changed on its view, as a diff. Use it before job_apply.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Diff {
-    /// Any job that worked on the view.
     job_id: JobId,
-    /// Only this file or folder, relative to the workspace. Files that git ignores show only when
-    /// named.
+    /// Only this, relative to the workspace. Ignored files show only when named.
     path: Option<String>,
-    /// In bytes. Pass the last page's next_offset to go on.
+    /// The last page's next_offset.
     offset: Option<u64>,
 }
 
@@ -56,17 +53,14 @@ impl Tool for Diff {
     }
 }
 
-/// Copies a view's changes into the real workspace, wholly or not at all. job_undo takes that back.
-///
-/// If one of the paths has changed on the host since the run began, the error is conflict and
-/// nothing changes. Commits that were made inside arrive as the git ref in ref, and no branch
-/// moves.
+/// Keeps a review run's changes: copies them into the workspace, wholly or not at all. A path that
+/// has changed there since is a conflict. Its commits arrive as ref, and no branch moves.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Apply {
-    /// Any job that worked on the view.
     job_id: JobId,
-    /// Only these files or folders, relative to the workspace. Default: all but what git ignores.
+    /// Only these, relative to the workspace. Default: all that git does not ignore.
+    #[schemars(length(min = 1))]
     paths: Option<Vec<String>>,
 }
 
@@ -80,11 +74,10 @@ impl Tool for Apply {
     }
 }
 
-/// Restores what job_apply replaced. If one of those paths has changed since, nothing changes.
+/// Takes a job_apply back, if that was a mistake and its paths have not changed since.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Undo {
-    /// Any job that worked on the view.
     job_id: JobId,
 }
 
@@ -98,11 +91,10 @@ impl Tool for Undo {
     }
 }
 
-/// Drops a view, and those of its changes that are not applied, for good. Until then they are kept.
+/// Drops a review run's view for good, when you don't want the rest of its changes.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Discard {
-    /// Any job that worked on the view.
     job_id: JobId,
 }
 
@@ -192,9 +184,12 @@ pub async fn whole_diff(
 }
 
 pub async fn apply(call: &Call, id: JobId, paths: Option<Vec<String>>) -> Result<Changes> {
-    if paths.as_ref().is_some_and(Vec::is_empty) {
+    if paths
+        .as_ref()
+        .is_some_and(|paths| paths.is_empty() || paths.iter().any(String::is_empty))
+    {
         return Err(Code::InvalidArgument
-            .because("`paths` is empty")
+            .because("`paths` is empty, or one of them is")
             .fix("leave it out to apply every change"));
     }
     let (record, mut view) = view_to_write(call, id).await?;

@@ -19,16 +19,26 @@ pub fn input<T: JsonSchema>() -> (Object, String) {
 }
 
 /// Some clients check an error against the output schema too, so it allows for one. Plain text has
-/// none.
+/// none. It has no prose, which every tool that gives a run would repeat.
 pub fn output<T: JsonSchema>() -> Option<Object> {
     let mut schema = generate::<T>(SchemaSettings::default().for_serialize());
     schema.retain(|key, _| key == "type" || key == "properties");
     schema.get_mut("properties")?["error"] = json!({
-            "type": "object",
-            "description": "Present, and alone, when the call was refused or did not run.",
-            "properties": { "code": { "type": "string" }, "message": { "type": "string" } },
+        "type": "object",
+        "properties": { "code": { "type": "string" }, "message": { "type": "string" } },
     });
-    Some(schema)
+    remove(&mut schema, "description");
+    Some(for_clients(schema))
+}
+
+/// Without the formats, which are cordon's own notes.
+pub fn for_clients(mut schema: Object) -> Object {
+    remove(&mut schema, "format");
+    schema
+}
+
+fn remove(schema: &mut Object, keyword: &str) {
+    visit(schema, &|schema| drop(schema.shift_remove(keyword)));
 }
 
 fn generate<T: JsonSchema>(settings: SchemaSettings) -> Object {
@@ -40,14 +50,12 @@ fn generate<T: JsonSchema>(settings: SchemaSettings) -> Object {
         .as_object()
         .cloned()
         .unwrap_or_default();
-    flatten(&mut schema);
+    visit(&mut schema, &flatten);
     schema
 }
 
 fn flatten(schema: &mut Object) {
-    schema.retain(|key, value| {
-        !(matches!(key.as_str(), "$schema" | "title" | "format") || value.is_null())
-    });
+    schema.retain(|key, value| !(matches!(key.as_str(), "$schema" | "title") || value.is_null()));
     // An `Option` shows as a second type, or as one more value of an enum.
     if let Some(kind @ Value::Array(_)) = schema.get_mut("type") {
         *kind = kind[0].take();
@@ -62,13 +70,18 @@ fn flatten(schema: &mut Object) {
             .collect::<Vec<_>>()
             .join("\n\n");
     }
+}
+
+/// Calls `change` with `schema`, and with each schema in it.
+fn visit(schema: &mut Object, change: &dyn Fn(&mut Object)) {
+    change(schema);
     for (key, value) in schema {
         match (key.as_str(), value) {
             ("properties", Value::Object(fields)) => fields
                 .values_mut()
                 .filter_map(Value::as_object_mut)
-                .for_each(flatten),
-            ("items" | "additionalProperties", Value::Object(inner)) => flatten(inner),
+                .for_each(|field| visit(field, change)),
+            ("items" | "additionalProperties", Value::Object(inner)) => visit(inner, change),
             _ => {}
         }
     }

@@ -19,8 +19,8 @@ use crate::wire::{Code, Confinement, Context, Layer, Result};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Describes the machine: its load, memory and disk, the roots (the folders that you can work in),
-/// the sandbox layers, which coding agents are ready, and how many jobs are running.
+/// Call it first. It gives the roots, which are the folders that you can work in, the agents that
+/// are ready, and the machine's load, memory and disk.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Status {}

@@ -32,9 +32,7 @@ const DEFAULT_LINES: usize = 100;
 const MAX_LINES: usize = 2000;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Lists the machine's processes, at most 2000, the largest in memory first.
-///
-/// Those that cordon has started are shown without their arguments.
+/// Lists the machine's processes, largest first. Use it since ps in exec sees only its sandbox.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Processes {}
@@ -71,7 +69,7 @@ impl Tool for Processes {
     }
 }
 
-/// Gives the state of one of the machine's systemd units. tail_log has its log.
+/// Gives a systemd unit's state, to see whether it runs.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UnitStatus {
@@ -90,15 +88,14 @@ impl Tool for UnitStatus {
     }
 }
 
-/// Gives the last lines of a systemd unit's journal, or of a file in /var/log or the roots.
-///
-/// With neither unit nor path, it reads the whole journal.
+/// Gives the end of the journal, of a unit's, or of a file in /var/log or the roots. Use it to see
+/// why a service fails.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TailLog {
     /// For example: nginx
     unit: Option<String>,
-    /// Absolute, or relative to the first root.
+
     path: Option<String>,
     /// Default 100, and at most 2000.
     lines: Option<NonZeroUsize>,
@@ -146,8 +143,7 @@ impl Tool for TailLog {
     }
 }
 
-/// Starts, stops or restarts a systemd unit of the machine, if its administrator has listed that
-/// unit.
+/// Starts, stops or restarts a listed systemd unit, which exec can't.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Service {
@@ -172,13 +168,10 @@ impl Tool for Service {
     }
 }
 
-/// Installs packages on the machine with pacman, if its administrator has listed them.
-///
-/// If state is "running", the job goes on: follow it with job_wait.
+/// Installs listed packages with pacman, when a system program is missing.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Install {
-    /// Their names.
     packages: Vec<String>,
 }
 
@@ -197,8 +190,8 @@ pub struct Hosts {
     hosts: Vec<HostSummary>,
 }
 
-/// Lists the machines that the other tools can work on, by their `host`. status there names its
-/// roots.
+/// Lists the machines that other tools take as host, which is local unless given. A job_id is good
+/// only with its host.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct List {}
@@ -290,6 +283,7 @@ async fn ask_root(
     );
     let context = host_context(call, format!("As root: {summary}")).await?;
     let timing = Timing {
+        ends_at_prompt: false,
         timeout: None,
         wait: Some(call.wait_time(None)),
     };

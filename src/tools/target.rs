@@ -7,19 +7,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
 
 use super::launch;
 use crate::blocking::unblock;
 use crate::broker::Call;
 use crate::config::{Account, Roots};
-use crate::paths::Resolved;
+use crate::paths::{Resolved, as_meant};
 use crate::plan::{Access, MountKind, Plan};
 use crate::planner::{PlanContext, Purpose};
-use crate::run::{PlannedRun, RunSpec, ShortRun, Work};
+use crate::run::{CommandOutput, PlannedRun, RunSpec, ShortRun, Work};
 use crate::wire::files::{FileAction, FileOp};
-use crate::wire::{Code, Result};
+use crate::wire::{Code, Context, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(12 * 3600);
 
 pub struct Target {
     /// With its links resolved.
@@ -73,7 +76,7 @@ impl Target {
         let roots = call.roots()?;
         let given = launch::absolute(&settings, &roots, given)?;
         let target = unblock(move || {
-            let path = resolve(&given, usage, &roots, &settings.account);
+            let path = resolve(&as_meant(&given), usage, &roots, &settings.account);
             let purpose = if usage == Use::Write {
                 Purpose::WriteFile(path.clone())
             } else {
@@ -103,6 +106,36 @@ impl Target {
             .await?;
         let run = self.plan(call, action).await?;
         operate(call, run, &self.path).await
+    }
+
+    /// Runs `action` while `pump` has the other end of its data channel. Returns how each has
+    /// ended.
+    pub async fn stream<T, F: Future<Output = Result<T>>>(
+        &self,
+        call: &Call,
+        action: FileAction,
+        pump: impl FnOnce(UnixStream) -> F,
+    ) -> Result<(Result<()>, Result<T>)> {
+        let _slot = call
+            .unless_cancelled(call.broker.transfers.slots.acquire())
+            .await?;
+        let run = self.plan(call, action).await?;
+        let connect = || {
+            let (outside, inside) = std::os::unix::net::UnixStream::pair()?;
+            outside.set_nonblocking(true)?;
+            UnixStream::from_std(outside).map(|outside| (outside, inside))
+        };
+        let (outside, inside) = connect().cannot("make a channel to the sandbox")?;
+        let name = format!("the transfer of {}", self.path.display());
+        let operation = ShortRun::within(TRANSFER_TIMEOUT).collect_with(
+            &call.broker.runner,
+            run,
+            &name,
+            Some(inside.into()),
+        );
+        // A cancel only closes the channel. The operation then cleans up, and ends by itself.
+        let (output, pumped) = tokio::join!(operation, call.unless_cancelled(pump(outside)));
+        Ok((answer_in(&output?, &self.path), pumped.flatten()))
     }
 
     async fn plan(&self, call: &Call, action: FileAction) -> Result<PlannedRun> {
@@ -160,6 +193,10 @@ pub async fn operate<T: DeserializeOwned>(call: &Call, run: PlannedRun, path: &P
     let output = ShortRun::within(TIMEOUT)
         .collect(&call.broker.runner, run, &name)
         .await?;
+    answer_in(&output, path)
+}
+
+fn answer_in<T: DeserializeOwned>(output: &CommandOutput, path: &Path) -> Result<T> {
     postcard::from_bytes(&output.stdout).unwrap_or_else(|_| {
         Err(Code::Unavailable.because(format_args!(
             "the sandbox was killed while it worked on {}, perhaps at its memory limit",

@@ -1,6 +1,8 @@
 //! What every tool is: a struct of arguments whose doc comment is the description that a model
 //! reads.
 
+use std::sync::LazyLock;
+
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use schemars::JsonSchema;
@@ -9,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::schema::Object;
-use super::{hosts, schema};
+use super::{arguments, hosts, schema};
 use crate::broker::{Call, ToolSpec};
 use crate::config::AccessLevel;
 use crate::redact::{Redacted, Redactor};
@@ -23,6 +25,8 @@ pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const WAITS: bool = false;
     /// Whether it must work even when its call can't be recorded first.
     const IS_WAY_OUT: bool = false;
+    /// The tools that it can do the work of. Their settings hold for it too.
+    const STANDS_FOR: &[&str] = &[];
 
     fn act(self, call: &mut Call) -> impl Future<Output = Result<Self::Output>> + Send;
 
@@ -50,10 +54,11 @@ pub struct Entry {
     pub effect: Effect,
     /// Goes before the description.
     pub preface: String,
-    pub(super) act_here: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Redacted>>,
-    pub(super) redact_result_of_host: fn(&Redactor, Value) -> Redacted,
+    act_here: for<'a> fn(&'a mut Call, Object) -> BoxFuture<'a, Result<Redacted>>,
+    redact_result_of_host: fn(&Redactor, Value) -> Redacted,
     /// Schemas are made only when a client asks for them.
     pub describe: fn() -> Description,
+    input_schema: LazyLock<Object>,
 }
 
 pub struct Description {
@@ -69,6 +74,7 @@ impl Entry {
         Self {
             spec: ToolSpec {
                 is_way_out: T::IS_WAY_OUT,
+                stands_for: T::STANDS_FOR,
                 ..ToolSpec::new(name, T::LEVEL, profile)
             },
             is_listed: true,
@@ -79,6 +85,7 @@ impl Entry {
             act_here: act::<T>,
             redact_result_of_host: Redactor::result_of_host::<T::Output>,
             describe: describe::<T>,
+            input_schema: LazyLock::new(|| schema::input::<T>().0),
         }
     }
 
@@ -94,8 +101,17 @@ impl Entry {
         }
     }
 
+    pub fn listed_if(self, is_listed: bool) -> Self {
+        Self { is_listed, ..self }
+    }
+
     pub fn name(&self) -> &str {
         self.spec.alias.as_ref().unwrap_or(&self.spec.name)
+    }
+
+    /// Call it first, so that the audit record and a person who must agree see what is used.
+    pub fn conform(&self, given: &mut Object) {
+        arguments::conform(given, &self.input_schema);
     }
 
     /// Carries out an admitted call, here or on the host that it names.
@@ -148,7 +164,7 @@ fn describe<T: Tool>() -> Description {
     let (input, text) = schema::input::<T>();
     Description {
         text,
-        input,
+        input: schema::for_clients(input),
         output: schema::output::<T::Output>(),
     }
 }

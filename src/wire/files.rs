@@ -18,9 +18,14 @@ pub struct FileOp {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FileAction {
     /// Answers with a [`Page`].
-    Read { offset: u64, limit: u64 },
-    /// Answers with a [`Page`] that starts at this byte.
-    ReadBytes { offset: u64 },
+    Read(Reading),
+    /// Answers with [`Matches`].
+    Search(Search),
+    /// Writes the file to the data channel, and answers with nothing.
+    Send,
+    /// Replaces the file with what comes on the data channel, and answers with nothing. That is
+    /// pieces, each after its length as a big-endian `u32`. Only an empty one completes the file.
+    Receive,
     /// Answers with the whole of a file that is small enough to edit.
     Load,
     /// Answers with the last bytes of a file: a page, and a margin before it.
@@ -40,6 +45,58 @@ pub enum FileAction {
     },
     /// Answers with the number of replacements.
     Edit { old: String, new: String, all: bool },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reading {
+    pub part: Part,
+    pub max_bytes: usize,
+    /// Whether the file is first turned into UTF-8. Offsets and sizes are then those of the result.
+    pub as_text: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Part {
+    Lines { offset: u64, limit: u64 },
+    Bytes { offset: u64 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Search {
+    /// Without one, the files themselves are the matches.
+    pub pattern: Option<String>,
+    pub glob: Option<String>,
+    pub ignore_case: bool,
+    pub context: usize,
+    pub offset: usize,
+    /// Paths beneath this folder are given relative to it.
+    #[serde(with = "any_path")]
+    pub base: PathBuf,
+    /// What to redact before matching. Otherwise a pattern could be used to guess a secret.
+    pub secrets: Vec<Vec<u8>>,
+}
+
+impl std::fmt::Debug for Search {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Search").finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Matches {
+    pub matches: Vec<Match>,
+    pub truncated: bool,
+    /// One of the files that could not be read to their end.
+    pub unfinished: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Match {
+    pub path: String,
+    /// Its number and its text.
+    pub line: Option<(u64, String)>,
+    /// It does not match, but is near a line that does.
+    pub is_context: bool,
 }
 
 impl FileOp {

@@ -2,11 +2,13 @@
 
 pub mod any_path;
 mod audit;
+mod cursor;
 mod error;
 pub mod files;
 pub mod host;
 mod id;
 mod job;
+pub mod name;
 mod review;
 mod run;
 pub mod text;
@@ -14,9 +16,11 @@ mod time;
 mod units;
 
 pub use audit::{AuditDetail, AuditRecord};
+pub use cursor::Cursor;
 pub use error::{Cause, Code, Context, Error, Result};
 pub use id::{JobId, RequestId};
 pub use job::*;
+pub use name::Name;
 pub use review::*;
 pub use run::*;
 pub use time::Timestamp;

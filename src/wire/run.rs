@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::text::KEYWORD;
-use super::{Change, JobId, RequestId, Review};
+use super::{Change, Cursor, JobId, RequestId, Review};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
@@ -23,6 +23,12 @@ pub struct Run {
     pub stderr: String,
     /// Whether the middle of stdout or stderr was left out.
     pub truncated: bool,
+    /// Where the output ends. As `since`, it asks for what follows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<Cursor>,
+    /// What a full-screen program shows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub screen: Option<String>,
     pub duration_ms: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,

@@ -148,7 +148,7 @@ fn bad_arguments_get_a_clear_error() {
             "either `argv` or `script`",
         ),
         (
-            json!({ "argv": "true" }),
+            json!({ "argv": "true false" }),
             "invalid_argument",
             "argv: invalid type",
         ),

@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use http::StatusCode;
-use http_body_util::BodyExt;
+use tokio::sync::Notify;
+
 use parking_lot::Mutex;
 use remote::Session;
 pub use remote::{Remote, Url};
@@ -14,7 +15,6 @@ use serde_json::{Value, json};
 use tokio::io::BufReader;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::bounds::MAX_MESSAGE_BYTES;
 use super::output::Output;
 use super::stdio::{Line, next_line};
 use crate::wire::{Code, Context, Result};
@@ -24,6 +24,8 @@ struct Bridge {
     session: Mutex<Session>,
     /// The client's `initialize`, with which a session is made anew when the server has restarted.
     greeting: tokio::sync::Mutex<Option<Value>>,
+    /// Hears of each session that is ready.
+    session_began: Notify,
     output: Arc<Output>,
 }
 
@@ -35,11 +37,13 @@ pub async fn run(remote: Remote) -> Result<()> {
         remote,
         session: Mutex::default(),
         greeting: None.into(),
+        session_began: Notify::new(),
         output,
     });
     let read = async {
         let mut input = BufReader::new(input);
         let mut tasks = JoinSet::new();
+        tasks.spawn(Arc::clone(&bridge).pass_notifications());
         let mut calls = HashMap::<String, AbortHandle>::new();
         while let Some(line) = next_line::<Value>(&mut input).await? {
             let message = match line {
@@ -58,8 +62,10 @@ pub async fn run(remote: Remote) -> Result<()> {
                     .iter()
                     .for_each(AbortHandle::abort),
                 // What follows needs the session.
-                (Some("initialize" | "notifications/initialized"), _) => {
-                    Arc::clone(&bridge).pass(message).await
+                (Some("initialize"), _) => Arc::clone(&bridge).pass(message).await,
+                (Some("notifications/initialized"), _) => {
+                    Arc::clone(&bridge).pass(message).await;
+                    bridge.session_began.notify_one();
                 }
                 (Some(_), Some(id)) => {
                     bridge.output.admit(id.clone()).await;
@@ -90,6 +96,19 @@ impl Bridge {
         let _ =
             tokio::spawn(async move { output.write(message.to_string().into(), answers).await })
                 .await;
+    }
+
+    /// Such as that the tools have changed.
+    async fn pass_notifications(self: Arc<Self>) {
+        loop {
+            self.session_began.notified().await;
+            let session = self.session.lock().clone();
+            if let Ok(mut reply) = self.remote.listen(&session).await {
+                while let Ok(Some(message)) = reply.next_message().await {
+                    self.send(message).await;
+                }
+            }
+        }
     }
 
     /// A request always gets an answer.
@@ -129,16 +148,9 @@ impl Bridge {
         }
 
         let status = reply.response.status();
-        let is_events = reply.is_events();
-        let mut pending = Vec::new();
+
         let mut is_answered = message.get("method").is_none() || message.get("id").is_none();
-        let mut deliver = async |bytes: &[u8]| {
-            let Some(incoming) = serde_json::from_slice::<Value>(bytes)
-                .ok()
-                .filter(|it| it["jsonrpc"] == "2.0")
-            else {
-                return;
-            };
+        while let Some(incoming) = reply.next_message().await? {
             is_answered |= incoming.get("method").is_none() && incoming["id"] == message["id"];
             if let (true, Some(version)) =
                 (is_greeting, incoming["result"]["protocolVersion"].as_str())
@@ -146,24 +158,12 @@ impl Bridge {
                 self.session.lock().version = Some(version.to_owned());
             }
             self.send(incoming).await;
-        };
-        while let Some(Ok(frame)) = reply.response.body_mut().frame().await {
-            pending.extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
-            while let Some(end) = memchr::memchr(b'\n', &pending).filter(|_| is_events) {
-                deliver(pending[..end].strip_prefix(b"data:").unwrap_or_default()).await;
-                pending.drain(..=end);
-            }
-            if pending.len() > MAX_MESSAGE_BYTES {
-                return Err(Code::TooLarge
-                    .because("the server's answer is larger than the limit of 16 MiB"));
-            }
         }
-        deliver(&pending).await;
         match status {
             _ if is_answered && (status.is_success() || message.get("id").is_some()) => Ok(()),
             _ if status.is_success() => Err(Code::Unavailable
                 .because("the connection broke before the answer, which cancels the call")),
-            _ => Err(self.remote.refusal(status, &pending)),
+            _ => Err(self.remote.refusal(status, &reply.unread)),
         }
     }
 
@@ -178,7 +178,7 @@ impl Bridge {
             id: reply.session_id(),
             version: current.version,
         };
-        while let Some(Ok(_)) = reply.response.body_mut().frame().await {}
+        while reply.next_message().await?.is_some() {}
         self.remote
             .post(
                 &json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }),
@@ -186,6 +186,7 @@ impl Bridge {
             )
             .await?;
         *self.session.lock() = session.clone();
+        self.session_began.notify_one();
         Ok(session)
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
-use http::{Request, Response, StatusCode};
-use http_body_util::Full;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use rustls::RootCertStore;
@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{Origin, read_certificates};
 use crate::egress::{Dialer, tune};
+use crate::mcp::bounds::MAX_MESSAGE_BYTES;
 use crate::tls::secure;
 use crate::wire::text::abridged;
 use crate::wire::{Code, Error, Result};
@@ -50,6 +51,8 @@ pub(super) struct Session {
 
 pub(super) struct Reply {
     pub response: Response<Incoming>,
+    /// What has come of its body, and is no whole message.
+    pub unread: Vec<u8>,
     _connection: AbortOnDropHandle<()>,
 }
 
@@ -73,6 +76,15 @@ impl Remote {
     }
 
     pub(super) async fn post(&self, message: &Value, session: &Session) -> Result<Reply> {
+        self.request(Method::POST, message, session).await
+    }
+
+    /// Opens the stream of what the server has to say outside any call.
+    pub(super) async fn listen(&self, session: &Session) -> Result<Reply> {
+        self.request(Method::GET, &Value::Null, session).await
+    }
+
+    async fn request(&self, method: Method, message: &Value, session: &Session) -> Result<Reply> {
         let origin = &self.url.origin;
         let params = &message["params"];
         let version = params["_meta"]["io.modelcontextprotocol/protocolVersion"]
@@ -87,7 +99,9 @@ impl Remote {
                 params["name"].as_str().or(params["uri"].as_str()),
             ),
         ];
-        let request = Request::post(&self.url.path)
+        let request = Request::builder()
+            .method(method)
+            .uri(&self.url.path)
             .header(HOST, origin.authority())
             .header(
                 AUTHORIZATION,
@@ -102,7 +116,11 @@ impl Remote {
                 request.header(name, value)
             });
         let request = request
-            .body(Full::from(message.to_string()))
+            .body(Full::from(if message.is_null() {
+                String::new()
+            } else {
+                message.to_string()
+            }))
             .map_err(|error| Code::InvalidArgument.because(error))?;
 
         let exchange = async {
@@ -157,6 +175,33 @@ impl Remote {
 }
 
 impl Reply {
+    /// `None` at the end of the body.
+    pub async fn next_message(&mut self) -> Result<Option<Value>> {
+        let parse = |bytes: &[u8]| {
+            serde_json::from_slice::<Value>(bytes)
+                .ok()
+                .filter(|it| it["jsonrpc"] == "2.0")
+        };
+        let is_events = self.is_events();
+        loop {
+            while let Some(end) = memchr::memchr(b'\n', &self.unread).filter(|_| is_events) {
+                let line: Vec<_> = self.unread.drain(..=end).collect();
+                if let Some(message) = line.strip_prefix(b"data:").and_then(parse) {
+                    return Ok(Some(message));
+                }
+            }
+            if self.unread.len() > MAX_MESSAGE_BYTES {
+                return Err(Code::TooLarge
+                    .because("the server's answer is larger than the limit of 16 MiB"));
+            }
+            let Some(Ok(frame)) = self.response.body_mut().frame().await else {
+                return Ok(parse(&self.unread).inspect(|_| self.unread.clear()));
+            };
+            self.unread
+                .extend_from_slice(frame.data_ref().map_or(&[][..], |data| data));
+        }
+    }
+
     pub fn session_id(&self) -> Option<String> {
         Some(
             self.response
@@ -168,7 +213,7 @@ impl Reply {
         )
     }
 
-    pub fn is_events(&self) -> bool {
+    fn is_events(&self) -> bool {
         self.response
             .headers()
             .get(CONTENT_TYPE)
@@ -189,6 +234,7 @@ async fn send(
             .send_request(request)
             .await
             .map_err(io::Error::other)?,
+        unread: Vec::new(),
         _connection: connection,
     })
 }

@@ -17,7 +17,7 @@ use rustix::termios;
 use rustix::termios::OptionalActions;
 
 use super::{landlock, sys};
-use crate::plan::{Attach, Program};
+use crate::plan::{Attach, Program, TERMINAL_SIZE};
 use crate::wire::{Context, Result};
 
 /// The command's pid and its terminal's master side, or what `execve` said.
@@ -54,8 +54,7 @@ impl Starter {
         {
             *stream = self.null.try_clone().cannot("open /dev/null")?;
         }
-        let wanted = program.streams.map(|attach| attach == Attach::Terminal);
-        let (master, slave) = replace_terminal(&mut streams, wanted)
+        let (master, slave) = replace_terminal(&mut streams, program.streams)
             .cannot("open a terminal in the sandbox")?
             .unzip();
         // Made here, so that the child, which borrows init's memory, has little to do.
@@ -168,14 +167,15 @@ impl Image {
     }
 }
 
-/// Swaps each stream that is the caller's terminal for a new one with the same settings.
+/// Puts a new terminal in the place of each stream that is to be one.
 ///
 /// Init leads the new terminal's session. That keeps the command's group from being orphaned,
 /// which would make the kernel discard Ctrl-Z. Returns the master and the slave.
 fn replace_terminal(
     streams: &mut [OwnedFd; 3],
-    wanted: [bool; 3],
+    attached: [Attach; 3],
 ) -> io::Result<Option<(OwnedFd, OwnedFd)>> {
+    let wanted = attached.map(Attach::is_terminal);
     let Some(first) = wanted.iter().position(|&wanted| wanted) else {
         return Ok(None);
     };
@@ -185,7 +185,20 @@ fn replace_terminal(
     let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
     rustix::process::ioctl_tiocsctty(&slave)?;
 
-    let mut settings = termios::tcgetattr(&streams[first])?;
+    let is_callers = attached[first] == Attach::Terminal;
+    let mut settings = termios::tcgetattr(if is_callers { &streams[first] } else { &slave })?;
+    let size = if is_callers {
+        termios::tcgetwinsize(&streams[first])?
+    } else {
+        settings.input_modes |= termios::InputModes::IUTF8;
+        let [ws_row, ws_col] = TERMINAL_SIZE.map(u16::from);
+        termios::Winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        }
+    };
     if !(wanted[0] && wanted[1]) {
         // Only part of a pipeline is on the caller's terminal. That one stays cooked, and does
         // these itself.
@@ -193,7 +206,7 @@ fn replace_terminal(
         settings.output_modes -= termios::OutputModes::OPOST;
     }
     termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
-    termios::tcsetwinsize(&slave, termios::tcgetwinsize(&streams[first])?)?;
+    termios::tcsetwinsize(&slave, size)?;
 
     for (stream, _) in streams.iter_mut().zip(wanted).filter(|(_, wanted)| *wanted) {
         *stream = slave.try_clone()?;

@@ -114,8 +114,8 @@ fn serve(
     let exit = match command {
         Command::File(operation) => {
             report(Event::Running, &[])?;
-            let [_, output, _] = streams;
-            fileops::run(&operation, File::from(output)).cannot("hand back the result")?;
+            let [data, output, _] = streams.map(File::from);
+            fileops::run(&operation, data, output).cannot("hand back the result")?;
             Exit::Code(0)
         }
         Command::Program(program) => {

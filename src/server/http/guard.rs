@@ -14,9 +14,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
 use super::{Endpoint, omarchy, stream};
+use crate::broker::Route;
 use crate::config::compat::Compat;
 use crate::config::{Host, Target};
 use crate::mcp::Exchange;
+use crate::store::TokenHash;
 use crate::wire::{Code, Error, Result};
 
 const SESSION_ID: &str = "mcp-session-id";
@@ -75,6 +77,11 @@ pub async fn admit(
         );
     }
 
+    let host = headers.get(HOST).and_then(|host| host.to_str().ok());
+    let route = Route {
+        origin: format!("{}://{}", endpoint.scheme(), host.unwrap_or_default()),
+        token: TokenHash::of(bearer_token(headers).unwrap_or_default()),
+    };
     let mut body = match endpoint.bodies.receive(&caller.owner, body).await {
         Ok(body) => body,
         Err((status, error)) => return refuse(status, &error),
@@ -84,6 +91,7 @@ pub async fn admit(
     }
     let exchange = Exchange {
         caller,
+        route,
         closed: CancellationToken::new(),
         begun: Arc::default(),
     };
@@ -97,7 +105,7 @@ pub async fn admit(
 }
 
 /// Keeps a web page from reaching the server through its visitor's browser.
-fn check_names(headers: &HeaderMap, names: &[Host]) -> Result<()> {
+pub fn check_names(headers: &HeaderMap, names: &[Host]) -> Result<()> {
     let is_ours = |authority: &str| {
         Target::parse(authority, 443).is_ok_and(|target| names.contains(&target.host))
     };
@@ -129,7 +137,7 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-fn refuse(status: StatusCode, error: &Error) -> Response {
+pub fn refuse(status: StatusCode, error: &Error) -> Response {
     let mut response = (
         status,
         [(CONTENT_TYPE, "application/json")],

@@ -1,4 +1,5 @@
-//! MCP over Streamable HTTP, at `/mcp`. `/healthz` says only that the server is up.
+//! MCP over Streamable HTTP, at `/mcp`, and files at `/transfer/`. `/healthz` says only that the
+//! server is up.
 
 mod body;
 mod connections;
@@ -7,6 +8,7 @@ mod omarchy;
 mod sessions;
 mod stream;
 mod tls;
+mod transfer;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -118,7 +120,7 @@ impl Endpoint {
             .disable_allowed_hosts()
             .with_sse_retry(None);
         let service = StreamableHttpService::new(
-            move || Ok(server.clone()),
+            move || Ok(server.for_session()),
             manager,
             config.with_max_request_body_bytes(MAX_MESSAGE_BYTES),
         );
@@ -126,6 +128,10 @@ impl Endpoint {
         let router = Router::new()
             .route_service("/mcp", service)
             .route_layer(guard)
+            .route(
+                &format!("{}{{secret}}", crate::tools::transfer::ROUTE),
+                axum::routing::any(transfer::answer).with_state(Arc::clone(&endpoint)),
+            )
             .route("/healthz", axum::routing::get("ok\n"));
         tokio::spawn(stop.run_until_cancelled_owned(connections::accept(
             listener,
@@ -136,15 +142,15 @@ impl Endpoint {
     }
 
     pub fn url(&self) -> String {
-        format!(
-            "{}://{}/mcp",
-            if self.identity().tls.is_some() {
-                "https"
-            } else {
-                "http"
-            },
-            self.address
-        )
+        format!("{}://{}/mcp", self.scheme(), self.address)
+    }
+
+    fn scheme(&self) -> &'static str {
+        if self.identity().tls.is_some() {
+            "https"
+        } else {
+            "http"
+        }
     }
 
     pub fn reload(&self, identity: Identity) {

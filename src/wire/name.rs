@@ -1,12 +1,13 @@
 //! A path as text that leads back to the same bytes, whatever they are.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::fmt::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 /// Written as it is, unless it is not UTF-8 or begins with a quote. Then it is quoted as git would.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -26,7 +27,7 @@ pub fn quoted(path: &Path) -> String {
     text + "\""
 }
 
-fn unquoted(text: &str) -> Option<PathBuf> {
+pub fn unquoted(text: &str) -> Option<PathBuf> {
     let mut rest = text.strip_prefix('"')?.strip_suffix('"')?;
     let mut bytes = Vec::new();
     while let Some((plain, escaped)) = rest.split_once('\\') {
@@ -39,6 +40,20 @@ fn unquoted(text: &str) -> Option<PathBuf> {
     }
     bytes.extend(rest.bytes());
     Some(OsString::from_vec(bytes).into())
+}
+
+/// How the file tools print a path: quoted only if it is not UTF-8.
+pub fn shown(path: impl AsRef<Path>) -> String {
+    let path = path.as_ref();
+    path.to_str().map_or_else(|| quoted(path), String::from)
+}
+
+/// Whether a reader could not tell `name` from `text`: the same letters, however their accents are
+/// composed, and U+FFFD for what is not UTF-8.
+pub fn looks_like(name: &OsStr, text: &OsStr) -> bool {
+    name.to_string_lossy()
+        .nfc()
+        .eq(text.to_string_lossy().nfc())
 }
 
 impl fmt::Display for Name {

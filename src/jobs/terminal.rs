@@ -1,0 +1,174 @@
+//! The outer side of a job's terminal: it types what callers send, and takes in what is shown.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use bstr::ByteSlice;
+use rustix::termios::{self, LocalModes};
+use tokio::io::Interest;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, sleep_until};
+
+use super::capture::Capture;
+use super::input::{Deliveries, Delivery, Input};
+use super::screen::{FRAME, Screen};
+use crate::sandbox::Watched;
+use crate::wire::{Code, Result};
+
+/// Output that stops for this long may be a prompt.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// The kernel drops the rest of a longer line, unless the program edits its lines itself.
+const MAX_LINE_BYTES: usize = 4095;
+/// A program that asks its terminal without end, and never reads, gets no more answers.
+const MAX_WAITING_REPLIES: usize = 64;
+const CTRL_D: &str = "\x04";
+
+pub struct Terminal {
+    master: Watched<OwnedFd>,
+    screen: Screen,
+    /// What is still to be typed, each with its place in the job's queue.
+    keys: VecDeque<(Vec<u8>, Option<OwnedSemaphorePermit>)>,
+    /// Whether the output ends in a carriage return, which may be half of a line's end.
+    is_returned: bool,
+}
+
+impl Terminal {
+    /// `first` is typed at once.
+    pub fn new(master: OwnedFd, screen: Screen, first: Option<String>) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&master, true)?;
+        Ok(Self {
+            master: Watched::new(master)?,
+            screen,
+            keys: first
+                .map(|text| (keys_for(Input { text, eof: false }), None))
+                .into_iter()
+                .collect(),
+            is_returned: false,
+        })
+    }
+
+    /// Returns when the terminal has closed. `watch` sees the output once it is redacted.
+    pub async fn run(
+        mut self,
+        mut deliveries: Deliveries,
+        capture: &mut Capture,
+        mut watch: impl FnMut(&[u8]),
+    ) {
+        let mut buffer = [0; 4096];
+        let mut pause = None;
+        let mut frame = None;
+        loop {
+            let replies = self.screen.take_replies();
+            if !replies.is_empty() && self.keys.len() < MAX_WAITING_REPLIES {
+                self.keys.push_back((replies.into_bytes(), None));
+            }
+            let next_keys = self.keys.front().map_or(&[][..], |(keys, _)| keys);
+            let read = self.master.async_io(Interest::READABLE, |master| {
+                Ok(rustix::io::read(master, &mut buffer)?)
+            });
+            let write = self.master.async_io(Interest::WRITABLE, |master| {
+                Ok(rustix::io::write(master, next_keys)?)
+            });
+            let due = |time: Option<Instant>| sleep_until(time.unwrap_or_else(Instant::now));
+            tokio::select! {
+                read = read => {
+                    // Once no process has the other side open, a read fails.
+                    let Ok(length @ 1..) = read else { break };
+                    watch(&self.show(&buffer[..length], capture));
+                    pause = Some(Instant::now() + PAUSE);
+                    frame.get_or_insert(Instant::now() + FRAME);
+                }
+                written = write, if !self.keys.is_empty() => self.typed(written.unwrap_or(usize::MAX)),
+                Some(delivery) = deliveries.recv() => self.take(delivery),
+                () = due(pause), if pause.is_some() => {
+                    watch(&capture.pause());
+                    self.screen.pause();
+                    self.store_screen(capture);
+                    pause = None;
+                }
+                () = due(frame), if frame.is_some() => {
+                    self.store_screen(capture);
+                    frame = None;
+                }
+            }
+        }
+        watch(&capture.finish());
+        self.screen.pause();
+        self.store_screen(capture);
+    }
+
+    fn show(&mut self, bytes: &[u8], capture: &mut Capture) -> Vec<u8> {
+        // The terminal has made "\r\n" of each "\n", even within a secret.
+        let mut text = [if self.is_returned { &b"\r"[..] } else { b"" }, bytes].concat();
+        self.is_returned = text.pop_if(|last| *last == b'\r').is_some();
+        let clean = capture.push(&text.replace("\r\n", "\n"));
+
+        let was_alternate = self.screen.is_alternate();
+        self.screen.draw(bytes);
+        if was_alternate && !self.screen.is_alternate() {
+            capture.stripper.has_moved_cursor = false;
+        }
+        clean
+    }
+
+    fn store_screen(&mut self, capture: &Capture) {
+        // On a full disk the output can't be stored either, and the result says that.
+        let _ = self
+            .screen
+            .store(self.screen.is_alternate() || capture.stripper.has_moved_cursor);
+    }
+
+    fn take(
+        &mut self,
+        Delivery {
+            input,
+            verdict,
+            room,
+        }: Delivery,
+    ) {
+        let checked = self.check(&input.text);
+        if checked.is_ok() {
+            self.keys.push_back((keys_for(input), Some(room)));
+        }
+        let _ = verdict.send(checked);
+    }
+
+    fn check(&self, text: &str) -> Result<()> {
+        let reads_lines = termios::tcgetattr(self.master.get_ref())
+            .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON));
+        if reads_lines
+            && text
+                .split(['\r', '\n'])
+                .any(|line| line.len() > MAX_LINE_BYTES)
+        {
+            let error = format!(
+                "the terminal would cut a line of more than {MAX_LINE_BYTES} bytes, so nothing \
+                 was typed"
+            );
+            return Err(Code::TooLarge.because(error).fix("put it in a file"));
+        }
+        Ok(())
+    }
+
+    fn typed(&mut self, count: usize) {
+        if let Some((keys, _)) = self.keys.front_mut() {
+            keys.drain(..count.min(keys.len()));
+        }
+        self.keys.pop_front_if(|(keys, _)| keys.is_empty());
+    }
+}
+
+fn keys_for(Input { text, eof }: Input) -> Vec<u8> {
+    // The Enter key sends a carriage return.
+    let mut keys = text.replace("\r\n", "\r").replace('\n', "\r");
+    if eof {
+        // Within a line, the first one only hands that over.
+        let is_within_line = !keys.is_empty() && !keys.ends_with('\r');
+        keys += &CTRL_D.repeat(1 + usize::from(is_within_line));
+    }
+    keys.into_bytes()
+}

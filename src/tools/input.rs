@@ -1,0 +1,61 @@
+//! `job_input`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Effect, Tool};
+use crate::broker::Call;
+use crate::config::AccessLevel;
+use crate::jobs::Input;
+use crate::wire::{Code, JobId, Result, Run, Span};
+
+/// Types into a job that was started with tty. Returns the output from then on, once that goes
+/// quiet or has until. A full-screen program is in screen.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JobInput {
+    job_id: JobId,
+    /// End a line with \n. Ctrl-C is \u0003.
+    text: Option<String>,
+    /// Then press Ctrl-D.
+    eof: Option<bool>,
+    /// Seconds at most. Default 50.
+    wait: Option<Span>,
+    /// Text to wait for.
+    until: Option<String>,
+}
+
+impl Tool for JobInput {
+    type Output = Run;
+    const STANDS_FOR: &[&str] = &["exec"];
+    const LEVEL: AccessLevel = AccessLevel::Exec;
+    const EFFECT: Effect = Effect::Runs;
+
+    async fn act(self, call: &mut Call) -> Result<Run> {
+        let id = self.job_id;
+        let input = Input {
+            text: self.text.unwrap_or_default(),
+            eof: self.eof.unwrap_or(false),
+        };
+        if input.text.is_empty() && !input.eof {
+            return Err(Code::InvalidArgument
+                .because("give `text`, `eof` or both")
+                .fix("to only read, use job_wait"));
+        }
+        let history = call.history()?;
+        let job = history.read(move |history| history.own_record(id)).await?;
+        call.obey(&job.tool)?;
+        call.detail.job_id = Some(id);
+        call.detail.profile = Some(job.run.sandbox.profile);
+        call.confirm(|| {
+            let eof = if input.eof { ", and then its end" } else { "" };
+            format!(
+                "Job: {id}, which runs {}\nInput: {:?}{eof}",
+                job.command, input.text
+            )
+        })
+        .await?;
+        call.unless_cancelled(history.send(id, input, self.until, call.wait_time(self.wait)))
+            .await?
+    }
+}
