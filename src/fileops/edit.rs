@@ -74,7 +74,7 @@ fn replace(content: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, 
 fn only_line_end(content: &[u8]) -> Option<&'static str> {
     let count = |end: &str| content.find_iter(end).count();
     match count("\n") {
-        0 => (count("\r") > 0).then_some("\r"),
+        0 => (count("\r") > 1).then_some("\r"),
         lines => (lines == count("\r\n")).then_some("\r\n"),
     }
 }

@@ -15,6 +15,7 @@ use ignore::overrides::{Override, OverrideBuilder};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
+use unicode_normalization::UnicodeNormalization;
 
 use super::open;
 use crate::redact::{RedactedLines, Redactor};
@@ -52,6 +53,7 @@ struct Lines<'a> {
     matcher: &'a RegexMatcher,
     wanted: usize,
     found: Vec<Match>,
+    is_binary: bool,
 }
 
 pub fn run(top: &Path, search: &Search) -> Result<Matches> {
@@ -64,7 +66,7 @@ pub fn run(top: &Path, search: &Search) -> Result<Matches> {
             .as_deref()
             .map(|pattern| matcher(pattern, search))
             .transpose()?,
-        glob: glob(search)?,
+        glob: glob(top, search)?,
         redactor: Redactor::of_spellings(search.secrets.clone()),
         wanted: search.offset.saturating_add(PAGE_MATCHES + 1),
         found: Mutex::default(),
@@ -102,20 +104,30 @@ fn matcher(pattern: &str, search: &Search) -> Result<RegexMatcher> {
                 .because(format_args!(
                     "`pattern` is no regular expression for one line: {error}"
                 ))
-                .fix("put a backslash before ( [ { and their like to find them as they are")
+                .fix("there is no look-around and no \\n; to find ( [ or { as it is, put a backslash before it")
         })
 }
 
-fn glob(search: &Search) -> Result<Override> {
+fn glob(top: &Path, search: &Search) -> Result<Override> {
     let mut builder = OverrideBuilder::new(".");
     let mut build = || {
-        if let Some(glob) = &search.glob {
-            let glob = glob.trim();
-            builder.add(
-                &glob
-                    .strip_prefix("./")
-                    .map_or(glob.into(), |rest| format!("/{rest}")),
-            )?;
+        let Some(glob) = &search.glob else {
+            return builder.build();
+        };
+        let glob: String = glob.trim().nfc().collect();
+        let top = format!("{}/", top.display());
+        let line = match glob.strip_prefix("./").or(glob.strip_prefix(&top)) {
+            Some(inner) => format!("/{inner}"),
+            // In an ignore file, it would be a comment.
+            None if glob.starts_with('#') => format!("\\{glob}"),
+            None => glob,
+        };
+        builder.add(&line)?;
+        // A plain name may be a folder's.
+        if !line.contains(['*', '?', '!']) {
+            let folder = line.trim_end_matches('/');
+            let anywhere = if folder.contains('/') { "" } else { "**/" };
+            builder.add(&format!("{anywhere}{folder}/**"))?;
         }
         builder.build()
     };
@@ -161,10 +173,11 @@ impl Hunt<'_> {
             matcher,
             wanted: self.wanted,
             found: Vec::new(),
+            is_binary: false,
         };
         let searched = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
             .build_with_buffer(file, buffer)
             .and_then(|text| {
                 searcher.search_reader(
@@ -175,6 +188,12 @@ impl Hunt<'_> {
             });
         if let Err(error) = searched {
             self.found.lock().unfinished = Some(format!("{}: {error}", self.name(path)));
+        }
+        if lines.is_binary && entry.depth() == 0 {
+            self.found.lock().unfinished = Some(format!(
+                "{}: it has a NUL byte, so it counts as binary",
+                self.name(path)
+            ));
         }
         self.keep(path, lines.found);
         WalkState::Continue
@@ -188,9 +207,8 @@ impl Hunt<'_> {
             .strip_prefix(self.top)
             .unwrap_or(path)
             .to_string_lossy();
-        self.glob
-            .matched(&*self.redactor.text(&inner), is_folder)
-            .is_ignore()
+        let inner: String = self.redactor.text(&inner).nfc().collect();
+        self.glob.matched(inner, is_folder).is_ignore()
     }
 
     fn is_past_the_page(&self, path: &Path) -> bool {
@@ -286,6 +304,7 @@ impl Sink for Lines<'_> {
 
     fn binary_data(&mut self, _: &Searcher, _: u64) -> io::Result<bool> {
         self.found.clear();
+        self.is_binary = true;
         Ok(false)
     }
 }

@@ -15,6 +15,8 @@ use crate::wire::{Cursor, Run, State, Stream};
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A program that has written nothing for this long has probably answered.
 const QUIET: Duration = Duration::from_millis(500);
+/// One that asks a question on a line of its own looks just like one that is at work.
+const LONG_QUIET: Duration = Duration::from_secs(3);
 const SCANNED_BYTES: usize = 1 << 20;
 
 /// What ends a wait before the job ends.
@@ -27,7 +29,7 @@ pub enum Awaited {
         typed: String,
     },
     Quiet,
-    /// Quiet, with a line begun or a screen drawn.
+    /// Quiet with a line begun or a screen drawn, or else for longer.
     Prompt,
 }
 
@@ -98,7 +100,8 @@ impl Follower {
             Awaited::Quiet => is_quiet,
             Awaited::Prompt => {
                 let (_, last) = stdout.read(sizes.stdout.saturating_sub(1), 1)?;
-                is_quiet && (screen.is_some() || !matches!(last[..], [] | [b'\n']))
+                let looks_like_one = screen.is_some() || !matches!(last[..], [] | [b'\n']);
+                (is_quiet && looks_like_one) || self.changed.elapsed() >= LONG_QUIET
             }
             Awaited::Text { wanted, typed } => {
                 let times_on = |screen: &Option<String>| {
@@ -106,23 +109,37 @@ impl Follower {
                         .as_ref()
                         .map_or(0, |text| text.matches(wanted).count())
                 };
-                let (_, start) = stdout.read(self.since.stdout, typed.len())?;
-                let echo = start
-                    .lines_with_terminator()
-                    .zip(typed.as_bytes().lines_with_terminator());
-                let echo =
-                    echo.take_while(|(shown, typed)| shown == typed && typed.ends_with(b"\n"));
-                let echo_bytes: usize = echo.map(|(line, _)| line.len()).sum();
-                self.searched.stdout = self
-                    .searched
-                    .stdout
-                    .max(self.since.stdout + echo_bytes as u64);
+                if typed.contains(wanted) {
+                    let (_, start) = stdout.read(self.since.stdout, SCANNED_BYTES)?;
+                    if without_echo(&start, typed).contains_str(wanted) {
+                        return Ok(true);
+                    }
+                    self.searched.stdout = self
+                        .searched
+                        .stdout
+                        .max(self.since.stdout + start.len() as u64);
+                }
                 times_on(screen) > times_on(&self.old_screen) + typed.matches(wanted).count()
                     || search(&stdout, &mut self.searched.stdout, wanted)?
                     || search(&stderr, &mut self.searched.stderr, wanted)?
             }
         })
     }
+}
+
+/// Each typed line comes back once, after the program's prompt.
+fn without_echo(mut output: &[u8], typed: &str) -> Vec<u8> {
+    let mut rest = Vec::new();
+    for line in typed
+        .split_inclusive('\n')
+        .filter(|line| line.ends_with('\n'))
+    {
+        if let Some((before, after)) = output.split_once_str(line) {
+            rest.extend(before);
+            output = after;
+        }
+    }
+    [&rest, output].concat()
 }
 
 /// Searches from `offset` to the end, and leaves it where the next search must begin.

@@ -105,7 +105,8 @@ impl Terminal {
         // The terminal has made "\r\n" of each "\n", even within a secret.
         let mut text = [if self.is_returned { &b"\r"[..] } else { b"" }, bytes].concat();
         self.is_returned = text.pop_if(|last| *last == b'\r').is_some();
-        let clean = capture.push(&text.replace("\r\n", "\n"));
+        // A pager wraps a long line, and so perhaps a secret, with a space and a backspace.
+        let clean = capture.push(&text.replace("\r\n", "\n").replace(" \x08", ""));
 
         let was_alternate = self.screen.is_alternate();
         self.screen.draw(bytes);

@@ -7,10 +7,12 @@ use super::target::{Target, Use};
 use super::{Effect, Tool};
 use crate::broker::Call;
 use crate::config::AccessLevel;
-use crate::wire::Result;
 use crate::wire::files::{FileAction, Match, Matches, Search};
+use crate::wire::{Code, Result};
 
 const MAX_CONTEXT_LINES: usize = 100;
+/// The matches before a page are held in memory, to find where it begins.
+const MAX_OFFSET: usize = 100_000;
 
 /// Finds lines by regular expression, or without pattern, files by glob. Prefer it to grep or find
 /// in exec. It skips ignored and binary files.
@@ -58,6 +60,11 @@ impl Tool for FileSearch {
 
     async fn act(self, call: &mut Call) -> Result<Found> {
         call.obey("file_read")?;
+        if self.offset > Some(MAX_OFFSET) {
+            return Err(Code::TooLarge
+                .because(format_args!("`offset` is more than {MAX_OFFSET}"))
+                .fix("narrow the search"));
+        }
         let search = Search {
             pattern: self.pattern,
             glob: self.glob,

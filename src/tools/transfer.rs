@@ -6,7 +6,9 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use bstr::ByteSlice;
 use bytes::Bytes;
+use encoding_rs::{Decoder, Encoding, UTF_8};
 use futures_util::{Stream, StreamExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,7 +21,7 @@ use super::target::{Target, Use};
 use super::{Effect, Tool, hosts};
 use crate::broker::{Call, Direction, Ticket};
 use crate::config::AccessLevel;
-use crate::redact::{MARKER, StreamRedactor};
+use crate::redact::{MARKER, Redactor, StreamRedactor};
 use crate::wire::files::{Entry, EntryKind, FileAction};
 use crate::wire::name::shown;
 use crate::wire::text::KEYWORD;
@@ -52,6 +54,14 @@ pub struct Link {
 pub struct Download {
     target: Target,
     pub size: u64,
+}
+
+/// Looks for secrets in a file that `file_read` would decode as UTF-16.
+#[derive(Default)]
+struct WideText {
+    /// Set by the first piece.
+    decoder: Option<Option<Decoder>>,
+    stream: StreamRedactor,
 }
 
 impl Tool for Transfer {
@@ -170,6 +180,7 @@ impl Download {
         };
         let pump = async |mut data: UnixStream| {
             let mut stream = StreamRedactor::default();
+            let mut wide = WideText::default();
             let mut buffer = vec![0; CHUNK_BYTES];
             let mut last = Vec::new();
             let mut total = 0;
@@ -184,7 +195,7 @@ impl Download {
                 } else {
                     stream.push(redactor, &buffer[..length])
                 };
-                if stream.has_found {
+                if stream.has_found || wide.has_secret(redactor, &buffer[..length]) {
                     let error = Code::NotAllowed.because(format_args!(
                         "{path} holds a secret, so it can't be downloaded"
                     ));
@@ -209,6 +220,25 @@ impl Download {
                 .fix("try again"));
         }
         pass_on(last).await
+    }
+}
+
+impl WideText {
+    /// The last piece is empty.
+    fn has_secret(&mut self, redactor: &Redactor, piece: &[u8]) -> bool {
+        let by_mark = || Encoding::for_bom(piece).filter(|(encoding, _)| *encoding != UTF_8);
+        let decoder = self
+            .decoder
+            .get_or_insert_with(|| by_mark().map(|(encoding, _)| encoding.new_decoder()));
+        let Some(decoder) = decoder else {
+            return false;
+        };
+        let mut text =
+            String::with_capacity(decoder.max_utf8_buffer_length(piece.len()).unwrap_or(0));
+        let _ = decoder.decode_to_string(piece, &mut text, piece.is_empty());
+        self.stream.push(redactor, text.as_bytes());
+        self.stream.has_found
+            || (piece.is_empty() && self.stream.finish(redactor).contains_str(MARKER))
     }
 }
 

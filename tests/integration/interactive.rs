@@ -59,7 +59,7 @@ fn until_is_not_met_by_the_echo_and_ctrl_c_interrupts() {
     let host = Host::new();
     let mut client = host.serve();
     let run = start(&mut client, "PS1='> ' sh -i");
-    let typed = json!({ "text": "sleep 0.7; echo done; sleep 60\n", "until": "done" });
+    let typed = json!({ "text": "true\nsleep 0.7; echo; echo done; sleep 60\n", "until": "done" });
     assert!(
         input(&mut client, &run, typed).ok()["stdout"]
             .as_str()

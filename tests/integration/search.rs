@@ -51,7 +51,15 @@ fn text_and_files_are_found_at_the_observe_level() {
         search(client, json!({ "pattern": "^N", "context": 1 })),
         ["src/a.rs:1:one", "src/a.rs:2:Needle", "src/a.rs:3:three"]
     );
-    for glob in ["*.rs", "**/*.{rs,c}", "src/*", "./src/a.rs"] {
+    for glob in [
+        "*.rs",
+        "**/*.{rs,c}",
+        "src/*",
+        "./src/a.rs",
+        "src",
+        "src/",
+        &host.path("src/*.rs"),
+    ] {
         assert_eq!(
             search(client, json!({ "glob": glob, "path": "project" })),
             ["src/a.rs"],
@@ -62,6 +70,8 @@ fn text_and_files_are_found_at_the_observe_level() {
         search(client, json!({ "pattern": "e", "path": "project/d.log" })),
         ["d.log:1:needle"]
     );
+    assert_eq!(search(client, json!({ "pattern": "caf.*needle" })).len(), 1);
+    assert_eq!(search(client, json!({ "glob": "#*#" })).len(), 0);
     client
         .call("file_search", json!({ "pattern": "a(" }))
         .refused("invalid_argument", "`pattern`");

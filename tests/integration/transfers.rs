@@ -122,6 +122,11 @@ fn it_is_no_way_around_a_guard_or_redaction() {
     ask(&server, "project/kept", "upload").refused("access_denied", "read-only");
     ask(&server, "project/.git/config", "upload").refused("not_allowed", ".git");
     ask(&server, "project/key", "download").refused("not_allowed", "holds a secret");
+    let wide = "\u{feff}made-up-secret"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes);
+    host.write("wide", Vec::from_iter(wide));
+    ask(&server, "project/wide", "download").refused("not_allowed", "holds a secret");
     ask(&server, "project", "download").refused("invalid_argument", "folder");
     ask(&server, "project", "upload").refused("invalid_argument", "folder");
     assert_eq!(
