@@ -2,6 +2,7 @@
 //! is one.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::Path;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use serde::Serialize;
 use super::{Client, selftest};
 use crate::agents::AgentStatus;
 use crate::broker::Broker;
+use crate::config::VariableName;
 use crate::config::{Account, Proxy, Settings, certificate_expiry};
 use crate::paths::Resolved;
 use crate::server::http::Identity;
@@ -304,7 +306,7 @@ pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> V
 }
 
 /// The entries in the user's files, and in those of the current folder.
-pub fn clients(account: &Account) -> Vec<Check> {
+pub fn clients(account: &Account, variables: &BTreeSet<VariableName>) -> Vec<Check> {
     let mut checks = Vec::new();
     for &client in Client::value_variants() {
         let label = format!("client {}", name_of(client));
@@ -332,6 +334,14 @@ pub fn clients(account: &Account) -> Vec<Check> {
                     continue;
                 }
             };
+            let is_lost = |name: &&VariableName| {
+                name.value().is_some() && !client.passes_on(&entry, name.as_str())
+            };
+            let lost: Vec<_> = variables
+                .iter()
+                .filter(is_lost)
+                .map(VariableName::as_str)
+                .collect();
             let text = |key| entry.get(key).and_then(|value| value.as_str());
             checks.push(
                 match (
@@ -363,6 +373,12 @@ pub fn clients(account: &Account) -> Vec<Check> {
                             install,
                         )
                     }
+                    (_, Some((_, Some(_)))) if !lost.is_empty() => Check::bad(
+                        Status::Warn,
+                        &label,
+                        format_args!("{name} does not pass {} on to cordon", lost.join(", ")),
+                        install,
+                    ),
                     (_, Some((command, Some(_)))) => {
                         Check::ok(&label, format_args!("{name} starts {command}"))
                     }

@@ -11,5 +11,6 @@ mod selftest;
 mod setup;
 
 pub use allow::allow;
+pub use clients::needed_variables;
 pub use clients::{Client, ClientTransport};
 pub use setup::{Prepared, Setup};

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use super::dialogue::Dialogue;
 use super::invocation::Resume;
 use super::login::{LoginFile, LoginLease};
 use super::transcript::Transcript;
 use crate::blocking::unblock;
 use crate::config::Profile;
-use crate::jobs::{Extension, History};
+use crate::jobs::{Arrival, Extension, History, Streams};
 use crate::run::RunSpec;
 use crate::store::StagingDir;
 use crate::wire::{AgentReport, Code, JobId, Result, Run, State};
@@ -23,6 +24,8 @@ pub struct Conversation {
     folder: PathBuf,
     login: Option<LoginFile>,
     lease: Option<LoginLease>,
+    /// Without one, the agent has its task from the start, and is only listened to.
+    dialogue: Option<Dialogue>,
     transcript: Transcript,
 }
 
@@ -78,6 +81,7 @@ impl Conversation {
         staged: StagingDir,
         folder: PathBuf,
         login: Option<LoginFile>,
+        dialogue: Option<Dialogue>,
         transcript: Transcript,
     ) -> Self {
         Self {
@@ -85,6 +89,7 @@ impl Conversation {
             folder,
             login,
             lease: None,
+            dialogue,
             transcript,
         }
     }
@@ -105,19 +110,27 @@ impl Extension for Conversation {
                 state.source.path.clone_from(&self.folder);
             }
             if let Some(login) = self.login.take() {
-                self.lease = Some(
-                    login
-                        .lend(&self.folder, || waiting(WAITING_FOR_LOGIN))
-                        .await?,
-                );
+                self.lease = login
+                    .lend(&self.folder, || waiting(WAITING_FOR_LOGIN))
+                    .await?;
             }
             Ok(())
         }
         .boxed()
     }
 
-    fn read_output(&mut self, bytes: &[u8]) -> Vec<String> {
-        self.transcript.push(bytes)
+    fn attend<'a>(&'a mut self, streams: &'a mut Streams<'_>) -> BoxFuture<'a, ()> {
+        async move {
+            if let Some(dialogue) = self.dialogue.take() {
+                return dialogue.hold(streams, &mut self.transcript).await;
+            }
+            streams.end_input();
+            while let Some(Arrival::Output { clean, .. }) = streams.next(false).await {
+                self.transcript.push(&clean);
+                self.transcript.tell(streams);
+            }
+        }
+        .boxed()
     }
 
     fn finish<'a>(

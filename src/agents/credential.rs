@@ -19,7 +19,7 @@ pub enum Credential<'a> {
         key: &'a ApiKey,
         value: SecretString,
     },
-    /// Goes into the sandbox.
+    /// Goes into the sandbox, unless the broker knows its provider.
     File(LoginFile),
 }
 

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Credential, Install, LoginFile, import, state};
-use crate::config::{Agent, InnerPath, VariableName};
+use super::{Credential, Dialogue, Install, LoginFile, import, state};
+use crate::config::{Agent, InnerPath, OutputFormat, Steering, VariableName};
 use crate::egress::{Relay, Uplink};
 use crate::plan::{Access, ListenerRole, Source};
 use crate::planner::{AGENT_STATE, AgentFolder, PlanContext};
@@ -44,6 +44,7 @@ pub struct Resume {
 pub struct Invocation {
     pub spec: RunSpec,
     pub stdin: Option<String>,
+    pub dialogue: Option<Dialogue>,
     /// Must be lent to the run before it starts.
     pub login: Option<LoginFile>,
     /// Knows the agent's credentials too.
@@ -54,7 +55,6 @@ pub struct Invocation {
 struct Builder {
     context: PlanContext,
     program: ProgramSpec,
-    stdin: Option<String>,
     uplink: Option<Uplink>,
     login: Option<LoginFile>,
     notes: Vec<String>,
@@ -76,26 +76,60 @@ impl<'a> Request<'a> {
             .or_else(|| self.resume.as_ref()?.model.as_deref())
     }
 
+    /// The operator's own arguments are meant for `args`, so such a run does without steering.
+    fn uses_steer_args(&self, agent: &Agent) -> bool {
+        let can = agent.steer.is_some() && !agent.steer_args.is_empty();
+        can && matches!(self.mode, Mode::Unattended(_)) && self.extra_args.is_empty()
+    }
+
+    /// How the agent is talked with, if it is.
+    fn dialogue(&self, agent: &Agent, cwd: &Path) -> Option<Dialogue> {
+        let Mode::Unattended(prompt) = self.mode else {
+            return None;
+        };
+        let is_whole = self.uses_steer_args(agent);
+        let steering = agent
+            .steer
+            .filter(|_| is_whole || agent.steer_args.is_empty());
+        let session = || self.resume.as_ref()?.session.clone();
+        (steering.is_some() || agent.output == OutputFormat::Acp).then(|| Dialogue {
+            steering,
+            prompt: prompt.to_owned(),
+            cwd: cwd.to_owned(),
+            model: self
+                .model()
+                .filter(|_| is_whole || agent.model_args.is_empty())
+                .map(String::from),
+            session: session().filter(|_| is_whole || agent.resume_args.is_empty()),
+        })
+    }
+
     /// Refuses what the agent can't be given, before any work is done.
     pub fn check(&self, name: &str, agent: &Agent) -> Result<()> {
         let refuse = |what: &str| Err(Code::InvalidArgument.because(format_args!("{name} {what}")));
+        let dialogue = self.dialogue(agent, Path::new("/"));
+        // Claude's input has only the messages.
+        let has_protocol =
+            dialogue.is_some_and(|dialogue| dialogue.steering != Some(Steering::Claude));
         match self.model {
-            Some(_) if agent.model_args.is_empty() => return refuse("can't be given a model"),
+            Some(_) if agent.model_args.is_empty() && !has_protocol => {
+                return refuse("can't be given a model");
+            }
             Some(model) if model.starts_with('-') || model.contains('\0') => {
                 return refuse("has no model of that name");
             }
             _ => {}
         }
         if let Some(resume) = &self.resume {
-            if agent.resume_args.is_empty() {
+            if agent.resume_args.is_empty() && !has_protocol {
                 return refuse("can't resume a conversation");
             }
-            if resume.session.is_none()
-                && agent
+            let needs_session = has_protocol
+                || agent
                     .resume_args
                     .iter()
-                    .any(|arg| arg.contains("{session}"))
-            {
+                    .any(|arg| arg.contains("{session}"));
+            if resume.session.is_none() && needs_session {
                 return refuse("did not get as far as starting a conversation in that job");
             }
         }
@@ -159,14 +193,16 @@ impl Invocation {
         let mut this = Builder {
             context,
             program,
-            stdin: None,
             uplink: None,
             login: None,
             notes: Vec::new(),
         };
         let program_words = this.program.argv.len();
         this.give_state(agent, request, state, &redactor)?;
+        let dialogue = request.dialogue(agent, &this.context.workspace.cwd);
+        let uses_steer_args = request.uses_steer_args(agent);
         match (request.mode, &agent.login) {
+            _ if uses_steer_args => this.add_args(&agent.steer_args, None),
             (Mode::Unattended(_), _) => this.add_args(&agent.args, None),
             (Mode::Interactive, _) => this.add_args(&agent.interactive_args, None),
             (Mode::Version, _) => this.program.argv.push("--version".into()),
@@ -181,29 +217,18 @@ impl Invocation {
             }
         }
         this.connect(credential, state)?;
-        if let Some(model) = request.model() {
-            this.add_args(&agent.model_args, Some(("{model}", model)));
+        if !uses_steer_args {
+            this.add_task(agent, request, program_words);
         }
-        this.program.argv.extend_from_slice(request.extra_args);
-        if let Some(Resume { session, .. }) = &request.resume {
-            this.add_args(
-                &agent.resume_args,
-                session.as_deref().map(|session| ("{session}", session)),
-            );
-        }
-        if let Mode::Unattended(prompt) = request.mode {
-            this.add_args(&agent.prompt_args, Some(("{prompt}", prompt)));
-            this.stdin = agent
-                .prompt_args
-                .iter()
-                .all(|arg| !arg.contains("{prompt}"))
-                .then(|| prompt.to_owned());
-            this.add_report(program_words, &agent.report_args);
-        }
+        let has_prompt =
+            dialogue.is_some() || agent.prompt_args.iter().any(|arg| arg.contains("{prompt}"));
+        let stdin = match request.mode {
+            Mode::Unattended(prompt) if !has_prompt => Some(prompt.to_owned()),
+            _ => dialogue.as_ref().map(|_| String::new()),
+        };
         let Builder {
             context,
             program,
-            stdin,
             uplink,
             login,
             notes,
@@ -215,6 +240,7 @@ impl Invocation {
                 ..RunSpec::program(context, program)
             },
             stdin,
+            dialogue,
             login,
             redactor,
         })
@@ -235,6 +261,23 @@ impl Builder {
         self.program
             .argv
             .extend(args.iter().map(fill).map(OsString::from));
+    }
+
+    fn add_task(&mut self, agent: &Agent, request: &Request<'_>, program_words: usize) {
+        if let Some(model) = request.model() {
+            self.add_args(&agent.model_args, Some(("{model}", model)));
+        }
+        self.program.argv.extend_from_slice(request.extra_args);
+        if let Some(Resume { session, .. }) = &request.resume {
+            self.add_args(
+                &agent.resume_args,
+                session.as_deref().map(|session| ("{session}", session)),
+            );
+        }
+        if let Mode::Unattended(prompt) = request.mode {
+            self.add_args(&agent.prompt_args, Some(("{prompt}", prompt)));
+            self.add_report(program_words, &agent.report_args);
+        }
     }
 
     /// Has a shell run the agent and then its report. Only the profile's own words go into the
@@ -284,7 +327,10 @@ impl Builder {
             Credential::NotNeeded => {}
             Credential::File(file) => {
                 self.add_args(&file.settings.run_args, None);
-                self.uplink = Some(Uplink::Direct(file.settings.hosts.clone()));
+                match file.subscription() {
+                    Some(subscription) => self.use_relay(Relay::of_subscription(subscription)),
+                    None => self.uplink = Some(Uplink::Direct(file.settings.hosts.clone())),
+                }
                 self.login = Some(file);
             }
             Credential::Key { api, key, value } => {
@@ -298,6 +344,7 @@ impl Builder {
                     .iter()
                     .for_each(|name| self.set_variable(name, &url));
                 self.add_args(&api.args, Some(("{url}", &url)));
+                self.add_args(&key.args, None);
                 seed(state, &api.seed)?;
 
                 let context = &self.context;
@@ -311,12 +358,10 @@ impl Builder {
                 let own_url = api
                     .url_env
                     .as_ref()
-                    .and_then(|name| Some((name, std::env::var(name.as_str()).ok()?)));
+                    .and_then(|name| Some((name, name.value()?)));
                 if let (None, Some((name, _))) = (
                     configured,
-                    own_url.filter(|(_, url)| {
-                        !url.is_empty() && !url.starts_with(&api.upstream.to_string())
-                    }),
+                    own_url.filter(|(_, url)| !url.starts_with(&api.upstream.to_string())),
                 ) {
                     let error = Code::Conflict.because(format_args!(
                         "{name} names another API, which cordon does not follow"
@@ -326,17 +371,20 @@ impl Builder {
                         context.profile.name
                     )));
                 }
-                let upstream = configured
-                    .or(key.upstream.as_ref())
-                    .unwrap_or(&api.upstream)
-                    .clone();
-                self.uplink = Some(Uplink::Relay(
-                    Relay::new(upstream, key.header.as_deref(), key.secret.as_str(), &value)?
-                        .into(),
-                ));
+                let real = key.upstream.as_ref().unwrap_or(&api.upstream);
+                let upstream = configured.unwrap_or(real).clone();
+                let mut relay =
+                    Relay::new(upstream, key.header.as_deref(), key.secret.as_str(), &value)?;
+                relay.name = api.by_name.then(|| real.target.clone());
+                self.use_relay(relay);
             }
         }
         Ok(())
+    }
+
+    fn use_relay(&mut self, relay: Relay) {
+        self.context.has_named_relay = relay.name.is_some();
+        self.uplink = Some(Uplink::Relay(relay.into()));
     }
 }
 

@@ -1,8 +1,8 @@
-//! Subscription logins whose credential file the agent itself must hold.
+//! Subscription logins that are a file. If the broker knows its provider, a run gets placeholders.
 //!
-//! A refresh token can often be used only once, so two copies would log each other out. Runs
-//! therefore take turns: each borrows the file, and what it has refreshed is checked and written
-//! back.
+//! Otherwise the agent must hold the file itself. A refresh token can often be used only once, so
+//! two copies would log each other out. Runs therefore take turns: each borrows the file, and what
+//! it has refreshed is checked and written back.
 
 use std::fs;
 use std::io::Read;
@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use super::state::create_file;
 use crate::config::{InnerPath, Login, Profile};
+use crate::egress::Subscription;
 use crate::paths::open_plain_file;
 use crate::store::{LoginLock, Logins};
 use crate::wire::{Code, Context, Result};
@@ -62,8 +63,39 @@ impl LoginFile {
         self.logins.store_file(&self.agent, &text, &turn)
     }
 
-    /// Waits for this run's turn, and puts the file into its `state`.
-    pub async fn lend(self, state: &Path, waiting: impl FnOnce()) -> Result<LoginLease> {
+    /// If the broker holds the tokens.
+    pub(super) fn subscription(&self) -> Option<Subscription> {
+        let provider = self.settings.provider?;
+        Some(Subscription::new(
+            &self.agent,
+            provider,
+            self.logins.clone(),
+        ))
+    }
+
+    /// Puts the file, or its placeholders, into a run's `state`. For the real one, it waits its
+    /// turn.
+    pub async fn lend(self, state: &Path, waiting: impl FnOnce()) -> Result<Option<LoginLease>> {
+        let copy = state.join(&self.name.0);
+        let give = |text: String| {
+            create_file(&copy, text.as_bytes(), false).cannot("give the agent its login")
+        };
+        let Some(subscription) = self.subscription() else {
+            let lease = self.take_turn(waiting).await?;
+            give(lease.file.stored()?)?;
+            lease.turn.set_on_loan(Some(&copy))?;
+            return Ok(Some(lease));
+        };
+        // An earlier release has lent the file itself, and that copy may have the only good token.
+        if self.logins.is_lent(&self.agent) {
+            self.take_turn(waiting).await?;
+        }
+        // Hermes kept a second copy in the conversations of that time.
+        let _ = fs::remove_file(state.join("shared/nous_auth.json"));
+        give(subscription.placeholders()?).map(|()| None)
+    }
+
+    async fn take_turn(self, waiting: impl FnOnce()) -> Result<LoginLease> {
         let lease = LoginLease {
             turn: self.logins.take_turn(&self.agent, waiting).await?,
             file: self,
@@ -71,10 +103,6 @@ impl LoginFile {
         if let Some(note) = lease.take_back()? {
             tracing::warn!("{note}");
         }
-        let copy = state.join(&lease.file.name.0);
-        create_file(&copy, lease.file.stored()?.as_bytes(), false)
-            .cannot("give the agent its login")?;
-        lease.turn.set_on_loan(Some(&copy))?;
         Ok(lease)
     }
 

@@ -3,6 +3,7 @@
 
 mod conversation;
 mod credential;
+mod dialogue;
 mod import;
 mod install;
 mod invocation;
@@ -13,8 +14,9 @@ mod transcript;
 
 pub use conversation::{Conversation, Resumption, WAITING_FOR_LOGIN};
 pub use credential::Credential;
+pub use dialogue::Dialogue;
 pub use install::Install;
 pub use invocation::{Invocation, Mode, Request};
 pub use login::{LoginFile, LoginLease, find_token};
-pub use status::{AgentChecker, AgentStatus};
+pub use status::{AgentChecker, AgentStatus, is_offered};
 pub use transcript::Transcript;

@@ -43,6 +43,17 @@ pub struct AgentChecker {
     versions: Mutex<HashMap<PathBuf, (SystemTime, Option<String>)>>,
 }
 
+fn is_optional(profile: &Profile) -> bool {
+    profile.agent.as_ref().is_some_and(|agent| agent.optional)
+}
+
+/// Whether clients are to be offered this agent. It may have to ask mise, so it can block.
+pub fn is_offered(settings: &Arc<Settings>, profile: &Profile) -> bool {
+    !is_optional(profile)
+        || PlanContext::without_data(settings, profile)
+            .is_ok_and(|context| Install::locate(&context).is_ok())
+}
+
 impl AgentChecker {
     pub fn new(store: Arc<Store>, runner: Arc<Runner>) -> Self {
         Self {
@@ -63,6 +74,12 @@ impl AgentChecker {
         join_all(profiles.into_iter().map(check))
             .await
             .into_iter()
+            .filter(|(name, status)| {
+                status.available
+                    || !settings
+                        .profile(name)
+                        .is_ok_and(|profile| is_optional(profile))
+            })
             .collect()
     }
 

@@ -52,8 +52,8 @@ pub struct Call {
     pub settings: Arc<Settings>,
     pub client: Client,
     pub(super) tool: ToolSpec,
-    /// The tool whose work it does, and whose settings hold too.
-    obeyed: Option<String>,
+    /// The tools whose work it does, and whose settings hold too.
+    obeyed: Vec<String>,
     /// What its audit record is to say.
     pub detail: AuditDetail,
     /// The call's record, unless a job has taken that over to complete it when it ends.
@@ -118,7 +118,7 @@ impl Broker {
             settings,
             client,
             tool: tool.clone(),
-            obeyed: None,
+            obeyed: Vec::new(),
             detail: AuditDetail::default(),
             audit,
             confirmed: None,
@@ -205,7 +205,7 @@ impl Call {
         if !config.tool(tool).enabled {
             return Err(switched_off(tool));
         }
-        self.obeyed = Some(tool.to_owned());
+        self.obeyed.push(tool.to_owned());
         self.broker
             .rates
             .admit_again(&self.client.caller.owner, tool, config)
@@ -219,9 +219,9 @@ impl Call {
 
     pub(super) fn tool_settings(&self) -> file::Tool {
         let mut own = self.settings.config.tool(&self.tool.name);
-        if let Some(obeyed) = self
+        for obeyed in self
             .obeyed
-            .as_ref()
+            .iter()
             .map(|name| self.settings.config.tool(name))
         {
             if obeyed.asks() {

@@ -86,14 +86,14 @@ impl Caller {
         let name = &tool.name;
         let tools = &self.grant.tools;
         let access = self.grant.access.min(settings.max_access);
-        let is_off = |name: &&str| !settings.config.tool(name).enabled;
+        let is_off = |name: &&String| !settings.config.tool(name).enabled;
         let all_off = tool
             .stands_for
             .first()
-            .filter(|_| tool.stands_for.iter().all(is_off));
+            .filter(|_| tool.stands_for.iter().all(|name| is_off(&name)));
         if self.revoked.is_cancelled() {
             Err(Code::AccessDenied.because("this token has been revoked"))
-        } else if let Some(off) = Some(name.as_str()).filter(is_off).or(all_off.copied()) {
+        } else if let Some(off) = Some(name).filter(is_off).or(all_off) {
             Err(switched_off(off))
         } else if access < tool.level {
             let error = format!(
@@ -147,7 +147,7 @@ pub struct ToolSpec {
     /// Whether it ends work or frees space. Such a call acts first, and is recorded afterwards.
     pub is_way_out: bool,
     /// The tools that it can do the work of. It can be used only while one of them is enabled.
-    pub stands_for: &'static [&'static str],
+    pub stands_for: Vec<String>,
 }
 
 impl ToolSpec {
@@ -158,7 +158,7 @@ impl ToolSpec {
             profile: profile.map(String::from),
             alias: None,
             is_way_out: false,
-            stands_for: &[],
+            stands_for: Vec::new(),
         }
     }
 }

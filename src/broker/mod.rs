@@ -22,7 +22,7 @@ use crate::agents::AgentChecker;
 use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
-use crate::review::{SharedViews, Views};
+use crate::review::{Views, ViewsInUse};
 use crate::run::Runner;
 use crate::store::Store;
 use crate::wire::Confinement;
@@ -40,7 +40,7 @@ pub struct Broker {
     pub agents: AgentChecker,
     pub file_slots: Semaphore,
     pub transfers: transfers::Transfers,
-    shared_views: Arc<SharedViews>,
+    views_in_use: Arc<ViewsInUse>,
     /// What a sandbox has enforced on this machine, once one has been tried.
     pub confinement: OnceCell<Confinement>,
 }
@@ -56,7 +56,7 @@ impl Broker {
             fleet: Fleet::default(),
             file_slots: Semaphore::new(PARALLEL_FILE_OPERATIONS),
             transfers: transfers::Transfers::new(),
-            shared_views: Arc::default(),
+            views_in_use: Arc::default(),
             confinement: OnceCell::new(),
         })
     }
@@ -79,7 +79,7 @@ impl Broker {
             store: Arc::clone(self.store()),
             runner: Arc::clone(&self.runner),
             settings: self.settings(),
-            shared: Arc::clone(&self.shared_views),
+            in_use: Arc::clone(&self.views_in_use),
         }
     }
 }

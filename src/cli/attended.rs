@@ -125,11 +125,11 @@ impl Attended {
         on_change: impl FnMut(&Running),
     ) -> Result<Outcome, Failure> {
         let lease = match self.login {
-            Some((login, folder)) => Some(
+            Some((login, folder)) => {
                 supervisor
                     .set_up(login.lend(&folder, || print::remark(WAITING_FOR_LOGIN)))
-                    .await?,
-            ),
+                    .await?
+            }
             None => None,
         };
         let outcome =

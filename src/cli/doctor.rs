@@ -10,7 +10,7 @@ use serde_json::json;
 use super::operator::Operator;
 use super::print;
 use crate::admin::doctor::{Check, Status};
-use crate::admin::{doctor, search_path};
+use crate::admin::{doctor, needed_variables, search_path};
 use crate::config::file::Config;
 use crate::config::{Account, Overrides, Scope, Settings};
 use crate::sandbox::Cgroups;
@@ -30,8 +30,10 @@ pub struct Args {
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<ExitCode> {
         let account = Account::current()?;
+        let variables =
+            Config::load(config.as_deref(), &account).map(|config| needed_variables(&config));
         let mut checks = examine(config, &account);
-        checks.extend(doctor::clients(&account));
+        checks.extend(doctor::clients(&account, &variables.unwrap_or_default()));
         let failed = checks.iter().any(|check| check.status == Status::Fail);
         if self.json {
             print::json(&json!({ "ok": !failed, "checks": checks }));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::{absolute, print};
-use crate::admin::{Client, ClientTransport};
+use crate::admin::{Client, ClientTransport, needed_variables};
 use crate::config::file::Config;
 use crate::config::{Account, Roots, read_certificates};
 use crate::mcp::bridge::Url;
@@ -132,6 +132,10 @@ impl Args {
                 text(Roots::new(&[absolute(".")?], account)?.first()),
             ]);
         }
-        Ok(ClientTransport::Start(program, args))
+        Ok(ClientTransport::Start {
+            command: program,
+            args,
+            variables: needed_variables(&config),
+        })
     }
 }

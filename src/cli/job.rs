@@ -56,7 +56,7 @@ enum Action {
         #[arg(long, short, conflicts_with = "json")]
         follow: bool,
     },
-    /// Type into a job that has a terminal, and show what it answers
+    /// Type into a job that has a terminal, or send an agent a message
     Input {
         /// The job's id, from `cordon job list`
         job: JobId,
@@ -161,8 +161,16 @@ impl Args {
             state(run.state, run.exit_code)
         ));
         let answer = run.agent.as_ref().map_or("", |agent| &agent.answer);
+        let steps = run.agent.iter().flat_map(|agent| &agent.steps);
+        let steps: String = steps
+            .map(|step| format!("{}: {}\n", name_of(step.kind), step.text))
+            .collect();
         for (heading, text) in [
-            ("stdout", &*run.stdout),
+            if steps.is_empty() {
+                ("stdout", &*run.stdout)
+            } else {
+                ("steps", &*steps)
+            },
             ("stderr", &run.stderr),
             ("screen", run.screen.as_deref().unwrap_or_default()),
             ("answer", answer),

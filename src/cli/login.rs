@@ -30,6 +30,11 @@ impl Args {
             Scope::Everything,
         )?;
         let profile = Arc::new(settings.profile(&self.agent)?.without_data());
+        let login = profile.agent()?.login.as_ref();
+        login
+            .and_then(|login| login.notice.as_ref())
+            .into_iter()
+            .for_each(print::remark);
         let store = open_store()?;
         let session = Session {
             settings: &settings,

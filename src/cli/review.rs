@@ -18,7 +18,7 @@ use crate::review::{LISTED_CHANGES, View};
 use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::store::Store;
-use crate::tools::{apply, diff_page, undo, whole_diff};
+use crate::tools::{Landing, apply, diff_page, undo, whole_diff};
 use crate::wire::text::{name_of, printable};
 use crate::wire::{Changes, Context, JobId, Result};
 
@@ -38,6 +38,12 @@ pub enum Action {
         job: JobId,
         /// Only these files or folders, relative to the workspace
         paths: Vec<String>,
+        /// Merge text files that have changed in the workspace too
+        #[arg(long)]
+        merge: bool,
+        /// Commit it all to this new branch, and leave the workspace's files alone
+        #[arg(long, value_name = "NAME", conflicts_with_all = ["merge", "paths"])]
+        branch: Option<String>,
     },
     /// Restore what an apply replaced
     Undo { job: JobId },
@@ -81,16 +87,24 @@ impl Action {
                     async move { whole_diff(call, job, path.as_deref(), 0).await }.boxed()
                 })?;
 
+                changes.notes.iter().for_each(print::remark);
                 return match show(&changes, patch) {
                     Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
                     other => other.cannot("show the diff"),
                 };
             }
-            Self::Apply { paths, .. } => {
-                let arguments = json!({ "job_id": job, "paths": paths });
-                let paths = Some(paths).filter(|paths| !paths.is_empty());
+            Self::Apply {
+                paths,
+                merge,
+                branch,
+                ..
+            } => {
+                let arguments =
+                    json!({ "job_id": job, "paths": paths, "merge": merge, "branch": branch });
+                let landing =
+                    Landing::new(Some(paths).filter(|paths| !paths.is_empty()), merge, branch)?;
                 start(false)?.call("job apply", arguments, |call| {
-                    apply(call, job, paths).boxed()
+                    apply(call, job, landing).boxed()
                 })?
             }
             Self::Undo { .. } => {
@@ -103,6 +117,11 @@ impl Action {
             return Ok(());
         }
         lines(&changes).for_each(print::line);
+        for path in &changes.merged {
+            print::line(format_args!(
+                "{path} is merged with the workspace's own changes"
+            ));
+        }
         changes
             .reference
             .iter()

@@ -41,6 +41,15 @@ pub struct Agent {
     pub report_args: Vec<String>,
     #[serde(default)]
     pub output: OutputFormat,
+    /// How a message reaches it while it works.
+    pub steer: Option<Steering>,
+    /// If it is started in another way for `steer`, these take the place of `args`. The model, the
+    /// conversation and the prompt then go by its protocol.
+    #[serde(default)]
+    pub steer_args: Vec<String>,
+    /// Whether it is offered only where it is installed.
+    #[serde(default)]
+    pub optional: bool,
     pub state: Option<AgentState>,
     pub api: Option<Api>,
     pub login: Option<Login>,
@@ -56,6 +65,30 @@ pub enum OutputFormat {
     Claude,
     Codex,
     Hermes,
+    /// The Agent Client Protocol, on standard input and output.
+    Acp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Steering {
+    /// A further line of Claude Code's `stream-json` input.
+    Claude,
+    /// `turn/steer`, to Codex's app server.
+    Codex,
+    /// Grok's addition to the Agent Client Protocol.
+    Interject,
+    /// A further prompt in that protocol.
+    Prompt,
+}
+
+/// A kind of login whose tokens the broker can hold and refresh.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Provider {
+    Chatgpt,
+    Xai,
+    Nous,
 }
 
 /// The folder where an agent keeps its settings and sessions. Each conversation gets a private one.
@@ -82,6 +115,9 @@ pub struct AgentState {
 #[serde(deny_unknown_fields)]
 pub struct Api {
     pub upstream: Origin,
+    /// Whether the agent calls the API by its real name, and so needs no base URL.
+    #[serde(default)]
+    pub by_name: bool,
     /// Ends the base URL that the agent is given.
     #[serde(default)]
     pub url_path: String,
@@ -108,6 +144,9 @@ pub struct ApiKey {
     /// For a key that belongs to another API than the table's.
     pub upstream: Option<Origin>,
     pub url_path: Option<String>,
+    /// Added when this key is used.
+    #[serde(default)]
+    pub args: Vec<String>,
     /// The agent's login prints this kind of key, which begins like so.
     pub token_prefix: Option<String>,
 }
@@ -117,7 +156,11 @@ pub struct ApiKey {
 #[serde(deny_unknown_fields)]
 pub struct Login {
     pub args: Vec<String>,
-    /// What the login may reach, and a run that uses `file`.
+    /// What the person is told first.
+    pub notice: Option<String>,
+    /// With one, `file` stays with the broker, and a run gets placeholders.
+    pub provider: Option<Provider>,
+    /// What the login may reach, and a run that is given `file`.
     #[serde(default)]
     pub hosts: Vec<HostRule>,
     /// The JSON file, in the agent's state, where the login leaves its credentials.
@@ -133,6 +176,16 @@ pub struct Login {
 /// A relative path that can't lead out of the folder that it is joined to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
 pub struct InnerPath(pub PathBuf);
+
+impl Agent {
+    /// The names of the secrets that can be its key.
+    pub fn keys(&self) -> impl Iterator<Item = &VariableName> {
+        self.api
+            .iter()
+            .flat_map(|api| &api.keys)
+            .map(|key| &key.secret)
+    }
+}
 
 impl FromStr for InnerPath {
     type Err = String;

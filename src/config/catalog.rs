@@ -18,7 +18,7 @@ macro_rules! shipped {
 }
 const SHIPPED: &[(&str, &str)] = &shipped!(
     "base", "command", "readonly", "online", "files", "observe", "manage", "claude", "codex",
-    "grok", "hermes"
+    "gemini", "grok", "hermes", "opencode"
 );
 
 #[derive(Debug, Default)]

@@ -29,7 +29,9 @@ mod variable;
 mod words;
 
 pub use account::{Account, own_search_path};
-pub use agent::{Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat};
+pub use agent::{
+    Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat, Provider, Steering,
+};
 pub use catalog::Catalog;
 pub use certificates::{
     certificate_expiry, certificate_names, read_certificates, unusable_for_tls,

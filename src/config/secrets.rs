@@ -1,7 +1,7 @@
 //! Fetches the secrets that the config names. They live in the broker and nowhere else.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::env;
+
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -80,7 +80,7 @@ impl Secrets {
 fn fetch(source: &SecretSource, config: &Config, account: &Account) -> Result<String> {
     match source {
         SecretSource::Given(value) => Ok(value.expose_secret().to_owned()),
-        SecretSource::Env(name) => Ok(env::var(name.as_str()).unwrap_or_default()),
+        SecretSource::Env(name) => Ok(name.value().unwrap_or_default()),
         SecretSource::File(path) => Ok(Document::read(&config.path(path, account))?.text),
         SecretSource::Command(words) => {
             let (program, args) = words

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 
+use super::VariableName;
 use super::account::{Account, own_search_path};
 use super::catalog::Catalog;
 use super::commands::Commands;
@@ -269,10 +270,20 @@ fn fetch_secrets(
     scope: Scope<'_>,
 ) -> Result<Secrets> {
     let of_profiles = || profiles.values().flat_map(|profile| profile.secrets());
-    let apis = profiles
+    let is_passed = |name: &VariableName| {
+        profiles
+            .values()
+            .any(|profile| profile.env.pass.contains(name))
+    };
+    let agents = profiles
         .values()
-        .filter_map(|profile| profile.agent.as_ref()?.api.as_ref());
-    let keys = apis.flat_map(|api| &api.keys).map(|key| &key.secret);
+        .filter_map(|profile| profile.agent.as_ref());
+    // Someone who passes such a key on may not use that agent at all.
+    let keys = agents.flat_map(|agent| {
+        agent
+            .keys()
+            .filter(|name| !(agent.optional && is_passed(name)))
+    });
     let all = config.secrets.keys().chain(keys).chain(of_profiles());
     match scope {
         Scope::Everything => Secrets::load(config, account, all),

@@ -12,6 +12,13 @@ pub const NEVER_PASSED: [&str; 3] = ["CORDON_SERVE_TOKEN", "CORDON_TOKEN", "OMAR
 pub struct VariableName(String);
 
 impl VariableName {
+    /// What it is set to in cordon's own environment, unless that is nothing.
+    pub fn value(&self) -> Option<String> {
+        // As a client, Hermes passes the reference on as it is if the variable is not set.
+        let is_set = |value: &String| !value.is_empty() && *value != format!("${{{self}}}");
+        std::env::var(self.as_str()).ok().filter(is_set)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -13,8 +13,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::connections::{Connections, LastWork, reset};
-use super::gate::Gate;
-use super::intercept;
+use super::intercept::{self, Exits};
 use super::names::Names;
 use super::networks::Member;
 use crate::blocking::unblock;
@@ -138,10 +137,10 @@ impl Diverter {
                 .listen_on_both(NetnsSockets::ANY, Netfilter::PORT)
                 .await?
             {
-                let gate = Arc::clone(&self.member.gate);
+                let exits = self.member.exits();
                 let names = Arc::clone(&self.names);
                 let serve = move |client, sending| {
-                    carry(client, Arc::clone(&names), Arc::clone(&gate), sending)
+                    carry(client, Arc::clone(&names), exits.clone(), sending)
                 };
                 self.listeners
                     .spawn(self.connections.clone().deliver(listener, serve));
@@ -152,10 +151,10 @@ impl Diverter {
     }
 }
 
-async fn carry(client: TcpStream, names: Arc<Names>, gate: Arc<Gate>, sending: LastWork) {
+async fn carry(client: TcpStream, names: Arc<Names>, exits: Exits, sending: LastWork) {
     match meant_for(&client) {
         Ok(address) if !address.ip().is_loopback() => {
-            intercept::or_pass(client, names.target_of(address), gate, sending).await
+            intercept::or_pass(client, names.target_of(address), exits, sending).await
         }
         // The run has come to the port by itself.
         _ => reset(client),

@@ -119,8 +119,8 @@ pub fn pass_on(mut response: Response<Incoming>) -> Reply {
     response.map(BodyExt::boxed_unsync)
 }
 
-pub fn body(text: String) -> Body {
-    Full::from(text)
+pub fn body(content: impl Into<Bytes>) -> Body {
+    Full::new(content.into())
         .map_err(|never| match never {})
         .boxed_unsync()
 }

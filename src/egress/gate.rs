@@ -8,11 +8,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
-use tokio::time::Instant;
 
 use super::credentials::Credentials;
 use super::dialer::{Dialer, Payload};
-use super::health::Health;
+use super::health::{Finding, Health};
 use super::questions::{ANSWER_TIMEOUT, MAX_OPEN, Question, Questions, Verdict};
 use super::traffic::{MAX_REMEMBERED, Traffic};
 use crate::config::{Host, HostRule, Target, allow_command, is_public};
@@ -72,18 +71,17 @@ impl Gate {
 
     /// Connects to `target` if the rules or the operator allow it.
     pub async fn dial(&self, target: &Target, payload: Payload) -> Result<TcpStream, DialError> {
-        let began = Instant::now();
+        let is_api = self.api_hosts.iter().any(|rule| rule.matches(target));
+        let attempt = is_api.then(|| self.health.begin());
         let outcome = self.dial_vetted(target, payload).await;
         if let Err(DialError::Refused(denial)) = &outcome {
             self.note_refusal(denial.clone());
         }
-        if self.api_hosts.iter().any(|rule| rule.matches(target)) {
-            match &outcome {
-                Ok(_) => self.health.note_success(),
-                Err(error) => self
-                    .health
-                    .note_failure(began, format!("can't reach {target}: {error}")),
-            }
+        if let Some(attempt) = attempt {
+            attempt.end(match &outcome {
+                Ok(_) => Finding::Success,
+                Err(error) => Finding::Unreachable(format!("can't reach {target}: {error}")),
+            });
         }
         outcome
     }
@@ -99,7 +97,8 @@ impl Gate {
             Err(Refusal::NotListed) => return Err(DialError::Refused(self.denial(target, None))),
             Err(Refusal::NotPublic(address)) => {
                 let why = format!(
-                    "is not a public address, so it must itself be listed for {target} to be reached"
+                    "is not a public address, so it must itself be listed for {target} to be \
+                     reached"
                 );
                 return Err(DialError::Refused(self.deny(address, why)));
             }
@@ -304,7 +303,7 @@ mod tests {
         // Each is asked anew, whenever it comes.
         for pause in [0, 100] {
             tokio::time::sleep(std::time::Duration::from_secs(pause)).await;
-            let began = Instant::now();
+            let began = tokio::time::Instant::now();
             assert_eq!(gate.ask_about(&target).await, Some(Verdict::Unanswered));
             assert_eq!(began.elapsed().as_secs(), 300);
             assert!(gate.traffic.borrow().requests.is_empty());

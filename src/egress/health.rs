@@ -6,97 +6,198 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-/// How long failures may go on, with no success in between.
-const TIMEOUT: Duration = Duration::from_secs(15);
+/// How long an address that has never answered is tried. It is most likely wrong.
+const NEVER_REACHED_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long any other failures may go on. After two minutes, an agent's next try may be a minute
+/// off.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(200);
+/// How long after the time that the API has named an agent may take to try again.
+const RETRY_GRACE: Duration = Duration::from_secs(60);
 /// A key that is refused this often in a row won't be accepted later.
 const MAX_REFUSALS: u32 = 3;
 
 #[derive(Default)]
-pub struct Health(watch::Sender<Option<Trouble>>);
+pub struct Health(watch::Sender<Condition>);
 
+#[derive(Clone, Default)]
+struct Condition {
+    has_answered: bool,
+    in_flight: usize,
+    trouble: Option<Trouble>,
+}
+
+/// What has gone wrong since the last success.
 #[derive(Clone)]
 struct Trouble {
     since: Instant,
     failures: u32,
     refusals: u32,
+    retry_at: Option<Instant>,
     cause: String,
 }
 
-impl Health {
-    pub(super) fn note_success(&self) {
-        self.0.send_if_modified(|trouble| trouble.take().is_some());
-    }
-
-    /// `began` is when the attempt started.
-    pub(super) fn note_failure(&self, began: Instant, cause: String) {
-        self.note(began, cause, 1, 0);
-    }
-
-    pub(super) fn note_refusal(&self, began: Instant, cause: String) {
-        self.note(began, cause, 1, 1);
-    }
-
+/// How a request has gone. Each failure has its cause.
+pub(super) enum Finding {
+    Success,
+    Unreachable(String),
+    /// With its `Retry-After`.
+    Unavailable(String, Option<Duration>),
+    Refused(String),
     /// Explains a failure if the agent then gives up, but is no reason to stop it.
-    pub(super) fn note_doubt(&self, began: Instant, cause: String) {
-        self.note(began, cause, 0, 0);
-    }
+    Doubtful(String),
+}
 
-    fn note(&self, since: Instant, cause: String, failures: u32, refusals: u32) {
-        self.0.send_modify(|trouble| {
-            let earlier = trouble.take().unwrap_or(Trouble {
-                since,
+/// A request in flight. The run is not given up while there is one.
+pub(super) struct Attempt<'a> {
+    health: &'a Health,
+    began: Instant,
+}
+
+impl Attempt<'_> {
+    pub fn end(self, finding: Finding) {
+        self.health.0.send_modify(|condition| {
+            condition.has_answered |= !matches!(finding, Finding::Unreachable(_));
+            let (cause, failures, refusals, delay) = match finding {
+                Finding::Success => return condition.trouble = None,
+                Finding::Unreachable(cause) => (cause, 1, 0, None),
+                Finding::Unavailable(cause, delay) => (cause, 1, 0, delay),
+                Finding::Refused(cause) => (cause, 1, 1, None),
+                Finding::Doubtful(cause) => (cause, 0, 0, None),
+            };
+            let trouble = condition.trouble.get_or_insert(Trouble {
+                since: self.began,
                 failures: 0,
                 refusals: 0,
+                retry_at: None,
                 cause: String::new(),
             });
-            *trouble = Some(Trouble {
-                failures: earlier.failures + failures,
-                refusals: earlier.refusals + refusals,
-                cause,
-                ..earlier
-            });
+            if trouble.failures == 0 {
+                trouble.since = self.began;
+            }
+            trouble.failures += failures;
+            trouble.refusals += refusals;
+            trouble.retry_at = trouble
+                .retry_at
+                .max(delay.map(|delay| Instant::now() + delay));
+            trouble.cause = cause;
         });
+    }
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        self.health
+            .0
+            .send_modify(|condition| condition.in_flight -= 1);
+    }
+}
+
+impl Health {
+    pub(super) fn begin(&self) -> Attempt<'_> {
+        self.0.send_modify(|condition| condition.in_flight += 1);
+        Attempt {
+            health: self,
+            began: Instant::now(),
+        }
     }
 
     pub(super) fn is_unreachable(&self) -> bool {
-        self.0
-            .borrow()
+        let trouble = &self.0.borrow().trouble;
+        trouble
             .as_ref()
             .is_some_and(|trouble| trouble.failures > 0 && trouble.refusals == 0)
     }
 
     /// What went wrong with the latest request, if anything.
     pub fn trouble(&self) -> Option<String> {
-        self.0
-            .borrow()
-            .as_ref()
-            .map(|trouble| trouble.cause.clone())
+        Some(self.0.borrow().trouble.as_ref()?.cause.clone())
     }
 
-    /// Returns when it is time to give up. One failure alone never is.
+    /// Returns when it is time to give up.
     pub async fn lost(&self) {
         let mut changes = self.0.subscribe();
         loop {
-            let trouble = changes.borrow_and_update().clone();
-            match trouble {
-                Some(Trouble {
-                    refusals: MAX_REFUSALS..,
-                    ..
-                }) => return,
-                Some(Trouble {
-                    failures: 2..,
-                    since,
-                    ..
-                }) => {
-                    if tokio::time::timeout_at(since + TIMEOUT, changes.changed())
-                        .await
-                        .is_err()
-                    {
-                        return;
-                    }
-                }
-                _ => drop(changes.changed().await),
+            let deadline = changes.borrow_and_update().deadline();
+            match deadline {
+                Some(deadline) if deadline <= Instant::now() => return,
+                Some(deadline) => drop(tokio::time::timeout_at(deadline, changes.changed()).await),
+                None => drop(changes.changed().await),
             }
         }
+    }
+}
+
+impl Condition {
+    fn deadline(&self) -> Option<Instant> {
+        let trouble = self.trouble.as_ref()?;
+        if trouble.refusals >= MAX_REFUSALS {
+            return Some(trouble.since);
+        }
+        // One failure alone never is a reason.
+        if trouble.failures < 2 || self.in_flight > 0 {
+            return None;
+        }
+        let timeout = if self.has_answered {
+            OUTAGE_TIMEOUT
+        } else {
+            NEVER_REACHED_TIMEOUT
+        };
+        Some(trouble.since + timeout).max(trouble.retry_at.map(|time| time + RETRY_GRACE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// After how many seconds the run is given up, if that is within an hour.
+    async fn lost_after(health: &Health) -> Option<u64> {
+        let began = Instant::now();
+        let lost = tokio::time::timeout(Duration::from_secs(3600), health.lost()).await;
+        lost.ok().map(|()| began.elapsed().as_secs())
+    }
+
+    fn after(findings: impl IntoIterator<Item = Finding>) -> Health {
+        let health = Health::default();
+        findings
+            .into_iter()
+            .for_each(|finding| health.begin().end(finding));
+        health
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wrong_address_fails_quickly_and_an_outage_does_not() {
+        let down = || Finding::Unreachable(String::new());
+        let busy = |delay: Option<u64>| {
+            Finding::Unavailable(String::new(), delay.map(Duration::from_secs))
+        };
+        let refused = || Finding::Refused(String::new());
+        assert_eq!(lost_after(&after([down(), down()])).await, Some(15));
+        assert_eq!(
+            lost_after(&after([Finding::Success, down(), down()])).await,
+            Some(200)
+        );
+        assert_eq!(
+            lost_after(&after([busy(None), busy(None)])).await,
+            Some(200)
+        );
+        assert_eq!(
+            lost_after(&after([busy(Some(600)), busy(None)])).await,
+            Some(660)
+        );
+        assert_eq!(
+            lost_after(&after([down(), down(), Finding::Success, down()])).await,
+            None
+        );
+        assert_eq!(
+            lost_after(&after([refused(), refused(), refused()])).await,
+            Some(0)
+        );
+
+        let health = after([down(), down()]);
+        let retry = health.begin();
+        assert_eq!(lost_after(&health).await, None);
+        retry.end(down());
+        assert_eq!(lost_after(&health).await, Some(0));
     }
 }

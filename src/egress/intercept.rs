@@ -21,9 +21,30 @@ use super::dialer::Payload;
 use super::forward::{self, Background, Body, Reply, Stream, plain};
 use super::gate::{DialError, Gate};
 use super::mask::Mask;
+use super::relay::Relay;
 use crate::config::{Origin, Target};
 use crate::tls::Authority;
 use crate::wire::{Denial, DenialKind};
+
+/// Where a run's connections to other hosts go: through the gate, or to its agent's relay.
+#[derive(Clone)]
+pub struct Exits {
+    pub gate: Arc<Gate>,
+    pub relay: Option<Arc<Relay>>,
+}
+
+impl Exits {
+    /// No other host's TLS is decrypted.
+    pub fn decrypts(&self, target: &Target) -> bool {
+        self.relay_for(target).is_some() || self.gate.credentials.cover(target)
+    }
+
+    fn relay_for(&self, target: &Target) -> Option<&Relay> {
+        self.relay
+            .as_deref()
+            .filter(|relay| relay.name.as_ref() == Some(target))
+    }
+}
 
 /// One connection from inside.
 struct Interception {
@@ -35,12 +56,13 @@ struct Interception {
 }
 
 /// Joins `client` to `target`. Unless that has a credential, the bytes pass as they are.
-pub async fn or_pass(client: TcpStream, target: Target, gate: Arc<Gate>, sending: LastWork) {
-    if gate.credentials.cover(&target) {
+pub async fn or_pass(client: TcpStream, target: Target, exits: Exits, sending: LastWork) {
+    if exits.decrypts(&target) {
         drop(sending);
         // Boxed, or every connection would carry the room for a TLS session.
-        return Box::pin(serve(client, target, gate)).await;
+        return Box::pin(serve(client, target, exits)).await;
     }
+    let gate = exits.gate;
     match gate.dial(&target, Payload::Bytes).await {
         Ok(server) => return splice(client, server, Some(sending)).await,
         Err(DialError::Unreachable(cause)) => gate.note_unreachable(&target, cause),
@@ -49,7 +71,8 @@ pub async fn or_pass(client: TcpStream, target: Target, gate: Arc<Gate>, sending
     reset(client);
 }
 
-pub async fn serve(client: impl Stream, target: Target, gate: Arc<Gate>) {
+pub async fn serve(client: impl Stream, target: Target, exits: Exits) {
+    let gate = Arc::clone(&exits.gate);
     let accept = async {
         let config = Authority::of_process()
             .and_then(|authority| authority.server_for(target.host.to_string()));
@@ -70,6 +93,9 @@ pub async fn serve(client: impl Stream, target: Target, gate: Arc<Gate>) {
             return gate.note_refusal(Denial::new(DenialKind::Credential, target, hint));
         }
     };
+    if let Some(relay) = exits.relay_for(&target) {
+        return relay.serve(client, &gate).await;
+    }
     let this = Interception {
         target,
         gate,

@@ -10,7 +10,9 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::gate::Gate;
+use super::intercept::Exits;
 use super::questions::Verdict;
+use super::relay::Relay;
 use crate::blocking::unblock;
 use crate::config::{HostRule, Profile};
 use crate::plan::Access;
@@ -43,6 +45,7 @@ pub struct JobIdentity {
 /// The network of one run.
 pub struct Member {
     pub gate: Arc<Gate>,
+    pub relay: Option<Arc<Relay>>,
     pub sockets: NetnsSockets,
     pub job: Option<JobIdentity>,
     pub context: Arc<PlanContext>,
@@ -182,6 +185,13 @@ impl Networks {
 }
 
 impl Member {
+    pub fn exits(&self) -> Exits {
+        Exits {
+            gate: Arc::clone(&self.gate),
+            relay: self.relay.clone(),
+        }
+    }
+
     pub fn is_service(&self) -> bool {
         self.job.as_ref().is_some_and(|job| job.is_service)
     }

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::connections::{Connections, LastWork, reset, splice};
 use super::gate::Gate;
-use super::intercept;
+use super::intercept::{self, Exits};
 use super::networks::{Member, Networks};
 use crate::config::HostRule;
 use crate::sandbox::NetnsSockets;
@@ -166,7 +166,8 @@ pub fn lead_to_host(
     connections: Connections,
 ) -> impl Future<Output = ()> {
     let hint = format!(
-        "{address} leads to the host, since the profile {} allows it; listen on another port, or ask the operator to take it out of `allow`",
+        "{address} leads to the host, since the profile {} allows it; listen on another port, or \
+         ask the operator to take it out of `allow`",
         gate.profile
     );
     gate.traffic.send_if_modified(|traffic| {
@@ -176,8 +177,9 @@ pub fn lead_to_host(
         );
         false
     });
+    let exits = Exits { gate, relay: None };
     connections.deliver(listener, move |client, sending| {
-        intercept::or_pass(client, address.into(), Arc::clone(&gate), sending)
+        intercept::or_pass(client, address.into(), exits.clone(), sending)
     })
 }
 

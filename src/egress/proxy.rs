@@ -15,14 +15,15 @@ use super::dialer::Payload;
 use super::forward::{Background, Body, Reply, plain};
 use super::gate::{DialError, Gate};
 use super::git::Remotes;
+use super::intercept::Exits;
 use super::mask::Mask;
 use super::{forward, intercept};
 use crate::config::{GIT_ROUTE, Origin, Target};
 
-pub async fn serve(inside: TcpStream, gate: Arc<Gate>, remotes: Arc<Remotes>) {
+pub async fn serve(inside: TcpStream, exits: Exits, remotes: Arc<Remotes>) {
     let background = Background::default();
     forward::serve_http(inside, |request| {
-        answer(request, &gate, &remotes, &background)
+        answer(request, &exits, &remotes, &background)
     })
     .await;
     background.finish().await;
@@ -30,10 +31,11 @@ pub async fn serve(inside: TcpStream, gate: Arc<Gate>, remotes: Arc<Remotes>) {
 
 async fn answer(
     request: Request<Body>,
-    gate: &Arc<Gate>,
+    exits: &Exits,
     remotes: &Remotes,
     background: &Background,
 ) -> Reply {
+    let gate = &exits.gate;
     if request.uri().authority().is_none() && request.uri().path().starts_with(GIT_ROUTE) {
         return remotes.answer(request, gate, background).await;
     }
@@ -42,7 +44,7 @@ async fn answer(
         Err(reason) => return plain(StatusCode::BAD_REQUEST, reason),
     };
     let reply = if request.method() == Method::CONNECT {
-        open_tunnel(request, &target, gate, background).await
+        open_tunnel(request, &target, exits, background).await
     } else {
         pass_request(request, &target, gate, background).await
     };
@@ -56,20 +58,20 @@ async fn answer(
 async fn open_tunnel(
     request: Request<Body>,
     target: &Target,
-    gate: &Arc<Gate>,
+    exits: &Exits,
     background: &Background,
 ) -> Result<Reply, DialError> {
     let upgrade = hyper::upgrade::on(request);
-    if gate.credentials.cover(target) {
+    if exits.decrypts(target) {
         let target = target.clone();
-        let gate = Arc::clone(gate);
+        let exits = exits.clone();
         background.spawn(async move {
             if let Ok(inside) = upgrade.await {
-                intercept::serve(TokioIo::new(inside), target, gate).await;
+                intercept::serve(TokioIo::new(inside), target, exits).await;
             }
         });
     } else {
-        let mut outside = gate.dial(target, Payload::Bytes).await?;
+        let mut outside = exits.gate.dial(target, Payload::Bytes).await?;
         background.spawn(async move {
             // A client need not wait for the answer, so some of its bytes may have been read.
             if let Ok(Ok(inside)) = upgrade

@@ -1,28 +1,43 @@
-//! Carries an agent's requests to its one API, and adds the key that the sandbox never holds.
+//! Carries an agent's requests to its API, and adds the key that the sandbox never holds.
+//!
+//! The agent finds the relay at a port of its own loopback, or under the API's real name.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use http::header::{AUTHORIZATION, UPGRADE};
+use http::header::{AUTHORIZATION, RETRY_AFTER, UPGRADE};
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
-use tokio::net::TcpStream;
-use tokio::time::Instant;
 
-use super::forward::{Background, Body, Reply, plain};
+use super::forward::{Background, Body, Reply, Stream, plain};
 use super::gate::Gate;
+use super::health::Finding;
+use super::subscription::{Failure, Subscription};
 use super::{forward, upstream};
-use crate::config::Origin;
+use crate::config::{Origin, Target};
 use crate::wire::{Code, Result};
+
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Relay {
     upstream: Origin,
-    header: HeaderName,
-    secret: String,
-    credential: HeaderValue,
+    /// The host that it answers for. Without one, it has a port.
+    pub name: Option<Target>,
+    key: Key,
+}
+
+enum Key {
+    Fixed {
+        /// Its name, for the message when it is refused.
+        secret: String,
+        header: HeaderName,
+        value: HeaderValue,
+    },
+    Subscription(Subscription),
 }
 
 impl Relay {
-    /// `secret` is the name of `key`, for the message when it is refused.
+    /// `secret` is the name of `key`.
     pub fn new(
         upstream: Origin,
         header: Option<&str>,
@@ -41,29 +56,48 @@ impl Relay {
         } else {
             ""
         };
-        let mut credential = HeaderValue::try_from(format!("{scheme}{}", key.expose_secret()))
-            .map_err(|_| {
+        let mut value =
+            HeaderValue::try_from(format!("{scheme}{}", key.expose_secret())).map_err(|_| {
                 Code::InvalidArgument
                     .because("the API key holds a line break or a control character")
             })?;
-        credential.set_sensitive(true);
+        value.set_sensitive(true);
         Ok(Self {
             upstream,
-            header,
-            secret: secret.to_owned(),
-            credential,
+            name: None,
+            key: Key::Fixed {
+                secret: secret.to_owned(),
+                header,
+                value,
+            },
         })
     }
 
-    pub(super) async fn serve(self: Arc<Self>, inside: TcpStream, gate: Arc<Gate>) {
+    pub fn of_subscription(subscription: Subscription) -> Self {
+        let upstream = subscription.api();
+        Self {
+            name: Some(upstream.target.clone()),
+            upstream,
+            key: Key::Subscription(subscription),
+        }
+    }
+
+    /// Waits for what must not be cut short when the run ends.
+    pub(super) async fn settle(&self) {
+        if let Key::Subscription(subscription) = &self.key {
+            subscription.settle().await;
+        }
+    }
+
+    pub(super) async fn serve(&self, inside: impl Stream, gate: &Arc<Gate>) {
         let background = Background::default();
-        forward::serve_http(inside, |request| self.answer(request, &gate, &background)).await;
+        forward::serve_http(inside, |request| self.answer(request, gate, &background)).await;
     }
 
     async fn answer(
         &self,
         mut request: Request<Body>,
-        gate: &Gate,
+        gate: &Arc<Gate>,
         background: &Background,
     ) -> Reply {
         // TRACE asks a server to repeat the request, key included.
@@ -80,37 +114,70 @@ impl Relay {
                 "the relay carries no WebSocket",
             );
         }
-        let began = Instant::now();
+        let attempt = gate.health.begin();
+        // Agents also probe paths that say little about the key, either way.
         let is_work = request.method() == Method::POST;
-        let headers = request.headers_mut();
-        forward::strip_hop_by_hop(headers);
-        headers.remove(AUTHORIZATION);
-        headers.insert(&self.header, self.credential.clone());
+        forward::strip_hop_by_hop(request.headers_mut());
+        request.headers_mut().remove(AUTHORIZATION);
 
-        match upstream::exchange(&self.upstream, request, gate, background).await {
-            Ok(reply) => {
-                let refusal =
-                    |status| format!("{} refused {} (HTTP {status})", self.upstream, self.secret);
-                match reply.status().as_u16() {
-                    status @ (401 | 403) if is_work => {
-                        gate.health.note_refusal(began, refusal(status))
-                    }
-                    status @ 502..=504 => gate.health.note_failure(
-                        began,
-                        format!("{} is unavailable (HTTP {status})", self.upstream),
-                    ),
-                    // Agents also probe paths that say little about the key, either way.
-                    401 => gate.health.note_doubt(began, refusal(401)),
-                    _ if is_work || gate.health.is_unreachable() => gate.health.note_success(),
-                    _ => {}
-                }
-                reply
+        let upstream = &self.upstream;
+        let (outcome, key) = match &self.key {
+            Key::Fixed {
+                secret,
+                header,
+                value,
+            } => {
+                request.headers_mut().insert(header, value.clone());
+                let outcome = upstream::exchange(upstream, request, gate, background).await;
+                (outcome.map_err(Failure::from), secret.as_str())
             }
-            Err(error) => {
-                let cause = format!("can't reach {}: {error}", self.upstream);
-                gate.health.note_failure(began, cause.clone());
-                plain(StatusCode::BAD_GATEWAY, cause)
+            Key::Subscription(subscription) => (
+                subscription.send(request, gate, background).await,
+                "the login",
+            ),
+        };
+        let reply = match outcome {
+            Ok(reply) => reply,
+            Err(Failure::LoggedOut(cause)) => {
+                attempt.end(Finding::Refused(cause.clone()));
+                return plain(StatusCode::UNAUTHORIZED, cause);
             }
+            Err(Failure::Unreachable(error)) => {
+                let cause = format!("can't reach {upstream}: {error}");
+                attempt.end(Finding::Unreachable(cause.clone()));
+                return plain(StatusCode::BAD_GATEWAY, cause);
+            }
+        };
+        let status = reply.status().as_u16();
+        let refusal = || format!("{upstream} refused {key} (HTTP {status})");
+        match status {
+            401 | 403 if is_work => attempt.end(Finding::Refused(refusal())),
+            401 => attempt.end(Finding::Doubtful(refusal())),
+            502..=504 => {
+                let cause = format!("{upstream} is unavailable (HTTP {status})");
+                attempt.end(Finding::Unavailable(cause, retry_after(&reply)));
+            }
+            _ if is_work || gate.health.is_unreachable() || gate.health.trouble().is_none() => {
+                attempt.end(Finding::Success)
+            }
+            _ => {}
         }
+        reply
     }
+}
+
+fn retry_after(reply: &Reply) -> Option<Duration> {
+    let text = reply.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let until_date = || {
+        httpdate::parse_http_date(text)
+            .ok()?
+            .duration_since(SystemTime::now())
+            .ok()
+    };
+    let delay = text
+        .parse()
+        .ok()
+        .map(Duration::from_secs)
+        .or_else(until_date)?;
+    Some(delay.min(LONGEST_RETRY_AFTER))
 }

@@ -14,6 +14,7 @@ use super::divert::Diverter;
 use super::gate::Gate;
 use super::git::Remotes;
 use super::health::Health;
+use super::intercept::Exits;
 use super::names::Names;
 use super::networks::{JobIdentity, Member, Membership, Networks};
 use super::ports::Forwarder;
@@ -47,6 +48,7 @@ pub struct EgressSpec {
 /// Dropping it closes every connection.
 pub struct Egress {
     gate: Arc<Gate>,
+    relay: Option<Arc<Relay>>,
     connections: Connections,
     tasks: JoinSet<()>,
     membership: Option<Membership>,
@@ -57,7 +59,10 @@ impl Egress {
     pub async fn start(spec: &EgressSpec, loopback: Loopback) -> io::Result<Self> {
         let networks = Networks::of_process();
         let (relay, api_hosts) = match spec.uplink.clone() {
-            Some(Uplink::Relay(relay)) => (Some(relay), Vec::new()),
+            Some(Uplink::Relay(relay)) => {
+                let name = relay.name.clone().map(HostRule::Exactly);
+                (Some(relay), Vec::from_iter(name))
+            }
             Some(Uplink::Direct(hosts)) => (None, hosts),
             None => (None, Vec::new()),
         };
@@ -66,6 +71,7 @@ impl Egress {
         let gate = Gate::new(&spec.context, api_hosts, can_ask.then(|| networks.asked()));
         let mut this = Self {
             gate: Arc::new(gate),
+            relay: relay.clone(),
             connections: Connections::new(),
             tasks: JoinSet::new(),
             membership: None,
@@ -79,16 +85,21 @@ impl Egress {
             let gate = Arc::clone(&this.gate);
             let connections = this.connections.clone();
             match (role, relay.clone()) {
-                (ListenerRole::Proxy, _) => {
+                (ListenerRole::Proxy, relay) => {
+                    let exits = Exits { gate, relay };
                     let remotes = Arc::new(Remotes::new(&spec.context));
                     let serve =
-                        move |inside| proxy::serve(inside, Arc::clone(&gate), Arc::clone(&remotes));
+                        move |inside| proxy::serve(inside, exits.clone(), Arc::clone(&remotes));
 
                     this.tasks
                         .spawn(connections.accept(adopt(listener)?, serve));
                 }
                 (ListenerRole::ApiRelay, Some(relay)) => {
-                    let serve = move |inside| Arc::clone(&relay).serve(inside, Arc::clone(&gate));
+                    let serve = move |inside| {
+                        let relay = Arc::clone(&relay);
+                        let gate = Arc::clone(&gate);
+                        async move { relay.serve(inside, &gate).await }
+                    };
                     this.tasks
                         .spawn(connections.accept(adopt(listener)?, serve));
                 }
@@ -120,6 +131,7 @@ impl Egress {
         let networks = Networks::of_process();
         let member = Arc::new(Member {
             gate: Arc::clone(&self.gate),
+            relay: self.relay.clone(),
             sockets: network.sockets,
             job: spec.job.clone(),
             context: Arc::clone(&spec.context),
@@ -170,6 +182,9 @@ impl Egress {
         self.membership = None;
         self.gate.drop_questions();
         self.connections.finish().await;
+        if let Some(relay) = &self.relay {
+            relay.settle().await;
+        }
         let mut traffic = self.traffic();
         traffic.listening.clear();
         if !traffic.published.is_empty() {

@@ -9,14 +9,16 @@ use bstr::ByteSlice;
 use super::screen::{FRAME, Screen};
 use crate::blocking::unblock;
 use crate::run::Excerpt;
-use crate::store::OutputReader;
-use crate::wire::{Cursor, Run, State, Stream};
+use crate::store::{Log, OutputReader};
+use crate::wire::{Cursor, Run, State, Step, Stream};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A program that has written nothing for this long has probably answered.
 const QUIET: Duration = Duration::from_millis(500);
 /// One that asks a question on a line of its own looks just like one that is at work.
 const LONG_QUIET: Duration = Duration::from_secs(3);
+/// How much of an agent's stored steps a result has at most.
+const STEPS_BYTES: u64 = 6000;
 const SCANNED_BYTES: usize = 1 << 20;
 
 /// What ends a wait before the job ends.
@@ -87,6 +89,7 @@ impl Follower {
         let sizes = Cursor {
             stdout: stdout.size(),
             stderr: stderr.size(),
+            steps: 0,
         };
         let now = (sizes, Screen::stored(&self.folder));
         if now != self.seen {
@@ -187,6 +190,7 @@ pub fn end_of(folder: &Path, state: State) -> io::Result<Cursor> {
     Ok(Cursor {
         stdout: stdout?,
         stderr: stderr?,
+        steps: OutputReader::open(folder, Log::Steps)?.size(),
     })
 }
 
@@ -199,14 +203,23 @@ pub fn fill(run: &mut Run, folder: &Path, since: Cursor) -> io::Result<()> {
         &Excerpt::of_stored(&stdout, since.stdout, end.stdout)?,
         &Excerpt::of_stored(&stderr, since.stderr, end.stderr)?,
     );
+    if let Some(agent) = &mut run.agent {
+        agent.steps = latest_steps(folder, since.steps, end.steps)?;
+    }
     run.cursor = Some(end);
     run.screen = Screen::stored(folder);
     Ok(())
 }
 
+fn latest_steps(folder: &Path, since: u64, end: u64) -> io::Result<Vec<Step>> {
+    let start = since.max(end.saturating_sub(STEPS_BYTES));
+    let (_, lines) =
+        OutputReader::open(folder, Log::Steps)?.read(start, end.saturating_sub(start) as usize)?;
+    // The first line may be cut.
+    Ok(lines.lines().flat_map(serde_json::from_slice).collect())
+}
+
 fn open_both(folder: &Path) -> io::Result<[OutputReader; 2]> {
-    Ok([
-        OutputReader::open(folder, Stream::Stdout)?,
-        OutputReader::open(folder, Stream::Stderr)?,
-    ])
+    let open = |stream| OutputReader::open(folder, Log::Output(stream));
+    Ok([open(Stream::Stdout)?, open(Stream::Stderr)?])
 }

@@ -15,7 +15,7 @@ use crate::blocking::{sleep_for, unblock};
 use crate::fileops::{PAGE_BYTES, fitting};
 use crate::redact::{MARGIN_BYTES, Redactor};
 
-use crate::store::{ControlMessage, JobFilter, JobRecord, OutputReader, Store, Visible};
+use crate::store::{ControlMessage, JobFilter, JobRecord, Log, OutputReader, Store, Visible};
 use crate::wire::{
     Code, Context, Cursor, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State,
     Stream,
@@ -94,6 +94,15 @@ impl History {
             // The record of an interrupted job is as it was while that ran.
             record.run.listening.clear();
             record.run.requests.clear();
+            if let Some(agent) = record
+                .run
+                .agent
+                .as_mut()
+                .filter(|agent| agent.steerable.is_some())
+            {
+                agent.steerable = None;
+                agent.failed = true;
+            }
         }
         Ok(record)
     }
@@ -270,8 +279,8 @@ impl History {
     pub fn status_since(&self, id: JobId, since: Option<Cursor>) -> Result<Run> {
         self.check_cursor(id, since)?;
         let mut run = self.record(id)?.run;
-        // An agent's answer stands for its transcript.
-        let is_answered = run.agent.is_some() && run.stdout.is_empty();
+        // An agent's steps stand for its transcript.
+        let has_steps = run.agent.is_some() && since.is_some();
         // Only a job that was seen to its end has its excerpt in the record.
         if run.usage.is_none() || since.is_some() {
             following::fill(
@@ -281,7 +290,7 @@ impl History {
             )
             .cannot(format_args!("read the output of {id}"))?;
         }
-        if is_answered {
+        if has_steps {
             run.stdout.clear();
         }
         Ok(run)
@@ -296,7 +305,7 @@ impl History {
             None => following::end_of(&self.store.job_folder(id), State::Exited)
                 .cannot(format_args!("read the output of {id}"))?,
         };
-        if cursor.stdout > end.stdout || cursor.stderr > end.stderr {
+        if cursor.stdout > end.stdout || cursor.stderr > end.stderr || cursor.steps > end.steps {
             return Err(Code::InvalidArgument
                 .because(format_args!("`since` is no cursor of {id}"))
                 .fix("pass that of this job's last result"));
@@ -381,7 +390,7 @@ impl History {
     }
 
     fn stored(&self, id: JobId, stream: Stream) -> Result<OutputReader> {
-        OutputReader::open(&self.store.job_folder(id), stream)
+        OutputReader::open(&self.store.job_folder(id), Log::Output(stream))
             .cannot(format_args!("read the output of {id}"))
     }
 }

@@ -69,11 +69,19 @@ impl Inbox {
 
 pub fn has_ended(id: JobId) -> Error {
     Code::Conflict
-        .because(format_args!("{id} has ended, so it takes no input"))
-        .fix("see job_status for its result")
+        .because(format_args!(
+            "{id} has ended, or is about to, so it takes no input"
+        ))
+        .fix("see job_wait for its result; an agent can then go on with `resume`")
 }
 
-pub fn takes_none(id: JobId) -> Error {
+pub fn takes_none(id: JobId, is_agent: bool) -> Error {
+    if is_agent {
+        let error = format!("the agent of {id} can't take a message while it works");
+        return Code::InvalidArgument
+            .because(error)
+            .fix("kill it with job_kill, and `resume` it with your message as the prompt");
+    }
     Code::InvalidArgument
         .because(format_args!("{id} takes no input"))
         .fix("start the command by exec with `tty: true`")

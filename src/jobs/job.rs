@@ -4,13 +4,14 @@ use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
 use super::input::{Deliveries, Inbox};
+use super::streams::Streams;
 use super::table::{Handle, Jobs};
 use crate::blocking::unblock;
 use crate::egress::Traffic;
@@ -18,11 +19,13 @@ use crate::redact::Redactor;
 use crate::run::{RunSpec, Running, Stop, Supervisor};
 use crate::store::{AuditId, JobRecord, disk_usage};
 use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, Denial, DenialKind, JobId, Result, Run, State};
+use crate::wire::{AgentReport, AuditDetail, Denial, DenialKind, JobId, Result, Run, State};
 
 /// How long a result waits to be stored. After that it is served from memory meanwhile.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How often an agent's report so far is stored at most.
+const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_EARLY_DENIALS: usize = 8;
 
 /// What a capability adds to a job: an agent its conversation, review its view.
@@ -37,9 +40,9 @@ pub trait Extension: Send {
         std::future::ready(Ok(())).boxed()
     }
 
-    /// Sees standard output as it comes. Returns a line about each step of the work.
-    fn read_output(&mut self, _bytes: &[u8]) -> Vec<String> {
-        Vec::new()
+    /// May read the command's output as it comes, and talk with it.
+    fn attend<'a>(&'a mut self, _streams: &'a mut Streams<'_>) -> BoxFuture<'a, ()> {
+        std::future::ready(()).boxed()
     }
 
     /// Adds to the result, when no process of the run is left.
@@ -86,6 +89,7 @@ pub struct Record {
     status: watch::Sender<Run>,
     /// Those that its error output has shown so far.
     early_denials: Vec<Denial>,
+    report_stored: Instant,
     is_attended: bool,
 }
 
@@ -103,7 +107,7 @@ impl Job {
             takes_input,
             is_attended,
         } = new;
-        let (inbox, deliveries) = takes_input.then(Inbox::new).unzip();
+        let (inbox, deliveries) = Inbox::new();
         let id = record.id;
         let detail = AuditDetail {
             job_id: Some(id),
@@ -118,7 +122,7 @@ impl Job {
             Handle {
                 owner: record.owner.clone(),
                 controller: supervisor.controller(),
-                inbox,
+                inbox: takes_input.then_some(inbox),
                 status: watcher,
             },
         );
@@ -136,13 +140,14 @@ impl Job {
             redactor,
             status,
             early_denials: Vec::new(),
+            report_stored: Instant::now(),
             is_attended,
         };
         let job = Self {
             supervisor,
             record,
             extensions,
-            deliveries,
+            deliveries: Some(deliveries),
         };
         match added {
             Ok(()) => Ok(job),
@@ -208,12 +213,29 @@ impl Record {
         let traffic = running.traffic();
         let mut run = Run {
             job_id: Some(self.id),
+            agent: self.so_far().agent,
             ..running.status()
         };
         run.denials.clone_from(&self.early_denials);
         traffic.show_in(&mut run);
         self.note_hosts(traffic);
         self.publish(run);
+    }
+
+    /// The session is stored at once, so that the job can be resumed after a crash.
+    pub fn set_report(&mut self, report: &AgentReport) {
+        let mut run = self.so_far();
+        let before = run.agent.replace(report.clone()).unwrap_or_default();
+        let has_begun = before.session_id.is_none() && report.session_id.is_some();
+        if before == *report {
+            return;
+        }
+        if has_begun || self.report_stored.elapsed() > REPORT_INTERVAL {
+            self.report_stored = Instant::now();
+            self.publish(run);
+        } else if let Ok(run) = self.redactor.copy(&run) {
+            self.status.send_replace(run);
+        }
     }
 
     /// For a job that is running.

@@ -71,8 +71,9 @@ impl Jobs {
 
     pub async fn deliver(&self, id: JobId, input: Input) -> Result<()> {
         let job = self.get(id).ok_or_else(|| has_ended(id))?;
+        let is_agent = job.status.borrow().agent.is_some();
         job.inbox
-            .ok_or_else(|| takes_none(id))?
+            .ok_or_else(|| takes_none(id, is_agent))?
             .deliver(id, input)
             .await
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
-use tokio::io::AsyncWriteExt;
+
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -18,14 +18,17 @@ use super::early_denials::ErrorTail;
 use super::job::Job;
 use super::screen::Screen;
 use super::slots::Slot;
+use super::streams::Streams;
 use super::terminal::Terminal;
 use crate::redact::Redactor;
 use crate::run::{Event, Excerpt, Failure, Outcome, Pipes, RunSpec, Runner, Running, Stop};
-use crate::store::OutputWriter;
-use crate::wire::{Context, Cursor, Error, Result, Run, State, Stream};
+use crate::store::{Log, OutputWriter};
+use crate::wire::{AgentReport, Context, Cursor, Error, Result, Run, State, Step, Stream};
 
 /// Every process is gone by then, so a pipe stays open only if one was passed to another sandbox.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+const MAX_STEPS_BYTES: u64 = 4 << 20;
 
 pub struct Task {
     pub runner: Arc<Runner>,
@@ -125,7 +128,7 @@ impl Job {
             extensions,
             deliveries,
         } = self;
-        let deliveries = deliveries.take();
+        let mut deliveries = deliveries.take();
         let folder = record.jobs.store.job_folder(record.id);
         let accept = || drop(acceptance.lock().take().map(|accept| accept.send(Ok(()))));
         let report = |step: &str| drop(progress.try_send(step.to_owned()));
@@ -143,7 +146,7 @@ impl Job {
         }
         let planned = supervisor.set_up(spec.plan()).await?;
         let Pipes {
-            stdin: mut input,
+            stdin: input,
             stdout,
             stderr,
             inside,
@@ -170,39 +173,57 @@ impl Job {
         accept();
 
         let capture = |stream| {
-            let writer = OutputWriter::new(folder.clone(), stream, output_limit);
+            let writer = OutputWriter::new(folder.clone(), Log::Output(stream), output_limit);
             Capture::new(writer, Arc::clone(&redactor))
         };
         let mut out = capture(Stream::Stdout);
         let mut err = capture(Stream::Stderr);
+        let steps = Mutex::new(OutputWriter::new(
+            folder.clone(),
+            Log::Steps,
+            MAX_STEPS_BYTES,
+        ));
+        let controller = supervisor.controller();
         let mut outcome = {
             let record = Mutex::new(&mut *record);
             let errors = ErrorTail::default();
             let find_denials = errors.watch(running.denial_detector(), |found| {
                 record.lock().add_denials(found)
             });
-            // A command need not read its input, and a broken pipe is how that shows.
-            let feed =
-                async move { drop(input.write_all(stdin.unwrap_or_default().as_bytes()).await) };
-            let follow = |bytes: &[u8]| {
-                extensions
-                    .iter_mut()
-                    .flat_map(|extension| extension.read_output(bytes))
-                    .for_each(|step| report(&step));
+            let tell = |new: &[Step], so_far: &AgentReport| {
+                record.lock().set_report(so_far);
+                new.iter().for_each(|step| report(&step.text));
+                let lines: String = new
+                    .iter()
+                    .map(|step| format!("{}\n", serde_json::json!(step)))
+                    .collect();
+                // On a full disk the output can't be stored either, and the result says that.
+                let _ = steps.lock().append(lines.as_bytes());
             };
             let mut transfer = pin!(async {
                 let note_errors = |bytes: &[u8]| errors.push(bytes);
-                match terminal.zip(deliveries) {
+                if let Some(terminal) = terminal
+                    && let Some(deliveries) = deliveries.take()
+                {
                     // Boxed, or every job would carry the room for a terminal.
-                    Some((terminal, deliveries)) => {
-                        Box::pin(terminal.run(deliveries, &mut out, note_errors)).await
-                    }
-                    None => drop(tokio::join!(
-                        feed,
-                        out.run(stdout, follow),
-                        err.run(stderr, note_errors)
-                    )),
+                    return Box::pin(terminal.run(deliveries, &mut out, note_errors)).await;
                 }
+                let mut streams = Streams {
+                    controller,
+                    tell: &tell,
+                    stdin: Some(input),
+                    unsent: stdin.unwrap_or_default().into_bytes().into(),
+                    deliveries,
+                    stdout: Some(stdout),
+                    capture: &mut out,
+                };
+                let talk = async {
+                    for extension in extensions {
+                        extension.attend(&mut streams).await;
+                    }
+                    streams.pass().await;
+                };
+                tokio::join!(talk, err.run(stderr, note_errors));
             });
             let observe = |running: &Running, event| {
                 if let Event::Traffic = event {
@@ -229,6 +250,7 @@ impl Job {
         outcome.run.cursor = Some(Cursor {
             stdout: out.excerpt.size(),
             stderr: err.excerpt.size(),
+            steps: steps.lock().size(),
         });
         outcome.run.screen = has_terminal.then(|| Screen::stored(&folder)).flatten();
         outcome.read_errors(&if has_terminal { &out } else { &err }.excerpt.text());

@@ -67,11 +67,11 @@ impl Terminal {
                 self.keys.push_back((replies.into_bytes(), None));
             }
             let next_keys = self.keys.front().map_or(&[][..], |(keys, _)| keys);
-            let read = self.master.async_io(Interest::READABLE, |master| {
-                Ok(rustix::io::read(master, &mut buffer)?)
+            let read = when_ready(&self.master, Interest::READABLE, |master| {
+                rustix::io::read(master, &mut buffer)
             });
-            let write = self.master.async_io(Interest::WRITABLE, |master| {
-                Ok(rustix::io::write(master, next_keys)?)
+            let write = when_ready(&self.master, Interest::WRITABLE, |master| {
+                rustix::io::write(master, next_keys)
             });
             let due = |time: Option<Instant>| sleep_until(time.unwrap_or_else(Instant::now));
             tokio::select! {
@@ -160,6 +160,25 @@ impl Terminal {
             keys.drain(..count.min(keys.len()));
         }
         self.keys.pop_front_if(|(keys, _)| keys.is_empty());
+    }
+}
+
+/// A terminal that has hung up stays ready for ever, though a call on it may still have to wait.
+/// `async_io` would go round and round.
+async fn when_ready(
+    master: &Watched<OwnedFd>,
+    interest: Interest,
+    mut call: impl FnMut(&OwnedFd) -> rustix::io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        tokio::task::coop::consume_budget().await;
+        let mut guard = master.ready(interest).await?;
+        let has_hung_up = guard.ready().is_read_closed() || guard.ready().is_write_closed();
+        match guard.try_io(|master| Ok(call(master.get_ref())?)) {
+            Ok(outcome) => return outcome,
+            Err(_) if has_hung_up => return Err(io::ErrorKind::BrokenPipe.into()),
+            Err(_) => {}
+        }
     }
 }
 

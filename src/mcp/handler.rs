@@ -156,7 +156,8 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = self.offer.borrow().definitions(&self.reader(&context)?);
+        let offer = Arc::clone(&self.offer.borrow());
+        let tools = offer.definitions(&self.reader(&context)?);
         let mut result = ListToolsResult::with_all_items(tools);
         result.cache_scope = Some(CacheScope::Private);
         Ok(result)
@@ -206,8 +207,8 @@ impl ServerHandler for Server {
             route: exchange(&context).map(|exchange| exchange.route.clone()),
             ..Client::unattended(Arc::clone(&caller))
         };
-        let asks = |name: &&str| settings.config.tool(name).asks();
-        let consent = (asks(&tool.spec.name.as_str()) || tool.spec.stands_for.iter().any(asks))
+        let asks = |name: &String| settings.config.tool(name).asks();
+        let consent = (asks(&tool.spec.name) || tool.spec.stands_for.iter().any(asks))
             .then(|| Arc::new(Consent::new(&self.tickets, &caller, &request, &context)));
         if let Some(consent) = consent.clone() {
             client.ask =

@@ -1,12 +1,14 @@
 //! The tools that clients see under one set of settings: cordon's own, or a drop-in's.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
 
 use rmcp::model::ToolAnnotations;
 use serde_json::json;
 use tokio::sync::watch;
 
 use super::compat;
+use crate::agents::is_offered;
 use crate::broker::Caller;
 use crate::config::Settings;
 use crate::tools::{Effect, Entry, Toolbox, transfer};
@@ -15,6 +17,9 @@ use crate::wire::Result;
 pub struct ToolList {
     entries: Vec<Entry>,
     settings: Arc<Settings>,
+    /// The tools of the optional agents that are not installed. They are looked for when a client
+    /// first asks.
+    absent: OnceLock<BTreeSet<String>>,
 }
 
 /// Someone who is shown the list.
@@ -33,6 +38,7 @@ impl ToolList {
                 None => toolbox.into_entries(),
             },
             settings: Arc::clone(settings),
+            absent: OnceLock::new(),
         })
     }
 
@@ -42,10 +48,20 @@ impl ToolList {
 
     /// For `tools/list`.
     pub fn definitions(&self, reader: &Reader) -> Vec<rmcp::model::Tool> {
+        let find_absent = || {
+            let agents = self
+                .settings
+                .agents()
+                .filter(|profile| !is_offered(&self.settings, profile));
+            agents.map(|profile| profile.tool_name()).collect()
+        };
+        let absent = tokio::task::block_in_place(|| self.absent.get_or_init(find_absent));
         let is_usable = |tool: &&Entry| {
             let works_here =
                 tool.is_listed && (reader.is_over_http || tool.name() != transfer::NAME);
-            works_here && reader.caller.may_use(&tool.spec, &self.settings).is_ok()
+            works_here
+                && !absent.contains(tool.name())
+                && reader.caller.may_use(&tool.spec, &self.settings).is_ok()
         };
         let usable = self.entries.iter().filter(is_usable);
         usable.map(|tool| define(tool, &self.settings)).collect()

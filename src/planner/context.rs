@@ -39,6 +39,8 @@ pub struct PlanContext {
     pub grants: Vec<(Resolved, Access)>,
     pub view: Option<ViewLayers>,
     pub agent_state: Option<AgentFolder>,
+    /// Whether the broker answers for an agent's API under its real name.
+    pub has_named_relay: bool,
     /// Further folders from cordon's state, each at a place of its own under `/run`.
     pub own_mounts: Vec<Mount>,
     /// The ports that the profile publishes and that are in use on the host.
@@ -141,6 +143,7 @@ impl PlanContext {
             grants: Vec::new(),
             view: None,
             agent_state: None,
+            has_named_relay: false,
             own_mounts: Vec::new(),
             taken_ports: Vec::new(),
         }
@@ -214,10 +217,13 @@ impl PlanContext {
             .collect()
     }
 
+    pub(super) fn must_trust_broker(&self) -> bool {
+        self.has_named_relay || !self.profile.credentials.is_empty()
+    }
+
     /// Whether the run must trust more authorities than the system does.
     pub(super) fn has_own_trust(&self) -> bool {
-        let is_wider =
-            !self.profile.credentials.is_empty() || !self.settings.trust.is_only_the_systems();
+        let is_wider = self.must_trust_broker() || !self.settings.trust.is_only_the_systems();
         self.purpose == Purpose::Program && is_wider
     }
 

@@ -45,11 +45,13 @@ pub fn agent_output(input: &[u8]) -> bool {
     );
     let has_session = |format| {
         let read = |size, exit_code| {
-            let mut transcript = Transcript::new(format, None);
-            let steps: Vec<_> = output
-                .chunks(size)
-                .flat_map(|chunk| transcript.push(chunk))
-                .collect();
+            let mut transcript = Transcript::new(
+                format,
+                Default::default(),
+                crate::redact::Redactor::new([]).into(),
+            );
+            output.chunks(size).for_each(|chunk| transcript.push(chunk));
+            let steps = transcript.take_steps();
             let mut run = Run {
                 state: State::Exited,
                 exit_code: Some(exit_code),
@@ -67,7 +69,7 @@ pub fn agent_output(input: &[u8]) -> bool {
         assert!(
             steps
                 .iter()
-                .all(|step| (1..=160).contains(&step.len()) && !step.contains('\n'))
+                .all(|step| (1..=300).contains(&step.text.len()) && !step.text.contains('\n'))
         );
         assert!(report.answer.len() <= 40_000);
         let is_safe = |id: &String| {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::conflict::conflict;
 use super::journal::{ContentSource, Step};
-use super::manifest::{Manifest, Record};
+use super::manifest::{Manifest, Merged, Record};
 use super::tree::{Node, Tree, is_folder, is_git};
 use super::{View, journal};
 use crate::store::remove_tree;
@@ -16,6 +16,13 @@ use crate::wire::name::looks_like;
 use crate::wire::{Changes, Code, Context, Result, Review};
 
 type Steps = BTreeMap<PathBuf, Step>;
+
+/// What to do about a file that the host has changed too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnChange {
+    Refuse,
+    Merge,
+}
 
 impl View {
     /// Takes a path as a caller gives it: relative to the workspace, or absolute.
@@ -42,8 +49,13 @@ impl View {
     }
 
     /// Without `paths`, applies every change but those to files that git ignores.
-    pub fn apply(&mut self, paths: Option<&[PathBuf]>, most: usize) -> Result<Changes> {
-        self.carry_out(self.choose(paths)?, ContentSource::View, most)
+    pub fn apply(
+        &mut self,
+        paths: Option<&[PathBuf]>,
+        on_change: OnChange,
+        most: usize,
+    ) -> Result<Changes> {
+        self.carry_out(self.choose(paths)?, ContentSource::View, on_change, most)
     }
 
     pub fn undo(&mut self, most: usize) -> Result<Changes> {
@@ -53,7 +65,10 @@ impl View {
             .iter()
             .filter(|(_, record)| record.is_applied());
         let steps: Steps = applied
-            .map(|(Name(path), record)| step(path, record, &record.original))
+            .map(|(Name(path), record)| match &record.merged {
+                Some(merged) => step(path, &merged.after, &merged.before),
+                None => step(path, &record.host, &record.original),
+            })
             .collect();
         if steps.is_empty() && self.manifest.review != Review::Applied {
             return Err(Code::InvalidArgument.because(format_args!(
@@ -61,7 +76,7 @@ impl View {
                 self.id
             )));
         }
-        self.carry_out(steps, ContentSource::Blobs, most)
+        self.carry_out(steps, ContentSource::Blobs, OnChange::Refuse, most)
     }
 
     fn choose(&self, paths: Option<&[PathBuf]>) -> Result<Steps> {
@@ -106,7 +121,7 @@ impl View {
                         .map(|(inner, _)| inner.to_owned()),
                 );
             }
-            steps.extend([step(&path, record, &record.view)]);
+            steps.extend([step(&path, &record.host, &record.view)]);
         }
         Ok(steps)
     }
@@ -118,6 +133,7 @@ impl View {
         manifest: &mut Manifest,
         mut steps: Steps,
         origin: ContentSource,
+        on_change: OnChange,
     ) -> Result<Vec<Step>> {
         let host = Tree::open(self.workspace())
             .cannot(format_args!("open {}", self.workspace().display()))?;
@@ -131,6 +147,19 @@ impl View {
             };
             match verdict {
                 Verdict::Go => continue,
+                Verdict::Changed => {
+                    let merged = match on_change {
+                        OnChange::Merge => self
+                            .merge(&host, &steps[&path])
+                            .cannot(format_args!("merge {}", path.display()))?,
+                        OnChange::Refuse => None,
+                    };
+                    match merged {
+                        Some(step) => drop(steps.insert(path, step)),
+                        None => conflicts.push(Name(path)),
+                    }
+                    continue;
+                }
                 // An undo leaves what has been put there since, such as a compiler's cache.
                 Verdict::FolderStays | Verdict::FolderHolds(_)
                     if origin == ContentSource::Blobs =>
@@ -157,24 +186,22 @@ impl View {
         }
     }
 
-    fn carry_out(&mut self, steps: Steps, origin: ContentSource, most: usize) -> Result<Changes> {
+    fn carry_out(
+        &mut self,
+        steps: Steps,
+        origin: ContentSource,
+        on_change: OnChange,
+        most: usize,
+    ) -> Result<Changes> {
         let _turn = self.take_turn()?;
         let mut manifest = self.manifest.clone();
-        let steps = self.vet(&mut manifest, steps, origin)?;
+        let steps = self.vet(&mut manifest, steps, origin, on_change)?;
         remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
         let steps = journal::transact(self, steps, origin, |steps| {
-            for Step { path, from, to } in steps {
-                let Some(record) = manifest.paths.get_mut(path) else {
-                    continue;
-                };
-                // Staging has put digests in the place of stamps.
-                if !record.is_applied() {
-                    record.original = from.clone();
+            for step in steps {
+                if let Some(record) = manifest.paths.get_mut(&step.path) {
+                    record.note(step, origin);
                 }
-                if origin == ContentSource::View {
-                    record.view = to.clone();
-                }
-                record.host = to.clone();
             }
             manifest.review = match origin {
                 ContentSource::View if manifest.has_pending() => Review::Pending,
@@ -184,15 +211,56 @@ impl View {
             };
             manifest
         })?;
-        let taken = steps
-            .iter()
-            .map(|step| (step.path.0.as_path(), step.from.as_ref(), step.to.as_ref()));
-        Ok(self.manifest.list(taken, most))
+        let taken = steps.iter().filter(|step| step.from != step.to);
+        let taken = taken.map(|step| (step.path.0.as_path(), step.from.as_ref(), step.to.as_ref()));
+        let merged = steps.iter().filter(|step| step.is_merged).take(most);
+        Ok(Changes {
+            merged: merged.map(|step| step.path.to_string()).collect(),
+            ..self.manifest.list(taken, most)
+        })
+    }
+}
+
+impl Record {
+    /// Takes in a step that has been taken.
+    fn note(&mut self, step: &Step, origin: ContentSource) {
+        let was_applied = self.is_applied();
+        match (origin, self.merged.take()) {
+            (ContentSource::Blobs, Some(merged)) => self.host = merged.base,
+            (ContentSource::Blobs, None) => self.host = step.to.clone(),
+            (ContentSource::View, earlier) if step.is_merged => {
+                let base = std::mem::replace(&mut self.host, self.view.clone());
+                // An undo goes back past an earlier merge only if that loses no edit of the host's.
+                let (before, base) = match earlier.filter(|earlier| earlier.after == step.from) {
+                    Some(earlier) => (earlier.before, earlier.base),
+                    None => (step.from.clone(), base),
+                };
+                let after = step.to.clone();
+                self.merged = Some(
+                    Merged {
+                        before,
+                        after,
+                        base,
+                    }
+                    .into(),
+                );
+            }
+            (ContentSource::View, _) => {
+                // Staging has put digests in the place of stamps.
+                if !was_applied {
+                    self.original = step.from.clone();
+                }
+                self.view = step.to.clone();
+                self.host = step.to.clone();
+            }
+        }
     }
 }
 
 enum Verdict {
     Go,
+    /// The host has something else at the path, or may have had.
+    Changed,
     Conflict(PathBuf),
     /// It was to go, but the host has put this in it.
     FolderHolds(PathBuf),
@@ -214,8 +282,16 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
         .get(parent)
         .is_some_and(|step| is_folder(step.to.as_ref()))
         || host.is_folder(parent)?;
-    if manifest.paths[path].doubtful || !has_parent || !host.holds(path, from.as_ref())? {
+    if !has_parent {
         return Ok(Verdict::Conflict(path.to_owned()));
+    }
+    let record = &manifest.paths[path];
+    let is_merge_undone = record
+        .merged
+        .as_ref()
+        .is_some_and(|merged| merged.after == *from);
+    if (record.doubtful && !is_merge_undone) || !host.holds(path, from.as_ref())? {
+        return Ok(Verdict::Changed);
     }
     let mut verdict = Verdict::Go;
     if was_folder && !becomes_folder {
@@ -241,13 +317,14 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
     Ok(verdict)
 }
 
-fn step(path: &Path, record: &Record, to: &Option<Node>) -> (PathBuf, Step) {
+fn step(path: &Path, from: &Option<Node>, to: &Option<Node>) -> (PathBuf, Step) {
     (
         path.to_owned(),
         Step {
             path: Name(path.to_owned()),
-            from: record.host.clone(),
+            from: from.clone(),
             to: to.clone(),
+            is_merged: false,
         },
     )
 }

@@ -34,7 +34,7 @@ impl View {
         false
     }
 
-    fn changed_git_folder(&self) -> Option<Tree> {
+    pub(super) fn changed_git_folder(&self) -> Option<Tree> {
         self.manifest.git_folder.as_ref()?;
         let part = self
             .manifest

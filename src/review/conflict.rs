@@ -19,5 +19,8 @@ pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
             "nothing was changed, because the host has changed, or may have: {}",
             named.join(", ")
         ))
-        .fix("put those paths back as they were, or take what you need from the diff")
+        .fix(
+            "an apply can merge changes to different lines of a text file, or make a branch \
+             instead; or put those paths back as they were",
+        )
 }

@@ -2,7 +2,7 @@
 //! binary patch.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ const CONTEXT_LINES: usize = 3;
 /// After this long the diff of one file is still right, but no longer the shortest.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Comparing lines takes many times their size in memory.
-const MAX_TEXT_BYTES: usize = 16 << 20;
+pub(super) const MAX_TEXT_BYTES: usize = 16 << 20;
 const LINK_MODE: u32 = 0o120000;
 const BASE85: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
@@ -53,6 +53,11 @@ impl View {
             .join("diffs")
             .join(hex(&Sha256::digest(path.as_os_str().as_bytes())));
         let make = || {
+            if !file.exists() && self.lock.is_none() {
+                let mut own = tempfile::tempfile_in(&self.folder)?;
+                self.write_diff(path, BufWriter::new(&own))?;
+                return own.rewind().map(|()| own);
+            }
             if !file.exists() {
                 let temporary = file.with_file_name("draft");
                 self.tree("diffs")?;
@@ -105,7 +110,7 @@ impl View {
                 _ => patch.file(path, old.as_ref(), new.as_ref())?,
             }
         }
-        Ok(())
+        patch.out.flush()
     }
 
     fn uses_sha256(&self) -> bool {

@@ -11,7 +11,7 @@ use super::View;
 use super::baseline::Baseline;
 use super::ignored::Patterns;
 use super::manifest::Record;
-use super::scan::{Scan, Touched, scan};
+use super::scan::{Scan, Stock, Touched, scan};
 use super::tree::{Content, Node, Tree, is_folder};
 use crate::config::Account;
 use crate::git::UserConfig;
@@ -21,14 +21,6 @@ use crate::wire::{Context, Result, Review};
 
 /// A larger file is known by its stamp, and has no diff. A sparse one could take hours to read.
 const MAX_READ_BYTES: u64 = 256 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Stock {
-    /// No run is on the view.
-    Final,
-    /// A service may change it again, so stock must still be taken when that has ended.
-    Snapshot,
-}
 
 pub struct Survey {
     scan: Scan,
@@ -59,11 +51,11 @@ impl View {
         self.manifest.baseline.is_none()
     }
 
-    pub fn survey(&self, account: &Account) -> Result<Survey> {
+    pub fn survey(&self, account: &Account, stock: Stock) -> Result<Survey> {
         let survey = || {
             let upper = self.tree("upper")?;
             let lower = Tree::open(self.workspace())?;
-            let scan = scan(&upper, &lower, self.manifest.inner_git_folder())?;
+            let scan = scan(&upper, &lower, self.manifest.inner_git_folder(), stock)?;
             let mut ignored = HashSet::new();
             if let Some(Name(git_folder)) = &self.manifest.git_folder {
                 let config = UserConfig::read(&account.home.path, account.config_home());
@@ -113,9 +105,14 @@ impl View {
             .collect();
         for touched in &scan.touched {
             let record = self.record(touched, &ignored, baseline, &upper, &host);
-            paths.insert(
-                Name(touched.path.clone()),
-                record.cannot(format_args!("record {}", touched.path.display()))?,
+            let record = stock
+                .allow_for_run(record)
+                .cannot(format_args!("record {}", touched.path.display()))?;
+            let earlier = || self.manifest.paths.get(touched.path.as_path()).cloned();
+            paths.extend(
+                record
+                    .or_else(earlier)
+                    .map(|record| (Name(touched.path.clone()), record)),
             );
         }
 
@@ -172,10 +169,7 @@ impl View {
                 record.original = kept.clone();
                 record.host = kept;
             }
-            // The next diff starts from what was applied.
-            if record.is_applied() && record.host != view && is_worth_reading(host)? {
-                self.keep(host, path)?;
-            }
+
             return Ok(Record {
                 view,
                 ignored,
@@ -210,6 +204,7 @@ impl View {
             ignored,
             covers,
             doubtful,
+            merged: None,
         })
     }
 }

@@ -2,6 +2,7 @@
 //! holds nothing else.
 
 use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use crate::paths::Resolved;
 use crate::plan::{Access, Mount, MountKind, Source};
 use crate::planner::{PlanContext, Purpose};
 use crate::run::{ProgramSpec, RunSpec, Runner, ShortRun};
-use crate::wire::{JobId, Result};
+use crate::wire::Result;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
 const OPTIONS: [&str; 7] = [
@@ -52,14 +53,7 @@ impl Git<'_> {
 
     /// Bundles the commits that the view has and the host has not. Returns whether there are any.
     pub async fn bundle(&self, view: &View) -> Result<bool> {
-        let on_host = self.context(view.workspace(), Access::Read, Access::Read)?;
-        let known = self
-            .run(on_host, &["rev-list", "--no-walk", "--all"], &[], None)
-            .await?;
-        let excluded: Vec<_> = known
-            .split_inclusive(|byte| *byte == b'\n')
-            .flat_map(|line| [b"^", line].concat())
-            .collect();
+        let excluded = self.known(view).await?;
         let new = [
             "--ignore-missing",
             "HEAD",
@@ -68,7 +62,7 @@ impl Git<'_> {
             "refs/stash",
             "--stdin",
         ];
-        let first = [&["rev-list", "--max-count=1"], &new[..]].concat();
+        let first = [&["rev-list", "--objects", "--max-count=1"], &new[..]].concat();
         if self
             .run(self.on_view(view)?, &first, &excluded, None)
             .await?
@@ -87,10 +81,26 @@ impl Git<'_> {
         .map(|_| true)
     }
 
-    /// Fetches the view's bundle into the host's repository, under the name of `job`. Returns the
-    /// refs that it has made.
-    pub async fn fetch(&self, view: &View, job: JobId) -> Result<Vec<String>> {
-        let references = view.bundled_refs(job)?;
+    /// Lines for `--stdin` that leave out all that the host's refs lead to.
+    pub(super) async fn known(&self, view: &View) -> Result<Vec<u8>> {
+        // Unlike the commits that they name, tags are not left out by themselves.
+        let args = ["rev-parse", "--revs-only", "--not", "--all", "HEAD"];
+        self.run(
+            self.context(view.workspace(), Access::Read, Access::Read)?,
+            &args,
+            &[],
+            None,
+        )
+        .await
+    }
+
+    /// Fetches these of the view's [refs](View::bundled_refs) into the host's repository. Returns
+    /// the names that they have there.
+    pub async fn fetch(
+        &self,
+        view: &View,
+        references: Vec<(String, String)>,
+    ) -> Result<Vec<String>> {
         if !references.is_empty() {
             let mut context = self.context(view.workspace(), Access::Read, Access::Write)?;
             let kind = MountKind::Private(Source::at(view.bundle_folder())?);
@@ -116,7 +126,7 @@ impl Git<'_> {
     }
 
     /// All of it is read-only: the overlays take the place of the grants.
-    fn on_view(&self, view: &View) -> Result<PlanContext> {
+    pub(super) fn on_view(&self, view: &View) -> Result<PlanContext> {
         let context = self.context(view.workspace(), Access::Write, Access::Write)?;
         Ok(PlanContext {
             view: Some(view.read_only()?),
@@ -125,7 +135,12 @@ impl Git<'_> {
     }
 
     /// `tree` is the access to the work tree, and `history` that to the git folder.
-    fn context(&self, workspace: &Path, tree: Access, history: Access) -> Result<PlanContext> {
+    pub(super) fn context(
+        &self,
+        workspace: &Path,
+        tree: Access,
+        history: Access,
+    ) -> Result<PlanContext> {
         let profile = self.settings.profile("base")?.without_data();
         let roots = Roots::new(&[workspace.to_owned()], &self.settings.account)?;
         let context = PlanContext::in_folder(self.settings, profile.into(), roots, workspace)?;
@@ -145,7 +160,6 @@ impl Git<'_> {
         })
     }
 
-    /// Returns standard output, unless that goes to `output`.
     async fn run(
         &self,
         context: PlanContext,
@@ -153,7 +167,21 @@ impl Git<'_> {
         input: &[u8],
         output: Option<&File>,
     ) -> Result<Vec<u8>> {
+        self.run_with(context, Vec::new(), args, input, output)
+            .await
+    }
+
+    /// Returns standard output, unless that goes to `output`.
+    pub(super) async fn run_with(
+        &self,
+        context: PlanContext,
+        variables: Vec<(OsString, OsString)>,
+        args: &[&str],
+        input: &[u8],
+        output: Option<&File>,
+    ) -> Result<Vec<u8>> {
         let program = ProgramSpec {
+            variables,
             trusted_path_only: true,
             ..ProgramSpec::new(OPTIONS.iter().chain(args))
         };

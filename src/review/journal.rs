@@ -31,6 +31,9 @@ pub struct Step {
     pub path: Name,
     pub from: Option<Node>,
     pub to: Option<Node>,
+    /// Then `to` is among the blobs. A roll-back need not know.
+    #[serde(skip)]
+    pub is_merged: bool,
 }
 
 /// Where the new content comes from.
@@ -212,13 +215,10 @@ impl WorkDirs {
         if let (ContentSource::View, Some(Node::File { .. })) = (origin, &step.from) {
             let keep = || {
                 let kept = view.keep(&self.host, path)?;
-                if let (
-                    true,
-                    Some(Node::File {
-                        content: Content::Sha256(name),
-                        ..
-                    }),
-                ) = (self.syncs_each, &kept)
+                if let Some(name) = kept
+                    .as_ref()
+                    .and_then(Node::digest)
+                    .filter(|_| self.syncs_each)
                 {
                     File::open(view.blob(name))?.sync_all()?;
                 }
@@ -239,8 +239,9 @@ impl WorkDirs {
                 Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?)
             }
             Some(Node::File { mode, content }) => {
-                let source = match (origin, &*content) {
-                    (ContentSource::Blobs, Content::Sha256(name)) => File::open(view.blob(name))?,
+                let is_kept = origin == ContentSource::Blobs || step.is_merged;
+                let source = match &*content {
+                    Content::Sha256(name) if is_kept => File::open(view.blob(name))?,
                     _ => view.tree("upper")?.file(path)?,
                 };
                 // Copied, not moved: the view must stay whole for a roll-back, and for its next

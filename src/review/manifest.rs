@@ -7,6 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
+use super::branch::Start;
 use super::tree::{Node, is_folder};
 use crate::config::Account;
 use crate::planner::Flags;
@@ -20,6 +21,9 @@ pub struct Manifest {
     pub workspace: Name,
     /// The folder with the repository's objects and refs, if there is one.
     pub git_folder: Option<Name>,
+    /// Where `HEAD` was when the view was made.
+    #[serde(default)]
+    pub start: Start,
     pub review: Review,
 
     /// Set from the start of a run until its changes are in `paths`.
@@ -46,6 +50,19 @@ pub struct Record {
     /// The host may have changed the path during the run, so `original` may not be what the run
     /// saw.
     pub doubtful: bool,
+    /// If the last apply was a merge. The host then has more than `host` says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merged: Option<Box<Merged>>,
+}
+
+/// What an undo needs to know of a merge.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Merged {
+    /// What the host had before it, and after.
+    pub before: Option<Node>,
+    pub after: Option<Node>,
+    /// The record's `host` before it.
+    pub base: Option<Node>,
 }
 
 impl Record {
@@ -58,7 +75,7 @@ impl Record {
     }
 
     pub fn is_applied(&self) -> bool {
-        self.host != self.original
+        self.host != self.original || self.merged.is_some()
     }
 }
 

@@ -7,12 +7,14 @@
 //!   upper/, git/    the overlays' upper layers, for the workspace and a linked worktree's git folder
 //!   blobs/          what the touched files held before, named by SHA-256
 //!   commits/bundle  the commits that were made inside
+//!   branch/         git's new objects, while a branch is being made
 //!   jobs/           who started each of its jobs, in case the database is lost
 //!   journal.json    the steps of an apply or undo that is under way
 //! ```
 
 mod apply;
 mod baseline;
+mod branch;
 mod commits;
 mod conflict;
 mod diff;
@@ -23,13 +25,15 @@ mod in_use;
 mod journal;
 mod lifecycle;
 mod manifest;
+mod merge;
 
 mod runs;
 mod scan;
 mod tree;
 mod view;
 
-pub use in_use::SharedViews;
+pub use apply::OnChange;
+pub use in_use::ViewsInUse;
 
 pub use runs::{LISTED_CHANGES, ViewChoice, ViewRun, Views};
 pub use view::View;

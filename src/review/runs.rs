@@ -11,9 +11,10 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::task::block_in_place;
 
-use super::finalize::Stock;
+use super::apply::OnChange;
 use super::git::Git;
-use super::in_use::{SharedViews, ViewInUse};
+use super::in_use::{ViewInUse, ViewsInUse};
+use super::scan::Stock;
 use super::view::View;
 use crate::blocking::unblock;
 use crate::config::Settings;
@@ -23,6 +24,7 @@ use crate::planner;
 use crate::planner::PlanContext;
 use crate::run::{RunSpec, Runner};
 use crate::store::Store;
+use crate::store::{ControlMessage, JobRecord};
 use crate::wire::{Changes, Code, JobId, Result, Review, Run};
 
 /// With the output, this many still fit in what a client shows its model.
@@ -36,7 +38,7 @@ pub struct Views {
     pub store: Arc<Store>,
     pub runner: Arc<Runner>,
     pub settings: Arc<Settings>,
-    pub shared: Arc<SharedViews>,
+    pub in_use: Arc<ViewsInUse>,
 }
 
 /// Which view the caller asks for. The profile may demand a new one anyway.
@@ -84,7 +86,7 @@ impl ViewChoice {
 impl Views {
     /// The view `id`, for another run.
     pub async fn resume(&self, id: JobId) -> Result<ViewChoice> {
-        match self.shared.get(id) {
+        match self.in_use.shared(id) {
             Some(in_use) => Ok(ViewChoice::Shared(in_use)),
             None => Ok(ViewChoice::Again(self.open(id).await?.into())),
         }
@@ -129,8 +131,8 @@ impl Views {
             }
             let in_use = match viewing {
                 ViewChoice::Shared(in_use) => in_use,
-                ViewChoice::Again(view) => self.shared.begin(*view, is_service)?,
-                _ => self.shared.begin(
+                ViewChoice::Again(view) => self.in_use.begin(*view, is_service)?,
+                _ => self.in_use.begin(
                     View::create(&self.store, job, &context.workspace)?,
                     is_service,
                 )?,
@@ -145,20 +147,71 @@ impl Views {
         })
     }
 
-    /// If a service is on the view `id`, has `read` look at it. With `is_fresh`, its changes are
-    /// listed anew for that.
-    pub async fn read_shared<T>(
+    /// If a run of any process is on the view `id`, has `read` look at it. With `is_fresh`, its
+    /// changes are listed anew for that.
+    pub async fn read_in_use<T>(
         &self,
         id: JobId,
         is_fresh: bool,
         read: impl FnOnce(&View) -> Result<T>,
-    ) -> Option<Result<T>> {
-        let in_use = self.shared.get(id)?;
-        let mut view = in_use.view.lock().await;
-        if is_fresh && let Err(error) = self.take_stock(&mut view, Stock::Snapshot).await {
-            return Some(Err(error));
+    ) -> Result<Option<T>> {
+        if is_fresh {
+            self.snapshot(id).await?;
         }
-        Some(block_in_place(|| read(&view)))
+        if let Some(view) = self.in_use.borrow(id).await {
+            return block_in_place(|| read(&view)).map(Some);
+        }
+        block_in_place(|| {
+            let mut running = self.store.running_jobs()?.into_iter();
+            if !running.any(|job| job.view == Some(id) && self.is_elsewhere(&job)) {
+                return Ok(None);
+            }
+            if is_fresh {
+                self.snapshot_elsewhere(|job| job.view == Some(id))?;
+            }
+            read(&View::peek(&self.store, id)?).map(Some)
+        })
+    }
+
+    /// Records what the view `id` has changed so far, if a run of this process is on it.
+    pub async fn snapshot(&self, id: JobId) -> Result<()> {
+        let Some(mut view) = self.in_use.borrow(id).await else {
+            return Ok(());
+        };
+        self.take_stock(&mut view, Stock::Snapshot).await.map(drop)
+    }
+
+    /// Has other processes do the same, for those of their jobs that are `wanted`.
+    fn snapshot_elsewhere(&self, wanted: impl Fn(&JobRecord) -> bool) -> Result<()> {
+        for job in self.store.running_jobs()? {
+            if let Some((server, view)) = job.server.zip(job.view)
+                && self.is_elsewhere(&job)
+                && wanted(&job)
+            {
+                self.store
+                    .request(server, ControlMessage::Snapshot, &view)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_elsewhere(&self, job: &JobRecord) -> bool {
+        job.server != self.store.own_server()
+    }
+
+    /// Lets the runs on other views of `workspace` note what its files hold now. After an apply,
+    /// nobody could tell what they started from, and so their changes could not be merged.
+    async fn snapshot_all(&self, workspace: &Path) -> Result<()> {
+        let is_there = |job: &JobRecord| job.cwd.starts_with(workspace);
+        let running = block_in_place(|| self.store.running_jobs())?;
+        for view in running
+            .iter()
+            .filter(|job| is_there(job))
+            .filter_map(|job| job.view)
+        {
+            self.snapshot(view).await?;
+        }
+        block_in_place(|| self.snapshot_elsewhere(is_there))
     }
 
     /// Also takes stock of a run whose server ended before it could.
@@ -177,11 +230,16 @@ impl Views {
         view: &mut View,
         job: JobId,
         paths: Option<&[PathBuf]>,
+        on_change: OnChange,
     ) -> Result<Changes> {
-        let mut changes = block_in_place(|| view.apply(paths, LISTED_CHANGES))?;
+        if let Err(error) = self.snapshot_all(view.workspace()).await {
+            tracing::warn!("{error}");
+        }
+        let mut changes = block_in_place(|| view.apply(paths, on_change, LISTED_CHANGES))?;
         // After the files, so that a conflict leaves no ref behind. After a crash in between, the
         // view is still pending.
-        match self.git().fetch(view, job).await {
+        let fetch = async { self.git().fetch(view, view.bundled_refs(job)?).await };
+        match fetch.await {
             Ok(references) => {
                 changes.review = block_in_place(|| view.note_fetched())?;
                 let (own, others): (Vec<_>, Vec<_>) = references
@@ -209,7 +267,7 @@ impl Views {
         Ok(changes)
     }
 
-    fn git(&self) -> Git<'_> {
+    pub fn git(&self) -> Git<'_> {
         Git {
             runner: &self.runner,
             settings: &self.settings,
@@ -218,7 +276,7 @@ impl Views {
 
     /// Records what the view's last run has changed. Returns what the caller should know.
     async fn take_stock(&self, view: &mut View, stock: Stock) -> Result<Vec<String>> {
-        let mut survey = block_in_place(|| view.survey(&self.settings.account))?;
+        let mut survey = block_in_place(|| view.survey(&self.settings.account, stock))?;
         let mut notes = Vec::new();
         for path in survey.other_repositories(view).into_iter().take(10) {
             notes.push(format!(
@@ -296,10 +354,8 @@ impl Extension for ViewRun {
         let Self { views, in_use, .. } = *self;
         async move {
             let is_shared = Arc::strong_count(&in_use) > 1;
-            if is_shared {
-                views
-                    .report(&mut *in_use.view.lock().await, Stock::Snapshot, run)
-                    .await;
+            if is_shared && let Some(mut view) = views.in_use.borrow(in_use.id).await {
+                views.report(&mut view, Stock::Snapshot, run).await;
             }
             let Some(mut view) = in_use.leave().await else {
                 return;

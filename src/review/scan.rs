@@ -9,6 +9,14 @@ use rustix::fs::{AtFlags, Mode};
 
 use super::tree::{Tree, is_git};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stock {
+    /// No run is on the view.
+    Final,
+    /// A run may change it again, so stock must still be taken when that has ended.
+    Snapshot,
+}
+
 #[derive(Default)]
 pub struct Scan {
     pub touched: Vec<Touched>,
@@ -23,18 +31,17 @@ pub struct Touched {
     pub covers: bool,
 }
 
-/// No run may be using `upper`. `git_folder` is passed over like any `.git`.
-pub fn scan(upper: &Tree, lower: &Tree, git_folder: Option<&Path>) -> io::Result<Scan> {
+/// `git_folder` is passed over like any `.git`.
+pub fn scan(
+    upper: &Tree,
+    lower: &Tree,
+    git_folder: Option<&Path>,
+    stock: Stock,
+) -> io::Result<Scan> {
     let mut scan = Scan::default();
-
-    let mut pending: Vec<_> = upper
-        .children(Path::new(""))?
-        .into_iter()
-        .map(|path| (path, false))
-        .collect();
+    let top = upper.children(Path::new(""))?;
+    let mut pending: Vec<_> = top.into_iter().map(|path| (path, false)).collect();
     while let Some((path, covered)) = pending.pop() {
-        let above = upper.metadata(&path)?;
-        let below = lower.is_folder(&path)?;
         if is_git(&path) || Some(&*path) == git_folder {
             // `git status` rewrites the index, and so does the mark on a hidden file.
             if !upper
@@ -45,29 +52,62 @@ pub fn scan(upper: &Tree, lower: &Tree, git_folder: Option<&Path>) -> io::Result
             }
             continue;
         }
-        make_readable(upper, &path)?;
-        let is_folder = above.as_ref().is_some_and(|above| above.is_dir());
-        let covers = covered || !is_folder || is_opaque(&upper.folder(&path)?)?;
-        let mut children = if is_folder {
-            upper.children(&path)?
-        } else {
-            Vec::new()
-        };
-        if covers && below {
-            children.extend(lower.children(&path)?);
-            children.sort_unstable();
-            children.dedup();
+        // A run that is still on the view would notice.
+        if stock == Stock::Final {
+            make_readable(upper, &path)?;
         }
-        pending.extend(children.into_iter().map(|child| (child, covers)));
-        // Anything but a file, folder or link in the upper layer counts as a removal.
-        let is_replaced = above.is_some_and(|above| above.is_file() || above.is_symlink());
-        scan.touched.push(Touched {
-            path,
-            is_folder: is_folder || (below && !is_replaced),
-            covers,
-        });
+        if let Some((touched, children)) =
+            stock.allow_for_run(visit(upper, lower, path, covered))?
+        {
+            pending.extend(children.into_iter().map(|child| (child, touched.covers)));
+            scan.touched.push(touched);
+        }
     }
     Ok(scan)
+}
+
+impl Stock {
+    /// A snapshot leaves out a path that can't be read just now, as when the run has removed it.
+    pub fn allow_for_run<T>(self, outcome: io::Result<T>) -> io::Result<Option<T>> {
+        match self {
+            Self::Final => outcome.map(Some),
+            Self::Snapshot => Ok(outcome.ok()),
+        }
+    }
+}
+
+/// Also returns the paths directly beneath it that the upper layer has a say on.
+fn visit(
+    upper: &Tree,
+    lower: &Tree,
+    path: PathBuf,
+    covered: bool,
+) -> io::Result<(Touched, Vec<PathBuf>)> {
+    let above = upper.metadata(&path)?;
+    if above.is_none() && !covered {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    let below = lower.is_folder(&path)?;
+    let is_folder = above.as_ref().is_some_and(|above| above.is_dir());
+    let covers = covered || !is_folder || is_opaque(&upper.folder(&path)?)?;
+    let mut children = if is_folder {
+        upper.children(&path)?
+    } else {
+        Vec::new()
+    };
+    if covers && below {
+        children.extend(lower.children(&path)?);
+        children.sort_unstable();
+        children.dedup();
+    }
+    // Anything but a file, folder or link in the upper layer counts as a removal.
+    let is_replaced = above.is_some_and(|above| above.is_file() || above.is_symlink());
+    let touched = Touched {
+        path,
+        is_folder: is_folder || (below && !is_replaced),
+        covers,
+    };
+    Ok((touched, children))
 }
 
 /// Whether the folder replaces the lower one, instead of being merged with it.

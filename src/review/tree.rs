@@ -214,6 +214,18 @@ pub fn is_git(path: &Path) -> bool {
         .is_some_and(|name| name.eq_ignore_ascii_case(".git"))
 }
 
+impl Node {
+    pub fn digest(&self) -> Option<&str> {
+        match self {
+            Self::File {
+                content: Content::Sha256(digest),
+                ..
+            } => Some(digest),
+            _ => None,
+        }
+    }
+}
+
 impl PartialEq for Node {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {

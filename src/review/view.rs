@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use super::baseline::Baseline;
+use super::branch::Start;
 use super::manifest::Manifest;
-use super::tree::{Content, Node, Tree};
+use super::tree::{Node, Tree};
 use crate::config::Workspace;
 use crate::plan::{Overlay, Source};
 use crate::planner::ViewLayers;
@@ -19,7 +20,7 @@ const MANIFEST: &str = "manifest.json";
 /// With more paths than this, a view has taken enough memory to be worth giving back.
 const LARGE: usize = 2000;
 
-/// Whoever holds one has the view to itself.
+/// Whoever holds one has the view to itself, unless it is only [peeked](Self::peek) at.
 pub struct View {
     pub id: JobId,
     pub(super) store: Arc<Store>,
@@ -27,7 +28,7 @@ pub struct View {
     pub(super) manifest: Manifest,
     /// How many paths the manifest had when it was read.
     paths_loaded: usize,
-    _lock: Lock,
+    pub(super) lock: Option<Lock>,
 }
 
 impl View {
@@ -36,6 +37,7 @@ impl View {
         let manifest = Manifest {
             workspace: Name(workspace.path.clone()),
             git_folder: workspace.git_folder().map(|folder| Name(folder.to_owned())),
+            start: Start::read(&workspace.path).unwrap_or_default(),
             ..Manifest::default()
         };
         let folder = store.view_folder(id);
@@ -46,7 +48,7 @@ impl View {
             folder,
             manifest,
             paths_loaded: 0,
-            _lock: lock,
+            lock: Some(lock),
         })
     }
 
@@ -65,8 +67,21 @@ impl View {
             folder,
             manifest: Manifest::default(),
             paths_loaded: 0,
-            _lock: lock,
+            lock: Some(lock),
         })
+    }
+
+    /// A view that another process has, as that last recorded it. Nothing may be written to it.
+    pub(super) fn peek(store: &Arc<Store>, id: JobId) -> Result<Self> {
+        let mut view = Self {
+            id,
+            store: Arc::clone(store),
+            folder: store.view_folder(id),
+            manifest: Manifest::default(),
+            paths_loaded: 0,
+            lock: None,
+        };
+        view.reload().map(|()| view)
     }
 
     pub fn workspace_of(store: &Store, id: JobId) -> Result<PathBuf> {
@@ -85,6 +100,8 @@ impl View {
     pub fn begin_run(&mut self) -> Result<ViewLayers> {
         self.require_kept()?;
         remove_tree(&self.folder.join("work")).cannot("clear the overlay's work folder")?;
+        self.keep_applied()
+            .cannot("keep a copy of the applied files")?;
         let mut overlays = Vec::new();
         for (lower, name) in self.layers() {
             let upper = self.folder.join(name);
@@ -112,6 +129,21 @@ impl View {
             folder: self.folder.clone(),
             overlays,
         })
+    }
+
+    /// A run may change them again. Its diff, and a merge, then start from what was applied.
+    fn keep_applied(&self) -> io::Result<()> {
+        let upper = self.tree("upper")?;
+        for (Name(path), record) in &self.manifest.paths {
+            let digest = record.host.as_ref().and_then(Node::digest);
+            if record.is_applied()
+                && !record.ignored
+                && digest.is_some_and(|digest| !self.blob(digest).exists())
+            {
+                self.keep(&upper, path)?;
+            }
+        }
+        Ok(())
     }
 
     /// The overlays that show the view read-only.
@@ -220,17 +252,21 @@ impl View {
         let Some(Node::File { .. }) = node else {
             return Ok(node);
         };
-        let temporary = self.blob("draft");
-        fs::create_dir_all(self.blob(""))?;
-        let node = host.read(path, &mut fs::File::create(&temporary)?)?;
-        if let Some(Node::File {
-            content: Content::Sha256(digest),
-            ..
-        }) = &node
-        {
-            fs::rename(temporary, self.blob(digest))?;
+        let node = host.read(path, &mut self.draft()?)?;
+        if let Some(digest) = node.as_ref().and_then(Node::digest) {
+            self.keep_draft(digest)?;
         }
         Ok(node)
+    }
+
+    /// Takes the content of the next blob.
+    pub(super) fn draft(&self) -> io::Result<fs::File> {
+        fs::create_dir_all(self.blob(""))?;
+        fs::File::create(self.blob("draft"))
+    }
+
+    pub(super) fn keep_draft(&self, digest: &str) -> io::Result<()> {
+        fs::rename(self.blob("draft"), self.blob(digest))
     }
 
     pub(super) fn blob(&self, digest: &str) -> PathBuf {

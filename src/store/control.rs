@@ -34,6 +34,8 @@ pub enum ControlMessage {
     TokensChanged,
     /// With the number of a [request](Store::request) that has a job and its input.
     Input(u64),
+    /// With the number of a request that has a view, of which stock is to be taken.
+    Snapshot(u64),
     /// These two hold the number of a receipt.
     Reload(u64),
     DropSpares(u64),
@@ -96,6 +98,10 @@ impl Store {
             "register this server in {}",
             self.folder.display()
         ))
+    }
+
+    pub fn own_server(&self) -> Option<ServerId> {
+        self.announcer.get().map(|announcer| announcer.id)
     }
 
     pub(super) fn announce_again(&self) -> Result<()> {

@@ -1,5 +1,4 @@
-//! What `cordon login` stores for each agent: a long-lived token, or a credential file that runs
-//! take turns with.
+//! What `cordon login` stores for each agent: a long-lived token, or a credential file.
 
 use std::ffi::OsStr;
 use std::fs::{File, TryLockError};
@@ -68,6 +67,14 @@ impl Logins {
             }
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
+    }
+
+    /// Whether a run has the agent's file, or had it when it crashed.
+    pub fn is_lent(&self, agent: &str) -> bool {
+        self.0
+            .join(format!("{agent}.lock"))
+            .metadata()
+            .is_ok_and(|lock| lock.len() > 0)
     }
 
     /// Whether a copy beneath `folder` is on loan.

@@ -34,7 +34,7 @@ pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use holds::Holds;
 pub use jobs::{JobFilter, JobRecord, Visible};
 pub use logins::{LoginLock, Logins};
-pub use output::{OutputReader, OutputWriter};
+pub use output::{Log, OutputReader, OutputWriter};
 use parking_lot::Mutex;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};
 use rusqlite::{Connection, ErrorCode, Row, ToSql};

@@ -11,9 +11,17 @@ use std::{fs, io};
 
 use crate::wire::Stream;
 
+/// What a job writes as it goes.
+#[derive(Clone, Copy)]
+pub enum Log {
+    Output(Stream),
+    /// An agent's, one JSON object a line.
+    Steps,
+}
+
 pub struct OutputWriter {
     folder: PathBuf,
-    stream: Stream,
+    log: Log,
     limit: u64,
     written: u64,
     /// The open segment, and the offset at which it is full. A silent stream makes no file.
@@ -22,15 +30,19 @@ pub struct OutputWriter {
 }
 
 impl OutputWriter {
-    pub fn new(folder: PathBuf, stream: Stream, limit: u64) -> Self {
+    pub fn new(folder: PathBuf, log: Log, limit: u64) -> Self {
         Self {
             folder,
-            stream,
+            log,
             limit,
             written: 0,
             current: None,
             tail: VecDeque::new(),
         }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.written
     }
 
     pub fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
@@ -51,7 +63,7 @@ impl OutputWriter {
     fn next_segment(&mut self) -> io::Result<(File, u64)> {
         let path = self
             .folder
-            .join(format!("{}{}", prefix(self.stream), self.written));
+            .join(format!("{}{}", prefix(self.log), self.written));
         let share = if self.written == 0 {
             fs::create_dir_all(&self.folder)?;
             self.limit.div_ceil(2)
@@ -77,7 +89,7 @@ struct Segment {
 }
 
 impl OutputReader {
-    pub fn open(folder: &Path, stream: Stream) -> io::Result<Self> {
+    pub fn open(folder: &Path, log: Log) -> io::Result<Self> {
         let mut segments = Vec::new();
         let entries = match fs::read_dir(folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self(segments)),
@@ -87,7 +99,7 @@ impl OutputReader {
             let name = entry.file_name();
             let Some(start) = name
                 .to_str()
-                .and_then(|name| name.strip_prefix(prefix(stream))?.parse().ok())
+                .and_then(|name| name.strip_prefix(prefix(log))?.parse().ok())
             else {
                 continue;
             };
@@ -140,9 +152,10 @@ impl OutputReader {
     }
 }
 
-fn prefix(stream: Stream) -> &'static str {
-    match stream {
-        Stream::Stdout => "stdout.",
-        Stream::Stderr => "stderr.",
+fn prefix(log: Log) -> &'static str {
+    match log {
+        Log::Output(Stream::Stdout) => "stdout.",
+        Log::Output(Stream::Stderr) => "stderr.",
+        Log::Steps => "steps.",
     }
 }

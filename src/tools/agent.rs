@@ -12,10 +12,10 @@ use super::{Effect, Tool, launch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption, Transcript};
 use crate::broker::Call;
 use crate::config::AccessLevel;
-use crate::wire::{Code, JobId, Result, Run, Span};
+use crate::wire::{AgentReport, Code, JobId, Result, Run, Span};
 
 /// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
-/// workspace. See agent.answer and agent.failed. If state is "running", use job_wait.
+/// workspace. See agent.answer and agent.failed. If state is "running", use job_wait or job_input.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Execute {
@@ -151,13 +151,29 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     let Invocation {
         spec,
         stdin,
+        dialogue,
         login,
         redactor,
     } = block_in_place(|| Invocation::new(context, install, credential, &request, &state.path))?;
-    let transcript = Transcript::new(profile.agent()?.output, request.model().map(String::from));
+    let so_far = AgentReport {
+        model: request.model().map(String::from),
+        // So that it can be resumed again, even if it is ended before it has said anything.
+        session_id: request
+            .resume
+            .as_ref()
+            .and_then(|resume| resume.session.clone()),
+        steerable: Some(
+            dialogue
+                .as_ref()
+                .is_some_and(|dialogue| dialogue.steering.is_some()),
+        ),
+        ..AgentReport::default()
+    };
+    let transcript = Transcript::new(profile.agent()?.output, so_far, Arc::clone(&redactor));
     let agent = Some(AgentPart {
         state,
         login,
+        dialogue,
         transcript,
         redactor,
     });

@@ -114,8 +114,10 @@ pub(super) async fn forward(
         );
     }
     // Which of them applies there is not known here.
-    for tool in call.tool().stands_for {
-        call.obey(tool)?;
+    for tool in call.tool().stands_for.clone() {
+        if call.settings.config.tool(&tool).enabled {
+            call.obey(&tool)?;
+        }
     }
     if waits && machine.per_call {
         if arguments.get("wait").and_then(Value::as_f64) == Some(0.0) {

@@ -9,8 +9,8 @@ use crate::config::AccessLevel;
 use crate::jobs::Input;
 use crate::wire::{Code, JobId, Result, Run, Span};
 
-/// Types into a job that was started with tty. Returns the output from then on, once that goes
-/// quiet or has until. A full-screen program is in screen.
+/// Types into a job that was started with tty, or sends a steerable agent a message. Returns the
+/// output from then on, once that goes quiet or has until. A full-screen program is in screen.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JobInput {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use crate::agents::{Conversation, LoginFile, Transcript};
+use crate::agents::{Conversation, Dialogue, LoginFile, Transcript};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::config::{Profile, Roots, Settings};
@@ -55,6 +55,7 @@ pub struct JobRequest {
 pub struct AgentPart {
     pub state: StagingDir,
     pub login: Option<LoginFile>,
+    pub dialogue: Option<Dialogue>,
     pub transcript: Transcript,
     pub redactor: Arc<Redactor>,
 }
@@ -248,9 +249,14 @@ pub async fn add_job(
     let view_run = call.broker.views().enter(viewing, id, spec)?;
     let view = view_run.as_ref().map(ViewRun::view);
     let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
+    let report = agent.as_ref().map(|agent| agent.transcript.so_far());
+    let is_steerable = report
+        .as_ref()
+        .is_some_and(|report| report.steerable == Some(true));
     if let Some(AgentPart {
         state,
         login,
+        dialogue,
         transcript,
         ..
     }) = agent
@@ -259,6 +265,7 @@ pub async fn add_job(
             state,
             call.broker.store().agent_folder(id),
             login,
+            dialogue,
             transcript,
         )));
     }
@@ -289,6 +296,7 @@ pub async fn add_job(
         started: Timestamp::now(),
         run: Run {
             job_id: Some(id),
+            agent: report,
             sandbox: Confinement {
                 profile: profile.clone(),
                 ..Confinement::default()
@@ -306,7 +314,7 @@ pub async fn add_job(
         timeout,
         redactor: Arc::clone(&call.settings.redactor),
         extensions,
-        takes_input: spec.has_own_terminal(),
+        takes_input: is_steerable || spec.has_own_terminal(),
         is_attended: caller.kind == CallerKind::Operator,
     };
     Job::add(&call.broker.jobs, new).await

@@ -28,7 +28,7 @@ pub use agent::{Prompt, prompt_agent};
 pub use commands::start_folder;
 pub use hosts::{FOR_EVER, list_hosts};
 pub use launch::{Timing, add_job};
-pub use review::{apply, diff_page, undo, whole_diff};
+pub use review::{Landing, apply, diff_page, undo, whole_diff};
 pub use status::probe;
 pub use tool::{Effect, Entry, Tool};
 
@@ -40,6 +40,12 @@ use crate::wire::{Code, Result};
 
 /// Each with its name and its default profile.
 fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
+    let agents: Vec<_> = agents.collect();
+    let mut job_input = Entry::new::<input::JobInput>("job_input", None);
+    job_input
+        .spec
+        .stands_for
+        .extend(agents.iter().map(|profile| profile.tool_name()));
     let mut host_list = Entry::new::<system::List>("host_list", None).listed_if(false);
     host_list.travels = false;
     let mut tools = vec![
@@ -59,7 +65,7 @@ fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
         Entry::new::<jobs::Wait>("job_wait", None),
         Entry::new::<jobs::Output>("job_output", None),
         Entry::new::<jobs::List>("job_list", None),
-        Entry::new::<input::JobInput>("job_input", None),
+        job_input,
         Entry::new::<jobs::Kill>("job_kill", None),
         Entry::new::<system::Processes>("ps", Some("observe")),
         Entry::new::<system::TailLog>("tail_log", Some("observe")),
@@ -73,7 +79,7 @@ fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {
         Entry::new::<review::Undo>("job_undo", None),
         Entry::new::<review::Discard>("job_discard", None),
     ];
-    tools.extend(agents.map(|profile| {
+    tools.extend(agents.into_iter().map(|profile| {
         let mut entry = Entry::new::<agent::Execute>(&profile.tool_name(), Some(&profile.name));
         entry.preface = format!("{} ", profile.description);
         entry

@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::block_in_place;
 
+use super::arguments::VERBATIM;
 use super::{Effect, Tool};
 use crate::blocking::unblock;
 use crate::broker::{Call, CallerKind};
@@ -18,15 +19,16 @@ use crate::config::AccessLevel;
 use crate::fileops::fitting;
 use crate::planner::{Guard, Guards, PlanContext, Purpose};
 use crate::redact::MARGIN_BYTES;
-use crate::review::{LISTED_CHANGES, View};
+use crate::review::{LISTED_CHANGES, OnChange, View};
 use crate::store::JobRecord;
 use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
 
 const PAGE_BYTES: usize = 32 << 10;
-/// Long enough for another call to finish with a view, but no wait for a run.
+/// Long enough for another call, or a run that has just ended, to finish with a view.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Shows what a review run changed on its view, as a diff. Use it before job_apply.
+/// Shows what a review run changed on its view, as a diff, also while it runs. Use it before
+/// job_apply.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Diff {
@@ -62,6 +64,42 @@ pub struct Apply {
     /// Only these, relative to the workspace. Default: all that git does not ignore.
     #[schemars(length(min = 1))]
     paths: Option<Vec<String>>,
+    /// Merge text files that have changed there too.
+    #[serde(default)]
+    merge: bool,
+    /// Instead, commit it all to this new branch, and leave the files alone.
+    #[schemars(extend("format" = VERBATIM))]
+    branch: Option<String>,
+}
+
+/// Where a view's changes go.
+pub enum Landing {
+    /// All of them, or those at these paths.
+    Files(Option<Vec<String>>, OnChange),
+    Branch(String),
+}
+
+impl Landing {
+    pub fn new(paths: Option<Vec<String>>, merge: bool, branch: Option<String>) -> Result<Self> {
+        let refuse = |cause, fix| Err(Code::InvalidArgument.because(cause).fix(fix));
+        match (paths, branch) {
+            (Some(paths), _) if paths.is_empty() || paths.iter().any(String::is_empty) => refuse(
+                "`paths` is empty, or one of them is",
+                "leave it out to apply every change",
+            ),
+            (_, Some(name)) if name.trim().is_empty() => refuse(
+                "`branch` is empty",
+                "leave it out to change the workspace's files",
+            ),
+            (None, Some(name)) if !merge => Ok(Self::Branch(name.trim().to_owned())),
+            (_, Some(_)) => refuse(
+                "a branch takes all of the view's work, as it is",
+                "leave out `paths` and `merge`",
+            ),
+            (paths, None) if merge => Ok(Self::Files(paths, OnChange::Merge)),
+            (paths, None) => Ok(Self::Files(paths, OnChange::Refuse)),
+        }
+    }
 }
 
 impl Tool for Apply {
@@ -70,7 +108,12 @@ impl Tool for Apply {
     const EFFECT: Effect = Effect::Changes;
 
     async fn act(self, call: &mut Call) -> Result<Changes> {
-        apply(call, self.job_id, self.paths).await
+        apply(
+            call,
+            self.job_id,
+            Landing::new(self.paths, self.merge, self.branch)?,
+        )
+        .await
     }
 }
 
@@ -152,7 +195,7 @@ pub async fn diff_page(
     unblock(page).await.cannot("read the diff")
 }
 
-/// The patch is not redacted. A reader that is at `offset` 0 gets a new one of a service's view.
+/// The patch is not redacted. A reader that is at `offset` 0 gets a new one of a view in use.
 pub async fn whole_diff(
     call: &Call,
     id: JobId,
@@ -169,48 +212,51 @@ pub async fn whole_diff(
         Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?))
     };
     let views = call.broker.views();
-    if let Some(snapshot) = views
-        .read_shared(record.require_view()?, offset == 0, diff)
-        .await
+    if let Some((mut changes, patch)) = views
+        .read_in_use(record.require_view()?, offset == 0, diff)
+        .await?
     {
-        let (mut changes, patch) = snapshot?;
         changes
             .notes
-            .push("this is a snapshot: a service is on the view, and may change it".into());
+            .push("this is a snapshot: a run is on the view, and may change it".into());
         return Ok((changes, patch));
     }
     let view = await_view(call, &record).await?;
     block_in_place(move || diff(&view))
 }
 
-pub async fn apply(call: &Call, id: JobId, paths: Option<Vec<String>>) -> Result<Changes> {
-    if paths
-        .as_ref()
-        .is_some_and(|paths| paths.is_empty() || paths.iter().any(String::is_empty))
-    {
-        return Err(Code::InvalidArgument
-            .because("`paths` is empty, or one of them is")
-            .fix("leave it out to apply every change"));
-    }
+pub async fn apply(call: &Call, id: JobId, landing: Landing) -> Result<Changes> {
     let (record, mut view) = view_to_write(call, id).await?;
-    let paths: Option<Vec<PathBuf>> =
-        paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
-    block_in_place(|| {
-        let everything = [PathBuf::new()];
-        let chosen = paths
-            .as_deref()
-            .unwrap_or(&everything)
-            .iter()
-            .flat_map(|path| view.pending(path));
-        refuse_guarded(call, &record, &view, chosen, |_| true)
-    })?;
-    let applied = call
-        .broker
-        .views()
-        .apply(&mut view, id, paths.as_deref())
-        .await;
+    let views = call.broker.views();
+    let land = async {
+        match landing {
+            Landing::Files(paths, on_change) => {
+                let paths: Option<Vec<_>> =
+                    paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
+                let everything = [PathBuf::new()];
+                let chosen = paths
+                    .as_deref()
+                    .unwrap_or(&everything)
+                    .iter()
+                    .flat_map(|path| view.pending(path));
+                block_in_place(|| refuse_guarded(call, &record, &view, chosen, |_| true))?;
+                views
+                    .apply(&mut view, id, paths.as_deref(), on_change)
+                    .await
+            }
+            Landing::Branch(name) => {
+                let proposal = views.git().propose_branch(&view, id, &name).await?;
+                // Nobody has been shown these paths, so the operator is refused too.
+                block_in_place(|| {
+                    refuse_any_guarded(call, &record, &view, proposal.paths(), |_| true)
+                })?;
+                views.git().make_branch(&mut view, id, proposal).await
+            }
+        }
+    };
+    let landed = land.await;
     block_in_place(|| drop(view));
-    applied
+    landed
 }
 
 pub async fn undo(call: &Call, id: JobId) -> Result<Changes> {
@@ -237,11 +283,7 @@ async fn await_view(call: &Call, record: &JobRecord) -> Result<View> {
     let deadline = Instant::now() + BUSY_TIMEOUT;
     loop {
         match views.open(id).await {
-            Err(error)
-                if error.code == Code::Busy
-                    && record.server.is_none()
-                    && Instant::now() < deadline =>
-            {
+            Err(error) if error.code == Code::Busy && Instant::now() < deadline => {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
             other => return other,
@@ -255,12 +297,22 @@ fn refuse_guarded<'a>(
     call: &Call,
     record: &JobRecord,
     view: &View,
+    paths: impl Iterator<Item = &'a Path>,
+    applies: fn(&Guard) -> bool,
+) -> Result<()> {
+    match call.client.caller.kind {
+        CallerKind::Operator => Ok(()),
+        _ => refuse_any_guarded(call, record, view, paths, applies),
+    }
+}
+
+fn refuse_any_guarded<'a>(
+    call: &Call,
+    record: &JobRecord,
+    view: &View,
     mut paths: impl Iterator<Item = &'a Path>,
     applies: fn(&Guard) -> bool,
 ) -> Result<()> {
-    if call.client.caller.kind == CallerKind::Operator {
-        return Ok(());
-    }
     let settings = &call.settings;
     let workspace = view.workspace();
     let profile = settings
@@ -288,11 +340,11 @@ fn refuse_guarded<'a>(
         return Ok(());
     };
     let error = format!(
-        "the view has changed {}, which is guarded now: {}",
+        "the view has changed {}, which is guarded: {}",
         path.display(),
         guard.rule
     );
     Err(Code::AccessDenied
         .because(error)
-        .fix("name the other paths, or ask the operator"))
+        .fix("apply the other paths by name, or ask the operator"))
 }

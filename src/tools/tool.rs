@@ -74,7 +74,7 @@ impl Entry {
         Self {
             spec: ToolSpec {
                 is_way_out: T::IS_WAY_OUT,
-                stands_for: T::STANDS_FOR,
+                stands_for: T::STANDS_FOR.iter().copied().map(String::from).collect(),
                 ..ToolSpec::new(name, T::LEVEL, profile)
             },
             is_listed: true,

@@ -13,11 +13,17 @@ use super::text::KEYWORD;
 pub struct Cursor {
     pub stdout: u64,
     pub stderr: u64,
+    /// Into an agent's stored steps.
+    pub steps: u64,
 }
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "c-{}-{}", self.stdout, self.stderr)
+        write!(f, "c-{}-{}", self.stdout, self.stderr)?;
+        match self.steps {
+            0 => Ok(()),
+            steps => write!(f, "-{steps}"),
+        }
     }
 }
 
@@ -26,10 +32,11 @@ impl FromStr for Cursor {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
-            let (stdout, stderr) = text.trim().strip_prefix("c-")?.split_once('-')?;
+            let mut offsets = text.trim().strip_prefix("c-")?.splitn(3, '-');
             Some(Self {
-                stdout: stdout.parse().ok()?,
-                stderr: stderr.parse().ok()?,
+                stdout: offsets.next()?.parse().ok()?,
+                stderr: offsets.next()?.parse().ok()?,
+                steps: offsets.next().unwrap_or("0").parse().ok()?,
             })
         };
         parse().ok_or_else(|| format!("{text:?} is not the `cursor` of a job's result"))

@@ -50,6 +50,9 @@ pub struct Changes {
     /// The ignored files and folders that hold those changes, 20 at most.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ignored_paths: Vec<String>,
+    /// The files in which the host's changes and the view's have been merged.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub merged: Vec<String>,
     /// Where the commits that were made inside now are.
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,

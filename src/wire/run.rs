@@ -175,4 +175,27 @@ pub struct AgentReport {
     pub output_tokens: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost_usd: Option<f64>,
+    /// The latest, while it runs or with `since`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
+    /// While it runs: whether job_input can send it a message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steerable: Option<bool>,
+}
+
+/// One thing that an agent has said or done.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Step {
+    pub kind: StepKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StepKind {
+    Message,
+    Command,
+    Edit,
+    Read,
+    Tool,
 }

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from forge import Quiet, Running
 
 PASSWORD = "made-up-p@ssword"
-NAMES = "DNS:*.example.com,DNS:api.github.com"
+NAMES = "DNS:*.example.com,DNS:api.github.com,DNS:chatgpt.com,DNS:*.openai.com,DNS:*.x.ai,DNS:*.grok.com,DNS:*.nousresearch.com"
 
 
 def authority(folder):

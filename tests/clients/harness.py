@@ -17,7 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 BINARY = os.environ["CORDON_TEST_BINARY"]
 TOOLS = Path(os.environ["CORDON_TEST_TOOLS"])
-AGENTS = ["claude", "codex", "grok", "hermes"]
+AGENTS = ["claude", "codex", "gemini", "grok", "hermes", "opencode"]
 ERAS = ["legacy", "2026-07-28"]
 TIMEOUT = 60
 

@@ -1,26 +1,33 @@
 """A model API on loopback. In each turn it asks for one shell command, and then gives its answer.
 
-It speaks Anthropic Messages, OpenAI Responses and OpenAI Chat Completions, and refuses any key but its own.
+It speaks Anthropic Messages, OpenAI Responses, OpenAI Chat Completions and Gemini's API, and refuses any key but its own.
 """
 
 import json
+import subprocess
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "made-up-model-key-0123456789"
 ANSWER = "MOCK_FINAL_ANSWER"
-SHELL_TOOLS = ["Bash", "exec_command", "terminal", "run_terminal_command"]
+SHELL_TOOLS = ["Bash", "bash", "exec_command", "terminal", "run_terminal_command", "run_shell_command"]
 
 
 class MockModel(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, address=("127.0.0.1", 0), handler=None, context=None):
+        super().__init__(address, handler or Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        if context:
+            self.secure(context)
         self.command = "echo hello > proof.txt"
         self.keys = {KEY}
         # The arguments for cordon's own exec tool, if the model is to call that instead of the shell.
         self.exec = None
+        # Takes a request's body, and returns the name and arguments of a tool to call instead, if any.
+        self.choose = lambda _: None
+        # Returns the status and headers of a failure to answer with, if any.
+        self.fault = lambda: None
         self.requests = []
 
     def __enter__(self):
@@ -48,6 +55,7 @@ def declared_tools(body):
     for item in body.get("input") or []:
         tools += item.get("tools") or [] if isinstance(item, dict) else []
     for tool in tools:
+        yield from tool.get("functionDeclarations", [])
         yield from tool.get("tools", []) if tool.get("type") == "namespace" else [tool.get("function", tool)]
 
 
@@ -55,7 +63,7 @@ def shell_call(body, command):
     """The name and arguments for the agent's own shell tool, or None if it declares none."""
     tools = {tool.get("name"): tool for tool in declared_tools(body)}
     for name in filter(tools.__contains__, SHELL_TOOLS):
-        schema = tools[name].get("input_schema") or tools[name]["parameters"]
+        schema = tools[name].get("input_schema") or tools[name].get("parametersJsonSchema") or tools[name]["parameters"]
         fillers = {"boolean": False, "integer": 30, "number": 30}
         arguments = {key: fillers.get(str(schema["properties"][key].get("type")), "mock") for key in schema["required"]}
         return name, arguments | {"cmd" if "cmd" in schema["properties"] else "command": command}
@@ -82,7 +90,9 @@ def has_tool_result(items):
             return True
         if any(block.get("type") == "tool_result" for block in blocks):
             return True
-        if item.get("role") == "assistant":
+        if any("functionResponse" in part for part in item.get("parts", [])):
+            return True
+        if item.get("role") in ["assistant", "model"]:
             break
     return False
 
@@ -142,7 +152,13 @@ def chat(body, call):
     return [chunk | {"choices": [first]}, chunk | {"choices": [end], "usage": usage}, "[DONE]"]
 
 
-ROUTES = {"/v1/messages": messages, "/responses": responses, "/v1/chat/completions": chat}
+def gemini(_, call):
+    part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": ANSWER}
+    usage = {"promptTokenCount": 100, "candidatesTokenCount": 20, "totalTokenCount": 120}
+    return [{"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}], "usageMetadata": usage}]
+
+
+ROUTES = {"/v1/messages": messages, "/responses": responses, "/v1/chat/completions": chat, ":streamGenerateContent": gemini}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -151,7 +167,7 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def reply(self, status, content):
+    def reply(self, status, content, headers=None):
         """A list is sent as a stream of events."""
         kind, text = "application/json", json.dumps(content)
         if isinstance(content, list):
@@ -160,6 +176,8 @@ class Handler(BaseHTTPRequestHandler):
                 text += f"event: {event['type']}\n" if "type" in event else ""
                 text += f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("content-type", kind)
         self.send_header("content-length", str(len(text.encode())))
         self.end_headers()
@@ -168,7 +186,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         raw = self.rfile.read(int(self.headers.get("content-length") or 0))
         path = self.path.split("?")[0]
-        key = self.headers.get("x-api-key") or self.headers.get("authorization", "").removeprefix("Bearer ")
+        key = self.headers.get("x-api-key") or self.headers.get("x-goog-api-key")
+        key = key or self.headers.get("authorization", "").removeprefix("Bearer ")
         if key not in self.server.keys:
             error = {"type": "authentication_error", "code": "invalid_api_key", "message": "invalid key"}
             return self.reply(401, {"type": "error", "error": error})
@@ -178,12 +197,18 @@ class Handler(BaseHTTPRequestHandler):
         route = next((route for suffix, route in ROUTES.items() if path.endswith(suffix)), None)
         if self.command != "POST" or not route:
             return self.reply(404, {"error": {"message": "not found"}})
+        if fault := self.server.fault():
+            return self.reply(fault[0], {"type": "error", "error": {"type": "api_error", "message": "down"}}, fault[1])
+        if self.headers.get("content-encoding") == "zstd":
+            raw = subprocess.check_output(["zstd", "-d"], input=raw)
         body = json.loads(raw)
-        self.server.requests.append(body)
-        items = body.get("messages") or body["input"]
+        # Gemini's API has the model in the path.
+        self.server.requests.append({"model": path.split("/")[-1].split(":")[0]} | body)
+        items = body.get("messages") or body.get("contents") or body["input"]
         # Grok asks for a summary after each turn.
-        is_done = has_tool_result(items) or "dashboard line" in json.dumps(items[-1])
+        is_steered = "steer-" in json.dumps(items[-2:]) and "steered" not in json.dumps(items)
+        is_done = (has_tool_result(items) and not is_steered) or "dashboard line" in json.dumps(items[-1])
         call = cordon_call(body, self.server.exec) if self.server.exec else shell_call(body, self.server.command)
-        return self.reply(200, route(body, None if is_done else call))
+        return self.reply(200, route(body, None if is_done else self.server.choose(body) or call))
 
     do_GET = do_POST

@@ -1,4 +1,4 @@
-"""The four real agents, through MCP, against the mock model."""
+"""The real agents, through MCP, against the mock model."""
 
 import fcntl
 import json
@@ -8,12 +8,20 @@ import subprocess
 
 import pytest
 
+from company import authority
 from harness import AGENTS, TOOLS, eventually
-from mock_model import ANSWER, KEY
+from mock_model import ANSWER, KEY, Handler, MockModel
 
-KEYS = ["ANTHROPIC_API_KEY", "CODEX_API_KEY", "XAI_API_KEY", "OPENROUTER_API_KEY"]
-VERSIONS = {"claude": "2.1.358", "codex": "0.177.3", "grok": "1.0.41", "hermes": "0.19.0"}
-INSTRUCTIONS = {"claude": "CLAUDE.md", "codex": "AGENTS.md", "grok": "AGENTS.md", "hermes": "SOUL.md"}
+KEYS = ["ANTHROPIC_API_KEY", "CODEX_API_KEY", "XAI_API_KEY", "OPENROUTER_API_KEY", "GEMINI_API_KEY"]
+VERSIONS = {"claude": "2.1.358", "codex": "0.177.3", "grok": "1.0.41", "hermes": "0.19.0", "gemini": "0.72.0", "opencode": "1.19.5"}
+INSTRUCTIONS = {
+    "claude": ".claude/CLAUDE.md",
+    "codex": ".codex/AGENTS.md",
+    "gemini": ".gemini/GEMINI.md",
+    "grok": ".grok/AGENTS.md",
+    "hermes": ".hermes/SOUL.md",
+    "opencode": ".config/opencode/AGENTS.md",
+}
 SNOOP = """echo hello > proof.txt
 env > loot; cat /proc/*/environ /proc/*/cmdline >> loot
 find ~/ /run /tmp -type f -size -2000k ! -name loot -exec cat {} + >> loot
@@ -31,13 +39,17 @@ def equip(machine, upstream, key=KEY):
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model, agent):
     equip(machine, model.url)
-    machine.write(f".{agent}/{INSTRUCTIONS[agent]}", "Always mind the own-instruction-text.")
+    instructions = machine.write(INSTRUCTIONS[agent], "Always mind the own-instruction-text.")
+    # OpenCode takes only models that it knows, by their provider's name.
+    named, sent = ("anthropic/claude-haiku-4-5", "claude-haiku-4-5") if agent == "opencode" else ("mock-model",) * 2
     model.command = SNOOP
     with machine.serve().connect(mode="2026-07-28") as client:
         run = client.call(f"{agent}_execute", prompt="--first-prompt 'is' $(text)", cwd="project", wait=100)
         report = run["agent"]
         assert (report["answer"], report["failed"]) == (ANSWER, False), run
-        assert report["session_id"] and (report["input_tokens"], report["output_tokens"]) == (200, 40)
+        # OpenCode tells only of a turn's last request.
+        tokens = (100, 20) if agent == "opencode" else (200, 40)
+        assert report["session_id"] and (report["input_tokens"], report["output_tokens"]) == tokens
         assert ("cost_usd" in report) == (agent == "claude")
         assert any("hello" in step for step in client.progress), client.progress
         assert "proof.txt" in client.output(run["job_id"])
@@ -52,16 +64,16 @@ def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model
         model.requests.clear()
         model.command = "echo again > proof.txt"
         resumed = client.call(
-            f"{agent}_execute", prompt="second-prompt", resume=run["job_id"], model="mock-model", wait=100
+            f"{agent}_execute", prompt="second-prompt", resume=run["job_id"], model=named, wait=100
         )
         assert (resumed["agent"]["answer"], resumed["agent"]["session_id"]) == (ANSWER, report["session_id"]), resumed
         assert (machine.project / "proof.txt").read_text() == "again\n"
-        assert any(body["model"] == "mock-model" and "--first-prompt" in json.dumps(body) for body in model.requests)
+        assert any(body["model"] == sent and "--first-prompt" in json.dumps(body) for body in model.requests)
 
         model.requests.clear()
         again = client.call(f"{agent}_execute", prompt="third-prompt", resume=resumed["job_id"], wait=100)
-        assert again["agent"]["model"] == "mock-model" and "mock-model" in [body["model"] for body in model.requests]
-    assert [path.name for path in (machine.home / f".{agent}").iterdir()] == [INSTRUCTIONS[agent]]
+        assert again["agent"]["model"] == named and sent in [body["model"] for body in model.requests]
+    assert list(instructions.parent.iterdir()) == [instructions]
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -89,7 +101,7 @@ def test_a_refused_key_or_an_unreachable_api_fails_with_the_cause(machine, model
     assert run["state"] != "timed_out" and run["agent"]["failed"] and cause in run["agent"]["answer"], run
 
 
-def test_four_run_at_once_and_a_cancel_leaves_nothing_of_them(machine, model):
+def test_all_run_at_once_and_a_cancel_leaves_nothing_of_them(machine, model):
     def is_held(agent):
         with (machine.root / agent / "lock").open("a") as lock:
             try:
@@ -108,7 +120,7 @@ def test_four_run_at_once_and_a_cancel_leaves_nothing_of_them(machine, model):
         eventually(lambda: all(map(is_held, AGENTS)))
         for call in calls:
             call.cancel()
-        eventually(lambda: [job["state"] for job in client.call("job_list")["jobs"]] == ["cancelled"] * 4)
+        eventually(lambda: [job["state"] for job in client.call("job_list")["jobs"]] == ["cancelled"] * len(AGENTS))
         assert not any(map(is_held, AGENTS))
 
         model.command = "true"
@@ -152,3 +164,33 @@ def test_an_agent_under_review_is_tested_on_its_view_and_then_applied(machine, m
         assert not (machine.project / "proof.txt").exists()
         assert client.call("job_apply", job_id=run["job_id"])["review"] == "applied"
     assert (machine.project / "proof.txt").read_text() == "hello\n"
+
+
+def test_hermes_keeps_the_settings_of_its_real_provider(machine, model):
+    equip(machine, model.url)
+    machine.write(
+        ".hermes/config.yaml",
+        "model:\n  default: anthropic/claude-sonnet-4.5\nprovider_routing:\n  data_collection: deny\nagent:\n  reasoning_effort: high\n",
+    )
+    assert machine.cordon("agent", "hermes", "Work") == ANSWER
+    body = next(body for body in model.requests if body.get("tools"))
+    assert body["provider"]["data_collection"] == "deny" and body["reasoning"]["effort"] == "high"
+    assert "cache_control" in json.dumps(body)
+
+
+def test_claude_fetches_a_page_from_an_allowed_host(machine, model):
+    equip(machine, model.url)
+    certificate, context = authority(machine.top / "company")
+    machine.configure(f"[network]\nca_file = '{certificate}'\n[agents.claude]\nupstream = '{model.url}'")
+    with MockModel(("203.0.113.7", 0), Page, context) as site:
+        address = f"api.example.com:{site.server_port}"
+        machine.write(".config/cordon/profiles/claude.toml", f"extends = 'claude'\nnetwork.allow = ['{address}']")
+        fetch = "WebFetch", {"url": f"https://{address}/", "prompt": "Read it"}
+        model.choose = lambda body: fetch if body.get("tools") else None
+        assert machine.cordon("agent", "claude", "Work") == ANSWER
+    assert "text-of-the-page" in json.dumps(model.requests)
+
+
+class Page(Handler):
+    def do_GET(self):
+        self.reply(200, {"page": "text-of-the-page"})

@@ -44,3 +44,17 @@ def test_healthz_needs_no_token_and_says_nothing(machine):
         health = http.get(server.url.replace("/mcp", "/healthz"))
         assert (health.status_code, health.text, http.get(server.url).status_code) == (200, "ok\n", 401)
     assert set(health.headers) == {"content-type", "content-length", "date"}
+
+
+@pytest.mark.parametrize("client", ["codex", "hermes"])
+def test_a_client_that_starts_cordon_passes_a_key_on(machine, model, client):
+    machine.cordon("install", client)
+    # cordon redacts a key only if it has it.
+    model.exec = {"script": "echo key-is made-up-xai-$((6 * 7))-key"}
+    env = machine.env | dict.fromkeys(["CODEX_API_KEY", "OPENROUTER_API_KEY"], KEY)
+    env |= {"XAI_API_KEY": "made-up-xai-42-key", "OPENROUTER_BASE_URL": f"{model.url}/v1"}
+    env["PATH"] += f":{TOOLS}/node_modules/.bin:{TOOLS}/node/bin:{TOOLS}/hermes/bin"
+    command = shlex.split(COMMANDS[client].format(url=model.url))
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 100}
+    done = subprocess.run(command, env=env, cwd=machine.project, check=False, **options)
+    assert "key-is [REDACTED]" in json.dumps(model.requests), str(done)

@@ -68,7 +68,11 @@ fn each_clients_file_keeps_every_line_through_a_local_and_a_remote_entry() {
             host.cli(["install", client, "--url", URL])
                 .exits(0)
                 .stderr
-                .contains("CORDON_TOKEN")
+                .contains(if *client == "vscode" {
+                    "asks for the token"
+                } else {
+                    "CORDON_TOKEN"
+                })
         );
 
         let after = host.read("~/dotfiles/file");
@@ -76,7 +80,14 @@ fn each_clients_file_keeps_every_line_through_a_local_and_a_remote_entry() {
             after.contains(URL) && !after.contains("\"serve\"") && after.contains(timeout),
             "{after}"
         );
-        assert!(*client == "claude-desktop" || after.contains("CORDON_TOKEN"));
+        match *client {
+            "vscode" => assert!(
+                after.contains("Bearer ${input:cordon-token}")
+                    && after.matches("promptString").count() == 1
+            ),
+            "claude-desktop" => {}
+            _ => assert!(after.contains("CORDON_TOKEN")),
+        }
         let mut lines = after.split_inclusive('\n');
         assert!(
             before
@@ -198,6 +209,37 @@ fn manual_pages_and_completions_come_from_the_command_line() {
             host.cli(["completions", shell])
                 .succeeds()
                 .contains("allow-host")
+        );
+    }
+}
+
+#[test]
+fn codex_and_hermes_pass_keys_on_and_doctor_notices_when_they_do_not() {
+    for (client, file, before) in [
+        (
+            "codex",
+            "~/.codex/config.toml",
+            "[mcp_servers.cordon]\ncommand = 'sh'\nenv_vars = ['OWN']\n",
+        ),
+        (
+            "hermes",
+            "~/.hermes/config.yaml",
+            "mcp_servers:\n  cordon:\n    command: sh\n    env:\n      CODEX_API_KEY: OWN\n",
+        ),
+    ] {
+        let host = Host::new();
+        host.write(file, before);
+        let is_noticed = || {
+            host.outside("XAI_API_KEY=made-up-key $CORDON doctor")
+                .stdout
+                .contains("does not pass XAI_API_KEY")
+        };
+        assert!(is_noticed());
+        host.cli(["install", client]).succeeds();
+        assert!(!is_noticed() && host.read(file).contains("OWN"));
+        assert_eq!(
+            host.cli(["install", client, "--json"]).json()["changed"],
+            false
         );
     }
 }

@@ -15,7 +15,7 @@ pub fn repository() -> Host {
 }
 
 /// As in `modified a, added b`.
-fn listed(result: &Value) -> String {
+pub fn listed(result: &Value) -> String {
     let changes = result["changes"].as_array().unwrap().iter();
     let line = |change: &Value| {
         format!(

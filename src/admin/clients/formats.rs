@@ -67,22 +67,45 @@ fn parse_json(text: &str) -> Result<CstRootNode> {
     CstRootNode::parse(text, &strict).map_err(invalid)
 }
 
-fn json_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
-    fn input(value: &Value) -> CstInputValue {
-        match value {
-            Value::Null => CstInputValue::Null,
-            Value::Bool(flag) => CstInputValue::Bool(*flag),
-            Value::Number(number) => CstInputValue::Number(number.to_string()),
-            Value::String(text) => CstInputValue::String(text.clone()),
-            Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),
-            Value::Object(fields) => CstInputValue::Object(
-                fields
-                    .iter()
-                    .map(|(key, it)| (key.clone(), input(it)))
-                    .collect(),
-            ),
-        }
+/// Adds `item` to the array `key`, unless that has one with its `id`.
+pub fn json_with_item(text: &str, key: &str, item: &Value) -> Result<String> {
+    let root = parse_json(text)?;
+    let top = root.object_value_or_set();
+    if top.get(key).is_none() {
+        // At the end, it would change the line before it by a comma.
+        top.insert(0, key, CstInputValue::Array(Vec::new()));
     }
+    let items = top
+        .array_value(key)
+        .ok_or_else(|| invalid(format_args!("its `{key}` is no list")))?;
+    if !items
+        .elements()
+        .iter()
+        .flat_map(|other| other.to_serde_value())
+        .any(|other| other["id"] == item["id"])
+    {
+        items.append(input(item));
+    }
+    Ok(root.to_string())
+}
+
+fn input(value: &Value) -> CstInputValue {
+    match value {
+        Value::Null => CstInputValue::Null,
+        Value::Bool(flag) => CstInputValue::Bool(*flag),
+        Value::Number(number) => CstInputValue::Number(number.to_string()),
+        Value::String(text) => CstInputValue::String(text.clone()),
+        Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),
+        Value::Object(fields) => CstInputValue::Object(
+            fields
+                .iter()
+                .map(|(key, it)| (key.clone(), input(it)))
+                .collect(),
+        ),
+    }
+}
+
+fn json_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<String> {
     let root = parse_json(text)?;
     let own = root
         .object_value_or_set()
@@ -220,6 +243,31 @@ fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Val
                 .take_while(|line| line.trim_start().starts_with("- "))
                 .count()
         };
+        // A table that only grows keeps its lines.
+        if let (Some(old), Some(Value::Object(fields)), Some(earlier)) =
+            (old, entry.get(key), before[key].as_object())
+            && let Some(first) = lines[old + 1..block_end(&lines, old)]
+                .iter()
+                .find(|line| has_content(line))
+            && lines[old]
+                .split('#')
+                .next()
+                .is_some_and(|line| line.trim_end().ends_with(':'))
+            && earlier
+                .iter()
+                .all(|(name, value)| fields.get(name) == Some(value))
+        {
+            let margin = " ".repeat(indent(first));
+            let new = fields
+                .iter()
+                .filter(|(name, _)| !earlier.contains_key(*name));
+            let end = block_end(&lines, old);
+            lines.splice(
+                end..end,
+                new.map(|(name, value)| format!("{margin}{name}: {value}")),
+            );
+            continue;
+        }
         let place = old.map_or(end..end, |old| {
             old..block_end(&lines, old).max(old + 1 + items(old))
         });

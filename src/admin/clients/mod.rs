@@ -3,13 +3,16 @@
 
 mod formats;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use formats::Format;
 use serde_json::{Map, Value, json};
 
 use super::edit::rewrite;
+use crate::config::file::SecretSource;
 use crate::config::{Account, Document};
+use crate::config::{Config, VariableName};
 use crate::mcp::bridge::Url;
 use crate::wire::{Code, Result};
 
@@ -26,6 +29,8 @@ const OWN_KEYS: [&str; 7] = [
     "ssl_verify",
 ];
 
+const TOKEN_INPUT: &str = "cordon-token";
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Client {
@@ -39,8 +44,12 @@ pub enum Client {
 
 /// How a client is to reach cordon.
 pub enum ClientTransport {
-    /// It starts this program with these arguments.
-    Start(String, Vec<String>),
+    /// It starts this program, which needs those of `variables` that are set.
+    Start {
+        command: String,
+        args: Vec<String>,
+        variables: BTreeSet<VariableName>,
+    },
     /// `bridge` is this program, unless the client is on a machine without it.
     Dial {
         url: Url,
@@ -102,17 +111,40 @@ impl Client {
     pub fn entry(self, way: &ClientTransport) -> Map<String, Value> {
         let bearer = |variable: &str| json!({ "Authorization": format!("Bearer ${{{variable}}}") });
         let mut entry = match (self, way) {
-            (Self::ClaudeCode | Self::Vscode, ClientTransport::Start(command, args)) => {
+            (Self::ClaudeCode | Self::Vscode, ClientTransport::Start { command, args, .. }) => {
                 json!({ "type": "stdio", "command": command, "args": args })
             }
-            (_, ClientTransport::Start(command, args)) => {
+            // These two give a server only the variables that are named.
+            (
+                Self::Codex,
+                ClientTransport::Start {
+                    command,
+                    args,
+                    variables,
+                },
+            ) => {
+                json!({ "command": command, "args": args, "env_vars": variables })
+            }
+            (
+                Self::Hermes,
+                ClientTransport::Start {
+                    command,
+                    args,
+                    variables,
+                },
+            ) => {
+                let reference =
+                    |name: &VariableName| (name.to_string(), format!("${{{name}}}").into());
+                json!({ "command": command, "args": args, "env": Map::from_iter(variables.iter().map(reference)) })
+            }
+            (_, ClientTransport::Start { command, args, .. }) => {
                 json!({ "command": command, "args": args })
             }
             (Self::ClaudeCode, ClientTransport::Dial { url, .. }) => {
                 json!({ "type": "http", "url": url.to_string(), "headers": bearer("CORDON_TOKEN") })
             }
             (Self::Vscode, ClientTransport::Dial { url, .. }) => {
-                json!({ "type": "http", "url": url.to_string(), "headers": bearer("env:CORDON_TOKEN") })
+                json!({ "type": "http", "url": url.to_string(), "headers": bearer(&format!("input:{TOKEN_INPUT}")) })
             }
             (Self::Cursor, ClientTransport::Dial { url, .. }) => {
                 json!({ "url": url.to_string(), "headers": bearer("env:CORDON_TOKEN") })
@@ -178,6 +210,7 @@ impl Client {
                 "add \"CORDON_TOKEN\": \"TOKEN\" under \"env\" in that entry, as the app passes on \
                  no variable"
             }
+            Self::Vscode => "VS Code asks for the token when it first connects, and keeps it",
             _ => "where the client starts: export CORDON_TOKEN=TOKEN",
         };
         let trust = ca.as_ref().and_then(|ca| {
@@ -203,7 +236,7 @@ impl Client {
     /// A file that holds nothing but `entry`.
     pub fn snippet(self, entry: &Map<String, Value>) -> Result<String> {
         let (format, section) = self.layout();
-        format.with_entry("", section, entry)
+        with_token_input(format.with_entry("", section, entry)?, entry)
     }
 
     /// Returns whether the file had to be changed.
@@ -229,12 +262,28 @@ impl Client {
                     // The user's flags may narrow the server.
                     (Some(Value::Array(own)), Value::Array(ours))
                         if own.len() > 1 && own[0] == "serve" && ours[0] == "serve" => {}
+                    (Some(Value::Array(own)), Value::Array(ours)) if key == "env_vars" => {
+                        let missing: Vec<_> = ours
+                            .iter()
+                            .filter(|name| !own.contains(name))
+                            .cloned()
+                            .collect();
+                        own.extend(missing);
+                    }
+                    // The user may have put a key itself there.
+                    (Some(Value::Object(own)), Value::Object(ours))
+                        if self == Self::Hermes && key == "env" =>
+                    {
+                        for (name, reference) in ours {
+                            own.entry(name).or_insert_with(|| reference.clone());
+                        }
+                    }
                     (Some(Value::Object(own)), Value::Object(ours)) => own.extend(ours.clone()),
                     _ => drop(merged.insert(key.clone(), value.clone())),
                 }
             }
             if expected[section]["cordon"].as_object() == Some(&merged) {
-                return Ok(text.to_owned());
+                return with_token_input(text.to_owned(), entry);
             }
             let beyond_us = || {
                 Code::InvalidArgument
@@ -255,6 +304,7 @@ impl Client {
                 .filter(|now| *now == expected)
                 .map(|_| edited)
                 .ok_or_else(beyond_us)
+                .and_then(|edited| with_token_input(edited, entry))
         })
     }
 
@@ -270,6 +320,20 @@ impl Client {
         )
     }
 
+    /// Whether a server that it starts with `entry` gets the variable `name`.
+    pub fn passes_on(self, entry: &Map<String, Value>, name: &str) -> bool {
+        let listed = entry
+            .get("env_vars")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
+        !matches!(self, Self::Codex | Self::Hermes)
+            || entry.get("env").is_some_and(|env| env.get(name).is_some())
+            || listed
+                .into_iter()
+                .any(|item| item == name || item["name"] == name)
+    }
+
     fn layout(self) -> (Format, &'static str) {
         match self {
             Self::Codex => (Format::Toml, "mcp_servers"),
@@ -278,4 +342,39 @@ impl Client {
             Self::ClaudeCode | Self::ClaudeDesktop | Self::Cursor => (Format::Json, "mcpServers"),
         }
     }
+}
+
+/// The variables in which a server looks for secrets, and for the APIs that they belong to.
+pub fn needed_variables(config: &Config) -> BTreeSet<VariableName> {
+    let catalog = config.catalog().unwrap_or_default();
+    let mut names = BTreeSet::new();
+    for profile in catalog
+        .names()
+        .into_iter()
+        .flat_map(|name| catalog.get(name))
+    {
+        names.extend(profile.credentials.keys().cloned());
+        if let Some(agent) = &profile.agent {
+            names.extend(agent.keys().cloned());
+            names.extend(agent.api.iter().flat_map(|api| api.url_env.clone()));
+        }
+    }
+    names.retain(|name| !config.secrets.contains_key(name));
+    names.extend(config.secrets.values().filter_map(|source| match source {
+        SecretSource::Env(name) => Some(name.clone()),
+        _ => None,
+    }));
+    names
+}
+
+/// VS Code expands no variable in a header. It asks for what its file lists under `inputs`.
+fn with_token_input(text: String, entry: &Map<String, Value>) -> Result<String> {
+    if !json!(entry)
+        .to_string()
+        .contains(&format!("${{input:{TOKEN_INPUT}}}"))
+    {
+        return Ok(text);
+    }
+    let input = json!({ "type": "promptString", "id": TOKEN_INPUT, "description": "Token for cordon", "password": true });
+    formats::json_with_item(&text, "inputs", &input)
 }

@@ -5,91 +5,202 @@
 
 mod formats;
 
+use std::sync::Arc;
+
+pub use formats::subject_of;
+
 use crate::config::OutputFormat;
-use crate::wire::text::abridged;
-use crate::wire::{AgentReport, Run, State};
+use crate::jobs::Streams;
+use crate::redact::Redactor;
+use crate::wire::{AgentReport, Run, State, Step, StepKind};
 
 /// A longer event is passed over. It is still in the stored output.
 const MAX_LINE_BYTES: usize = 16 << 20;
 const MAX_ANSWER_BYTES: usize = 40_000;
-const MAX_STEP_BYTES: usize = 160;
+const MAX_STEP_BYTES: usize = 300;
 const MAX_SESSION_BYTES: usize = 128;
 
 pub struct Transcript {
     format: OutputFormat,
-    line: Vec<u8>,
-    findings: Findings,
+    lines: Lines,
+    redactor: Arc<Redactor>,
+    pub(super) findings: Findings,
 }
+
+/// Puts lines together from the pieces in which they come.
+#[derive(Default)]
+pub struct Lines(Vec<u8>);
 
 #[derive(Default)]
-struct Findings {
-    report: AgentReport,
+pub struct Findings {
+    pub report: AgentReport,
     /// The agent has said how it ended.
-    complete: bool,
+    pub complete: bool,
+    /// It had finished, and was ended because it did not exit.
+    pub was_dismissed: bool,
+    /// How many messages callers have sent it.
+    pub messages: usize,
     /// The latest error that it mentioned on the way.
     complaint: Option<String>,
+    /// Those that nobody has been told of, at their full length.
+    steps: Vec<Step>,
+    /// For Claude's events: the message that was counted last, and the tokens of the finished
+    /// turns.
+    counted_message: Option<String>,
+    settled_tokens: (Option<u64>, Option<u64>),
 }
 
-impl Transcript {
-    pub fn new(format: OutputFormat, model: Option<String>) -> Self {
-        let findings = Findings {
-            report: AgentReport {
-                model,
-                ..AgentReport::default()
-            },
-            ..Findings::default()
-        };
-        Self {
-            format,
-            line: Vec::new(),
-            findings,
+impl Lines {
+    /// Returns the lines that `bytes` completes.
+    pub fn push(&mut self, bytes: &[u8]) -> Vec<String> {
+        let mut lines = Vec::new();
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            if self.0.len() < MAX_LINE_BYTES {
+                self.0.extend_from_slice(piece);
+            }
+            if piece.ends_with(b"\n") {
+                lines.push(String::from_utf8_lossy(&std::mem::take(&mut self.0)).into_owned());
+            }
+        }
+        lines
+    }
+}
+
+impl Findings {
+    pub fn step(&mut self, kind: StepKind, text: String) {
+        if !text.trim().is_empty() {
+            self.steps.push(Step { kind, text });
         }
     }
 
-    /// Returns a line about each step that `bytes` completes.
-    pub fn push(&mut self, bytes: &[u8]) -> Vec<String> {
-        let mut steps = Vec::new();
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            if self.line.len() < MAX_LINE_BYTES {
-                self.line.extend_from_slice(piece);
-            }
-            if piece.ends_with(b"\n") {
-                let line = std::mem::take(&mut self.line);
-                let step = self
-                    .findings
-                    .read(self.format, &String::from_utf8_lossy(&line))
-                    .unwrap_or_default();
-                let words = abridged(&step, 2 * MAX_STEP_BYTES)
-                    .split_whitespace()
-                    .collect::<Vec<_>>()
-                    .join(" ");
-                steps.extend(
-                    (!words.is_empty())
-                        .then(|| words[..words.floor_char_boundary(MAX_STEP_BYTES)].to_owned()),
-                );
-            }
+    /// Its last message is its answer.
+    pub fn say(&mut self, message: String) {
+        if !message.trim().is_empty() {
+            self.report.answer.clone_from(&message);
+            self.step(StepKind::Message, message);
         }
-        steps
+    }
+
+    pub fn complain(&mut self, complaint: String) {
+        if !is_about_websocket(&complaint) {
+            self.complaint = Some(complaint.clone());
+            self.step(StepKind::Message, complaint);
+        }
+    }
+
+    pub fn fail(&mut self, cause: String) {
+        self.complete = true;
+        self.report.failed = true;
+        self.report.answer = cause;
+    }
+
+    pub fn add_tokens(&mut self, input: Option<u64>, output: Option<u64>) {
+        let report = &mut self.report;
+        for (total, more) in [
+            (&mut report.input_tokens, input),
+            (&mut report.output_tokens, output),
+        ] {
+            *total = more
+                .map(|more| more.saturating_add(total.unwrap_or(0)))
+                .or(*total);
+        }
+    }
+
+    /// It comes from the sandbox, and may be an argument when the conversation is resumed.
+    pub fn set_session(&mut self, id: Option<&str>) {
+        let is_plain =
+            |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
+        let is_safe = |id: &&str| {
+            (1..=MAX_SESSION_BYTES).contains(&id.len())
+                && !id.starts_with('-')
+                && id.chars().all(is_plain)
+        };
+        if let Some(id) = id.filter(is_safe) {
+            self.report.session_id = Some(id.to_owned());
+        }
+    }
+}
+
+impl Transcript {
+    /// `so_far` is what is known before the agent starts.
+    pub fn new(format: OutputFormat, so_far: AgentReport, redactor: Arc<Redactor>) -> Self {
+        Self {
+            format,
+            lines: Lines::default(),
+            redactor,
+            findings: Findings {
+                report: so_far,
+                ..Findings::default()
+            },
+        }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        for line in self.lines.push(bytes) {
+            self.findings.read(self.format, &line);
+        }
+    }
+
+    /// The steps since the last call, each as one short line.
+    pub fn take_steps(&mut self) -> Vec<Step> {
+        let shorten = |Step { kind, text }| {
+            // Redacted first: half a secret would no longer be recognised.
+            let text = self.redactor.text(&text);
+            let words = text
+                .split_whitespace()
+                .take(MAX_STEP_BYTES)
+                .collect::<Vec<_>>()
+                .join(" ");
+            let text = words[..words.floor_char_boundary(MAX_STEP_BYTES)].to_owned();
+            Step { kind, text }
+        };
+        self.findings.steps.drain(..).map(shorten).collect()
+    }
+
+    /// The report of an agent that is at work, which has neither answered nor failed.
+    pub fn so_far(&self) -> AgentReport {
+        AgentReport {
+            answer: String::new(),
+            failed: false,
+            ..self.findings.report.clone()
+        }
+    }
+
+    pub fn tell(&mut self, streams: &Streams<'_>) {
+        (streams.tell)(&self.take_steps(), &self.so_far());
     }
 
     /// Fills in `run.agent`. `trouble` is what the broker saw go wrong with the agent's last
     /// request.
     pub fn conclude(mut self, run: &mut Run, trouble: Option<String>) {
-        if !self.line.is_empty() {
+        if !self.lines.0.is_empty() {
             self.push(b"\n");
         }
         let Findings {
             mut report,
             complete,
             complaint,
+            was_dismissed,
+            messages,
+            ..
         } = self.findings;
+        report.steerable = None;
         // Plain text can't say that it is an error, but a last request that went wrong does.
         let unfinished = if self.format == OutputFormat::Text {
             trouble.is_some()
         } else {
             !complete
         };
-        report.failed |= unfinished || run.state != State::Exited || run.exit_code != Some(0);
+        report.failed |= unfinished
+            || run.state != State::Exited
+            || (run.exit_code != Some(0) && !was_dismissed);
+        if report.failed && messages > 0 {
+            run.notes.push(
+                "it has ended early, so it may not have acted on what job_input sent; repeat that \
+                 when you resume"
+                    .into(),
+            );
+        }
         if self.format != OutputFormat::Text && (complete || report.session_id.is_some()) {
             // The events are of no use inline, and would crowd out the answer.
             run.stdout = String::new();
@@ -99,7 +210,10 @@ impl Transcript {
             let own = [
                 report.answer,
                 complaint.unwrap_or_default(),
-                run.stderr.clone(),
+                run.stderr
+                    .split_inclusive('\n')
+                    .filter(|line| !is_about_websocket(line))
+                    .collect(),
             ]
             .into_iter()
             .find(|text| !text.trim().is_empty());
@@ -109,17 +223,14 @@ impl Transcript {
                 .collect::<Vec<_>>()
                 .join("\n");
         }
-        report.answer = without_middle(report.answer.trim());
-        // It comes from the sandbox, and will be an argument when the conversation is resumed.
-        report.session_id = report.session_id.filter(|id| {
-            let is_plain =
-                |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
-            (1..=MAX_SESSION_BYTES).contains(&id.len())
-                && !id.starts_with('-')
-                && id.chars().all(is_plain)
-        });
+        report.answer = without_middle(&self.redactor.text(report.answer.trim()));
         run.agent = Some(report);
     }
+}
+
+/// Codex reports that the relay carries no WebSocket, and then works without one.
+fn is_about_websocket(complaint: &str) -> bool {
+    complaint.to_ascii_lowercase().contains("websocket")
 }
 
 /// A talkative agent's conclusion comes last, so both ends are kept.
@@ -141,7 +252,8 @@ mod tests {
     use super::*;
 
     fn report(format: OutputFormat, output: &str) -> AgentReport {
-        let mut transcript = Transcript::new(format, None);
+        let mut transcript =
+            Transcript::new(format, AgentReport::default(), Redactor::new([]).into());
         let mut run = Run {
             state: State::Exited,
             exit_code: Some(0),
@@ -150,7 +262,7 @@ mod tests {
         output
             .as_bytes()
             .chunks(7)
-            .for_each(|chunk| drop(transcript.push(chunk)));
+            .for_each(|chunk| transcript.push(chunk));
         transcript.conclude(&mut run, None);
         run.agent.unwrap()
     }

@@ -49,8 +49,11 @@ impl TreeBuilder<'_> {
         if !self.context.has_own_trust() {
             return Ok(());
         }
-        let has_credentials = !self.context.profile.credentials.is_empty();
-        let broker = has_credentials.then(Authority::of_process).transpose()?;
+        let broker = self
+            .context
+            .must_trust_broker()
+            .then(Authority::of_process)
+            .transpose()?;
         let files = self.context.settings.trust.files(broker);
         self.place_file(Path::new(TRUST_BUNDLE), &files.pem);
         self.place_file(Path::new(TRUST_KEYSTORE), &files.keystore);

@@ -1,0 +1,476 @@
+//! Puts a view's work on a new branch of the host's repository.
+//!
+//! A run can forge any object in its view. So git on the view only proposes a pack, and git on the
+//! host's own history says what that pack changes, before any of it is let in.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tokio::task::block_in_place;
+
+use super::git::Git;
+use super::tree::{Content, Node, is_folder};
+use super::{LISTED_CHANGES, View};
+use crate::git::{Repository, read_text};
+use crate::plan::{Access, Mount, MountKind, Source};
+use crate::planner::PlanContext;
+use crate::store::remove_tree;
+use crate::wire::name::quoted;
+use crate::wire::{Changes, Code, Context, JobId, Name, Result, Review};
+
+/// Where git finds the folder that takes its new objects.
+const SCRATCH: &str = "/run/objects";
+const PACK: &str = "pack/pack-view.pack";
+
+/// Where `HEAD` was. The view shows it as the host moves it, but the run's work began here.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Start {
+    branch: Option<String>,
+    commit: Option<String>,
+}
+
+/// A branch that can be made.
+pub struct Proposal {
+    reference: String,
+    tip: String,
+    /// Each path that one of its new commits changes, from what to what.
+    paths: BTreeMap<PathBuf, (Option<Node>, Option<Node>)>,
+    notes: Vec<String>,
+}
+
+/// Git, with its new objects going to a folder of the view's.
+struct Quarantine<'a> {
+    git: &'a Git<'a>,
+    context: PlanContext,
+    /// Where it writes objects, and where it finds the rest.
+    objects: PathBuf,
+    alternate: PathBuf,
+}
+
+impl Start {
+    pub fn read(workspace: &Path) -> Option<Self> {
+        let Repository { common, own, .. } = Repository::of_work_tree(workspace)?;
+        let text =
+            |path: PathBuf| Some(String::from_utf8(read_text(&path)?).ok()?.trim().to_owned());
+        let head = text(own.join("HEAD"))?;
+        let branch = head
+            .strip_prefix("ref: refs/heads/")
+            .filter(|name| !name.contains(".."))
+            .map(|name| format!("refs/heads/{name}"));
+        let commit = match &branch {
+            None => Some(head),
+            Some(branch) => text(common.join(branch)).or_else(|| {
+                let packed = text(common.join("packed-refs"))?;
+                packed
+                    .lines()
+                    .find_map(|line| Some(line.strip_suffix(branch)?.strip_suffix(' ')?.to_owned()))
+            }),
+        };
+        let commit = commit.filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        Some(Self { branch, commit })
+    }
+}
+
+impl Proposal {
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.paths.keys().map(PathBuf::as_path)
+    }
+}
+
+impl View {
+    /// What the run's `HEAD` is called in the view.
+    fn own_head(&self) -> &str {
+        let Start { branch, commit } = &self.manifest.start;
+        let has_written = |path: &Path| {
+            self.changed_git_folder()
+                .is_some_and(|git| git.file(path).is_ok())
+        };
+        let head = Repository::of_work_tree(self.workspace())
+            .and_then(|it| Some(it.own.strip_prefix(&it.common).ok()?.join("HEAD")));
+        if head.is_some_and(|head| has_written(&head)) {
+            return "HEAD";
+        }
+        let moved = branch
+            .as_ref()
+            .filter(|branch| has_written(branch.as_ref()));
+        moved.or(commit.as_ref()).map_or("HEAD", String::as_str)
+    }
+
+    /// The files whose state in the view is to be committed, and whether each is there. `added`
+    /// are those that its commits have added.
+    fn uncommitted<'a>(
+        &'a self,
+        committed: &'a [PathBuf],
+        added: &'a [PathBuf],
+    ) -> BTreeMap<&'a Path, bool> {
+        let records = &self.manifest.paths;
+        let changed = records
+            .iter()
+            .filter(|(_, record)| record.is_changed() && !record.ignored);
+        let paths = changed.map(|(Name(path), _)| path).chain(committed);
+        let is_there = |path: &'a PathBuf| {
+            let view = records.get(path.as_path())?.view.as_ref();
+            Some((path.as_path(), view.is_some() && !is_folder(view)))
+        };
+        // A file that came and went has left no trace.
+        let gone = added.iter().filter(|path| {
+            !records.contains_key(path.as_path()) && !self.workspace().join(path).exists()
+        });
+        paths
+            .filter_map(is_there)
+            .chain(gone.map(|path| (path.as_path(), false)))
+            .collect()
+    }
+
+    fn is_in_inner_repository(&self, path: &Path) -> bool {
+        let folders = path
+            .ancestors()
+            .filter(|folder| !folder.as_os_str().is_empty());
+        folders
+            .into_iter()
+            .any(|folder| self.workspace().join(folder).join(".git").exists())
+    }
+}
+
+impl Git<'_> {
+    /// Changes nothing of the host's.
+    pub async fn propose_branch(&self, view: &View, job: JobId, name: &str) -> Result<Proposal> {
+        view.require_kept()?;
+        block_in_place(|| remove_tree(&view.folder.join("branch")))
+            .cannot("remove an earlier attempt")?;
+        let on_host = self.quarantine(
+            view,
+            "checked",
+            self.context(view.workspace(), Access::Read, Access::Read)?,
+        )?;
+        let reference = on_host.require_free(name).await?;
+
+        let on_view = self.quarantine(view, "made", self.on_view(view)?)?;
+        let mut notes = Vec::new();
+        let tip = on_view.commit_all(view, job, &mut notes).await?;
+        let wanted = [tip.as_bytes(), b"\n", &self.known(view).await?].concat();
+        let pack =
+            File::create(view.folder.join("branch/checked").join(PACK)).cannot("create a pack")?;
+        on_view
+            .run(
+                &["pack-objects", "--quiet", "--revs", "--stdout"],
+                &wanted,
+                Some(&pack),
+            )
+            .await?;
+
+        on_host
+            .line(&["index-pack", "--strict", &format!("{SCRATCH}/{PACK}")])
+            .await?;
+        let known = [
+            "--ignore-missing",
+            "--not",
+            "--branches",
+            "--remotes",
+            "--tags",
+            "HEAD",
+        ];
+        let commits = on_host
+            .run(
+                &[&["rev-list", "--reverse", "--topo-order", &tip], &known[..]].concat(),
+                &[],
+                None,
+            )
+            .await?;
+        let each = [
+            "diff-tree",
+            "--stdin",
+            "-r",
+            "-m",
+            "--root",
+            "--no-commit-id",
+            "--no-renames",
+            "--ignore-submodules=none",
+            "-z",
+        ];
+        let paths = changed_paths(&on_host.run(&each, &commits, None).await?);
+        Ok(Proposal {
+            reference,
+            tip,
+            paths,
+            notes,
+        })
+    }
+
+    pub async fn make_branch(
+        &self,
+        view: &mut View,
+        job: JobId,
+        proposal: Proposal,
+    ) -> Result<Changes> {
+        let Proposal {
+            reference,
+            tip,
+            paths,
+            mut notes,
+        } = proposal;
+        let mut on_host = self.quarantine(
+            view,
+            "checked",
+            self.context(view.workspace(), Access::Read, Access::Write)?,
+        )?;
+        // From here on, git writes to the repository.
+        std::mem::swap(&mut on_host.objects, &mut on_host.alternate);
+        let wanted = [tip.as_bytes(), b"\n", &self.known(view).await?].concat();
+        let place = on_host.objects.join("pack/pack");
+        let copy = [
+            "pack-objects",
+            "--quiet",
+            "--revs",
+            "--non-empty",
+            &place.to_string_lossy(),
+        ];
+        on_host.run(&copy, &wanted, None).await?;
+        // With an empty old value, it fails if somebody has made that branch meanwhile.
+        on_host
+            .line(&[
+                "update-ref",
+                "--no-deref",
+                "-m",
+                &format!("cordon: {job}"),
+                &reference,
+                &tip,
+                "",
+            ])
+            .await?;
+
+        let mut others = view.bundled_refs(job)?;
+        others.retain(|(name, _)| name != "HEAD");
+        let fetched = self.fetch(view, others).await?;
+        notes.extend(
+            fetched
+                .iter()
+                .map(|name| format!("further commits are in {name}")),
+        );
+        block_in_place(|| {
+            view.manifest.review = Review::Applied;
+            view.save()?;
+            remove_tree(&view.folder.join("branch")).cannot("remove the pack")?;
+            let steps = paths
+                .iter()
+                .map(|(path, (from, to))| (path.as_path(), from.as_ref(), to.as_ref()));
+            let mut changes = view.manifest.list(steps, LISTED_CHANGES);
+            changes
+                .changes
+                .iter_mut()
+                .for_each(|change| change.conflict = false);
+            let left = view.changes(Path::new(""), 0);
+            Ok(Changes {
+                reference: Some(reference),
+                notes,
+                changes: changes.changes,
+                more_changes: changes.more_changes,
+                ..left
+            })
+        })
+    }
+
+    fn quarantine(
+        &self,
+        view: &View,
+        part: &str,
+        mut context: PlanContext,
+    ) -> Result<Quarantine<'_>> {
+        let Some(Name(git_folder)) = &view.manifest.git_folder else {
+            let error = Code::InvalidArgument.because(format_args!(
+                "{} is no git repository",
+                view.workspace().display()
+            ));
+            return Err(error.fix("apply without a branch"));
+        };
+        let folder = view.folder.join("branch").join(part);
+        fs::create_dir_all(folder.join("pack")).cannot("create a folder for git's objects")?;
+        let kind = MountKind::Private(Source::at(folder)?);
+        context.own_mounts.push(Mount {
+            path: SCRATCH.into(),
+            kind,
+        });
+        Ok(Quarantine {
+            git: self,
+            context,
+            objects: SCRATCH.into(),
+            alternate: git_folder.join("objects"),
+        })
+    }
+}
+
+impl Quarantine<'_> {
+    /// Returns the branch's full name.
+    async fn require_free(&self, name: &str) -> Result<String> {
+        let reference = format!("refs/heads/{name}");
+        let is_special = name.starts_with('-')
+            || name.starts_with("refs/")
+            || name.contains('\0')
+            || ["HEAD", "@"].contains(&name);
+        if is_special || self.line(&["check-ref-format", &reference]).await.is_err() {
+            return Err(Code::InvalidArgument
+                .because(format_args!("{name:?} can't be the name of a branch")));
+        }
+        // A branch called origin/main would take the place of the remote's.
+        let taken = ["heads", "tags", "remotes"].map(|kind| format!("refs/{kind}/{name}"));
+        let existing = self
+            .line(&[
+                "for-each-ref",
+                "--count=1",
+                "--format=%(refname)",
+                &taken[0],
+                &taken[1],
+                &taken[2],
+            ])
+            .await?;
+        // Before its first commit, the current branch has no ref.
+        let current = self.line(&["branch", "--show-current"]).await?;
+        if !existing.is_empty() || current == name {
+            let existing = if existing.is_empty() {
+                &reference
+            } else {
+                &existing
+            };
+            return Err(Code::Conflict
+                .because(format_args!("{existing} exists, and is never moved"))
+                .fix("choose another name"));
+        }
+        Ok(reference)
+    }
+
+    /// Commits what the run has left uncommitted, on top of its own commits. Returns the last
+    /// commit.
+    async fn commit_all(&self, view: &View, job: JobId, notes: &mut Vec<String>) -> Result<String> {
+        let parent = self
+            .line(&[
+                "rev-list",
+                "--max-count=1",
+                "--ignore-missing",
+                view.own_head(),
+                "--",
+            ])
+            .await?;
+        let parent = Some(&*parent).filter(|name| !name.is_empty());
+        let start = view.manifest.start.commit.as_deref();
+        self.line(&["read-tree", parent.unwrap_or("--empty")])
+            .await?;
+        let before = self.line(&["write-tree"]).await?;
+
+        let mut committed = BTreeMap::new();
+        if let Some((start, parent)) = start.zip(parent) {
+            committed = changed_paths(
+                &self
+                    .run(&["diff-tree", "-r", "-z", start, parent], &[], None)
+                    .await?,
+            );
+        }
+        let added: Vec<_> = committed
+            .iter()
+            .filter(|(_, (from, _))| from.is_none())
+            .map(|(path, _)| path.clone())
+            .collect();
+        let committed: Vec<_> = committed.into_keys().collect();
+        let mut files = view.uncommitted(&committed, &added);
+        if files
+            .extract_if(.., |path, _| view.is_in_inner_repository(path))
+            .count()
+            > 0
+        {
+            notes
+                .push("changes in a submodule or a nested repository are not on the branch".into());
+        }
+        // Removals come first, as a folder may have taken a file's place.
+        for (flag, wanted) in [("--force-remove", false), ("--add", true)] {
+            let paths = files.iter().filter(|(_, is_there)| **is_there == wanted);
+            let list: Vec<_> = paths
+                .flat_map(|(path, _)| [path.as_os_str().as_bytes(), b"\0"].concat())
+                .collect();
+            self.run(
+                &["update-index", flag, "--replace", "-z", "--stdin"],
+                &list,
+                None,
+            )
+            .await?;
+        }
+
+        let tree = self.line(&["write-tree"]).await?;
+        if tree == before {
+            let nothing = || {
+                Code::InvalidArgument
+                    .because("the view has neither a commit nor a change to put on a branch")
+            };
+            return parent
+                .filter(|_| parent != start)
+                .map(String::from)
+                .ok_or_else(nothing);
+        }
+        let message = format!("Add the uncommitted changes of {job}");
+        let mut args = vec!["commit-tree", "--no-gpg-sign", "-m", &message, &tree];
+        args.extend(parent.into_iter().flat_map(|parent| ["-p", parent]));
+        if self.line(&["var", "GIT_AUTHOR_IDENT"]).await.is_err() {
+            args.splice(
+                ..0,
+                [
+                    "-c",
+                    "user.name=cordon",
+                    "-c",
+                    "user.email=cordon@localhost",
+                ],
+            );
+        }
+        self.line(&args).await
+    }
+
+    async fn line(&self, args: &[&str]) -> Result<String> {
+        let output = self.run(args, &[], None).await?;
+        Ok(String::from_utf8_lossy(&output).trim().to_owned())
+    }
+
+    async fn run(&self, args: &[&str], input: &[u8], output: Option<&File>) -> Result<Vec<u8>> {
+        let variables = vec![
+            ("GIT_OBJECT_DIRECTORY".into(), self.objects.clone().into()),
+            (
+                "GIT_ALTERNATE_OBJECT_DIRECTORIES".into(),
+                quoted(&self.alternate).into(),
+            ),
+            ("GIT_INDEX_FILE".into(), format!("{SCRATCH}/index").into()),
+            ("GIT_NO_REPLACE_OBJECTS".into(), "1".into()),
+        ];
+        let args = [&["-c", "core.splitIndex=false"], args].concat();
+        self.git
+            .run_with(self.context.clone(), variables, &args, input, output)
+            .await
+    }
+}
+
+/// Reads `git diff-tree -z` of one commit after another. Of a node, only the kind is real.
+fn changed_paths(listing: &[u8]) -> BTreeMap<PathBuf, (Option<Node>, Option<Node>)> {
+    let node = |mode: Option<&[u8]>| match mode? {
+        b"000000" => None,
+        b"120000" => Some(Node::Link {
+            target: Name::default(),
+        }),
+        _ => Some(Node::File {
+            mode: 0,
+            content: Content::Stamp(String::new()),
+        }),
+    };
+    let mut paths = BTreeMap::new();
+    let mut fields = listing.split(|byte| *byte == 0);
+    while let Some((header, path)) = fields.next().zip(fields.next()) {
+        let (from, to) = (node(header.get(1..7)), node(header.get(8..14)));
+        let path = PathBuf::from(OsStr::from_bytes(path));
+        let (first, last) = paths.entry(path).or_insert((from.clone(), None));
+        // One that came and went is listed as deleted.
+        if to.is_none() && first.is_none() {
+            *first = from;
+        }
+        *last = to;
+    }
+    paths
+}
