@@ -13,7 +13,10 @@ mod admin;
 
 mod server;
 
+mod console;
 mod mcp;
+
+mod operator;
 
 mod tools;
 

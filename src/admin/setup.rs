@@ -9,10 +9,10 @@ use secrecy::ExposeSecret;
 use serde::Serialize;
 use toml_edit::{Array, value};
 
-use super::edit::{append, parse_toml, rewrite, table};
 use super::{certificates, search_path};
 use crate::config::file::{Config, Listen};
 use crate::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
+use crate::operator::edit::{append, parse_toml, rewrite, table};
 use crate::store::{Grant, Store};
 use crate::wire::{Code, Context, Result};
 

@@ -9,12 +9,13 @@ use crate::wire::text::abridged;
 use crate::wire::{Code, Error, Result};
 
 const OPERATOR: &str = "cli";
+const CONSOLE: &str = "console";
 const STDIO: &str = "stdio";
 const ENVIRONMENT: &str = "environment";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CallerKind {
-    /// Whoever runs cordon's own commands. They see every job.
+    /// Whoever runs cordon's own commands, or uses its console. They see every job.
     Operator,
     Client,
 }
@@ -31,7 +32,7 @@ pub struct Caller {
 
 impl Caller {
     /// The names of the callers that have no stored token. No token may take one.
-    pub const RESERVED_NAMES: [&str; 3] = [STDIO, OPERATOR, ENVIRONMENT];
+    pub const RESERVED_NAMES: [&str; 4] = [STDIO, OPERATOR, CONSOLE, ENVIRONMENT];
 
     /// stdio servers with the same roots are one owner, so jobs are found again after a restart.
     pub fn stdio(settings: &Settings) -> Self {
@@ -64,6 +65,14 @@ impl Caller {
         Self {
             kind: CallerKind::Operator,
             ..Self::without_token(OPERATOR)
+        }
+    }
+
+    /// The operator, in a browser.
+    pub fn console() -> Self {
+        Self {
+            name: CONSOLE.into(),
+            ..Self::operator()
         }
     }
 

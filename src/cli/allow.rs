@@ -7,10 +7,11 @@ use std::path::Path;
 use serde_json::json;
 
 use super::{open_store, print};
-use crate::admin::allow;
 use crate::config::file::Config;
 use crate::config::{Account, Host, HostRule, Target};
 use crate::jobs::History;
+use crate::operator::allow;
+use crate::operator::record;
 use crate::wire::text::printable;
 use crate::wire::{Code, Context, DenialKind, JobId, Result, Run};
 
@@ -48,7 +49,14 @@ impl Args {
             .unwrap_or("command".into());
         let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
 
-        let (file, added) = allow(&config, &store, &profile, &hosts)?;
+        let outcome = allow(&config, &store, &profile, &hosts);
+        record(
+            &store,
+            "allow",
+            &json!({ "profile": profile, "hosts": hosts }),
+            &outcome,
+        );
+        let (file, added) = outcome?;
         if self.json {
             print::json(
                 &json!({ "profile": profile, "file": file.to_string_lossy(), "added": added }),

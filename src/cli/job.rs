@@ -6,10 +6,11 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{operator, print, review, small_runtime};
+use super::{print, review, small_runtime};
 use crate::config::Account;
 use crate::fileops::{PAGE_BYTES, fitting};
 use crate::jobs::{History, Input, PAGE_JOBS, parse_signal};
+use crate::operator;
 use crate::store::{JobFilter, Store};
 use crate::wire::text::{name_of, printable};
 use crate::wire::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
@@ -143,7 +144,10 @@ impl Args {
             }
             Action::Review(action) => action.run(&store, config, self.json)?,
             Action::Kill { job, ref signal } => {
-                self.show(&small_runtime()?.block_on(history.kill(job, parse_signal(signal)?))?)
+                let outcome = small_runtime()?.block_on(history.kill(job, parse_signal(signal)?));
+                let arguments = serde_json::json!({ "job_id": job, "signal": signal });
+                operator::record(&store, "job kill", &arguments, &outcome);
+                self.show(&outcome?)
             }
         }
         Ok(ExitCode::SUCCESS)

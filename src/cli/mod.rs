@@ -6,6 +6,7 @@ mod attended;
 mod audit;
 mod cache;
 mod connect;
+mod console;
 mod doctor;
 mod explain;
 mod install;
@@ -82,6 +83,8 @@ enum Command {
     Allow(allow::Args),
     /// Answer the jobs that wait to reach a host
     Request(request::Args),
+    /// Print a link that signs a browser in to the console
+    Console(console::Args),
     /// Say whether a run could read, write or reach something, and by which rule
     Explain(explain::Args),
     /// List and clear what runs have downloaded
@@ -133,6 +136,7 @@ pub fn main() -> ExitCode {
         }
         Command::Serve(args) => args.run(config),
         Command::Setup(args) => args.run(config),
+        Command::Console(args) => args.run(config),
         Command::Token(args) => args.run(config),
         Command::Profile(args) => args.run(config.as_deref()),
         Command::Allow(args) => args.run(config.as_deref()),

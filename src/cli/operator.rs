@@ -3,21 +3,15 @@
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
+use crate::broker::{Broker, Call, Caller};
+use crate::config::Settings;
+use crate::operator;
+use crate::sandbox::Cgroups;
+use crate::server::{Instance, Role};
+use crate::wire::{Context, Result};
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::runtime::Runtime;
-use tokio::sync::oneshot;
-
-use super::print;
-use crate::broker::{Broker, Call, Caller, Client, ToolSpec};
-use crate::config::{AccessLevel, Settings};
-use crate::redact::Redacted;
-use crate::sandbox::Cgroups;
-use crate::server::{Instance, Role};
-use crate::store::{NewAudit, Store};
-use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, Code, Context, Result};
 
 /// Dropping it ends its jobs.
 pub struct Operator {
@@ -33,6 +27,10 @@ impl Operator {
             instance,
             runtime: Some(runtime),
         })
+    }
+
+    pub fn instance(&self) -> &Arc<Instance> {
+        &self.instance
     }
 
     pub fn broker(&self) -> &Arc<Broker> {
@@ -52,18 +50,13 @@ impl Operator {
         T: Send + 'static,
         F: for<'a> FnOnce(&'a mut Call) -> BoxFuture<'a, Result<T>>,
     {
-        let spec = ToolSpec::new(name, AccessLevel::Exec, None);
-        let client = Client::unattended(Caller::operator().into());
-        let arguments = arguments.as_object().cloned().unwrap_or_default();
-        let (sender, mut outcome) = oneshot::channel();
-        self.block_on(self.broker().call(client, &spec, arguments, |call, _| {
-            act(call)
-                .map(|outcome| Redacted::reshaped(&sender.send(outcome?).is_ok()))
-                .boxed()
-        }))?;
-        outcome
-            .try_recv()
-            .map_err(|error| Code::Internal.because(error))
+        self.block_on(operator::call(
+            self.broker(),
+            Caller::operator(),
+            name,
+            &arguments,
+            act,
+        ))
     }
 }
 
@@ -75,26 +68,5 @@ impl Drop for Operator {
             .take()
             .into_iter()
             .for_each(Runtime::shutdown_background);
-    }
-}
-
-/// Audits a command that has acted without a broker.
-pub fn record<T>(store: &Store, name: &str, arguments: &Value, outcome: &Result<T>) {
-    let caller = Caller::operator();
-    let record = NewAudit {
-        owner: caller.owner,
-        client: caller.name,
-        tool: name.into(),
-        arguments: arguments.clone(),
-    };
-    let detail = AuditDetail {
-        outcome: outcome
-            .as_ref()
-            .map_or_else(|error| name_of(error.code), |_| "ok".into()),
-        message: outcome.as_ref().err().map(|error| error.message.clone()),
-        ..AuditDetail::default()
-    };
-    if let Err(error) = store.add_audit(&record, &detail) {
-        print::remark(format_args!("this is not in the audit log: {error}"));
     }
 }

@@ -4,13 +4,13 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::operator::record;
 use super::{open_store, print};
-use crate::admin::requests::OpenRequest;
-use crate::admin::{allow, requests};
 use crate::config::{Account, Config};
+use crate::operator::record;
+use crate::operator::requests;
+use crate::operator::requests::OpenRequest;
 use crate::store::{ControlMessage, Store};
-use crate::wire::{Code, RequestId, Result};
+use crate::wire::{RequestId, Result};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,13 +27,17 @@ enum Action {
     List,
     /// Let the job reach that host
     Allow {
+        /// The request's id, from `cordon request list`
         id: RequestId,
         /// Also add the host to the job's profile
         #[arg(long)]
         always: bool,
     },
     /// Refuse that host for the rest of the job
-    Deny { id: RequestId },
+    Deny {
+        /// The request's id, from `cordon request list`
+        id: RequestId,
+    },
 }
 
 impl Args {
@@ -45,37 +49,20 @@ impl Args {
             Action::Deny { id } => (id, false, false),
         };
         let open = requests::find(&store, id)?;
-        let OpenRequest {
-            request,
-            job_id,
-            profile,
-            ..
-        } = &open;
-        let target = &request.target;
+        let job_id = open.job_id;
+        let target = &open.request.target;
         let answer = || {
-            let mut file = None;
-            // First, so that the request stays open if the profile can't be changed.
             if always {
-                let config = Config::load(config, &Account::current()?)?;
-                let host = target
-                    .parse()
-                    .map_err(|error| Code::InvalidArgument.because(error))?;
-                file = Some(
-                    allow(&config, &store, profile, &[host])?
-                        .0
-                        .to_string_lossy()
-                        .into_owned(),
-                );
+                let file =
+                    open.allow_always(&Config::load(config, &Account::current()?)?, &store)?;
+                return Ok(Some(file.to_string_lossy().into_owned()));
             }
-            open.answer(
-                &store,
-                if is_allowed {
-                    ControlMessage::Allow
-                } else {
-                    ControlMessage::Deny
-                },
-            )?;
-            Ok(file)
+            let message = if is_allowed {
+                ControlMessage::Allow
+            } else {
+                ControlMessage::Deny
+            };
+            open.answer(&store, message).map(|()| None)
         };
         let outcome = answer();
         let mut summary =

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use serde_json::{Value, json};
 
-use super::operator::{Operator, record};
+use super::operator::Operator;
 use super::print;
 use crate::config::{Account, Overrides, Scope, Settings};
 use crate::jobs::History;
+use crate::operator::record;
 use crate::review::{LISTED_CHANGES, View};
 use crate::sandbox::Cgroups;
 use crate::server::Role;
@@ -104,7 +105,7 @@ impl Action {
                 let landing =
                     Landing::new(Some(paths).filter(|paths| !paths.is_empty()), merge, branch)?;
                 start(false)?.call("job apply", arguments, |call| {
-                    apply(call, job, landing).boxed()
+                    apply(call, job, landing, None).boxed()
                 })?
             }
             Self::Undo { .. } => {
@@ -137,7 +138,7 @@ fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes>
     let view = History::whole(store)
         .view(job)
         .or_else(|error| store.find_view(job).ok_or(error))?;
-    let outcome = View::discard(store, view, LISTED_CHANGES);
+    let outcome = View::discard(store, view, None, LISTED_CHANGES);
     record(store, "job discard", arguments, &outcome);
     outcome
 }

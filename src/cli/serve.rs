@@ -15,7 +15,7 @@ pub struct Args {
     /// Serve HTTP instead of stdio, at ADDR or the config's address (default 127.0.0.1:8911)
     #[arg(long, value_name = "ADDR")]
     http: Option<Option<Listen>>,
-    /// ToolList this folder, instead of the config's roots or the current folder
+    /// Offer this folder, instead of the config's roots or the current folder
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     root: Vec<PathBuf>,
     /// The most that a client may do: none, observe, manage or exec

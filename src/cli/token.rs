@@ -9,6 +9,7 @@ use super::{absolute, open_store, print};
 use crate::broker::Caller;
 use crate::config::file::Config;
 use crate::config::{AccessLevel, Account, Machines, Roots};
+use crate::operator::record;
 use crate::store::{Grant, Token};
 use crate::tools::Toolbox;
 use crate::wire::{Code, Result, Span, Timestamp};
@@ -60,11 +61,19 @@ impl Args {
         match self.action {
             Action::Add(add) => {
                 let grant = add.grant(config)?;
-                let token = open_store()?.add_token(
+                let store = open_store()?;
+                let outcome = store.add_token(
                     &add.name,
                     &grant,
                     add.expires.map(|Span(age)| Timestamp::after(age)),
-                )?;
+                );
+                record(
+                    &store,
+                    "token add",
+                    &json!({ "name": add.name, "grant": grant }),
+                    &outcome,
+                );
+                let token = outcome?;
                 let token = token.expose_secret();
                 if self.json {
                     print::json(&json!({ "name": add.name, "token": token }))
@@ -77,7 +86,12 @@ impl Args {
                 ["NAME", "ACCESS", "CREATED", "EXPIRES", "LIMITS"],
                 open_store()?.tokens()?.iter().map(row),
             ),
-            Action::Revoke { name } => open_store()?.revoke_token(&name)?,
+            Action::Revoke { name } => {
+                let store = open_store()?;
+                let outcome = store.revoke_token(&name);
+                record(&store, "token revoke", &json!({ "name": name }), &outcome);
+                outcome?
+            }
         }
         Ok(())
     }

@@ -20,6 +20,15 @@ pub struct Account {
 }
 
 impl Account {
+    /// This file exists once a browser has signed in to a console at `port`.
+    pub fn console_mark(&self, port: u16) -> PathBuf {
+        self.console_marks().join(port.to_string())
+    }
+
+    pub fn console_marks(&self) -> PathBuf {
+        self.state_folder.join("consoles")
+    }
+
     pub fn current() -> Result<Self> {
         let uid = Uid::effective();
         let absolute = |name| {

@@ -53,6 +53,27 @@ pub struct Http {
     pub cert: Option<String>,
     pub key: Option<String>,
     pub client_ca: Option<String>,
+    /// What clients and browsers use, also behind a reverse proxy.
+    pub public_url: Option<Origin>,
+    pub oauth: bool,
+}
+
+impl Http {
+    /// The authorization server, if OAuth is on.
+    pub fn issuer(&self) -> Option<&Origin> {
+        self.public_url.as_ref().filter(|_| self.oauth)
+    }
+
+    /// What its tokens are for.
+    pub fn resource(&self) -> Option<String> {
+        self.issuer().map(|issuer| format!("{issuer}/mcp"))
+    }
+
+    /// The ports at which a browser on this machine can find the console.
+    pub fn console_ports(&self) -> impl Iterator<Item = u16> {
+        let public = self.public_url.iter().map(|url| url.target.port);
+        public.chain([self.listen.0.port()])
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

@@ -17,6 +17,7 @@ mod connections;
 mod credentials;
 mod dialer;
 mod divert;
+mod fetch;
 mod forward;
 mod gate;
 mod git;
@@ -39,6 +40,7 @@ mod traffic;
 mod upstream;
 
 pub use dialer::Dialer;
+pub use fetch::fetch_public;
 #[cfg(any(test, fuzzing))]
 pub use forward::strip_hop_by_hop;
 #[cfg(any(test, fuzzing))]

@@ -62,6 +62,24 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
             .fix("take it out of `allow` or of `publish`"));
     }
 
+    // A page from there could read the operator's sign-in, even while no server runs.
+    let settings = &context.settings;
+    let is_consoles = |port: &&NonZeroU16| {
+        settings
+            .config
+            .http
+            .console_ports()
+            .any(|own| own == port.get())
+            || settings.account.console_mark(port.get()).exists()
+    };
+    if let Some(port) = profile.network.publish.iter().find(is_consoles) {
+        return Err(Code::NotAllowed
+            .because(format_args!(
+                "port {port} is the console's, so no run may publish it"
+            ))
+            .fix("publish another"));
+    }
+
     let Tree {
         mounts,
         home,

@@ -84,7 +84,7 @@ impl Proposal {
 
 impl View {
     /// What the run's `HEAD` is called in the view.
-    fn own_head(&self) -> &str {
+    pub(super) fn own_head(&self) -> &str {
         let Start { branch, commit } = &self.manifest.start;
         let has_written = |path: &Path| {
             self.changed_git_folder()

@@ -77,8 +77,8 @@ impl View {
         Ok(self.manifest.state())
     }
 
-    /// What to fetch from the bundle, and under which name: `HEAD`, and each other ref that is new.
-    pub fn bundled_refs(&self, job: JobId) -> Result<Vec<(String, String)>> {
+    /// Each commit that the bundle has a name for, and that name.
+    pub(super) fn bundled_tips(&self) -> Result<Vec<(String, String)>> {
         let header = match File::open(self.bundle_folder().join("bundle")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             other => BufReader::new(other.cannot("read the bundle")?.take(MAX_HEADER_BYTES)),
@@ -86,22 +86,26 @@ impl View {
         let lines = header
             .split(b'\n')
             .map_while(|line| line.ok().filter(|line| !line.is_empty()));
-        let lines: Vec<_> = lines
-            .filter_map(|line| String::from_utf8(line).ok())
-            .collect();
-        let tips: Vec<_> = lines
-            .iter()
-            .filter(|line| !line.starts_with(['#', '@', '-']))
-            .flat_map(|line| line.split_once(' '))
-            .collect();
+        let tips = lines
+            .flat_map(String::from_utf8)
+            .filter(|line| !line.starts_with(['#', '@', '-']));
+        let split = |line: String| {
+            line.split_once(' ')
+                .map(|(commit, name)| (commit.into(), name.into()))
+        };
+        Ok(tips.filter_map(split).collect())
+    }
 
+    /// What to fetch from the bundle, and under which name: `HEAD`, and each other ref that is new.
+    pub fn bundled_refs(&self, job: JobId) -> Result<Vec<(String, String)>> {
+        let tips = self.bundled_tips()?;
         let head = tips
             .iter()
-            .find(|(_, name)| *name == "HEAD")
-            .map(|(commit, _)| *commit);
+            .find(|(_, name)| name == "HEAD")
+            .map(|(commit, _)| commit);
         let others = tips
             .iter()
-            .filter(|(commit, _)| Some(*commit) != head)
+            .filter(|(commit, _)| Some(commit) != head)
             .filter_map(|(_, name)| {
                 let place = match name
                     .strip_prefix("refs/")
@@ -112,7 +116,7 @@ impl View {
                     Some(("tags", tag)) => format!("tags/{job}/{tag}"),
                     _ => format!("stash/{job}"),
                 };
-                Some(((*name).to_owned(), format!("refs/cordon/{place}")))
+                Some((name.clone(), format!("refs/cordon/{place}")))
             });
         Ok(head
             .map(|_| ("HEAD".to_owned(), format!("refs/cordon/{job}")))

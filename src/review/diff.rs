@@ -71,7 +71,7 @@ impl View {
         make().cannot(format_args!("make the diff of {}", self.id))
     }
 
-    fn write_diff(&self, path: &Path, out: impl Write) -> io::Result<()> {
+    pub(super) fn write_diff(&self, path: &Path, out: impl Write) -> io::Result<()> {
         let object_name = if self.uses_sha256() {
             object_name::<Sha256>
         } else {

@@ -52,9 +52,15 @@ impl View {
     ///
     /// This is the way out of every trouble with a view, so it needs neither a sound manifest nor
     /// free space.
-    pub fn discard(store: &Arc<Store>, id: JobId, most: usize) -> Result<Changes> {
+    pub fn discard(
+        store: &Arc<Store>,
+        id: JobId,
+        shown: Option<&str>,
+        most: usize,
+    ) -> Result<Changes> {
         let mut view = Self::lock(store, id)?;
         let loaded = view.reload();
+        view.require_as_shown(shown)?;
         let mut notes = Vec::new();
         if let Err(error) = loaded.clone().and_then(|()| view.finish_transaction()) {
             notes.push(format!(

@@ -26,6 +26,7 @@ mod journal;
 mod lifecycle;
 mod manifest;
 mod merge;
+mod sheet;
 
 mod runs;
 mod scan;
@@ -34,6 +35,7 @@ mod view;
 
 pub use apply::OnChange;
 pub use in_use::ViewsInUse;
+pub use sheet::{Fingerprint, Part};
 
 pub use runs::{LISTED_CHANGES, ViewChoice, ViewRun, Views};
 pub use view::View;

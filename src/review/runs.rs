@@ -173,6 +173,19 @@ impl Views {
         })
     }
 
+    /// Brings the record of the view `id` up to date, whoever has it. Returns whether a run is on
+    /// it.
+    pub async fn refresh(&self, id: JobId) -> Result<bool> {
+        if self.read_in_use(id, true, |_| Ok(())).await?.is_some() {
+            return Ok(true);
+        }
+        // Its server has ended before it could take stock.
+        if !block_in_place(|| View::peek(&self.store, id))?.is_finalized() {
+            self.open(id).await?;
+        }
+        Ok(false)
+    }
+
     /// Records what the view `id` has changed so far, if a run of this process is on it.
     pub async fn snapshot(&self, id: JobId) -> Result<()> {
         let Some(mut view) = self.in_use.borrow(id).await else {

@@ -3,6 +3,7 @@
 
 pub mod http;
 mod instance;
+mod oauth;
 mod serve;
 mod tokens;
 mod upkeep;

@@ -163,7 +163,10 @@ async fn start_http(
     let settings = instance.broker.settings();
     let Listen(address) = address.unwrap_or(settings.config.http.listen);
     let identity = Identity::load(&settings, address)?;
-    if settings.serve_token.is_none() && instance.broker.store().tokens()?.is_empty() {
+    if settings.serve_token.is_none()
+        && !settings.config.http.oauth
+        && instance.broker.store().tokens()?.is_empty()
+    {
         let error = Code::NotAllowed.because("HTTP never runs without a token, and there is none");
         return Err(error.fix(
             "run `cordon setup` or `cordon token add NAME --access exec`, or set \

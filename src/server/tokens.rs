@@ -28,7 +28,8 @@ pub struct Logins {
 }
 
 enum Holder {
-    Known(Caller),
+    /// With the hash of its row in the tokens.
+    Known(Caller, TokenHash),
     /// With the token's name.
     Expired(String),
     Unknown,
@@ -48,14 +49,14 @@ impl Logins {
         self: &Arc<Self>,
         presented: Option<&str>,
         peer: IpAddr,
-    ) -> Result<Caller> {
+    ) -> Result<(Caller, TokenHash)> {
         let this = Arc::clone(self);
         let holder = match presented.map(TokenHash::of) {
             Some(hash) => Some(unblock(move || this.identify(&hash)).await?),
             None => None,
         };
         let (client, reason) = match holder {
-            Some(Holder::Known(caller)) => return Ok(caller),
+            Some(Holder::Known(caller, hash)) => return Ok((caller, hash)),
             Some(Holder::Expired(name)) => (name, "the token has expired"),
             Some(Holder::Unknown) => (String::new(), "the token is not known"),
             None => (String::new(), "the request has no bearer token"),
@@ -68,7 +69,7 @@ impl Logins {
     pub async fn holder_of(self: &Arc<Self>, hash: TokenHash) -> Result<Option<Caller>> {
         let this = Arc::clone(self);
         Ok(match unblock(move || this.identify(&hash)).await? {
-            Holder::Known(caller) => Some(caller),
+            Holder::Known(caller, _) => Some(caller),
             Holder::Expired(_) | Holder::Unknown => None,
         })
     }
@@ -80,8 +81,13 @@ impl Logins {
             .as_ref()
             .is_some_and(|token| TokenHash::of(token.expose_secret()).matches(hash))
         {
-            return Ok(Holder::Known(Caller::of_environment()));
+            return Ok(Holder::Known(Caller::of_environment(), *hash));
         }
+        let granted = match settings.config.http.resource() {
+            Some(resource) => self.broker.store().behind_access_token(hash, &resource)?,
+            None => None,
+        };
+        let hash = granted.as_ref().unwrap_or(hash);
         // Held from the look-up on, so that a revocation finds either no login or this one.
         let mut seen = self.seen.lock();
         Ok(
@@ -96,13 +102,16 @@ impl Logins {
                 Some(token) => {
                     let owner = token.owner();
                     let revoked = seen.entry(owner.clone()).or_default().clone();
-                    Holder::Known(Caller {
-                        kind: CallerKind::Client,
-                        owner,
-                        name: token.name,
-                        grant: token.grant,
-                        revoked,
-                    })
+                    Holder::Known(
+                        Caller {
+                            kind: CallerKind::Client,
+                            owner,
+                            name: token.name,
+                            grant: token.grant,
+                            revoked,
+                        },
+                        *hash,
+                    )
                 }
                 None => Holder::Unknown,
             },

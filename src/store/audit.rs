@@ -40,6 +40,11 @@ pub enum AuditQuery<'a> {
     One {
         id: i64,
     },
+    /// The latest records before the one with this id that have this text, in any letter case.
+    Search {
+        before: i64,
+        text: &'a str,
+    },
 }
 
 impl Store {
@@ -92,6 +97,11 @@ impl Store {
             AuditQuery::After { id, since } => (
                 "WHERE id > ? AND time >= ? ORDER BY id",
                 params![*id, *since, limit],
+            ),
+            AuditQuery::Search { before, text } => (
+                "WHERE id < ? AND instr(lower(concat_ws(' ', client, tool, arguments, detail)), \
+                 lower(?)) ORDER BY id DESC",
+                params![*before, *text, limit],
             ),
             AuditQuery::One { id } => ("WHERE id = ?", params![*id, limit]),
         };

@@ -124,7 +124,27 @@ impl Store {
     }
 
     pub fn withdraw(&self, server: ServerId) {
+        let _ = fs::remove_file(self.fifo(server).with_extension("url"));
         let _ = fs::remove_file(self.fifo(server));
+    }
+
+    /// Says that this process serves HTTP, and at which origin a browser finds it.
+    pub fn announce_origin(&self, origin: &str) -> Result<()> {
+        let file = self
+            .own_server()
+            .map(|server| self.fifo(server).with_extension("url"));
+        file.map_or(Ok(()), |file| super::write_atomically(&file, origin, 0o600))
+    }
+
+    /// The HTTP servers that are running, each with its origin.
+    pub fn http_servers(&self) -> impl Iterator<Item = (ServerId, String)> {
+        let alive = self.announced().filter(|server| !self.is_dead(*server));
+        alive.filter_map(|server| {
+            Some((
+                server,
+                fs::read_to_string(self.fifo(server).with_extension("url")).ok()?,
+            ))
+        })
     }
 
     pub fn notify(&self, server: ServerId, message: ControlMessage) -> io::Result<()> {

@@ -52,6 +52,11 @@ pub struct JobFilter {
     pub state: Option<State>,
     /// Only those that work in or beneath it.
     pub folder: Option<PathBuf>,
+    /// Only those that have it in their id, client, tool, folder or command.
+    pub text: Option<String>,
+    /// Only those that were started before this one.
+    pub before: Option<JobId>,
+    pub view: Option<JobId>,
 }
 
 impl JobFilter {
@@ -204,20 +209,33 @@ impl Store {
         offset: usize,
         limit: usize,
     ) -> Result<Vec<JobRecord>> {
-        let sql = match visible.owner {
-            _ if filter.state == Some(State::Running) => {
-                "SELECT * FROM jobs WHERE ?1 IS ?1 AND server IS NOT NULL ORDER BY +serial DESC"
-            }
-            Some(_) if visible.roots.is_empty() => {
-                "SELECT * FROM jobs WHERE owner = ?1 ORDER BY serial DESC"
-            }
-            _ => "SELECT * FROM jobs WHERE ?1 IS ?1 ORDER BY serial DESC",
+        let (choice, order) = match visible.owner {
+            _ if filter.state == Some(State::Running) => ("server IS NOT NULL", "+serial"),
+            _ if filter.view.is_some() => ("view = ?5", "serial"),
+            Some(_) if visible.roots.is_empty() => ("owner = ?1", "serial"),
+            _ => ("true", "serial"),
         };
+        // The state is only a first sieve, which spares most records from being parsed.
+        let sql = format!(
+            "SELECT * FROM jobs WHERE {choice} AND ?5 IS ?5
+             AND serial < coalesce((SELECT serial FROM jobs WHERE id = ?2), 1 << 62)
+             AND (?3 IS NULL OR instr(lower(format('j-%08x %s %s %s %s', id, client, tool, cwd, \
+             command)), lower(?3)))
+             AND (?4 IS NULL OR server IS NOT NULL OR instr(substr(run, 1, 64), ?4))
+             ORDER BY {order} DESC"
+        );
+        let state = filter.state.map(crate::wire::text::name_of);
+        let values = params![
+            visible.owner,
+            filter.before,
+            filter.text,
+            state,
+            filter.view
+        ];
         let is_wanted = |job: &JobRecord| visible.includes(job) && filter.includes(job);
         self.read(|db| {
-            let mut query = db.prepare_cached(sql)?;
-            let jobs =
-                query.query_map([&visible.owner], |row| Ok(self.as_it_stands(record(row)?)))?;
+            let mut query = db.prepare_cached(&sql)?;
+            let jobs = query.query_map(values, |row| Ok(self.as_it_stands(record(row)?)))?;
             jobs.filter(|job| job.as_ref().map_or(true, is_wanted))
                 .skip(offset)
                 .take(limit)

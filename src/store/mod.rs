@@ -4,6 +4,8 @@
 //! through its [`Writer`], and reads on the blocking pool.
 
 mod audit;
+mod oauth;
+mod sign_ins;
 mod writer;
 
 mod claims;
@@ -34,6 +36,7 @@ pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use holds::Holds;
 pub use jobs::{JobFilter, JobRecord, Visible};
 pub use logins::{LoginLock, Logins};
+pub use oauth::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
 pub use output::{Log, OutputReader, OutputWriter};
 use parking_lot::Mutex;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};

@@ -51,8 +51,10 @@ pub const MIGRATIONS: &[&str] = &[
     CREATE INDEX audit_open ON audit (server) WHERE server IS NOT NULL;
 ",
     "
-    -- Format 2 has retention/ and holds/ beside the database. Format 1 did not record which config kept its
-    -- records, so they are spared for 14 days, in which each server is restarted and says what it keeps.
+    -- Format 2 has retention/ and holds/ beside the database. Format 1 did not record which \
+     config kept its
+    -- records, so they are spared for 14 days, in which each server is restarted and says what it \
+     keeps.
     CREATE TABLE inherited (
         until      INTEGER NOT NULL,
         last_job   INTEGER NOT NULL,    -- a serial
@@ -63,6 +65,25 @@ pub const MIGRATIONS: &[&str] = &[
         (SELECT coalesce(max(serial), 0) FROM jobs),
         (SELECT coalesce(max(id), 0) FROM audit)
     );
+",
+    "
+    CREATE TABLE sign_ins (
+        hash    BLOB PRIMARY KEY,
+        is_link INTEGER NOT NULL,   -- it works once, and gives a sign-in
+        expires INTEGER NOT NULL,
+        server  INTEGER             -- the only process that takes it, if there is one
+    ) STRICT;
+
+    CREATE TABLE oauth (
+        hash     BLOB PRIMARY KEY,
+        kind     TEXT NOT NULL,     -- code, refresh or access
+        token    BLOB NOT NULL,     -- the hash of the grant's row in tokens
+        expires  INTEGER NOT NULL,
+        used     INTEGER,
+        salt     BLOB NOT NULL,     -- with the secret itself, gives its successors
+        approval TEXT NOT NULL      -- JSON: an Approval
+    ) STRICT;
+    CREATE INDEX oauth_by_token ON oauth (token);
 ",
 ];
 

@@ -39,7 +39,19 @@ pub struct Token {
 
 /// A token is 256 random bits, so a plain hash is as good as a slow one.
 #[derive(Clone, Copy, Debug)]
-pub struct TokenHash([u8; 32]);
+pub struct TokenHash(pub(super) [u8; 32]);
+
+pub(super) fn random_bytes() -> Result<[u8; 32]> {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random)
+        .cannot("get random bytes")
+        .map(|()| random)
+}
+
+/// Every secret that cordon makes has this shape, by which redaction knows it.
+pub(super) fn as_secret(bytes: &[u8]) -> String {
+    format!("{TOKEN_PREFIX}{}", hex(bytes))
+}
 
 impl Grant {
     pub fn whole(access: AccessLevel) -> Self {
@@ -83,9 +95,7 @@ impl Store {
         grant: &Grant,
         expires: Option<Timestamp>,
     ) -> Result<SecretString> {
-        let mut random = [0; 32];
-        getrandom::fill(&mut random).cannot("get random bytes")?;
-        let token = format!("{TOKEN_PREFIX}{}", hex(&random));
+        let token = as_secret(&random_bytes()?);
         let added = self.durably(|db| {
             let values = params![
                 name,
@@ -136,9 +146,9 @@ impl Store {
     }
 
     /// A power cut must not bring a revoked token back.
-    fn durably<T>(
+    pub(super) fn durably<T>(
         &self,
-        change: impl FnOnce(&rusqlite::Connection) -> rusqlite::Result<T>,
+        change: impl FnOnce(&mut rusqlite::Connection) -> rusqlite::Result<T>,
     ) -> Result<T> {
         self.with(|db| {
             db.pragma_update(None, "synchronous", "FULL")?;

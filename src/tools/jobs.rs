@@ -140,6 +140,7 @@ impl Tool for List {
             let filter = JobFilter {
                 state: self.state,
                 folder: folder.map(|folder| Resolved::new(&as_meant(&folder)).path),
+                ..JobFilter::default()
             };
             history.list(&filter, self.offset.unwrap_or(0), limit)
         };

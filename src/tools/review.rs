@@ -15,11 +15,11 @@ use super::arguments::VERBATIM;
 use super::{Effect, Tool};
 use crate::blocking::unblock;
 use crate::broker::{Call, CallerKind};
-use crate::config::AccessLevel;
+use crate::config::{AccessLevel, Roots, Settings};
 use crate::fileops::fitting;
 use crate::planner::{Guard, Guards, PlanContext, Purpose};
 use crate::redact::MARGIN_BYTES;
-use crate::review::{LISTED_CHANGES, OnChange, View};
+use crate::review::{Fingerprint, LISTED_CHANGES, OnChange, View};
 use crate::store::JobRecord;
 use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
 
@@ -112,6 +112,7 @@ impl Tool for Apply {
             call,
             self.job_id,
             Landing::new(self.paths, self.merge, self.branch)?,
+            None,
         )
         .await
     }
@@ -153,6 +154,7 @@ impl Tool for Discard {
                 View::discard(
                     &history.store,
                     history.own_record(self.job_id)?.require_view()?,
+                    None,
                     LISTED_CHANGES,
                 )
             })
@@ -225,10 +227,16 @@ pub async fn whole_diff(
     block_in_place(move || diff(&view))
 }
 
-pub async fn apply(call: &Call, id: JobId, landing: Landing) -> Result<Changes> {
+pub async fn apply(
+    call: &Call,
+    id: JobId,
+    landing: Landing,
+    shown: Option<Fingerprint>,
+) -> Result<Changes> {
     let (record, mut view) = view_to_write(call, id).await?;
     let views = call.broker.views();
     let land = async {
+        block_in_place(|| view.require_as_shown(shown.as_deref()))?;
         match landing {
             Landing::Files(paths, on_change) => {
                 let paths: Option<Vec<_>> =
@@ -270,10 +278,22 @@ async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, View)> {
         .read(move |history| history.own_record(id))
         .await?;
     let view = await_view(call, &record).await?;
-    let roots = call.roots()?;
+    let roots = roots_for(call, &view)?;
     match roots.holding(view.workspace(), &call.settings.account) {
         Some(_) => Ok((record, view)),
         None => Err(roots.outside(view.workspace())),
+    }
+}
+
+/// The operator can land the work of any server, also of one that offers other folders.
+fn roots_for(call: &Call, view: &View) -> Result<Roots> {
+    let Settings { roots, account, .. } = &*call.settings;
+    match call.client.caller.kind {
+        CallerKind::Client => call.roots(),
+        CallerKind::Operator if roots.holding(view.workspace(), account).is_some() => {
+            Ok(roots.clone())
+        }
+        CallerKind::Operator => Roots::new(&[view.workspace().to_owned()], account),
     }
 }
 
@@ -318,10 +338,14 @@ fn refuse_any_guarded<'a>(
     let profile = settings
         .profile(&record.run.sandbox.profile)
         .or_else(|_| settings.profile("base"))?;
+    let roots = match call.client.caller.kind {
+        CallerKind::Client => settings.roots.clone(),
+        CallerKind::Operator => roots_for(call, view)?,
+    };
     let context = PlanContext::at_file(
         settings,
         Arc::clone(profile),
-        settings.roots.clone(),
+        roots,
         workspace,
         Purpose::ReadFile,
     )?;

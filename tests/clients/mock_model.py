@@ -155,10 +155,20 @@ def chat(body, call):
 def gemini(_, call):
     part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": ANSWER}
     usage = {"promptTokenCount": 100, "candidatesTokenCount": 20, "totalTokenCount": 120}
-    return [{"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}], "usageMetadata": usage}]
+    return [
+        {
+            "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+            "usageMetadata": usage,
+        }
+    ]
 
 
-ROUTES = {"/v1/messages": messages, "/responses": responses, "/v1/chat/completions": chat, ":streamGenerateContent": gemini}
+ROUTES = {
+    "/v1/messages": messages,
+    "/responses": responses,
+    "/v1/chat/completions": chat,
+    ":streamGenerateContent": gemini,
+}
 
 
 class Handler(BaseHTTPRequestHandler):

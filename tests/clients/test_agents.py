@@ -13,7 +13,14 @@ from harness import AGENTS, TOOLS, eventually
 from mock_model import ANSWER, KEY, Handler, MockModel
 
 KEYS = ["ANTHROPIC_API_KEY", "CODEX_API_KEY", "XAI_API_KEY", "OPENROUTER_API_KEY", "GEMINI_API_KEY"]
-VERSIONS = {"claude": "2.1.358", "codex": "0.177.3", "grok": "1.0.41", "hermes": "0.19.0", "gemini": "0.72.0", "opencode": "1.19.5"}
+VERSIONS = {
+    "claude": "2.1.358",
+    "codex": "0.177.3",
+    "grok": "1.0.41",
+    "hermes": "0.19.0",
+    "gemini": "0.72.0",
+    "opencode": "1.19.5",
+}
 INSTRUCTIONS = {
     "claude": ".claude/CLAUDE.md",
     "codex": ".codex/AGENTS.md",
@@ -63,9 +70,7 @@ def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model
 
         model.requests.clear()
         model.command = "echo again > proof.txt"
-        resumed = client.call(
-            f"{agent}_execute", prompt="second-prompt", resume=run["job_id"], model=named, wait=100
-        )
+        resumed = client.call(f"{agent}_execute", prompt="second-prompt", resume=run["job_id"], model=named, wait=100)
         assert (resumed["agent"]["answer"], resumed["agent"]["session_id"]) == (ANSWER, report["session_id"]), resumed
         assert (machine.project / "proof.txt").read_text() == "again\n"
         assert any(body["model"] == sent and "--first-prompt" in json.dumps(body) for body in model.requests)

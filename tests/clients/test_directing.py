@@ -96,7 +96,7 @@ def test_a_days_work(machine, model):
             "task-top": "sed -i 1s/1/top/ lines; sleep 5",
             "steer-top": "sed -i 1s/top/steered/ lines",
             "task-bottom": "sed -i 20s/20/half/ lines; sleep 100",
-            "resume-bottom": "sed -i 20s/half/bottom/ lines",
+            "steer-bottom": "sed -i 20s/half/steered-too/ lines",
             "task-notes": "echo one > notes; git add notes; git commit -qm notes; echo two >> notes",
         }
         told = [word for word in commands if word in json.dumps(body)]
@@ -117,7 +117,7 @@ def test_a_days_work(machine, model):
         client.call("job_input", job_id=top, text="steer-top", wait=0)
         eventually(lambda: shows(bottom, "+half"))
         assert client.call("job_kill", job_id=bottom)["state"] == "killed"
-        bottom = client.call("codex_execute", prompt="resume-bottom", resume=bottom, wait=0)["job_id"]
+        bottom = client.call("codex_execute", prompt="steer-bottom", resume=bottom, wait=0)["job_id"]
         for job in top, bottom, notes:
             assert client.call("job_wait", job_id=job, wait=100)["agent"]["answer"] == ANSWER
         assert git("git status --short") == ""
@@ -125,5 +125,5 @@ def test_a_days_work(machine, model):
         client.call("job_apply", job_id=top, merge=True)
         assert client.call("job_apply", job_id=bottom, merge=True)["merged"] == ["lines"]
         assert client.call("job_apply", job_id=notes, branch="notes")["ref"] == "refs/heads/notes"
-    assert git("grep '[a-z]' lines") == "steered\nbottom"
+    assert git("grep '[a-z]' lines") == "steered\nsteered-too"
     assert git("git show notes:notes") == "one\ntwo" and git("git status --short") == "M lines"

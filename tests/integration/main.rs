@@ -8,6 +8,7 @@ mod bounds;
 mod caches;
 mod confinement;
 mod connect;
+mod console;
 mod denials;
 mod dialogue;
 mod doctor;

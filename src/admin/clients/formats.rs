@@ -7,7 +7,7 @@ use jsonc_parser::cst::{CstInputValue, CstRootNode};
 use serde_json::{Map, Value, json};
 use toml_edit::{Item, Table};
 
-use crate::admin::edit::parse_toml;
+use crate::operator::edit::parse_toml;
 use crate::wire::{Code, Error, Result};
 
 const NAME: &str = "cordon";

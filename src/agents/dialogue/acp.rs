@@ -139,7 +139,10 @@ impl Session {
 
     fn take(&mut self, peer: &mut Peer<'_, '_>, message: Value) -> Result<(), Break> {
         match answered(&message) {
-            Some(id) if self.prompts.remove(&id) => {
+            Some(id) if self.prompts.contains(&id) => {
+                // Its turn had all earlier prompts before it. OpenCode can leave one of those
+                // unanswered.
+                self.prompts.retain(|other| *other > id);
                 return self.end_turn(peer.findings(), &result_of(message)?);
             }
             Some(id) if self.interjections.remove(&id) => return result_of(message).map(drop),

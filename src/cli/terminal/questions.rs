@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes};
 
-use crate::admin::allow;
 use crate::blocking::unblock;
 use crate::cli::print;
 use crate::config::Settings;
 use crate::egress::{Networks, Verdict};
+use crate::operator::allow;
 use crate::store::Store;
 use crate::wire::{Code, HostRequest, Result};
 

@@ -7,9 +7,9 @@ use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
+use http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
-use serde_json::json;
+
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
@@ -17,9 +17,10 @@ use super::{Endpoint, omarchy, stream};
 use crate::broker::Route;
 use crate::config::compat::Compat;
 use crate::config::{Host, Target};
+use crate::console::refusal;
 use crate::mcp::Exchange;
-use crate::store::TokenHash;
-use crate::wire::{Code, Error, Result};
+use crate::server::oauth;
+use crate::wire::{Code, Result};
 
 const SESSION_ID: &str = "mcp-session-id";
 
@@ -37,30 +38,38 @@ pub async fn admit(
             .logins
             .audit_failure("", &error.message, connection.peer)
             .await;
-        return refuse(StatusCode::FORBIDDEN, &error);
+        return refusal(StatusCode::FORBIDDEN, &error);
     }
-    let caller = match endpoint
+    let (caller, token) = match endpoint
         .logins
         .authenticate(bearer_token(headers), connection.peer)
         .await
     {
-        Ok(caller) => Arc::new(caller),
+        Ok((caller, token)) => (Arc::new(caller), token),
         Err(error) if error.code == Code::AccessDenied && is_omarchy => {
             return omarchy::unauthorized(bearer_token(headers).is_some());
         }
         Err(error) if error.code == Code::AccessDenied => {
-            return refuse(StatusCode::UNAUTHORIZED, &error);
+            let challenge = oauth::challenge(
+                &endpoint.broker.settings().config.http,
+                bearer_token(headers).is_some(),
+            );
+            return (
+                [(WWW_AUTHENTICATE, challenge)],
+                refusal(StatusCode::UNAUTHORIZED, &error),
+            )
+                .into_response();
         }
         Err(error) => {
             tracing::error!("{error}");
-            return refuse(
+            return refusal(
                 StatusCode::SERVICE_UNAVAILABLE,
                 &Code::Unavailable.because("tokens can't be checked; see the server's log"),
             );
         }
     };
     if let Err(error) = endpoint.connections.take(&caller.owner, &connection) {
-        return refuse(StatusCode::TOO_MANY_REQUESTS, &error);
+        return refusal(StatusCode::TOO_MANY_REQUESTS, &error);
     }
 
     // Another client's session looks the same as one that never was.
@@ -69,7 +78,7 @@ pub async fn admit(
         .iter()
         .all(|id| endpoint.sessions.belongs_to(id, &caller.owner))
     {
-        return refuse(
+        return refusal(
             StatusCode::NOT_FOUND,
             &Code::NotFound
                 .because("there is no such session")
@@ -77,14 +86,13 @@ pub async fn admit(
         );
     }
 
-    let host = headers.get(HOST).and_then(|host| host.to_str().ok());
     let route = Route {
-        origin: format!("{}://{}", endpoint.scheme(), host.unwrap_or_default()),
-        token: TokenHash::of(bearer_token(headers).unwrap_or_default()),
+        origin: endpoint.origin_for(headers),
+        token,
     };
     let mut body = match endpoint.bodies.receive(&caller.owner, body).await {
         Ok(body) => body,
-        Err((status, error)) => return refuse(status, &error),
+        Err((status, error)) => return refusal(status, &error),
     };
     if is_omarchy {
         omarchy::conform(&mut head, &mut body);
@@ -96,8 +104,12 @@ pub async fn admit(
         begun: Arc::default(),
     };
     head.extensions.insert(exchange.clone());
-    let response =
+    let mut response =
         stream::respond(next.run(Request::from_parts(head, body.into())), &exchange).await;
+    // Otherwise nginx holds a stream's events back.
+    response
+        .headers_mut()
+        .insert("x-accel-buffering", HeaderValue::from_static("no"));
     if let Some(id) = response.headers().get(SESSION_ID) {
         endpoint.sessions.claim(id, &exchange.caller.owner).await;
     }
@@ -132,23 +144,7 @@ pub fn check_names(headers: &HeaderMap, names: &[Host]) -> Result<()> {
     Ok(())
 }
 
-fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
-}
-
-pub fn refuse(status: StatusCode, error: &Error) -> Response {
-    let mut response = (
-        status,
-        [(CONTENT_TYPE, "application/json")],
-        json!({ "error": error }).to_string(),
-    )
-        .into_response();
-    if status == StatusCode::UNAUTHORIZED {
-        // No OAuth metadata is named, so that no client starts a login flow.
-        response
-            .headers_mut()
-            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-    }
-    response
 }

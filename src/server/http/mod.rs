@@ -1,8 +1,9 @@
-//! MCP over Streamable HTTP, at `/mcp`, and files at `/transfer/`. `/healthz` says only that the
-//! server is up.
+//! MCP over Streamable HTTP at `/mcp`, files at `/transfer/`, the console and OAuth. `/healthz`
+//! says only that the server is up.
 
 mod body;
 mod connections;
+mod console;
 mod guard;
 mod omarchy;
 mod sessions;
@@ -10,12 +11,14 @@ mod stream;
 mod tls;
 mod transfer;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use axum::Router;
+use http::HeaderMap;
+use http::header::HOST;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use tokio::net::TcpListener;
@@ -24,9 +27,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::tokens::Logins;
 use crate::broker::Broker;
+use crate::config::Origin;
 use crate::config::{Host, Settings, Target};
 use crate::mcp::Server;
 use crate::mcp::bounds::MAX_MESSAGE_BYTES;
+use crate::store::ServerId;
 use crate::wire::{Code, Context, Result};
 
 /// Many clients don't start a new session when theirs has gone, so one is kept for long.
@@ -37,6 +42,7 @@ pub struct Identity {
     tls: Option<TlsAcceptor>,
     /// The accepted values of `Host`.
     names: Vec<Host>,
+    public_url: Option<Origin>,
 }
 
 pub struct Endpoint {
@@ -47,6 +53,8 @@ pub struct Endpoint {
     sessions: sessions::Sessions,
     connections: connections::ClientConnections,
     bodies: body::Bodies,
+    /// This process, if its sign-ins end with it.
+    only_at: Option<ServerId>,
 }
 
 impl Identity {
@@ -58,6 +66,11 @@ impl Identity {
                 "{address} is not a loopback address, so it needs TLS"
             ));
             return Err(error.fix("run `cordon setup`, or set `cert` and `key` under [http]"));
+        }
+        if http.oauth && http.public_url.is_none() {
+            let error = Code::InvalidArgument.because("`oauth` under [http] needs `public_url`");
+            return Err(error
+                .fix("set that to the address that clients use, such as https://vm.example.com"));
         }
         let mut names = Vec::new();
         for name in &http.names {
@@ -83,11 +96,36 @@ impl Identity {
                     .then(|| Host::Address(address.ip())),
             );
         }
-        Ok(Self { tls, names })
+        names.extend(http.public_url.iter().map(|url| url.target.host.clone()));
+        Ok(Self {
+            tls,
+            names,
+            public_url: http.public_url.clone(),
+        })
     }
 }
 
 impl Endpoint {
+    /// Serves nothing but the console, on loopback, for as long as this process lasts.
+    pub async fn for_console(broker: Arc<Broker>, logins: Arc<Logins>) -> Result<Arc<Self>> {
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let identity = Identity {
+            tls: None,
+            names: vec![Host::Address(address.ip())],
+            public_url: None,
+        };
+        let (mut endpoint, listener) =
+            Self::bind(broker, logins, address, identity, Arc::default()).await?;
+        endpoint.only_at = Some(endpoint.broker.jobs.server);
+        let endpoint = Arc::new(endpoint);
+        tokio::spawn(connections::accept(
+            listener,
+            Arc::clone(&endpoint),
+            console::routes(&endpoint),
+        ));
+        Ok(endpoint)
+    }
+
     /// Starts serving. It stops when `stop` is cancelled.
     pub async fn start(
         server: Server,
@@ -96,24 +134,22 @@ impl Endpoint {
         identity: Identity,
         stop: CancellationToken,
     ) -> Result<Arc<Self>> {
-        let listener = TcpListener::bind(address)
-            .await
-            .cannot(format_args!("listen on {address}"))?;
         let mut manager = LocalSessionManager::default();
         manager.session_config.keep_alive = Some(SESSION_IDLE);
         // A dropped stream cancels its call, so there is nothing to resume.
         manager.session_config.sse_retry = None;
         manager.session_config.completed_cache_ttl = Duration::ZERO;
         let manager = Arc::new(manager);
-        let endpoint = Arc::new(Self {
-            address: listener.local_addr().cannot("find the listening address")?,
-            broker: Arc::clone(&server.broker),
+        let (endpoint, listener) = Self::bind(
+            Arc::clone(&server.broker),
             logins,
-            identity: ArcSwap::from_pointee(identity),
-            sessions: sessions::Sessions::new(Arc::clone(&manager)),
-            connections: connections::ClientConnections::default(),
-            bodies: body::Bodies::default(),
-        });
+            address,
+            identity,
+            Arc::clone(&manager),
+        )
+        .await?;
+        let endpoint = Arc::new(endpoint);
+        endpoint.announce();
 
         // The guard checks Host and Origin, against names that a reload can change.
         let config = StreamableHttpServerConfig::default()
@@ -132,13 +168,89 @@ impl Endpoint {
                 &format!("{}{{secret}}", crate::tools::transfer::ROUTE),
                 axum::routing::any(transfer::answer).with_state(Arc::clone(&endpoint)),
             )
-            .route("/healthz", axum::routing::get("ok\n"));
+            .route("/healthz", axum::routing::get("ok\n"))
+            .merge(console::routes(&endpoint));
         tokio::spawn(stop.run_until_cancelled_owned(connections::accept(
             listener,
             Arc::clone(&endpoint),
             router,
         )));
         Ok(endpoint)
+    }
+
+    async fn bind(
+        broker: Arc<Broker>,
+        logins: Arc<Logins>,
+        address: SocketAddr,
+        identity: Identity,
+        sessions: Arc<LocalSessionManager>,
+    ) -> Result<(Self, TcpListener)> {
+        let listener = TcpListener::bind(address)
+            .await
+            .cannot(format_args!("listen on {address}"))?;
+        let endpoint = Self {
+            address: listener.local_addr().cannot("find the listening address")?,
+            broker,
+            logins,
+            identity: ArcSwap::from_pointee(identity),
+            sessions: sessions::Sessions::new(sessions),
+            connections: connections::ClientConnections::default(),
+            bodies: body::Bodies::default(),
+            only_at: None,
+        };
+        Ok((endpoint, listener))
+    }
+
+    /// Where a browser finds it.
+    pub fn origin(&self) -> Origin {
+        let Identity {
+            tls,
+            names,
+            public_url,
+        } = &*self.identity();
+        let own = Host::Address(self.address.ip());
+        let is_local =
+            |host: &&Host| matches!(host, Host::Address(address) if address.is_loopback());
+        let mut candidates = names
+            .iter()
+            .filter(|name| is_local(name) == is_local(&&own));
+        let host = names
+            .iter()
+            .find(|name| **name == own)
+            .or(candidates.next())
+            .or(names.first());
+        let target = Target {
+            host: host.cloned().unwrap_or(own),
+            port: self.address.port(),
+        };
+        public_url.clone().unwrap_or(Origin {
+            tls: tls.is_some(),
+            target,
+        })
+    }
+
+    /// The origin that a request names.
+    fn origin_in(&self, headers: &HeaderMap) -> String {
+        let host = headers.get(HOST).and_then(|host| host.to_str().ok());
+        format!("{}://{}", self.scheme(), host.unwrap_or_default())
+    }
+
+    /// The origin that its sender is to use. Behind a reverse proxy, that is another one.
+    fn origin_for(&self, headers: &HeaderMap) -> String {
+        self.identity()
+            .public_url
+            .as_ref()
+            .map_or_else(|| self.origin_in(headers), Origin::to_string)
+    }
+
+    fn announce(&self) {
+        if let Err(error) = self
+            .broker
+            .store()
+            .announce_origin(&self.origin().to_string())
+        {
+            tracing::warn!("`cordon console` won't find this server: {error}");
+        }
     }
 
     pub fn url(&self) -> String {
@@ -155,6 +267,7 @@ impl Endpoint {
 
     pub fn reload(&self, identity: Identity) {
         self.identity.store(Arc::new(identity));
+        self.announce();
     }
 
     fn identity(&self) -> Arc<Identity> {

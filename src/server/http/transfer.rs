@@ -16,9 +16,10 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Endpoint;
 use super::connections::Connection;
-use super::guard::{check_names, refuse};
+use super::guard::check_names;
 use crate::broker::{Answer, Call, Caller, Client, Direction, Ticket, ToolSpec};
 use crate::config::AccessLevel;
+use crate::console::refusal;
 use crate::redact::Redacted;
 use crate::tools::transfer::{self, Download, MAX_BYTES};
 use crate::wire::name::shown;
@@ -74,7 +75,7 @@ pub async fn answer(
             Direction::Download => "this URL is for GET",
             Direction::Upload => "this URL is for PUT, with the file itself as the body",
         });
-        return refuse(StatusCode::METHOD_NOT_ALLOWED, &error);
+        return refusal(StatusCode::METHOD_NOT_ALLOWED, &error);
     }
     if let Err(error) = endpoint.connections.take(&caller.owner, &connection) {
         return failure(&error);
@@ -197,5 +198,5 @@ fn failure(error: &Error) -> Response {
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
     };
-    refuse(status, error)
+    refusal(status, error)
 }

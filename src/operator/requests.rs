@@ -1,10 +1,13 @@
 //! The operator's side of `ask`: finding what the jobs of any server wait for, and answering.
 
+use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::allow::allow;
+use crate::config::{Config, HostRule, Target};
 use crate::store::{ControlMessage, ServerId, Store};
 use crate::wire::{Code, Context, HostRequest, JobId, RequestId, Result};
 
@@ -52,6 +55,15 @@ pub fn find(store: &Store, id: RequestId) -> Result<OpenRequest> {
 }
 
 impl OpenRequest {
+    /// Also adds the host to the job's profile, and returns that file.
+    pub fn allow_always(&self, config: &Config, store: &Store) -> Result<PathBuf> {
+        let target = Target::parse(&self.request.target, 443)
+            .map_err(|error| Code::InvalidArgument.because(error))?;
+        // First, so that the request stays open if the profile can't be changed.
+        let (file, _) = allow(config, store, &self.profile, &[HostRule::Exactly(target)])?;
+        self.answer(store, ControlMessage::Allow).map(|()| file)
+    }
+
     /// Returns when the job has the answer.
     pub fn answer(&self, store: &Store, message: fn(RequestId) -> ControlMessage) -> Result<()> {
         let id = self.request.request_id;

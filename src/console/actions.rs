@@ -1,0 +1,153 @@
+//! What the operator does in the console. Each is audited under the name of the command that does
+//! the same.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use futures_util::FutureExt;
+use nix::sys::signal::Signal;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+
+use super::reply::Reply;
+use crate::broker::{Broker, Call, Caller};
+use crate::config::{HostRule, Target};
+use crate::operator::{self, allow, requests};
+use crate::review::{Fingerprint, LISTED_CHANGES, View};
+use crate::store::ControlMessage;
+use crate::tools::{Landing, apply, undo};
+use crate::wire::{Code, DenialKind, JobId, RequestId, Result};
+
+#[derive(Deserialize)]
+#[serde(tag = "action", deny_unknown_fields)]
+enum Action {
+    #[serde(rename = "job kill")]
+    Kill { job_id: JobId },
+    #[serde(rename = "request allow")]
+    Allow {
+        request_id: RequestId,
+        target: String,
+        always: bool,
+    },
+    #[serde(rename = "request deny")]
+    Deny {
+        request_id: RequestId,
+        target: String,
+    },
+    #[serde(rename = "allow")]
+    AllowDenied { job_id: JobId, target: String },
+    #[serde(rename = "job apply")]
+    Apply {
+        job_id: JobId,
+        shown: Fingerprint,
+        paths: Option<Vec<String>>,
+        #[serde(default)]
+        merge: bool,
+        branch: Option<String>,
+    },
+    #[serde(rename = "job undo")]
+    Undo { job_id: JobId },
+    #[serde(rename = "job discard")]
+    Discard {
+        job_id: JobId,
+        shown: Option<Fingerprint>,
+    },
+    #[serde(rename = "token revoke")]
+    Revoke { name: String },
+}
+
+pub async fn act(State(broker): State<Arc<Broker>>, Json(mut arguments): Json<Value>) -> Reply {
+    Reply::to_the_end(async move {
+        let action = Action::deserialize(&arguments)
+            .map_err(|error| Code::InvalidArgument.because(error))?;
+        let name = arguments
+            .as_object_mut()
+            .and_then(|fields| fields.shift_remove("action"))
+            .unwrap_or_default();
+        let name = name.as_str().unwrap_or_default();
+        operator::call(&broker, Caller::console(), name, &arguments, |call| {
+            action.perform(call).boxed()
+        })
+        .await
+    })
+    .await
+}
+
+impl Action {
+    async fn perform(self, call: &Call) -> Result<Value> {
+        let history = call.history()?;
+        let store = call.broker.store();
+        let config = &call.settings.config;
+        let find = |id, target: &str| {
+            let open = requests::find(store, id)?;
+            // The record has the target, and must tell the truth.
+            Some(open)
+                .filter(|open| open.request.target == target)
+                .ok_or_else(|| Code::Conflict.because("that request is for another host"))
+        };
+        match self {
+            Self::Kill { job_id } => Ok(json!(history.kill(job_id, Signal::SIGTERM).await?.state)),
+            Self::Allow {
+                request_id,
+                target,
+                always,
+            } => block_in_place(|| {
+                let open = find(request_id, &target)?;
+                match always {
+                    true => open.allow_always(config, store).map(|_| Value::Null),
+                    false => open.answer(store, ControlMessage::Allow).map(Value::from),
+                }
+            }),
+            Self::Deny { request_id, target } => block_in_place(|| {
+                find(request_id, &target)?
+                    .answer(store, ControlMessage::Deny)
+                    .map(Value::from)
+            }),
+            Self::AllowDenied { job_id, target } => block_in_place(|| {
+                let run = history.record(job_id)?.run;
+                let denial = run
+                    .denials
+                    .iter()
+                    .find(|it| it.kind == DenialKind::Network && it.target == target);
+                let host = denial.and_then(|denial| Target::parse(&denial.target, 443).ok());
+                let host = host.ok_or_else(|| {
+                    Code::NotFound.because(format_args!("{job_id} was not refused that host"))
+                })?;
+                allow(
+                    config,
+                    store,
+                    &run.sandbox.profile,
+                    &[HostRule::Exactly(host)],
+                )
+                .map(|_| Value::Null)
+            }),
+            Self::Apply {
+                job_id,
+                shown,
+                paths,
+                merge,
+                branch,
+            } => Ok(json!(
+                apply(
+                    call,
+                    job_id,
+                    Landing::new(paths, merge, branch)?,
+                    Some(shown)
+                )
+                .await?
+            )),
+            Self::Undo { job_id } => Ok(json!(undo(call, job_id).await?)),
+            Self::Discard { job_id, shown } => block_in_place(|| {
+                Ok(json!(View::discard(
+                    store,
+                    history.view(job_id)?,
+                    shown.as_deref(),
+                    LISTED_CHANGES
+                )?))
+            }),
+            Self::Revoke { name } => block_in_place(|| store.revoke_token(&name).map(Value::from)),
+        }
+    }
+}

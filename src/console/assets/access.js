@@ -1,0 +1,60 @@
+// Who may call, and who has called what.
+
+import { act, live } from "./api.js";
+import { badge, button, confirmed, empty, faint, h, list, oneLine, pageLink, query, searchForm, when } from "./dom.js";
+
+/**
+ * @typedef {{name: string, access: string, roots: string[], tools: string[], hosts: string[], all_jobs: boolean, created: string, expires?: string}} Token
+ * @typedef {{
+ *   id: number, time: string, client: string, tool: string, arguments: object, outcome: string,
+ *   message?: string, job_id?: string, hosts_reached?: string[], hosts_refused?: string[],
+ * }} AuditRecord
+ */
+
+const SHOWN_ARGUMENT_LENGTH = 400;
+
+export const accessPage = () => [
+  live("tokens", (/** @type {Token[]} */ tokens) => (tokens.length ? list(tokens.map(tokenRow)) : empty("There is no token."))),
+  empty("To add a token, run cordon token add NAME. To sign every browser out, run cordon console --sign-out."),
+];
+
+/** @param {Token} token */
+function tokenRow({ name, access, roots, tools, hosts, all_jobs, created, expires }) {
+  const revoke = async () =>
+    (await confirmed(`Revoke ${name}? Its jobs end, and its client can't connect again.`, "Revoke")) && act({ action: "token revoke", name }, `${name} is revoked.`);
+  const rights = [
+    roots.map(oneLine).join(", ") || "all roots",
+    tools.length && `only ${tools.join(", ")}`,
+    hosts.length && `on ${hosts.join(", ")}`,
+    all_jobs && "reads others' jobs",
+    `made ${when(created)}`,
+    expires && `${new Date(expires) < new Date() ? "expired" : "expires"} ${when(expires)}`,
+  ];
+  const about = h("div", { className: "grow" }, h("b", {}, name), faint(rights.filter(Boolean).join(" · ")));
+  return h("li", { className: "row", id: `token-${name}` }, about, badge(access, access === "observe" ? "" : "warn"), button("Revoke", revoke, "bad"));
+}
+
+export const auditPage = () => [
+  searchForm("Client, tool, argument or outcome"),
+  live(`audit?${query}`, (/** @type {{records: AuditRecord[], truncated: boolean}} */ { records, truncated }) => [
+    records.length ? list(records.map(recordRow)) : empty("No record matches. Try fewer words."),
+    h("p", { className: "row" }, query.has("below") && pageLink("Newest", { below: null }), truncated && pageLink("Older", { below: records.at(-1)?.id ?? null })),
+  ]),
+];
+
+/** @param {AuditRecord} record */
+function recordRow(record) {
+  const { client, tool, outcome, job_id, message, hosts_reached, hosts_refused } = record;
+  const given = JSON.stringify(record.arguments);
+  const start = h("code", {}, given.slice(0, SHOWN_ARGUMENT_LENGTH));
+  const rest = given.slice(SHOWN_ARGUMENT_LENGTH);
+  const facts = [when(record.time), message, hosts_reached && `reached ${hosts_reached.join(", ")}`, hosts_refused && `refused ${hosts_refused.join(", ")}`];
+  const what = h("span", { className: "grow" }, h("b", {}, oneLine(tool)), ` by ${oneLine(client) || "a stranger"}`);
+  return h(
+    "li",
+    { id: `record-${record.id}` },
+    h("div", { className: "row" }, what, job_id && h("a", { href: `/console/jobs/${job_id}` }, job_id), badge(outcome, ["ok", "exited"].includes(outcome) ? "" : "warn")),
+    rest ? h("details", {}, h("summary", {}, start), h("code", {}, rest)) : start,
+    faint(facts.filter(Boolean).join(" · ")),
+  );
+}

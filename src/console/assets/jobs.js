@@ -1,0 +1,144 @@
+// The list of jobs, a job's page, and the requests that wait for the operator.
+
+import { act, live } from "./api.js";
+import { badge, button, confirmed, duration, empty, faint, h, list, oneLine, pageLink, query, searchForm, section, when } from "./dom.js";
+
+/**
+ * @typedef {{job_id: string, state: string, exit_code?: number, duration_ms: number, review?: string}} Outcome
+ * @typedef {{client: string, tool: string, command: string, cwd: string, started: string}} Origin
+ * @typedef {{jobs: (Outcome & Origin)[], truncated: boolean}} JobList
+ * @typedef {{request_id: string, target: string, job_id: string, client: string, profile: string, command: string}} HostRequest
+ * @typedef {{kind: string, target: string, hint: string}} Denial
+ * @typedef {{page: {content: string, next_offset: number, size: number, truncated: boolean, skipped_bytes?: number}, earlier: number | null}} Output
+ * @typedef {{answer: string, model?: string, input_tokens?: number, output_tokens?: number, cost_usd?: number, steps?: {kind: string, text: string}[]}} Agent
+ * @typedef {Outcome & {
+ *   sandbox: {profile: string}, usage?: {cpu_ms: number, peak_memory_bytes: number}, published?: number[], listening?: number[],
+ *   requests?: {request_id: string, target: string}[], denials?: Denial[], notes?: string[], screen?: string, agent?: Agent,
+ * }} Run
+ */
+
+const STATES = ["running", "exited", "killed", "timed_out", "cancelled", "out_of_memory", "interrupted"];
+
+/** @param {Outcome} job */
+function stateBadge({ state, exit_code }) {
+  if (state === "exited") return badge(`exited ${exit_code}`, exit_code ? "bad" : "good");
+  return badge(state.replaceAll("_", " "), state === "running" ? "live" : "warn");
+}
+
+/** @param {Outcome & Origin} job @param {string} [page] */
+function jobRow(job, page = "") {
+  const link = h("a", { className: "line", href: `/console/jobs/${job.job_id}${page}` }, h("code", {}, oneLine(job.command) || job.job_id));
+  const facts = [job.client, job.tool, oneLine(job.cwd.split("/").at(-1) ?? ""), when(job.started), duration(job.duration_ms)];
+  const review = job.review && badge(job.review, job.review === "pending" ? "warn" : "");
+  return h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts.join(" · "))), review, stateBadge(job));
+}
+
+/** @param {HostRequest} request */
+function requestRow({ request_id, target, job_id, client, profile, command }) {
+  /** @param {boolean} always @param {string} done */
+  const allow = (always, done) => act({ action: "request allow", request_id, target, always }, done);
+  const job = h("a", { className: "line", href: `/console/jobs/${job_id}` }, `${client}: ${oneLine(command)}`);
+  return h(
+    "li",
+    { className: "row", id: request_id },
+    h("div", { className: "grow" }, h("b", {}, target), faint(job)),
+    button("Allow once", () => allow(false, `${job_id} may reach ${target}.`), "primary"),
+    button("Always", () => allow(true, `${target} is now in the profile ${profile}.`)),
+    button("Deny", () => act({ action: "request deny", request_id, target }, `${job_id} is refused ${target}.`), "bad"),
+  );
+}
+
+export const requestsPage = () => [
+  live("requests", (/** @type {HostRequest[]} */ requests) =>
+    requests.length
+      ? list(requests.map(requestRow))
+      : empty("No job is waiting. With ask = true under [network] in its profile, a job waits here when it needs a host that is not allowed."),
+  ),
+];
+
+export function jobsPage() {
+  const options = STATES.map((state) => h("option", { value: state, selected: state === query.get("state") }, state.replaceAll("_", " ")));
+  const states = h("select", { name: "state", ariaLabel: "State" }, h("option", { value: "" }, "any state"), options);
+  const isFiltered = query.size > 0;
+  const current = live("jobs/current", (/** @type {{requests: HostRequest[], running: JobList, to_review: JobList}} */ data) => [
+    section("Waiting for a host", data.requests.map(requestRow)),
+    section("Waiting for review", data.to_review.jobs.map((job) => jobRow(job, "/review"))),
+    section("Running", data.running.jobs.map((job) => jobRow(job))),
+    (data.running.truncated || data.to_review.truncated) && empty("These are the newest. The history has the others."),
+  ]);
+  const history = live(`jobs?${query}`, (/** @type {JobList} */ { jobs, truncated }) => [
+    jobs.length
+      ? list(jobs.map((job) => jobRow(job)))
+      : empty(isFiltered ? "No job matches. Try fewer words, or any state." : "No job has run yet. Connect a client with cordon install, or try: cordon run --review -- touch hello"),
+    h("p", { className: "row" }, query.has("before") && pageLink("Newest", { before: null }), truncated && pageLink("Older", { before: jobs.at(-1)?.job_id ?? null })),
+  ]);
+  return [current, h("h2", {}, "History"), searchForm("Command, client, tool or folder", states), history];
+}
+
+/** @param {string} job_id */
+export const jobPage = (job_id) => [
+  live(`jobs/${job_id}?${query}`, (/** @type {Origin & {run: Run, stdout: Output, stderr: Output}} */ job) => {
+    const { run } = job;
+    const end = async () => (await confirmed(`End ${job_id}? What it has not finished is lost.`, "End job")) && act({ action: "job kill", job_id }, `${job_id} has ended.`);
+    const review = run.review && h("a", { href: `/console/jobs/${job_id}/review` }, `Review changes (${run.review})`);
+    const requests = (run.requests ?? []).map((request) => requestRow({ ...job, ...request, job_id, profile: run.sandbox.profile }));
+    const steps = (run.agent?.steps ?? []).map(({ kind, text }) => h("li", { className: "row" }, badge(kind), h("code", { className: "grow" }, text)));
+    // An agent's steps stand for its raw transcript.
+    const isRaw = !run.agent || query.has("stdout");
+    return [
+      h("p", { className: "row" }, stateBadge(run), review, run.state === "running" && button("End job", end, "bad")),
+      h("div", { className: "card" }, h("pre", {}, job.command), facts(job, run)),
+      section("Waiting for a host", requests),
+      section("Denials", (run.denials ?? []).map((denial) => denialRow(denial, run))),
+      section("Notes", (run.notes ?? []).map((note) => h("li", {}, note))),
+      text("Answer", run.agent?.answer),
+      section("Latest steps", steps),
+      text("Screen", run.screen),
+      isRaw ? output("Output", "stdout", job.stdout) : h("p", {}, pageLink("Raw transcript", { stdout: 0 })),
+      job.stderr.page.size > 0 && output("Errors", "stderr", job.stderr),
+    ];
+  }),
+];
+
+/** @param {Origin} job @param {Run} run */
+function facts(job, { sandbox, duration_ms, usage, agent, published, listening }) {
+  const cost = agent?.cost_usd ? `, $${agent.cost_usd.toFixed(2)}` : "";
+  const all = {
+    Client: `${job.client}, with ${job.tool}`,
+    Folder: oneLine(job.cwd),
+    Profile: sandbox.profile,
+    Started: `${when(job.started)}, for ${duration(duration_ms)}`,
+    Usage: usage && `${duration(usage.cpu_ms)} of CPU, ${Math.ceil(usage.peak_memory_bytes / 2 ** 20)} MiB at most`,
+    Model: agent?.model,
+    Tokens: agent?.input_tokens && `${agent.input_tokens} in, ${agent.output_tokens ?? 0} out${cost}`,
+    Published: published?.map((port) => `127.0.0.1:${port}`).join(", "),
+    Listening: listening?.join(", "),
+  };
+  const known = Object.entries(all).filter(([, value]) => value);
+  return h("dl", { className: "pad" }, known.flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
+}
+
+/** @param {Denial} denial @param {Run} run */
+function denialRow({ kind, target, hint }, { job_id, sandbox: { profile } }) {
+  const allow = async () =>
+    (await confirmed(`Let every run with the profile ${profile} reach ${target}?`, "Allow")) &&
+    act({ action: "allow", job_id, target }, `${target} is now in the profile ${profile}.`);
+  const about = h("div", { className: "grow" }, h("b", {}, oneLine(target)), faint(hint));
+  return h("li", { className: "row" }, badge(kind, "warn"), about, kind === "network" && button("Allow", allow));
+}
+
+/** @param {string} title @param {string | undefined} content */
+const text = (title, content) => h("section", {}, content && [h("h2", {}, title), h("pre", { className: "card" }, content)]);
+
+/** Without an offset in the address, it follows the end. @param {string} title @param {string} stream @param {Output} output */
+function output(title, stream, { page, earlier }) {
+  const dropped = page.skipped_bytes && empty(`${page.skipped_bytes} bytes were dropped here, at the profile's limit.`);
+  const box = h("div", { className: "card output", tabIndex: 0 }, h("pre", {}, page.content.replace(/\r\n?/g, "\n")));
+  const links = [
+    earlier !== null && pageLink("Start", { [stream]: 0 }),
+    earlier !== null && pageLink("Earlier", { [stream]: earlier }),
+    page.truncated && query.has(stream) && pageLink("Later", { [stream]: page.next_offset }),
+    query.has(stream) && pageLink("Follow the end", { [stream]: null }),
+  ];
+  return h("section", {}, h("h2", {}, title), dropped, page.size ? box : empty("Nothing so far."), h("p", { className: "row" }, links));
+}

@@ -1,0 +1,31 @@
+//! The operator's console: one page with its script, and the data that it asks for.
+//!
+//! The page holds no data. `server::http` lets only a signed-in browser through to [`api`].
+
+mod actions;
+mod assets;
+mod queries;
+mod reply;
+
+use std::sync::Arc;
+
+pub use assets::{page, pages};
+use axum::Router;
+use axum::routing::{get, post};
+pub use reply::{Reply, refusal};
+
+use crate::broker::Broker;
+
+/// The routes beneath `/console/api`.
+pub fn api(broker: Arc<Broker>) -> Router {
+    Router::new()
+        .route("/requests", get(queries::requests))
+        .route("/jobs", get(queries::jobs))
+        .route("/jobs/current", get(queries::current))
+        .route("/jobs/{job}", get(queries::job))
+        .route("/jobs/{job}/review", get(queries::review))
+        .route("/tokens", get(queries::tokens))
+        .route("/audit", get(queries::audit))
+        .route("/actions", post(actions::act))
+        .with_state(broker)
+}

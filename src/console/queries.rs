@@ -1,0 +1,180 @@
+//! What the console reads. A page asks again every second, so none of this is audited.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, Query, State};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::reply::Reply;
+use crate::blocking::unblock;
+use crate::broker::Broker;
+use crate::jobs::{History, PAGE_JOBS};
+use crate::operator::requests;
+use crate::review::{Part, View};
+use crate::store::{AuditQuery, JobFilter, Visible};
+use crate::wire;
+use crate::wire::{Cursor, JobId, Result, Review, Stream};
+
+const PAGE_ROWS: usize = 50;
+const PAGE_FILES: usize = 25;
+const OUTPUT_BYTES: usize = 32 << 10;
+
+/// The query in a page's address. Each page takes what it has a use for.
+#[derive(Deserialize)]
+pub struct Address {
+    /// Text to search for.
+    q: Option<String>,
+    state: Option<wire::State>,
+    /// Paging: the last job or record of the page before, and the first file.
+    before: Option<JobId>,
+    below: Option<i64>,
+    offset: Option<usize>,
+    /// Where to start in a job's output. Default: near its end.
+    stdout: Option<u64>,
+    stderr: Option<u64>,
+    file: Option<String>,
+    line: Option<usize>,
+}
+
+async fn read(
+    broker: &Broker,
+    read: impl FnOnce(&History) -> Result<Value> + Send + 'static,
+) -> Reply {
+    let redactor = Arc::clone(&broker.settings().redactor);
+    Reply(
+        History::of_client(&broker.jobs, Visible::default(), redactor)
+            .read(read)
+            .await,
+    )
+}
+
+pub async fn requests(State(broker): State<Arc<Broker>>) -> Reply {
+    read(&broker, |history| {
+        Ok(json!(requests::list(&history.store)?))
+    })
+    .await
+}
+
+pub async fn jobs(State(broker): State<Arc<Broker>>, Query(address): Query<Address>) -> Reply {
+    read(&broker, move |history| {
+        let filter = JobFilter {
+            state: address.state,
+            text: address.q.map(|text| text.trim().to_owned()),
+            before: address.before,
+            ..JobFilter::default()
+        };
+        Ok(json!(history.list(&filter, 0, PAGE_ROWS)?))
+    })
+    .await
+}
+
+/// What is running, and what waits for the operator.
+pub async fn current(State(broker): State<Arc<Broker>>) -> Reply {
+    read(&broker, move |history| {
+        let running = JobFilter {
+            state: Some(wire::State::Running),
+            ..JobFilter::default()
+        };
+        let mut to_review = Vec::new();
+        for view in history.store.views().filter(|view| history.store.review(*view) == Review::Pending) {
+            let on_it = JobFilter {
+                view: Some(view),
+                ..JobFilter::default()
+            };
+            to_review.extend(history.list(&on_it, 0, 1)?.jobs);
+        }
+        to_review.retain(|job| job.state != wire::State::Running);
+        to_review.sort_by_key(|job| std::cmp::Reverse(job.started));
+        Ok(json!({
+            "running": history.list(&running, 0, PAGE_JOBS)?,
+            "to_review": { "truncated": to_review.len() > PAGE_JOBS, "jobs": to_review[..to_review.len().min(PAGE_JOBS)] },
+            "requests": requests::list(&history.store)?,
+        }))
+    })
+    .await
+}
+
+pub async fn job(
+    State(broker): State<Arc<Broker>>,
+    Path(id): Path<JobId>,
+    Query(address): Query<Address>,
+) -> Reply {
+    read(&broker, move |history| {
+        let record = history.record(id)?;
+        // With a cursor, an agent that has ended has its steps too.
+        let mut run =
+            history.status_since(id, record.run.agent.as_ref().map(|_| Cursor::default()))?;
+        run.stdout.clear();
+        run.stderr.clear();
+        let output = |stream, offset: Option<u64>| {
+            let end = history.raw_output(id, stream)?.0.size();
+            let offset = offset.unwrap_or(end.saturating_sub(OUTPUT_BYTES as u64));
+            let page = history.output(id, stream, offset, OUTPUT_BYTES)?;
+            let earlier = (offset > 0).then(|| offset.saturating_sub(OUTPUT_BYTES as u64));
+            Result::<_>::Ok(json!({ "page": page, "earlier": earlier }))
+        };
+        Ok(json!({
+            "run": run,
+            "client": record.client,
+            "tool": record.tool,
+            "command": record.command,
+            "cwd": record.cwd.to_string_lossy(),
+            "started": record.started,
+            "stdout": output(Stream::Stdout, address.stdout)?,
+            "stderr": output(Stream::Stderr, address.stderr)?,
+        }))
+    })
+    .await
+}
+
+pub async fn review(
+    State(broker): State<Arc<Broker>>,
+    Path(id): Path<JobId>,
+    Query(address): Query<Address>,
+) -> Reply {
+    let sheet = async move {
+        let store = Arc::clone(broker.store());
+        let view = History::whole(&store)
+            .read(move |history| history.view(id))
+            .await?;
+        let is_snapshot = broker.views().refresh(view).await?;
+        unblock(move || {
+            let part = match &address.file {
+                Some(path) => Part::File {
+                    path,
+                    line: address.line.unwrap_or(0),
+                },
+                None => Part::Files {
+                    offset: address.offset.unwrap_or(0),
+                    count: PAGE_FILES,
+                },
+            };
+            let mut sheet = json!(View::sheet(&store, view, part)?);
+            sheet["is_snapshot"] = is_snapshot.into();
+            sheet["page_size"] = PAGE_FILES.into();
+            Ok(sheet)
+        })
+        .await
+    };
+    Reply::to_the_end(sheet).await
+}
+
+pub async fn tokens(State(broker): State<Arc<Broker>>) -> Reply {
+    read(&broker, |history| Ok(json!(history.store.tokens()?))).await
+}
+
+pub async fn audit(State(broker): State<Arc<Broker>>, Query(address): Query<Address>) -> Reply {
+    read(&broker, move |history| {
+        let query = AuditQuery::Search {
+            before: address.below.unwrap_or(i64::MAX),
+            text: address.q.as_deref().unwrap_or_default().trim(),
+        };
+        let mut records = history.store.audit(query, PAGE_ROWS as u32 + 1)?;
+        records.reverse();
+        let truncated = records.len() > PAGE_ROWS;
+        records.truncate(PAGE_ROWS);
+        Ok(json!({ "records": records, "truncated": truncated }))
+    })
+    .await
+}

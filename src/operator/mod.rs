@@ -1,0 +1,80 @@
+//! What only the operator can do, at the shell or in the console. No MCP tool leads here.
+
+mod allow;
+pub mod edit;
+pub mod requests;
+
+use std::sync::Arc;
+
+pub use allow::allow;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use crate::broker::{Broker, Call, Caller, Client, ToolSpec};
+use crate::config::AccessLevel;
+use crate::redact::Redacted;
+use crate::store::{NewAudit, Store};
+use crate::wire::text::name_of;
+use crate::wire::{AuditDetail, Code, Result};
+
+/// Takes the same path as a client's call. `name` is what the audit log calls it. The outcome is
+/// not redacted.
+pub async fn call<T, F>(
+    broker: &Arc<Broker>,
+    caller: Caller,
+    name: &str,
+    arguments: &Value,
+    act: F,
+) -> Result<T>
+where
+    T: Send + 'static,
+    F: for<'a> FnOnce(&'a mut Call) -> BoxFuture<'a, Result<T>>,
+{
+    // A server's `--access` limits its clients, and not its operator.
+    let spec = ToolSpec::new(name, AccessLevel::None, None);
+    let arguments = arguments.as_object().cloned().unwrap_or_default();
+    let (sender, mut outcome) = oneshot::channel();
+    let client = Client::unattended(caller.into());
+    broker
+        .call(client, &spec, arguments, |call, _| {
+            act(call)
+                .map(|outcome| Redacted::reshaped(&sender.send(outcome?).is_ok()))
+                .boxed()
+        })
+        .await?;
+    outcome
+        .try_recv()
+        .map_err(|error| Code::Internal.because(error))
+}
+
+/// Audits a command that has acted without a broker.
+pub fn record<T>(store: &Store, name: &str, arguments: &Value, outcome: &Result<T>) {
+    record_as(Caller::operator(), store, name, arguments, outcome);
+}
+
+pub fn record_as<T>(
+    caller: Caller,
+    store: &Store,
+    name: &str,
+    arguments: &Value,
+    outcome: &Result<T>,
+) {
+    let record = NewAudit {
+        owner: caller.owner,
+        client: caller.name,
+        tool: name.into(),
+        arguments: arguments.clone(),
+    };
+    let detail = AuditDetail {
+        outcome: outcome
+            .as_ref()
+            .map_or_else(|error| name_of(error.code), |_| "ok".into()),
+        message: outcome.as_ref().err().map(|error| error.message.clone()),
+        ..AuditDetail::default()
+    };
+    if let Err(error) = store.add_audit(&record, &detail) {
+        tracing::warn!("this is not in the audit log: {error}");
+    }
+}

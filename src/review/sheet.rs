@@ -1,0 +1,143 @@
+//! A view's changes for a person to read: a page of files, each with its patch.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use super::View;
+use crate::store::Store;
+use crate::wire::text::hex;
+use crate::wire::{Change, Changes, Code, Context, JobId, Result};
+
+/// Stands for all that an apply would do. Whoever has been shown a view passes it back.
+pub type Fingerprint = String;
+
+#[derive(Serialize)]
+pub struct Sheet {
+    /// Without the changes themselves.
+    #[serde(flatten)]
+    summary: Changes,
+    fingerprint: Fingerprint,
+    has_commits: bool,
+    can_undo: bool,
+    total: usize,
+    files: Vec<FilePatch>,
+}
+
+#[derive(Serialize)]
+struct FilePatch {
+    #[serde(flatten)]
+    change: Change,
+    patch: String,
+    /// How many lines of the patch come before and after this part.
+    skipped_lines: usize,
+    more_lines: usize,
+}
+
+/// Which part of a view to show.
+pub enum Part<'a> {
+    /// Those that run on the host come first.
+    Files { offset: usize, count: usize },
+    /// One file's patch, from this line on.
+    File { path: &'a str, line: usize },
+}
+
+const LINES_IN_A_LIST: usize = 120;
+const LINES_OF_A_FILE: usize = 3000;
+/// A part has as many whole lines as fit, and at least one.
+const BYTES_A_LINE: usize = 200;
+
+impl View {
+    /// It takes no lock, so that looking never keeps a run from starting.
+    pub fn sheet(store: &Arc<Store>, id: JobId, part: Part<'_>) -> Result<Sheet> {
+        let view = Self::peek(store, id)?;
+        let mut summary = view.changes(Path::new(""), usize::MAX);
+        let mut changes = std::mem::take(&mut summary.changes);
+        changes.sort_by_key(|change| !change.runs_on_host);
+        let total = changes.len();
+        let files = match part {
+            Part::Files { offset, count } => {
+                let page = changes.into_iter().skip(offset).take(count);
+                page.map(|change| view.file_patch(change, 0, LINES_IN_A_LIST))
+                    .collect::<io::Result<_>>()
+            }
+            Part::File { path, line } => {
+                let named = changes.into_iter().filter(|change| change.path == path);
+                named
+                    .map(|change| view.file_patch(change, line, LINES_OF_A_FILE))
+                    .collect()
+            }
+        };
+        Ok(Sheet {
+            summary,
+            fingerprint: view.fingerprint()?,
+            has_commits: view.manifest.unfetched,
+            can_undo: view
+                .manifest
+                .paths
+                .values()
+                .any(|record| record.is_applied()),
+            total,
+            files: files.cannot(format_args!("make the diff of {id}"))?,
+        })
+    }
+
+    /// Refuses if the view is no longer as it was when it was `shown`.
+    pub fn require_as_shown(&self, shown: Option<&str>) -> Result<()> {
+        match shown {
+            Some(shown) if shown != self.fingerprint()? => Err(Code::Conflict
+                .because("the view has changed since it was shown, so nothing was done")
+                .fix("read it again")),
+            _ => Ok(()),
+        }
+    }
+
+    fn fingerprint(&self) -> Result<Fingerprint> {
+        let differences: Vec<_> = self
+            .manifest
+            .differences(Path::new(""))
+            .map(|(path, from, to)| (path.as_os_str(), from, to))
+            .collect();
+        let all = serde_json::json!([differences, self.bundled_tips()?, self.own_head()]);
+        Ok(hex(&Sha256::digest(all.to_string())))
+    }
+
+    fn file_patch(
+        &self,
+        change: Change,
+        skipped_lines: usize,
+        most: usize,
+    ) -> io::Result<FilePatch> {
+        let mut whole = Vec::new();
+        if !change.path.ends_with('/') && self.require_kept().is_ok() {
+            self.write_diff(&self.inner_path(&change.path), &mut whole)?;
+        }
+        let whole = String::from_utf8_lossy(&whole);
+        // The rest of a binary patch means nothing to a person.
+        let end = whole
+            .find("\nGIT binary patch\n")
+            .map_or(whole.len(), |start| start + "\nGIT binary patch\n".len());
+        let mut lines = whole[..end]
+            .split_inclusive('\n')
+            .skip(skipped_lines)
+            .peekable();
+        let mut patch = String::new();
+        for _ in 0..most {
+            let fits =
+                |line: &&str| patch.len() + line.len() <= most * BYTES_A_LINE || patch.is_empty();
+            let Some(line) = lines.next_if(fits) else {
+                break;
+            };
+            patch.push_str(line);
+        }
+        Ok(FilePatch {
+            change,
+            patch,
+            skipped_lines,
+            more_lines: lines.count(),
+        })
+    }
+}
