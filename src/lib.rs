@@ -46,6 +46,7 @@ mod config;
 mod git;
 mod redact;
 mod tls;
+mod watch;
 
 mod paths;
 

@@ -17,14 +17,13 @@ for _ in sys.stdin:
 "#;
 
 pub fn cold() {
-    let machine = Machine::new("cold");
-    let cached = Machine::new("cached");
-    cached.shell("mkdir -p ~/.cargo/registry ~/.npm/_cacache ~/.cache/pip");
+    let machine = Machine::lived_in("cold");
+    let empty = Machine::new("empty");
     let start = |machine: &Machine, flags: &[&str]| {
         run(&mut machine.command(&[&[&*cordon(), "run"], flags, &["--", TRUE]].concat()))
     };
     race(
-        900,
+        300,
         &mut [
             ("bare spawn", 1, &mut || run(&mut machine.command(&[TRUE]))),
             ("bubblewrap", 1, &mut || run(&mut machine.bubblewrap())),
@@ -32,14 +31,14 @@ pub fn cold() {
             ("cordon run, with a flag", 3, &mut || {
                 start(&machine, &["--timeout", "9"])
             }),
-            ("cordon run, 3 host caches", 3, &mut || start(&cached, &[])),
+            ("cordon run, empty home", 3, &mut || start(&empty, &[])),
         ],
     );
 }
 
 /// `CORDON_BENCH_CHART` names a file for the chart.
 pub fn calls() {
-    let machine = Machine::new("calls");
+    let machine = Machine::lived_in("calls");
     let tools = tools();
     let exec = || json!({ "argv": [TRUE] });
     machine.write("Work/project/file", &"sixteen letters\n".repeat(256));

@@ -58,10 +58,13 @@ impl Machine {
         machine
     }
 
-    /// With dot files by link, includes, hooks, a version manager, a private registry and caches.
+    /// With dot files by link, includes, hooks, a version manager, a private registry, three caches,
+    /// and a repository of 50,000 files.
     pub fn lived_in(name: &str) -> Self {
         let mut machine = Self::new(name);
         machine.shell(LIVED_IN);
+        machine.fill(50_000);
+        machine.shell("git add . && sync");
         let folders = [
             ".local/share/mise/shims",
             "bin",
@@ -75,6 +78,17 @@ impl Machine {
             .collect();
         machine.path.insert_str(0, &own);
         machine
+    }
+
+    /// Puts files into the project, 50 in a folder.
+    pub fn fill(&self, count: usize) {
+        for number in 0..count {
+            let name = format!("Work/project/{}/{}/{number}.rs", number / 1000, number / 50);
+            self.write(
+                &name,
+                &format!("// one line of source file {number}\n").repeat(40),
+            );
+        }
     }
 
     pub fn write(&self, name: &str, text: &str) {

@@ -10,15 +10,19 @@ mod files;
 mod latency;
 mod machine;
 mod network;
+mod projects;
 mod report;
 mod scale;
 
-const SECTIONS: [(&str, fn()); 14] = [
+const SECTIONS: [(&str, fn()); 17] = [
     ("cold", latency::cold),
     ("calls", latency::calls), // tools
     ("home", latency::home),
     ("remote", latency::remote), // sshd, and so root
     ("review", latency::review),
+    ("guards", projects::guards),
+    ("repositories", projects::repositories),
+    ("views", projects::views),
     ("history", latency::history),
     ("load", scale::load),
     ("build", scale::build), // tools

@@ -14,7 +14,7 @@ const IN_FLIGHT: usize = 8;
 pub const GIBIBYTE: u64 = 1 << 30;
 
 pub fn load() {
-    let machine = Machine::new("load");
+    let machine = Machine::lived_in("load");
     let span = Duration::from_secs(2);
     let mut client = Piped::cordon(&machine);
     let mut counts = [0, 0];

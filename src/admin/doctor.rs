@@ -17,6 +17,7 @@ use crate::broker::Broker;
 use crate::config::VariableName;
 use crate::config::{Account, Proxy, Settings, certificate_expiry};
 use crate::paths::Resolved;
+use crate::sandbox::OVERLAYS_FORBIDDEN;
 use crate::server::http::Identity;
 use crate::wire::text::name_of;
 use crate::wire::{Cause, Error, Layer, Timestamp};
@@ -161,12 +162,7 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
         },
         match selftest::write_overlay(broker).await {
             Ok(()) => Check::ok("overlay", "review mode and caches work"),
-            Err(error) => Check::bad(
-                Status::Warn,
-                "overlay",
-                format_args!("review mode does not work: {error}"),
-                "sudo modprobe overlay",
-            ),
+            Err(error) => overlay_trouble(&error),
         },
         match selftest::divert_connections(broker).await {
             Ok(()) => Check::ok("nftables", "any TCP client reaches allowed hosts"),
@@ -179,6 +175,24 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
             ),
         },
     ]
+}
+
+fn overlay_trouble(error: &Error) -> Check {
+    if error.to_string().contains(OVERLAYS_FORBIDDEN) {
+        let detail = format_args!("{OVERLAYS_FORBIDDEN}, so review mode does not work");
+        return Check::bad(
+            Status::Warn,
+            "overlay",
+            detail,
+            "start a kernel that allows them; on Arch, `linux` and `linux-lts` do",
+        );
+    }
+    Check::bad(
+        Status::Warn,
+        "overlay",
+        format_args!("review mode does not work: {error}"),
+        "sudo modprobe overlay",
+    )
 }
 
 /// cordon follows no proxy variable, since a service does not get the shell's.
@@ -310,7 +324,9 @@ pub fn clients(account: &Account, variables: &BTreeSet<VariableName>) -> Vec<Che
     let mut checks = Vec::new();
     for &client in Client::value_variants() {
         let label = format!("client {}", name_of(client));
-        let user = client.user_file(account);
+        let Some(user) = client.user_file(account) else {
+            continue;
+        };
         let project = client
             .project_file()
             .and_then(|file| std::path::absolute(file).ok())

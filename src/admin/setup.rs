@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use secrecy::ExposeSecret;
@@ -38,6 +38,10 @@ pub struct Prepared {
     pub ca: Option<PathBuf>,
     pub listen: SocketAddr,
     pub url: String,
+    pub roots: Vec<PathBuf>,
+    /// What has changed for a server that was set up before.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// Only when there was none before.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
@@ -76,6 +80,8 @@ impl Setup {
         }
         Roots::new(&roots, &account)?;
 
+        let notes = Vec::from_iter(note_on_roots(&before, &roots, &account));
+
         let certificate = config.folder().join(CERTIFICATE);
         let is_ours = config
             .http
@@ -101,6 +107,8 @@ impl Setup {
             url: format!("https://{}/mcp", self.authority(listen, &certificate)),
             ca: is_ours.then(|| tls.join("ca.pem")),
             config: config.document.path,
+            roots,
+            notes,
             listen,
         })
     }
@@ -135,7 +143,7 @@ impl Setup {
             |name| !matches!(name.parse(), Ok(Host::Address(address)) if address.is_loopback()),
         );
         let everywhere = Listen(SocketAddr::new(
-            Ipv4Addr::UNSPECIFIED.into(),
+            Ipv6Addr::UNSPECIFIED.into(),
             config.http.listen.0.port(),
         ));
         if let Some(Listen(address)) = self
@@ -207,6 +215,21 @@ impl Setup {
     }
 }
 
+fn note_on_roots(before: &Config, roots: &[PathBuf], account: &Account) -> Option<String> {
+    let added = roots.get(before.roots.len())?.display();
+    if !before.roots.is_empty() {
+        return Some(format!(
+            "{added} is added to the roots, and the earlier ones stay"
+        ));
+    }
+    // Whoever has used cordon without roots has had another folder for each project.
+    (before.document.path.exists() || account.state_folder.exists()).then(|| {
+        format!(
+            "until now, a server offered the folder that it was started in. From now on it offers {added}, also over stdio; to keep another, run `cordon setup --root DIR`, or start that server with --root"
+        )
+    })
+}
+
 fn hostname() -> Option<String> {
     nix::unistd::gethostname()
         .ok()?
@@ -218,6 +241,15 @@ fn hostname() -> Option<String> {
 fn interface_addresses() -> Vec<IpAddr> {
     let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
     interfaces
-        .filter_map(|interface| Some(interface.address?.as_sockaddr_in()?.ip().into()))
+        .filter_map(|interface| {
+            let address = interface.address?;
+            // A link-local address means nothing without its interface.
+            let six = address
+                .as_sockaddr_in6()
+                .map(|it| it.ip())
+                .filter(|it| !it.is_unicast_link_local());
+            six.map(IpAddr::from)
+                .or_else(|| Some(address.as_sockaddr_in()?.ip().into()))
+        })
         .collect()
 }

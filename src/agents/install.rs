@@ -14,7 +14,7 @@ use std::time::Duration;
 use crate::config::output_within;
 use crate::paths::Resolved;
 use crate::planner::PlanContext;
-use crate::wire::{Code, Result};
+use crate::wire::{Cause, Code, Result};
 
 /// Anything longer is no stub.
 const SCRIPT_BYTES: u64 = 8 << 10;
@@ -78,7 +78,7 @@ impl Install {
                     .unwrap_or_default();
                 let error =
                     Code::Unavailable.because(format_args!("{name} is not installed: {reason}"));
-                Err(error.fix(format_args!(
+                Err(error.caused_by(Cause::NoProgram).fix(format_args!(
                     "{install}set `program` under [agents.{name}] in cordon's config"
                 )))
             }

@@ -48,10 +48,10 @@ impl Call {
         let error = Code::Declined.because(format_args!(
             "{name} needs a person's consent, and {reason}; nothing was done"
         ));
-        Err(if answer == Answer::Silence {
-            error.caused_by(Cause::NoAnswer)
-        } else {
-            error
-        })
+        Err(error.caused_by(match answer {
+            Answer::Silence => Cause::NoAnswer,
+            Answer::No => Cause::Refused,
+            _ => Cause::Other,
+        }))
     }
 }

@@ -29,11 +29,18 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Question {
     /// Could `cordon run` read this?
-    Read { path: PathBuf },
+    Read {
+        /// A file or a folder
+        path: PathBuf,
+    },
     /// Could it write this?
-    Write { path: PathBuf },
+    Write {
+        /// A file or a folder, which need not exist
+        path: PathBuf,
+    },
     /// Could it reach this host, on port 443 unless given?
     Connect {
+        /// A name or an address. The default port is 443
         #[arg(value_name = "HOST[:PORT]", value_parser = |text: &str| Target::parse(text.trim(), 443))]
         target: Target,
     },

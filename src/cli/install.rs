@@ -16,6 +16,7 @@ const CA_ELSEWHERE: &str = "/path/to/ca.pem";
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The client to set up. For any other, use generic with --print
     #[arg(ignore_case = true)]
     client: Client,
     /// Use the server at this address, instead of starting one
@@ -39,18 +40,9 @@ impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<()> {
         let account = Account::current()?;
         let client = self.client;
-        let file = match client.project_file() {
-            _ if !self.project => client.user_file(&account),
-            Some(file) => absolute(".")?.join(file).components().collect(),
-            None => {
-                return Err(Code::InvalidArgument
-                    .because(format_args!(
-                        "{} has no settings for a project",
-                        name_of(client)
-                    ))
-                    .fix("leave --project out"));
-            }
-        };
+        let file = (!self.print)
+            .then(|| settings_file(client, self.project, &account))
+            .transpose()?;
         let way = self.way(config, &account)?;
         let entry = client.entry(&way);
         let mut notes = client.advice(&way);
@@ -64,33 +56,33 @@ impl Args {
             ),
             _ => {}
         }
-        let changed = !self.print && client.install(&file, &entry)?;
+        let changed = file
+            .as_ref()
+            .map_or(Ok(false), |file| client.install(file, &entry))?;
 
         if self.json {
-            let file = (!self.print).then(|| file.to_string_lossy());
+            let file = file.as_deref().map(Path::to_string_lossy);
             print::json(
                 &json!({ "client": client, "file": file, "changed": changed, "entry": entry, "notes": notes }),
             );
             return Ok(());
         }
-        if self.print {
-            let place = client
-                .project_file()
-                .filter(|_| self.project)
-                .and_then(Path::to_str)
-                .unwrap_or(client.usual_file());
-            print::remark(format_args!("add this to {place}"));
-            print::line(client.snippet(&entry)?.trim());
-        } else {
-            print::line(format_args!(
-                "{} {}",
-                if changed {
-                    "added cordon to"
-                } else {
-                    "cordon is already in"
-                },
-                file.display()
-            ));
+        match file {
+            Some(file) if changed => {
+                print::line(format_args!("added cordon to {}", file.display()))
+            }
+            Some(file) => print::line(format_args!("cordon is already in {}", file.display())),
+            None => {
+                let own = client
+                    .project_file()
+                    .filter(|_| self.project)
+                    .and_then(Path::to_str);
+                print::remark(format_args!(
+                    "add this to {}",
+                    own.unwrap_or(client.usual_file())
+                ));
+                print::line(client.snippet(&entry)?.trim());
+            }
         }
         notes.iter().for_each(print::remark);
         Ok(())
@@ -137,5 +129,23 @@ impl Args {
             args,
             variables: needed_variables(&config),
         })
+    }
+}
+
+pub fn settings_file(client: Client, of_project: bool, account: &Account) -> Result<PathBuf> {
+    let Some(users) = client.user_file(account) else {
+        return Err(Code::InvalidArgument
+            .because("cordon does not know where this client keeps its settings")
+            .fix("run `cordon install generic --print`, and edit them yourself"));
+    };
+    match client.project_file() {
+        _ if !of_project => Ok(users),
+        Some(file) => Ok(absolute(".")?.join(file).components().collect()),
+        None => Err(Code::InvalidArgument
+            .because(format_args!(
+                "{} has no settings for a project",
+                name_of(client)
+            ))
+            .fix("leave --project out")),
     }
 }

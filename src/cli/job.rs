@@ -37,9 +37,13 @@ enum Action {
         offset: usize,
     },
     /// Show a job's state, and the start and end of its output
-    Show { job: JobId },
+    Show {
+        /// The job's id, as `cordon job list` shows it
+        job: JobId,
+    },
     /// Wait for a job to end, and show it. Exits with 124 if it is still running
     Wait {
+        /// The job's id, as `cordon job list` shows it
         job: JobId,
         /// Give up after this many seconds
         #[arg(long, value_name = "S")]
@@ -47,7 +51,9 @@ enum Action {
     },
     /// Print a job's output. With --json, one page of it
     Output {
+        /// The job's id, as `cordon job list` shows it
         job: JobId,
+        /// Which of the job's two streams to print
         #[arg(long, default_value = "stdout", ignore_case = true)]
         stream: Stream,
         /// Start at this byte
@@ -70,7 +76,9 @@ enum Action {
     },
     /// End a job, or send it a signal
     Kill {
+        /// The job's id, as `cordon job list` shows it
         job: JobId,
+        /// The signal's name, such as INT or KILL
         #[arg(long, default_value = "TERM")]
         signal: String,
     },

@@ -10,12 +10,14 @@ use crate::wire::{Context, Result};
 
 #[derive(clap::Args)]
 pub struct Completions {
+    /// The shell to print the script for
     #[arg(ignore_case = true)]
     shell: Shell,
 }
 
 #[derive(clap::Args)]
 pub struct Pages {
+    /// Where to write the pages. It is made if it is missing
     folder: PathBuf,
 }
 
@@ -36,5 +38,26 @@ impl Pages {
             "write the manual pages into {}",
             self.folder.display()
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_and_argument_has_help() {
+        let mut pending = vec![Cli::command()];
+        while let Some(command) = pending.pop() {
+            assert!(command.get_about().is_some(), "{command}");
+            for argument in command.get_arguments() {
+                assert!(
+                    argument.get_help().is_some(),
+                    "{command}: {}",
+                    argument.get_id()
+                );
+            }
+            pending.extend(command.get_subcommands().cloned());
+        }
     }
 }

@@ -8,10 +8,12 @@ mod cache;
 mod connect;
 mod console;
 mod doctor;
+mod drain;
 mod explain;
 mod install;
 mod job;
 mod request;
+mod uninstall;
 
 mod log;
 mod login;
@@ -69,6 +71,10 @@ enum Command {
     Setup(setup::Args),
     /// Add cordon to an MCP client's settings
     Install(install::Args),
+    /// Take cordon out of an MCP client's settings
+    Uninstall(uninstall::Args),
+    /// Let servers finish their jobs and exit, as before an upgrade
+    Drain(drain::Args),
     /// Bridge standard input and output to a remote server
     Connect(connect::Args),
     /// Check the sandbox, the config, the agents and the clients
@@ -144,6 +150,10 @@ pub fn main() -> ExitCode {
             return args
                 .run(config.as_deref())
                 .unwrap_or_else(|error| print::failure(&error, 2));
+        }
+        Command::Uninstall(args) => args.run(),
+        Command::Drain(args) => {
+            return args.run().unwrap_or_else(|error| print::failure(&error, 1));
         }
         Command::Cache(args) => args.run(),
         Command::Install(args) => args.run(config.as_deref()),

@@ -23,9 +23,15 @@ enum Action {
     /// List the shipped profiles and your own
     List,
     /// Print a profile, with all that it extends merged in
-    Show { name: String },
+    Show {
+        /// The profile's name, as `cordon profile list` shows it
+        name: String,
+    },
     /// Check a profile file
-    Check { file: PathBuf },
+    Check {
+        /// A TOML file, which need not be among the profiles yet
+        file: PathBuf,
+    },
 }
 
 impl Args {

@@ -27,6 +27,7 @@ use crate::wire::{Changes, Context, JobId, Result};
 pub enum Action {
     /// Show what a review run changed, as a patch. With --json, one page of it
     Diff {
+        /// The id of any job that has run on the view, as `cordon job list` shows it
         job: JobId,
         /// Only this file or folder, relative to the workspace
         path: Option<String>,
@@ -36,6 +37,7 @@ pub enum Action {
     },
     /// Copy a review run's changes into the workspace
     Apply {
+        /// The id of any job that has run on the view, as `cordon job list` shows it
         job: JobId,
         /// Only these files or folders, relative to the workspace
         paths: Vec<String>,
@@ -47,9 +49,15 @@ pub enum Action {
         branch: Option<String>,
     },
     /// Restore what an apply replaced
-    Undo { job: JobId },
+    Undo {
+        /// The id of any job that has run on the view, as `cordon job list` shows it
+        job: JobId,
+    },
     /// Drop a review run's changes
-    Discard { job: JobId },
+    Discard {
+        /// The id of any job that has run on the view, as `cordon job list` shows it
+        job: JobId,
+    },
 }
 
 impl Action {

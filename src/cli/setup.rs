@@ -11,13 +11,13 @@ use crate::wire::Result;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The folder to offer (default ~/Work)
+    /// A folder to offer, beside any that the config has (default ~/Work)
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     root: Option<PathBuf>,
     /// A name or address by which clients reach this machine
     #[arg(long, value_name = "HOST")]
     name: Vec<String>,
-    /// Where to listen (default 127.0.0.1:8911, or 0.0.0.0:8911 with --name)
+    /// Where to listen (default 127.0.0.1:8911, or with --name every IPv4 and IPv6 address)
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
     /// Record this shell's PATH for the server's runs, in place of the one in the config
@@ -53,11 +53,17 @@ impl Args {
             listen,
             url,
             token,
+            roots,
+            notes,
         } = prepared;
+        notes.iter().for_each(print::remark);
         print::line(format_args!(
             "Config:   {}\nListens:  {listen}\nURL:      {url}",
             config.display()
         ));
+        roots
+            .iter()
+            .for_each(|root| print::line(format_args!("Root:     {}", root.display())));
         ca.iter()
             .for_each(|ca| print::line(format_args!("CA:       {}", ca.display())));
         match token {

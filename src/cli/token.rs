@@ -30,11 +30,15 @@ enum Action {
     /// List the tokens
     List,
     /// Remove a token, and end its jobs
-    Revoke { name: String },
+    Revoke {
+        /// The token's name, as `cordon token list` shows it
+        name: String,
+    },
 }
 
 #[derive(clap::Args)]
 struct Add {
+    /// What to call the token in lists and in the audit log, such as laptop
     name: String,
     /// none, observe, manage or exec
     #[arg(long, value_name = "LEVEL", default_value = "observe")]

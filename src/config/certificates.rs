@@ -27,11 +27,16 @@ pub fn certificate_names(file: &Path) -> Result<Vec<String>> {
         }
         _ => None,
     };
-    Ok(extension
-        .iter()
-        .flat_map(|extension| &extension.value.general_names)
-        .filter_map(name)
-        .collect())
+    Ok(match extension {
+        Some(extension) => Vec::from_iter(extension.value.general_names.iter().filter_map(name)),
+        // As from `openssl req -subj /CN=NAME`. OpenSSL's clients still accept that.
+        None => {
+            let common = certificate.subject().iter_common_name();
+            let names = common.filter_map(|name| name.as_str().ok());
+            let hosts = names.filter(|name| name.parse::<super::Host>().is_ok());
+            hosts.map(String::from).collect()
+        }
+    })
 }
 
 pub fn certificate_expiry(file: &Path) -> Result<Timestamp> {
@@ -58,4 +63,29 @@ pub fn unusable_for_tls(file: &Path, cause: impl Display) -> Error {
         "can't use {} for TLS: {cause}",
         file.display()
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_common_name_counts_only_without_other_names() {
+        let names = |common: &str, others: &[String]| {
+            let mut parameters = rcgen::CertificateParams::new(others).unwrap();
+            parameters
+                .distinguished_name
+                .push(rcgen::DnType::CommonName, common);
+            let certificate = parameters.self_signed(&rcgen::KeyPair::generate().unwrap());
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, certificate.unwrap().pem()).unwrap();
+            certificate_names(file.path()).unwrap()
+        };
+        assert_eq!(names("vm.example.com", &[]), ["vm.example.com"]);
+        assert_eq!(
+            names("vm.example.com", &["a.example.com".into()]),
+            ["a.example.com"]
+        );
+        assert!(names("My Own Server", &[]).is_empty());
+    }
 }

@@ -31,6 +31,13 @@ pub struct CommandRule {
     pub hide: Vec<Pattern>,
 }
 
+impl CommandRule {
+    fn refused_flag<'a>(&self, args: &'a [String]) -> Option<&'a String> {
+        let flags = self.flags.as_ref()?;
+        args.iter().find(|arg| !is_permitted(arg, flags))
+    }
+}
+
 #[derive(Debug)]
 pub struct Commands(pub BTreeMap<String, CommandRule>);
 
@@ -79,6 +86,18 @@ impl Commands {
             .filter(|_| !name.contains('/'))
     }
 
+    /// The first of `words` that goes on with no entry's name, or is a flag that the entry refuses.
+    pub fn refused_argument<'a>(&self, words: &'a [String]) -> Option<&'a String> {
+        let Some((key, rule)) = self.find(&words[0], &words[1..]) else {
+            let in_common = |key: &String| {
+                let pairs = key.split(' ').zip(words);
+                pairs.take_while(|(own, word)| own == word).count()
+            };
+            return words.get(self.0.keys().map(in_common).max()?);
+        };
+        rule.refused_flag(&words[key.split(' ').count()..])
+    }
+
     /// Returns the rule that allows `name` to run with `args`.
     pub fn check(&self, name: &str, args: &[String]) -> Result<&CommandRule> {
         let refuse = |what: String| {
@@ -104,10 +123,7 @@ impl Commands {
             ));
         }
         if let Some(flags) = &rule.flags
-            && let Some(arg) = args
-                .iter()
-                .skip(key.matches(' ').count())
-                .find(|arg| !is_permitted(arg, flags))
+            && let Some(arg) = rule.refused_flag(&args[key.matches(' ').count()..])
         {
             return refuse(format!(
                 "`{name}` may not be given `{arg}`; its flags are: {}",

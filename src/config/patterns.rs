@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use globset::{GlobBuilder, GlobMatcher};
+use globset::{Glob, GlobBuilder, GlobMatcher};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 /// A path in a profile: absolute, or beginning with `~`, `$workspace` or `$roots`.
@@ -90,6 +90,17 @@ impl Pattern {
         } else {
             text.split('/').count()
         })
+    }
+
+    /// What the last part of every match looks like, if that is plain to see.
+    pub fn last_name(&self) -> Option<Glob> {
+        let text = self.glob.as_ref()?.glob().glob();
+        let (folders, name) = text.rsplit_once('/').unwrap_or(("", text));
+        // Each of these can stand for a slash, or hide one.
+        let is_plain = !text.contains(['[', '\\'])
+            && !name.contains("**")
+            && folders.matches('{').count() == folders.matches('}').count();
+        Glob::new(name).ok().filter(|_| is_plain)
     }
 
     /// `rest` is a path beneath the place that `self.start` stands for.

@@ -114,7 +114,9 @@ impl Roots {
                 "the working folder {} does not exist or is no folder",
                 cwd.display()
             ));
-            return Err(error.fix("create it first, or name another"));
+            return Err(error
+                .fix("create it first, or name another")
+                .caused_by(Cause::NoWorkingFolder));
         }
         Workspace::holding(&resolved.path, root, &resolved.path, account)
     }

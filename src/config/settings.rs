@@ -23,6 +23,7 @@ use super::roots::Roots;
 use super::secrets::Secrets;
 use crate::redact::Redactor;
 use crate::tls::Trust;
+use crate::watch::Indexes;
 use crate::wire::{Code, Context, Result};
 
 /// What the command line says, which counts for more than the config.
@@ -67,6 +68,8 @@ pub struct Settings {
     pub commands: Commands,
     pub secrets: Secrets,
     pub trust: Arc<Trust>,
+    /// What is known of the roots' trees. A reload starts afresh.
+    pub indexes: Indexes,
     pub machines: Machines,
     pub drop_in: DropIn,
     /// From `CORDON_SERVE_TOKEN`.
@@ -151,6 +154,7 @@ impl Settings {
             } else {
                 Machines(BTreeMap::new())
             },
+            indexes: Indexes::default(),
             require_limits: overrides.require_limits,
             max_access: overrides.access.unwrap_or(AccessLevel::Exec),
             commands,

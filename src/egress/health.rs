@@ -21,7 +21,8 @@ pub struct Health(watch::Sender<Condition>);
 
 #[derive(Clone, Default)]
 struct Condition {
-    has_answered: bool,
+    /// It has answered, or is that of the agent's maker.
+    is_right_address: bool,
     in_flight: usize,
     trouble: Option<Trouble>,
 }
@@ -56,7 +57,7 @@ pub(super) struct Attempt<'a> {
 impl Attempt<'_> {
     pub fn end(self, finding: Finding) {
         self.health.0.send_modify(|condition| {
-            condition.has_answered |= !matches!(finding, Finding::Unreachable(_));
+            condition.is_right_address |= !matches!(finding, Finding::Unreachable(_));
             let (cause, failures, refusals, delay) = match finding {
                 Finding::Success => return condition.trouble = None,
                 Finding::Unreachable(cause) => (cause, 1, 0, None),
@@ -101,6 +102,12 @@ impl Health {
         }
     }
 
+    /// From now on, failing to reach the API counts as an outage, and not as a mistake.
+    pub(super) fn trust_address(&self) {
+        self.0
+            .send_modify(|condition| condition.is_right_address = true);
+    }
+
     pub(super) fn is_unreachable(&self) -> bool {
         let trouble = &self.0.borrow().trouble;
         trouble
@@ -137,7 +144,7 @@ impl Condition {
         if trouble.failures < 2 || self.in_flight > 0 {
             return None;
         }
-        let timeout = if self.has_answered {
+        let timeout = if self.is_right_address {
             OUTAGE_TIMEOUT
         } else {
             NEVER_REACHED_TIMEOUT

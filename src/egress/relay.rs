@@ -114,6 +114,9 @@ impl Relay {
                 "the relay carries no WebSocket",
             );
         }
+        if matches!(self.key, Key::Subscription(_)) {
+            gate.health.trust_address();
+        }
         let attempt = gate.health.begin();
         // Agents also probe paths that say little about the key, either way.
         let is_work = request.method() == Method::POST;

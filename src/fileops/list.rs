@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 
 use super::open;
-use crate::wire::files::{Entry, EntryKind, Listing};
+use crate::wire::files::{Entry, EntryKind, FileTime, Listing};
 use crate::wire::name::shown;
 use crate::wire::{Context, Result};
 
@@ -60,6 +60,9 @@ fn describe(name: &OsStr, stat: &Stat) -> Entry {
         },
         size: stat.st_size as u64,
         mode: format!("{:04o}", stat.st_mode & 0o7777),
-        mtime: stat.st_mtime,
+        mtime: FileTime {
+            seconds: stat.st_mtime,
+            nanoseconds: stat.st_mtime_nsec as u32,
+        },
     }
 }

@@ -66,7 +66,7 @@ fn require_regular(file: &File, path: &Path) -> Result<std::fs::Metadata> {
         Err(Code::InvalidArgument
             .because(format_args!("{name} is a folder"))
             .fix("use file_list")
-            .caused_by(Cause::WrongKindOfFile))
+            .caused_by(Cause::Os(libc::EISDIR)))
     } else if !metadata.is_file() {
         Err(Code::InvalidArgument.because(format_args!(
             "{name} is not a regular file but a FIFO, socket or device"

@@ -32,6 +32,13 @@ pub struct UserConfig {
     named: Named,
 }
 
+#[derive(Default)]
+pub struct Obeyed {
+    pub paths: Vec<PathBuf>,
+    /// Words of command lines that would be among them if they were files.
+    pub passed_over: Vec<PathBuf>,
+}
+
 /// What some config files name. A relative path starts at the top of the work tree.
 #[derive(Clone, Default)]
 struct Named {
@@ -85,12 +92,15 @@ impl UserConfig {
     }
 
     /// What git obeys wherever it runs.
-    pub fn obeyed_everywhere(&self) -> Vec<PathBuf> {
-        self.named.clone().into_paths(None)
+    pub fn obeyed_everywhere(&self) -> Obeyed {
+        let mut obeyed = Obeyed::default();
+        self.named.clone().add_to(&mut obeyed, None);
+        obeyed
     }
 
     /// What git obeys in `repository` besides, present or not.
-    pub fn obeyed_in(&self, repository: &Repository) -> Vec<PathBuf> {
+    pub fn obeyed_in(&self, repository: &Repository) -> Obeyed {
+        let mut obeyed = Obeyed::default();
         let mut paths = repository.sensitive_paths();
         for worktree in fs::read_dir(repository.common.join("worktrees"))
             .into_iter()
@@ -116,9 +126,10 @@ impl UserConfig {
             if top != repository.top {
                 paths.push(top.join(".git"));
             }
-            paths.extend(named.into_paths(Some(&top)));
+            named.add_to(&mut obeyed, Some(&top));
         }
-        paths
+        obeyed.paths.extend(paths);
+        obeyed
     }
 }
 
@@ -175,18 +186,19 @@ impl Named {
     }
 
     /// With `top`, that includes the relative ones.
-    fn into_paths(self, top: Option<&Path>) -> Vec<PathBuf> {
+    fn add_to(self, Obeyed { paths, passed_over }: &mut Obeyed, top: Option<&Path>) {
         let absolute = |path: PathBuf| match top {
             Some(top) => Some(top.join(path)),
             None => path.is_absolute().then_some(path),
         };
-        let mut paths = Vec::from_iter(self.files);
+        paths.extend(self.files);
         for word in self.programs {
             // A word such as `sh` counts only if there is a file of that name.
             let has_folder = word.components().nth(1).is_some();
-            paths.extend(
-                absolute(word).filter(|path| path.is_file() || (has_folder && !path.is_dir())),
-            );
+            match absolute(word) {
+                Some(path) if path.is_file() || (has_folder && !path.is_dir()) => paths.push(path),
+                other => passed_over.extend(other),
+            }
         }
         for folder in self.folders.into_iter().filter_map(absolute) {
             // A hook is often a link to a script that the project tracks.
@@ -200,7 +212,6 @@ impl Named {
                 _ => paths.push(folder),
             }
         }
-        paths
     }
 }
 

@@ -11,10 +11,15 @@ use super::read_text;
 use super::repository::Repository;
 
 /// Reads each file once. So it answers the same after a run that has changed them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Ignores(HashMap<PathBuf, Vec<Pattern>>);
 
 impl Ignores {
+    /// Those that it has tried to read.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.0.keys()
+    }
+
     /// Judges `path` by itself, not by the folders above it.
     pub fn matches(&mut self, repository: &Repository, path: &Path, is_folder: bool) -> bool {
         let folders = path

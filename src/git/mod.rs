@@ -6,6 +6,7 @@
 mod carry_back;
 mod config;
 mod entries;
+mod head;
 mod ignore;
 mod index;
 mod lock;
@@ -22,6 +23,7 @@ use std::path::Path;
 pub use carry_back::{Carried, Changes, is_sparse_checkout};
 pub use config::{UserConfig, is_harmless};
 pub use entries::{Entry, Key};
+pub use head::Head;
 pub use ignore::Ignores;
 pub use index::Index;
 pub use marks::Marks;

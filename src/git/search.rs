@@ -1,9 +1,12 @@
 //! Finds the repositories in and around a folder, quickly enough to do so for every run.
 
+use std::collections::BTreeSet;
 use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
 
 use super::ignore::Ignores;
 use super::repository::Repository;
@@ -13,9 +16,11 @@ const DEPTH: usize = 3;
 
 /// Remembers the folders that it has been in, so that it can look again at only those that have
 /// changed.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Search {
     found: Vec<Repository>,
+    /// The folders that hold those that were searched.
+    above: Vec<PathBuf>,
     visited: HashMap<PathBuf, Visit>,
     ignores: Ignores,
 }
@@ -34,6 +39,8 @@ impl Search {
     /// `may_enter` says.
     pub fn around(&mut self, folder: &Path, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
         let known = self.found.len();
+        self.above
+            .extend(folder.ancestors().skip(1).map(Path::to_owned));
         self.found.extend(
             folder
                 .ancestors()
@@ -60,6 +67,30 @@ impl Search {
             self.visit(folder, visit.depth, visit.enclosing, may_enter);
         }
         &self.found[known..]
+    }
+
+    /// Adds what its findings depend on: the content of `files`, and the folders in `folders`.
+    pub fn add_inputs(&self, files: &mut BTreeSet<PathBuf>, folders: &mut BTreeSet<PathBuf>) {
+        files.extend(self.ignores.files().cloned());
+        folders.extend(self.visited.keys().cloned());
+        folders.extend(self.above.iter().map(|top| top.join(".git")));
+        for top in self.visited.keys().chain(&self.above) {
+            if let Some(named) = Repository::named_in(top) {
+                files.extend([top.join(".git"), named.join("HEAD")]);
+            }
+        }
+        for Repository { common, .. } in &self.found {
+            files.insert(common.join("worktrees"));
+            folders.insert(common.join("modules"));
+            // Down to each submodule's git folder, and from there to its own submodules.
+            let leads_on = |entry: &walkdir::DirEntry| {
+                entry.file_name() == "modules" || !entry.path().with_file_name("HEAD").exists()
+            };
+            let walk = WalkDir::new(common.join("modules"))
+                .into_iter()
+                .filter_entry(|entry| entry.file_type().is_dir() && leads_on(entry));
+            folders.extend(walk.flatten().map(walkdir::DirEntry::into_path));
+        }
     }
 
     fn visit(

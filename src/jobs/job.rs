@@ -66,6 +66,7 @@ pub struct NewJob {
     pub timeout: Option<Duration>,
     pub redactor: Arc<Redactor>,
     pub extensions: Vec<Box<dyn Extension>>,
+    pub is_service: bool,
     pub takes_input: bool,
     /// Whether someone at a shell waits for it. They must get their prompt back even if the result
     /// can't be stored.
@@ -104,6 +105,7 @@ impl Job {
             timeout,
             redactor,
             extensions,
+            is_service,
             takes_input,
             is_attended,
         } = new;
@@ -122,6 +124,7 @@ impl Job {
             Handle {
                 owner: record.owner.clone(),
                 controller: supervisor.controller(),
+                is_service,
                 inbox: takes_input.then_some(inbox),
                 status: watcher,
             },

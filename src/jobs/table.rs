@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -13,7 +14,9 @@ use super::input::{Inbox, Input, has_ended, takes_none};
 use super::slots::Slots;
 use crate::run::Controller;
 use crate::store::{ServerId, Store, Writer};
-use crate::wire::{JobId, Result, Run};
+use crate::wire::{Code, JobId, Result, Run};
+
+const DRAIN_INTERVAL: std::time::Duration = std::time::Duration::from_millis(20);
 
 pub struct Jobs {
     pub store: Arc<Store>,
@@ -29,6 +32,8 @@ pub struct Jobs {
     /// How much finished jobs have stored, all together.
     pub stored_bytes: watch::Sender<u64>,
     running: Mutex<HashMap<JobId, Handle>>,
+    /// How many `cordon drain` commands wait for this process.
+    drains: AtomicUsize,
 }
 
 /// How others reach a running job. None of it goes through the database.
@@ -36,6 +41,7 @@ pub struct Jobs {
 pub struct Handle {
     pub owner: String,
     pub controller: Controller,
+    pub is_service: bool,
     /// If it takes input.
     pub inbox: Option<Inbox>,
     /// Its result so far, and in the end its result.
@@ -54,6 +60,7 @@ impl Jobs {
             added: Notify::new(),
             stored_bytes: watch::Sender::new(0),
             running: Mutex::default(),
+            drains: AtomicUsize::new(0),
         }))
     }
 
@@ -63,6 +70,36 @@ impl Jobs {
 
     pub fn ids(&self) -> Vec<JobId> {
         self.running.lock().keys().copied().collect()
+    }
+
+    /// Call it with a slot in hand, so that a drain either sees the job or is seen by it.
+    pub fn admit(&self) -> Result<()> {
+        if self.drains.load(Ordering::SeqCst) == 0 {
+            return Ok(());
+        }
+        let error = Code::Unavailable.because("this server is draining, so it starts no new job");
+        Err(error
+            .fix("try again once it has been restarted; its running jobs can still be followed"))
+    }
+
+    /// Refuses new jobs until `is_wanted` says no, or only services are left. Returns whether it
+    /// came to that.
+    pub async fn drain(&self, is_wanted: impl Fn() -> bool) -> bool {
+        self.drains.fetch_add(1, Ordering::SeqCst);
+        while is_wanted() {
+            let services = self
+                .running
+                .lock()
+                .values()
+                .filter(|job| job.is_service)
+                .count();
+            if self.slots.running() <= services {
+                return true;
+            }
+            tokio::time::sleep(DRAIN_INTERVAL).await;
+        }
+        self.drains.fetch_sub(1, Ordering::SeqCst);
+        false
     }
 
     pub fn signal(&self, id: JobId, signal: Signal) {

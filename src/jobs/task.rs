@@ -144,6 +144,7 @@ impl Job {
                 .set_up(extension.before_plan(&mut spec, &waiting))
                 .await?;
         }
+        let is_merged = spec.merges_output();
         let planned = supervisor.set_up(spec.plan()).await?;
         let Pipes {
             stdin: input,
@@ -151,9 +152,8 @@ impl Job {
             stderr,
             inside,
         } = Pipes::new()?;
-        let mut running = supervisor
-            .start(&runner, planned, inside.each_ref().map(AsFd::as_fd))
-            .await?;
+        let streams = [0, 1, if is_merged { 1 } else { 2 }].map(|end| inside[end].as_fd());
+        let mut running = supervisor.start(&runner, planned, streams).await?;
         drop(inside);
         let open = |master| {
             Terminal::new(
@@ -253,7 +253,12 @@ impl Job {
             steps: steps.lock().size(),
         });
         outcome.run.screen = has_terminal.then(|| Screen::stored(&folder)).flatten();
-        outcome.read_errors(&if has_terminal { &out } else { &err }.excerpt.text());
+        let errors = if has_terminal || is_merged {
+            &out
+        } else {
+            &err
+        };
+        outcome.read_errors(&errors.excerpt.text());
         record.keep_denials_in(&mut outcome.run);
         if let Err(error) = out.stored.and(err.stored) {
             outcome.run.notes.push(format!(
@@ -330,6 +335,7 @@ mod tests {
             extensions: vec![Box::new(Bug)],
             takes_input: false,
             is_attended: false,
+            is_service: false,
         };
         let job = Job::add(&jobs, new).await.unwrap();
         assert_eq!(store.job(id).unwrap().unwrap().run.state, State::Running);

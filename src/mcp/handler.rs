@@ -20,7 +20,6 @@ use super::offer::{Changes, Reader, ToolList};
 use super::{compat, progress};
 use crate::broker::{Broker, Caller, Client, Route, ToolSpec};
 use crate::config::AccessLevel;
-use crate::config::compat::Compat;
 use crate::fleet::{CAPABILITY, Principal};
 use crate::jobs::History;
 use crate::store::AuditQuery;
@@ -100,7 +99,11 @@ impl ServerHandler for Server {
         );
         let named = |name| Implementation::new(name, env!("CARGO_PKG_VERSION"));
         match self.broker.settings().drop_in.kind {
-            Some(kind) => info.with_server_info(named(compat::server_name(kind))),
+            Some(kind) => {
+                let mut info = info.with_server_info(named(compat::server_name(kind)));
+                info.instructions = compat::instructions(kind).map(String::from);
+                info
+            }
             None => info
                 .with_server_info(named("cordon"))
                 .with_instructions(INSTRUCTIONS),
@@ -189,17 +192,16 @@ impl ServerHandler for Server {
                 })
                 .await;
             let message = outcome.err().map(|error| error.message).unwrap_or_default();
-            return match settings.drop_in.kind {
-                Some(Compat::Omarchy) => {
-                    Ok(CallToolResponse::Complete(CallToolResult::error(vec![
-                        ContentBlock::text(message),
-                    ])))
-                }
-                _ => Err(ErrorData::invalid_params(message, None)),
-            };
+            let kind = settings.drop_in.kind;
+            return kind
+                .and_then(|kind| compat::unknown_tool(kind, &unknown.name))
+                .map(CallToolResponse::Complete)
+                .ok_or_else(|| ErrorData::invalid_params(message, None));
         };
 
-        tool.conform(request.arguments.get_or_insert_default());
+        let arguments = request.arguments.get_or_insert_default();
+        tool.conform(arguments);
+        let validated = compat::validate(settings.drop_in.kind, tool, arguments);
 
         let (progress, steps) = mpsc::channel(64);
         let mut client = Client {
@@ -217,17 +219,27 @@ impl ServerHandler for Server {
         let cancel = client.cancel.clone();
         exchange(&context).inspect(|exchange| exchange.begun.notify_one());
 
+        let arguments = request.arguments.unwrap_or_default();
+        let call = self.broker.call(
+            client,
+            &tool.spec,
+            arguments,
+            |call, arguments| match validated {
+                Ok(()) => tool.act(call, arguments),
+                Err(refusal) => async { Err(refusal) }.boxed(),
+            },
+        );
         // The call itself is never dropped: it has a sandbox to end and a record to complete.
         let outcome = tokio::select! {
             biased;
             never = relay_cancellation(&context, cancel) => match never {},
-            outcome = self.broker.call(client, &tool.spec, request.arguments.unwrap_or_default(), |call, arguments| tool.act(call, arguments)) => outcome,
+            outcome = call => outcome,
             never = progress::report(&context, steps, &settings.redactor) => match never {},
         };
         Ok(match consent.and_then(|consent| consent.take_question()) {
             Some(question) => CallToolResponse::InputRequired(question),
             None => CallToolResponse::Complete(match settings.drop_in.kind {
-                Some(kind) => compat::result(kind, outcome),
+                Some(kind) => compat::result(kind, tool.name(), outcome),
                 None => tool_result(outcome),
             }),
         })

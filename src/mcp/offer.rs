@@ -114,6 +114,7 @@ fn define(entry: &Entry, settings: &Settings) -> rmcp::model::Tool {
         .open_world(entry.effect == Effect::Runs);
     let text = format!("{}{}", entry.preface, description.text);
     let mut tool = rmcp::model::Tool::new(entry.name().to_owned(), text, description.input);
-    tool.output_schema = description.output.map(Arc::new);
+    let of_drop_in = || compat::output_schema(settings.drop_in.kind?);
+    tool.output_schema = description.output.or_else(of_drop_in).map(Arc::new);
     tool.with_annotations(annotations)
 }

@@ -46,6 +46,7 @@ const PROGRAM_FOLDERS: &str = "/usr/local/sbin /usr/local/bin /usr/sbin /usr/bin
 /// Judges the paths of one workspace.
 pub struct Flags {
     workspace: PathBuf,
+    names: Names,
     git_config: UserConfig,
     program_folders: Vec<PathBuf>,
     /// What git obeys, with links followed, and those links.
@@ -65,20 +66,21 @@ impl Flags {
         let folders = usual.chain(std::env::split_paths(&own_path));
         let mut flags = Self {
             workspace: workspace.to_owned(),
+            names: Names::new(NAMES),
             git_config: UserConfig::read(&account.home.path, account.config_home()),
             program_folders: folders.filter(|folder| folder.is_absolute()).collect(),
             obeyed: HashSet::new(),
             linked_bins: HashSet::new(),
             seen: HashSet::new(),
         };
-        flags.add_obeyed(flags.git_config.obeyed_everywhere());
+        flags.add_obeyed(flags.git_config.obeyed_everywhere().paths);
         flags
     }
 
     /// Also knows the nested repositories, whose config can name a file anywhere in the workspace.
     pub fn with_nested(mut self) -> Self {
         for repository in Search::default().around(&self.workspace, &|_| true) {
-            self.add_obeyed(self.git_config.obeyed_in(repository));
+            self.add_obeyed(self.git_config.obeyed_in(repository).paths);
         }
         self
     }
@@ -90,7 +92,7 @@ impl Flags {
             .map(|part| part.to_string_lossy().to_lowercase());
         let absolute = self.workspace.join(path);
         self.look_at_folders_above(&absolute);
-        parts.any(|part| is_among(NAMES, &part))
+        parts.any(|part| self.names.has(&part))
             || self.shadows_a_program(&absolute)
             || absolute
                 .ancestors()
@@ -110,15 +112,16 @@ impl Flags {
 
     fn look_at_folders_above(&mut self, path: &Path) {
         for folder in path.ancestors().skip(1) {
-            if !self.seen.contains(folder) {
-                self.seen.insert(folder.to_owned());
-                let obeyed =
-                    Repository::at(folder).map(|repository| self.git_config.obeyed_in(&repository));
-                self.add_obeyed(obeyed.unwrap_or_default());
-                let bin = Resolved::beneath(folder, Path::new("bin"));
-                self.linked_bins
-                    .extend((!bin.links.is_empty()).then_some(bin.path));
+            // Then so are all above it.
+            if !self.seen.insert(folder.to_owned()) {
+                return;
             }
+            let obeyed = Repository::at(folder)
+                .map(|repository| self.git_config.obeyed_in(&repository).paths);
+            self.add_obeyed(obeyed.unwrap_or_default());
+            let bin = Resolved::beneath(folder, Path::new("bin"));
+            self.linked_bins
+                .extend((!bin.links.is_empty()).then_some(bin.path));
         }
     }
 
@@ -130,6 +133,11 @@ impl Flags {
     }
 }
 
+/// Where [`environment_files`] looks.
+pub fn environment_folders(root: &Path) -> impl Iterator<Item = PathBuf> {
+    ENVIRONMENT.iter().map(move |(folder, _)| root.join(folder))
+}
+
 /// The files and folders of mise and direnv that `root` holds.
 pub fn environment_files(root: &Path) -> Vec<PathBuf> {
     let mut found = Vec::new();
@@ -138,19 +146,31 @@ pub fn environment_files(root: &Path) -> Vec<PathBuf> {
             .into_iter()
             .flatten()
             .flatten();
-        let listed = entries.filter(|entry| is_among(names, &entry.file_name().to_string_lossy()));
+        let names = Names::new(names);
+        let listed = entries.filter(|entry| names.has(&entry.file_name().to_string_lossy()));
         found.extend(listed.map(|entry| entry.path()));
     }
     found
 }
 
-fn is_among(names: &str, part: &str) -> bool {
-    names
-        .split_ascii_whitespace()
-        .any(|name| match name.split_once('*') {
-            Some((start, end)) => part
+/// The start of each name, and its end if a `*` stands between them.
+struct Names(Vec<(&'static str, Option<&'static str>)>);
+
+impl Names {
+    fn new(list: &'static str) -> Self {
+        let split = |name: &'static str| {
+            name.split_once('*')
+                .map_or((name, None), |(start, end)| (start, Some(end)))
+        };
+        Self(list.split_ascii_whitespace().map(split).collect())
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(start, end)| match end {
+            Some(end) => name
                 .strip_prefix(start)
                 .is_some_and(|rest| rest.ends_with(end)),
-            None => part == name,
+            None => name == *start,
         })
+    }
 }

@@ -4,11 +4,13 @@
 //! `$workspace` for every **project** in them as well as for the call's workspace. A project is a
 //! root, a folder directly beneath a root that is no repository, or a git work tree.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use globset::Glob;
 use nix::unistd::{AccessFlags, access};
 use walkdir::{DirEntry, WalkDir};
 
@@ -16,6 +18,7 @@ use super::context::PlanContext;
 use super::flagged::environment_files;
 use crate::config::{Anchor, Pattern};
 use crate::paths::Resolved;
+use crate::watch::{Found, Query};
 use crate::wire::{Context, Result};
 
 /// One path that a rule covers.
@@ -55,6 +58,8 @@ struct Search<'a> {
     roots: Vec<PathBuf>,
     projects: BTreeSet<PathBuf>,
     work_trees: BTreeSet<PathBuf>,
+    /// For each root that needs no walk: every `.git`, and whatever a glob could match.
+    indexed: BTreeMap<PathBuf, BTreeMap<PathBuf, Found>>,
     guards: Guards,
 }
 
@@ -87,6 +92,7 @@ impl Guards {
             roots: context.guarded_roots(),
             projects: BTreeSet::from([context.workspace.path.clone()]),
             work_trees: BTreeSet::new(),
+            indexed: BTreeMap::new(),
             guards: Self::default(),
         };
         let files = &context.profile.files;
@@ -157,7 +163,74 @@ impl Search<'_> {
         }
 
         self.projects.insert(root.to_owned());
-        let mut walk = WalkDir::new(root).min_depth(1).into_iter();
+        match self.index_of(root) {
+            Some(found) => {
+                self.add_indexed_projects(root, &found);
+                self.indexed.insert(root.to_owned(), found);
+                self.walk_for_projects(root, is_plain, 1)
+            }
+            None => self.walk_for_projects(root, is_plain, usize::MAX),
+        }
+    }
+
+    fn index_of(&self, root: &Path) -> Option<BTreeMap<PathBuf, Found>> {
+        // Of any other, a walk leaves parts out.
+        if !self.context.is_in_a_root(root) || self.context.account().home.path.starts_with(root) {
+            return None;
+        }
+        let files = &self.context.profile.files;
+        let names = files
+            .hide
+            .iter()
+            .chain(&files.protect)
+            .filter_map(Pattern::last_name);
+        self.context.settings.indexes.find(&Query {
+            top: root.to_owned(),
+            names: names.chain(Glob::new(".git")).collect(),
+        })
+    }
+
+    fn add_indexed_projects(&mut self, root: &Path, found: &BTreeMap<PathBuf, Found>) {
+        for (path, found) in found {
+            let Some(top) = path.parent() else { continue };
+            if top
+                .strip_prefix(root)
+                .is_ok_and(|inner| inner.iter().any(|name| name == ".git"))
+            {
+                continue;
+            }
+            if path.ends_with(".git") {
+                self.projects.insert(top.to_owned());
+                self.work_trees.insert(top.to_owned());
+            } else if *found == Found::Closed {
+                self.add_unsearchable(path);
+            }
+        }
+    }
+
+    /// What an index has beneath `start`. `None` if a walk from there could find more.
+    fn indexed_beneath(&self, start: &Path) -> Option<Vec<(PathBuf, Found)>> {
+        let found = start.ancestors().find_map(|root| self.indexed.get(root))?;
+        let is_closed = start
+            .ancestors()
+            .any(|above| found.get(above) == Some(&Found::Closed));
+        let resolved = Resolved::new(start);
+        if is_closed || !resolved.links.is_empty() || resolved.path != start {
+            return None;
+        }
+        let within = found
+            .range(start.to_owned()..)
+            .take_while(|(path, _)| path.starts_with(start));
+        Some(
+            within
+                .filter(|(path, _)| *path != start)
+                .map(|(path, found)| (path.clone(), *found))
+                .collect(),
+        )
+    }
+
+    fn walk_for_projects(&mut self, root: &Path, is_plain: bool, depth: usize) -> io::Result<()> {
+        let mut walk = WalkDir::new(root).min_depth(1).max_depth(depth).into_iter();
         while let Some(entry) = walk.next() {
             let Some(entry) = self.unless_failed(entry)? else {
                 continue;
@@ -220,8 +293,22 @@ impl Search<'_> {
         let all: BTreeSet<_> = starts.iter().map(PathBuf::as_path).collect();
         // Projects lie within each other, and one walk without a limit serves all that it comes by.
         let mut seen = BTreeSet::new();
+        let mut matched = BTreeSet::new();
+        let has_name = !self.indexed.is_empty() && pattern.last_name().is_some();
         for start in &all {
             if seen.contains(*start) {
+                continue;
+            }
+            if let Some(indexed) = has_name.then(|| self.indexed_beneath(start)).flatten() {
+                for (path, found) in indexed {
+                    let rest = path.strip_prefix(start).unwrap_or(&path);
+                    if found == Found::Closed && rest.iter().count() < depth {
+                        self.add_unsearchable(&path);
+                    }
+                    if pattern.matches(rest) && matched.insert(path.clone()) {
+                        self.add(&path, rule);
+                    }
+                }
                 continue;
             }
             let mut walk = WalkDir::new(start)

@@ -1,186 +1,162 @@
-//! Reports a run's changes to files that the host obeys, where no mount keeps them read-only.
+//! Spares a server from looking at the files that the host obeys before and after every run.
 //!
-//! They are left writable because work needs them: a run may clone a repository, remove one, or
-//! edit a tracked hook.
+//! Once a plan has come twice, those files are put under a [`Tripwire`] in the background. For as
+//! long as that holds, nothing has changed.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use walkdir::WalkDir;
+use parking_lot::Mutex;
 
-use super::flagged::environment_files;
+use super::host_files::{HostFiles, Inputs};
 use super::planned::Planned;
-use crate::config::Account;
-use crate::git::{Repository, Search, UserConfig, is_harmless};
-use crate::paths::Resolved;
-use crate::plan::{Access, MountKind, Plan};
+use crate::config::Settings;
+use crate::plan::Plan;
+use crate::watch::Tripwire;
 
-const MAX_NOTES: usize = 10;
-/// A config can name any folder for its hooks.
-const MAX_FILES_IN_A_FOLDER: usize = 1000;
+const MAX_PLACES: usize = 4;
+/// How long files that can't be watched are left alone.
+const RETRY_TIME: Duration = Duration::from_secs(300);
+
+/// The one that was used last comes last.
+static PLACES: Mutex<Vec<Arc<Place>>> = Mutex::new(Vec::new());
 
 pub struct HostWatch {
+    before: Arc<HostFiles>,
+    wire: Option<Arc<Mutex<Tripwire>>>,
+    /// If this plan has come before.
+    place: Option<Arc<Place>>,
+    settings: Arc<Settings>,
+}
+
+/// What is kept for one plan.
+struct Place {
     plan: Arc<Plan>,
     plain_roots: Vec<PathBuf>,
-    git_config: UserConfig,
-    search: Search,
-    /// The tops of the repositories whose files are in `before`.
-    known: HashSet<PathBuf>,
-    before: BTreeMap<PathBuf, (Reader, Vec<Stamp>)>,
+    wired: Mutex<Option<Wired>>,
+    /// Locked while a wire is being laid.
+    next_try: Mutex<Instant>,
 }
 
-/// Who obeys a file.
-#[derive(Clone, Copy)]
-enum Reader {
-    Git,
-    Shell,
-}
-
-/// A file's inode, size and time of change.
-type Stamp = (u64, u64, i64, i64);
+#[derive(Clone)]
+struct Wired(Arc<HostFiles>, Arc<Mutex<Tripwire>>);
 
 impl HostWatch {
     /// Notes how things are. `None` if the run can write nothing of the host's.
-    pub fn begin(planned: &Planned, account: &Account) -> Option<Self> {
-        let plan = &planned.plan;
-        if !plan.writes_host() {
+    pub fn begin(planned: &Planned, settings: &Arc<Settings>) -> Option<Self> {
+        if !planned.plan.writes_host() {
             return None;
         }
-        let mut watch = Self {
-            plan: Arc::clone(plan),
-            plain_roots: planned.guards.plain_roots.clone(),
-            git_config: UserConfig::read(&account.home.path, account.config_home()),
-            search: Search::default(),
-            known: HashSet::new(),
-            before: BTreeMap::new(),
+        let place = settings
+            .indexes
+            .is_enabled()
+            .then(|| Place::known(planned))
+            .flatten();
+        let wired = place.as_ref().and_then(|place| place.wired.lock().clone());
+        let (before, wire) = match wired {
+            Some(Wired(files, wire)) if !wire.lock().has_tripped() => (files, Some(wire)),
+            _ => (
+                HostFiles::now(
+                    &planned.plan,
+                    &planned.guards.plain_roots,
+                    &settings.account,
+                )
+                .into(),
+                None,
+            ),
         };
-        let is_writable = |path: &Path| plan.access(path) == Some(Access::Write);
-        let mut repositories = Vec::new();
-        for mount in &plan.mounts {
-            let is_tree =
-                matches!(mount.kind, MountKind::Host(inode, Access::Write) if inode.folder);
-            if is_tree && !mount.path.parent().is_some_and(is_writable) {
-                repositories.extend_from_slice(watch.search.around(&mount.path, &is_writable));
-            }
-        }
-        for (path, reader) in watch.obeyed(repositories) {
-            watch
-                .before
-                .entry(path)
-                .or_insert_with_key(|path| (reader, stamps(path)));
-        }
-        Some(watch)
+        Some(Self {
+            before,
+            wire,
+            place,
+            settings: Arc::clone(settings),
+        })
     }
 
-    /// What the host obeys and the run can change. A repository that an earlier call has had is not
-    /// read again.
-    fn obeyed(&mut self, repositories: Vec<Repository>) -> Vec<(PathBuf, Reader)> {
-        let mut of_git = BTreeSet::from_iter(self.git_config.obeyed_everywhere());
-        for repository in repositories {
-            if self.known.insert(repository.top.clone()) {
-                of_git.extend(self.git_config.obeyed_in(&repository));
-            }
+    /// A note for each file that has appeared or changed since.
+    pub fn report(self) -> Vec<String> {
+        let Self {
+            before,
+            wire,
+            place,
+            settings,
+        } = self;
+        if wire.is_some_and(|wire| !wire.lock().has_tripped()) {
+            return Vec::new();
         }
-        let writable_roots = self
-            .plain_roots
-            .iter()
-            .filter(|root| self.is_writable(root));
-        let of_shell = writable_roots
-            .flat_map(|root| environment_files(root))
-            .map(|path| (path, Reader::Shell));
-        let all = of_git
-            .into_iter()
-            .map(|path| (path, Reader::Git))
-            .chain(of_shell);
-        all.filter(|(path, _)| self.is_writable(path)).collect()
-    }
-
-    /// A note for each one that has appeared or changed since.
-    pub fn report(mut self) -> Vec<String> {
-        let repositories = self
-            .search
-            .again(&|path| self.plan.access(path) == Some(Access::Write))
-            .to_vec();
-        for (path, reader) in self.obeyed(repositories) {
-            self.before.entry(path).or_insert((reader, Vec::new()));
-        }
-        let mut notes = Vec::new();
-        let mut reported = BTreeSet::new();
-        for (path, (reader, before)) in &self.before {
-            let now = stamps(path);
-            if now == *before
-                || now.is_empty()
-                || is_harmless(path)
-                || path.ancestors().any(|above| reported.contains(above))
-            {
-                continue;
-            }
-            reported.insert(path.as_path());
-            let what = if before.is_empty() && !path.is_dir() {
-                "is new"
-            } else {
-                "has changed"
-            };
-            let effect = match reader {
-                Reader::Git => "git on the host will obey it; check it before you run git there",
-                Reader::Shell => {
-                    "mise or direnv on the host may obey it in every folder beneath; check it first"
-                }
-            };
-            notes.push(format!("{} {what}, and {effect}", path.display()));
-        }
-        if notes.len() > MAX_NOTES {
-            let more = notes.split_off(MAX_NOTES).len();
-            notes.push(format!(
-                "{more} more files that the host obeys are new or have changed"
-            ));
+        let notes = HostFiles::clone(&before).report();
+        if let Some(place) = place.filter(|place| place.is_due()) {
+            let _ = std::thread::Builder::new().spawn(move || place.rewire(&before, &settings));
         }
         notes
     }
-
-    /// Whether the run can change what `path` leads to.
-    fn is_writable(&self, path: &Path) -> bool {
-        // The planner has just found that the path of a mount holds no links.
-        let mounted = self
-            .plan
-            .covering(path)
-            .filter(|mount| mount.kind.access().is_some());
-        let folder = mounted
-            .and_then(|mount| mount.path.parent())
-            .unwrap_or(Path::new("/"));
-        let Resolved { path, links, .. } = Resolved::near(folder, path);
-        let mut places = links.iter().map(|(link, _)| link).chain([&path]);
-        places.any(|place| self.plan.access(place) == Some(Access::Write))
-    }
 }
 
-/// Those of the files at `path` or beneath it, and of what the links among them lead to.
-fn stamps(path: &Path) -> Vec<Stamp> {
-    let entries = WalkDir::new(path)
-        .sort_by_file_name()
-        .into_iter()
-        .flatten()
-        .take(MAX_FILES_IN_A_FOLDER);
-    let mut stamps = Vec::new();
-    for entry in entries {
-        if entry.file_type().is_dir()
-            || (entry.depth() > 0 && entry.file_name().as_bytes().ends_with(b".sample"))
-        {
-            continue;
+impl Place {
+    /// `None` the first time.
+    fn known(planned: &Planned) -> Option<Arc<Self>> {
+        let plain_roots = &planned.guards.plain_roots;
+        let mut places = PLACES.lock();
+        let position = places
+            .iter()
+            .position(|place| place.plan == planned.plan && place.plain_roots == *plain_roots);
+        let known = position.map(|position| places.remove(position));
+        if places.len() == MAX_PLACES {
+            // Plans that come only once, as each agent's does, must not push out those that return.
+            let unwired = places.iter().position(|place| place.wired.lock().is_none());
+            places.remove(unwired.unwrap_or(0));
         }
-        let target = entry
-            .path_is_symlink()
-            .then(|| entry.path().metadata().ok())
-            .flatten();
-        let both = entry
-            .path()
-            .symlink_metadata()
-            .into_iter()
-            .chain(target.filter(|target| !target.is_dir()));
-        stamps.extend(both.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())));
+        places.push(known.clone().unwrap_or_else(|| {
+            Arc::new(Self {
+                plan: Arc::clone(&planned.plan),
+                plain_roots: plain_roots.clone(),
+                wired: Mutex::default(),
+                next_try: Instant::now().into(),
+            })
+        }));
+        known
     }
-    stamps
+
+    fn is_due(&self) -> bool {
+        self.next_try
+            .try_lock()
+            .is_some_and(|time| *time <= Instant::now())
+    }
+
+    fn rewire(&self, earlier: &HostFiles, settings: &Settings) {
+        let Some(mut next_try) = self.next_try.try_lock() else {
+            return;
+        };
+        let began = Instant::now();
+        let outcome = self.lay(&earlier.inputs(), settings);
+        // Where every run trips the wire, laying it takes a tenth of the time at most.
+        *next_try = Instant::now()
+            + if outcome.is_ok() {
+                began.elapsed() * 9
+            } else {
+                RETRY_TIME
+            };
+        *self.wired.lock() = outcome.ok().flatten();
+    }
+
+    /// The wire comes first and the look after it, so that no change slips in between. `None` if
+    /// that look needs more than was expected.
+    fn lay(&self, expected: &Inputs, settings: &Settings) -> io::Result<Option<Wired>> {
+        let mut wire = Tripwire::new()?;
+        let mut add_all = || {
+            expected.files.iter().try_for_each(|path| wire.add(path))?;
+            expected
+                .folders
+                .iter()
+                .try_for_each(|path| wire.add_folders_in(path, &[".git", "HEAD"]))?;
+            io::Result::Ok(wire.size())
+        };
+        // A link can be changed before its folder is watched. The second time, that shows.
+        let is_steady = add_all()? == add_all()?;
+        let files = HostFiles::now(&self.plan, &self.plain_roots, &settings.account);
+        Ok((is_steady && files.inputs() == *expected)
+            .then(|| Wired(files.into(), Arc::new(wire.into()))))
+    }
 }

@@ -12,6 +12,7 @@ mod flagged;
 mod guards;
 mod hidden_in_git;
 mod hints;
+mod host_files;
 mod host_watch;
 mod layout;
 mod memo;

@@ -76,7 +76,14 @@ impl View {
                 self.id
             )));
         }
-        self.carry_out(steps, ContentSource::Blobs, OnChange::Refuse, most)
+        let note = steps.is_empty().then(|| {
+            "no file was applied, so none is restored; a branch or a ref stays until you delete \
+             it with git"
+                .to_owned()
+        });
+        let mut changes = self.carry_out(steps, ContentSource::Blobs, OnChange::Refuse, most)?;
+        changes.notes.extend(note);
+        Ok(changes)
     }
 
     fn choose(&self, paths: Option<&[PathBuf]>) -> Result<Steps> {
@@ -180,10 +187,18 @@ impl View {
             steps.remove(&path);
         }
         if conflicts.is_empty() {
-            Ok(steps.into_values().collect())
-        } else {
-            Err(conflict(conflicts))
+            return Ok(steps.into_values().collect());
         }
+        Err(conflict(conflicts).fix(match (origin, on_change) {
+            (ContentSource::Blobs, _) => "an undo needs those paths as the apply left them",
+            (_, OnChange::Merge) => {
+                "these can't be merged; make a branch instead, or apply the other paths by name"
+            }
+            (_, OnChange::Refuse) => {
+                "an apply can merge changes to different lines of a text file, or make a branch \
+                 instead; or put those paths back as they were"
+            }
+        }))
     }
 
     fn carry_out(
@@ -282,8 +297,12 @@ fn judge(host: &Tree, manifest: &Manifest, steps: &Steps, path: &Path) -> io::Re
         .get(parent)
         .is_some_and(|step| is_folder(step.to.as_ref()))
         || host.is_folder(parent)?;
-    if !has_parent {
-        return Ok(Verdict::Conflict(path.to_owned()));
+    match (has_parent, to) {
+        (true, _) => {}
+        // Both have removed it.
+        (false, None) if from.is_none() => return Ok(Verdict::Go),
+        (false, None) => return Ok(Verdict::Changed),
+        (false, Some(_)) => return Ok(Verdict::Conflict(path.to_owned())),
     }
     let record = &manifest.paths[path];
     let is_merge_undone = record

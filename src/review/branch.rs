@@ -10,13 +10,12 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
 use super::git::Git;
 use super::tree::{Content, Node, is_folder};
 use super::{LISTED_CHANGES, View};
-use crate::git::{Repository, read_text};
+use crate::git::{Head, Repository};
 use crate::plan::{Access, Mount, MountKind, Source};
 use crate::planner::PlanContext;
 use crate::store::remove_tree;
@@ -26,20 +25,16 @@ use crate::wire::{Changes, Code, Context, JobId, Name, Result, Review};
 /// Where git finds the folder that takes its new objects.
 const SCRATCH: &str = "/run/objects";
 const PACK: &str = "pack/pack-view.pack";
+const NAMED_PATHS: usize = 10;
 
-/// Where `HEAD` was. The view shows it as the host moves it, but the run's work began here.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Start {
-    branch: Option<String>,
-    commit: Option<String>,
-}
+type ChangedPaths = BTreeMap<PathBuf, (Option<Node>, Option<Node>)>;
 
 /// A branch that can be made.
 pub struct Proposal {
     reference: String,
     tip: String,
     /// Each path that one of its new commits changes, from what to what.
-    paths: BTreeMap<PathBuf, (Option<Node>, Option<Node>)>,
+    paths: ChangedPaths,
     notes: Vec<String>,
 }
 
@@ -52,30 +47,6 @@ struct Quarantine<'a> {
     alternate: PathBuf,
 }
 
-impl Start {
-    pub fn read(workspace: &Path) -> Option<Self> {
-        let Repository { common, own, .. } = Repository::of_work_tree(workspace)?;
-        let text =
-            |path: PathBuf| Some(String::from_utf8(read_text(&path)?).ok()?.trim().to_owned());
-        let head = text(own.join("HEAD"))?;
-        let branch = head
-            .strip_prefix("ref: refs/heads/")
-            .filter(|name| !name.contains(".."))
-            .map(|name| format!("refs/heads/{name}"));
-        let commit = match &branch {
-            None => Some(head),
-            Some(branch) => text(common.join(branch)).or_else(|| {
-                let packed = text(common.join("packed-refs"))?;
-                packed
-                    .lines()
-                    .find_map(|line| Some(line.strip_suffix(branch)?.strip_suffix(' ')?.to_owned()))
-            }),
-        };
-        let commit = commit.filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit()));
-        Some(Self { branch, commit })
-    }
-}
-
 impl Proposal {
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.paths.keys().map(PathBuf::as_path)
@@ -84,8 +55,8 @@ impl Proposal {
 
 impl View {
     /// What the run's `HEAD` is called in the view.
-    pub(super) fn own_head(&self) -> &str {
-        let Start { branch, commit } = &self.manifest.start;
+    fn own_head(&self) -> &str {
+        let Head { branch, commit } = &self.manifest.start;
         let has_written = |path: &Path| {
             self.changed_git_folder()
                 .is_some_and(|git| git.file(path).is_ok())
@@ -97,8 +68,22 @@ impl View {
         }
         let moved = branch
             .as_ref()
-            .filter(|branch| has_written(branch.as_ref()));
+            .filter(|branch| has_written(branch.as_ref()) || has_written("packed-refs".as_ref()));
         moved.or(commit.as_ref()).map_or("HEAD", String::as_str)
+    }
+
+    /// The commit that the view's work ends in. The host may have moved `HEAD` since the bundle was
+    /// made.
+    pub(super) fn last_commit(&self) -> Result<String> {
+        let bundled = self
+            .bundled_tips()?
+            .into_iter()
+            .find(|(_, name)| name == "HEAD");
+        let is_plain = |commit: &String| commit.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Ok(bundled
+            .map(|(commit, _)| commit)
+            .filter(is_plain)
+            .unwrap_or_else(|| self.own_head().into()))
     }
 
     /// The files whose state in the view is to be committed, and whether each is there. `added`
@@ -175,18 +160,22 @@ impl Git<'_> {
             "--tags",
             "HEAD",
         ];
-        let commits = on_host
+        let mut commits = on_host
             .run(
                 &[&["rev-list", "--reverse", "--topo-order", &tip], &known[..]].concat(),
                 &[],
                 None,
             )
             .await?;
+        // A merge can take its files from anywhere, so the ends are compared too.
+        if let Some(start) = &view.manifest.start.commit {
+            commits.extend(format!("{tip} {start}\n").bytes());
+        }
         let each = [
             "diff-tree",
             "--stdin",
             "-r",
-            "-m",
+            "--diff-merges=first-parent",
             "--root",
             "--no-commit-id",
             "--no-renames",
@@ -194,12 +183,42 @@ impl Git<'_> {
             "-z",
         ];
         let paths = changed_paths(&on_host.run(&each, &commits, None).await?);
+        notes.extend(self.notes_on_uncommitted(view, &paths).await);
         Ok(Proposal {
             reference,
             tip,
             paths,
             notes,
         })
+    }
+
+    /// The run saw the host's files as they were, and not as they were committed.
+    async fn notes_on_uncommitted(&self, view: &View, on_branch: &ChangedPaths) -> Option<String> {
+        let changed = self.changed_on_host(view).await.ok()?;
+        let was_seen = |path: &Path| {
+            view.manifest
+                .paths
+                .get(path)
+                .is_some_and(|record| record.original.is_some())
+        };
+        let taken = on_branch.iter().filter(|(path, (from, _))| {
+            was_seen(path) && (from.is_none() || changed.contains(path))
+        });
+        let taken: Vec<_> = taken
+            .take(NAMED_PATHS)
+            .map(|(path, _)| Name(path.clone()).to_string())
+            .collect();
+        match (taken.is_empty(), changed.is_empty()) {
+            (true, true) => None,
+            (true, false) => Some(
+                "the workspace has uncommitted changes of its own, which are not on the branch"
+                    .into(),
+            ),
+            (false, _) => Some(format!(
+                "the workspace has uncommitted work in files that the run changed, and the branch may hold that too: {}",
+                taken.join(", ")
+            )),
+        }
     }
 
     pub async fn make_branch(
@@ -340,6 +359,16 @@ impl Quarantine<'_> {
                 .because(format_args!("{existing} exists, and is never moved"))
                 .fix("choose another name"));
         }
+        // Git keeps `main/next` in a folder that would need the name of `main`.
+        for (end, _) in name.match_indices('/') {
+            let other = format!("refs/heads/{}", &name[..end]);
+            if self.line(&["show-ref", "--verify", &other]).await.is_ok() {
+                let error = Code::Conflict.because(format_args!(
+                    "{other} exists, so git can have no {reference}"
+                ));
+                return Err(error.fix("choose another name"));
+            }
+        }
         Ok(reference)
     }
 
@@ -351,7 +380,7 @@ impl Quarantine<'_> {
                 "rev-list",
                 "--max-count=1",
                 "--ignore-missing",
-                view.own_head(),
+                &view.last_commit()?,
                 "--",
             ])
             .await?;
@@ -449,7 +478,7 @@ impl Quarantine<'_> {
 }
 
 /// Reads `git diff-tree -z` of one commit after another. Of a node, only the kind is real.
-fn changed_paths(listing: &[u8]) -> BTreeMap<PathBuf, (Option<Node>, Option<Node>)> {
+fn changed_paths(listing: &[u8]) -> ChangedPaths {
     let node = |mode: Option<&[u8]>| match mode? {
         b"000000" => None,
         b"120000" => Some(Node::Link {

@@ -14,13 +14,8 @@ pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
     named.extend(
         (paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())),
     );
-    Code::Conflict
-        .because(format_args!(
-            "nothing was changed, because the host has changed, or may have: {}",
-            named.join(", ")
-        ))
-        .fix(
-            "an apply can merge changes to different lines of a text file, or make a branch \
-             instead; or put those paths back as they were",
-        )
+    Code::Conflict.because(format_args!(
+        "nothing was changed, because the host has changed, or may have: {}",
+        named.join(", ")
+    ))
 }

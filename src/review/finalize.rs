@@ -97,32 +97,42 @@ impl View {
                     name.clone(),
                     Record {
                         view: record.host.clone(),
+                        stamp: None,
                         covers: false,
                         ..record.clone()
                     },
                 )
             })
             .collect();
+        let mut records = Vec::with_capacity(scan.touched.len());
         for touched in &scan.touched {
             let record = self.record(touched, &ignored, baseline, &upper, &host);
             let record = stock
                 .allow_for_run(record)
                 .cannot(format_args!("record {}", touched.path.display()))?;
             let earlier = || self.manifest.paths.get(touched.path.as_path()).cloned();
-            paths.extend(
+            records.extend(
                 record
                     .or_else(earlier)
                     .map(|record| (Name(touched.path.clone()), record)),
             );
         }
 
+        paths.append(&mut BTreeMap::from_iter(records));
+
         remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
+        let is_same =
+            paths == self.manifest.paths && !self.has_new_objects() && self.has_baseline_apart();
+        let review = self.manifest.review;
         self.manifest.paths = paths;
         self.manifest.baseline.take_if(|_| stock == Stock::Final);
         if self.manifest.has_pending() {
             self.manifest.review = Review::Pending;
         }
-        self.save()
+        match is_same && self.manifest.review == review {
+            true => self.save_state(),
+            false => self.save(),
+        }
     }
 
     fn record(
@@ -147,14 +157,20 @@ impl View {
                         .is_some_and(|file| file.len() <= MAX_READ_BYTES),
             )
         };
-        let view = if is_worth_reading(upper)? {
+        let earlier = self.manifest.paths.get(path.as_path());
+        let stamp = touched.stamp.clone().filter(|_| !is_bulk);
+        let view = if let Some(earlier) =
+            earlier.filter(|earlier| stamp.is_some() && earlier.stamp == stamp)
+        {
+            earlier.view.clone()
+        } else if is_worth_reading(upper)? {
             upper.read(path, &mut io::sink())?
         } else {
             upper.stat_node(path)?
         };
         let view = view.filter(|node| *node != Node::Special);
 
-        if let Some(mut record) = self.manifest.paths.get(path.as_path()).cloned() {
+        if let Some(mut record) = earlier.cloned() {
             // Git has stopped ignoring it, so it needs a diff.
             let is_stamp = matches!(
                 record.original,
@@ -172,6 +188,7 @@ impl View {
 
             return Ok(Record {
                 view,
+                stamp,
                 ignored,
                 covers,
                 ..record
@@ -201,6 +218,7 @@ impl View {
             host: original.clone(),
             original,
             view,
+            stamp,
             ignored,
             covers,
             doubtful,

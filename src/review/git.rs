@@ -45,10 +45,22 @@ impl Git<'_> {
                 None,
             )
             .await?;
-        Ok(listing
-            .split(|byte| *byte == 0)
-            .map(|path| OsStr::from_bytes(path).into())
-            .collect())
+        Ok(paths_in(&listing))
+    }
+
+    /// The host's tracked files that are not as they were last committed.
+    pub(super) async fn changed_on_host(&self, view: &View) -> Result<Vec<PathBuf>> {
+        let context = self.context(view.workspace(), Access::Read, Access::Read)?;
+        let args = [
+            "diff",
+            "--name-only",
+            "-z",
+            "--no-renames",
+            "--ignore-submodules",
+            "HEAD",
+            "--",
+        ];
+        Ok(paths_in(&self.run(context, &args, &[], None).await?))
     }
 
     /// Bundles the commits that the view has and the host has not. Returns whether there are any.
@@ -195,4 +207,11 @@ impl Git<'_> {
             .await?
             .stdout)
     }
+}
+
+fn paths_in(listing: &[u8]) -> Vec<PathBuf> {
+    let paths = listing
+        .split(|byte| *byte == 0)
+        .filter(|path| !path.is_empty());
+    paths.map(|path| OsStr::from_bytes(path).into()).collect()
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::View;
 use super::conflict::conflict;
 use super::manifest::Manifest;
-use super::tree::{Content, Node, Tree, digest, is_folder};
+use super::tree::{Content, Node, Tree, digest, is_folder, unless_absent};
 use crate::store::write_atomically;
 use crate::wire::Name;
 use crate::wire::{Code, Context, Result};
@@ -214,7 +214,21 @@ impl WorkDirs {
         let staged = new_name(index);
         if let (ContentSource::View, Some(Node::File { .. })) = (origin, &step.from) {
             let keep = || {
-                let kept = view.keep(&self.host, path)?;
+                // As a rule it was kept when the run ended, but not synced.
+                let is_intact = |name| {
+                    File::open(view.blob(name))
+                        .and_then(|blob| digest(blob, &mut io::sink()))
+                        .is_ok_and(|found| found == Content::Sha256(String::from(name)))
+                };
+                let kept = match step
+                    .from
+                    .as_ref()
+                    .and_then(Node::digest)
+                    .is_some_and(is_intact)
+                {
+                    true => step.from.clone(),
+                    false => view.keep(&self.host, path)?,
+                };
                 if let Some(name) = kept
                     .as_ref()
                     .and_then(Node::digest)
@@ -451,11 +465,4 @@ fn new_name(index: usize) -> PathBuf {
 
 fn old_name(index: usize) -> PathBuf {
     format!("old-{index}").into()
-}
-
-fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
 }

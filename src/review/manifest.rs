@@ -7,9 +7,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::branch::Start;
 use super::tree::{Node, is_folder};
 use crate::config::Account;
+use crate::git::Head;
 use crate::planner::Flags;
 use crate::wire::Name;
 use crate::wire::{Change, ChangeKind, Changes, Code, Result, Review};
@@ -23,11 +23,12 @@ pub struct Manifest {
     pub git_folder: Option<Name>,
     /// Where `HEAD` was when the view was made.
     #[serde(default)]
-    pub start: Start,
+    pub start: Head,
     pub review: Review,
 
-    /// Set from the start of a run until its changes are in `paths`.
-    #[serde(rename = "unsealed")]
+    /// Set from the start of a run until its changes are in `paths`. It is saved apart, so that a
+    /// run need not rewrite them all. Formats 1 and 2 have it here.
+    #[serde(rename = "unsealed", default, skip_serializing)]
     pub baseline: Option<Baseline>,
     /// Whether there is a bundle that no apply has fetched.
     pub unfetched: bool,
@@ -36,13 +37,19 @@ pub struct Manifest {
     pub paths: BTreeMap<Name, Record>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[serde_with::apply(
+    Option => #[serde(default, skip_serializing_if = "Option::is_none")],
+    bool => #[serde(default, skip_serializing_if = "std::ops::Not::not")],
+)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     /// What the host had when a run first touched the path.
     pub original: Option<Node>,
     /// What the host should have now: `original`, or what was last applied.
     pub host: Option<Node>,
     pub view: Option<Node>,
+    /// That of the view's file when it was read. While it stays the same, so does `view`.
+    pub stamp: Option<String>,
     pub ignored: bool,
     /// It has been removed or replaced in the view, so runs no longer see what the host has beneath
     /// it.
@@ -51,12 +58,11 @@ pub struct Record {
     /// saw.
     pub doubtful: bool,
     /// If the last apply was a merge. The host then has more than `host` says.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub merged: Option<Box<Merged>>,
 }
 
 /// What an undo needs to know of a merge.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Merged {
     /// What the host had before it, and after.
     pub before: Option<Node>,
@@ -248,28 +254,30 @@ impl Manifest {
             {
                 continue;
             }
-            changes.push(Change {
-                path: Name(if folder {
-                    path.join("")
-                } else {
-                    path.to_owned()
-                })
-                .to_string(),
-                kind,
-                runs_on_host: flags.as_mut().is_none_or(|flags| flags.runs_on_host(path))
-                    || self.is_in_new_git_folder(path)
-// It puts a whole folder of programs on the PATH of a shell that trusts `bin/`.
-|| (matches!(to, Some(Node::Link { .. })) && path.ends_with("bin")),
-                conflict: self.paths.get(path).is_some_and(|record| record.doubtful),
-            });
+            // It puts a whole folder of programs on the PATH of a shell that trusts `bin/`.
+            let is_linked_bin = matches!(to, Some(Node::Link { .. })) && path.ends_with("bin");
+            let runs_on_host = flags.as_mut().is_none_or(|flags| flags.runs_on_host(path))
+                || self.is_in_new_git_folder(path)
+                || is_linked_bin;
+            changes.push((path, folder, kind, runs_on_host));
         }
         let more_changes = changes.len().checked_sub(most).filter(|more| *more > 0);
         if more_changes.is_some() {
             // A flood of changes must not push these out of sight.
-            changes.sort_by_key(|change| !change.runs_on_host);
-            changes.truncate(most);
-            changes.shrink_to_fit();
+            changes.sort_by_key(|(.., runs_on_host)| !runs_on_host);
         }
+        let change = |&(path, folder, kind, runs_on_host): &(&Path, _, _, _)| Change {
+            path: Name(if folder {
+                path.join("")
+            } else {
+                path.to_owned()
+            })
+            .to_string(),
+            kind,
+            runs_on_host,
+            conflict: self.paths.get(path).is_some_and(|record| record.doubtful),
+        };
+        let changes = changes.iter().take(most).map(change).collect();
         Changes {
             review: self.state(),
             changes,

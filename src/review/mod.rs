@@ -4,6 +4,7 @@
 //! ```text
 //! views/JOB/
 //!   manifest.json   each touched path: as it was, as the host should have it now, and as the view has it
+//!   baseline.json   the workspace when a run began, until that run's changes are in the manifest
 //!   upper/, git/    the overlays' upper layers, for the workspace and a linked worktree's git folder
 //!   blobs/          what the touched files held before, named by SHA-256
 //!   commits/bundle  the commits that were made inside

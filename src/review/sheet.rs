@@ -101,7 +101,7 @@ impl View {
             .differences(Path::new(""))
             .map(|(path, from, to)| (path.as_os_str(), from, to))
             .collect();
-        let all = serde_json::json!([differences, self.bundled_tips()?, self.own_head()]);
+        let all = serde_json::json!([differences, self.bundled_tips()?, self.last_commit()?]);
         Ok(hex(&Sha256::digest(all.to_string())))
     }
 

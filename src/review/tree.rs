@@ -129,16 +129,9 @@ impl Tree {
         Ok(Some(if metadata.is_dir() {
             Node::Folder { mode: mode | 0o700 }
         } else if metadata.is_file() {
-            let stamp = format!(
-                "{}:{}:{}.{}",
-                metadata.ino(),
-                metadata.len(),
-                metadata.ctime(),
-                metadata.ctime_nsec()
-            );
             Node::File {
                 mode,
-                content: Content::Stamp(stamp),
+                content: Content::Stamp(stamp(&metadata)),
             }
         } else if metadata.is_symlink() {
             let target = rustix::fs::readlinkat(found, "", Vec::new())?;
@@ -202,6 +195,23 @@ pub fn digest(mut source: impl Read, copy: &mut impl Write) -> io::Result<Conten
         copy.write_all(&buffer[..length])?;
     }
     Ok(Content::Sha256(hex(&hash.finalize())))
+}
+
+pub fn stamp(file: &Metadata) -> String {
+    format!(
+        "{}:{}:{}.{}",
+        file.ino(),
+        file.len(),
+        file.ctime(),
+        file.ctime_nsec()
+    )
+}
+
+pub fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 pub fn is_folder(node: Option<&Node>) -> bool {

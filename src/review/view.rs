@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use serde::Serialize;
+
 use super::baseline::Baseline;
-use super::branch::Start;
 use super::manifest::Manifest;
-use super::tree::{Node, Tree};
+use super::tree::{Node, Tree, unless_absent};
 use crate::config::Workspace;
+use crate::git::Head;
 use crate::plan::{Overlay, Source};
 use crate::planner::ViewLayers;
 use crate::sandbox::release_free_memory;
@@ -17,6 +19,7 @@ use crate::wire::Name;
 use crate::wire::{Changes, Code, Context, JobId, Result, Review};
 
 const MANIFEST: &str = "manifest.json";
+const BASELINE: &str = "baseline.json";
 /// With more paths than this, a view has taken enough memory to be worth giving back.
 const LARGE: usize = 2000;
 
@@ -37,7 +40,7 @@ impl View {
         let manifest = Manifest {
             workspace: Name(workspace.path.clone()),
             git_folder: workspace.git_folder().map(|folder| Name(folder.to_owned())),
-            start: Start::read(&workspace.path).unwrap_or_default(),
+            start: Head::read(&workspace.path).unwrap_or_default(),
             ..Manifest::default()
         };
         let folder = store.view_folder(id);
@@ -122,9 +125,13 @@ impl View {
                 },
             ));
         }
-        self.manifest.baseline =
-            Some(Baseline::note(self.workspace()).cannot("look at the workspace")?);
-        self.save()?;
+        let baseline = Baseline::note(self.workspace()).cannot("look at the workspace")?;
+        self.write(BASELINE, &baseline)?;
+        self.manifest.baseline = Some(baseline);
+        match self.folder.join(MANIFEST).exists() {
+            true => self.publish_state()?,
+            false => self.save()?,
+        }
         Ok(ViewLayers {
             folder: self.folder.clone(),
             overlays,
@@ -225,10 +232,26 @@ impl View {
     }
 
     pub(super) fn save(&self) -> Result<()> {
-        let text =
-            serde_json::to_string(&self.manifest).map_err(|error| Code::Internal.because(error))?;
-        write_atomically(&self.folder.join(MANIFEST), &text, 0o600)?;
+        self.write(MANIFEST, &self.manifest)?;
+        self.save_state()
+    }
+
+    /// Whether the stored manifest would be up to date if only the baseline were dropped.
+    pub(super) fn has_baseline_apart(&self) -> bool {
+        self.folder.join(BASELINE).exists()
+    }
+
+    /// Enough to save a view whose manifest has lost its baseline, and is otherwise the same.
+    pub(super) fn save_state(&self) -> Result<()> {
+        if self.is_finalized() && self.has_baseline_apart() {
+            fs::remove_file(self.folder.join(BASELINE)).cannot("remove the view's baseline")?;
+        }
         self.publish_state()
+    }
+
+    fn write(&self, name: &str, content: &impl Serialize) -> Result<()> {
+        let text = serde_json::to_string(content).map_err(|error| Code::Internal.because(error))?;
+        write_atomically(&self.folder.join(name), &text, 0o600)
     }
 
     /// Tells retention whether there is anything to keep.
@@ -284,13 +307,17 @@ impl Drop for View {
 }
 
 fn load(folder: &Path) -> Result<Manifest> {
-    let path = folder.join(MANIFEST);
     let read = || {
-        io::Result::Ok(serde_json::from_reader(io::BufReader::new(
-            fs::File::open(&path)?,
-        ))?)
+        // First, since it is removed only after the manifest has been saved.
+        let baseline = unless_absent(fs::read(folder.join(BASELINE)))?;
+        let mut manifest: Manifest =
+            serde_json::from_str(&fs::read_to_string(folder.join(MANIFEST))?)?;
+        if let Some(text) = baseline {
+            manifest.baseline = serde_json::from_slice(&text)?;
+        }
+        io::Result::Ok(manifest)
     };
     read()
-        .cannot(format_args!("read {}", path.display()))
+        .cannot(format_args!("read {}", folder.join(MANIFEST).display()))
         .map_err(|error| error.fix("discard the view"))
 }

@@ -5,14 +5,13 @@
 //! changed either.
 
 use std::ffi::OsString;
-use std::fs::File;
+
 use std::io;
-use std::os::fd::AsFd;
+
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
@@ -23,6 +22,7 @@ use crate::blocking::unblock;
 use crate::caches::CacheLease;
 use crate::plan::{Inode, Mount, MountKind, Plan};
 use crate::sandbox::Sandbox;
+use crate::watch::MountTable;
 
 const MAX_WARM: usize = 16;
 /// A warm sandbox keeps the host's file systems busy, so it does not wait for ever.
@@ -46,8 +46,7 @@ struct PoolEntry {
 
 /// What a plan leaves out, as it was before a sandbox was built.
 struct HostState {
-    /// Polls as an exception once the host's mounts have changed.
-    mount_table: File,
+    mount_table: MountTable,
     hostname: Option<OsString>,
     /// The times of change of the files that are mounted within a tree of the host's. Removing one
     /// detaches its mount, even if another link then brings the inode back, or a new file gets its
@@ -150,17 +149,14 @@ impl WarmPool {
 impl HostState {
     fn now(plan: &Plan) -> io::Result<Self> {
         Ok(Self {
-            mount_table: File::open("/proc/self/mounts")?,
+            mount_table: MountTable::now()?,
             hostname: nix::unistd::gethostname().ok(),
             nested_files: nested_files(plan),
         })
     }
 
     fn is_current(&self, plan: &Plan) -> bool {
-        poll(
-            &mut [PollFd::new(self.mount_table.as_fd(), PollFlags::POLLPRI)],
-            PollTimeout::ZERO,
-        ) == Ok(0)
+        self.mount_table.is_current()
             && self.hostname == nix::unistd::gethostname().ok()
             && self.nested_files == nested_files(plan)
     }

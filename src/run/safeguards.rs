@@ -97,7 +97,7 @@ impl Safeguards {
         }
         Ok((
             Self {
-                watch: HostWatch::begin(&planned, account),
+                watch: HostWatch::begin(&planned, &context.settings),
                 holds: Some(holds),
                 context,
                 planned,

@@ -50,6 +50,8 @@ pub struct ProgramSpec {
     /// Instead of the call's `cwd`.
     pub starts_at_home: bool,
     pub streams: [Attach; 3],
+    /// As `2>&1`, for a job.
+    pub merges_output: bool,
     pub is_service: bool,
 }
 
@@ -71,6 +73,7 @@ impl ProgramSpec {
             trusted_path_only: false,
             starts_at_home: false,
             streams: [Attach::Directly; 3],
+            merges_output: false,
             is_service: false,
         }
     }
@@ -122,6 +125,10 @@ impl RunSpec {
 
     pub fn is_service(&self) -> bool {
         matches!(&self.work, Work::Program(program) if program.is_service)
+    }
+
+    pub fn merges_output(&self) -> bool {
+        matches!(&self.work, Work::Program(program) if program.merges_output)
     }
 
     pub fn has_own_terminal(&self) -> bool {

@@ -26,3 +26,6 @@ pub use parent::{
     Network, Resets, Sandbox, SharedOverlays, StartError, StartOutcome, Unconfined, serve_launcher,
 };
 pub use sys::{Watched, release_free_memory};
+
+/// In the error of a sandbox that needs an overlay, on a kernel such as linux-hardened.
+pub const OVERLAYS_FORBIDDEN: &str = "this kernel forbids overlays to users";

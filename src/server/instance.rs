@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use super::tokens::Logins;
 use super::upkeep::{Role, Upkeep};
@@ -15,12 +16,15 @@ use crate::jobs::Jobs;
 use crate::review::View;
 use crate::run::Runner;
 use crate::sandbox::Cgroups;
-use crate::store::{Acknowledgement, ControlChannel, ControlMessage, Store};
+use crate::store::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, Store};
 use crate::wire::{JobId, Result};
 
 pub struct Instance {
     pub broker: Arc<Broker>,
     pub logins: Arc<Logins>,
+    /// Fires when a drain has come to its end, so that the server is to stop.
+    pub drained: CancellationToken,
+    role: Role,
     upkeep: Arc<Upkeep>,
     /// Takes requests for a reload, if this process reloads.
     reloads: OnceLock<mpsc::UnboundedSender<Acknowledgement>>,
@@ -45,6 +49,8 @@ impl Instance {
             logins: Logins::new(Arc::clone(&broker)),
             upkeep: Upkeep::start(Arc::clone(&broker), role),
             reloads: OnceLock::new(),
+            drained: CancellationToken::new(),
+            role,
             broker,
         });
         tokio::spawn(Arc::clone(&instance).take_messages(control));
@@ -106,6 +112,7 @@ impl Instance {
                     let take = async move |id| views.snapshot(id).await;
                     this.broker.store().answer(number, take).await
                 })),
+                ControlMessage::Drain(request) => drop(tokio::spawn(this.drain(request))),
                 ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || {
                     this.logins.end_revoked()
                 })),
@@ -126,6 +133,26 @@ impl Instance {
                     }
                 }
             }
+        }
+    }
+
+    async fn drain(self: Arc<Self>, request: DrainRequest) {
+        let Jobs { store, server, .. } = &*self.broker.jobs;
+        let is_http = || store.http_servers().any(|(other, _)| other == *server);
+        if self.role != Role::Server || !(request.all || is_http()) {
+            return store.answer_drain(request, *server, false);
+        }
+        tracing::info!("draining: no new job is started");
+        let answered = std::sync::Once::new();
+        let is_wanted = || {
+            // Only now is it true that new jobs are refused.
+            answered.call_once(|| store.answer_drain(request, *server, true));
+            store.is_drain_wanted(request)
+        };
+        if self.broker.jobs.drain(is_wanted).await {
+            self.drained.cancel();
+        } else {
+            tracing::info!("the drain has been given up");
         }
     }
 

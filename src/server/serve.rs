@@ -67,6 +67,7 @@ impl Serve {
 
     fn load(&self) -> Result<(Arc<Settings>, ToolList)> {
         let settings = Settings::load(&self.overrides, Scope::Everything)?;
+        settings.indexes.enable();
         let offer = ToolList::new(&settings)?;
         Ok((settings, offer))
     }
@@ -131,6 +132,8 @@ impl Serve {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
             () = stop.cancelled() => {}
+            // A call whose job has just ended is still to be answered.
+            () = parts.instance.drained.cancelled() => tokio::time::sleep(FLUSH_TIME).await,
         }
         Ok(())
     }

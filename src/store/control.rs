@@ -39,9 +39,23 @@ pub enum ControlMessage {
     /// These two hold the number of a receipt.
     Reload(u64),
     DropSpares(u64),
+    Drain(DrainRequest),
     /// From this process itself: the state folder or its database is another one now.
     #[serde(skip)]
     StateReplaced,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DrainRequest {
+    pub(super) number: u64,
+    /// Whether stdio servers are meant too.
+    pub all: bool,
+}
+
+impl std::fmt::Display for ServerId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
 }
 
 pub struct ControlChannel {
@@ -245,7 +259,7 @@ impl Store {
             .open(self.fifo(server))
     }
 
-    fn fifo(&self, server: ServerId) -> PathBuf {
+    pub(super) fn fifo(&self, server: ServerId) -> PathBuf {
         self.folder.join("servers").join(server.0.to_string())
     }
 }

@@ -4,6 +4,7 @@
 //! through its [`Writer`], and reads on the blocking pool.
 
 mod audit;
+mod drain;
 mod oauth;
 mod sign_ins;
 mod writer;
@@ -31,7 +32,7 @@ use std::{fs, io};
 
 pub use audit::{AuditId, AuditQuery, NewAudit};
 pub use claims::{Bound, Claim};
-pub use control::{Acknowledgement, ControlChannel, ControlMessage, ServerId};
+pub use control::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, ServerId};
 pub use files::{Lock, disk_usage, remove_tree, write_atomically};
 pub use holds::Holds;
 pub use jobs::{JobFilter, JobRecord, Visible};

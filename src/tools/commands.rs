@@ -16,7 +16,7 @@ use crate::plan::Attach;
 use crate::planner::PlanContext;
 use crate::review::ViewChoice;
 use crate::run::{ProgramSpec, RunSpec};
-use crate::wire::{Code, JobId, Result, Run, Span};
+use crate::wire::{Cause, Code, JobId, Result, Run, Span};
 
 const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
 
@@ -204,6 +204,7 @@ impl Tool for SystemRun {
             .await?;
         let program = ProgramSpec {
             trusted_path_only: true,
+            merges_output: settings.drop_in.merges_output(),
             ..ProgramSpec::new(argv)
         };
         let timing = Timing {
@@ -249,11 +250,14 @@ impl Tool for ListAllowed {
     }
 }
 
-/// Where a command with this rule would start.
+/// Where a command with this rule would start, whether or not there is such a folder.
 pub fn start_folder(call: &Call, rule: &CommandRule, cwd: Option<&str>) -> Result<PathBuf> {
     let roots = roots_under(call, rule)?;
     let cwd = launch::absolute(&call.settings, &roots, cwd.unwrap_or_default())?;
-    Ok(roots.workspace(&cwd, &call.settings.account)?.cwd)
+    match roots.workspace(&cwd, &call.settings.account) {
+        Err(error) if error.cause == Cause::NoWorkingFolder => Ok(cwd),
+        workspace => Ok(workspace?.cwd),
+    }
 }
 
 fn roots_under(call: &Call, rule: &CommandRule) -> Result<Roots> {

@@ -137,7 +137,7 @@ impl Tool for Write {
             let error = Code::InvalidArgument.because(format_args!("{} names a folder", self.path));
             return Err(error
                 .fix("write a file in it, which makes the folder too")
-                .caused_by(Cause::WrongKindOfFile));
+                .caused_by(Cause::Os(libc::EISDIR)));
         }
 
         let describe = || {

@@ -148,9 +148,11 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
         .wait
         .unwrap_or(call.wait_time(None))
         .max(LEAST_WAIT_FOR_A_PLACE);
+    call.broker.jobs.admit()?;
     let slot = call
         .unless_cancelled(call.broker.jobs.slots.acquire(limit, wait))
         .await??;
+    call.broker.jobs.admit()?;
     let redactor = Arc::clone(
         agent
             .as_ref()
@@ -314,6 +316,7 @@ pub async fn add_job(
         timeout,
         redactor: Arc::clone(&call.settings.redactor),
         extensions,
+        is_service: spec.is_service(),
         takes_input: is_steerable || spec.has_own_terminal(),
         is_attended: caller.kind == CallerKind::Operator,
     };

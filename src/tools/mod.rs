@@ -25,11 +25,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use agent::{Prompt, prompt_agent};
+pub use arguments::VERBATIM;
 pub use commands::start_folder;
 pub use hosts::{FOR_EVER, list_hosts};
 pub use launch::{Timing, add_job};
 pub use review::{Landing, apply, diff_page, undo, whole_diff};
 pub use status::probe;
+pub use target::{Target, Use};
 pub use tool::{Effect, Entry, Tool};
 
 use crate::config::{AccessLevel, Profile, Settings, nearest};

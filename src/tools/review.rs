@@ -256,7 +256,8 @@ pub async fn apply(
                 let proposal = views.git().propose_branch(&view, id, &name).await?;
                 // Nobody has been shown these paths, so the operator is refused too.
                 block_in_place(|| {
-                    refuse_any_guarded(call, &record, &view, proposal.paths(), |_| true)
+                    let fix = "resume the view and take that change out of its commits, or apply without a branch";
+                    refuse_any_guarded(call, &record, &view, proposal.paths(), |_| true, fix)
                 })?;
                 views.git().make_branch(&mut view, id, proposal).await
             }
@@ -322,7 +323,14 @@ fn refuse_guarded<'a>(
 ) -> Result<()> {
     match call.client.caller.kind {
         CallerKind::Operator => Ok(()),
-        _ => refuse_any_guarded(call, record, view, paths, applies),
+        _ => refuse_any_guarded(
+            call,
+            record,
+            view,
+            paths,
+            applies,
+            "apply the other paths by name, or ask the operator",
+        ),
     }
 }
 
@@ -332,6 +340,7 @@ fn refuse_any_guarded<'a>(
     view: &View,
     mut paths: impl Iterator<Item = &'a Path>,
     applies: fn(&Guard) -> bool,
+    fix: &str,
 ) -> Result<()> {
     let settings = &call.settings;
     let workspace = view.workspace();
@@ -368,7 +377,5 @@ fn refuse_any_guarded<'a>(
         path.display(),
         guard.rule
     );
-    Err(Code::AccessDenied
-        .because(error)
-        .fix("apply the other paths by name, or ask the operator"))
+    Err(Code::AccessDenied.because(error).fix(fix))
 }

@@ -58,7 +58,7 @@ pub struct Entry {
     redact_result_of_host: fn(&Redactor, Value) -> Redacted,
     /// Schemas are made only when a client asks for them.
     pub describe: fn() -> Description,
-    input_schema: LazyLock<Object>,
+    pub input_schema: LazyLock<Object>,
 }
 
 pub struct Description {

@@ -24,8 +24,12 @@ pub enum Cause {
     #[default]
     Other,
     OutsideRoots,
-    /// A folder where a file is needed, or the other way round.
-    WrongKindOfFile,
+    NoWorkingFolder,
+    NoProgram,
+    /// The operating system's error of this number.
+    Os(i32),
+    /// The person who was asked for consent said no.
+    Refused,
     /// The person who was asked for consent gave no answer in time.
     NoAnswer,
     /// A mistake in a file that a person wrote.
@@ -102,12 +106,7 @@ impl Error {
         let cause = error.to_string();
         let cause = cause.split(" (os error").next().unwrap_or_default();
         let failure = Code::from(error.kind()).because(format_args!("can't {step}: {cause}"));
-        match error.kind() {
-            io::ErrorKind::IsADirectory | io::ErrorKind::NotADirectory => {
-                failure.caused_by(Cause::WrongKindOfFile)
-            }
-            _ => failure,
-        }
+        failure.caused_by(error.raw_os_error().map_or(Cause::Other, Cause::Os))
     }
 
     #[must_use]

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::any_path;
 
@@ -151,7 +151,45 @@ pub struct Entry {
     #[schemars(extend("format" = super::text::KEYWORD))]
     pub mode: String,
     /// Seconds since 1970.
-    pub mtime: i64,
+    #[schemars(with = "i64")]
+    pub mtime: FileTime,
+}
+
+/// Clients get the whole seconds. The binary form, between cordon's own processes, is exact.
+#[derive(Clone, Copy, Debug)]
+pub struct FileTime {
+    pub seconds: i64,
+    pub nanoseconds: u32,
+}
+
+impl FileTime {
+    pub fn as_f64(self) -> f64 {
+        self.seconds as f64 + f64::from(self.nanoseconds) * 1e-9
+    }
+}
+
+impl Serialize for FileTime {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            self.seconds.serialize(serializer)
+        } else {
+            (self.seconds, self.nanoseconds).serialize(serializer)
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for FileTime {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (seconds, nanoseconds) = if deserializer.is_human_readable() {
+            (i64::deserialize(deserializer)?, 0)
+        } else {
+            Deserialize::deserialize(deserializer)?
+        };
+        Ok(Self {
+            seconds,
+            nanoseconds,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

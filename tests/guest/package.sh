@@ -44,7 +44,7 @@ Target = usr/lib/systemd/system/*
 When = PostTransaction
 Exec = /bin/sh -c 'systemd-sysusers && systemd-tmpfiles --create --prefix=/run/cordon && systemctl daemon-reload'
 HOOK
-pacman -Sy --noconfirm glibc gcc-libs >/dev/null
+pacman -Sy --noconfirm glibc libgcc >/dev/null
 printf '[Service]\nExecStart=/bin/sh -c "echo nginx-is-up; exec sleep infinity"\n' | tee /etc/systemd/system/{nginx,other}.service >/dev/null
 systemctl start nginx other
 
@@ -108,7 +108,7 @@ refuses ask restart other
 chmod g+w /etc/cordon/allowed-units
 refuses ask start cordon-svc@start:nginx.service
 [ "$(property MainPID other) $(property ActiveState nginx)" = "$other inactive" ]
-[ "$(ls /usr/share/stand-in)" = $'gcc-libs\nglibc\nlisted+1' ]
+[ "$(ls /usr/share/stand-in)" = $'glibc\nlibgcc\nlisted+1' ]
 
 echo "-- removal"
 pacman -Qlq cordon | grep -v '/$' >files

@@ -78,7 +78,11 @@ fn omarchy_serves_its_nine_tools_to_its_own_clients() {
     let mut greeted = post("", "initialize", greeting);
     assert_eq!(greeted.result()["serverInfo"]["name"], "omarchy-mcp");
     let session = greeted.header("mcp-session-id");
-    let listed = names(&post(session, "tools/list", json!({})).result());
+    let tools = post(session, "tools/list", json!({})).result();
+    for tool in tools["tools"].as_array().unwrap() {
+        assert_eq!(tool["outputSchema"]["required"], json!(["result"]));
+    }
+    let listed = names(&tools);
     assert_eq!(
         listed,
         "claude_execute codex_execute hermes_execute grok_execute system_run file_read file_write file_list status"
@@ -544,13 +548,21 @@ fn command_server_honours_every_key_of_its_yaml() {
             "Command 'pwd' is not in the allowed commands list",
             true,
         ),
-        ("git push", "is not in the allowed commands list", true),
+        (
+            "git push",
+            "Argument 'push' is not allowed for command 'git': 'git push' is not in the allowed",
+            true,
+        ),
         (
             "echo a;b",
             "Invalid argument format: contains unsafe characters",
             true,
         ),
-        ("ls -R", "may not be given `-R`", true),
+        (
+            "ls -R",
+            "Argument '-R' is not allowed for command 'ls'",
+            true,
+        ),
         ("cat large", "larger than max_file_size", true),
         ("cat private/key", "Permission denied", false),
         ("cat ../other/file", "No such file", false),

@@ -159,7 +159,7 @@ fn setup_keeps_what_is_there() {
         .json();
     assert_eq!(
         [&first["url"], &first["listen"]],
-        ["https://vm.example.com:8911/mcp", "0.0.0.0:8911"]
+        ["https://vm.example.com:8911/mcp", "[::]:8911"]
     );
     let authority = host.read("~/.config/cordon/tls/ca.pem");
     let config = host.read("~/.config/cordon/config.toml");
@@ -181,6 +181,27 @@ fn setup_keeps_what_is_there() {
     assert_eq!(
         host.cli(["token", "list", "--json"]).json()["tokens"][0]["access"],
         "exec"
+    );
+}
+
+#[test]
+fn setup_says_when_it_changes_what_a_server_offers() {
+    let host = Host::new();
+    assert_eq!(host.cli(["setup", "--json"]).json().get("notes"), None);
+    let other = host.path("~/Other");
+    let added = host.cli(["setup", "--root", &other, "--json"]).json();
+    assert_eq!(added["roots"], json!([host.root, other]));
+    assert!(added["notes"].to_string().contains("the earlier ones stay"));
+
+    let host = Host::new();
+    host.serve().exec("true");
+    let moved = host.cli(["setup"]);
+    assert!(
+        moved
+            .exits(0)
+            .stderr
+            .contains("the folder that it was started in"),
+        "{moved:?}"
     );
 }
 

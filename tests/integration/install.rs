@@ -97,7 +97,35 @@ fn each_clients_file_keeps_every_line_through_a_local_and_a_remote_entry() {
         );
         host.outside(&format!("stat -c %a {real}"))
             .succeeds_with("640");
+
+        for changed in [true, false] {
+            assert_eq!(
+                host.cli(["uninstall", client, "--json"]).json()["changed"],
+                changed
+            );
+        }
+        let last = host.read("~/dotfiles/file");
+        let mut lines = last.split_inclusive('\n');
+        assert!(
+            before
+                .split_inclusive('\n')
+                .all(|line| lines.any(|kept| kept == line)),
+            "{last}"
+        );
+        assert!(!last.contains("cordon"), "{last}");
     }
+}
+
+#[test]
+fn the_generic_entry_is_only_printed() {
+    let host = Host::new();
+    let local = host.cli(["install", "generic", "--print"]).json();
+    assert_eq!(local["mcpServers"]["cordon"]["args"][0], "serve");
+    let remote = host
+        .cli(["install", "generic", "--print", "--url", URL])
+        .json();
+    assert_eq!(remote["mcpServers"]["cordon"]["url"], URL);
+    host.cli(["uninstall", "generic"]).fails_with("generic");
 }
 
 #[test]

@@ -342,3 +342,60 @@ fn an_apply_copies_only_the_tags_that_the_run_made() {
         .succeeds_with("new");
     }
 }
+
+#[test]
+fn a_branch_keeps_the_runs_commits_whatever_became_of_the_refs() {
+    for (inside, outside) in [
+        ("git pack-refs --all", "true"),
+        ("git gc -q", "git checkout -qb other"),
+        (
+            "true",
+            "git checkout -qb other; git commit -q --allow-empty -m later",
+        ),
+    ] {
+        let host = repository();
+        let mut client = host.serve();
+        let run = client.review(&format!("echo 1 >> a; git commit -qam mine; {inside}"));
+        host.outside(outside).succeeds();
+        branch(&mut client, &run, "work").ok();
+        host.outside("git log --format=%s work")
+            .succeeds_with("mine\nfirst");
+    }
+}
+
+#[test]
+fn a_branch_lists_what_a_merge_brings_and_tells_of_the_hosts_uncommitted_work() {
+    let host = repository();
+    let side = "git checkout -qb side; echo s > s; git add s; git commit -qm s; git checkout -q -";
+    host.outside(&format!(
+        "{side}; echo m > m; git add m; git commit -qm m; echo mine >> a"
+    ))
+    .succeeds();
+    let mut client = host.serve();
+    let run = client.review("git merge -q --no-edit side; echo theirs >> a");
+    branch(&mut client, &run, "side/more").refused("conflict", "refs/heads/side exists");
+    let made = branch(&mut client, &run, "work").ok();
+    assert_eq!(listed(&made), "modified a, added s");
+    assert!(
+        made["notes"][0]
+            .as_str()
+            .unwrap()
+            .ends_with("may hold that too: a"),
+        "{made}"
+    );
+    let undone = client.on_job("job_undo", &run).ok();
+    assert!(undone["notes"].to_string().contains("stays"), "{undone}");
+}
+
+#[test]
+fn a_folder_that_both_have_removed_is_no_conflict_for_a_merge() {
+    let host = repository();
+    let mut client = host.serve();
+    let run = client.review("rm -r src; echo 1 >> a");
+    host.outside("rm -r src").succeeds();
+    merge(&mut client, &run).ok();
+    assert_eq!(host.read("a"), "one\n1\n");
+    client.on_job("job_undo", &run).ok();
+    assert_eq!(host.read("a"), "one\n");
+    assert!(!host.exists("src"));
+}

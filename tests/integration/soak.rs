@@ -1,5 +1,5 @@
-//! Mixed calls from several clients, with cancels, dropped connections, time-outs and killed
-//! launchers.
+//! Mixed calls from several clients, with services, terminals, requests, cancels, dropped
+//! connections, time-outs and killed launchers.
 //!
 //! Each call must get its own answer or a clear error, and in the end the server must hold no more
 //! than it did. `CORDON_SOAK_CALLS` sets the number of calls.
@@ -30,6 +30,7 @@ const MEMORY_SLACK_KIB: u64 = 6 << 10;
 
 struct Soak {
     server: HttpServer,
+    host: Host,
     calls: AtomicUsize,
     /// Every launcher so far. The last may be dead already.
     launchers: Mutex<Vec<i32>>,
@@ -72,6 +73,7 @@ impl Soak {
                 "killed from outside",
                 "went away while it was starting",
                 "was killed while",
+                "has ended",
             ]
             .iter()
             .any(|words| said.contains(words))
@@ -89,7 +91,39 @@ impl Soak {
         let own = code.is_multiple_of(2).then_some(session);
         let sleep = || json!({ "argv": ["sleep", "600"], "cwd": "project" });
         Some(match random.next_u32() % 200 {
-            0..80 => {
+            0..6 => {
+                let port = 20_000 + self.calls.fetch_add(1, SeqCst) % 10_000;
+                let script = format!("probe serve {port}");
+                let service = self.call(
+                    own,
+                    "exec",
+                    json!({ "script": script, "service": true, "cwd": "project" }),
+                )?;
+                let run = self.call(
+                    own,
+                    "exec",
+                    json!({ "script": format!("probe talk {port}"), "cwd": "project" }),
+                );
+                self.call(own, "job_kill", json!({ "job_id": service["job_id"] }))?;
+                assert_eq!(run?["stdout"], "served\n");
+                "service"
+            }
+            6..12 => {
+                let script = "read line; echo \"got $line\"";
+                let run = self.call(
+                    own,
+                    "exec",
+                    json!({ "script": script, "tty": true, "wait": 0 }),
+                )?;
+                let id = &run["job_id"];
+                let typed = json!({ "job_id": id, "text": format!("{word}\n"), "wait": 0 });
+                self.call(own, "job_input", typed)?;
+                let run = self.call(own, "job_wait", json!({ "job_id": id }))?;
+                assert_eq!(run["stdout"], format!("{word}\ngot {word}\n"));
+                "terminal"
+            }
+            12..16 => self.deny_a_request(own)?,
+            16..80 => {
                 let script = format!("cat; echo {word} >&2; exit {code}");
                 let run = self.call(
                     own,
@@ -175,6 +209,32 @@ impl Soak {
                 "launcher"
             }
         })
+    }
+
+    fn deny_a_request(&self, session: Option<&str>) -> Option<&'static str> {
+        let script =
+            r"printf 'CONNECT db.example.com:5432 HTTP/1.0\r\n\r\n' | probe talk ${HTTP_PROXY##*:}";
+        let mut run = self.call(
+            session,
+            "exec",
+            json!({ "script": script, "profile": "asking", "wait": 0 }),
+        )?;
+        while run["state"] == "running" && run.get("requests").is_none() {
+            run = self.call(
+                session,
+                "job_wait",
+                json!({ "job_id": run["job_id"], "wait": 0.02 }),
+            )?;
+        }
+        let denied = self.host.cli([
+            "request",
+            "deny",
+            run["requests"][0]["request_id"].as_str().unwrap(),
+        ]);
+        let run = self.call(session, "job_wait", json!({ "job_id": run["job_id"] }))?;
+        denied.succeeds();
+        assert!(run["stdout"].as_str().unwrap().contains("403"), "{run}");
+        Some("request")
     }
 
     fn kill_launcher(&self) {
@@ -280,8 +340,9 @@ impl Soak {
 #[test]
 fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     let calls = std::env::var("CORDON_SOAK_CALLS").map_or(1200, |calls| calls.parse().unwrap());
-    let host = Host::new();
-    host.config("rate.per_second = 0");
+    let host = Host::new().with_probe();
+    host.config("rate.per_second = 0\ntools.exec.profiles = ['asking']");
+    host.profile("asking", "extends = 'command'\nnetwork.ask = true");
     let token = host
         .cli(["token", "add", "test", "--access", "exec"])
         .succeeds()
@@ -291,12 +352,14 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     let server = HttpServer::start(&host, command.env("TOKIO_WORKER_THREADS", "2"), &token);
     let launchers = server.process.children().into();
     let soak = Soak {
+        host,
         server,
         launchers,
         calls: 0.into(),
         kills: Default::default(),
         tally: Mutex::default(),
     };
+    let host = &soak.host;
     let memory = || status_of(soak.pid(), "RssAnon").unwrap();
 
     let job = soak
@@ -319,7 +382,7 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     let tally = soak.tally.lock().unwrap();
     println!("{tally:?}\n{before:?}, {memory_before} KiB\n{after:?}, {memory_after} KiB");
     assert!(
-        tally.keys().filter(|what| **what != "victim").count() == 8,
+        tally.keys().filter(|what| **what != "victim").count() == 11,
         "{tally:?}"
     );
     assert_eq!(before, after);

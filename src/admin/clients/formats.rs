@@ -38,6 +38,43 @@ impl Format {
         }
     }
 
+    pub fn without_entry(self, text: &str, section: &str) -> Result<String> {
+        Ok(match self {
+            Self::Json => {
+                let root = parse_json(text)?;
+                let servers = root
+                    .object_value()
+                    .and_then(|top| top.object_value(section));
+                servers
+                    .and_then(|servers| servers.get(NAME))
+                    .into_iter()
+                    .for_each(|own| own.remove());
+                root.to_string()
+            }
+            Self::Toml => {
+                let mut document = parse_toml(text)?;
+                let servers = document.get_mut(section).and_then(Item::as_table_like_mut);
+                servers.and_then(|servers| servers.remove(NAME));
+                document.to_string()
+            }
+            Self::Yaml => {
+                let mut lines: Vec<String> = text.lines().map(String::from).collect();
+                let start = lines
+                    .iter()
+                    .position(|line| indent(line) == 0 && has_key(line, section));
+                let own = start.and_then(|start| {
+                    let named = (start + 1..block_end(&lines, start))
+                        .filter(|index| has_key(&lines[*index], NAME));
+                    named.min_by_key(|index| indent(&lines[*index]))
+                });
+                if let Some(own) = own {
+                    lines.drain(own..block_end(&lines, own));
+                }
+                lines.join("\n") + "\n"
+            }
+        })
+    }
+
     pub fn with_entry(
         self,
         text: &str,
@@ -86,6 +123,17 @@ pub fn json_with_item(text: &str, key: &str, item: &Value) -> Result<String> {
     {
         items.append(input(item));
     }
+    Ok(root.to_string())
+}
+
+pub fn json_without_item(text: &str, key: &str, id: &str) -> Result<String> {
+    let root = parse_json(text)?;
+    let items = root.object_value().and_then(|top| top.array_value(key));
+    let own = items
+        .iter()
+        .flat_map(|items| items.elements())
+        .filter(|item| item.to_serde_value().is_some_and(|item| item["id"] == id));
+    own.for_each(|item| item.remove());
     Ok(root.to_string())
 }
 
@@ -172,25 +220,6 @@ fn toml_with(text: &str, section: &str, entry: &Map<String, Value>) -> Result<St
 /// quoting.
 fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Value) -> String {
     let mut lines: Vec<String> = text.lines().map(String::from).collect();
-    let indent = |line: &str| line.len() - line.trim_start().len();
-    let has_content = |line: &str| !line.trim().is_empty() && !line.trim_start().starts_with('#');
-    let has_key = |line: &str, key: &str| {
-        line.split_once(':')
-            .is_some_and(|(own, _)| own.trim().trim_matches(['"', '\'']) == key)
-    };
-    // Up to the last line that is indented further than the one at `start`.
-    let block_end = |lines: &[String], start: usize| {
-        let following = lines
-            .iter()
-            .enumerate()
-            .skip(start + 1)
-            .filter(|(_, line)| has_content(line));
-        following
-            .take_while(|(_, line)| indent(line) > indent(&lines[start]))
-            .last()
-            .map_or(start, |(index, _)| index)
-            + 1
-    };
 
     let start = lines
         .iter()
@@ -279,6 +308,30 @@ fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Val
         );
     }
     lines.join("\n") + "\n"
+}
+
+fn indent(line: &str) -> usize {
+    line.len() - line.trim_start().len()
+}
+
+fn has_content(line: &str) -> bool {
+    !line.trim().is_empty() && !line.trim_start().starts_with('#')
+}
+
+fn has_key(line: &str, key: &str) -> bool {
+    line.split_once(':')
+        .is_some_and(|(own, _)| own.trim().trim_matches(['"', '\'']) == key)
+}
+
+/// Just past the last line that is indented further than the one at `start`.
+fn block_end(lines: &[String], start: usize) -> usize {
+    let following = lines
+        .iter()
+        .enumerate()
+        .skip(start + 1)
+        .filter(|(_, line)| has_content(line));
+    let inner = following.take_while(|(_, line)| indent(line) > indent(&lines[start]));
+    inner.last().map_or(start, |(index, _)| index) + 1
 }
 
 fn invalid(cause: impl std::fmt::Display) -> Error {

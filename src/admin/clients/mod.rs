@@ -40,6 +40,8 @@ pub enum Client {
     Hermes,
     Cursor,
     Vscode,
+    /// Any other, with the entry that most clients take
+    Generic,
 }
 
 /// How a client is to reach cordon.
@@ -59,7 +61,7 @@ pub enum ClientTransport {
 }
 
 impl Client {
-    pub fn user_file(self, account: &Account) -> PathBuf {
+    pub fn user_file(self, account: &Account) -> Option<PathBuf> {
         let home = &account.home.path;
         let config = account.config_folder.parent().unwrap_or(&account.home.path);
         let folder = |variable, usual: PathBuf| {
@@ -67,14 +69,15 @@ impl Client {
                 .filter(|set| !set.is_empty())
                 .map_or(usual, PathBuf::from)
         };
-        match self {
+        Some(match self {
             Self::ClaudeCode => folder("CLAUDE_CONFIG_DIR", home.clone()).join(".claude.json"),
             Self::ClaudeDesktop => config.join("Claude/claude_desktop_config.json"),
             Self::Codex => folder("CODEX_HOME", home.join(".codex")).join("config.toml"),
             Self::Hermes => folder("HERMES_HOME", home.join(".hermes")).join("config.yaml"),
             Self::Cursor => home.join(".cursor/mcp.json"),
             Self::Vscode => config.join("Code/User/mcp.json"),
-        }
+            Self::Generic => return None,
+        })
     }
 
     /// Relative to the project's folder.
@@ -84,7 +87,7 @@ impl Client {
             Self::Codex => Some(".codex/config.toml"),
             Self::Cursor => Some(".cursor/mcp.json"),
             Self::Vscode => Some(".vscode/mcp.json"),
-            Self::ClaudeDesktop | Self::Hermes => None,
+            Self::ClaudeDesktop | Self::Hermes | Self::Generic => None,
         }
         .map(Path::new)
     }
@@ -99,13 +102,14 @@ impl Client {
             Self::Codex => "~/.codex/config.toml",
             Self::Hermes => "~/.hermes/config.yaml",
             Self::Cursor => "~/.cursor/mcp.json",
+            Self::Generic => "your client's list of MCP servers",
             Self::Vscode => "mcp.json (run \"MCP: Open User Configuration\")",
         }
     }
 
     /// Whether it starts its servers in the project's folder, which cordon then offers.
     pub fn starts_in_project(self) -> bool {
-        !matches!(self, Self::ClaudeDesktop | Self::Cursor)
+        !matches!(self, Self::ClaudeDesktop | Self::Cursor | Self::Generic)
     }
 
     pub fn entry(self, way: &ClientTransport) -> Map<String, Value> {
@@ -140,7 +144,7 @@ impl Client {
             (_, ClientTransport::Start { command, args, .. }) => {
                 json!({ "command": command, "args": args })
             }
-            (Self::ClaudeCode, ClientTransport::Dial { url, .. }) => {
+            (Self::ClaudeCode | Self::Generic, ClientTransport::Dial { url, .. }) => {
                 json!({ "type": "http", "url": url.to_string(), "headers": bearer("CORDON_TOKEN") })
             }
             (Self::Vscode, ClientTransport::Dial { url, .. }) => {
@@ -189,7 +193,7 @@ impl Client {
             Self::Codex => entry["tool_timeout_sec"] = TIMEOUT_SECONDS.into(),
             Self::Hermes => entry["timeout"] = TIMEOUT_SECONDS.into(),
             // These have no such setting. A call's `wait` keeps within their limits.
-            Self::ClaudeDesktop | Self::Cursor | Self::Vscode => {}
+            Self::ClaudeDesktop | Self::Cursor | Self::Vscode | Self::Generic => {}
         }
         entry
             .as_object()
@@ -210,6 +214,9 @@ impl Client {
                 "add \"CORDON_TOKEN\": \"TOKEN\" under \"env\" in that entry, as the app passes on \
                  no variable"
             }
+            Self::Generic => {
+                "put the token in the place of ${CORDON_TOKEN}, unless the client expands that"
+            }
             Self::Vscode => "VS Code asks for the token when it first connects, and keeps it",
             _ => "where the client starts: export CORDON_TOKEN=TOKEN",
         };
@@ -227,7 +234,7 @@ impl Client {
                      Mac: security add-trusted-cert -k ~/Library/Keychains/login.keychain-db \
                      {file}"
                 )),
-                Self::ClaudeDesktop | Self::Hermes => None,
+                Self::ClaudeDesktop | Self::Hermes | Self::Generic => None,
             }
         });
         [token.to_owned()].into_iter().chain(trust).collect()
@@ -308,6 +315,42 @@ impl Client {
         })
     }
 
+    /// Returns whether the file had an entry.
+    pub fn uninstall(self, file: &Path) -> Result<bool> {
+        if self.installed(file)?.is_none() {
+            return Ok(false);
+        }
+        let (format, section) = self.layout();
+        // A section that is left empty may be read as absent.
+        let others = |text: &str| {
+            let mut settings = format.parse(text).ok()?;
+            let servers = settings
+                .as_object_mut()?
+                .remove(section)
+                .unwrap_or_default();
+            Some((settings, servers.as_object().cloned().unwrap_or_default()))
+        };
+        rewrite(file, |text| {
+            let mut expected = others(text);
+            expected
+                .iter_mut()
+                .for_each(|(_, servers)| drop(servers.remove("cordon")));
+            let edited = format.without_entry(text, section)?;
+            if others(&edited) != expected {
+                return Err(Code::InvalidArgument
+                    .because(format_args!(
+                        "cordon can't take its entry out of `{section}`"
+                    ))
+                    .fix("remove it by hand"));
+            }
+            let input = format!("${{input:{TOKEN_INPUT}}}");
+            match text.contains(&input) && !edited.contains(&input) {
+                true => formats::json_without_item(&edited, "inputs", TOKEN_INPUT),
+                false => Ok(edited),
+            }
+        })
+    }
+
     pub fn installed(self, file: &Path) -> Result<Option<Map<String, Value>>> {
         let (format, section) = self.layout();
         let Ok(bytes) = std::fs::read(file) else {
@@ -339,7 +382,9 @@ impl Client {
             Self::Codex => (Format::Toml, "mcp_servers"),
             Self::Hermes => (Format::Yaml, "mcp_servers"),
             Self::Vscode => (Format::Json, "servers"),
-            Self::ClaudeCode | Self::ClaudeDesktop | Self::Cursor => (Format::Json, "mcpServers"),
+            Self::ClaudeCode | Self::ClaudeDesktop | Self::Cursor | Self::Generic => {
+                (Format::Json, "mcpServers")
+            }
         }
     }
 }

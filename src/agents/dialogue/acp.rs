@@ -1,7 +1,7 @@
 //! The Agent Client Protocol. cordon offers the agent neither files nor terminals, so it does all
 //! that itself, in its sandbox.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use agent_client_protocol_schema::ProtocolVersion;
@@ -31,7 +31,7 @@ struct Session {
     id: SessionId,
     /// The requests that await an answer: prompts, and Grok's interjections.
     prompts: BTreeSet<u64>,
-    interjections: BTreeSet<u64>,
+    interjections: BTreeMap<u64, String>,
     /// Whether Grok has said that it has a turn running or queued.
     is_busy: bool,
     /// The agent's message, which comes in pieces.
@@ -66,7 +66,7 @@ pub async fn talk(peer: &mut Peer<'_, '_>, task: Dialogue) -> Result<(), Break> 
                     "_x.ai/interject",
                     json!({ "sessionId": session.id, "text": text }),
                 );
-                session.interjections.insert(request);
+                session.interjections.insert(request, text);
                 has_interjected = true;
             }
             Heard::Caller(text) => session.prompt(peer, text),
@@ -122,7 +122,7 @@ impl Session {
         Ok(Self {
             id,
             prompts: BTreeSet::new(),
-            interjections: BTreeSet::new(),
+            interjections: BTreeMap::new(),
             is_busy: false,
             message: String::new(),
             pending: Vec::new(),
@@ -145,7 +145,13 @@ impl Session {
                 self.prompts.retain(|other| *other > id);
                 return self.end_turn(peer.findings(), &result_of(message)?);
             }
-            Some(id) if self.interjections.remove(&id) => return result_of(message).map(drop),
+            Some(id) if let Some(text) = self.interjections.remove(&id) => {
+                // The caller has been told that it is delivered, so it gets a turn of its own.
+                if result_of(message).is_err() {
+                    self.prompt(peer, text);
+                }
+                return Ok(());
+            }
             _ => {}
         }
         let params = &message["params"];

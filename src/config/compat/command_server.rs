@@ -16,8 +16,9 @@ use crate::config::roots::Roots;
 use crate::wire::{ByteSize, Code, Result};
 
 const BUILT_IN: &str =
-    "commands: { ls: { allowed_flags: [-l, -a, -h] }, npm run: , npm install: , npm test: , python -m pytest: ,
-    pip install: , pip list: , pip freeze: , git status: , git pull: , git push: , git checkout: }";
+    "commands: { ls: { allowed_flags: [-l, -a, -h] }, cd: , npm run: , npm install: , npm test: ,
+    python -m pytest: , pip install: , pip list: , pip freeze: ,
+    git status: , git pull: , git push: , git checkout: }";
 
 /// What the adapter sees to, since the broker's rules don't.
 #[derive(Clone, Default)]
@@ -60,10 +61,11 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
     }
 
     let names = env::var("ALLOWED_COMMANDS").ok();
+    let is_built_in = names.is_none() && setting("COMMAND_CONFIG").is_none();
     let document = match setting("COMMAND_CONFIG") {
         Some(file) => Document::read(&path(&file, account))?,
         None => Document {
-            text: if names.is_some() { "" } else { BUILT_IN }.to_owned(),
+            text: if is_built_in { BUILT_IN } else { "" }.to_owned(),
             ..Document::default()
         },
     };
@@ -180,6 +182,7 @@ pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
     }
     Ok(DropIn {
         commands: Some(Commands(rules)),
+        is_built_in,
         extras,
         ..DropIn::default()
     })

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub use command_server::Extras;
+pub use omarchy::COMMANDS as OMARCHY_COMMANDS;
 use secrecy::SecretString;
 
 use super::commands::Commands;
@@ -32,6 +33,8 @@ pub struct DropIn {
     pub start_folder: Option<PathBuf>,
     /// Takes the place of the config's list.
     pub commands: Option<Commands>,
+    /// Whether `commands` is that server's own list, for want of settings.
+    pub is_built_in: bool,
     /// By the same names as `commands`.
     pub extras: BTreeMap<String, Extras>,
     /// Folders that hold that server's secrets.
@@ -57,6 +60,11 @@ impl DropIn {
         } else {
             AccessLevel::Exec
         })
+    }
+
+    /// Whether `system_run` sends a command's errors where its output goes.
+    pub fn merges_output(&self) -> bool {
+        self.kind == Some(Compat::Omarchy)
     }
 
     pub fn adjust(&self, profile: &mut Profile) {

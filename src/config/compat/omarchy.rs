@@ -12,7 +12,8 @@ use crate::config::file::{Config, Listen, SecretSource};
 use crate::paths::Resolved;
 use crate::wire::{Code, Context, Result};
 
-const COMMANDS: &str = "git python3 ls cat head tail grep which hermes grok whoami hostname uname date pwd echo wc find du df ps uptime free";
+pub const COMMANDS: &str = "git python3 ls cat head tail grep which hermes grok whoami hostname \
+                            uname date pwd echo wc find du df ps uptime free";
 
 pub fn load(config: &mut Config, account: &Account) -> Result<DropIn> {
     let file = std::path::absolute(".env").cannot("find the current folder")?;

@@ -53,10 +53,13 @@ export function complain(error) {
 export async function act(action, done) {
   tell("Working…", "");
   try {
-    /** @type {{merged?: string[], notes?: string[]} | null} */
+    /** @type {{merged?: string[], notes?: string[], changes?: {path: string, runs_on_host?: boolean}[]} | null} */
     const result = await send("actions", action);
     const merged = result?.merged?.map((path) => `Merged ${path}.`);
-    tell([done, ...(merged ?? []), ...(result?.notes ?? [])].join("\n"), "good");
+    // Commits can change what the diff never showed.
+    const changes = action.branch ? result?.changes : [];
+    const onBranch = changes?.map(({ path, runs_on_host }) => `It changes ${path}${runs_on_host ? ", which may run on the host" : ""}.`);
+    tell([done, ...(merged ?? []), ...(result?.notes ?? []), ...(onBranch ?? [])].join("\n"), "good");
     return true;
   } catch (error) {
     complain(error);

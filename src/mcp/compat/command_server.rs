@@ -1,11 +1,11 @@
 //! mcp-command-server's tools, both as its code has them and as its documentation does.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::native::{NativeTools, exit_code};
-use super::{Listing, adapter};
+use super::native::{NativeTools, return_code, start_error};
+use super::{Listing, adapter, python};
 use crate::broker::Call;
 use crate::config::Settings;
 use crate::config::compat::Extras;
@@ -31,16 +31,8 @@ adapter! {
     /// is where it starts.
     Execute { command: String, #[serde(default)] args: Vec<String>, path: Option<String> }
     Runs, |call| -> String {
-        let Vetted { line, cwd, max_entries } = vet(call, command, args, path).await?;
-        let timeout = call.settings.config.tool("system_run").confirm_timeout.0.as_secs_f64();
-        let run = NativeTools::here(call).run("system_run", json!({ "command": line, "cwd": cwd })).await.map_err(|error| match error.code {
-            Code::Declined if error.cause == Cause::NoAnswer => error.code.because(format_args!("User confirmation timeout after {timeout} seconds")),
-            _ => error,
-        })?;
-        match exit_code(&run) {
-            0 => Ok(run.stdout.split_inclusive('\n').take(max_entries.unwrap_or(usize::MAX)).collect()),
-            code => Err(Code::Unavailable.because(format_args!("Command failed with exit code {code}: {}", run.stderr.trim_end()))),
-        }
+        let vetted = vet(call, command, args, path).await?;
+        execute(call, vetted).await
     }
 }
 
@@ -57,9 +49,104 @@ adapter! {
 }
 
 struct Vetted {
-    line: String,
-    cwd: Option<String>,
+    words: Vec<String>,
+    cwd: PathBuf,
     max_entries: Option<usize>,
+}
+
+async fn execute(call: &mut Call, vetted: Vetted) -> Result<String> {
+    let Vetted {
+        words,
+        cwd,
+        max_entries,
+    } = vetted;
+    let cwd = cwd.to_string_lossy();
+    let patience = call.settings.config.tool("system_run").confirm_timeout.0;
+    let reword = |error: Error| {
+        let message = match (start_error(&error, &words[0], &cwd), &error.cause) {
+            (Some((_, text)), _) => text,
+            (_, Cause::NoAnswer) => format!(
+                "User confirmation timeout after {} seconds",
+                patience.as_secs_f64()
+            ),
+            (_, Cause::Refused) => "Command execution not confirmed by user".into(),
+            _ => return error,
+        };
+        error.code.because(message)
+    };
+    let arguments = json!({ "command": words.join(" "), "cwd": cwd });
+    let run = NativeTools::here(call).run("system_run", arguments).await;
+    let run = run.map_err(reword)?;
+
+    let ending = match (run.exit_code, &run.signal) {
+        (Some(0), _) => {
+            let lines = run.stdout.split_inclusive('\n');
+            return Ok(lines.take(max_entries.unwrap_or(usize::MAX)).collect());
+        }
+        (None, Some(name)) => format!("died with <Signals.{name}: {}>", -return_code(&run)),
+        _ => format!("returned non-zero exit status {}", return_code(&run)),
+    };
+    let words: Vec<_> = words.iter().map(|word| python::repr(word)).collect();
+    let message = format!("Command '[{}]' {ending}.\n{}", words.join(", "), run.stderr);
+    Err(Code::Unavailable.because(message.trim_end()))
+}
+
+/// The program and its arguments, if the list has them. The checks come in the original's order.
+fn allowed_words(settings: &Settings, command: &str, args: Vec<String>) -> Result<Vec<String>> {
+    // The original's code reads no settings. Who has some knows its documentation's words.
+    let either = |of_code: String, of_documentation: String| {
+        if settings.drop_in.is_built_in {
+            of_code
+        } else {
+            of_documentation
+        }
+    };
+    let is_made_of = |word: &str, signs: &str| {
+        let is_safe = |it: char| it.is_ascii_alphanumeric() || signs.contains(it);
+        !word.is_empty() && word.chars().all(is_safe)
+    };
+    let commands = &settings.commands;
+    let spelt_out = command.replacen('-', " ", 1);
+    let is_subcommand = commands.0.contains_key(&spelt_out);
+    let name = if is_subcommand { &spelt_out } else { command };
+    let is_listed = commands
+        .0
+        .keys()
+        .any(|key| key.split(' ').next() == Some(command));
+
+    if !is_listed && !is_made_of(command, "_-") {
+        return Err(Code::InvalidArgument.because("Command contains disallowed characters"));
+    }
+    if !args.iter().all(|arg| is_made_of(arg, "_./-")) {
+        return Err(Code::InvalidArgument.because(either(
+            "Arguments contain disallowed characters".into(),
+            "Invalid argument format: contains unsafe characters".into(),
+        )));
+    }
+    if !is_listed && !is_subcommand {
+        return Err(Code::NotAllowed.because(either(
+            format!("Command '{command}' is not allowed"),
+            format!("Command '{command}' is not in the allowed commands list"),
+        )));
+    }
+    let words: Vec<_> = name.split(' ').map(String::from).chain(args).collect();
+    let after_cd = || words.get(1).filter(|_| command == "cd");
+    let Some(arg) = commands.refused_argument(&words).or_else(after_cd) else {
+        return Ok(words);
+    };
+    let refusal = format!("Argument '{arg}' is not allowed for command '{command}'");
+    Err(
+        Code::NotAllowed.because(match commands.find(&words[0], &words[1..]) {
+            Some(_) => refusal,
+            None => either(
+                refusal.clone(),
+                format!(
+                    "{refusal}: '{}' is not in the allowed commands list",
+                    words.join(" ")
+                ),
+            ),
+        }),
+    )
 }
 
 async fn vet(
@@ -69,37 +156,15 @@ async fn vet(
     path: Option<String>,
 ) -> Result<Vetted> {
     let settings = call.settings.clone();
-    let spelt_out = command.replacen('-', " ", 1);
-    let name = if settings.commands.0.contains_key(&spelt_out) {
-        &spelt_out
-    } else {
-        &command
-    };
-    let words: Vec<_> = name.split(' ').map(String::from).chain(args).collect();
-    let Some((key, _)) = settings
+    let words = allowed_words(&settings, &command, args)?;
+    let (key, rule) = settings
         .commands
         .find(&words[0], &words[1..])
-        .filter(|_| !command.contains(' '))
-    else {
-        return Err(Code::NotAllowed.because(format_args!(
-            "Command '{command}' is not in the allowed commands list"
-        )));
-    };
-    let is_safe = |word: &String| {
-        !word.is_empty()
-            && word
-                .chars()
-                .all(|it| it.is_ascii_alphanumeric() || "_./-".contains(it))
-    };
-    if !words.iter().all(is_safe) {
-        return Err(
-            Code::InvalidArgument.because("Invalid argument format: contains unsafe characters")
-        );
-    }
-    let rule = settings
-        .commands
-        .check(&words[0], &words[1..])
-        .map_err(first_line)?;
+        .ok_or_else(|| {
+            Code::NotAllowed.because(format_args!(
+                "Command '{command}' is not allowed without a subcommand"
+            ))
+        })?;
 
     let Extras {
         max_file_size,
@@ -115,14 +180,28 @@ async fn vet(
     let cwd = path
         .filter(|path| !path.is_empty())
         .or(working_dir.map(|folder| folder.to_string_lossy().into_owned()));
-    let start = start_folder(call, rule, cwd.as_deref()).map_err(first_line)?;
+    let start = start_folder(call, rule, cwd.as_deref()).map_err(|error| match error.cause {
+        Cause::OutsideRoots => error.code.because(format_args!(
+            "Path '{}' is not allowed for command '{command}'",
+            cwd.unwrap_or_default()
+        )),
+        _ => first_line(error),
+    })?;
+    if start
+        .to_string_lossy()
+        .contains([';', '&', '|', '`', '<', '>'])
+        && !start.is_dir()
+    {
+        let error = "Invalid path: Path contains disallowed characters";
+        return Err(Code::InvalidArgument.because(error));
+    }
     for word in words[1..]
         .iter()
         .filter(|word| max_file_size.is_some() && !word.starts_with('-'))
     {
         // As a read, unlike file_stat, follows a link.
         let size = match NativeTools::here(call)
-            .read(&Path::new(&start).join(word).to_string_lossy(), u64::MAX, 1)
+            .read(&start.join(word).to_string_lossy(), u64::MAX, 1)
             .await
         {
             Err(error) if matches!(error.code, Code::NotFound | Code::InvalidArgument) => 0,
@@ -135,8 +214,8 @@ async fn vet(
         }
     }
     Ok(Vetted {
-        line: words.join(" "),
-        cwd,
+        words,
+        cwd: start,
         max_entries,
     })
 }

@@ -4,11 +4,12 @@
 mod command_server;
 mod native;
 mod omarchy;
+mod python;
 mod stoat;
 mod sympathy;
 
 use rmcp::model::{CallToolResult, ContentBlock};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::config::Settings;
 use crate::config::compat::Compat;
@@ -76,9 +77,39 @@ pub fn server_name(kind: Compat) -> &'static str {
     }
 }
 
-pub fn result(kind: Compat, outcome: Result<Value>) -> CallToolResult {
+pub fn instructions(kind: Compat) -> Option<&'static str> {
+    (kind == Compat::Omarchy).then_some(omarchy::INSTRUCTIONS)
+}
+
+/// For a tool that answers in plain text.
+pub fn output_schema(kind: Compat) -> Option<Map<String, Value>> {
+    let schema = (kind == Compat::Omarchy).then(omarchy::output_schema);
+    schema?.as_object().cloned()
+}
+
+/// The servers in Python answer with a result, where MCP has an error of the protocol.
+pub fn unknown_tool(kind: Compat, tool: &str) -> Option<CallToolResult> {
+    let text = ContentBlock::text(format!("Unknown tool: {tool}"));
+    is_python(kind).then(|| CallToolResult::error(vec![text]))
+}
+
+/// Checks arguments that have been through [`Entry::conform`].
+pub fn validate(kind: Option<Compat>, tool: &Entry, given: &mut Map<String, Value>) -> Result<()> {
+    if !kind.is_some_and(is_python) {
+        return Ok(());
+    }
+    python::validate(tool.name(), &tool.input_schema, given)
+        .map_err(|error| Code::InvalidArgument.because(error))
+}
+
+fn is_python(kind: Compat) -> bool {
+    matches!(kind, Compat::Omarchy | Compat::CommandServer)
+}
+
+pub fn result(kind: Compat, tool: &str, outcome: Result<Value>) -> CallToolResult {
     let text = |text: String| vec![ContentBlock::text(text)];
     match (kind, outcome) {
+        (Compat::Omarchy, Ok(Value::String(answer))) => omarchy::answer(answer),
         (_, Ok(Value::String(answer))) => CallToolResult::success(text(answer)),
         (_, Ok(fields @ Value::Object(_))) => CallToolResult::structured(fields),
         (_, Ok(other)) => {
@@ -86,8 +117,10 @@ pub fn result(kind: Compat, outcome: Result<Value>) -> CallToolResult {
             result.structured_content = Some(json!({ "result": other }));
             result
         }
-        (Compat::Omarchy, Err(error)) if error.code != Code::InvalidArgument => {
-            CallToolResult::success(text(json!({ "error": error.message }).to_string()))
+        (Compat::Omarchy, Err(error))
+            if error.code != Code::InvalidArgument || error.cause == Cause::Reworded =>
+        {
+            omarchy::answer(python::dumps(&json!({ "error": error.message })))
         }
         (Compat::Sympathy, Err(error)) if error.cause == Cause::Reworded => {
             CallToolResult::success(text(error.message))
@@ -95,7 +128,7 @@ pub fn result(kind: Compat, outcome: Result<Value>) -> CallToolResult {
         (Compat::Sympathy, Err(error)) => CallToolResult::success(text(format!("ERROR: {error}"))),
         (Compat::Stoat, Err(error)) => stoat::failure(&error),
         (Compat::Omarchy | Compat::CommandServer, Err(error)) => {
-            CallToolResult::error(text(error.message))
+            CallToolResult::error(text(format!("Error executing tool {tool}: {error}")))
         }
     }
 }

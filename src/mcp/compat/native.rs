@@ -6,12 +6,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::python;
 use crate::broker::Call;
 use crate::config::LOCAL;
 use crate::run::Excerpt;
 use crate::tools::{FOR_EVER, Toolbox};
 use crate::wire::files::{Entry, EntryKind, Listing};
-use crate::wire::{ByteSize, Code, Result, Run, State};
+use crate::wire::{ByteSize, Cause, Code, Error, Result, Run, State};
 
 /// For each stream. With both, a result stays below the 1 MiB that the Python SDK takes in one
 /// event.
@@ -269,11 +270,30 @@ pub fn content(page: &Value) -> Vec<u8> {
 
 /// As a shell would give it.
 pub fn exit_code(run: &Run) -> i32 {
-    let signal = run
-        .signal
-        .as_ref()
-        .and_then(|name| name.parse::<nix::sys::signal::Signal>().ok());
-    run.exit_code
-        .or(signal.map(|signal| 128 + signal as i32))
-        .unwrap_or(-1)
+    let by_signal = signal(run).map(|signal| 128 + signal);
+    run.exit_code.or(by_signal).unwrap_or(-1)
+}
+
+/// As Python would give it.
+pub fn return_code(run: &Run) -> i32 {
+    let by_signal = signal(run).map(|signal| -signal);
+    run.exit_code.or(by_signal).unwrap_or(-1)
+}
+
+fn signal(run: &Run) -> Option<i32> {
+    let signal: nix::sys::signal::Signal = run.signal.as_ref()?.parse().ok()?;
+    Some(signal as i32)
+}
+
+/// The number and the text of Python's error, if the program or its folder is not there.
+pub fn start_error(error: &Error, program: &str, cwd: &str) -> Option<(i32, String)> {
+    let (errno, name) = match error.cause {
+        Cause::NoWorkingFolder => {
+            let failure = Path::new(cwd).join(".").metadata().err()?;
+            (failure.raw_os_error()?, cwd)
+        }
+        Cause::NoProgram => (libc::ENOENT, program),
+        _ => return None,
+    };
+    Some((errno, python::os_error(errno, name)))
 }

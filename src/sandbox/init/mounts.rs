@@ -11,6 +11,7 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, O
 
 use super::sys;
 use crate::plan::{Access, Inode, Overlay, Source};
+use crate::sandbox::OVERLAYS_FORBIDDEN;
 
 pub const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 
@@ -115,6 +116,10 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
         ]);
     }
     let tree = new_filesystem("overlay", &options, INERT).map_err(|error| {
+        // Init has every capability in its namespace, so only the kernel's policy can say this.
+        if error.raw_os_error() == Some(libc::EPERM) {
+            return io::Error::other(OVERLAYS_FORBIDDEN);
+        }
         io::Error::other(format!(
             "the kernel makes no overlay there ({}). It can't if something is mounted inside that \
              folder, or if cordon's state is on a file system such as NFS or another overlay; \

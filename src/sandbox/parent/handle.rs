@@ -18,7 +18,7 @@ use crate::sandbox::channel::{
     AsyncChannel, Channel, Enforced, Event, Exit, InitRequest, SetUp, SharedPath, SignalTarget,
 };
 use crate::sandbox::sys::Watched;
-use crate::wire::{Code, Context, Error, Result, Usage};
+use crate::wire::{Cause, Code, Context, Error, Result, Usage};
 
 /// An init that waits for its plan.
 pub struct Unconfined {
@@ -87,7 +87,7 @@ impl StartError {
         };
         let error = Error::from_io(&cause, format_args!("run {program}"));
         match error.code {
-            Code::NotFound => error.fix(
+            Code::NotFound => error.caused_by(Cause::NoProgram).fix(
                 "check the name; if it or its interpreter lies outside the sandbox's view, the \
                  operator can add that folder to `read` under [files]",
             ),

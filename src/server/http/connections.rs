@@ -1,7 +1,9 @@
 //! Accepts connections, and bounds them in number and in time.
 
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::net::IpAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +11,7 @@ use axum::{Extension, Router};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
+use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -19,6 +22,7 @@ use crate::wire::{Code, Result};
 
 /// When there are more, the oldest is closed. So strangers can't keep a valid client out.
 const MAX_STRANGERS: usize = 512;
+const BACKLOG: i32 = 1024;
 const MAX_PER_OWNER: usize = 1024;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -55,6 +59,39 @@ impl ClientConnections {
     }
 }
 
+/// The address need not be up yet, as at boot. `[::]` stands for every address, IPv4's too.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match Socket::new(
+        Domain::for_address(address),
+        Type::STREAM.nonblocking(),
+        None,
+    ) {
+        // This kernel has no IPv6.
+        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+            return listen((Ipv4Addr::UNSPECIFIED, address.port()).into());
+        }
+        other => other?,
+    };
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    match socket.bind(&address.into()) {
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+            tracing::warn!(
+                "{} is not one of this machine's addresses yet; clients can connect once it is",
+                address.ip()
+            );
+            // IPv6 sockets obey this option too.
+            socket.set_freebind_v4(true)?;
+            socket.bind(&address.into())?;
+        }
+        other => other?,
+    }
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
 pub async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>, router: Router) {
     let mut strangers = VecDeque::<Connection>::new();
     loop {
@@ -75,7 +112,7 @@ pub async fn accept(listener: TcpListener, endpoint: Arc<Endpoint>, router: Rout
                 .inspect(|oldest| oldest.closed.cancel());
         }
         let connection = Connection {
-            peer: peer.ip(),
+            peer: peer.ip().to_canonical(),
             logged_in: CancellationToken::new(),
             closed: CancellationToken::new(),
         };

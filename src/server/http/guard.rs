@@ -33,7 +33,12 @@ pub async fn admit(
     let (mut head, body) = request.into_parts();
     let headers = &head.headers;
     let is_omarchy = endpoint.broker.settings().drop_in.kind == Some(Compat::Omarchy);
-    if let Err(error) = check_names(headers, &endpoint.identity().names) {
+    let checked = if is_omarchy && omarchy::is_to_an_address(headers) {
+        Ok(())
+    } else {
+        check_names(headers, &endpoint.identity().names)
+    };
+    if let Err(error) = checked {
         endpoint
             .logins
             .audit_failure("", &error.message, connection.peer)

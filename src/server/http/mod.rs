@@ -185,9 +185,7 @@ impl Endpoint {
         identity: Identity,
         sessions: Arc<LocalSessionManager>,
     ) -> Result<(Self, TcpListener)> {
-        let listener = TcpListener::bind(address)
-            .await
-            .cannot(format_args!("listen on {address}"))?;
+        let listener = connections::listen(address).cannot(format_args!("listen on {address}"))?;
         let endpoint = Self {
             address: listener.local_addr().cannot("find the listening address")?,
             broker,

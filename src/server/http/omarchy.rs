@@ -1,10 +1,12 @@
 //! What omarchy-mcp's own clients send and expect, where that is not MCP.
 
 use axum::response::{IntoResponse, Response};
-use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, WWW_AUTHENTICATE};
+use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::request::Parts;
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::{Value, json};
+
+use crate::config::{Host, Target};
 
 const VERSION: &str = "mcp-protocol-version";
 
@@ -19,6 +21,17 @@ pub fn unauthorized(has_token: bool) -> Response {
         body.to_string(),
     )
         .into_response()
+}
+
+/// They often know the machine by an address that its certificate lacks. No web page can send such
+/// a request: rebinding needs a name of its own, and a browser would add `Origin`.
+pub fn is_to_an_address(headers: &HeaderMap) -> bool {
+    let target = headers
+        .get(HOST)
+        .and_then(|host| Target::parse(host.to_str().ok()?, 443).ok());
+    let is_address =
+        |host: Host| matches!(host, Host::Address(_)) || host.to_string() == "localhost";
+    target.is_some_and(|target| is_address(target.host)) && !headers.contains_key(ORIGIN)
 }
 
 /// They accept `*/*`, and ask for a session under 2026-07-28, which has none.

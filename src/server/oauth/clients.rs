@@ -29,16 +29,16 @@ pub struct Metadata {
 }
 
 pub async fn register(body: Bytes) -> Response {
-    let client: Metadata = match serde_json::from_slice(&body) {
+    let mut client: Metadata = match serde_json::from_slice(&body) {
         Ok(client) => client,
         Err(error) => return error_reply("invalid_client_metadata", error),
     };
-    if client.redirect_uris.is_empty()
-        || client.redirect_uris.iter().any(|uri| split(uri).is_none())
-    {
+    // Editors also list a scheme of their own. The reply tells them which are registered.
+    client.redirect_uris.retain(|uri| split(uri).is_some());
+    if client.redirect_uris.is_empty() {
         return error_reply(
             "invalid_redirect_uri",
-            "each must be https, or http on loopback, without a user or a fragment",
+            "one at least must be https, or http on loopback, without a user or a fragment",
         );
     }
     let issued = Timestamp::now().0;

@@ -1,0 +1,217 @@
+//! Reports a run's changes to files that the host obeys, where no mount keeps them read-only.
+//!
+//! They are left writable because work needs them: a run may clone a repository, remove one, or
+//! edit a tracked hook.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use walkdir::WalkDir;
+
+use super::flagged::{environment_files, environment_folders};
+
+use crate::config::Account;
+use crate::git::{Repository, Search, UserConfig, is_harmless};
+use crate::paths::Resolved;
+use crate::plan::{Access, MountKind, Plan};
+
+const MAX_NOTES: usize = 10;
+/// A config can name any folder for its hooks.
+const MAX_FILES_IN_A_FOLDER: usize = 1000;
+
+/// The files that the host obeys, as they were at one moment.
+#[derive(Clone)]
+pub struct HostFiles {
+    plan: Arc<Plan>,
+    plain_roots: Vec<PathBuf>,
+    git_config: Arc<UserConfig>,
+    /// Every path that git obeys or might, whether or not a run can write it.
+    named: BTreeSet<PathBuf>,
+    search: Search,
+    /// The tops of the repositories whose files are in `before`.
+    known: HashSet<PathBuf>,
+    before: BTreeMap<PathBuf, (Reader, Vec<Stamp>)>,
+}
+
+/// Who obeys a file.
+#[derive(Clone, Copy)]
+enum Reader {
+    Git,
+    Shell,
+}
+
+/// A file's inode, size and time of change.
+type Stamp = (u64, u64, i64, i64);
+
+/// All that must change for [`HostFiles`] to change.
+#[derive(PartialEq)]
+pub struct Inputs {
+    /// The content of each, or a folder's entries.
+    pub files: BTreeSet<PathBuf>,
+    /// Only the folders in each, and whether it is a repository.
+    pub folders: BTreeSet<PathBuf>,
+}
+
+impl HostFiles {
+    pub fn now(plan: &Arc<Plan>, plain_roots: &[PathBuf], account: &Account) -> Self {
+        let mut watch = Self {
+            plan: Arc::clone(plan),
+            plain_roots: plain_roots.to_vec(),
+            git_config: UserConfig::read(&account.home.path, account.config_home()).into(),
+            named: BTreeSet::new(),
+            search: Search::default(),
+            known: HashSet::new(),
+            before: BTreeMap::new(),
+        };
+        let is_writable = |path: &Path| plan.access(path) == Some(Access::Write);
+        let mut repositories = Vec::new();
+        for mount in &plan.mounts {
+            let is_tree =
+                matches!(mount.kind, MountKind::Host(inode, Access::Write) if inode.folder);
+            if is_tree && !mount.path.parent().is_some_and(is_writable) {
+                repositories.extend_from_slice(watch.search.around(&mount.path, &is_writable));
+            }
+        }
+        for (path, reader) in watch.obeyed(repositories) {
+            watch
+                .before
+                .entry(path)
+                .or_insert_with_key(|path| (reader, stamps(path)));
+        }
+        watch
+    }
+
+    pub fn inputs(&self) -> Inputs {
+        let mut files = self.named.clone();
+        let mut folders = BTreeSet::new();
+        self.search.add_inputs(&mut files, &mut folders);
+        files.extend(
+            self.plain_roots
+                .iter()
+                .flat_map(|root| environment_folders(root)),
+        );
+        files.extend(
+            self.before
+                .keys()
+                .flat_map(|path| entries(path))
+                .map(walkdir::DirEntry::into_path),
+        );
+        files.extend(self.before.keys().cloned());
+        Inputs { files, folders }
+    }
+
+    /// What the host obeys and the run can change. A repository that an earlier call has had is not
+    /// read again.
+    fn obeyed(&mut self, repositories: Vec<Repository>) -> Vec<(PathBuf, Reader)> {
+        let new = repositories
+            .iter()
+            .filter(|repository| self.known.insert(repository.top.clone()));
+        let each = new.map(|repository| self.git_config.obeyed_in(repository));
+        let mut of_git = BTreeSet::new();
+        for obeyed in each.chain([self.git_config.obeyed_everywhere()]) {
+            of_git.extend(obeyed.paths);
+            self.named.extend(obeyed.passed_over);
+        }
+        self.named.extend(of_git.iter().cloned());
+        let writable_roots = self
+            .plain_roots
+            .iter()
+            .filter(|root| self.is_writable(root));
+        let of_shell = writable_roots
+            .flat_map(|root| environment_files(root))
+            .map(|path| (path, Reader::Shell));
+        let all = of_git
+            .into_iter()
+            .map(|path| (path, Reader::Git))
+            .chain(of_shell);
+        all.filter(|(path, _)| self.is_writable(path)).collect()
+    }
+
+    /// A note for each one that has appeared or changed since.
+    pub fn report(mut self) -> Vec<String> {
+        let repositories = self
+            .search
+            .again(&|path| self.plan.access(path) == Some(Access::Write))
+            .to_vec();
+        for (path, reader) in self.obeyed(repositories) {
+            self.before.entry(path).or_insert((reader, Vec::new()));
+        }
+        let mut notes = Vec::new();
+        let mut reported = BTreeSet::new();
+        for (path, (reader, before)) in &self.before {
+            let now = stamps(path);
+            if now == *before
+                || now.is_empty()
+                || is_harmless(path)
+                || path.ancestors().any(|above| reported.contains(above))
+            {
+                continue;
+            }
+            reported.insert(path.as_path());
+            let what = if before.is_empty() && !path.is_dir() {
+                "is new"
+            } else {
+                "has changed"
+            };
+            let effect = match reader {
+                Reader::Git => "git on the host will obey it; check it before you run git there",
+                Reader::Shell => {
+                    "mise or direnv on the host may obey it in every folder beneath; check it first"
+                }
+            };
+            notes.push(format!("{} {what}, and {effect}", path.display()));
+        }
+        if notes.len() > MAX_NOTES {
+            let more = notes.split_off(MAX_NOTES).len();
+            notes.push(format!(
+                "{more} more files that the host obeys are new or have changed"
+            ));
+        }
+        notes
+    }
+
+    /// Whether the run can change what `path` leads to.
+    fn is_writable(&self, path: &Path) -> bool {
+        // The planner has just found that the path of a mount holds no links.
+        let mounted = self
+            .plan
+            .covering(path)
+            .filter(|mount| mount.kind.access().is_some());
+        let folder = mounted
+            .and_then(|mount| mount.path.parent())
+            .unwrap_or(Path::new("/"));
+        let Resolved { path, links, .. } = Resolved::near(folder, path);
+        let mut places = links.iter().map(|(link, _)| link).chain([&path]);
+        places.any(|place| self.plan.access(place) == Some(Access::Write))
+    }
+}
+
+/// Those of the files at `path` or beneath it, and of what the links among them lead to.
+fn stamps(path: &Path) -> Vec<Stamp> {
+    let mut stamps = Vec::new();
+    for entry in entries(path).filter(|entry| !entry.file_type().is_dir()) {
+        let target = entry
+            .path_is_symlink()
+            .then(|| entry.path().metadata().ok())
+            .flatten();
+        let both = entry
+            .path()
+            .symlink_metadata()
+            .into_iter()
+            .chain(target.filter(|target| !target.is_dir()));
+        stamps.extend(both.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())));
+    }
+    stamps
+}
+
+fn entries(path: &Path) -> impl Iterator<Item = walkdir::DirEntry> + use<> {
+    let all = WalkDir::new(path)
+        .sort_by_file_name()
+        .into_iter()
+        .flatten()
+        .take(MAX_FILES_IN_A_FOLDER);
+    all.filter(|entry| entry.depth() == 0 || !entry.file_name().as_bytes().ends_with(b".sample"))
+}

@@ -1,0 +1,121 @@
+//! Asks servers to finish their jobs and exit. It needs no database, so it works on the state of
+//! any release.
+//!
+//! A drain lasts for as long as its command holds a lock. So the servers go back to work however
+//! that command ends.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use super::control::{ControlMessage, DrainRequest, ServerId};
+use super::{Lock, Store};
+use crate::wire::{Context, Result};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// A server that has not answered by then does not know the message.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Drain<'a> {
+    store: &'a Store,
+    request: DrainRequest,
+    _lock: Lock,
+    pub draining: Vec<ServerId>,
+    /// Those that have not answered.
+    pub silent: Vec<ServerId>,
+}
+
+impl Store {
+    pub fn drain(&self, all: bool) -> Result<Drain<'_>> {
+        let request = DrainRequest {
+            number: getrandom::u64().cannot("get random bytes")?,
+            all,
+        };
+        let folder = self.drain_folder(request);
+        let lock = fs::create_dir(&folder)
+            .and_then(|()| Lock::take(&folder))
+            .cannot("begin a drain")?;
+        let is_told =
+            |server: &ServerId| self.notify(*server, ControlMessage::Drain(request)).is_ok();
+        let mut drain = Drain {
+            store: self,
+            request,
+            _lock: lock,
+            draining: Vec::new(),
+            silent: self.announced().filter(is_told).collect(),
+        };
+        let deadline = Instant::now() + ANSWER_TIMEOUT;
+        while !drain.silent.is_empty() && Instant::now() < deadline {
+            std::thread::sleep(POLL_INTERVAL);
+            drain.silent.retain(|server| {
+                // Asked first: a server without jobs answers and is gone.
+                let is_dead = self.is_dead(*server);
+                let answer =
+                    fs::read_to_string(folder.join(server.to_string())).unwrap_or_default();
+                drain.draining.extend((answer == "true").then_some(*server));
+                answer.is_empty() && !is_dead
+            });
+        }
+        Ok(drain)
+    }
+
+    /// Says whether this process takes part.
+    pub fn answer_drain(&self, request: DrainRequest, server: ServerId, takes_part: bool) {
+        let _ = fs::write(
+            self.drain_folder(request).join(server.to_string()),
+            takes_part.to_string(),
+        );
+    }
+
+    pub fn is_drain_wanted(&self, request: DrainRequest) -> bool {
+        matches!(Lock::try_take(&self.drain_folder(request)), Ok(None))
+    }
+
+    fn drain_folder(&self, request: DrainRequest) -> PathBuf {
+        self.folder
+            .join(format!("servers/drain-{}", request.number))
+    }
+}
+
+impl Drain<'_> {
+    /// Returns how many servers are left after `timeout`.
+    pub fn wait(&self, timeout: Option<Duration>) -> usize {
+        let began = Instant::now();
+        loop {
+            let left = self
+                .draining
+                .iter()
+                .filter(|server| !self.store.is_dead(**server))
+                .count();
+            if left == 0 || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
+                return left;
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// The id and the command line of the process that is `server`, if it can be found.
+    pub fn process_of(&self, server: ServerId) -> Option<(u32, String)> {
+        let fifo = self.store.fifo(server);
+        let pids = fs::read_dir("/proc")
+            .ok()?
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let holds_it = |pid: &u32| {
+            let mut files = fs::read_dir(format!("/proc/{pid}/fd"))
+                .into_iter()
+                .flatten()
+                .flatten();
+            files.any(|file| fs::read_link(file.path()).is_ok_and(|target| target == fifo))
+        };
+        let pid = pids.into_iter().find(holds_it)?;
+        let words = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+        Some((pid, words.replace('\0', " ").trim().to_owned()))
+    }
+}
+
+impl Drop for Drain<'_> {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(self.store.drain_folder(self.request));
+    }
+}
