@@ -13,6 +13,7 @@ const LIVED_IN: &str = r#"
     cd
     mkdir -p dotfiles/hooks bin .local/bin .local/lib .local/share/mise/shims .config/mise .config/pip
     mkdir -p .bun/bin .cargo/bin .cargo/registry .rustup .npm/_cacache .cache/pip
+    for folder in .local/lib .bun/bin .cargo/bin .cargo/registry .npm/_cacache .cache/pip; do touch $folder/x; done
     git config -f dotfiles/user user.name 'Lived In'
     git config -f dotfiles/gitconfig include.path '~/dotfiles/user'
     git config -f dotfiles/gitconfig core.excludesFile '~/dotfiles/ignore'

@@ -12,7 +12,6 @@ use tokio::time::Instant;
 
 use crate::redact::TOKEN_PREFIX;
 use crate::store::TokenHash;
-use crate::wire::text::hex;
 use crate::wire::{Context, Result, Timestamp};
 
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -69,7 +68,7 @@ impl Transfers {
         let mut random = [0; 32];
         getrandom::fill(&mut random).cannot("get random bytes")?;
         // In the shape of a token, it is redacted from every log and record.
-        let secret = format!("{TOKEN_PREFIX}{}", hex(&random));
+        let secret = format!("{TOKEN_PREFIX}{}", hex::encode(random));
         let mut all = self.by_owner.lock();
         let own = all.entry(owner.to_owned()).or_default();
         own.drain(..own.len().saturating_sub(MAX_PER_OWNER - 1));

@@ -13,7 +13,6 @@ use sha2::{Digest, Sha256};
 use super::hosts::HostRule;
 use super::url_path::PathPattern;
 use super::variable::VariableName;
-use crate::wire::text::hex;
 
 /// The user that goes with a token where the client needs one. Most forges take any.
 pub const TOKEN_USER: &str = "x-access-token";
@@ -51,7 +50,7 @@ pub struct Header(pub HeaderName);
 pub fn placeholder(name: &VariableName) -> String {
     format!(
         "cordon-placeholder-{}",
-        hex(&Sha256::digest(name.as_str())[..6])
+        hex::encode(&Sha256::digest(name.as_str())[..6])
     )
 }
 

@@ -8,7 +8,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use rustix::fs::CWD;
+
 use super::layout::Layout;
+use super::memo::Memo;
 use crate::git::{Ignores, Index, Repository};
 use crate::paths::Resolved;
 use crate::plan::{Access, MountKind};
@@ -73,25 +76,19 @@ fn accommodate_one(
     let Some(access) = layout.access(&path) else {
         return Ok(None);
     };
-    let index = match Index::read(rustix::fs::CWD, &path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        other => Some(other?),
+    let inner = |target: &&Resolved| {
+        let relative = target.path.strip_prefix(&repository.top);
+        relative.unwrap_or(&target.path).to_owned()
     };
+    let relative: Vec<_> = hidden.iter().map(inner).collect();
+    let tracked_in_each = tracked_in(&path, &relative)?;
 
     let mut ignores = Ignores::default();
     let mut tracked = Vec::new();
     let mut untracked = Vec::new();
-    for target in hidden {
-        let relative = target
-            .path
-            .strip_prefix(&repository.top)
-            .unwrap_or(&target.path);
-        let files = index
-            .as_ref()
-            .map(|index| index.tracked(relative))
-            .unwrap_or_default();
+    for ((target, relative), files) in hidden.iter().zip(relative).zip(tracked_in_each) {
         if (files.is_empty() || target.is_folder()) && !ignores.covers(repository, &target.path) {
-            untracked.push(relative.to_owned());
+            untracked.push(relative);
         }
         tracked.extend(files);
     }
@@ -115,15 +112,16 @@ fn accommodate_one(
         }
     }
 
-    let Some(mut index) = index.filter(|_| !tracked.is_empty()) else {
+    if tracked.is_empty() {
         return Ok(None);
-    };
+    }
     if access == Access::Write {
         return Ok(Some(TrackedHidden {
             git_folder: repository.own.clone(),
             files: tracked,
         }));
     }
+    let mut index = Index::read(CWD, &path)?;
     if !index.set_skipped(&tracked, true).is_empty() {
         layout.replace(
             &path,
@@ -134,4 +132,22 @@ fn accommodate_one(
         );
     }
     Ok(None)
+}
+
+/// For each of `paths`, the files at and beneath it that `index` tracks.
+fn tracked_in(index: &Path, paths: &[PathBuf]) -> io::Result<Vec<Vec<PathBuf>>> {
+    type Question = (PathBuf, Vec<PathBuf>);
+    // The index of a large repository takes longer to read than a sandbox to start.
+    static KNOWN: Memo<Question, Option<Vec<Vec<PathBuf>>>> = Memo::new();
+
+    let look = || match Index::read(CWD, index) {
+        Ok(index) => Ok(paths.iter().map(|path| index.tracked(path)).collect()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(vec![Vec::new(); paths.len()]),
+        Err(error) => Err(error),
+    };
+    let known = KNOWN.get((index.to_owned(), paths.to_vec()), |inputs| {
+        inputs.add(index);
+        look().ok()
+    });
+    Option::clone(&known).map_or_else(look, Ok)
 }

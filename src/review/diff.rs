@@ -18,7 +18,6 @@ use similar::{Algorithm, ChangeTag};
 use super::View;
 use super::tree::{Content, Node, Tree};
 use crate::wire::name::quoted;
-use crate::wire::text::hex;
 use crate::wire::{Context, Result};
 
 const CONTEXT_LINES: usize = 3;
@@ -51,7 +50,7 @@ impl View {
         let file = self
             .folder
             .join("diffs")
-            .join(hex(&Sha256::digest(path.as_os_str().as_bytes())));
+            .join(hex::encode(Sha256::digest(path.as_os_str().as_bytes())));
         let make = || {
             if !file.exists() && self.lock.is_none() {
                 let mut own = tempfile::tempfile_in(&self.folder)?;
@@ -275,7 +274,9 @@ fn label(side: &str, path: &Path) -> String {
 }
 
 fn object_name<D: Digest>(bytes: &[u8]) -> String {
-    hex(&D::new_with_prefix(format!("blob {}\0", bytes.len()))
-        .chain_update(bytes)
-        .finalize())
+    hex::encode(
+        D::new_with_prefix(format!("blob {}\0", bytes.len()))
+            .chain_update(bytes)
+            .finalize(),
+    )
 }

@@ -6,10 +6,12 @@
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::{fs, io, thread};
 
 use rustix::fs::{AtFlags, Mode};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::View;
@@ -25,6 +27,9 @@ const JOURNAL: &str = "journal.json";
 const MARKER: &str = "staging";
 /// With more steps than this, syncing the whole file system is quicker than syncing each file.
 const MOST_SINGLE_SYNCS: usize = 200;
+/// How many threads clear the staging folder at most, and how many entries are worth one.
+const REMOVERS: usize = 8;
+const LEAST_SHARE: usize = 100;
 
 #[derive(Serialize, Deserialize)]
 pub struct Step {
@@ -404,14 +409,26 @@ impl WorkDirs {
 
     /// Every folder in there is empty, unless someone has put something in it, which then stays.
     fn clear(self, name: &Path) -> io::Result<()> {
-        for entry in self.staging.children(Path::new(""))? {
-            let flags = if self.staging.is_folder(&entry)? {
-                AtFlags::REMOVEDIR
-            } else {
-                AtFlags::empty()
-            };
-            rustix::fs::unlinkat(&self.staging.0, entry, flags)?;
-        }
+        let remove = |entry: &PathBuf| match rustix::fs::unlinkat(
+            &self.staging.0,
+            entry,
+            AtFlags::empty(),
+        ) {
+            Err(Errno::ISDIR) => rustix::fs::unlinkat(&self.staging.0, entry, AtFlags::REMOVEDIR),
+            other => other,
+        };
+        let entries = self.staging.children(Path::new(""))?;
+        // Each removal can wait for the disk, as it does where freed blocks are discarded.
+        let share = entries.len().div_ceil(REMOVERS).max(LEAST_SHARE);
+        thread::scope(|scope| {
+            let threads = entries.chunks(share).map(|part| {
+                thread::Builder::new().spawn_scoped(scope, || part.iter().try_for_each(remove))
+            });
+            let threads: io::Result<Vec<_>> = threads.collect();
+            threads?.into_iter().try_for_each(|thread| {
+                io::Result::Ok(thread.join().unwrap_or_else(|panic| resume_unwind(panic))?)
+            })
+        })?;
         Ok(rustix::fs::unlinkat(
             &self.host.0,
             name,

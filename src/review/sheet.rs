@@ -9,7 +9,6 @@ use sha2::{Digest, Sha256};
 
 use super::View;
 use crate::store::Store;
-use crate::wire::text::hex;
 use crate::wire::{Change, Changes, Code, Context, JobId, Result};
 
 /// Stands for all that an apply would do. Whoever has been shown a view passes it back.
@@ -102,7 +101,7 @@ impl View {
             .map(|(path, from, to)| (path.as_os_str(), from, to))
             .collect();
         let all = serde_json::json!([differences, self.bundled_tips()?, self.last_commit()?]);
-        Ok(hex(&Sha256::digest(all.to_string())))
+        Ok(hex::encode(Sha256::digest(all.to_string())))
     }
 
     fn file_patch(

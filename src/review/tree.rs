@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::wire::Name;
-use crate::wire::text::hex;
 
 pub struct Tree(pub File);
 
@@ -194,7 +193,7 @@ pub fn digest(mut source: impl Read, copy: &mut impl Write) -> io::Result<Conten
         hash.update(&buffer[..length]);
         copy.write_all(&buffer[..length])?;
     }
-    Ok(Content::Sha256(hex(&hash.finalize())))
+    Ok(Content::Sha256(hex::encode(hash.finalize())))
 }
 
 pub fn stamp(file: &Metadata) -> String {

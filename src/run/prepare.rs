@@ -165,27 +165,29 @@ impl Runner {
             mut notes,
         } = run;
         self.admit_limits(&context)?;
-        // Before the sandbox is built: a view's index must be marked before its overlay is mounted.
-        let is_view_mounted = shared_view.as_ref().is_some_and(|view| view.initialized());
-        let safeguards = Safeguards::begin(&context, &planned, is_view_mounted, &mut notes).await?;
-        let shared = match shared_view {
-            Some(view) => self.copy_mounts(&view, &context).await?,
-            None => Vec::new(),
-        };
-
         let blueprint = Blueprint::new(&context, &planned.plan);
         let is_frequent = !matches!(context.purpose, Purpose::Helper | Purpose::HostTool)
             && egress.uplink.is_none();
         let is_pooled = self.outlasts_runs() && is_frequent && WarmPool::suits(&planned.plan);
-        let warm = if is_pooled {
-            self.pool.take(&blueprint).await
-        } else {
-            None
+        let is_view_mounted = shared_view.as_ref().is_some_and(|view| view.initialized());
+
+        let guard = Safeguards::begin(&context, &planned, is_view_mounted, &mut notes);
+        let build = async {
+            if is_pooled && let Some(warm) = self.pool.take(&blueprint).await {
+                return Result::Ok((warm, true));
+            }
+            let shared = match &shared_view {
+                Some(view) => self.copy_mounts(view, &context).await?,
+                None => Vec::new(),
+            };
+            Ok((blueprint.build(&self.source, shared, streams).await?, false))
         };
-        let is_warm = warm.is_some();
-        let built = match warm {
-            Some(built) => built,
-            None => blueprint.build(&self.source, shared, streams).await?,
+        // A view's index must be marked before its overlay is mounted.
+        let (safeguards, (built, is_warm)) = if planned.plan.has_overlay() {
+            (guard.await?, build.await?)
+        } else {
+            let (safeguards, built) = tokio::join!(guard, build);
+            (safeguards?, built?)
         };
         let next_warm = is_pooled.then_some(blueprint);
         let resources = RunResources {

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use super::control::ControlMessage;
 use super::tokens::{Grant, TokenHash, as_secret, random_bytes};
 use super::{Store, json_column, to_json};
-use crate::wire::text::{hex, name_of};
+use crate::wire::text::name_of;
 use crate::wire::{Result, Timestamp};
 
 pub const ACCESS_LIFETIME: Duration = Duration::from_secs(15 * 60);
@@ -162,7 +162,7 @@ impl Secret {
     ) -> rusqlite::Result<Redemption> {
         let now = Timestamp::now();
         let end = Timestamp::after(REFRESH_LIFETIME);
-        let name = format!("{}-{}", self.approval.label, hex(&self.token[28..]));
+        let name = format!("{}-{}", self.approval.label, hex::encode(&self.token[28..]));
         if kind == SecretKind::Code && self.used.is_none() {
             let values = params![name, self.token, now, end, to_json(&self.approval.grant)?];
             db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?)", values)?;

@@ -12,7 +12,6 @@ use super::control::ControlMessage;
 use super::{Store, json_column, to_json};
 use crate::config::AccessLevel;
 use crate::redact::TOKEN_PREFIX;
-use crate::wire::text::hex;
 use crate::wire::{Code, Context, Result, Timestamp};
 
 /// What a client may do. An empty list does not narrow.
@@ -50,7 +49,7 @@ pub(super) fn random_bytes() -> Result<[u8; 32]> {
 
 /// Every secret that cordon makes has this shape, by which redaction knows it.
 pub(super) fn as_secret(bytes: &[u8]) -> String {
-    format!("{TOKEN_PREFIX}{}", hex(bytes))
+    format!("{TOKEN_PREFIX}{}", hex::encode(bytes))
 }
 
 impl Grant {
@@ -78,7 +77,7 @@ impl TokenHash {
 impl Token {
     /// Whom its jobs belong to. A later token of the same name is someone else.
     pub fn owner(&self) -> String {
-        format!("token:{}", hex(&self.hash.0[..8]))
+        format!("token:{}", hex::encode(&self.hash.0[..8]))
     }
 
     pub fn has_expired(&self) -> bool {

@@ -10,7 +10,7 @@ use crate::config::{AccessLevel, LOCAL, Machine};
 use crate::fleet::Principal;
 use crate::redact::MARKER;
 use crate::store::Grant;
-use crate::wire::text::{KEYWORD, hex};
+use crate::wire::text::KEYWORD;
 use crate::wire::{Code, Result};
 
 /// Longer than any time-out.
@@ -140,7 +140,7 @@ pub(super) async fn forward(
         revoked,
         ..
     } = &*call.client.caller;
-    let owner = hex(&Sha256::digest(owner)[..8]);
+    let owner = hex::encode(&Sha256::digest(owner)[..8]);
     let access = access_on(call, machine);
     let principal = Principal {
         owner,

@@ -52,11 +52,7 @@ pub fn name_of(variant: impl Serialize) -> String {
         .unwrap_or_default()
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// A file name that stands for `path`, whatever its length and characters.
 pub fn name_for(path: &Path) -> String {
-    hex(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..16])
+    hex::encode(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..16])
 }
