@@ -4,6 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use crate::report::scaled;
+
 const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --ro-bind /usr /usr --ro-bind /etc /etc \
     --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev --tmpfs /tmp";
 pub const TRUE: &str = "/usr/bin/true";
@@ -64,7 +66,7 @@ impl Machine {
     pub fn lived_in(name: &str) -> Self {
         let mut machine = Self::new(name);
         machine.shell(LIVED_IN);
-        machine.fill(50_000);
+        machine.fill(scaled(50_000));
         machine.shell("git add . && sync");
         let folders = [
             ".local/share/mise/shims",

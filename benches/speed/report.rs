@@ -8,11 +8,17 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// A name, how many rounds pass between its turns, and the work.
 pub type Contender<'a> = (&'a str, usize, &'a mut dyn FnMut());
 
+/// `CORDON_BENCH_DIVISOR` cuts the rounds and the large repository down, for a slow machine.
+pub fn scaled(count: usize) -> usize {
+    let divisor = std::env::var("CORDON_BENCH_DIVISOR").map_or(1, |text| text.parse().unwrap());
+    count.div_ceil(divisor)
+}
+
 /// Prints each one's times, with its ratios to the first and the second. Returns the medians.
 pub fn race(rounds: usize, contenders: &mut [Contender<'_>]) -> Vec<(String, f64)> {
     let mut times = vec![Vec::new(); contenders.len()];
     contenders.iter_mut().for_each(|(_, _, work)| work());
-    for round in 0..rounds {
+    for round in 0..scaled(rounds) {
         for ((_, _, work), times) in contenders
             .iter_mut()
             .zip(&mut times)

@@ -85,6 +85,14 @@ eventually none_match 'sleep 987'
 eventually is_new "$pid"
 expect job_list '{}' '.jobs[0].state == "interrupted"'
 
+echo "-- the manual's upgrade lets a job finish"
+pid=$(property MainPID)
+expect exec '{"script": "sleep 20; touch finished", "cwd": "app", "wait": 0}' '.state == "running"'
+follow install.md 'sudo pacman -U' >/dev/null
+[ -e /home/tester/Work/app/finished ]
+eventually is_new "$pid"
+expect job_list '{}' '.jobs[0].exit_code == 0'
+
 echo "-- units and packages, only as root has listed them"
 expect svc '{"name": "nginx", "action": "restart"}' '.error.code == "not_allowed"'
 follow install.md 'echo nginx' >/dev/null
