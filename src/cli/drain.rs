@@ -17,7 +17,7 @@ pub struct Args {
     /// Also drain the servers that clients have started over stdio
     #[arg(long)]
     all: bool,
-    /// Give up after this many seconds, and exit with 124. The servers then take jobs again
+    /// Give up after this many seconds, and exit with 124. Servers that still have jobs then take new ones again
     #[arg(long, value_name = "S")]
     timeout: Option<Span>,
     /// Print JSON
@@ -28,7 +28,7 @@ pub struct Args {
 impl Args {
     pub fn run(self) -> Result<ExitCode> {
         let store = Store::without_database(&Account::current()?.state_folder)?;
-        let drain = store.drain(self.all)?;
+        let mut drain = store.drain(self.all)?;
         let mut unanswered = Vec::new();
         for &server in &drain.silent {
             let name = match drain.process_of(server) {
@@ -56,7 +56,8 @@ impl Args {
             (0, _) => print::line("no server was drained"),
             (_, 0) => print::line(format_args!("{count} server(s) drained")),
             _ => print::remark(format_args!(
-                "{left} server(s) still have jobs, and take new ones again"
+                "{left} server(s) still have jobs, and take new ones again; {} had none, and exited",
+                count - left
             )),
         }
         Ok(ExitCode::from(if left > 0 {

@@ -136,7 +136,7 @@ pub fn settings_file(client: Client, of_project: bool, account: &Account) -> Res
     let Some(users) = client.user_file(account) else {
         return Err(Code::InvalidArgument
             .because("cordon does not know where this client keeps its settings")
-            .fix("run `cordon install generic --print`, and edit them yourself"));
+            .fix("add or remove the entry yourself; `cordon install generic --print` shows it"));
     };
     match client.project_file() {
         _ if !of_project => Ok(users),

@@ -148,8 +148,7 @@ impl DenialDetector {
             let service = if self.context.takes_flags {
                 ""
             } else {
-                " A server that later calls are to reach must be started by exec with `service: \
-                 true`."
+                " A server that later calls are to reach must be started by exec with service: true."
             };
             let hint = format!(
                 "{address} is the run's own.{service} If a server on the host itself was meant, \

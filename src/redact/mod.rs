@@ -46,8 +46,11 @@ impl Redactor {
             .filter(|secret| secret.len() >= SHORTEST_SECRET)
         {
             let in_json = Value::from(secret).to_string();
+            // A key of several lines is the same key with other line ends.
+            let with_lf = secret.replace("\r\n", "\n");
+            let [crlf, cr] = ["\r\n", "\r"].map(|end| with_lf.replace('\n', end));
             spellings.extend(
-                [secret, &in_json[1..in_json.len() - 1]]
+                [secret, &with_lf, &crlf, &cr, &in_json[1..in_json.len() - 1]]
                     .map(|spelling| spelling.as_bytes().to_vec()),
             );
         }

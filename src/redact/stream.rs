@@ -181,6 +181,16 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_of_several_lines_is_found_with_any_line_ends() {
+        for own in ["first-line\nsecond-line", "first-line\r\nsecond-line"] {
+            for end in ["\n", "\r\n", "\r"] {
+                let text = format!("a first-line{end}second-line b");
+                assert_eq!(Redactor::new([own]).text(&text), "a [REDACTED] b");
+            }
+        }
+    }
+
+    #[test]
     fn a_pause_shows_a_prompt_but_no_secret() {
         for prompt in [
             "Your name",

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,17 +12,14 @@ use std::path::{Path, PathBuf};
 use tokio::task::block_in_place;
 
 use super::git::Git;
+use super::quarantine::{Quarantine, SCRATCH};
 use super::tree::{Content, Node, is_folder};
 use super::{LISTED_CHANGES, View};
 use crate::git::{Head, Repository};
-use crate::plan::{Access, Mount, MountKind, Source};
-use crate::planner::PlanContext;
+use crate::plan::Access;
 use crate::store::remove_tree;
-use crate::wire::name::quoted;
 use crate::wire::{Changes, Code, Context, JobId, Name, Result, Review};
 
-/// Where git finds the folder that takes its new objects.
-const SCRATCH: &str = "/run/objects";
 const PACK: &str = "pack/pack-view.pack";
 const NAMED_PATHS: usize = 10;
 
@@ -36,15 +32,6 @@ pub struct Proposal {
     /// Each path that one of its new commits changes, from what to what.
     paths: ChangedPaths,
     notes: Vec<String>,
-}
-
-/// Git, with its new objects going to a folder of the view's.
-struct Quarantine<'a> {
-    git: &'a Git<'a>,
-    context: PlanContext,
-    /// Where it writes objects, and where it finds the rest.
-    objects: PathBuf,
-    alternate: PathBuf,
 }
 
 impl Proposal {
@@ -293,34 +280,6 @@ impl Git<'_> {
             })
         })
     }
-
-    fn quarantine(
-        &self,
-        view: &View,
-        part: &str,
-        mut context: PlanContext,
-    ) -> Result<Quarantine<'_>> {
-        let Some(Name(git_folder)) = &view.manifest.git_folder else {
-            let error = Code::InvalidArgument.because(format_args!(
-                "{} is no git repository",
-                view.workspace().display()
-            ));
-            return Err(error.fix("apply without a branch"));
-        };
-        let folder = view.folder.join("branch").join(part);
-        fs::create_dir_all(folder.join("pack")).cannot("create a folder for git's objects")?;
-        let kind = MountKind::Private(Source::at(folder)?);
-        context.own_mounts.push(Mount {
-            path: SCRATCH.into(),
-            kind,
-        });
-        Ok(Quarantine {
-            git: self,
-            context,
-            objects: SCRATCH.into(),
-            alternate: git_folder.join("objects"),
-        })
-    }
 }
 
 impl Quarantine<'_> {
@@ -453,27 +412,6 @@ impl Quarantine<'_> {
             );
         }
         self.line(&args).await
-    }
-
-    async fn line(&self, args: &[&str]) -> Result<String> {
-        let output = self.run(args, &[], None).await?;
-        Ok(String::from_utf8_lossy(&output).trim().to_owned())
-    }
-
-    async fn run(&self, args: &[&str], input: &[u8], output: Option<&File>) -> Result<Vec<u8>> {
-        let variables = vec![
-            ("GIT_OBJECT_DIRECTORY".into(), self.objects.clone().into()),
-            (
-                "GIT_ALTERNATE_OBJECT_DIRECTORIES".into(),
-                quoted(&self.alternate).into(),
-            ),
-            ("GIT_INDEX_FILE".into(), format!("{SCRATCH}/index").into()),
-            ("GIT_NO_REPLACE_OBJECTS".into(), "1".into()),
-        ];
-        let args = [&["-c", "core.splitIndex=false"], args].concat();
-        self.git
-            .run_with(self.context.clone(), variables, &args, input, output)
-            .await
     }
 }
 

@@ -27,6 +27,7 @@ mod journal;
 mod lifecycle;
 mod manifest;
 mod merge;
+mod quarantine;
 mod sheet;
 
 mod runs;

@@ -140,16 +140,19 @@ impl Instance {
         let Jobs { store, server, .. } = &*self.broker.jobs;
         let is_http = || store.http_servers().any(|(other, _)| other == *server);
         if self.role != Role::Server || !(request.all || is_http()) {
-            return store.answer_drain(request, *server, false);
+            let _ = store.answer_drain(request, *server, false);
+            return;
         }
         tracing::info!("draining: no new job is started");
-        let answered = std::sync::Once::new();
+        let answer = OnceLock::new();
         let is_wanted = || {
             // Only now is it true that new jobs are refused.
-            answered.call_once(|| store.answer_drain(request, *server, true));
+            answer.get_or_init(|| store.answer_drain(request, *server, true));
             store.is_drain_wanted(request)
         };
         if self.broker.jobs.drain(is_wanted).await {
+            // It stays open until this process has exited.
+            std::mem::forget(answer);
             self.drained.cancel();
         } else {
             tracing::info!("the drain has been given up");

@@ -2,9 +2,11 @@
 //! any release.
 //!
 //! A drain lasts for as long as its command holds a lock. So the servers go back to work however
-//! that command ends.
+//! that command ends. Each server in turn holds a lock on its answer, until its process has exited
+//! or it takes jobs again.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -15,11 +17,13 @@ use crate::wire::{Context, Result};
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A server that has not answered by then does not know the message.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+/// For a server to end its services and exit, or to notice that the drain is over.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Drain<'a> {
     store: &'a Store,
     request: DrainRequest,
-    _lock: Lock,
+    lock: Option<Lock>,
     pub draining: Vec<ServerId>,
     /// Those that have not answered.
     pub silent: Vec<ServerId>,
@@ -31,6 +35,7 @@ impl Store {
             number: getrandom::u64().cannot("get random bytes")?,
             all,
         };
+        self.sweep_drains();
         let folder = self.drain_folder(request);
         let lock = fs::create_dir(&folder)
             .and_then(|()| Lock::take(&folder))
@@ -40,7 +45,7 @@ impl Store {
         let mut drain = Drain {
             store: self,
             request,
-            _lock: lock,
+            lock: Some(lock),
             draining: Vec::new(),
             silent: self.announced().filter(is_told).collect(),
         };
@@ -59,12 +64,34 @@ impl Store {
         Ok(drain)
     }
 
-    /// Says whether this process takes part.
-    pub fn answer_drain(&self, request: DrainRequest, server: ServerId, takes_part: bool) {
-        let _ = fs::write(
-            self.drain_folder(request).join(server.to_string()),
-            takes_part.to_string(),
-        );
+    /// What a drain that was killed has left.
+    fn sweep_drains(&self) {
+        let entries = fs::read_dir(self.folder.join("servers"));
+        for entry in entries.into_iter().flatten().flatten() {
+            let modified = entry.metadata().and_then(|folder| folder.modified());
+            // A new one may not be locked yet.
+            let is_old =
+                modified.is_ok_and(|time| time.elapsed().unwrap_or_default() > ANSWER_TIMEOUT);
+            if entry.file_name().to_string_lossy().starts_with("drain-")
+                && is_old
+                && let Ok(Some(_lock)) = Lock::try_take(&entry.path())
+            {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+
+    /// Says whether this process takes part. If it does, the drain waits until the file is closed.
+    pub fn answer_drain(
+        &self,
+        request: DrainRequest,
+        server: ServerId,
+        takes_part: bool,
+    ) -> io::Result<File> {
+        let mut file = File::create(self.drain_folder(request).join(server.to_string()))?;
+        file.lock()?;
+        file.write_all(takes_part.to_string().as_bytes())?;
+        Ok(file)
     }
 
     pub fn is_drain_wanted(&self, request: DrainRequest) -> bool {
@@ -78,18 +105,24 @@ impl Store {
 }
 
 impl Drain<'_> {
-    /// Returns how many servers are left after `timeout`.
-    pub fn wait(&self, timeout: Option<Duration>) -> usize {
+    /// Returns how many servers have not exited. After `timeout`, those take jobs again.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> usize {
+        self.wait_for_answers(timeout);
+        self.lock = None;
+        self.wait_for_answers(Some(SETTLE_TIMEOUT));
+        let is_alive = |server: &&ServerId| !self.store.is_dead(**server);
+        self.draining.iter().filter(is_alive).count()
+    }
+
+    fn wait_for_answers(&self, timeout: Option<Duration>) {
         let began = Instant::now();
-        loop {
-            let left = self
-                .draining
-                .iter()
-                .filter(|server| !self.store.is_dead(**server))
-                .count();
-            if left == 0 || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
-                return left;
-            }
+        let folder = self.store.drain_folder(self.request);
+        let is_held = |server: &ServerId| {
+            matches!(Lock::try_take(&folder.join(server.to_string())), Ok(None))
+        };
+        while self.draining.iter().any(is_held)
+            && timeout.is_none_or(|timeout| began.elapsed() < timeout)
+        {
             std::thread::sleep(POLL_INTERVAL);
         }
     }

@@ -4,6 +4,7 @@ It speaks Anthropic Messages, OpenAI Responses, OpenAI Chat Completions and Gemi
 """
 
 import json
+import re
 import subprocess
 import threading
 import uuid
@@ -216,7 +217,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append({"model": path.split("/")[-1].split(":")[0]} | body)
         items = body.get("messages") or body.get("contents") or body["input"]
         # Grok asks for a summary after each turn.
-        is_steered = "steer-" in json.dumps(items[-2:]) and "steered" not in json.dumps(items)
+        is_steered = "steer-" in json.dumps(items[-2:]) and not re.search(r"\bsteered[/-]", json.dumps(items))
         is_done = (has_tool_result(items) and not is_steered) or "dashboard line" in json.dumps(items[-1])
         call = cordon_call(body, self.server.exec) if self.server.exec else shell_call(body, self.server.command)
         return self.reply(200, route(body, None if is_done else self.server.choose(body) or call))

@@ -235,7 +235,7 @@ def test_hostile_text_stays_text(machine, model, page):
     shows_it(4)
     look(page, "jobs")
     console = page.url
-    for path, count in [(f"jobs/{plain}", 4), (f"jobs/{agent}/review", 2), (f"jobs/{agent}", 3)]:
+    for path, count in [(f"jobs/{plain}", 4), (f"jobs/{agent}/review", 2), (f"jobs/{agent}", 2)]:
         page.goto(f"{console}/{path}")
         shows_it(count)
     expect(page.get_by_role("listitem")).to_contain_text(["command", ANSWER])

@@ -17,6 +17,7 @@ JOB = {"job_id": "j-00000000"}
 TOOLS = {
     "status": ("none", {}, None),
     "file_read": ("observe", {"path": "file"}, None),
+    "file_search": ("observe", {"pattern": "a"}, None),
     "file_list": ("observe", {}, None),
     "file_stat": ("observe", {"path": "file"}, None),
     "list_allowed_commands": ("observe", {}, None),
@@ -30,6 +31,7 @@ TOOLS = {
     "file_edit": ("manage", {"path": "file", "old": "a", "new": "b"}, None),
     "system_run": ("exec", {"command": "pwd"}, None),
     "exec": ("exec", {"script": "true"}, None),
+    "job_input": ("exec", JOB | {"text": "x"}, "not_found"),
     "job_kill": ("exec", JOB, "not_found"),
     "job_diff": ("observe", JOB, "not_found"),
     **dict.fromkeys(["job_apply", "job_undo", "job_discard"], ("exec", JOB, "not_found")),
@@ -44,7 +46,9 @@ def test_every_tool_against_every_level(machine, level, transport):
     token = machine.cordon("token", "add", "t", "--access", level)
     with machine.serve().connect(token) if transport == "https" else machine.stdio("--access", level) as client:
         allowed = {tool for tool, (needed, *_) in TOOLS.items() if LEVELS.index(needed) <= LEVELS.index(level)}
-        assert client.tools() == allowed
+        # These two agents are listed only where they are installed.
+        listed = allowed - {"gemini_execute", "opencode_execute"}
+        assert client.tools() == listed | ({"file_transfer"} if transport == "https" and level != "none" else set())
         for tool, (_, arguments, error) in TOOLS.items():
             code = client.attempt(tool, **arguments).get("error", {}).get("code")
             assert code == (error if tool in allowed else "access_denied"), tool

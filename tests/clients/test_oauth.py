@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import httpx2
 import pytest
 from mcp import Client
-from mcp.client.oauth import BrowserAuth, issuer_hash
+from mcp.client.oauth import BrowserAuth
 from mcp.client.streamable_http import streamable_http_client
 from playwright.sync_api import expect
 
@@ -40,7 +40,7 @@ class Site(Handler):
     def do_GET(self):
         self.server.requests.append(self.path)
         document = {"client_id": "https://client.example.com:8443/client.json", "client_name": "Published"}
-        self.reply(200, document | {"redirect_uris": [CALLBACK, f"http://127.0.0.1/{issuer_hash(PUBLIC)}/callback"]})
+        self.reply(200, document | {"redirect_uris": [CALLBACK, "http://127.0.0.1/cimd/callback"]})
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ def test_every_call_is_audited_and_a_client_sees_its_own(machine, model):
     script = f"curl -s {model.url}; curl -s https://example.com; until test -e go; do sleep 0.05; done; exit 3"
     with server.connect() as client, server.connect(machine.cordon("token", "add", "reader")) as reader:
         job = client.call("exec", script=script, stdin="x" * 100_000, wait=0)["job_id"]
-        assert machine.audit()[1].items() >= {"outcome": "running", "job_id": job}.items()
+        assert machine.audit()[2].items() >= {"outcome": "running", "job_id": job}.items()
         (machine.root / "go").touch()
         client.call("job_wait", job_id=job)
         reader.refused("access_denied", "exec", script="\x1b]0;title\x07\x9b\x7f\nforged")
@@ -97,7 +97,8 @@ def test_every_call_is_audited_and_a_client_sees_its_own(machine, model):
             ("reader", "audit://log"),
         ]
 
-    login, run, _, refusal, _ = machine.audit()
+    login, added, run, _, refusal, _ = machine.audit()
+    assert (added["client"], added["tool"]) == ("cli", "token add")
     assert login.items() >= {"tool": "login", "outcome": "access_denied", "arguments": {"peer": "127.0.0.1"}}.items()
     assert run.items() >= {"client": "default", "profile": "command", "outcome": "exited", "exit_code": 3}.items()
     assert (run["hosts_reached"], run["hosts_refused"]) == ([f"127.0.0.1:{model.server_port}"], ["example.com:443"])
@@ -105,7 +106,7 @@ def test_every_call_is_audited_and_a_client_sees_its_own(machine, model):
     assert refusal["outcome"] == "access_denied"
     for flags in [[], ["--json"]]:
         lines = machine.cordon("audit", "--since", "1h", *flags).split("\n")
-        assert len(lines) == 5 and all(line.isprintable() for line in lines)
+        assert len(lines) == 6 and all(line.isprintable() for line in lines)
     assert machine.cordon("audit", "--since", "0") == ""
 
 

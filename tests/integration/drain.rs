@@ -74,6 +74,17 @@ fn after_a_time_out_or_a_killed_drain_the_server_takes_jobs_again() {
 }
 
 #[test]
+fn a_drain_returns_only_when_an_idle_server_has_exited() {
+    for flags in [&[][..], &["--timeout", "0"]] {
+        let host = Host::new();
+        let server = host.serve_http();
+        host.cli([&["drain"], flags].concat()).succeeds();
+        let files = std::fs::read_dir(format!("/proc/{}/fd", server.process.0.id()));
+        assert_eq!(files.into_iter().flatten().count(), 0);
+    }
+}
+
+#[test]
 fn a_stdio_server_is_drained_only_with_all() {
     let host = Host::new();
     let mut client = host.serve();

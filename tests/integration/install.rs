@@ -117,6 +117,31 @@ fn each_clients_file_keeps_every_line_through_a_local_and_a_remote_entry() {
 }
 
 #[test]
+fn uninstall_leaves_comments_and_no_empty_section() {
+    let host = Host::new();
+    let own = "[mcp_servers.cordon]\ncommand = 'cordon'\n";
+    let other = "# other\n[mcp_servers.other]\ncommand = 'x'\n";
+    for (before, after) in [
+        ("# top\n\n", other),
+        ("model = 'm'\n# a\n", ""),
+        ("", other),
+    ] {
+        host.write("~/.codex/config.toml", format!("{before}{own}{after}"));
+        host.cli(["uninstall", "codex"]).succeeds();
+        assert_eq!(
+            host.read("~/.codex/config.toml"),
+            format!("{before}{after}")
+        );
+    }
+    for before in ["a: 1\n", ""] {
+        host.write("~/.hermes/config.yaml", before);
+        host.cli(["install", "hermes"]).succeeds();
+        host.cli(["uninstall", "hermes"]).succeeds();
+        assert_eq!(host.read("~/.hermes/config.yaml").trim(), before.trim());
+    }
+}
+
+#[test]
 fn the_generic_entry_is_only_printed() {
     let host = Host::new();
     let local = host.cli(["install", "generic", "--print"]).json();

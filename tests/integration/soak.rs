@@ -4,6 +4,7 @@
 //! Each call must get its own answer or a clear error, and in the end the server must hold no more
 //! than it did. `CORDON_SOAK_CALLS` sets the number of calls.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
@@ -27,6 +28,11 @@ const CLIENTS: u8 = 6;
 const WARM_UP_CALLS: usize = 300;
 /// The database's cache, and what the allocator keeps.
 const MEMORY_SLACK_KIB: u64 = 6 << 10;
+
+thread_local! {
+    /// How many launchers had been replaced when this client began its current piece of work.
+    static REPLACED: Cell<usize> = const { Cell::new(0) };
+}
 
 struct Soak {
     server: HttpServer,
@@ -59,7 +65,6 @@ impl Soak {
     /// `None` if it fell victim to a launcher's death, and said so.
     fn call(&self, session: Option<&str>, tool: &str, arguments: Value) -> Option<Value> {
         self.calls.fetch_add(1, SeqCst);
-        let replaced = self.kills[1].load(SeqCst);
         let result = match session {
             Some(session) => self
                 .server
@@ -68,7 +73,7 @@ impl Soak {
             None => self.server.call_modern(&[], tool, arguments).result(),
         };
         let said = result["structuredContent"].to_string();
-        if self.kills[0].load(SeqCst) > replaced
+        if self.kills[0].load(SeqCst) > REPLACED.get()
             && [
                 "killed from outside",
                 "went away while it was starting",
@@ -85,6 +90,7 @@ impl Soak {
     }
 
     fn play(&self, random: &mut TestRng, session: &str, file: &str) -> Option<&'static str> {
+        REPLACED.set(self.kills[1].load(SeqCst));
         let word = format!("{:x}", random.next_u64());
         let code = random.next_u32() % 100;
         let moment = Duration::from_micros(random.next_u64() % 30_000);

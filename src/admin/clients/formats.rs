@@ -51,27 +51,8 @@ impl Format {
                     .for_each(|own| own.remove());
                 root.to_string()
             }
-            Self::Toml => {
-                let mut document = parse_toml(text)?;
-                let servers = document.get_mut(section).and_then(Item::as_table_like_mut);
-                servers.and_then(|servers| servers.remove(NAME));
-                document.to_string()
-            }
-            Self::Yaml => {
-                let mut lines: Vec<String> = text.lines().map(String::from).collect();
-                let start = lines
-                    .iter()
-                    .position(|line| indent(line) == 0 && has_key(line, section));
-                let own = start.and_then(|start| {
-                    let named = (start + 1..block_end(&lines, start))
-                        .filter(|index| has_key(&lines[*index], NAME));
-                    named.min_by_key(|index| indent(&lines[*index]))
-                });
-                if let Some(own) = own {
-                    lines.drain(own..block_end(&lines, own));
-                }
-                lines.join("\n") + "\n"
-            }
+            Self::Toml => toml_without(text, section)?,
+            Self::Yaml => yaml_without(text, section),
         })
     }
 
@@ -308,6 +289,38 @@ fn yaml_with(text: &str, section: &str, entry: &Map<String, Value>, before: &Val
         );
     }
     lines.join("\n") + "\n"
+}
+
+fn toml_without(text: &str, section: &str) -> Result<String> {
+    let mut document = parse_toml(text)?;
+    let servers = document.get_mut(section).and_then(Item::as_table_like_mut);
+    let removed = servers.and_then(|servers| servers.remove(NAME));
+    // The comments above a table belong to it, even if they head the whole file.
+    let above = removed.as_ref().and_then(Item::as_table);
+    let above = above.and_then(|table| table.decor().prefix()?.as_str());
+    let mut edited = document.to_string();
+    if let Some(comments) = above.filter(|above| above.contains('#')) {
+        let unchanged = text.find(&format!("{comments}[")).unwrap_or(0);
+        let place = edited.get(..unchanged).map_or(edited.len(), str::len);
+        edited.insert_str(place, comments);
+    }
+    Ok(edited)
+}
+
+fn yaml_without(text: &str, section: &str) -> String {
+    let mut lines: Vec<String> = text.lines().map(String::from).collect();
+    let is_section = |line: &String| indent(line) == 0 && has_key(line, section);
+    if let Some(start) = lines.iter().position(is_section) {
+        let named = (start + 1..block_end(&lines, start)).filter(|at| has_key(&lines[*at], NAME));
+        if let Some(own) = named.min_by_key(|at| indent(&lines[*at])) {
+            lines.drain(own..block_end(&lines, own));
+            // An empty section would be a null.
+            if block_end(&lines, start) == start + 1 && !lines[start].contains('#') {
+                lines.remove(start);
+            }
+        }
+    }
+    lines.iter().map(|line| format!("{line}\n")).collect()
 }
 
 fn indent(line: &str) -> usize {

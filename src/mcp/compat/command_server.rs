@@ -62,17 +62,17 @@ async fn execute(call: &mut Call, vetted: Vetted) -> Result<String> {
     } = vetted;
     let cwd = cwd.to_string_lossy();
     let patience = call.settings.config.tool("system_run").confirm_timeout.0;
-    let reword = |error: Error| {
-        let message = match (start_error(&error, &words[0], &cwd), &error.cause) {
-            (Some((_, text)), _) => text,
-            (_, Cause::NoAnswer) => format!(
-                "User confirmation timeout after {} seconds",
-                patience.as_secs_f64()
-            ),
-            (_, Cause::Refused) => "Command execution not confirmed by user".into(),
-            _ => return error,
-        };
-        error.code.because(message)
+    let reword = |error: Error| match (start_error(&error, &words[0], &cwd), &error.cause) {
+        (Some((_, text)), _) => error.code.because(text),
+        (_, Cause::Refused) => error
+            .code
+            .because("Command execution not confirmed by user"),
+        (_, Cause::NoAnswer) => {
+            let seconds = patience.as_secs_f64();
+            let message = format!("User confirmation timeout after {seconds} seconds");
+            error.code.because(message).caused_by(Cause::Reworded)
+        }
+        _ => error,
     };
     let arguments = json!({ "command": words.join(" "), "cwd": cwd });
     let run = NativeTools::here(call).run("system_run", arguments).await;
@@ -94,11 +94,11 @@ async fn execute(call: &mut Call, vetted: Vetted) -> Result<String> {
 /// The program and its arguments, if the list has them. The checks come in the original's order.
 fn allowed_words(settings: &Settings, command: &str, args: Vec<String>) -> Result<Vec<String>> {
     // The original's code reads no settings. Who has some knows its documentation's words.
-    let either = |of_code: String, of_documentation: String| {
+    let either = |code: Code, of_code: &str, of_documentation: &str| {
         if settings.drop_in.is_built_in {
-            of_code
+            code.because(of_code)
         } else {
-            of_documentation
+            code.because(of_documentation).caused_by(Cause::Reworded)
         }
     };
     let is_made_of = |word: &str, signs: &str| {
@@ -118,16 +118,18 @@ fn allowed_words(settings: &Settings, command: &str, args: Vec<String>) -> Resul
         return Err(Code::InvalidArgument.because("Command contains disallowed characters"));
     }
     if !args.iter().all(|arg| is_made_of(arg, "_./-")) {
-        return Err(Code::InvalidArgument.because(either(
-            "Arguments contain disallowed characters".into(),
-            "Invalid argument format: contains unsafe characters".into(),
-        )));
+        return Err(either(
+            Code::InvalidArgument,
+            "Arguments contain disallowed characters",
+            "Invalid argument format: contains unsafe characters",
+        ));
     }
     if !is_listed && !is_subcommand {
-        return Err(Code::NotAllowed.because(either(
-            format!("Command '{command}' is not allowed"),
-            format!("Command '{command}' is not in the allowed commands list"),
-        )));
+        return Err(either(
+            Code::NotAllowed,
+            &format!("Command '{command}' is not allowed"),
+            &format!("Command '{command}' is not in the allowed commands list"),
+        ));
     }
     let words: Vec<_> = name.split(' ').map(String::from).chain(args).collect();
     let after_cd = || words.get(1).filter(|_| command == "cd");
@@ -135,18 +137,12 @@ fn allowed_words(settings: &Settings, command: &str, args: Vec<String>) -> Resul
         return Ok(words);
     };
     let refusal = format!("Argument '{arg}' is not allowed for command '{command}'");
-    Err(
-        Code::NotAllowed.because(match commands.find(&words[0], &words[1..]) {
-            Some(_) => refusal,
-            None => either(
-                refusal.clone(),
-                format!(
-                    "{refusal}: '{}' is not in the allowed commands list",
-                    words.join(" ")
-                ),
-            ),
-        }),
-    )
+    let line = words.join(" ");
+    let unlisted = format!("{refusal}: '{line}' is not in the allowed commands list");
+    Err(match commands.find(&words[0], &words[1..]) {
+        Some(_) => Code::NotAllowed.because(refusal),
+        None => either(Code::NotAllowed, &refusal, &unlisted),
+    })
 }
 
 async fn vet(

@@ -126,6 +126,10 @@ pub fn result(kind: Compat, tool: &str, outcome: Result<Value>) -> CallToolResul
             CallToolResult::success(text(error.message))
         }
         (Compat::Sympathy, Err(error)) => CallToolResult::success(text(format!("ERROR: {error}"))),
+        // These are as its documentation gives them.
+        (Compat::CommandServer, Err(error)) if error.cause == Cause::Reworded => {
+            CallToolResult::error(text(error.message))
+        }
         (Compat::Stoat, Err(error)) => stoat::failure(&error),
         (Compat::Omarchy | Compat::CommandServer, Err(error)) => {
             CallToolResult::error(text(format!("Error executing tool {tool}: {error}")))
