@@ -44,8 +44,8 @@ pub fn search() {
 
 pub fn transfer() {
     let machine = Machine::new("transfer");
-    let mut client = Secure::start(&machine);
     machine.shell("head -c 2G /dev/urandom > ~/sent");
+    let mut client = Secure::start(&machine);
     for (direction, flags) in [("upload", "-T ~/sent"), ("download", "-o ~/received")] {
         let time = milliseconds(|| {
             let link = client.call(

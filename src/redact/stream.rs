@@ -110,10 +110,12 @@ impl StreamRedactor {
     /// The length of the longest beginning of `needle` that the buffer ends with, short of all.
     fn overlap(&self, needle: &[u8]) -> usize {
         let open = &self.buffer[self.decided..];
-        let fits = |length: &usize| {
-            open.last() == needle.get(length - 1) && open.ends_with(&needle[..*length])
+        let (Some(last), Some((_, beginning))) = (open.last(), needle.split_last()) else {
+            return 0;
         };
-        (1..needle.len()).rev().find(fits).unwrap_or(0)
+        memchr::memrchr_iter(*last, beginning)
+            .find(|end| open.ends_with(&needle[..=*end]))
+            .map_or(0, |end| end + 1)
     }
 }
 
