@@ -104,21 +104,18 @@ impl View {
                 )
             })
             .collect();
-        let mut records = Vec::with_capacity(scan.touched.len());
         for touched in &scan.touched {
             let record = self.record(touched, &ignored, baseline, &upper, &host);
             let record = stock
                 .allow_for_run(record)
                 .cannot(format_args!("record {}", touched.path.display()))?;
             let earlier = || self.manifest.paths.get(touched.path.as_path()).cloned();
-            records.extend(
+            paths.extend(
                 record
                     .or_else(earlier)
                     .map(|record| (Name(touched.path.clone()), record)),
             );
         }
-
-        paths.append(&mut BTreeMap::from_iter(records));
 
         remove_tree(&self.folder.join("diffs")).cannot("remove the earlier diff")?;
         let is_same =
