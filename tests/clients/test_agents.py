@@ -57,7 +57,7 @@ def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model
         # OpenCode tells only of a turn's last request.
         tokens = (100, 20) if agent == "opencode" else (200, 40)
         assert report["session_id"] and (report["input_tokens"], report["output_tokens"]) == tokens
-        assert ("cost_usd" in report) == (agent == "claude")
+        assert ("cost_usd" in report) == (agent in ["claude", "opencode"])
         assert any("hello" in step for step in client.progress), client.progress
         assert "proof.txt" in client.output(run["job_id"])
         assert "example.com:443" in [denial["target"] for denial in run["denials"]]
@@ -119,10 +119,14 @@ def test_all_run_at_once_and_a_cancel_leaves_nothing_of_them(machine, model):
     model.command = """flock lock sh -c 'setsid sh -c "trap : TERM; sleep 100; sleep 100" & sleep 100'"""
     with machine.serve().connect() as client:
         calls = []
-        for agent in AGENTS:
-            (machine.root / agent).mkdir()
-            calls.append(client.begin(f"{agent}_execute", prompt="Work", cwd=agent, wait=100))
-        eventually(lambda: all(map(is_held, AGENTS)))
+        # These two wait for a command only for about ten seconds, so they start when the others have.
+        hasty = ["codex", "grok"]
+        for group in [agent for agent in AGENTS if agent not in hasty], hasty:
+            for agent in group:
+                (machine.root / agent).mkdir()
+                calls.append(client.begin(f"{agent}_execute", prompt="Work", cwd=agent, wait=100))
+            eventually(lambda group=group: all(map(is_held, group)))
+        assert all(map(is_held, AGENTS))
         for call in calls:
             call.cancel()
         eventually(lambda: [job["state"] for job in client.call("job_list")["jobs"]] == ["cancelled"] * len(AGENTS))

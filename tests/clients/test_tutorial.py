@@ -77,7 +77,7 @@ class Reader:
             # The page shows failures too, and their output tells them apart.
             printed = self.type(command, must_succeed=not shown)
             # Whether there is a cgroup depends on who runs the tests.
-            printed = re.sub(r"(?m)^cordon: .*\bcgroup\b.*\n", "", printed)
+            printed = re.sub(r"(?m)^WARN .*\bcgroup\b.*\n", "", printed)
             lines = self.adapt(shown).splitlines(keepends=True)
             pattern = "".join("(.*\n)*" if line == "…\n" else re.escape(line).replace("…", ".*") for line in lines)
             assert re.fullmatch(pattern, printed), f"$ {command}\n{printed}"

@@ -118,6 +118,37 @@ fn a_message_that_races_with_the_end_is_delivered_or_refused() {
 }
 
 #[test]
+fn a_turn_that_grok_begins_for_a_late_message_is_awaited_to_its_end_and_no_longer() {
+    let late = r#"
+        *session/prompt*)
+            prompt=$line
+            update '{"sessionUpdate":"tool_call","toolCallId":"t","title":"x","status":"in_progress"}' ;;
+        *interject*)
+            say() { echo "{\"jsonrpc\":\"2.0\",\"method\":\"_x.ai/$1\",\"params\":{\"sessionId\":\"s1\",$2}}"; }
+            answer '{}'
+            line=$prompt
+            answer '{"stopReason":"end_turn"}'
+            say queue/changed '"entries":[],"runningPromptId":"own"'
+            say session_notification '"update":{"sessionUpdate":"turn_completed","prompt_id":"earlier"}'
+            sleep 1.5
+            update '{"sessionUpdate":"agent_message_chunk","content":{"type":"text","text":"late"}}'
+            say session_notification '"update":{"sessionUpdate":"turn_completed","prompt_id":"own"}' ;;"#;
+    let host = host_with("steer = 'interject'");
+    let script = ACP.replace("case $line in", &format!("case $line in{late}"));
+    host.script("~/.local/bin/mine", &script);
+    let mut client = host.serve();
+    let run = start(&mut client);
+    client.call("job_input", send(&run, "more")).ok();
+    let ended = client
+        .call("job_wait", json!({ "job_id": run["job_id"], "wait": 20 }))
+        .ok();
+    assert_eq!(
+        [&ended["state"], &ended["agent"]["answer"]],
+        ["exited", "late"]
+    );
+}
+
+#[test]
 fn a_conversation_is_resumed_after_its_server_was_killed() {
     let host = host_with("");
     let mut client = host.serve();

@@ -32,8 +32,9 @@ struct Session {
     /// The requests that await an answer: prompts, and Grok's interjections.
     prompts: BTreeSet<u64>,
     interjections: BTreeMap<u64, String>,
-    /// Whether Grok has said that it has a turn running or queued.
-    is_busy: bool,
+    /// What Grok has said of its own turns: the one that runs, and whether any wait.
+    running_turn: Option<String>,
+    has_queue: bool,
     /// The agent's message, which comes in pieces.
     message: String,
     /// Tool calls that have been announced, perhaps without their input.
@@ -49,7 +50,7 @@ pub async fn talk(peer: &mut Peer<'_, '_>, task: Dialogue) -> Result<(), Break> 
     loop {
         let is_working = !session.prompts.is_empty()
             || !session.interjections.is_empty()
-            || (has_interjected && session.is_busy);
+            || (has_interjected && (session.running_turn.is_some() || session.has_queue));
         let heard = match (is_working, has_interjected) {
             (true, _) => peer.hear(task.steering.is_some()).await?,
             (false, true) => {
@@ -123,7 +124,8 @@ impl Session {
             id,
             prompts: BTreeSet::new(),
             interjections: BTreeMap::new(),
-            is_busy: false,
+            running_turn: None,
+            has_queue: false,
             message: String::new(),
             pending: Vec::new(),
             counts_as_it_goes: false,
@@ -169,8 +171,15 @@ impl Session {
                 }
             }
             "_x.ai/queue/changed" => {
-                self.is_busy =
-                    params["runningPromptId"].is_string() || !params["entries"][0].is_null()
+                self.running_turn = params["runningPromptId"].as_str().map(String::from);
+                self.has_queue = !params["entries"][0].is_null();
+            }
+            // After a turn that it began by itself, it does not say that its queue is empty.
+            "_x.ai/session_notification"
+                if params["update"]["sessionUpdate"] == "turn_completed" =>
+            {
+                self.running_turn
+                    .take_if(|turn| params["update"]["prompt_id"] == **turn);
             }
             "_x.ai/session_notification"
                 if params["update"]["sessionUpdate"] == "response_completed" =>
