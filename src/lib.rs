@@ -48,6 +48,7 @@ mod redact;
 mod tls;
 mod watch;
 
+mod attributes;
 mod paths;
 
 mod blocking;

@@ -2,15 +2,19 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::plan::{Inode, MAX_LINKS};
 use crate::wire::name::{looks_like, unquoted};
+use crate::wire::{Code, Result};
+
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A path with every link followed, and the links that it took to get there.
 #[derive(Clone, Debug, PartialEq)]
@@ -168,4 +172,19 @@ pub fn read_plain_file(folder: impl AsFd, path: &Path, most: u64) -> io::Result<
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     Ok(bytes)
+}
+
+/// Keeps cordon's other edits out of `folder` until that is closed, so that none loses another's
+/// work. A lock on the file itself would be gone when the file is replaced.
+pub fn lock_folder(folder: &File, name: &Path) -> Result<()> {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    // Any other error is a file system that can't lock a folder. A write is still atomic there.
+    while let Err(TryLockError::WouldBlock) = folder.try_lock() {
+        if Instant::now() > deadline {
+            let error = format!("another program keeps {} locked", name.display());
+            return Err(Code::Busy.because(error).fix("try again"));
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
 }

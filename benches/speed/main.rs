@@ -14,7 +14,7 @@ mod projects;
 mod report;
 mod scale;
 
-const SECTIONS: [(&str, fn()); 17] = [
+const SECTIONS: [(&str, fn()); 18] = [
     ("cold", latency::cold),
     ("calls", latency::calls), // tools
     ("home", latency::home),
@@ -23,6 +23,7 @@ const SECTIONS: [(&str, fn()); 17] = [
     ("guards", projects::guards),
     ("repositories", projects::repositories),
     ("views", projects::views),
+    ("memory", projects::memory),
     ("history", latency::history),
     ("load", scale::load),
     ("build", scale::build), // tools

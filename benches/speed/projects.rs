@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::client::Piped;
 use crate::machine::{Machine, TRUE};
 use crate::report::{milliseconds, quantile, race};
+use crate::scale::megabytes;
 
 fn exec(client: &mut Piped) {
     client.call("exec", json!({ "argv": [TRUE] }));
@@ -105,6 +106,26 @@ pub fn views() {
         "resuming that view",
         quantile(&mut resumes, 0.5),
     );
+}
+
+/// What a server keeps after each call on a view of 100,000 new files.
+pub fn memory() {
+    let machine = Machine::new("memory");
+    let mut client = Piped::cordon(&machine);
+    let review = |script: &str| json!({ "script": script, "review": true, "wait": 600 });
+    let used = |client: &Piped| megabytes(client.server.0.id(), "status", "RssAnon:");
+    client.call("exec", review("echo > small"));
+    let small = used(&client);
+    let script = "for n in {1..100}; do mkdir $n; seq 1000 | split -l 1 -a 3 - $n/; done";
+    let job = json!({ "job_id": client.call("exec", review(script))["job_id"] });
+    for tool in ["job_status", "job_diff", "job_discard"] {
+        client.call(tool, job.clone());
+        let large = used(&client);
+        println!(
+            "after {tool}: {large:.1} MB; after a review of one file: {small:.1} MB; ratio {:.1}",
+            large / small
+        );
+    }
 }
 
 fn compare(first: &str, first_ms: f64, second: &str, second_ms: f64) {

@@ -12,7 +12,7 @@ use toml_edit::{Array, value};
 use super::{certificates, search_path};
 use crate::config::file::{Config, Listen};
 use crate::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
-use crate::operator::edit::{append, parse_toml, rewrite, table};
+use crate::operator::edit::{EditedFile, append, parse_toml, table};
 use crate::store::{Grant, Store};
 use crate::wire::{Code, Context, Result};
 
@@ -54,21 +54,20 @@ impl Setup {
             name.parse::<Host>()
                 .map_err(|error| Code::InvalidArgument.because(error))?;
         }
-        let before = match &self.config {
-            Some(path) if !path.exists() => {
-                let path =
-                    std::path::absolute(path).cannot(format_args!("find {}", path.display()))?;
-                Config::parse(Document {
-                    path,
-                    text: String::new(),
-                })?
+        let path = match &self.config {
+            Some(path) => {
+                std::path::absolute(path).cannot(format_args!("find {}", path.display()))?
             }
-            explicit => Config::load(explicit.as_deref(), &account)?,
+            None => Config::load(None, &account)?.document.path,
         };
-        let config = Config::parse(Document {
-            text: self.edit(&before, &account)?,
-            path: before.document.path.clone(),
-        })?;
+        // The certificates and the first token too are made by only one set-up at a time.
+        let file = EditedFile::open(&path)?;
+        let parse = |text| {
+            let path = path.clone();
+            Config::parse(Document { path, text })
+        };
+        let before = parse(file.text.clone())?;
+        let config = parse(self.edit(&before, &account)?)?;
 
         let roots: Vec<_> = config
             .roots
@@ -92,7 +91,7 @@ impl Setup {
         if is_ours {
             certificates::issue(&tls, &self.all_names(&config, &certificate))?;
         }
-        rewrite(&config.document.path, |_| Ok(config.document.text.clone()))?;
+        file.save(&config.document.text)?;
 
         let store = Store::open(&account.state_folder)?;
         let first = store

@@ -6,12 +6,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::header::{AUTHORIZATION, LOCATION, SET_COOKIE};
+use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::forward::{self, Background, Body, Reply, plain};
 use super::gate::Gate;
+use super::mask::Mask;
 use super::upstream;
 use crate::config::{GIT_ROUTE, Remote, TOKEN_USER, VariableName};
 use crate::planner::PlanContext;
@@ -24,9 +25,8 @@ const OPERATIONS: [(Method, &str); 4] = [
     (Method::POST, "/git-receive-pack"),
 ];
 /// Some servers let other headers change the method or the path.
-const HEADERS: [&str; 8] = [
+const HEADERS: [&str; 7] = [
     "accept",
-    "accept-encoding",
     "content-encoding",
     "content-length",
     "content-type",
@@ -55,6 +55,7 @@ impl Listed {
         &self,
         mut request: Request<Body>,
         operation: &str,
+        mask: Mask,
         gate: &Gate,
         background: &Background,
     ) -> std::io::Result<Reply> {
@@ -68,7 +69,7 @@ impl Listed {
             *request.uri_mut() = format!("/{path}{operation}")
                 .parse()
                 .map_err(std::io::Error::other)?;
-            let reply = upstream::exchange(origin, request, gate, background).await?;
+            let reply = upstream::relay(origin, request, mask.clone(), gate, background).await?;
             let leads_to_suffixed = reply
                 .headers()
                 .get(LOCATION)
@@ -80,7 +81,7 @@ impl Listed {
             request = again;
         }
         *request.uri_mut() = suffixed.parse().map_err(std::io::Error::other)?;
-        upstream::exchange(origin, request, gate, background).await
+        upstream::relay(origin, request, mask, gate, background).await
     }
 }
 
@@ -157,7 +158,7 @@ impl Remotes {
                 "a review run can't push to {remote}; apply its changes, and push from another run"
             ));
         }
-        let Some(credential) = secret.as_ref().and_then(basic) else {
+        let Some((credential, mask)) = secret.as_ref().and_then(basic) else {
             return refuse(&format_args!(
                 "{remote} needs the secret {name}; the operator can set it under [secrets]"
             ));
@@ -173,7 +174,10 @@ impl Remotes {
             .collect();
 
         *request.headers_mut() = headers;
-        match listed.send(request, operation, gate, background).await {
+        match listed
+            .send(request, operation, mask, gate, background)
+            .await
+        {
             // Git would otherwise ask for a password.
             Ok(reply) if reply.status() == StatusCode::UNAUTHORIZED => refuse(&format_args!(
                 "{remote} refused {name} (HTTP 401); the operator can change it under [secrets]"
@@ -188,10 +192,7 @@ impl Remotes {
                     "{remote} has moved to {place}; the operator can list that under [git.remotes]"
                 ))
             }
-            Ok(mut reply) => {
-                reply.headers_mut().remove(SET_COOKIE);
-                reply
-            }
+            Ok(reply) => reply,
             Err(error) => plain(
                 StatusCode::BAD_GATEWAY,
                 format_args!("can't reach {remote}: {error}"),
@@ -202,13 +203,11 @@ impl Remotes {
 
 /// Most forges take a token as the password of any user. For the others, the secret is
 /// `USER:PASSWORD`.
-fn basic(secret: &SecretString) -> Option<HeaderValue> {
-    let login = match secret.expose_secret() {
-        login if login.contains(':') => login.to_owned(),
-        token => format!("{TOKEN_USER}:{token}"),
-    };
-    let mut value =
-        HeaderValue::try_from(format!("Basic {}", BASE64_STANDARD.encode(login))).ok()?;
+fn basic(secret: &SecretString) -> Option<(HeaderValue, Mask)> {
+    let secret = secret.expose_secret();
+    let (user, password) = secret.split_once(':').unwrap_or((TOKEN_USER, secret));
+    let login = BASE64_STANDARD.encode(format!("{user}:{password}"));
+    let mut value = HeaderValue::try_from(format!("Basic {login}")).ok()?;
     value.set_sensitive(true);
-    Some(value)
+    Some((value, Mask::new([&login, password])))
 }

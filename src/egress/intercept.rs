@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::Arc;
 
-use http::header::{ACCEPT_ENCODING, CONNECTION, SEC_WEBSOCKET_EXTENSIONS, SET_COOKIE, UPGRADE};
+use http::header::{CONNECTION, SET_COOKIE, UPGRADE};
 use http::{HeaderMap, HeaderValue, Request, StatusCode};
 use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::OnUpgrade;
@@ -123,10 +123,8 @@ impl Interception {
             }
         };
         let has_secret = !sent.is_empty();
-        // Any reply may repeat a secret that the server has stored, and compression would hide it.
-        let headers = request.headers_mut();
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+        // Also without one: any reply may repeat a secret that the server has stored.
+        Mask::prepare(request.headers_mut());
         let client_upgrade = is_websocket.then(|| {
             upgrade_to_websocket(request.headers_mut());
             hyper::upgrade::on(&mut request)
@@ -142,14 +140,15 @@ impl Interception {
             // A session would open more than the credential's paths do.
             reply.headers_mut().remove(SET_COOKIE);
         }
+        let mut reply = mask.clone().reply(reply, target, gate);
         if let Some(client) =
             client_upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
         {
             upgrade_to_websocket(reply.headers_mut());
-            let relay = relay_frames(client, hyper::upgrade::on(&mut reply), mask.clone());
+            let relay = relay_frames(client, hyper::upgrade::on(&mut reply), mask);
             self.background.spawn(async { drop(relay.await) });
         }
-        mask.reply(reply)
+        reply
     }
 
     async fn send(&self, mut request: Request<Body>) -> Result<Reply, DialError> {

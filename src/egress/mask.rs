@@ -1,17 +1,24 @@
 //! Blanks out the secrets that a server repeats in its reply.
 //!
 //! Each byte becomes a `*`. With the length unchanged, `Content-Length` and WebSocket frames hold.
+//! Compression would hide a secret, so none is asked for, and a reply that has it does not pass.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response};
+use http::header::{
+    ACCEPT_ENCODING, CONTENT_ENCODING, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
+};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body_util::BodyExt;
-use hyper::body::Frame;
+use hyper::body::{Body as _, Frame};
 use memchr::memmem;
 
-use super::forward::{Body, Reply};
+use super::forward::{Body, Reply, plain};
+use super::gate::Gate;
+use crate::config::Target;
+use crate::wire::{Denial, DenialKind};
 
 /// A stream that ends in fewer bytes of a secret is not held up. Otherwise any message could be,
 /// by chance, and its sender might be waiting for an answer.
@@ -71,7 +78,24 @@ impl Mask {
         std::mem::take(&mut self.tail).split_off(std::mem::take(&mut self.passed))
     }
 
-    pub fn reply(self, reply: Reply) -> Reply {
+    /// Asks for a reply that can be masked.
+    pub fn prepare(request: &mut HeaderMap) {
+        request.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        request.remove(SEC_WEBSOCKET_EXTENSIONS);
+    }
+
+    /// What the run gets of a reply from `target`.
+    pub fn reply(self, reply: Reply, target: &Target, gate: &Gate) -> Reply {
+        if is_compressed(&reply) {
+            let hint = format!(
+                "the reply of {target} is withheld: it is compressed, though cordon asked for no \
+                 compression, so it can't be searched for the secret that was sent there"
+            );
+            gate.note_refusal(Denial::new(DenialKind::Credential, target, &hint));
+            // A refusal stays one, so that a login is still renewed.
+            let status = Some(reply.status()).filter(|status| status.as_u16() >= 400);
+            return plain(status.unwrap_or(StatusCode::BAD_GATEWAY), hint);
+        }
         let (mut head, inner) = reply.into_parts();
         self.headers(&mut head.headers);
         head.extensions.remove::<hyper::ext::ReasonPhrase>();
@@ -98,6 +122,20 @@ impl Mask {
         let found: Vec<_> = self.secrets.iter().flat_map(find).collect();
         found.into_iter().for_each(|range| bytes[range].fill(b'*'));
     }
+}
+
+fn is_compressed(reply: &Reply) -> bool {
+    let has_other_than = |header, plain: &[&str]| {
+        let values = reply.headers().get_all(header).iter();
+        let mut codings = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+        codings.any(|coding| {
+            let is_it = |plain: &&str| coding.trim_ascii().eq_ignore_ascii_case(plain.as_bytes());
+            !plain.iter().any(is_it)
+        })
+    };
+    let is_coded = has_other_than(CONTENT_ENCODING, &["", "identity"])
+        || has_other_than(TRANSFER_ENCODING, &["", "identity", "chunked"]);
+    (is_coded && !reply.body().is_end_stream()) || has_other_than(SEC_WEBSOCKET_EXTENSIONS, &[""])
 }
 
 impl hyper::body::Body for MaskedBody {

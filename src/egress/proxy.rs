@@ -111,13 +111,16 @@ async fn pass_request(
     *request.uri_mut() = format!("{origin}{}", request.uri())
         .parse()
         .map_err(io::Error::other)?;
-    if let Some(login) = proxy.authorization() {
-        let login = login.try_into().map_err(io::Error::other)?;
-        request.headers_mut().insert(PROXY_AUTHORIZATION, login);
-    }
+    let Some(login) = proxy.authorization() else {
+        return Ok(forward::send(request, outside, background).await?);
+    };
+    let login = login.try_into().map_err(io::Error::other)?;
+    request.headers_mut().insert(PROXY_AUTHORIZATION, login);
     // A proxy's error page can repeat the request's headers.
     let mask = Mask::new(proxy.encoded_login().map(ExposeSecret::expose_secret));
-    Ok(mask.reply(forward::send(request, outside, background).await?))
+    Mask::prepare(request.headers_mut());
+    let reply = forward::send(request, outside, background).await?;
+    Ok(mask.reply(reply, target, gate))
 }
 
 pub fn target_of<B>(request: &Request<B>) -> Result<Target, String> {

@@ -12,12 +12,15 @@ use secrecy::{ExposeSecret, SecretString};
 use super::forward::{Background, Body, Reply, Stream, plain};
 use super::gate::Gate;
 use super::health::Finding;
+use super::mask::Mask;
 use super::subscription::{Failure, Subscription};
 use super::{forward, upstream};
 use crate::config::{Origin, Target};
 use crate::wire::{Code, Result};
 
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
+/// A shorter key is a word that a local server wants, such as `none`. A model may well say it.
+const SHORTEST_MASKED_KEY: usize = 10;
 
 pub struct Relay {
     upstream: Origin,
@@ -32,6 +35,7 @@ enum Key {
         secret: String,
         header: HeaderName,
         value: HeaderValue,
+        mask: Mask,
     },
     Subscription(Subscription),
 }
@@ -69,6 +73,9 @@ impl Relay {
                 secret: secret.to_owned(),
                 header,
                 value,
+                mask: Mask::new(
+                    Some(key.expose_secret()).filter(|key| key.len() >= SHORTEST_MASKED_KEY),
+                ),
             },
         })
     }
@@ -129,9 +136,11 @@ impl Relay {
                 secret,
                 header,
                 value,
+                mask,
             } => {
                 request.headers_mut().insert(header, value.clone());
-                let outcome = upstream::exchange(upstream, request, gate, background).await;
+                let outcome =
+                    upstream::relay(upstream, request, mask.clone(), gate, background).await;
                 (outcome.map_err(Failure::from), secret.as_str())
             }
             Key::Subscription(subscription) => (

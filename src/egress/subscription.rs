@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use http::header::{ACCEPT_ENCODING, AUTHORIZATION, SET_COOKIE};
+use http::header::AUTHORIZATION;
 use http::{HeaderValue, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
@@ -91,11 +91,7 @@ impl Subscription {
         let send = async |login: &LoginData| {
             let mut request = Request::from_parts(head.clone(), forward::body(body.clone()));
             let bearer = format!("Bearer {}", login.access_token());
-            // In a compressed reply, an echo of the token could not be found.
-            let own = [
-                (AUTHORIZATION.as_str(), &*bearer),
-                (ACCEPT_ENCODING.as_str(), "identity"),
-            ];
+            let own = [(AUTHORIZATION.as_str(), &*bearer)];
             for (name, value) in own.into_iter().chain(login.account_header()) {
                 let name = http::HeaderName::try_from(name).map_err(io::Error::other)?;
                 request.headers_mut().insert(
@@ -103,9 +99,8 @@ impl Subscription {
                     HeaderValue::try_from(value).map_err(io::Error::other)?,
                 );
             }
-            let mut reply = upstream::exchange(&self.api(), request, gate, background).await?;
-            reply.headers_mut().remove(SET_COOKIE);
-            io::Result::Ok(Mask::new([login.access_token()]).reply(reply))
+            let mask = Mask::new([login.access_token()]);
+            upstream::relay(&self.api(), request, mask, gate, background).await
         };
 
         let this = self.clone();

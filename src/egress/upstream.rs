@@ -3,11 +3,28 @@
 use std::io;
 
 use http::Request;
+use http::header::SET_COOKIE;
 
 use super::forward;
 use super::forward::{Background, Body, Reply};
 use super::gate::Gate;
+use super::mask::Mask;
 use crate::config::Origin;
+
+/// For a request whose reply goes to a run.
+pub async fn relay(
+    origin: &Origin,
+    mut request: Request<Body>,
+    mask: Mask,
+    gate: &Gate,
+    background: &Background,
+) -> io::Result<Reply> {
+    Mask::prepare(request.headers_mut());
+    let mut reply = exchange(origin, request, gate, background).await?;
+    // A session would let the run in without the broker.
+    reply.headers_mut().remove(SET_COOKIE);
+    Ok(mask.reply(reply, &origin.target, gate))
+}
 
 pub async fn exchange(
     origin: &Origin,

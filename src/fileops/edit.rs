@@ -1,13 +1,16 @@
 //! Replacing text in a file, and keeping every other byte.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
 use bstr::ByteSlice;
+use encoding_rs::UTF_8;
 use similar::{ChangeTag, TextDiff};
 
-use super::read;
+use super::encoding::{self, Damage, UNSEEN};
 use super::write::Folder;
+use super::{Inherit, read};
 use crate::wire::files::WriteMode;
 use crate::wire::{Code, Result};
 
@@ -18,6 +21,7 @@ const DIFF_TIMEOUT: Duration = Duration::from_secs(1);
 enum Miss {
     Absent,
     Ambiguous(usize),
+    Damage(Damage),
 }
 
 /// A file as a model sees it: each line ends with `\n`, and U+FFFD stands for what is not UTF-8.
@@ -29,11 +33,11 @@ struct AsSeen {
 }
 
 /// Returns the number of replacements.
-pub fn run(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
+pub fn run(path: &Path, old: &str, new: &str, all: bool, inherit: Inherit<'_>) -> Result<usize> {
     let name = path.display();
-    let folder = Folder::lock(path, false)?;
+    let folder = Folder::lock(path, false, inherit)?;
     let content = read::whole(path)?;
-    if content.contains(&0) && !content.is_utf8() {
+    if (content.contains(&0) || encoding::by_mark(&content) != UTF_8) && !content.is_utf8() {
         return Err(Code::InvalidArgument
             .because(format_args!(
                 "{name} is not UTF-8 text, but binary or UTF-16"
@@ -51,6 +55,7 @@ pub fn run(path: &Path, old: &str, new: &str, all: bool) -> Result<usize> {
                 "`old` occurs {count} times in {name}; nothing was changed"
             ))
             .fix("include more of the text around it, or set all"),
+        Miss::Damage(damage) => damage.explain(path),
     })?;
     folder.store(&edited[..], WriteMode::Overwrite, None)?;
     Ok(count)
@@ -64,10 +69,43 @@ fn replace(content: &[u8], old: &str, new: &str, all: bool) -> Result<(Vec<u8>, 
             text.replace("\r\n", "\n").replace('\n', end)
         })
     };
-    match count(content, &fit(old), all) {
-        Err(Miss::Absent) => AsSeen::of(content).replace(content, old, new, all),
-        count => Ok((content.replace(fit(old), fit(new)), count?)),
+    let (edited, count) = match count(content, &fit(old), all) {
+        Err(Miss::Absent) => AsSeen::of(content).replace(content, old, new, all)?,
+        count => (content.replace(fit(old), fit(new)), count?),
+    };
+    if !content.is_utf8() && !edited.is_utf8() {
+        let before = beyond_ascii(content);
+        let mut after = beyond_ascii(&edited).into_iter();
+        if after.any(|(character, count)| before.get(&character) < Some(&count)) {
+            return Err(Miss::Damage(Damage::MixesEncodings));
+        }
     }
+    Ok((edited, count))
+}
+
+/// How often each character that is not ASCII occurs in UTF-8.
+fn beyond_ascii(content: &[u8]) -> BTreeMap<char, usize> {
+    let mut counts = BTreeMap::new();
+    let characters = <[u8]>::utf8_chunks(content).flat_map(|chunk| chunk.valid().chars());
+    for character in characters.filter(|character| !character.is_ascii()) {
+        *counts.entry(character).or_default() += 1;
+    }
+    counts
+}
+
+/// Each word whole, and every other character by itself. A byte that can't be seen is thus paired
+/// only with one in the same word.
+fn tokens(text: &str) -> Vec<&str> {
+    let is_letter = |it: char| it.is_alphanumeric() || it == char::REPLACEMENT_CHARACTER;
+    let mut tokens = Vec::new();
+    let mut rest = text;
+    while let Some(first) = rest.chars().next() {
+        let word = rest.find(|it| !is_letter(it)).unwrap_or(rest.len());
+        let token;
+        (token, rest) = rest.split_at(word.max(first.len_utf8()));
+        tokens.push(token);
+    }
+    tokens
 }
 
 /// How every line ends, if that is not `\n`.
@@ -122,9 +160,12 @@ impl AsSeen {
     ) -> Result<(Vec<u8>, usize), Miss> {
         let [old, new] = [old, new].map(|text| Self::of(text.as_bytes()).text);
         let count = count(self.text.as_bytes(), &old, all)?;
+        let [old_tokens, new_tokens] = [&old, &new].map(|text| tokens(text));
         let difference = TextDiff::configure()
             .timeout(DIFF_TIMEOUT)
-            .diff_chars(&old, &new);
+            .diff_slices(&old_tokens, &new_tokens);
+        let is_utf8 = content.is_utf8();
+        let adds_unseen = new.matches(UNSEEN).count() > old.matches(UNSEEN).count();
         let part = |start, end| &content[self.in_file(start)..self.in_file(end)];
 
         let mut edited = Vec::new();
@@ -136,16 +177,27 @@ impl AsSeen {
             let line_end = self.text[start..].find('\n').map(|length| start + length);
             let line_end = line_end.or_else(|| self.text.rfind('\n'));
             let line_end = line_end.map_or(&b"\n"[..], |at| part(at, at + 1));
+            // In a word that has changed or moved, U+FFFD can be spelled only if all stand for
+            // the same.
+            let spell = |(at, _)| part(start + at, start + at + UNSEEN.len());
+            let spellings: BTreeSet<_> = old.match_indices(UNSEEN).map(spell).collect();
+            let unseen = spellings
+                .first()
+                .filter(|_| spellings.len() == 1 && !adds_unseen);
             for change in difference.iter_all_changes() {
-                let character = change.value();
+                let token = change.value();
                 match change.tag() {
-                    ChangeTag::Insert if character == "\n" => edited.extend(line_end),
-                    ChangeTag::Insert => edited.extend(character.bytes()),
-                    ChangeTag::Equal => edited.extend(part(position, position + character.len())),
+                    ChangeTag::Insert if token == "\n" => edited.extend(line_end),
+                    ChangeTag::Insert if token.contains(UNSEEN) && !is_utf8 => {
+                        let unseen = unseen.ok_or(Miss::Damage(Damage::LosesBytes))?;
+                        edited.extend(token.as_bytes().replace(UNSEEN, unseen));
+                    }
+                    ChangeTag::Insert => edited.extend(token.bytes()),
+                    ChangeTag::Equal => edited.extend(part(position, position + token.len())),
                     ChangeTag::Delete => {}
                 }
                 if change.tag() != ChangeTag::Insert {
-                    position += character.len();
+                    position += token.len();
                 }
             }
         }
@@ -209,6 +261,30 @@ mod tests {
             Err(Miss::Ambiguous(2))
         );
         assert_eq!(replace(b"\xe9a", "\u{e9}a", "b", false), Err(Miss::Absent));
+    }
+
+    #[test]
+    fn bytes_that_cannot_be_seen_are_neither_lost_nor_mixed_up() {
+        let edit =
+            |old, new| replace(b"caf\xe9 cr\xe8me x", old, new, false).map(|(edited, _)| edited);
+        let damage = |damage| Err(Miss::Damage(damage));
+        assert_eq!(edit("x", "th\u{e9}"), damage(Damage::MixesEncodings));
+        assert_eq!(
+            edit("caf\u{fffd}", "caf\u{e9}"),
+            damage(Damage::MixesEncodings)
+        );
+        assert_eq!(edit("x", "th\u{fffd}"), damage(Damage::MixesEncodings));
+        assert_eq!(
+            edit("caf\u{fffd}", "caf\u{fffd} th\u{fffd}"),
+            damage(Damage::LosesBytes)
+        );
+        let swapped = edit("caf\u{fffd} cr\u{fffd}me", "cr\u{fffd}me caf\u{fffd}");
+        assert_eq!(swapped, damage(Damage::LosesBytes));
+        assert_eq!(
+            edit("caf\u{fffd}", "Caf\u{fffd}s").unwrap(),
+            b"Caf\xe9s cr\xe8me x"
+        );
+        assert_eq!(edit("caf\u{fffd} ", "").unwrap(), b"cr\xe8me x");
     }
 
     proptest::proptest! {

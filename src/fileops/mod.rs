@@ -4,10 +4,12 @@
 //! nothing blocks, and that a write is whole or absent.
 
 mod edit;
+mod encoding;
 mod list;
 mod processes;
 mod read;
 mod search;
+mod skipped;
 mod write;
 
 use std::fs::File;
@@ -22,15 +24,18 @@ use serde::Serialize;
 use crate::wire::files::{FileAction, FileOp};
 use crate::wire::{Cause, Code, Context, Result};
 
+/// Gives a new file the attributes of the old one whose place it is to take, and a mode.
+pub type Inherit<'a> = &'a dyn Fn(&File, &File, u32) -> Result<()>;
+
 /// Carries out `op` and writes a `Result` of its answer to `output`. A transfer's bytes go through
 /// `data`.
-pub fn run(op: &FileOp, data: File, output: impl Write) -> io::Result<()> {
+pub fn run(op: &FileOp, data: File, output: impl Write, inherit: Inherit<'_>) -> io::Result<()> {
     let path = &op.path;
     match &op.action {
         FileAction::Read(reading) => answer(output, read::page(path, *reading)),
         FileAction::Search(search) => answer(output, search::run(path, search)),
         FileAction::Send => answer(output, read::send(path, data)),
-        FileAction::Receive => answer(output, write::receive(path, data)),
+        FileAction::Receive => answer(output, write::receive(path, data, inherit)),
         FileAction::Load => answer(output, read::whole(path)),
         FileAction::Tail => answer(output, read::tail(path)),
         FileAction::Processes { broker } => answer(output, processes::list(path, *broker)),
@@ -38,10 +43,22 @@ pub fn run(op: &FileOp, data: File, output: impl Write) -> io::Result<()> {
         FileAction::Stat => answer(output, list::stat(path)),
         FileAction::Write {
             content,
+            is_text,
             mode,
             permissions,
-        } => answer(output, write::store(path, content, *mode, *permissions)),
-        FileAction::Edit { old, new, all } => answer(output, edit::run(path, old, new, *all)),
+        } => {
+            let store = || {
+                let folder = write::Folder::lock(path, true, inherit)?;
+                if *is_text {
+                    encoding::admit_text(path, content, *mode)?;
+                }
+                folder.store(&content[..], *mode, *permissions)
+            };
+            answer(output, store())
+        }
+        FileAction::Edit { old, new, all } => {
+            answer(output, edit::run(path, old, new, *all, inherit))
+        }
     }
 }
 

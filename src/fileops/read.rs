@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use bstr::ByteSlice;
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use rustix::fs::OFlags;
 
-use super::{open, require_regular};
+use super::{encoding, open, require_regular};
 use crate::redact::MARGIN_BYTES;
 use crate::wire::files::{Page, Part, Reading};
 use crate::wire::{ByteSize, Code, Context, Result};
@@ -20,24 +21,33 @@ const EDITABLE_BYTES: u64 = 64 << 20;
 /// Lines are counted only where that takes a moment.
 const COUNTED_BYTES: u64 = 256 << 20;
 
-/// A regular file, as it is or as text.
+const CHUNK_BYTES: u64 = 64 << 10;
+
+/// A regular file.
 struct Content {
     file: File,
     size: u64,
-    as_text: bool,
+    /// What its pages are decoded from, unless they are wanted as they are.
+    encoding: Option<&'static Encoding>,
+    /// The length of a byte-order mark that is left out.
+    mark: u64,
 }
 
 pub fn page(path: &Path, reading: Reading) -> Result<Page> {
     let name = path.display();
     let step = format_args!("read {name}");
     let mut content = Content::open(path)?;
-    if reading.as_text {
-        content = content.into_text().cannot(step)?;
-    }
     let room = reading.max_bytes.clamp(char::MAX.len_utf8(), PAGE_BYTES);
     let magic = content.read_at(0, 8).cannot(step)?;
-    let page = match (reading.part, image_type(&magic)) {
-        (Part::Bytes { offset }, _) => bytes(&content, offset, room),
+    if reading.as_text {
+        content.encoding = Some(encoding::by_mark(&magic));
+        content.mark = Encoding::for_bom(&magic).map_or(0, |(_, length)| length as u64);
+    }
+    let page = match (
+        reading.part,
+        image_type(&magic).filter(|_| !reading.as_text),
+    ) {
+        (Part::Bytes { offset }, _) => content.page(offset, room, None),
         (Part::Lines { offset, limit }, None) => lines(&content, offset, limit, room),
         (_, Some(media_type)) if content.size <= IMAGE_BYTES => image(&content, media_type),
         (_, Some(_)) => {
@@ -55,24 +65,6 @@ pub fn send(path: &Path, mut data: impl Write) -> Result<()> {
     io::copy(&mut file, &mut data)
         .map(drop)
         .cannot(format_args!("send {}", path.display()))
-}
-
-fn bytes(content: &Content, offset: u64, room: usize) -> io::Result<Page> {
-    let start = offset.min(content.size);
-    let (window, before) = window_at(content, start)?;
-    let length = fitting(&window[before..], room);
-    let end = start + length as u64;
-    Ok(Page {
-        window,
-        lines: before..before + length,
-        returned_lines: 0,
-        total_lines: None,
-        size: content.size,
-        end,
-        truncated: end < content.size,
-        line_cut: false,
-        image: None,
-    })
 }
 
 pub fn whole(path: &Path) -> Result<Vec<u8>> {
@@ -122,53 +114,15 @@ fn image(content: &Content, media_type: &str) -> io::Result<Page> {
 }
 
 fn lines(content: &Content, offset: u64, limit: u64, room: usize) -> io::Result<Page> {
-    let size = content.size;
-    let (_, start) = skip_lines(content, offset)?;
-    let (window, before) = window_at(content, start)?;
-    let rest = &window[before..];
-
-    let room = fitting(rest, room);
-    let mut length = 0;
-    let mut returned_lines = 0;
-    for line in rest
-        .split_inclusive(|&byte| byte == b'\n')
-        .take(limit as usize)
-    {
-        if length + line.len() > room {
-            break;
-        }
-        length += line.len();
-        returned_lines += 1;
-    }
-    let line_cut = returned_lines == 0 && room > 0;
-    if line_cut {
-        // One line fills the page. Its start is better than nothing, and the caller can move on.
-        length = room;
-        returned_lines = 1;
-    }
+    let (_, start) = content.skip_lines(offset)?;
+    let is_counted = content.size <= COUNTED_BYTES;
+    let total = is_counted
+        .then(|| content.skip_lines(u64::MAX))
+        .transpose()?;
     Ok(Page {
-        truncated: length < rest.len(),
-        line_cut,
-        lines: before..before + length,
-        size,
-        end: start + length as u64,
-        window,
-        returned_lines,
-        total_lines: if size <= COUNTED_BYTES {
-            Some(skip_lines(content, u64::MAX)?.0)
-        } else {
-            None
-        },
-        image: None,
+        total_lines: total.map(|(lines, _)| lines),
+        ..content.page(start, room, Some(limit))?
     })
-}
-
-/// A page from `start` on, with its margins, and the length of the first margin.
-fn window_at(content: &Content, start: u64) -> io::Result<(Vec<u8>, usize)> {
-    let before = start.min(MARGIN_BYTES as u64);
-    let window = content.read_at(start - before, before + (PAGE_BYTES + MARGIN_BYTES) as u64)?;
-    let before = window.len().min(before as usize);
-    Ok((window, before))
 }
 
 /// How much of `bytes` fits in a page of `room` bytes without splitting a UTF-8 character.
@@ -178,11 +132,8 @@ fn window_at(content: &Content, start: u64) -> io::Result<(Vec<u8>, usize)> {
 pub fn fitting(bytes: &[u8], room: usize) -> usize {
     let mut spent = 0;
     let affordable = |byte: &&u8| {
-        spent += if **byte < b' ' && !b"\t\n\r".contains(byte) {
-            6
-        } else {
-            1
-        };
+        let is_control = **byte < b' ' && !b"\t\n\r".contains(byte);
+        spent += if is_control { 6 } else { 1 };
         spent <= PAGE_BYTES
     };
     let length = bytes.iter().take(room).take_while(affordable).count();
@@ -194,56 +145,120 @@ pub fn fitting(bytes: &[u8], room: usize) -> usize {
     }
 }
 
-/// Passes over at most `count` lines. Returns how many there were, and their bytes.
-fn skip_lines(content: &Content, count: u64) -> io::Result<(u64, u64)> {
-    let mut reader = BufReader::with_capacity(64 << 10, content.reader_at(0)?);
-    let mut lines = 0;
-    let mut bytes = 0;
-    while lines < count {
-        match reader.skip_until(b'\n')? {
-            0 => break,
-            length => (lines, bytes) = (lines + 1, bytes + length as u64),
-        }
-    }
-    Ok((lines, bytes))
-}
-
 impl Content {
     fn open(path: &Path) -> Result<Self> {
         let file = open(path, OFlags::RDONLY).cannot(format_args!("read {}", path.display()))?;
         Ok(Self {
             size: require_regular(&file, path)?.len(),
             file,
-            as_text: false,
+            encoding: None,
+            mark: 0,
         })
     }
 
-    fn into_text(mut self) -> io::Result<Self> {
-        self.as_text = true;
-        let size = io::copy(&mut self.reader_at(0)?, &mut io::sink())?;
-        Ok(Self { size, ..self })
+    /// What fits in `room` from `start` on. With `most_lines`, it ends where a line does.
+    fn page(&self, start: u64, room: usize, most_lines: Option<u64>) -> io::Result<Page> {
+        let unit = self.newline().len();
+        let start = start.max(self.mark).min(self.size);
+        let start = start - start % unit as u64;
+        let margin = start.min((MARGIN_BYTES * unit) as u64);
+        let after = ((PAGE_BYTES + MARGIN_BYTES) * unit) as u64;
+        let window = self.read_at(start - margin, margin + after)?;
+        let (before, rest) = window.split_at(window.len().min(margin as usize));
+
+        let mut length = self.fitting(rest, room);
+        let mut returned_lines = 0;
+        let mut line_cut = false;
+        if let Some(most) = most_lines.filter(|_| length > 0) {
+            let mut ends: Vec<_> = self.line_ends(&rest[..length]).collect();
+            ends.extend((length == rest.len()).then_some(length));
+            ends.dedup();
+            ends.truncate(most as usize);
+            // If one line fills the page, its start is better than nothing.
+            line_cut = ends.is_empty();
+            returned_lines = ends.len().max(1) as u64;
+            length = ends.pop().unwrap_or(length);
+        }
+        let (shown, after) = rest.split_at(length);
+        let parts = [before, shown, after].map(|part| match self.encoding {
+            Some(encoding) => encoding
+                .decode_without_bom_handling(part)
+                .0
+                .as_bytes()
+                .to_vec(),
+            None => part.to_vec(),
+        });
+        Ok(Page {
+            lines: parts[0].len()..parts[0].len() + parts[1].len(),
+            window: parts.concat(),
+            returned_lines,
+            total_lines: None,
+            size: self.size,
+            end: start + length as u64,
+            truncated: !after.is_empty(),
+            line_cut,
+            image: None,
+        })
     }
 
-    fn reader_at(&self, position: u64) -> io::Result<Box<dyn Read + '_>> {
-        let mut file = &self.file;
-        if !self.as_text {
-            file.seek(SeekFrom::Start(position))?;
-            return Ok(Box::new(file));
+    /// How many of the file's `bytes` make a page of `room` bytes.
+    fn fitting(&self, bytes: &[u8], room: usize) -> usize {
+        let Some(encoding) = self.encoding else {
+            return fitting(bytes, room);
+        };
+        let (text, _) = encoding.decode_without_bom_handling(bytes);
+        let shown = &text[..fitting(text.as_bytes(), room)];
+        if encoding == UTF_8 {
+            // Both take the same bytes for one U+FFFD.
+            let characters = bytes.char_indices().take(shown.chars().count());
+            characters.last().map_or(0, |(_, end, _)| end)
+        } else if shown.len() == text.len() {
+            bytes.len()
+        } else {
+            2 * shown.encode_utf16().count()
         }
-        file.rewind()?;
-        let mut text = DecodeReaderBytesBuilder::new()
-            .encoding(Some(encoding_rs::UTF_8))
-            .bom_override(true)
-            .build(file);
-        io::copy(&mut text.by_ref().take(position), &mut io::sink())?;
-        Ok(Box::new(text))
+    }
+
+    fn newline(&self) -> &'static [u8] {
+        match self.encoding {
+            Some(encoding) if encoding == UTF_16LE => b"\n\0",
+            Some(encoding) if encoding == UTF_16BE => b"\0\n",
+            _ => b"\n",
+        }
+    }
+
+    /// The offset after each newline in `bytes`, which start with a whole character.
+    fn line_ends(&self, bytes: &[u8]) -> impl Iterator<Item = usize> {
+        let newline = self.newline();
+        memchr::memmem::find_iter(bytes, newline)
+            .filter(|start| start % newline.len() == 0)
+            .map(|start| start + newline.len())
+    }
+
+    /// Passes over at most `count` lines. Returns how many there were, and where the next begins.
+    fn skip_lines(&self, count: u64) -> io::Result<(u64, u64)> {
+        let mut lines = 0;
+        let mut next = self.mark;
+        let mut position = self.mark;
+        while lines < count {
+            let chunk = self.read_at(position, CHUNK_BYTES)?;
+            if chunk.is_empty() {
+                return Ok((lines + u64::from(next < position), position));
+            }
+            for end in self.line_ends(&chunk).take((count - lines) as usize) {
+                lines += 1;
+                next = position + end as u64;
+            }
+            position += chunk.len() as u64;
+        }
+        Ok((lines, next))
     }
 
     fn read_at(&self, position: u64, most: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.reader_at(position)?
-            .take(most)
-            .read_to_end(&mut bytes)?;
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start(position))?;
+        let mut bytes = Vec::with_capacity(most.min(self.size) as usize);
+        file.take(most).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 }

@@ -3,9 +3,10 @@
 //! Several threads search in no order. A page is the same each time, because they keep the matches
 //! that sort first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use grep_matcher::{LineTerminator, Matcher};
@@ -18,6 +19,8 @@ use rustix::fs::OFlags;
 use unicode_normalization::UnicodeNormalization;
 
 use super::open;
+use super::skipped::Rules;
+use crate::paths::as_meant;
 use crate::redact::{RedactedLines, Redactor};
 use crate::wire::files::{Match, Matches, Search};
 use crate::wire::name::shown;
@@ -35,6 +38,10 @@ struct Hunt<'a> {
     top: &'a Path,
     matcher: Option<RegexMatcher>,
     glob: Override,
+    /// `top`, and the literal start of the glob. No ignore rule skips it, or the way there.
+    named: PathBuf,
+    /// For each folder that is searched.
+    rules: Mutex<HashMap<PathBuf, Arc<Rules>>>,
     redactor: Redactor,
     /// This page's matches, those before it, and one more.
     wanted: usize,
@@ -58,6 +65,7 @@ struct Lines<'a> {
 
 pub fn run(top: &Path, search: &Search) -> Result<Matches> {
     open(top, OFlags::RDONLY).cannot(format_args!("search {}", top.display()))?;
+    let line = search.glob.as_deref().map(|glob| as_ignore_line(glob, top));
     let hunt = Hunt {
         search,
         top,
@@ -66,17 +74,16 @@ pub fn run(top: &Path, search: &Search) -> Result<Matches> {
             .as_deref()
             .map(|pattern| matcher(pattern, search))
             .transpose()?,
-        glob: glob(top, search)?,
+        glob: glob(line.as_deref())?,
+        named: as_meant(&top.join(literal_start(line.as_deref().unwrap_or_default()))),
+        rules: Mutex::default(),
         redactor: Redactor::of_spellings(search.secrets.clone()),
         wanted: search.offset.saturating_add(PAGE_MATCHES + 1),
         found: Mutex::default(),
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let walk = WalkBuilder::new(top)
-        .hidden(false)
-        .git_global(false)
-        .require_git(false)
-        .add_custom_ignore_filename(".rgignore")
+        .standard_filters(false)
         .threads(cores.min(MAX_THREADS))
         .build_parallel();
     walk.run(|| {
@@ -108,21 +115,31 @@ fn matcher(pattern: &str, search: &Search) -> Result<RegexMatcher> {
         })
 }
 
-fn glob(top: &Path, search: &Search) -> Result<Override> {
+fn as_ignore_line(glob: &str, top: &Path) -> String {
+    let glob: String = glob.trim().nfc().collect();
+    let top = format!("{}/", top.display());
+    match glob.strip_prefix("./").or(glob.strip_prefix(&top)) {
+        Some(inner) => format!("/{inner}"),
+        // It would be a comment.
+        None if glob.starts_with('#') => format!("\\{glob}"),
+        None => glob,
+    }
+}
+
+/// The names before the first that has a wildcard.
+fn literal_start(line: &str) -> PathBuf {
+    let is_literal = |name: &&str| !name.contains(['*', '?', '[', '{', '\\']) && *name != "..";
+    let names = line.split('/').filter(|_| !line.starts_with('!'));
+    names.take_while(is_literal).collect()
+}
+
+fn glob(line: Option<&str>) -> Result<Override> {
     let mut builder = OverrideBuilder::new(".");
     let mut build = || {
-        let Some(glob) = &search.glob else {
+        let Some(line) = line else {
             return builder.build();
         };
-        let glob: String = glob.trim().nfc().collect();
-        let top = format!("{}/", top.display());
-        let line = match glob.strip_prefix("./").or(glob.strip_prefix(&top)) {
-            Some(inner) => format!("/{inner}"),
-            // In an ignore file, it would be a comment.
-            None if glob.starts_with('#') => format!("\\{glob}"),
-            None => glob,
-        };
-        builder.add(&line)?;
+        builder.add(line)?;
         // A plain name may be a folder's.
         if !line.contains(['*', '?', '!']) {
             let folder = line.trim_end_matches('/');
@@ -157,7 +174,7 @@ impl Hunt<'_> {
         {
             return WalkState::Skip;
         }
-        if self.is_past_the_page(path) {
+        if self.is_past_the_page(path) || !self.admit(path, kind.is_dir()) {
             return WalkState::Skip;
         }
         // A hidden file can't be opened, and so is not even named.
@@ -197,6 +214,22 @@ impl Hunt<'_> {
         }
         self.keep(path, lines.found);
         WalkState::Continue
+    }
+
+    /// Applies the ignore rules. A folder's own are kept for what is in it.
+    fn admit(&self, path: &Path, is_folder: bool) -> bool {
+        let around = || self.rules.lock().get(path.parent()?).cloned();
+        let is_named = self.named.starts_with(path);
+        if !is_folder {
+            return is_named || around().is_some_and(|rules| !rules.skip_file(path));
+        }
+        let rules = match is_named {
+            true => Some(Rules::in_named(path)),
+            false => around().and_then(|rules| rules.inside(path)),
+        };
+        rules
+            .map(|rules| self.rules.lock().insert(path.to_owned(), rules.into()))
+            .is_some()
     }
 
     fn is_left_out(&self, path: &Path, is_folder: bool) -> bool {

@@ -1,32 +1,26 @@
 //! Writing. A failure at any point leaves the file as it was.
 
 use std::ffi::OsStr;
-use std::fs::{File, Metadata, Permissions, TryLockError};
+use std::fs::{File, Permissions};
 use std::io;
 use std::io::Read;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{open, require_regular};
+use super::{Inherit, open, require_regular};
+use crate::paths::lock_folder;
 use crate::wire::files::WriteMode;
 use crate::wire::{Code, Context, Result};
 
-const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub fn store(path: &Path, content: &[u8], mode: WriteMode, permissions: Option<u32>) -> Result<()> {
-    Folder::lock(path, true)?.store(content, mode, permissions)
-}
-
 /// It takes no lock, which would keep other writes out of the folder for as long as the upload
 /// lasts.
-pub fn receive(path: &Path, data: impl Read) -> Result<()> {
+pub fn receive(path: &Path, data: impl Read, inherit: Inherit<'_>) -> Result<()> {
     let pieces = Pieces { data, left: 0 };
     let content = io::BufReader::with_capacity(256 << 10, pieces);
-    Folder::open(path, true)?.store(content, WriteMode::Overwrite, None)
+    Folder::open(path, true, inherit)?.store(content, WriteMode::Overwrite, None)
 }
 
 /// Reads what [`FileAction::Receive`](crate::wire::files::FileAction::Receive) is sent. It fails
@@ -56,34 +50,27 @@ pub struct Folder<'a> {
     handle: File,
     path: &'a Path,
     name: &'a OsStr,
+    inherit: Inherit<'a>,
 }
 
 impl<'a> Folder<'a> {
-    fn open(path: &'a Path, make: bool) -> Result<Self> {
+    fn open(path: &'a Path, make: bool, inherit: Inherit<'a>) -> Result<Self> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Err(Code::InvalidArgument.because("/ is not a file"));
         };
         let handle = open_folder(parent, make).cannot(format_args!("write {}", path.display()))?;
-        Ok(Self { handle, path, name })
+        Ok(Self {
+            handle,
+            path,
+            name,
+            inherit,
+        })
     }
 
     /// Locked, so that parallel calls can't lose each other's work.
-    pub fn lock(path: &'a Path, make: bool) -> Result<Self> {
-        let this = Self::open(path, make)?;
-        // Any other error is a file system that can't lock a folder. The write is still atomic
-        // there.
-        let deadline = Instant::now() + LOCK_TIMEOUT;
-        while let Err(TryLockError::WouldBlock) = this.handle.try_lock() {
-            if Instant::now() > deadline {
-                return Err(Code::Busy
-                    .because(format_args!(
-                        "another program keeps {} locked",
-                        path.parent().unwrap_or(path).display()
-                    ))
-                    .fix("try again"));
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
+    pub fn lock(path: &'a Path, make: bool, inherit: Inherit<'a>) -> Result<Self> {
+        let this = Self::open(path, make, inherit)?;
+        lock_folder(&this.handle, path.parent().unwrap_or(path))?;
         Ok(this)
     }
 
@@ -99,50 +86,45 @@ impl<'a> Folder<'a> {
             other => Some(require_regular(&other.cannot(step)?, self.path)?),
         };
         let Some(metadata) = existing else {
-            return self.replace(content, None, permissions).cannot(step);
+            let mode = if permissions.is_some() { 0o600 } else { 0o666 };
+            return self.replace(content, mode, |new| finish(new, permissions).cannot(step));
         };
         // A rename would get round the file's own permissions, so it is opened in either mode.
         let mut file = open(self.path, OFlags::WRONLY | OFlags::APPEND).cannot(step)?;
         match mode {
-            WriteMode::Overwrite => self.replace(
-                content,
-                Some(&metadata),
-                permissions.or(Some(metadata.mode() & 0o777)),
-            ),
+            WriteMode::Overwrite => self.replace(content, 0o600, |new| {
+                let mode = permissions.unwrap_or(metadata.mode() & 0o777);
+                (self.inherit)(&file, new, mode).map_err(|error| {
+                    let kept = format!("{} is left as it is: {error}", self.path.display());
+                    error.code.because(kept).fix("write into it with exec")
+                })?;
+                new.sync_all().cannot(step)
+            }),
             WriteMode::Append => io::copy(&mut content, &mut file)
                 .and_then(|_| finish(&file, permissions))
-                .inspect_err(|_| {
-                    let _ = file.set_len(metadata.len());
-                }),
+                .inspect_err(|_| drop(file.set_len(metadata.len())))
+                .cannot(step),
         }
-        .cannot(step)
     }
 
+    /// The new file starts with `mode`, and gets its name once `complete` has had it.
     fn replace(
         &self,
         mut content: impl Read,
-        previous: Option<&Metadata>,
-        permissions: Option<u32>,
-    ) -> io::Result<()> {
-        let temporary = format!(".cordon-{:016x}", getrandom::u64()?);
+        mode: u32,
+        complete: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
+        let step = format_args!("write {}", self.path.display());
+        let temporary = format!(".cordon-{:016x}", getrandom::u64().cannot(step)?);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        let mode = Mode::from(if permissions.is_some() { 0o600 } else { 0o666 });
-        let mut file = File::from(rustix::fs::openat(&self.handle, &temporary, flags, mode)?);
-        let mut complete = || {
-            io::copy(&mut content, &mut file)?;
-            if let Some(previous) = previous {
-                // Only the caller's own group is mapped into the sandbox, so another can't be kept.
-                let _ = fchown(&file, None, Some(previous.gid()));
-            }
-            finish(&file, permissions)?;
-            Ok(rustix::fs::renameat(
-                &self.handle,
-                &temporary,
-                &self.handle,
-                self.name,
-            )?)
+        let file = rustix::fs::openat(&self.handle, &temporary, flags, Mode::from(mode));
+        let mut file = File::from(file.cannot(step)?);
+        let fill = || {
+            io::copy(&mut content, &mut file).cannot(step)?;
+            complete(&file)?;
+            rustix::fs::renameat(&self.handle, &temporary, &self.handle, self.name).cannot(step)
         };
-        complete().inspect_err(|_| {
+        fill().inspect_err(|_| {
             let _ = rustix::fs::unlinkat(&self.handle, &temporary, AtFlags::empty());
         })
     }

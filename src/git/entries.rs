@@ -130,6 +130,12 @@ impl Entry {
         Some(file.to_bstring().into())
     }
 
+    pub fn is_true(&self) -> bool {
+        let is_it =
+            |text: &[u8]| gix_config::Boolean::try_from(BStr::new(text)).is_ok_and(bool::from);
+        self.value.as_deref().is_none_or(is_it)
+    }
+
     pub fn text(&self) -> &[u8] {
         self.value.as_deref().unwrap_or_default()
     }

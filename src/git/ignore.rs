@@ -1,4 +1,4 @@
-//! Whether a repository's own ignore files match a path of the host's.
+//! Ignore files, as git reads them.
 
 use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
@@ -10,9 +10,84 @@ use gix_ignore::glob::{Pattern, wildmatch};
 use super::read_text;
 use super::repository::Repository;
 
+/// The lines of one ignore file.
+#[derive(Clone)]
+pub struct IgnoreFile {
+    /// The folder at which its patterns start.
+    base: PathBuf,
+    patterns: Vec<Pattern>,
+    case: Case,
+}
+
+impl IgnoreFile {
+    pub fn read(file: &Path, base: &Path, ignores_case: bool) -> Self {
+        // Git follows no link to a file of the work tree.
+        let is_refused = file.parent() == Some(base) && file.is_symlink();
+        let mut text = read_text(file).filter(|_| !is_refused).unwrap_or_default();
+        // As git does, so that a last line that ends in a carriage return loses it.
+        text.push(b'\n');
+        let lines = gix_ignore::parse(&text, false);
+        Self {
+            base: base.to_owned(),
+            patterns: lines.map(|(pattern, ..)| pattern).collect(),
+            case: if ignores_case {
+                Case::Fold
+            } else {
+                Case::Sensitive
+            },
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+
+    /// Whether it ignores `path`, by the last line that matches. `None` if none does.
+    pub fn verdict(&self, path: &Path, is_folder: bool) -> Option<bool> {
+        let fits = |pattern: &&Pattern| self.fits(pattern, path, is_folder);
+        let last = self.patterns.iter().rfind(fits)?;
+        Some(!last.is_negative())
+    }
+
+    /// Without the lines that ignore everything in `folder`, such as `out/**`. One that ignores
+    /// everything at `top` as well stays: such a repository lists what it wants.
+    pub fn opened_for(&self, folder: &Path, top: Option<&Path>) -> Self {
+        let stays = |pattern: &&Pattern| {
+            let empties = |folder: &Path| self.fits(pattern, &folder.join("\u{1}"), false);
+            pattern.is_negative()
+                || !empties(folder)
+                || (top == Some(&self.base) && empties(&self.base))
+        };
+        Self {
+            base: self.base.clone(),
+            patterns: self.patterns.iter().filter(stays).cloned().collect(),
+            case: self.case,
+        }
+    }
+
+    fn fits(&self, pattern: &Pattern, path: &Path, is_folder: bool) -> bool {
+        let base = self.base.as_os_str().as_bytes();
+        let relative = path
+            .as_os_str()
+            .as_bytes()
+            .strip_prefix(base)
+            .unwrap_or_default();
+        let relative = relative.strip_prefix(b"/").unwrap_or(relative);
+        let name_start = memchr::memrchr(b'/', relative).map(|slash| slash + 1);
+        let mode = wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
+        pattern.matches_repo_relative_path(
+            relative.into(),
+            name_start,
+            Some(is_folder),
+            self.case,
+            mode,
+        )
+    }
+}
+
 /// Reads each file once. So it answers the same after a run that has changed them.
 #[derive(Clone, Default)]
-pub struct Ignores(HashMap<PathBuf, Vec<Pattern>>);
+pub struct Ignores(HashMap<PathBuf, IgnoreFile>);
 
 impl Ignores {
     /// Those that it has tried to read.
@@ -26,39 +101,15 @@ impl Ignores {
             .ancestors()
             .skip(1)
             .take_while(|folder| folder.starts_with(&repository.top));
+        let exclude = (repository.common.join("info/exclude"), &*repository.top);
         let files = folders.map(|folder| (folder.join(".gitignore"), folder));
-        // The nearest file decides, and in it the last line that matches.
-        for (file, base) in files.chain([(
-            repository.common.join("info/exclude"),
-            repository.top.as_path(),
-        )]) {
-            let relative = path
-                .strip_prefix(base)
-                .unwrap_or(path)
-                .as_os_str()
-                .as_bytes();
-            let name_start = memchr::memrchr(b'/', relative).map(|slash| slash + 1);
-            let fits = |pattern: &&Pattern| {
-                let mode = wildmatch::Mode::NO_MATCH_SLASH_LITERAL;
-                pattern.matches_repo_relative_path(
-                    relative.into(),
-                    name_start,
-                    Some(is_folder),
-                    Case::Sensitive,
-                    mode,
-                )
-            };
-            if let Some(pattern) = self
-                .0
-                .entry(file)
-                .or_insert_with_key(|file| read(file))
-                .iter()
-                .rfind(fits)
-            {
-                return !pattern.is_negative();
-            }
-        }
-        false
+        // The nearest file decides.
+        let verdict = files.chain([exclude]).find_map(|(file, base)| {
+            let read = |file: &PathBuf| IgnoreFile::read(file, base, false);
+            let file = self.0.entry(file).or_insert_with_key(read);
+            file.verdict(path, is_folder)
+        });
+        verdict == Some(true)
     }
 
     /// Whether `file`, or a folder that holds it, is ignored.
@@ -87,11 +138,4 @@ impl Ignores {
         text.push(b'\n');
         Some(text)
     }
-}
-
-fn read(file: &Path) -> Vec<Pattern> {
-    let text = read_text(file).unwrap_or_default();
-    gix_ignore::parse(&text, false)
-        .map(|(pattern, ..)| pattern)
-        .collect()
 }

@@ -34,21 +34,11 @@ pub struct Index {
 impl Index {
     /// `path` starts at `folder`, and must hold no links.
     pub fn read(folder: impl AsFd, path: &Path) -> io::Result<Self> {
-        let file = open_plain_file(folder, path)?;
-        let metadata = file.metadata()?;
-        let bytes = read_up_to(&file, metadata.len().min(MAX_BYTES))?;
-        let options = decode::Options {
-            thread_limit: Some(1),
-            alloc_limit_bytes: Some(MAX_BYTES as usize),
-            ..decode::Options::default()
-        };
-        let time = SystemTime::UNIX_EPOCH.into();
-        let (state, _) = State::from_bytes(&bytes, time, hash_kind(&bytes)?, options)
-            .map_err(io::Error::other)?;
-        if state.link().is_some() {
-            return Err(io::Error::other(
-                "its index is split; `git update-index --no-split-index` joins it",
-            ));
+        let (mut state, metadata) = decode(&folder, path)?;
+        if let Some(link) = state.link() {
+            let name = format!("sharedindex.{}", link.shared_index_checksum);
+            let (shared, _) = decode(&folder, &path.with_file_name(name))?;
+            state = join(shared, &state).ok_or_else(|| io::Error::other("its index is damaged"))?;
         }
         Ok(Self {
             file: gix_index::File::from_state(state, path),
@@ -57,7 +47,7 @@ impl Index {
     }
 
     /// The tracked files at `path` and beneath it. All of these start at the top of the work tree.
-    pub fn tracked(&self, path: &Path) -> Vec<PathBuf> {
+    pub fn tracked(&self, path: &Path) -> impl Iterator<Item = &Path> {
         let entries = self
             .file
             .prefixed_entries(path.as_os_str().as_bytes().into())
@@ -65,10 +55,7 @@ impl Index {
         let files = entries
             .iter()
             .map(|entry| Path::new(OsStr::from_bytes(entry.path(&self.file))));
-        files
-            .filter(|file| file.starts_with(path))
-            .map(Path::to_owned)
-            .collect()
+        files.filter(move |file| file.starts_with(path))
     }
 
     /// Sets or clears the mark of each of `files`. Returns those for which that is a change.
@@ -122,6 +109,45 @@ impl Index {
             .map_err(io::Error::other)?;
         Ok(bytes)
     }
+}
+
+fn decode(folder: impl AsFd, path: &Path) -> io::Result<(State, Metadata)> {
+    let file = open_plain_file(folder, path)?;
+    let metadata = file.metadata()?;
+    let bytes = read_up_to(&file, metadata.len().min(MAX_BYTES))?;
+    let options = decode::Options {
+        thread_limit: Some(1),
+        alloc_limit_bytes: Some(MAX_BYTES as usize),
+        ..decode::Options::default()
+    };
+    let time = SystemTime::UNIX_EPOCH.into();
+    let (state, _) =
+        State::from_bytes(&bytes, time, hash_kind(&bytes)?, options).map_err(io::Error::other)?;
+    Ok((state, metadata))
+}
+
+/// A split index holds only the changes to a shared one. gix joins the two only in files that it
+/// opens itself, which a run could make FIFOs.
+fn join(mut shared: State, changes: &State) -> Option<State> {
+    let mut entries = changes.entries().iter();
+    if let Some(bitmaps) = &changes.link()?.bitmaps {
+        bitmaps.replace.for_each_set_bit(|position| {
+            let new = entries.next()?;
+            let old = shared.entries_mut().get_mut(position)?;
+            (old.stat, old.id, old.flags, old.mode) = (new.stat, new.id, new.flags, new.mode);
+            Some(())
+        })?;
+        bitmaps.delete.for_each_set_bit(|position| {
+            shared.entries_mut().get_mut(position)?.flags |= Flags::REMOVE;
+            Some(())
+        })?;
+    }
+    shared.remove_entries(|_, _, entry| entry.flags.contains(Flags::REMOVE));
+    for new in entries {
+        shared.dangerously_push_entry(new.stat, new.id, new.flags, new.mode, new.path(changes));
+    }
+    shared.sort_entries();
+    Some(shared)
 }
 
 /// An index does not name its hash function, but ends in a checksum by it, or in as many zeroes.

@@ -24,7 +24,7 @@ pub use carry_back::{Carried, Changes, is_sparse_checkout};
 pub use config::{UserConfig, is_harmless};
 pub use entries::{Entry, Key};
 pub use head::Head;
-pub use ignore::Ignores;
+pub use ignore::{IgnoreFile, Ignores};
 pub use index::Index;
 pub use marks::Marks;
 pub use repository::Repository;

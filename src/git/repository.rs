@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::Uid;
 
+use super::entries::Entry;
 use super::read_text;
 use crate::paths::{Resolved, without_dots};
 
@@ -102,6 +103,15 @@ impl Repository {
             && !self.own.starts_with(&self.top)
             && read_pointer(&self.own.join("gitdir"), b"") == Some(self.top.join(".git"))
             && self.common.join("objects").is_dir()
+    }
+
+    /// Whether `core.ignoreCase` is set, as in a repository that was made on macOS or Windows.
+    pub fn ignores_case(&self) -> bool {
+        let entries =
+            read_text(&self.common.join("config")).and_then(|text| Entry::parse_all(&text));
+        let mut entries = entries.into_iter().flatten();
+        let last = entries.rfind(|entry| entry.key.parts() == ("core", "ignorecase"));
+        last.is_some_and(|entry| entry.is_true())
     }
 
     /// In a linked worktree's folder, the file that points back at it.

@@ -3,12 +3,24 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::net::unix::pipe;
 
+use crate::blocking::sleep_for;
 use crate::redact::{AnsiStripper, Redactor, StreamRedactor};
-use crate::run::{Excerpt, drain};
+use crate::run::{Excerpt, read_chunk};
 use crate::store::OutputWriter;
+
+/// Output that stops for this long may be a prompt.
+pub const PAUSE: Duration = Duration::from_millis(50);
+
+/// What has come of reading a pipe. `clean` is stripped and redacted, and so may lag behind `raw`.
+pub struct Piece {
+    pub raw: Vec<u8>,
+    pub clean: Vec<u8>,
+    pub is_last: bool,
+}
 
 /// One stream of a job.
 pub struct Capture {
@@ -18,6 +30,8 @@ pub struct Capture {
     redactor: Arc<Redactor>,
     pub stripper: AnsiStripper,
     pending: StreamRedactor,
+    /// Whether no output has come since the last pause.
+    is_paused: bool,
 }
 
 impl Capture {
@@ -28,17 +42,45 @@ impl Capture {
             redactor,
             stripper: AnsiStripper::default(),
             pending: StreamRedactor::default(),
+            is_paused: false,
         }
     }
 
     /// Reads `pipe` to its end, and shows `watch` each piece once it is redacted.
     pub async fn run(&mut self, pipe: pipe::Receiver, mut watch: impl FnMut(&[u8])) {
-        drain(pipe, |chunk| watch(&self.push(chunk))).await;
-        watch(&self.finish());
+        loop {
+            let piece = self.read(&pipe).await;
+            watch(&piece.clean);
+            if piece.is_last {
+                return;
+            }
+        }
+    }
+
+    /// Waits for output, or for a pause that lets through what was held back. Safe to cancel.
+    pub async fn read(&mut self, pipe: &pipe::Receiver) -> Piece {
+        let may_pause = self.pending.holds_back() && !self.is_paused;
+        let (raw, clean, is_last) = tokio::select! {
+            biased;
+            chunk = read_chunk(pipe) => match chunk {
+                Some(raw) => {
+                    let clean = self.push(&raw);
+                    (raw, clean, false)
+                }
+                None => (Vec::new(), self.finish(), true),
+            },
+            () = sleep_for(may_pause.then_some(PAUSE)) => (Vec::new(), self.pause(), false),
+        };
+        Piece {
+            raw,
+            clean,
+            is_last,
+        }
     }
 
     /// This and the next two return what they have kept.
     pub fn push(&mut self, chunk: &[u8]) -> Vec<u8> {
+        self.is_paused = false;
         let clean = self
             .pending
             .push(&self.redactor, &self.stripper.push(chunk));
@@ -46,6 +88,7 @@ impl Capture {
     }
 
     pub fn pause(&mut self) -> Vec<u8> {
+        self.is_paused = true;
         let clean = self.pending.pause(&self.redactor);
         self.keep(clean)
     }

@@ -9,6 +9,7 @@ mod following;
 mod history;
 mod input;
 mod job;
+mod line;
 mod screen;
 mod slots;
 mod streams;

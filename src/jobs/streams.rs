@@ -2,17 +2,15 @@
 
 use std::collections::VecDeque;
 use std::future::pending;
-use std::io;
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 
-use super::capture::Capture;
+use super::capture::{Capture, Piece};
 use super::input::{Deliveries, Delivery};
 use crate::run::Controller;
 use crate::wire::{AgentReport, Step};
 
-const CHUNK_BYTES: usize = 64 << 10;
 /// A program that asks and never reads gets no more answers. Any prompt fits, even in JSON.
 const MAX_UNSENT_BYTES: usize = 16 << 20;
 
@@ -71,9 +69,8 @@ impl Streams<'_> {
                 Some(delivery) = receive, if takes_input && is_sent => if !delivery.verdict.is_closed() {
                     return Some(Arrival::Input(delivery));
                 },
-                raw = read(stdout) => {
-                    let clean = if raw.is_empty() { self.capture.finish() } else { self.capture.push(&raw) };
-                    self.stdout.take_if(|_| raw.is_empty());
+                Piece { raw, clean, is_last } = self.capture.read(stdout) => {
+                    self.stdout.take_if(|_| is_last);
                     return Some(Arrival::Output { raw, clean });
                 }
             }
@@ -88,21 +85,4 @@ impl Streams<'_> {
             let _ = stdin.write_all(self.unsent.make_contiguous()).await;
         }
     }
-}
-
-/// Empty at the end.
-async fn read(pipe: &pipe::Receiver) -> Vec<u8> {
-    // A command that never stops writing must not keep its own time-out from being noticed.
-    tokio::task::coop::consume_budget().await;
-    while pipe.readable().await.is_ok() {
-        // Allocated only now, so that a thousand silent jobs hold no buffers.
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        if !pipe
-            .try_read_buf(&mut chunk)
-            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        {
-            return chunk;
-        }
-    }
-    Vec::new()
 }

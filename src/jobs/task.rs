@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::capture::Capture;
 use super::early_denials::ErrorTail;
 use super::job::Job;
+use super::line::TypedLine;
 use super::screen::Screen;
 use super::slots::Slot;
 use super::streams::Streams;
@@ -134,6 +135,9 @@ impl Job {
         let report = |step: &str| drop(progress.try_send(step.to_owned()));
         let output_limit = spec.context.profile.limits.output_bytes();
         supervisor.needs_api = true;
+        // Before the command starts, so that a refusal leaves nothing half done.
+        let typed = stdin.as_deref().filter(|_| spec.has_own_terminal());
+        let line = TypedLine::default().after(typed.unwrap_or_default().as_bytes(), true)?;
 
         let waiting = |reason: &str| {
             report(reason);
@@ -160,6 +164,7 @@ impl Job {
                 master,
                 Screen::new(folder.clone(), Arc::clone(&redactor)),
                 stdin.take(),
+                line,
             )
         };
         let terminal = running

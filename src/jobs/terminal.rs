@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use bstr::ByteSlice;
 use rustix::termios::{self, LocalModes};
@@ -12,17 +11,12 @@ use tokio::io::Interest;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 
-use super::capture::Capture;
+use super::capture::{Capture, PAUSE};
 use super::input::{Deliveries, Delivery, Input};
+use super::line::TypedLine;
 use super::screen::{FRAME, Screen};
 use crate::sandbox::Watched;
-use crate::wire::{Code, Result};
 
-/// Output that stops for this long may be a prompt.
-const PAUSE: Duration = Duration::from_millis(50);
-
-/// The kernel drops the rest of a longer line, unless the program edits its lines itself.
-const MAX_LINE_BYTES: usize = 4095;
 /// A program that asks its terminal without end, and never reads, gets no more answers.
 const MAX_WAITING_REPLIES: usize = 64;
 const CTRL_D: &str = "\x04";
@@ -32,13 +26,19 @@ pub struct Terminal {
     screen: Screen,
     /// What is still to be typed, each with its place in the job's queue.
     keys: VecDeque<(Vec<u8>, Option<OwnedSemaphorePermit>)>,
+    line: TypedLine,
     /// Whether the output ends in a carriage return, which may be half of a line's end.
     is_returned: bool,
 }
 
 impl Terminal {
-    /// `first` is typed at once.
-    pub fn new(master: OwnedFd, screen: Screen, first: Option<String>) -> io::Result<Self> {
+    /// `first` is typed at once, and leaves `line` begun.
+    pub fn new(
+        master: OwnedFd,
+        screen: Screen,
+        first: Option<String>,
+        line: TypedLine,
+    ) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&master, true)?;
         Ok(Self {
             master: Watched::new(master)?,
@@ -47,6 +47,7 @@ impl Terminal {
                 .map(|text| (keys_for(Input { text, eof: false }), None))
                 .into_iter()
                 .collect(),
+            line,
             is_returned: false,
         })
     }
@@ -131,28 +132,17 @@ impl Terminal {
             room,
         }: Delivery,
     ) {
-        let checked = self.check(&input.text);
-        if checked.is_ok() {
-            self.keys.push_back((keys_for(input), Some(room)));
-        }
+        let keys = keys_for(input);
+        // An earlier Enter may start a program that reads lines, before these keys arrive.
+        let mut waiting = self.keys.iter();
+        let reads_lines = waiting.any(|(keys, _)| keys.contains(&b'\r'))
+            || termios::tcgetattr(self.master.get_ref())
+                .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON));
+        let checked = self.line.after(&keys, reads_lines).map(|line| {
+            self.line = line;
+            self.keys.push_back((keys, Some(room)));
+        });
         let _ = verdict.send(checked);
-    }
-
-    fn check(&self, text: &str) -> Result<()> {
-        let reads_lines = termios::tcgetattr(self.master.get_ref())
-            .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON));
-        if reads_lines
-            && text
-                .split(['\r', '\n'])
-                .any(|line| line.len() > MAX_LINE_BYTES)
-        {
-            let error = format!(
-                "the terminal would cut a line of more than {MAX_LINE_BYTES} bytes, so nothing \
-                 was typed"
-            );
-            return Err(Code::TooLarge.because(error).fix("put it in a file"));
-        }
-        Ok(())
     }
 
     fn typed(&mut self, count: usize) {

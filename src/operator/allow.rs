@@ -38,14 +38,18 @@ pub fn allow(
     if !added.is_empty() {
         rewrite(&path, |text| {
             let mut document = parse_toml(text)?;
-            if own.is_none() {
+            // Another edit may have made the file, or added a host, since the profile was read.
+            if own.is_none() && text.is_empty() {
                 document["extends"] = value(&profile.name);
             }
+            let list = &mut table(&mut document, "network")["allow"];
+            let listed = list.as_array().into_iter().flatten();
+            let listed: Vec<HostRule> = listed
+                .filter_map(|host| host.as_str()?.parse().ok())
+                .collect();
+            added.retain(|host| !listed.contains(host));
             for host in added.iter().map(HostRule::to_string) {
-                append(
-                    &mut table(&mut document, "network")["allow"],
-                    host.strip_suffix(":443").unwrap_or(&host),
-                );
+                append(list, host.strip_suffix(":443").unwrap_or(&host));
             }
             Ok(document.to_string())
         })?;

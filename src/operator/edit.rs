@@ -1,46 +1,86 @@
 //! Changes a file that a person keeps, and leaves the rest of it as it was.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+use bstr::ByteSlice;
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use crate::config::Document;
+use crate::paths::{Resolved, lock_folder};
 use crate::store::write_atomically;
-use crate::wire::{Code, Context, Result};
+use crate::wire::{Code, Context, Error, Result};
 
-/// `change` gets the text with plain line ends, or nothing if there is no file. Returns whether it
-/// changed anything.
-pub fn rewrite(path: &Path, change: impl FnOnce(&str) -> Result<String>) -> Result<bool> {
-    let (bytes, mode) = match fs::metadata(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => (Vec::new(), 0o600),
-        found => found
-            .and_then(|found| Ok((fs::read(path)?, found.permissions().mode() & 0o777)))
-            .cannot(format_args!("read {}", path.display()))?,
-    };
-    let untouched = |error: crate::wire::Error| {
-        error
-            .code
-            .because(format_args!("{} is left as it is: {error}", path.display()))
-    };
-    let before = Document::decode(&bytes)
-        .ok_or_else(|| untouched(Code::InvalidArgument.because("it is not UTF-8 text")))?;
-    let after = change(&before).map_err(untouched)?;
-    if after == before {
-        return Ok(false);
+const MARK: &str = "\u{feff}";
+
+/// While one exists, cordon's other edits of the file wait.
+pub struct EditedFile<'a> {
+    path: &'a Path,
+    /// With plain line ends. It is empty if there is no file.
+    pub text: String,
+    bytes: Vec<u8>,
+    _turn: File,
+}
+
+impl<'a> EditedFile<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        let turn = take_turn(path)?;
+        let bytes = match fs::read(path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+            read => read.cannot(format_args!("read {}", path.display()))?,
+        };
+        let text = Document::decode(&bytes).ok_or_else(|| {
+            untouched(path, Code::InvalidArgument.because("it is not UTF-8 text"))
+        })?;
+        Ok(Self {
+            path,
+            text,
+            bytes,
+            _turn: turn,
+        })
     }
-    let mark = if bytes.starts_with("\u{feff}".as_bytes()) {
-        "\u{feff}"
-    } else {
-        ""
-    };
-    let after = if bytes.windows(2).any(|pair| pair == b"\r\n") {
-        after.replace('\n', "\r\n")
-    } else {
-        after
-    };
-    write_atomically(path, &format!("{mark}{after}"), mode).map(|()| true)
+
+    /// Keeps the file's byte-order mark and line ends. Returns whether `text` is a change.
+    pub fn save(&self, text: &str) -> Result<bool> {
+        if text == self.text {
+            return Ok(false);
+        }
+        let mark = if self.bytes.starts_with(MARK.as_bytes()) {
+            MARK
+        } else {
+            ""
+        };
+        let line_end = if self.bytes.contains_str("\r\n") {
+            "\r\n"
+        } else {
+            "\n"
+        };
+        let text = format!("{mark}{}", text.replace('\n', line_end));
+        write_atomically(self.path, &text, 0o600).map(|()| true)
+    }
+}
+
+/// Returns whether `change` has changed anything.
+pub fn rewrite(path: &Path, change: impl FnOnce(&str) -> Result<String>) -> Result<bool> {
+    let file = EditedFile::open(path)?;
+    file.save(&change(&file.text).map_err(|error| untouched(path, error))?)
+}
+
+fn untouched(path: &Path, error: Error) -> Error {
+    error
+        .code
+        .because(format_args!("{} is left as it is: {error}", path.display()))
+}
+
+fn take_turn(path: &Path) -> Result<File> {
+    let file = Resolved::new(path).path;
+    let name = file.parent().unwrap_or(&file);
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(name);
+    let folder = made
+        .and_then(|()| File::open(name))
+        .cannot(format_args!("open {}", name.display()))?;
+    lock_folder(&folder, name).map(|()| folder)
 }
 
 pub fn parse_toml(text: &str) -> Result<DocumentMut> {

@@ -141,7 +141,10 @@ fn tracked_in(index: &Path, paths: &[PathBuf]) -> io::Result<Vec<Vec<PathBuf>>> 
     static KNOWN: Memo<Question, Option<Vec<Vec<PathBuf>>>> = Memo::new();
 
     let look = || match Index::read(CWD, index) {
-        Ok(index) => Ok(paths.iter().map(|path| index.tracked(path)).collect()),
+        Ok(index) => Ok(paths
+            .iter()
+            .map(|path| index.tracked(path).map(Path::to_owned).collect())
+            .collect()),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(vec![Vec::new(); paths.len()]),
         Err(error) => Err(error),
     };

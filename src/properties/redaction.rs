@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::{SEPARATOR, spell};
-use crate::redact::{AnsiStripper, Redactor, StreamRedactor};
+use crate::redact::{AnsiStripper, Redactor, StreamRedactor, bytes_examined};
 
 /// They overlap themselves and each other.
 const SECRETS: [&str; 3] = ["hunter2 \"two\"", "abcabc", "bcxy"];
@@ -22,6 +22,8 @@ const WORDS: &[&str] = &[
     "ant-",
     "ghp_",
     "AKIA",
+    "%3D",
+    "setDoubleOption",
     "\x1b[1m",
     "\x1b]",
     "\x07",
@@ -31,6 +33,11 @@ const WORDS: &[&str] = &[
     "-----",
     "-",
 ];
+
+const LONG_BYTES: usize = 1 << 15;
+const PIECE_BYTES: usize = 256;
+/// At each byte. Work that grows with the square of the length takes hundreds.
+const MOST_LOOKS: usize = 60;
 
 static REDACTOR: LazyLock<Redactor> = LazyLock::new(|| Redactor::new(SECRETS));
 
@@ -43,7 +50,11 @@ pub fn redaction(input: &[u8]) -> bool {
             .position(|byte| *byte == SEPARATOR)
             .unwrap_or(0),
     );
-    let raw = spell(text, WORDS);
+    let mut raw = spell(text, WORDS);
+    if sizes.len() % 3 == 1 {
+        // As in UTF-16.
+        raw = raw.into_iter().flat_map(|byte| [byte, 0]).collect();
+    }
     let plain = AnsiStripper::default().push(&raw).into_owned();
     let whole = REDACTOR.part(&plain, 0..plain.len());
 
@@ -80,5 +91,37 @@ pub fn redaction(input: &[u8]) -> bool {
                 .all(|secret| memchr::memmem::find(output, secret.as_bytes()).is_none())
         );
     }
+    if cut % 16 == 0 {
+        assert_linear(&plain);
+    }
     whole != plain
+}
+
+/// However often `text` is repeated, the work for each byte is bounded.
+fn assert_linear(text: &[u8]) {
+    let long = text.repeat(LONG_BYTES / text.len().max(1));
+    let mut stream = StreamRedactor::default();
+    let before = bytes_examined();
+    for chunk in long.chunks(PIECE_BYTES) {
+        stream.push(&REDACTOR, chunk);
+    }
+    stream.finish(&REDACTOR);
+    let examined = bytes_examined() - before;
+    assert!(
+        examined <= MOST_LOOKS * long.len(),
+        "{examined} for {}",
+        text.escape_ascii()
+    );
+}
+
+#[test]
+fn any_two_words_repeated_take_linear_time() {
+    let words = || {
+        WORDS
+            .iter()
+            .chain(&["task-ant-", "highs_", "sk-ant-", "BEGIN PRIVATE KEY-----"])
+    };
+    for (one, other) in words().flat_map(|one| words().map(move |other| (one, other))) {
+        assert_linear(format!("{one}{other}").as_bytes());
+    }
 }

@@ -1,15 +1,21 @@
 //! Takes secrets out of text: the configured ones, and whatever has the shape of a well-known key.
 
 mod ansi;
+mod effort;
 mod shapes;
 mod stream;
 mod typed;
+mod wide;
+mod words;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 pub use ansi::AnsiStripper;
+use bstr::ByteSlice;
+#[cfg(any(test, fuzzing))]
+pub use effort::bytes_examined;
 use serde_json::Value;
 pub use shapes::TOKEN_PREFIX;
 use shapes::{SHAPES, Verdict};
@@ -17,6 +23,8 @@ pub use stream::{RedactedLines, StreamRedactor};
 pub use typed::Redacted;
 
 pub const MARKER: &str = "[REDACTED]";
+/// Takes the place of a secret in UTF-16.
+const WIDE_MARKER: &str = "[\0R\0E\0D\0A\0C\0T\0E\0D\0]";
 /// How much is read on each side of a page. It bounds the length of a secret that can be redacted.
 pub const MARGIN_BYTES: usize = 16 << 10;
 /// Anything shorter is in too many innocent words.
@@ -49,10 +57,10 @@ impl Redactor {
             // A key of several lines is the same key with other line ends.
             let with_lf = secret.replace("\r\n", "\n");
             let [crlf, cr] = ["\r\n", "\r"].map(|end| with_lf.replace('\n', end));
-            spellings.extend(
-                [secret, &with_lf, &crlf, &cr, &in_json[1..in_json.len() - 1]]
-                    .map(|spelling| spelling.as_bytes().to_vec()),
-            );
+            for text in [secret, &with_lf, &crlf, &cr, &in_json[1..in_json.len() - 1]] {
+                spellings.push(text.as_bytes().to_vec());
+                spellings.extend(wide::spellings(text));
+            }
         }
         Self::of_spellings(spellings)
     }
@@ -68,10 +76,12 @@ impl Redactor {
     }
 
     pub fn of_spellings(mut spellings: Vec<Vec<u8>>) -> Self {
+        spellings.sort_unstable();
         spellings.dedup();
+        let prefixes = SHAPES.iter().map(|shape| shape.prefix);
         Self {
-            secret_finder: finder(&spellings),
-            prefix_finder: finder(SHAPES.iter().map(|shape| shape.prefix)),
+            secret_finder: finder(&spellings, MatchKind::Standard),
+            prefix_finder: finder(prefixes, MatchKind::LeftmostLongest),
             secrets: spellings,
         }
     }
@@ -94,47 +104,70 @@ impl Redactor {
         replace(window, &self.scan(window, 0).secrets, part)
     }
 
+    /// Searches from `start` on, in time that is linear in the length of `bytes`.
     fn scan(&self, bytes: &[u8], start: usize) -> Scan {
-        let mut found = Vec::new();
-        let mut reaches = Vec::<Range<usize>>::new();
-        let mut undecided = bytes.len();
-
-        // Going on from just after each start finds secrets that overlap.
-        let mut position = start;
-        while let Some(hit) = self
-            .secrets
-            .first()
-            .and_then(|_| self.secret_finder.find(Input::new(bytes).range(position..)))
-        {
-            found.push(hit.range());
-            position = hit.start() + 1;
+        let mut scan = self.scan_for_shapes(bytes, start);
+        for run in wide::runs(bytes).filter(|run| run.end > start) {
+            let narrow: Vec<_> = bytes[run.clone()].iter().step_by(2).copied().collect();
+            let inner = self.scan_for_shapes(&narrow, start.saturating_sub(run.start).div_ceil(2));
+            let place = |index| run.start + 2 * index;
+            let widen = |range: Range<usize>| place(range.start)..place(range.end) - 1;
+            scan.secrets.extend(inner.secrets.into_iter().map(widen));
+            scan.reaches.extend(inner.reaches.into_iter().map(widen));
+            if inner.undecided < narrow.len() && matches!(bytes[run.end..], [] | [0]) {
+                scan.undecided = scan.undecided.min(place(inner.undecided));
+            }
         }
+        if !self.secrets.is_empty() {
+            let input = Input::new(bytes).range(start..);
+            for hit in self.secret_finder.find_overlapping_iter(input) {
+                // One that overlaps itself can be found at every byte.
+                match scan.secrets.last_mut() {
+                    Some(last) if last.contains(&hit.start()) => last.end = last.end.max(hit.end()),
+                    _ => scan.secrets.push(hit.range()),
+                }
+            }
+        }
+        Scan {
+            secrets: merged(scan.secrets),
+            ..scan
+        }
+    }
+
+    /// What it finds may overlap.
+    fn scan_for_shapes(&self, bytes: &[u8], start: usize) -> Scan {
+        let mut secrets = Vec::new();
+        let mut reaches = Vec::<Range<usize>>::new();
+        let mut undecided = effort::examined(bytes.len());
         let mut position = start;
         while let Some(hit) = self.prefix_finder.find(Input::new(bytes).range(position..)) {
-            let known = found.len();
+            let known = secrets.len();
             let ends_key = reaches
                 .last()
                 .is_some_and(|reach| reach.contains(&hit.start()));
             let Verdict { next, could_grow } =
-                SHAPES[hit.pattern()].judge(bytes, hit.start(), ends_key, &mut found);
-            reaches.extend(found[known..].last().map(|last| hit.start()..last.end));
+                SHAPES[hit.pattern()].judge(bytes, hit.start(), ends_key, &mut secrets);
+            reaches.extend(secrets[known..].last().map(|last| hit.start()..last.end));
             if could_grow {
                 undecided = undecided.min(hit.start());
             }
             position = next;
         }
         Scan {
-            secrets: merged(found),
+            secrets,
             reaches,
             undecided,
         }
     }
 }
 
-fn finder(needles: impl IntoIterator<Item: AsRef<[u8]>>) -> AhoCorasick {
-    let finder = AhoCorasick::builder()
-        .match_kind(MatchKind::LeftmostLongest)
-        .build(needles);
+/// Whether `bytes` may have been redacted.
+pub fn has_marker(bytes: &[u8]) -> bool {
+    bytes.contains_str(MARKER) || bytes.contains_str(WIDE_MARKER)
+}
+
+fn finder(needles: impl IntoIterator<Item: AsRef<[u8]>>, kind: MatchKind) -> AhoCorasick {
+    let finder = AhoCorasick::builder().match_kind(kind).build(needles);
     finder.expect("secrets are far smaller than an automaton's limit")
 }
 
@@ -159,8 +192,15 @@ fn replace(bytes: &[u8], secrets: &[Range<usize>], part: Range<usize>) -> Vec<u8
         .filter(|secret| secret.start < part.end && secret.end > part.start)
     {
         output.extend_from_slice(&bytes[position..secret.start.max(position)]);
-        output.extend_from_slice(MARKER.as_bytes());
         position = secret.end.min(part.end);
+        if bytes[secret.clone()].contains(&0) {
+            output.extend_from_slice(WIDE_MARKER.as_bytes());
+            // What follows must start at a byte as even or odd as before.
+            let replaced = position - secret.start.max(part.start);
+            output.extend(replaced.is_multiple_of(2).then_some(0));
+        } else {
+            output.extend_from_slice(MARKER.as_bytes());
+        }
     }
     output.extend_from_slice(&bytes[position..part.end]);
     output
@@ -197,6 +237,13 @@ mod tests {
             "mask-ant-internationalization-v2-Options".into(),
             "my_helpglpat-some-long-identifier-name".into(),
             "npm_config_cache".into(),
+            "highs_setDoubleOptionValueForTheSolver".into(),
+            "highs_setInt32OptionValueForTheHTTPSolver2".into(),
+            "laughs_whenthedoubleoptionvalueisoutofrange".into(),
+            "ghs_setDoubleOptionValueForTheSolver".into(),
+            "hf_convertCheckpointToSafetensorsFormat".into(),
+            "npm_resolveWorkspaceDependenciesBeforeInstalling".into(),
+            "task-ant-generateDocumentationForRelease17".into(),
             "\"-----BEGIN PRIVATE KEY-----\"".into(),
         ] {
             assert_eq!(redactor().text(&text), text);
@@ -264,6 +311,40 @@ mod tests {
             redactor().text(&format!("key%3D{key}&")),
             "key%3D[REDACTED]&"
         );
+    }
+
+    #[test]
+    fn random_keys_are_not_taken_for_names() {
+        use proptest::prelude::*;
+        use proptest::strategy::ValueTree;
+
+        let redactor = redactor();
+        let mut runner = proptest::test_runner::TestRunner::deterministic();
+        let mut missed = |pattern: &str| {
+            let keys = proptest::string::string_regex(pattern).unwrap();
+            let mut key = || keys.new_tree(&mut runner).unwrap().current();
+            (0..5000)
+                .filter(|_| !redactor.finds_any(key().as_bytes()))
+                .count()
+        };
+        assert_eq!(missed("hf_[A-Za-z]{34}"), 0);
+        assert_eq!(missed("ghs_[A-Za-z0-9]{36}"), 0);
+        assert_eq!(missed("%3Dglpat-[A-Za-z0-9_-]{20}"), 0);
+        assert!(missed("tokenghs_[A-Za-z0-9]{36}") < 50);
+    }
+
+    #[test]
+    fn utf_16_is_redacted_in_either_order_and_stays_utf_16() {
+        let redactor = Redactor::new(["hunter2", "pässwörd"]);
+        let key = format!("ghp_{}", "A1".repeat(18));
+        let text = format!("\u{feff}日本 a={key}\r\nb=hunter2 c=pässwörd 語 {key}");
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let wide = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(order));
+            let bytes = wide(&text);
+            let wanted = wide(&redactor.text(&text));
+            assert_eq!(redactor.part(&bytes, 0..bytes.len()), wanted);
+            assert!(has_marker(&wanted) && !has_marker(&bytes));
+        }
     }
 
     /// The only matches are the made-up and published keys in their tests and examples.

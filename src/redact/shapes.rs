@@ -3,6 +3,8 @@
 use std::ops::Range;
 
 use super::MARGIN_BYTES;
+use super::effort::examined;
+use super::words::Words;
 
 /// How cordon's own bearer tokens begin.
 pub const TOKEN_PREFIX: &str = "cordon_";
@@ -42,6 +44,9 @@ const fn word(prefix: &'static str, symbols: &'static [u8], shortest: usize) -> 
 }
 
 const LONGEST_PREFIX: usize = "BEGIN ENCRYPTED PRIVATE KEY-----".len();
+/// So much of what follows a prefix decides whether it is a key. No shape's `shortest` is more.
+/// With a bound, text that is full of prefixes is still searched in linear time.
+const DECIDING_BYTES: usize = 64;
 /// A line of a private key is at least this long, but for the last.
 const KEY_LINE_BYTES: usize = 40;
 /// Lines of other text that may stand between the heading of a private key and its first line.
@@ -99,7 +104,8 @@ impl Shape {
         found: &mut Vec<Range<usize>>,
     ) -> Verdict {
         let inside_word = match bytes[..start] {
-            [.., b'\\', b'n' | b't' | b'r'] => false,
+            // An escape, in a string or in a URL.
+            [.., b'\\', b'n' | b't' | b'r'] | [.., b'%', _, _] => false,
             [.., previous] => previous.is_ascii_alphanumeric(),
             [] => false,
         };
@@ -117,36 +123,29 @@ impl Shape {
             };
         }
         let fits = |byte: &&u8| byte.is_ascii_alphanumeric() || self.symbols.contains(byte);
-        let end = body
-            + bytes[body..]
-                .iter()
-                .take(MARGIN_BYTES)
-                .take_while(fits)
-                .count();
-        let is_prose = inside_word && !ends_key && !looks_random(&bytes[body..end]);
-        let is_key = end - body >= self.shortest && !is_prose;
-        found.extend(is_key.then_some(start..end));
-        // The end of one key may be the beginning of the next, as when files without a last newline
-        // are joined.
-        let next = if is_key {
-            body.max(end.saturating_sub(LONGEST_PREFIX))
-        } else {
-            start + 1
-        };
+        let end_within =
+            |most| body + examined(bytes[body..].iter().take(most).take_while(fits).count());
+        let sample = &bytes[body..end_within(DECIDING_BYTES)];
+        let is_key = sample.len() >= self.shortest
+            && match inside_word && !ends_key {
+                true => Words::of(sample).look_random(),
+                false => !Words::of(sample).make_a_name(),
+            };
+        if !is_key {
+            return Verdict {
+                next: start + 1,
+                could_grow: body + sample.len() == bytes.len(),
+            };
+        }
+        let end = end_within(MARGIN_BYTES);
+        found.push(start..end);
         Verdict {
-            next,
+            // The end of one key may be the beginning of the next, as when files without a last
+            // newline are joined.
+            next: body.max(end.saturating_sub(LONGEST_PREFIX)),
             could_grow: end == bytes.len(),
         }
     }
-}
-
-/// Tells a key that follows a letter, as in `%3Dsk-ant-…`, from a name such as
-/// `task-ant-build-configuration-step`.
-fn looks_random(body: &[u8]) -> bool {
-    let mut runs = body.split(|byte| !byte.is_ascii_alphanumeric());
-    let is_mixed =
-        |run: &[u8]| run.iter().any(u8::is_ascii_digit) && run.iter().any(u8::is_ascii_uppercase);
-    runs.any(|run| run.len() >= 30 || (run.len() >= 16 && is_mixed(run)))
 }
 
 /// Finds the base64 of each line after a heading, whatever stands before it, such as a line number.
@@ -187,7 +186,7 @@ fn private_key(bytes: &[u8], body: usize, found: &mut Vec<Range<usize>>) -> bool
             last_run = None;
             has_long_run = false;
         }
-        position += step;
+        position += examined(step);
     }
     found.extend(last_run.filter(|run| began && run.end == end));
     end == bytes.len()

@@ -2,16 +2,32 @@
 
 use std::io::{self, Read};
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use super::shapes::SHAPES;
-use super::{MARKER, Redactor, Scan, merged, replace};
+use super::{MARKER, Redactor, Scan, merged, replace, wide};
 
-/// A shape looks this far back, to see whether it starts a word.
-const LOOKBEHIND: usize = 2;
+/// A shape looks this far back, to see whether it starts a word: three characters of UTF-16.
+const LOOKBEHIND: usize = 6;
 /// A secret that overlaps itself can be repeated without end. Past this it is passed on in pieces.
 const MOST_HELD: usize = 1 << 20;
+/// More than this is searched again only once it has doubled, which keeps the work linear however
+/// small the pieces are.
+const ALWAYS_SEARCHED: usize = 512;
 /// A word of this length that begins like a key does not give the key away.
 const HARMLESS_WORD_BYTES: usize = 12;
+
+/// How keys begin, also in UTF-16.
+static PREFIXES: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
+    let spell = |prefix: &str| {
+        let [wide, _] = wide::spellings(prefix);
+        [prefix.into(), wide]
+    };
+    SHAPES
+        .iter()
+        .flat_map(|shape| spell(shape.prefix))
+        .collect()
+});
 
 #[derive(Default)]
 pub struct StreamRedactor {
@@ -20,6 +36,8 @@ pub struct StreamRedactor {
     decided: usize,
     /// How much of `buffer` has been passed on. After a pause, that can be more than is decided.
     passed: usize,
+    /// How much was left in `buffer` by the last search.
+    held: usize,
     /// Whether a secret leaves its line breaks behind.
     keeps_lines: bool,
     /// Whether it has met a secret.
@@ -29,13 +47,15 @@ pub struct StreamRedactor {
 impl StreamRedactor {
     pub fn push(&mut self, redactor: &Redactor, chunk: &[u8]) -> Vec<u8> {
         self.buffer.extend_from_slice(chunk);
+        if self.held > ALWAYS_SEARCHED && self.buffer.len() < 2 * self.held {
+            return Vec::new();
+        }
         let Scan {
             secrets,
             reaches,
             undecided,
         } = redactor.scan(&self.buffer, self.decided);
-        let prefixes = SHAPES.iter().map(|shape| shape.prefix.as_bytes());
-        let needles = redactor.secrets.iter().map(Vec::as_slice).chain(prefixes);
+        let needles = redactor.secrets.iter().chain(&*PREFIXES);
         let begun = needles
             .map(|needle| self.overlap(needle))
             .max()
@@ -49,7 +69,13 @@ impl StreamRedactor {
         self.decided = decided.min(LOOKBEHIND);
         self.buffer.drain(..decided - self.decided);
         self.passed -= decided - self.decided;
+        self.held = self.buffer.len();
         output
+    }
+
+    /// Whether a pause could pass more on.
+    pub fn holds_back(&self) -> bool {
+        self.passed < self.buffer.len()
     }
 
     /// For a program that has stopped writing, and may be waiting at a prompt. This passes on what
@@ -57,7 +83,8 @@ impl StreamRedactor {
     pub fn pause(&mut self, redactor: &Redactor) -> Vec<u8> {
         let scan = redactor.scan(&self.buffer, self.decided);
         let of_secret = |secret: &Vec<u8>| {
-            Some(self.overlap(secret)).filter(|length| 2 * length >= secret.len())
+            let harmless = HARMLESS_WORD_BYTES.min(secret.len() / 3);
+            Some(self.overlap(secret)).filter(|length| *length > harmless)
         };
         let open_shape = self.buffer[scan.undecided..].iter().rev();
         let word = open_shape
@@ -79,6 +106,7 @@ impl StreamRedactor {
         self.buffer.clear();
         self.decided = 0;
         self.passed = 0;
+        self.held = 0;
         output
     }
 

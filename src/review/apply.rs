@@ -240,6 +240,12 @@ impl Record {
     /// Takes in a step that has been taken.
     fn note(&mut self, step: &Step, origin: ContentSource) {
         let was_applied = self.is_applied();
+        let kind = |node: &Option<Node>| node.as_ref().map(std::mem::discriminant);
+        if let Some(attributes) = &step.removed_attributes
+            && kind(&step.from) == kind(&self.original)
+        {
+            self.original_attributes = Some(attributes.clone().into());
+        }
         match (origin, self.merged.take()) {
             (ContentSource::Blobs, Some(merged)) => self.host = merged.base,
             (ContentSource::Blobs, None) => self.host = step.to.clone(),
@@ -344,6 +350,7 @@ fn step(path: &Path, from: &Option<Node>, to: &Option<Node>) -> (PathBuf, Step) 
             from: from.clone(),
             to: to.clone(),
             is_merged: false,
+            removed_attributes: None,
         },
     )
 }

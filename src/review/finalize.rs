@@ -214,6 +214,7 @@ impl View {
         Ok(Record {
             host: original.clone(),
             original,
+            original_attributes: None,
             view,
             stamp,
             ignored,

@@ -18,6 +18,7 @@ use super::View;
 use super::conflict::conflict;
 use super::manifest::Manifest;
 use super::tree::{Content, Node, Tree, digest, is_folder, unless_absent};
+use crate::attributes::Attributes;
 use crate::store::write_atomically;
 use crate::wire::Name;
 use crate::wire::{Code, Context, Result};
@@ -39,6 +40,9 @@ pub struct Step {
     /// Then `to` is among the blobs. A roll-back need not know.
     #[serde(skip)]
     pub is_merged: bool,
+    /// Those of the file or folder that it takes away, if it puts nothing like that in its place.
+    #[serde(skip)]
+    pub removed_attributes: Option<Attributes>,
 }
 
 /// Where the new content comes from.
@@ -249,10 +253,30 @@ impl WorkDirs {
             let kept = keep().cannot(format_args!("keep a copy of {}", step.path))?;
             step.from = kept.ok_or_else(|| conflict(vec![step.path.clone()]))?;
         }
+        let present = self
+            .host
+            .attributes(path, step.from.as_ref())
+            .cannot(format_args!("inspect {}", step.path))?;
+        let kind = |node: &Option<Node>| node.as_ref().map(std::mem::discriminant);
+        let (inherited, removed) = match kind(&step.from) == kind(&step.to) {
+            true => (present, None),
+            false => (None, present),
+        };
+        step.removed_attributes = removed;
+        let record = view.manifest.paths.get(path.as_path());
+        let restored = record
+            .filter(|record| kind(&record.original) == kind(&step.to))
+            .and_then(|record| record.original_attributes.as_deref());
+        let finish = |file: &File, mode| match (&inherited, restored) {
+            (Some(attributes), _) => attributes.give_to(file, mode),
+            (_, Some(attributes)) => attributes.restore_to(file, mode),
+            _ => set_mode(file, mode),
+        };
+        let is_new_folder = !is_folder(step.from.as_ref());
         let mut make = || match &mut step.to {
-            Some(Node::Folder { mode }) => {
+            Some(Node::Folder { mode }) if is_new_folder => {
                 rustix::fs::mkdirat(&self.staging.0, &staged, Mode::RWXU)?;
-                set_folder_mode(&self.staging, &staged, *mode)
+                finish(&self.staging.folder(&staged)?.0, *mode)
             }
             Some(Node::Link { target }) => {
                 Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?)
@@ -273,14 +297,14 @@ impl WorkDirs {
                     ));
                 }
                 *content = copied;
-                file.set_permissions(Permissions::from_mode(*mode))?;
+                finish(&file, *mode)?;
                 if self.syncs_each {
                     file.sync_all()
                 } else {
                     Ok(())
                 }
             }
-            Some(Node::Special) | None => Ok(()),
+            Some(Node::Folder { .. } | Node::Special) | None => Ok(()),
         };
         make().cannot(format_args!("write {}", step.path))
     }
@@ -464,12 +488,14 @@ fn unless_raced<T>(outcome: io::Result<T>, step: &Step) -> Result<T> {
     }
 }
 
-/// A setgid bit that the folder has stays.
 fn set_folder_mode(tree: &Tree, path: &Path, mode: u32) -> io::Result<()> {
-    let Tree(folder) = tree.folder(path)?;
-    folder.set_permissions(Permissions::from_mode(
-        folder.metadata()?.permissions().mode() & 0o7000 | mode,
-    ))
+    set_mode(&tree.folder(path)?.0, mode)
+}
+
+/// A setgid bit that a folder has stays.
+fn set_mode(file: &File, mode: u32) -> io::Result<()> {
+    let special = file.metadata()?.permissions().mode() & 0o7000;
+    file.set_permissions(Permissions::from_mode(special | mode))
 }
 
 fn staging_name(view: &View) -> PathBuf {

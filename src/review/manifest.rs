@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::tree::{Node, is_folder};
+use crate::attributes::Attributes;
 use crate::config::Account;
 use crate::git::Head;
 use crate::planner::Flags;
@@ -45,6 +46,8 @@ pub struct Manifest {
 pub struct Record {
     /// What the host had when a run first touched the path.
     pub original: Option<Node>,
+    /// Those of `original`, for an undo, once an apply has taken it away.
+    pub original_attributes: Option<Box<Attributes>>,
     /// What the host should have now: `original`, or what was last applied.
     pub host: Option<Node>,
     pub view: Option<Node>,

@@ -22,6 +22,7 @@ impl View {
             from: ours.clone(),
             to,
             is_merged: true,
+            removed_attributes: None,
         };
         if ours == step.to && !is_folder(ours.as_ref()) {
             return Ok(Some(merged(ours.clone())));

@@ -12,6 +12,7 @@ use rustix::fs::{CWD, Dir, Mode, OFlags, RenameFlags, ResolveFlags};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::attributes::Attributes;
 use crate::wire::Name;
 
 pub struct Tree(pub File);
@@ -162,6 +163,20 @@ impl Tree {
             _ => self.stat_node(path)?,
         };
         Ok(found.as_ref() == node)
+    }
+
+    /// Those of the file or folder at `path`, which is known as `node`.
+    pub fn attributes(&self, path: &Path, node: Option<&Node>) -> io::Result<Option<Attributes>> {
+        let opened = match node {
+            Some(Node::File { .. }) => self.file(path),
+            Some(Node::Folder { .. }) => self.folder(path).map(|Self(folder)| folder),
+            _ => return Ok(None),
+        };
+        // If it has just gone, the swap finds the conflict.
+        unless_absent(opened)?
+            .as_ref()
+            .map(Attributes::of)
+            .transpose()
     }
 
     /// It fails rather than replace anything.

@@ -185,17 +185,25 @@ impl Ends {
 }
 
 /// Shows `take` each chunk, up to the end of the pipe.
-pub async fn drain(pipe: pipe::Receiver, mut take: impl FnMut(&[u8])) {
-    while pipe.readable().await.is_ok() {
+async fn drain(pipe: pipe::Receiver, mut take: impl FnMut(&[u8])) {
+    while let Some(chunk) = read_chunk(&pipe).await {
+        take(&chunk);
+    }
+}
+
+/// `None` at the end. Safe to cancel.
+pub async fn read_chunk(pipe: &pipe::Receiver) -> Option<Vec<u8>> {
+    // A command that never stops writing must not keep its own time-out from being noticed.
+    tokio::task::coop::consume_budget().await;
+    loop {
+        pipe.readable().await.ok()?;
         // Allocated only now, so that a thousand silent jobs hold no buffers.
         let mut chunk = Vec::with_capacity(CHUNK_BYTES);
         match pipe.try_read_buf(&mut chunk) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Ok(0) | Err(_) => return,
-            Ok(_) => take(&chunk),
+            Ok(0) | Err(_) => return None,
+            Ok(_) => return Some(chunk),
         }
-        // A command that never stops writing must not keep its own time-out from being noticed.
-        tokio::task::coop::consume_budget().await;
     }
 }
 

@@ -23,7 +23,7 @@ mod stdio;
 mod supervise;
 
 pub use conclude::Outcome;
-pub use excerpt::{Excerpt, drain};
+pub use excerpt::{Excerpt, read_chunk};
 pub use prepare::{Runner, Running};
 pub use spec::{PlannedRun, ProgramSpec, RunSpec, SharedMount, Work};
 pub use stdio::{CommandOutput, Pipes, ShortRun};

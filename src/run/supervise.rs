@@ -224,6 +224,7 @@ impl Supervisor {
                 change = running.sandbox.changed() => match change {
                     Change::Ended(ending) => return Ok(ending),
                     Change::Suspended => observe(running, Event::Suspended),
+                    Change::Replacing(files) => running.sandbox.copy_attributes(files).await,
                 },
                 request = self.next_request() => match request {
                     Request::Stop(stop) => return Err(stop),

@@ -36,6 +36,8 @@ pub enum InitRequest {
     /// Comes with standard input, output and error.
     Run(Command),
     Signal(i32, SignalTarget),
+    /// The answer to [`Event::Replacing`].
+    AttributesCopied(Result<(), Error>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +92,11 @@ pub enum Event {
     /// The sandbox is fine, but `execve` failed with this `errno`.
     CannotExecute(i32),
     Suspended,
+    /// Comes with a file and the new one that is to take its place, which needs its attributes and
+    /// this mode.
+    Replacing {
+        mode: u32,
+    },
     /// The command has ended, and no other process is left.
     Ended {
         exit: Exit,

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use walkdir::WalkDir;
 
+use crate::attributes::Attributes;
 use crate::paths::Resolved;
 use crate::wire::{Context, Result};
 
@@ -32,6 +33,8 @@ impl Lock {
 }
 
 /// Replaces a file whole or not at all, through any link to it. Missing folders are made private.
+///
+/// `mode` is for a new file. One that exists keeps its mode and its attributes.
 pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
     let path = Resolved::new(path).path;
     let folder = path.parent().unwrap_or(&path);
@@ -43,6 +46,14 @@ pub fn write_atomically(path: &Path, content: &str, mode: u32) -> Result<()> {
         let mut file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(mode))
             .tempfile_in(folder)?;
+        match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            old => {
+                let old = old?;
+                let mode = old.metadata()?.permissions().mode() & 0o777;
+                Attributes::of(&old)?.give_to(file.as_file(), mode)?;
+            }
+        }
         file.write_all(content.as_bytes())?;
         // Synced before it gets its name, and the name afterwards, so that a power cut leaves the
         // old file or the new.

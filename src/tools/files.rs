@@ -15,7 +15,7 @@ use crate::blocking::unblock;
 use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::planner::Flags;
-use crate::redact::MARKER;
+use crate::redact::{MARKER, has_marker};
 use crate::wire::files::{Entry, FileAction, Listing, WriteMode};
 use crate::wire::name::shown;
 use crate::wire::text::abridged;
@@ -110,7 +110,8 @@ impl Tool for Write {
 
     async fn act(self, call: &mut Call) -> Result<Written> {
         let mut content = self.content.into_bytes();
-        if let Some(Encoding::Base64) = self.encoding {
+        let is_text = !matches!(self.encoding, Some(Encoding::Base64));
+        if !is_text {
             content.retain(|byte| !byte.is_ascii_whitespace());
             let invalid = |error| {
                 Code::InvalidArgument.because(format_args!("`content` is not base64: {error}"))
@@ -156,6 +157,7 @@ impl Tool for Write {
                 call,
                 FileAction::Write {
                     content,
+                    is_text,
                     mode,
                     permissions,
                 },
@@ -216,7 +218,7 @@ impl Tool for Edit {
             )
         };
         let target = Target::new(call, &path, Use::Write, describe).await?;
-        if new.contains(MARKER) {
+        if has_marker(new.as_bytes()) {
             refuse_if_secret(call, &target).await?;
         }
         let adds_marker = new.contains(MARKER) && !old.contains(MARKER);
@@ -228,10 +230,6 @@ impl Tool for Edit {
             notes: notes_on_write(call, &target, adds_marker).await,
         })
     }
-}
-
-pub fn has_marker(content: &[u8]) -> bool {
-    memchr::memmem::find(content, MARKER.as_bytes()).is_some()
 }
 
 /// A client that read the file redacted must not write the marker back in a secret's place.

@@ -6,9 +6,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use bstr::ByteSlice;
 use bytes::Bytes;
-use encoding_rs::{Decoder, Encoding, UTF_8};
 use futures_util::{Stream, StreamExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,12 +14,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 
-use super::files::{Written, has_marker, notes_on_write, refuse_if_secret};
+use super::files::{Written, notes_on_write, refuse_if_secret};
 use super::target::{Target, Use};
 use super::{Effect, Tool, hosts};
 use crate::broker::{Call, Direction, Ticket};
 use crate::config::AccessLevel;
-use crate::redact::{MARKER, Redactor, StreamRedactor};
+use crate::redact::{MARKER, StreamRedactor, has_marker};
 use crate::wire::files::{Entry, EntryKind, FileAction};
 use crate::wire::name::shown;
 use crate::wire::text::KEYWORD;
@@ -54,14 +52,6 @@ pub struct Link {
 pub struct Download {
     target: Target,
     pub size: u64,
-}
-
-/// Looks for secrets in a file that `file_read` would decode as UTF-16.
-#[derive(Default)]
-struct WideText {
-    /// Set by the first piece.
-    decoder: Option<Option<Decoder>>,
-    stream: StreamRedactor,
 }
 
 impl Tool for Transfer {
@@ -180,7 +170,6 @@ impl Download {
         };
         let pump = async |mut data: UnixStream| {
             let mut stream = StreamRedactor::default();
-            let mut wide = WideText::default();
             let mut buffer = vec![0; CHUNK_BYTES];
             let mut last = Vec::new();
             let mut total = 0;
@@ -195,7 +184,7 @@ impl Download {
                 } else {
                     stream.push(redactor, &buffer[..length])
                 };
-                if stream.has_found || wide.has_secret(redactor, &buffer[..length]) {
+                if stream.has_found {
                     let error = Code::NotAllowed.because(format_args!(
                         "{path} holds a secret, so it can't be downloaded"
                     ));
@@ -223,25 +212,6 @@ impl Download {
     }
 }
 
-impl WideText {
-    /// The last piece is empty.
-    fn has_secret(&mut self, redactor: &Redactor, piece: &[u8]) -> bool {
-        let by_mark = || Encoding::for_bom(piece).filter(|(encoding, _)| *encoding != UTF_8);
-        let decoder = self
-            .decoder
-            .get_or_insert_with(|| by_mark().map(|(encoding, _)| encoding.new_decoder()));
-        let Some(decoder) = decoder else {
-            return false;
-        };
-        let mut text =
-            String::with_capacity(decoder.max_utf8_buffer_length(piece.len()).unwrap_or(0));
-        let _ = decoder.decode_to_string(piece, &mut text, piece.is_empty());
-        self.stream.push(redactor, text.as_bytes());
-        self.stream.has_found
-            || (piece.is_empty() && self.stream.finish(redactor).contains_str(MARKER))
-    }
-}
-
 pub async fn upload(
     call: &mut Call,
     ticket: &Ticket,
@@ -264,7 +234,8 @@ pub async fn upload(
             if bytes as u64 > MAX_BYTES {
                 return Err(too_large());
             }
-            recent.drain(..recent.len().saturating_sub(MARKER.len()));
+            // The marker may lie across two chunks, and be in UTF-16.
+            recent.drain(..recent.len().saturating_sub(2 * MARKER.len()));
             recent.extend_from_slice(&chunk);
             adds_marker |= has_marker(&recent);
             if !chunk.is_empty() && write_piece(&mut data, &chunk).await.is_err() {

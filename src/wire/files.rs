@@ -40,6 +40,8 @@ pub enum FileAction {
     /// Answers with nothing.
     Write {
         content: Vec<u8>,
+        /// Whether the caller gave it as text, and not as exact bytes.
+        is_text: bool,
         mode: WriteMode,
         permissions: Option<u32>,
     },
@@ -51,7 +53,7 @@ pub enum FileAction {
 pub struct Reading {
     pub part: Part,
     pub max_bytes: usize,
-    /// Whether the file is first turned into UTF-8. Offsets and sizes are then those of the result.
+    /// Whether the page is turned into UTF-8. Offsets and sizes are still the file's.
     pub as_text: bool,
 }
 

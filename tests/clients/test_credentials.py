@@ -1,5 +1,6 @@
 """Real programs sign in to HTTPS servers with a secret that they never hold."""
 
+import gzip
 import json
 import subprocess
 
@@ -58,6 +59,8 @@ class Api(Quiet):
             self.reply(302, b"", [("Location", "/admin")])
         elif self.path == "/app/echo":
             self.reply(200, str(self.headers).encode(), [("X-Echo", self.headers["Authorization"])])
+        elif self.path == "/app/packed":
+            self.reply(200, gzip.compress(str(self.headers).encode()), [("Content-Encoding", "gzip")])
         elif self.path == "/app/earlier":
             self.reply(200, "".join(self.server.seen).encode())
         elif self.path == "/app/key":
@@ -123,6 +126,12 @@ def test_a_program_signs_in(machine, api, script):
     for name, text in {"Get.java": JAVA, "get.py": PYTHON, "get.js": NODE}.items():
         machine.write(f"Work/project/{name}", text)
     assert machine.cordon("run", "--read", TOOLS / "node", "sh", "-c", script) == "signed in"
+
+
+def test_a_compressed_echo_is_withheld(machine, api):
+    result = run(machine, f"{CURL} --compressed {API}/app/packed")
+    assert GIT_TOKEN in api.seen[0] and GIT_TOKEN not in json.dumps(result)
+    assert "is withheld" in result["stdout"] and "compressed" in result["denials"][0]["hint"]
 
 
 def test_other_requests_never_get_the_secret(machine, api):

@@ -298,34 +298,3 @@ fn a_stdio_client_that_stops_reading_is_made_to_wait() {
         );
     });
 }
-
-#[test]
-#[ignore = "makes 100,000 files"]
-fn memory_is_given_back_after_a_large_review() {
-    let host = crate::review::repository();
-    let mut client = host.serve();
-    client.review("echo 2 > a");
-    let idle = client.server.memory_bytes();
-    let script = "for folder in $(seq 100); do mkdir $folder; (cd $folder; seq 1000 | split -l 1 -a 3); done";
-    let view = client
-        .call(
-            "exec",
-            json!({ "script": script, "cwd": "project", "review": true, "wait": 0 }),
-        )
-        .ok();
-    while client
-        .call("job_wait", json!({ "job_id": view["job_id"], "wait": 30 }))
-        .ok()["state"]
-        == "running"
-    {}
-    assert_eq!(
-        client.on_job("job_status", &view).ok()["more_changes"],
-        99_900
-    );
-    for tool in ["job_status", "job_diff", "job_discard"] {
-        client.on_job(tool, &view).ok();
-        let grown = client.server.memory_bytes().saturating_sub(idle);
-        println!("after {tool}: {} KiB more than idle", grown >> 10);
-        assert!(grown < 30_000_000);
-    }
-}

@@ -161,3 +161,36 @@ fn input_obeys_the_settings_of_exec() {
         "xyes\nyes\n"
     );
 }
+
+#[test]
+fn a_line_that_would_be_cut_is_refused_however_it_arrives() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let line = |length| "x".repeat(length);
+    let exec = |stdin| json!({ "script": "touch ran; head -1 | wc -c", "cwd": "project", "tty": true, "stdin": stdin, "wait": 30 });
+    client
+        .call("exec", exec(line(4096) + "\n"))
+        .refused("too_large", "would cut");
+    assert!(!host.exists("ran"));
+    let fits = client.call("exec", exec(line(4095) + "\n")).ok();
+    assert!(fits["stdout"].as_str().unwrap().ends_with("4096\n"));
+
+    let run = start(&mut client, "stty -echo; printf '> '; head -1 | wc -c");
+    input(&mut client, &run, json!({ "text": line(3000), "wait": 0 })).ok();
+    input(&mut client, &run, json!({ "text": line(3000) })).refused("too_large", "would cut");
+    input(&mut client, &run, json!({ "text": "\n", "until": "3001" })).ok();
+
+    // The program that gets the second line is not the one that has set the terminal.
+    let run = start(
+        &mut client,
+        "stty -icanon -echo; printf '> '; head -1 | wc -c",
+    );
+    let pasted = format!("cat\n{}\n", line(9000));
+    input(&mut client, &run, json!({ "text": pasted })).refused("too_large", "would cut");
+    input(
+        &mut client,
+        &run,
+        json!({ "text": line(9000) + "\n", "until": "9001" }),
+    )
+    .ok();
+}

@@ -121,3 +121,24 @@ fn writing_the_marker_gets_a_note() {
         .contains("as plain text")
     );
 }
+
+#[test]
+fn output_that_ends_like_the_start_of_a_key_is_shown_while_the_command_waits() {
+    let host = Host::new();
+    let mut client = serve_with(&host, &["made-up-secret"], &[]);
+    for (stream, descriptor) in [("stdout", 1), ("stderr", 2)] {
+        for text in ["Waiting for changes", "Loading hf_hub", "Ask the ma"] {
+            let id = client.background(&format!("printf '{text}' >&{descriptor}; sleep 600"));
+            let run = client
+                .call(
+                    "job_wait",
+                    json!({ "job_id": id, "until": text, "wait": 600 }),
+                )
+                .ok();
+            assert_eq!([&run["state"], &run[stream]], ["running", text]);
+            client.on_job("job_kill", &run).ok();
+        }
+    }
+    let split = client.exec("printf made-u; sleep 0.3; printf p-secret");
+    assert_eq!(split["stdout"], "[REDACTED]");
+}

@@ -103,3 +103,21 @@ fn a_refused_or_missing_token_and_a_push_under_review_are_denials() {
     assert!(web.requests().is_empty());
     run(&host, &web, &[], push).fails_with("refused GIT_TOKEN (HTTP 401)");
 }
+
+#[test]
+fn an_echo_of_the_token_is_masked_and_a_reply_that_could_hide_one_is_withheld() {
+    let host = Host::new().with_probe();
+    let request = r"POST /git/0/me/app/git-upload-pack HTTP/1.1\r\nAccept-Encoding: gzip\r\nConnection: close\r\n\r\n";
+    let script = format!("printf '%b' '{request}' | probe talk ${{HTTP_PROXY##*:}}");
+    for (header, wanted) in [
+        ("Content-Encoding: Identity", "got *****************."),
+        ("Content-Encoding: gzip", "is withheld"),
+        ("Content-Encoding: identity, br", "is withheld"),
+        ("Transfer-Encoding: gzip", "is withheld"),
+    ] {
+        let web = WebServer::with_header(header, |_| (200, format!("got {TOKEN}.")));
+        let reply = run(&host, &web, &[], &script).stdout;
+        assert!(reply.contains(wanted) && !reply.contains(TOKEN), "{reply}");
+        assert!(web.requests()[0].contains("accept-encoding: identity"));
+    }
+}

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{Client, Host};
 
 /// Each match as grep would print it.
-fn search(client: &mut Client, arguments: Value) -> Vec<String> {
+pub fn search(client: &mut Client, arguments: Value) -> Vec<String> {
     let show = |found: &Value| match found["text"].as_str() {
         Some(text) => format!(
             "{}:{}:{text}",

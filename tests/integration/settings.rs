@@ -201,3 +201,19 @@ fn npms_global_settings_and_a_companys_authority_arrive_without_their_secrets() 
         "1\ncafile={authority}\ncafile={authority}\n{certificate}"
     ));
 }
+
+#[test]
+fn edits_at_the_same_time_are_all_kept() {
+    let host = Host::new();
+    let edits = "for n in 1 2 3 4 5 6; do
+        $CORDON allow host$n.example.com both.example.com & $CORDON setup --root ~/root$n &
+    done; wait";
+    host.outside(edits).succeeds();
+    let profile = host.read("~/.config/cordon/profiles/command.toml");
+    let config = host.read("~/.config/cordon/config.toml");
+    for n in 1..=6 {
+        assert!(profile.contains(&format!("host{n}.")), "{profile}");
+        assert!(config.contains(&format!("/root{n}")), "{config}");
+    }
+    assert_eq!(profile.matches("both.").count(), 1);
+}

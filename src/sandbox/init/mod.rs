@@ -115,7 +115,8 @@ fn serve(
         Command::File(operation) => {
             report(Event::Running, &[])?;
             let [data, output, _] = streams.map(File::from);
-            fileops::run(&operation, data, output).cannot("hand back the result")?;
+            let inherit = |old: &File, new: &File, mode| copy_attributes(channel, old, new, mode);
+            fileops::run(&operation, data, output, &inherit).cannot("hand back the result")?;
             Exit::Code(0)
         }
         Command::Program(program) => {
@@ -132,6 +133,17 @@ fn serve(
         }
     };
     reaper::clear_out(exit)
+}
+
+/// Only the supervisor can name a user or a group that the sandbox does not map.
+fn copy_attributes(channel: &Channel, old: &File, new: &File, mode: u32) -> Result<()> {
+    channel
+        .send(&Event::Replacing { mode }, &[old.as_fd(), new.as_fd()])
+        .cannot("reach the supervisor")?;
+    match channel.receive().cannot("reach the supervisor")? {
+        (InitRequest::AttributesCopied(outcome), _) => outcome,
+        _ => Err(out_of_turn()),
+    }
 }
 
 /// Shuts this process in.

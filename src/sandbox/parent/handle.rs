@@ -1,5 +1,6 @@
 //! A sandbox as its supervisor sees it. The types put the steps in order: confine, start, wait.
 
+use std::fs::File;
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,6 +13,8 @@ use nix::sys::signal::Signal;
 use super::child::Child;
 use super::launcher::{Launcher, Lease};
 use super::network::{Loopback, Network};
+use crate::attributes::Attributes;
+use crate::blocking::unblock;
 use crate::plan::{CacheLayers, Command, Limits, Plan};
 use crate::sandbox::cgroup::{Cgroup, Cgroups, went_away};
 use crate::sandbox::channel::{
@@ -60,7 +63,15 @@ pub enum StartError {
 
 pub enum Change {
     Suspended,
+    /// A file operation waits for [`Sandbox::copy_attributes`].
+    Replacing(Replacement),
     Ended(Ending),
+}
+
+pub struct Replacement {
+    old: File,
+    new: File,
+    mode: u32,
 }
 
 /// How a command ended. By now no process of its sandbox is left.
@@ -249,6 +260,10 @@ impl Sandbox {
     pub async fn changed(&self) -> Change {
         match self.init.channel.receive().await {
             Ok((Event::Suspended, _)) => Change::Suspended,
+            Ok((Event::Replacing { mode }, mut files)) if files.len() == 2 => {
+                let [old, new] = [(); 2].map(|()| File::from(files.remove(0)));
+                Change::Replacing(Replacement { old, new, mode })
+            }
             Ok((
                 Event::Ended {
                     exit,
@@ -273,6 +288,13 @@ impl Sandbox {
                 Change::Ended(self.abrupt_ending())
             }
         }
+    }
+
+    pub async fn copy_attributes(&self, Replacement { old, new, mode }: Replacement) {
+        let copied = unblock(move || Attributes::of(&old)?.give_to(&new, mode)).await;
+        let answer = InitRequest::AttributesCopied(copied.cannot("replace the file"));
+        // If init has gone, the next change says so.
+        let _ = self.init.channel.send(&answer, &[]).await;
     }
 
     /// For a sandbox that has been killed whole.

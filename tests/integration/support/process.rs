@@ -40,10 +40,6 @@ impl Process {
         children_of(self.0.id() as i32)
     }
 
-    pub fn memory_bytes(&self) -> u64 {
-        status_of(self.0.id() as i32, "RssAnon").unwrap() << 10
-    }
-
     pub fn peak_memory_bytes(&self) -> u64 {
         status_of(self.0.id() as i32, "VmHWM").unwrap() << 10
     }

@@ -17,7 +17,14 @@ impl WebServer {
     }
 
     /// `answer` is given the head of each request, and returns a status and a body.
-    pub fn answering(mut answer: impl FnMut(&str) -> (u16, String) + Send + 'static) -> Self {
+    pub fn answering(answer: impl FnMut(&str) -> (u16, String) + Send + 'static) -> Self {
+        Self::with_header("Server: mock", answer)
+    }
+
+    pub fn with_header(
+        header: &'static str,
+        mut answer: impl FnMut(&str) -> (u16, String) + Send + 'static,
+    ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         let requests = Arc::new(Mutex::new(Vec::new()));
@@ -33,7 +40,7 @@ impl WebServer {
                 seen.lock().unwrap().push(head);
                 let _ = write!(
                     stream,
-                    "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+                    "HTTP/1.1 {status} X\r\n{header}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
                     body.len()
                 );
             }
