@@ -9,8 +9,30 @@ use sha2::{Digest, Sha256};
 
 use crate::support::{Client, Host, HttpServer};
 
-const HOME: &[u8] = include_bytes!("../releases/format-1/home.tar.gz");
-const INTERFACE: &str = include_str!("../releases/format-1/interface.txt");
+/// What `pin` was given and has recorded.
+struct Release {
+    format: u32,
+    home: &'static [u8],
+    interface: &'static str,
+    config: &'static str,
+    hosts: &'static str,
+    profile: &'static str,
+}
+
+macro_rules! release {
+    ($format:literal) => {
+        Release {
+            format: $format,
+            home: include_bytes!(concat!("../releases/format-", $format, "/home.tar.gz")),
+            interface: include_str!(concat!("../releases/format-", $format, "/interface.txt")),
+            config: include_str!(concat!("../releases/format-", $format, "/config.toml")),
+            hosts: include_str!(concat!("../releases/format-", $format, "/hosts.toml")),
+            profile: include_str!(concat!("../releases/format-", $format, "/profile.toml")),
+        }
+    };
+}
+
+static RELEASES: [Release; 3] = [release!(1), release!(2), release!(3)];
 /// Where the home folder was when it was recorded.
 const TOP: &str = "/tmp/cordon-release";
 const STATE: &str = "~/.local/state/cordon";
@@ -21,16 +43,20 @@ struct Released {
 }
 
 impl Released {
+    fn each() -> impl Iterator<Item = Self> {
+        RELEASES.iter().map(Self::new)
+    }
+
     /// Unpacks it, and changes nothing but the absolute paths.
-    fn new() -> Self {
+    fn new(release: &Release) -> Self {
+        println!("format {}", release.format);
         let host = Host::new();
         let top = host.path("/").trim_end_matches('/').to_owned();
-        host.write("/home.tar.gz", HOME);
+        host.write("/home.tar.gz", release.home);
         let unpack = "rm -r home && tar -xzpf home.tar.gz --xattrs --xattrs-include='user.*' --no-same-owner";
-        let texts = "printed/* home/.local/state/cordon/views/*/manifest.json home/.local/state/cordon/logins/*.lock \
-            home/.local/state/cordon/caches/kept/*/about.json";
+        let texts = format!("grep -rlIZ {TOP} printed home/.local/state");
         host.outside(&format!(
-            "cd {top} && {unpack} && sed -i 's|{TOP}|{top}|g' {texts}"
+            "cd {top} && {unpack} && {texts} | xargs -0 sed -i 's|{TOP}|{top}|g'"
         ))
         .succeeds();
         let relocate = format!(
@@ -79,101 +105,128 @@ fn assert_kept(old: &Value, new: &Value) {
 
 #[test]
 fn records_read_as_they_did() {
-    let released = Released::new();
-    let host = &released.host;
-    assert_kept(
-        &released.printed("tokens"),
-        &host.cli(["token", "list", "--json"]).json(),
-    );
-    assert_kept(
-        &released.printed("jobs"),
-        &host.cli(["job", "list", "--json"]).json(),
-    );
-    let audit = host
-        .cli(["audit", "--json"])
-        .stdout
-        .lines()
-        .map(|line| line.parse::<Value>().unwrap())
-        .collect();
-    assert_kept(&released.printed("audit"), &audit);
-    for name in [
-        "finished",
-        "applied",
-        "pending",
-        "conversation",
-        "interrupted",
-    ] {
-        let shown = host
-            .cli(["job", "show", "--json", released.name(name)])
-            .json();
-        assert_kept(&released.printed(name), &shown);
-        assert_eq!(shown["review"], released.printed(name)["review"]);
-    }
-    host.cli([
-        "job",
-        "output",
-        released.name("finished"),
-        "--stream",
-        "stderr",
-    ])
-    .succeeds_with("err");
+    for released in Released::each() {
+        let host = &released.host;
+        assert_kept(
+            &released.printed("tokens"),
+            &host.cli(["token", "list", "--json"]).json(),
+        );
+        assert_kept(
+            &released.printed("jobs"),
+            &host.cli(["job", "list", "--json"]).json(),
+        );
+        let audit = host
+            .cli(["audit", "--json"])
+            .stdout
+            .lines()
+            .map(|line| line.parse::<Value>().unwrap())
+            .collect();
+        assert_kept(&released.printed("audit"), &audit);
+        for name in [
+            "finished",
+            "applied",
+            "pending",
+            "conversation",
+            "interrupted",
+        ] {
+            let shown = host
+                .cli(["job", "show", "--json", released.name(name)])
+                .json();
+            assert_kept(&released.printed(name), &shown);
+            assert_eq!(shown["review"], released.printed(name)["review"]);
+        }
+        host.cli([
+            "job",
+            "output",
+            released.name("finished"),
+            "--stream",
+            "stderr",
+        ])
+        .succeeds_with("err");
 
-    let mut command = host.cordon(["serve", "--root", &host.root, "--http", "127.0.0.1:0"]);
-    let server = HttpServer::start(host, &mut command, released.name("token"));
-    let cached = json!({ "script": "cat ~/.cache/pip/wheel", "cwd": "project" });
-    assert_eq!(
-        server.call_as(&server.token, "exec", cached).ok()["stdout"],
-        "wheel\n"
-    );
+        let mut command = host.cordon(["serve", "--root", &host.root, "--http", "127.0.0.1:0"]);
+        let server = HttpServer::start(host, &mut command, released.name("token"));
+        let cached = json!({ "script": "cat ~/.cache/pip/wheel", "cwd": "project" });
+        assert_eq!(
+            server.call_as(&server.token, "exec", cached).ok()["stdout"],
+            "wheel\n"
+        );
+    }
 }
 
 #[test]
 fn views_are_applied_and_undone() {
-    let released = Released::new();
-    let host = &released.host;
-    let pending = released.name("pending");
-    fs::remove_dir_all(host.path(&format!("{STATE}/views/{pending}/diffs"))).unwrap();
-    assert_eq!(
-        host.cli(["job", "diff", pending]).stdout,
-        host.read("/printed/pending.diff")
-    );
-    host.cli(["job", "apply", pending]).succeeds();
-    host.outside("cat edited docs/*; test ! -e removed")
-        .succeeds_with("pending\nnew");
-    host.outside(&format!("git log -1 --format=%s refs/cordon/{pending}"))
-        .succeeds_with("second");
-    host.cli(["job", "undo", released.name("applied")])
-        .succeeds();
-    host.outside("cat kept; test ! -e added")
-        .succeeds_with("kept");
-    for name in ["unchanged", "only_ignored"] {
+    for released in Released::each() {
+        let host = &released.host;
+        let pending = released.name("pending");
+        fs::remove_dir_all(host.path(&format!("{STATE}/views/{pending}/diffs"))).unwrap();
         assert_eq!(
-            host.cli(["job", "diff", "--json", released.name(name)])
-                .json()["review"],
-            "clean"
+            host.cli(["job", "diff", pending]).stdout,
+            host.read("/printed/pending.diff")
         );
-        assert_eq!(
-            host.cli(["job", "show", "--json", released.name(name)])
-                .json()["review"],
-            "clean"
-        );
+        host.cli(["job", "apply", pending]).succeeds();
+        host.outside("cat edited docs/*; test ! -e removed")
+            .succeeds_with("pending\nnew");
+        host.outside(&format!("git log -1 --format=%s refs/cordon/{pending}"))
+            .succeeds_with("second");
+        host.cli(["job", "undo", released.name("applied")])
+            .succeeds();
+        host.outside("cat kept; test ! -e added")
+            .succeeds_with("kept");
+        for name in ["unchanged", "only_ignored"] {
+            assert_eq!(
+                host.cli(["job", "diff", "--json", released.name(name)])
+                    .json()["review"],
+                "clean"
+            );
+            assert_eq!(
+                host.cli(["job", "show", "--json", released.name(name)])
+                    .json()["review"],
+                "clean"
+            );
+        }
+    }
+}
+
+#[test]
+fn half_applied_views_are_finished_or_taken_back() {
+    for released in RELEASES[1..].iter().map(Released::new) {
+        let host = &released.host;
+        let [partial, torn] = ["partial", "torn"].map(|name| released.name(name));
+        host.outside("cat torn-1; test ! -e torn-2")
+            .succeeds_with("torn");
+        host.cli(["job", "diff", torn]).succeeds();
+        host.outside("cat torn-*; test ! -e .cordon-*")
+            .succeeds_with("torn-1\ntorn-2");
+        host.cli(["job", "apply", torn]).succeeds();
+        host.outside("cat torn-*").succeeds_with("torn\ntorn");
+
+        host.outside("cat chosen left")
+            .succeeds_with("partial\nleft");
+        host.cli(["job", "apply", partial]).succeeds();
+        host.outside("cat chosen left")
+            .succeeds_with("partial\npartial");
+        host.cli(["job", "undo", partial]).succeeds();
+        host.outside("cat chosen left")
+            .succeeds_with("chosen\nleft");
     }
 }
 
 #[test]
 fn a_conversation_goes_on_with_its_login() {
-    let released = Released::new();
-    let prompt = "cat ~/.mine/notes; grep -c made-up ~/.mine/auth.json";
-    let resumed = json!({ "prompt": prompt, "resume": released.name("conversation") });
-    assert_eq!(
-        released.host.serve().call("mine_execute", resumed).ok()["agent"]["answer"],
-        "remembered\n1"
-    );
+    for released in Released::each() {
+        let prompt = "cat ~/.mine/notes; grep -c made-up ~/.mine/auth.json";
+        let resumed = json!({ "prompt": prompt, "resume": released.name("conversation") });
+        assert_eq!(
+            released.host.serve().call("mine_execute", resumed).ok()["agent"]["answer"],
+            "remembered\n1"
+        );
+    }
 }
 
 #[test]
 fn records_from_before_the_upgrade_are_spared_until_their_server_has_had_its_say() {
-    let released = Released::new();
+    let released = Released::new(&RELEASES[0]);
     let host = &released.host;
     host.config("jobs.keep = 0.001\naudit.keep = 0.001");
     let before = host.jobs();
@@ -195,12 +248,13 @@ fn records_from_before_the_upgrade_are_spared_until_their_server_has_had_its_say
 
 #[test]
 fn its_views_outlive_a_damaged_database() {
-    let released = Released::new();
-    let host = &released.host;
-    fs::remove_file(host.path(&format!("{STATE}/cordon.db"))).unwrap();
-    host.cli(["job", "apply", released.name("pending")])
-        .succeeds();
-    assert_eq!(host.read("edited"), "pending\n");
+    for released in Released::each() {
+        let host = &released.host;
+        fs::remove_file(host.path(&format!("{STATE}/cordon.db"))).unwrap();
+        host.cli(["job", "apply", released.name("pending")])
+            .succeeds();
+        assert_eq!(host.read("edited"), "pending\n");
+    }
 }
 
 fn add_commands(host: &Host, command: &str, lines: &mut BTreeSet<String>) {
@@ -250,15 +304,20 @@ fn words(list: &Value) -> impl Iterator<Item = &str> {
 
 #[test]
 fn the_interface_only_grows() {
+    RELEASES.iter().for_each(assert_still_offered);
+}
+
+fn assert_still_offered(release: &Release) {
     // These have every key of the release, so the servers below start only if all are still known.
     let host = Host::new();
-    host.config(include_str!("../releases/format-1/config.toml"));
-    host.write(
-        "~/.config/cordon/hosts.toml",
-        include_str!("../releases/format-1/hosts.toml"),
-    );
-    host.profile("mine", include_str!("../releases/format-1/profile.toml"));
+    host.config(release.config);
+    host.write("~/.config/cordon/hosts.toml", release.hosts);
+    host.profile("mine", release.profile);
     host.write("~/.config/cordon/key", "made-up-key");
+    host.write(
+        "~/.config/cordon/corp-ca.pem",
+        include_str!("../releases/format-3/corp-ca.pem"),
+    );
 
     let mut lines = BTreeSet::new();
     add_commands(&host, "cordon", &mut lines);
@@ -277,15 +336,16 @@ fn the_interface_only_grows() {
             for required in
                 words(&tool["inputSchema"]["required"]).map(|key| format!("{name} requires {key}"))
             {
-                let is_released_tool = INTERFACE.contains(&format!("{name} arguments"));
+                let is_released_tool = release.interface.contains(&format!("{name} arguments"));
                 assert!(
-                    !is_released_tool || INTERFACE.contains(&required),
+                    !is_released_tool || release.interface.contains(&required),
                     "{required}"
                 );
             }
         }
     }
-    let lost: Vec<_> = INTERFACE
+    let lost: Vec<_> = release
+        .interface
         .lines()
         .filter(|line| !line.contains(" requires ") && !lines.contains(*line))
         .collect();
