@@ -117,7 +117,7 @@ impl Action {
                 })?
             }
             Self::Undo { .. } => {
-                start(false)?.call("job undo", arguments, |call| undo(call, job).boxed())?
+                start(false)?.call("job undo", arguments, |call| undo(call, job, None).boxed())?
             }
             Self::Discard { .. } => discard(store, job, &arguments)?,
         };

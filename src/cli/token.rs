@@ -92,7 +92,7 @@ impl Args {
             ),
             Action::Revoke { name } => {
                 let store = open_store()?;
-                let outcome = store.revoke_token(&name);
+                let outcome = store.revoke_token(&name, None);
                 record(&store, "token revoke", &json!({ "name": name }), &outcome);
                 outcome?
             }
@@ -174,6 +174,7 @@ fn row(token: &Token) -> [String; 5] {
         .chain(all_jobs.then(|| "--all-jobs".into()))
         .collect();
     let expires = match token.expires {
+        _ if token.replayed => "revoked by a replay".to_owned(),
         Some(_) if token.has_expired() => "expired".to_owned(),
         Some(expires) => expires.to_string(),
         None => "never".to_owned(),

@@ -1,5 +1,8 @@
 //! What the operator does in the console. Each is audited under the name of the command that does
 //! the same.
+//!
+//! Each names what the page showed, and is refused if that is no longer there. So one that is sent
+//! twice is done once.
 
 use std::sync::Arc;
 
@@ -7,6 +10,7 @@ use axum::Json;
 use axum::extract::State;
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
@@ -19,6 +23,9 @@ use crate::review::{Fingerprint, LISTED_CHANGES, View};
 use crate::store::ControlMessage;
 use crate::tools::{Landing, apply, undo};
 use crate::wire::{Code, DenialKind, JobId, RequestId, Result};
+
+/// Held from finding a request until it is closed, so that a second answer finds none.
+static ANSWERING: Mutex<()> = Mutex::new(());
 
 #[derive(Deserialize)]
 #[serde(tag = "action", deny_unknown_fields)]
@@ -48,14 +55,11 @@ enum Action {
         branch: Option<String>,
     },
     #[serde(rename = "job undo")]
-    Undo { job_id: JobId },
+    Undo { job_id: JobId, shown: Fingerprint },
     #[serde(rename = "job discard")]
-    Discard {
-        job_id: JobId,
-        shown: Option<Fingerprint>,
-    },
+    Discard { job_id: JobId, shown: Fingerprint },
     #[serde(rename = "token revoke")]
-    Revoke { name: String },
+    Revoke { name: String, owner: String },
 }
 
 pub async fn act(State(broker): State<Arc<Broker>>, Json(mut arguments): Json<Value>) -> Reply {
@@ -94,6 +98,7 @@ impl Action {
                 target,
                 always,
             } => block_in_place(|| {
+                let _turn = ANSWERING.lock();
                 let open = find(request_id, &target)?;
                 match always {
                     true => open.allow_always(config, store).map(|_| Value::Null),
@@ -101,6 +106,7 @@ impl Action {
                 }
             }),
             Self::Deny { request_id, target } => block_in_place(|| {
+                let _turn = ANSWERING.lock();
                 find(request_id, &target)?
                     .answer(store, ControlMessage::Deny)
                     .map(Value::from)
@@ -138,16 +144,18 @@ impl Action {
                 )
                 .await?
             )),
-            Self::Undo { job_id } => Ok(json!(undo(call, job_id).await?)),
+            Self::Undo { job_id, shown } => Ok(json!(undo(call, job_id, Some(shown)).await?)),
             Self::Discard { job_id, shown } => block_in_place(|| {
                 Ok(json!(View::discard(
                     store,
                     history.view(job_id)?,
-                    shown.as_deref(),
+                    Some(&shown),
                     LISTED_CHANGES
                 )?))
             }),
-            Self::Revoke { name } => block_in_place(|| store.revoke_token(&name).map(Value::from)),
+            Self::Revoke { name, owner } => {
+                block_in_place(|| store.revoke_token(&name, Some(&owner)).map(Value::from))
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("access.js", SCRIPT, include_str!("assets/access.js")),
     ("api.js", SCRIPT, include_str!("assets/api.js")),
     ("dom.js", SCRIPT, include_str!("assets/dom.js")),
@@ -18,6 +18,7 @@ const FILES: [(&str, &str, &str); 9] = [
     ("jobs.js", SCRIPT, include_str!("assets/jobs.js")),
     ("main.js", SCRIPT, include_str!("assets/main.js")),
     ("review.js", SCRIPT, include_str!("assets/review.js")),
+    ("steady.js", SCRIPT, include_str!("assets/steady.js")),
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
     (
         "style.css",

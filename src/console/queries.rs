@@ -12,7 +12,7 @@ use crate::broker::Broker;
 use crate::jobs::{History, PAGE_JOBS};
 use crate::operator::requests;
 use crate::review::{Part, View};
-use crate::store::{AuditQuery, JobFilter, Visible};
+use crate::store::{AuditQuery, JobFilter, Token, Visible};
 use crate::wire;
 use crate::wire::{Cursor, JobId, Result, Review, Stream};
 
@@ -161,7 +161,15 @@ pub async fn review(
 }
 
 pub async fn tokens(State(broker): State<Arc<Broker>>) -> Reply {
-    read(&broker, |history| Ok(json!(history.store.tokens()?))).await
+    read(&broker, |history| {
+        let with_owner = |token: &Token| {
+            let mut fields = json!(token);
+            fields["owner"] = token.owner().into();
+            fields
+        };
+        Ok(history.store.tokens()?.iter().map(with_owner).collect())
+    })
+    .await
 }
 
 pub async fn audit(State(broker): State<Arc<Broker>>, Query(address): Query<Address>) -> Reply {

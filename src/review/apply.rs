@@ -86,7 +86,7 @@ impl View {
         Ok(changes)
     }
 
-    fn choose(&self, paths: Option<&[PathBuf]>) -> Result<Steps> {
+    pub(super) fn choose(&self, paths: Option<&[PathBuf]>) -> Result<Steps> {
         self.require_kept()?;
         let manifest = &self.manifest;
         let mut chosen = Vec::new();

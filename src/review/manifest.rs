@@ -122,6 +122,10 @@ impl Manifest {
     /// Forgets the changes that are not applied.
     pub fn discard(&mut self) {
         self.paths.retain(|_, record| record.is_applied());
+        // A later run may have changed an applied path again.
+        for record in self.paths.values_mut() {
+            record.view = record.host.clone();
+        }
         self.review = Review::Discarded;
         self.baseline = None;
         self.unfetched = false;

@@ -1,7 +1,7 @@
 //! A view's changes for a person to read: a page of files, each with its patch.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -11,7 +11,8 @@ use super::View;
 use crate::store::Store;
 use crate::wire::{Change, Changes, Code, Context, JobId, Result};
 
-/// Stands for all that an apply would do. Whoever has been shown a view passes it back.
+/// Stands for all that an apply, an undo or a discard would do, and each of them changes it. Whoever
+/// has been shown a view passes it back.
 pub type Fingerprint = String;
 
 #[derive(Serialize)]
@@ -21,7 +22,8 @@ pub struct Sheet {
     summary: Changes,
     fingerprint: Fingerprint,
     has_commits: bool,
-    can_undo: bool,
+    /// What an undo would take back.
+    applied: Changes,
     total: usize,
     files: Vec<FilePatch>,
 }
@@ -44,6 +46,7 @@ pub enum Part<'a> {
     File { path: &'a str, line: usize },
 }
 
+const NAMED_APPLIED: usize = 20;
 const LINES_IN_A_LIST: usize = 120;
 const LINES_OF_A_FILE: usize = 3000;
 /// A part has as many whole lines as fit, and at least one.
@@ -70,15 +73,16 @@ impl View {
                     .collect()
             }
         };
+        let applied = view
+            .manifest
+            .within(Path::new(""))
+            .filter(|(_, record)| record.is_applied())
+            .map(|(path, record)| (path, record.original.as_ref(), record.host.as_ref()));
         Ok(Sheet {
             summary,
             fingerprint: view.fingerprint()?,
             has_commits: view.manifest.unfetched,
-            can_undo: view
-                .manifest
-                .paths
-                .values()
-                .any(|record| record.is_applied()),
+            applied: view.manifest.list(applied, NAMED_APPLIED),
             total,
             files: files.cannot(format_args!("make the diff of {id}"))?,
         })
@@ -94,13 +98,37 @@ impl View {
         }
     }
 
+    /// Refuses if an apply of `ticked` would take another listed change along, as one of a folder
+    /// takes what is in it.
+    pub fn require_no_more_than(&self, ticked: &[PathBuf]) -> Result<()> {
+        let mut along = self.choose(Some(ticked))?;
+        for path in ticked {
+            along.remove(path);
+        }
+        let mut listed = self.changes(Path::new(""), usize::MAX).changes.into_iter();
+        match listed.find(|change| along.contains_key(&self.inner_path(&change.path))) {
+            None => Ok(()),
+            Some(Change { path, .. }) => Err(Code::Conflict
+                .because(format_args!(
+                    "nothing was applied: what you chose can't be applied without {path}"
+                ))
+                .fix("choose that too")),
+        }
+    }
+
     fn fingerprint(&self) -> Result<Fingerprint> {
         let differences: Vec<_> = self
             .manifest
             .differences(Path::new(""))
             .map(|(path, from, to)| (path.as_os_str(), from, to))
             .collect();
-        let all = serde_json::json!([differences, self.bundled_tips()?, self.last_commit()?]);
+        let all = serde_json::json!([
+            differences,
+            self.bundled_tips()?,
+            self.last_commit()?,
+            self.manifest.transactions,
+            self.manifest.review
+        ]);
         Ok(hex::encode(Sha256::digest(all.to_string())))
     }
 

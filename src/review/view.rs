@@ -209,7 +209,7 @@ impl View {
             .map(|(path, ..)| path)
     }
 
-    pub(super) fn require_kept(&self) -> Result<()> {
+    pub fn require_kept(&self) -> Result<()> {
         if self.manifest.review == Review::Discarded {
             let error =
                 Code::NotFound.because(format_args!("the view of {} has been discarded", self.id));

@@ -2,6 +2,8 @@
 //!
 //! A grant is a row in `tokens` whose own secret nobody has. Its access tokens stand for that row,
 //! so it is listed and revoked like any token, and its jobs stay its own.
+//!
+//! A replay takes every secret from a grant, but leaves that row: jobs end when their owner has none.
 
 use std::time::Duration;
 
@@ -9,11 +11,10 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::control::ControlMessage;
-use super::tokens::{Grant, TokenHash, as_secret, random_bytes};
+use super::tokens::{Grant, OWNER, OWNER_BYTES, TokenHash, as_secret, random_bytes};
 use super::{Store, json_column, to_json};
 use crate::wire::text::name_of;
-use crate::wire::{Result, Timestamp};
+use crate::wire::{Code, Result, Timestamp};
 
 pub const ACCESS_LIFETIME: Duration = Duration::from_secs(15 * 60);
 const CODE_LIFETIME: Duration = Duration::from_secs(120);
@@ -42,6 +43,8 @@ pub struct Approval {
     pub challenge: String,
     pub resource: String,
     pub grant: Grant,
+    /// The name of a replayed grant, whose jobs pass to this one.
+    pub takes_over: Option<String>,
 }
 
 pub enum Redemption {
@@ -66,8 +69,19 @@ impl Store {
     /// Returns the authorization code.
     pub fn approve(&self, approval: Approval) -> Result<String> {
         let code = as_secret(&random_bytes()?);
+        let mut token = random_bytes()?;
+        if let Some(name) = &approval.takes_over {
+            let mut tokens = self.tokens()?.into_iter();
+            let earlier = tokens
+                .find(|token| token.replayed && token.name == *name)
+                .ok_or_else(|| {
+                    Code::NotFound.because(format_args!("{name} has no jobs to pass on"))
+                })?;
+            // The rest differs, so that the earlier grant's transfer URLs stay dead.
+            token[..OWNER_BYTES].copy_from_slice(&earlier.hash.0[..OWNER_BYTES]);
+        }
         let row = Secret {
-            token: random_bytes()?,
+            token,
             used: None,
             salt: random_bytes()?,
             approval,
@@ -104,18 +118,14 @@ impl Store {
             return Ok(Redemption::Refused);
         }
         let next_salt = random_bytes()?;
-        let redemption = self.durably(|db| {
+        self.durably(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let redemption = match Secret::find(&transaction, &hash, kind)? {
                 Some(row) => row.redeem(&transaction, secret, kind, next_salt)?,
                 None => Redemption::Refused,
             };
             transaction.commit().map(|()| redemption)
-        })?;
-        if let Redemption::Reused(_) = redemption {
-            self.notify_all(ControlMessage::TokensChanged);
-        }
-        Ok(redemption)
+        })
     }
 }
 
@@ -153,6 +163,23 @@ impl Secret {
             .map(drop)
     }
 
+    /// Its jobs go on, since a replay is as a rule only another window of the same client.
+    fn revoke_grant(&self, db: &Connection) -> rusqlite::Result<()> {
+        db.execute("DELETE FROM oauth WHERE token = ?", [self.token])?;
+        db.execute(
+            "UPDATE tokens SET expires = ?, grant = json_set(grant, '$.replayed', json('true'))
+             WHERE hash = ?",
+            params![Timestamp::now(), self.token],
+        )?;
+        // Not at once, since its jobs on other hosts have no record here.
+        let forget = format!(
+            "DELETE FROM tokens WHERE grant ->> 'replayed' AND expires < ?
+             AND NOT EXISTS (SELECT 1 FROM jobs WHERE owner = {OWNER})"
+        );
+        db.execute(&forget, [Timestamp::ago(REFRESH_LIFETIME)])
+            .map(drop)
+    }
+
     fn redeem(
         self,
         db: &Connection,
@@ -164,6 +191,13 @@ impl Secret {
         let end = Timestamp::after(REFRESH_LIFETIME);
         let name = format!("{}-{}", self.approval.label, hex::encode(&self.token[28..]));
         if kind == SecretKind::Code && self.used.is_none() {
+            // It may have been revoked since the approval, or have passed to another grant.
+            let take = "DELETE FROM tokens WHERE name = ? AND grant ->> 'replayed'";
+            if let Some(earlier) = &self.approval.takes_over
+                && db.execute(take, [earlier])? == 0
+            {
+                return Ok(Redemption::Refused);
+            }
             let values = params![name, self.token, now, end, to_json(&self.approval.grant)?];
             db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?)", values)?;
         }
@@ -188,7 +222,7 @@ impl Secret {
         match self.used {
             Some(time) if kind == SecretKind::Refresh && time >= Timestamp::ago(RETRY_TIME) => {}
             Some(_) => {
-                db.execute("DELETE FROM tokens WHERE hash = ?", [self.token])?;
+                self.revoke_grant(db)?;
                 return Ok(Redemption::Reused(name));
             }
             None => {

@@ -14,6 +14,11 @@ use crate::config::AccessLevel;
 use crate::redact::TOKEN_PREFIX;
 use crate::wire::{Code, Context, Result, Timestamp};
 
+/// How many bytes of a token's hash say whom its jobs belong to.
+pub(super) const OWNER_BYTES: usize = 8;
+/// [`Token::owner`], in SQL.
+pub(super) const OWNER: &str = "'token:' || lower(hex(substr(tokens.hash, 1, 8)))";
+
 /// What a client may do. An empty list does not narrow.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Grant {
@@ -34,6 +39,10 @@ pub struct Token {
     pub created: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires: Option<Timestamp>,
+    /// It is an OAuth grant that a replay has revoked, and `expires` says when. It stays for its
+    /// jobs' sake.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replayed: bool,
 }
 
 /// A token is 256 random bits, so a plain hash is as good as a slow one.
@@ -75,9 +84,10 @@ impl TokenHash {
 }
 
 impl Token {
-    /// Whom its jobs belong to. A later token of the same name is someone else.
+    /// Whom its jobs belong to. A later token of the same name is someone else, and a grant that
+    /// has taken over its jobs is the same one.
     pub fn owner(&self) -> String {
-        format!("token:{}", hex::encode(&self.hash.0[..8]))
+        format!("token:{}", hex::encode(&self.hash.0[..OWNER_BYTES]))
     }
 
     pub fn has_expired(&self) -> bool {
@@ -118,8 +128,10 @@ impl Store {
         Ok(token.into())
     }
 
-    pub fn revoke_token(&self, name: &str) -> Result<()> {
-        if self.durably(|db| db.execute("DELETE FROM tokens WHERE name = ?", [name]))? == 0 {
+    /// With an `owner`, a later token of the same name is left alone.
+    pub fn revoke_token(&self, name: &str, owner: Option<&str>) -> Result<()> {
+        let sql = format!("DELETE FROM tokens WHERE name = ?1 AND (?2 IS NULL OR ?2 = {OWNER})");
+        if self.durably(|db| db.execute(&sql, params![name, owner]))? == 0 {
             return Err(Code::NotFound
                 .because(format_args!("there is no token named {name}"))
                 .fix("see `cordon token list`"));
@@ -130,7 +142,9 @@ impl Store {
 
     pub fn tokens(&self) -> Result<Vec<Token>> {
         self.read(|db| {
-            let mut query = db.prepare_cached("SELECT * FROM tokens ORDER BY name")?;
+            let sql =
+                "SELECT *, grant ->> 'replayed' IS TRUE AS replayed FROM tokens ORDER BY name";
+            let mut query = db.prepare_cached(sql)?;
             let tokens = query.query_map([], |row| {
                 Ok(Token {
                     name: row.get("name")?,
@@ -138,6 +152,7 @@ impl Store {
                     grant: json_column(row, "grant")?,
                     created: row.get("created")?,
                     expires: row.get("expires")?,
+                    replayed: row.get("replayed")?,
                 })
             });
             tokens?.collect()

@@ -131,7 +131,7 @@ impl Tool for Undo {
     const EFFECT: Effect = Effect::Changes;
 
     async fn act(self, call: &mut Call) -> Result<Changes> {
-        undo(call, self.job_id).await
+        undo(call, self.job_id, None).await
     }
 }
 
@@ -241,6 +241,9 @@ pub async fn apply(
             Landing::Files(paths, on_change) => {
                 let paths: Option<Vec<_>> =
                     paths.map(|paths| paths.iter().map(|path| view.inner_path(path)).collect());
+                if let (Some(_), Some(ticked)) = (&shown, &paths) {
+                    block_in_place(|| view.require_no_more_than(ticked))?;
+                }
                 let everything = [PathBuf::new()];
                 let chosen = paths
                     .as_deref()
@@ -268,9 +271,16 @@ pub async fn apply(
     landed
 }
 
-pub async fn undo(call: &Call, id: JobId) -> Result<Changes> {
+pub async fn undo(call: &Call, id: JobId, shown: Option<Fingerprint>) -> Result<Changes> {
     let (_, mut view) = view_to_write(call, id).await?;
-    block_in_place(move || view.undo(LISTED_CHANGES))
+    block_in_place(move || {
+        if shown.is_some() {
+            view.require_as_shown(shown.as_deref())?;
+            // A page offers no undo that can't be taken back.
+            view.require_kept()?;
+        }
+        view.undo(LISTED_CHANGES)
+    })
 }
 
 async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, View)> {

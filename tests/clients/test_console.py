@@ -1,5 +1,6 @@
 """The console, in Chromium."""
 
+import hashlib
 import json
 import os
 import re
@@ -33,8 +34,14 @@ def server(machine, page):
     return server
 
 
-def press(page, name, confirm=None):
-    page.get_by_role("button", name=name, exact=True).first.click()
+def press(within, name, confirm=None):
+    """`within` is a page, or a part of one."""
+    button = within.get_by_role("button", name=name, exact=True).first
+    page = button.page
+    # What is under the pointer waits for it to leave, and may then move the rest.
+    page.mouse.move(0, 0)
+    page.wait_for_function("() => !document.querySelector('main').style.translate")
+    button.click()
     if confirm:
         page.get_by_role("dialog").get_by_role("button", name=confirm).click()
 
@@ -158,18 +165,20 @@ def test_review_from_the_first_look_to_the_undo(machine, server, page):
             "sed -i 's/item.price/& * item.count/' price.py; mkdir -p tools; echo 'export DEBUG=1' > tools/.envrc"
         )
         expect(page.locator(".card").first).to_contain_text("tools/.envrcruns on the host")
+        expect(page.get_by_role("button", name="Apply all")).to_be_enabled()
         look(page, "review")
         page.get_by_label("price.py").check()
         press(page, "Apply 1 chosen")
         says(page, "Applied")
         assert outside(machine, "git status --short") == "M price.py"
-        press(page, "Undo", confirm="Undo")
+        press(page, "Undo the apply", confirm="Undo")
         says(page, "Undone")
         assert outside(machine, "git status --short") == ""
 
         # The page can't learn of this change, so it is the server that refuses.
         expect(page.get_by_text("2 changed")).to_be_visible()
-        expect(page.get_by_role("button", name="Apply all")).to_be_visible()
+        page.mouse.move(0, 0)
+        expect(page.get_by_role("button", name="Apply all")).to_be_enabled()
         page.route("**/api/jobs/**", lambda route: route.abort())
         client.call("exec", script="echo unseen > unseen", resume=job)
         press(page, "Apply all")
@@ -194,9 +203,9 @@ def test_review_from_the_first_look_to_the_undo(machine, server, page):
         assert outside(machine, "grep '[a-z]' lines") == "host\nview"
 
         job = review("echo x > x")
-        press(page, "Discard", confirm="Cancel")
+        press(page, "Discard all", confirm="Cancel")
         assert client.call("job_status", job_id=job)["review"] == "pending"
-        press(page, "Discard", confirm="Discard")
+        press(page, "Discard all", confirm="Discard")
         expect(page.get_by_text("The view is gone")).to_be_visible()
 
 
@@ -206,8 +215,7 @@ def test_a_token_is_revoked_and_the_audit_log_has_it(machine, server, page):
     row = page.get_by_role("listitem").filter(has_text="laptop")
     expect(row).to_contain_text("only file_read")
     look(page, "access")
-    press(row, "Revoke")
-    page.get_by_role("dialog").get_by_role("button", name="Revoke").click()
+    press(row, "Revoke", confirm="Revoke")
     expect(row).to_have_count(0)
     with httpx2.Client(verify=server.tls(), trust_env=False, headers={"Authorization": f"Bearer {token}"}) as http:
         assert http.post(server.url).status_code == 401
@@ -254,9 +262,9 @@ def test_a_page_that_a_run_publishes_can_neither_read_nor_act(machine, page):
     console, secret = page.url, page.evaluate("localStorage['cordon-sign-in']")
     attempt = """async ([url, secret, mode]) => {
         const headers = {authorization: `Bearer ${secret}`, "content-type": "application/json"};
-        const body = JSON.stringify({action: "token revoke", name: "default"});
+        const body = JSON.stringify({action: "token revoke", name: "default", owner: "OWNER"});
         return fetch(url, {method: "POST", headers, body, mode, credentials: "include"}).then(reply => reply.status, () => 0);
-    }"""
+    }""".replace("OWNER", f"token:{hashlib.sha256(machine.token.encode()).hexdigest()[:16]}")
     with server.connect() as client:
         job = client.call("exec", argv=["/usr/bin/python3", "-m", "http.server", "5173"], wait=0)["job_id"]
         eventually(lambda: client.call("job_status", job_id=job).get("published"))

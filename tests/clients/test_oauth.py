@@ -100,9 +100,9 @@ def works(http, tokens):
     return http.get("/mcp", headers={"Authorization": f"Bearer {tokens['access_token']}"}).status_code != 401
 
 
-def age(machine, change):
+def age(machine, change, table="oauth"):
     with closing(sqlite3.connect(machine.state / "cordon.db")) as database, database:
-        database.execute(f"UPDATE oauth SET {change}")
+        database.execute(f"UPDATE {table} SET {change}")
 
 
 @pytest.mark.parametrize("document", [None, "https://client.example.com:8443/client.json"])
@@ -198,11 +198,76 @@ def test_reuse_revokes_the_grant_and_a_retry_does_not(machine, http, page):
     age(machine, "used = used - 31000")
     assert redeem(http, client, refresh_token=first["refresh_token"])["error"] == "invalid_grant"
     assert not works(http, second) and "error" in redeem(http, client, refresh_token=second["refresh_token"])
-    assert "oauth" not in machine.cordon("token", "list")
+    assert machine.cordon("token", "list").count("revoked by a replay") == 2
 
     late = approved()
     age(machine, "expires = expires - 121000")
     assert "error" in redeem(http, client, code=late) and works(http, {"access_token": machine.token})
+
+
+def test_a_replay_leaves_the_jobs_to_the_operator(machine, http, page):
+    def approved(takes_over=None):
+        page.goto(authorization(client))
+        page.get_by_label("exec").check()
+        if takes_over:
+            page.get_by_label("takes over the jobs").select_option(takes_over)
+            look(page, "takes-over")
+        return answer(page, "Approve")["code"]
+
+    def connect(tokens):
+        return machine.servers[0].connect(tokens["access_token"], tls=http.tls)
+
+    def replay(tokens):
+        assert works(http, redeem(http, client, refresh_token=tokens["refresh_token"]))
+        age(machine, "used = used - 31000")
+        assert redeem(http, client, refresh_token=tokens["refresh_token"])["error"] == "invalid_grant"
+        assert not works(http, tokens)
+
+    def start(tokens):
+        """Returns a job, its grant's name and a transfer URL."""
+        with connect(tokens) as session:
+            job = session.call("exec", argv=["sleep", "1000"], wait=0)["job_id"]
+            url = session.call("file_transfer", path="project/data", direction="download")["url"]
+        return job, next(record["client"] for record in machine.audit() if record.get("job_id") == job), url
+
+    def end(name, job):
+        machine.cordon("token", "revoke", name)
+        assert json.loads(machine.cordon("job", "wait", job, "--json"))["state"] == "cancelled"
+
+    machine.write("Work/project/data", "content")
+    sign_in(machine, page)
+    signed_in = {"Authorization": "Bearer " + page.evaluate("localStorage['cordon-sign-in']")}
+    client = register(http)
+    first = redeem(http, client, code=approved())
+    job, name, url = start(first)
+    replay(first)
+    # After a month, one without a job is forgotten.
+    for _ in range(2):
+        age(machine, "expires = expires - 31 * 86400000", "tokens")
+        replay(redeem(http, client, code=approved()))
+        listed = machine.cordon("token", "list")
+        assert name in listed and listed.count("revoked by a replay") == 2
+
+    unrelated = redeem(http, client, code=approved())
+    with connect(unrelated) as session:
+        session.refused("not_found", "job_status", job_id=job)
+    left, unrelated_name, live_url = start(unrelated)
+    assert http.get(live_url).text == "content"
+    stealing = {"approve": {"access": "exec", "roots": ["project"], "takes_over": unrelated_name}}
+    grant = authorization(client).replace("/oauth/authorize", "/console/api/grant")
+    assert "has no jobs to pass on" in http.post(grant, json=stealing, headers=signed_in).text
+
+    codes = [approved(takes_over=name), approved(takes_over=name)]
+    heir, rival = [redeem(http, client, code=code) for code in codes]
+    assert rival["error"] == "invalid_grant" and not works(http, first) and http.get(url).is_client_error
+    assert name not in machine.cordon("token", "list")
+
+    # Another grant's revocation makes the server look for jobs that have no token.
+    replay(unrelated)
+    end(unrelated_name, left)
+    with connect(heir) as session:
+        assert session.call("job_status", job_id=job)["state"] == "running"
+    end(start(heir)[1], job)
 
 
 def test_a_stranger_gets_nothing_stored_fetched_or_redirected(machine, http, page):

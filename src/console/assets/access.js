@@ -1,10 +1,13 @@
 // Who may call, and who has called what.
 
 import { act, live } from "./api.js";
-import { badge, button, confirmed, empty, faint, h, list, oneLine, pageLink, query, searchForm, when } from "./dom.js";
+import { badge, button, confirmed, empty, faint, h, keyed, list, oneLine, pageLink, query, searchForm, when } from "./dom.js";
 
 /**
- * @typedef {{name: string, access: string, roots: string[], tools: string[], hosts: string[], all_jobs: boolean, created: string, expires?: string}} Token
+ * @typedef {{
+ *   name: string, owner: string, access: string, roots: string[], tools: string[], hosts: string[], all_jobs: boolean,
+ *   created: string, expires?: string, replayed?: boolean,
+ * }} Token
  * @typedef {{
  *   id: number, time: string, client: string, tool: string, arguments: object, outcome: string,
  *   message?: string, job_id?: string, hosts_reached?: string[], hosts_refused?: string[],
@@ -19,19 +22,21 @@ export const accessPage = () => [
 ];
 
 /** @param {Token} token */
-function tokenRow({ name, access, roots, tools, hosts, all_jobs, created, expires }) {
+function tokenRow({ name, owner, access, roots, tools, hosts, all_jobs, created, expires, replayed }) {
   const revoke = async () =>
-    (await confirmed(`Revoke ${name}? Its jobs end, and its client can't connect again.`, "Revoke")) && act({ action: "token revoke", name }, `${name} is revoked.`);
+    (await confirmed(`Revoke ${name}? Its jobs end, and its client can't connect again.`, "Revoke")) && act({ action: "token revoke", name, owner }, `${name} is revoked.`);
+  const end = expires && new Date(expires) < new Date() ? "expired" : "expires";
   const rights = [
     roots.map(oneLine).join(", ") || "all roots",
     tools.length && `only ${tools.join(", ")}`,
     hosts.length && `on ${hosts.join(", ")}`,
     all_jobs && "reads others' jobs",
     `made ${when(created)}`,
-    expires && `${new Date(expires) < new Date() ? "expired" : "expires"} ${when(expires)}`,
+    expires && `${replayed ? "revoked by a replay" : end} ${when(expires)}`,
   ];
   const about = h("div", { className: "grow" }, h("b", {}, name), faint(rights.filter(Boolean).join(" · ")));
-  return h("li", { className: "row", id: `token-${name}` }, about, badge(access, access === "observe" ? "" : "warn"), button("Revoke", revoke, "bad"));
+  const level = badge(access, access === "observe" ? "" : "warn");
+  return keyed(`${name} ${owner}`, h("li", { className: "row" }, about, level, button("Revoke", revoke, { className: "bad" })));
 }
 
 export const auditPage = () => [
@@ -50,11 +55,12 @@ function recordRow(record) {
   const rest = given.slice(SHOWN_ARGUMENT_LENGTH);
   const facts = [when(record.time), message, hosts_reached && `reached ${hosts_reached.join(", ")}`, hosts_refused && `refused ${hosts_refused.join(", ")}`];
   const what = h("span", { className: "grow" }, h("b", {}, oneLine(tool)), ` by ${oneLine(client) || "a stranger"}`);
-  return h(
+  const row = h(
     "li",
-    { id: `record-${record.id}` },
+    {},
     h("div", { className: "row" }, what, job_id && h("a", { href: `/console/jobs/${job_id}` }, job_id), badge(outcome, ["ok", "exited"].includes(outcome) ? "" : "warn")),
     rest ? h("details", {}, h("summary", {}, start), h("code", {}, rest)) : start,
     faint(facts.filter(Boolean).join(" · ")),
   );
+  return keyed(String(record.id), row);
 }

@@ -1,6 +1,7 @@
 // Talks to cordon. The sign-in is kept in this origin's storage, which no other port can read.
 
-import { byId, h, update } from "./dom.js";
+import { byId, h } from "./dom.js";
+import { alone, isBusy, update } from "./steady.js";
 
 const KEY = "cordon-sign-in";
 const POLL_MS = 1000;
@@ -54,7 +55,7 @@ export async function act(action, done) {
   tell("Working…", "");
   try {
     /** @type {{merged?: string[], notes?: string[], changes?: {path: string, runs_on_host?: boolean}[]} | null} */
-    const result = await send("actions", action);
+    const result = await alone(() => send("actions", action));
     const merged = result?.merged?.map((path) => `Merged ${path}.`);
     // Commits can change what the diff never showed.
     const changes = action.branch ? result?.changes : [];
@@ -73,17 +74,22 @@ export async function act(action, done) {
  * An element that shows the data at `path`, and follows it.
  * @template Data
  * @param {string} path
- * @param {(data: Data) => import("./dom.js").Child} draw
+ * @param {(data: Data, redraw: () => void) => import("./dom.js").Child} draw
  */
 export function live(path, draw) {
   const element = h("div", {});
+  /** @param {Data} data */
+  const show = (data) => update(element, h("div", {}, draw(data, () => show(data))));
   const poll = async () => {
     const began = performance.now();
     // Made first, so that an action during the request is not missed.
     const due = new AbortController();
     const acted = new Promise((resolve) => events.addEventListener("acted", resolve, { signal: due.signal }));
+    acted.then(() => due.abort());
     try {
-      update(element, h("div", {}, draw(await send(path))));
+      const data = await send(path);
+      // An answer from before an action's end would offer that action again.
+      if (!due.signal.aborted && !isBusy()) show(data);
       byId("offline").hidden = true;
     } catch (error) {
       byId("offline").hidden = error instanceof Refusal;

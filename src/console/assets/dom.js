@@ -1,5 +1,7 @@
 // Builds the page. Every string becomes a text node, so nothing that a run wrote can be markup.
 
+import { disarm } from "./steady.js";
+
 /** @typedef {Node | string | number | false | null | undefined} Leaf */
 /** @typedef {Leaf | Leaf[]} Child */
 
@@ -29,29 +31,17 @@ export function h(tag, properties, ...children) {
   return element;
 }
 
-/**
- * Makes `old` like `fresh`, and keeps what it can, so that focus, selection and scrolling stay.
- * @param {ChildNode} old
- * @param {ChildNode} fresh
- */
-export function update(old, fresh) {
-  const isAlike = old.cloneNode().isEqualNode(fresh.cloneNode());
-  if (!isAlike) return old.replaceWith(fresh);
-  if (old instanceof HTMLElement && fresh instanceof HTMLElement) old.onclick = fresh.onclick;
-  const children = [...fresh.childNodes];
-  [...old.childNodes].slice(children.length).forEach((child) => child.remove());
-  children.forEach((child, index) => {
-    const earlier = old.childNodes[index];
-    if (earlier) update(earlier, child);
-    else old.appendChild(child);
-  });
+/** Says what a row stands for, so that it never comes to stand for another thing. @param {string} key @param {HTMLElement} element */
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
 }
 
 /** @param {string} id */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
-/** @param {string} label @param {() => unknown} onclick @param {string} [className] */
-export const button = (label, onclick, className = "") => h("button", { type: "button", className, onclick }, label);
+/** @param {string} label @param {() => unknown} onclick @param {Partial<HTMLButtonElement>} [more] */
+export const button = (label, onclick, more = {}) => h("button", { type: "button", onclick, ...more }, label);
 
 /** @param {string} text @param {string} [tone] */
 export const badge = (text, tone = "") => h("span", { className: `badge ${tone}` }, text);
@@ -120,9 +110,11 @@ export function confirmed(question, verb, ...fields) {
   });
   document.body.append(dialog);
   dialog.showModal();
+  disarm([...form.querySelectorAll("button")]);
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => {
       dialog.remove();
+      disarm();
       resolve(dialog.returnValue === "yes");
     });
   });

@@ -1,17 +1,19 @@
 // Where the operator lets an OAuth client in. The request is this page's own address, and nothing else knows of it.
 
 import { complain, send } from "./api.js";
-import { button, h, oneLine } from "./dom.js";
+import { button, h, oneLine, when } from "./dom.js";
+import { alone, disarm } from "./steady.js";
 
-/** @typedef {{name: string, document: string | null, redirect_uri: string, roots: string[]}} Applicant */
+/**
+ * @typedef {{name: string, revoked: string, running: number}} ReplayedGrant
+ * @typedef {{name: string, document: string | null, redirect_uri: string, roots: string[], replayed: ReplayedGrant[]}} Applicant
+ */
 
 const LEVELS = {
   observe: "read files, jobs and logs",
   manage: "also write files and manage services",
   exec: "also run commands and agents",
 };
-/** Another page could bring this one forward just as a click begins. */
-const ARMING_MS = 700;
 
 export function grantPage() {
   const place = h("div", {});
@@ -20,27 +22,31 @@ export function grantPage() {
 }
 
 /** @param {Applicant} applicant */
-function form({ name, document: address, redirect_uri, roots }) {
+function form({ name, document: address, redirect_uri, roots, replayed }) {
   /** @param {object} decision */
-  const decide = (decision) => send(`grant${location.search}`, decision).then(({ location: next }) => location.assign(next), complain);
+  const decide = (decision) => alone(() => send(`grant${location.search}`, decision)).then(leave, complain);
+  /** @param {{location: string}} answer */
+  const leave = (answer) => {
+    // The client's page can be slow to come.
+    approve.disabled = deny.disabled = true;
+    location.assign(answer.location);
+  };
   const levels = Object.keys(LEVELS).map((value) => h("input", { type: "radio", name: "access", value, checked: value === "observe" }));
   const folders = h("textarea", { id: "roots", rows: 3, value: roots.join("\n"), autocapitalize: "off" });
+  const earlier = replayed.map((grant) => h("option", { value: grant.name }, `${grant.name}: ${grant.running} running, revoked ${when(grant.revoked)}`));
+  const takesOver = h("select", { id: "takes-over" }, h("option", { value: "" }, "no earlier grant"), earlier);
+  const deny = button("Deny", () => decide({ deny: null }));
   const approve = button(
     "Approve",
     () => {
       const chosen = folders.value.split("\n").filter((line) => line.trim());
-      decide({ approve: { access: levels.find((level) => level.checked)?.value, roots: chosen } });
+      decide({ approve: { access: levels.find((level) => level.checked)?.value, roots: chosen, takes_over: takesOver.value || null } });
     },
-    "primary",
+    { className: "primary" },
   );
-  let timer = 0;
-  const arm = () => {
-    approve.disabled = true;
-    clearTimeout(timer);
-    timer = setTimeout(() => (approve.disabled = false), ARMING_MS);
-  };
-  arm();
-  addEventListener("focus", arm);
+  disarm([approve, deny]);
+  // Another page could bring this one forward just as a click begins.
+  addEventListener("focus", () => disarm([approve]));
 
   const facts = [
     ["Calls itself", oneLine(name)],
@@ -54,6 +60,7 @@ function form({ name, document: address, redirect_uri, roots }) {
     h("fieldset", {}, h("legend", {}, "It may"), Object.entries(LEVELS).map(([level, what], index) => h("label", { className: "choice" }, levels[index], `${level}: ${what}`))),
     h("label", { htmlFor: "roots" }, "In these folders, one a line"),
     folders,
-    h("p", { className: "row" }, button("Deny", () => decide({ deny: null })), approve),
+    h("p", { className: "row", hidden: !replayed.length }, h("label", { htmlFor: "takes-over" }, "It takes over the jobs of"), takesOver),
+    h("p", { className: "row" }, deny, approve),
   ];
 }

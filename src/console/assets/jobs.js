@@ -1,7 +1,7 @@
 // The list of jobs, a job's page, and the requests that wait for the operator.
 
 import { act, live } from "./api.js";
-import { badge, button, confirmed, duration, empty, faint, h, list, oneLine, pageLink, query, searchForm, section, when } from "./dom.js";
+import { badge, button, confirmed, duration, empty, faint, h, keyed, list, oneLine, pageLink, query, searchForm, section, when } from "./dom.js";
 
 /**
  * @typedef {{job_id: string, state: string, exit_code?: number, duration_ms: number, review?: string}} Outcome
@@ -30,7 +30,7 @@ function jobRow(job, page = "") {
   const link = h("a", { className: "line", href: `/console/jobs/${job.job_id}${page}` }, h("code", {}, oneLine(job.command) || job.job_id));
   const facts = [job.client, job.tool, oneLine(job.cwd.split("/").at(-1) ?? ""), when(job.started), duration(job.duration_ms)];
   const review = job.review && badge(job.review, job.review === "pending" ? "warn" : "");
-  return h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts.join(" · "))), review, stateBadge(job));
+  return keyed(job.job_id, h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts.join(" · "))), review, stateBadge(job)));
 }
 
 /** @param {HostRequest} request */
@@ -38,14 +38,15 @@ function requestRow({ request_id, target, job_id, client, profile, command }) {
   /** @param {boolean} always @param {string} done */
   const allow = (always, done) => act({ action: "request allow", request_id, target, always }, done);
   const job = h("a", { className: "line", href: `/console/jobs/${job_id}` }, `${client}: ${oneLine(command)}`);
-  return h(
+  const row = h(
     "li",
-    { className: "row", id: request_id },
+    { className: "row" },
     h("div", { className: "grow" }, h("b", {}, target), faint(job)),
-    button("Allow once", () => allow(false, `${job_id} may reach ${target}.`), "primary"),
+    button("Allow once", () => allow(false, `${job_id} may reach ${target}.`), { className: "primary" }),
     button("Always", () => allow(true, `${target} is now in the profile ${profile}.`)),
-    button("Deny", () => act({ action: "request deny", request_id, target }, `${job_id} is refused ${target}.`), "bad"),
+    button("Deny", () => act({ action: "request deny", request_id, target }, `${job_id} is refused ${target}.`), { className: "bad" }),
   );
+  return keyed(request_id, row);
 }
 
 export const requestsPage = () => [
@@ -80,13 +81,14 @@ export const jobPage = (job_id) => [
   live(`jobs/${job_id}?${query}`, (/** @type {Origin & {run: Run, stdout: Output, stderr: Output}} */ job) => {
     const { run } = job;
     const end = async () => (await confirmed(`End ${job_id}? What it has not finished is lost.`, "End job")) && act({ action: "job kill", job_id }, `${job_id} has ended.`);
-    const review = run.review && h("a", { href: `/console/jobs/${job_id}/review` }, `Review changes (${run.review})`);
+    const review = run.review && h("a", { href: `/console/jobs/${job_id}/review` }, "Review changes");
+    const state = h("span", { className: "grow" }, stateBadge(run), " ", run.review && badge(run.review));
     const requests = (run.requests ?? []).map((request) => requestRow({ ...job, ...request, job_id, profile: run.sandbox.profile }));
     const steps = (run.agent?.steps ?? []).map(({ kind, text }) => h("li", { className: "row" }, badge(kind), h("code", { className: "grow" }, text)));
     // An agent's steps stand for its raw transcript.
     const isRaw = !run.agent || query.has("stdout");
     return [
-      h("p", { className: "row" }, stateBadge(run), review, run.state === "running" && button("End job", end, "bad")),
+      h("p", { className: "row" }, state, h("span", {}, review), button("End job", end, { className: "bad", disabled: run.state !== "running" })),
       h("div", { className: "card" }, h("pre", {}, job.command), facts(job, run)),
       section("Waiting for a host", requests),
       section("Denials", (run.denials ?? []).map((denial) => denialRow(denial, run))),
@@ -124,7 +126,7 @@ function denialRow({ kind, target, hint }, { job_id, sandbox: { profile } }) {
     (await confirmed(`Let every run with the profile ${profile} reach ${target}?`, "Allow")) &&
     act({ action: "allow", job_id, target }, `${target} is now in the profile ${profile}.`);
   const about = h("div", { className: "grow" }, h("b", {}, oneLine(target)), faint(hint));
-  return h("li", { className: "row" }, badge(kind, "warn"), about, kind === "network" && button("Allow", allow));
+  return keyed(`${kind} ${target} ${hint}`, h("li", { className: "row" }, badge(kind, "warn"), about, kind === "network" && button("Allow", allow)));
 }
 
 /** @param {string} title @param {string | undefined} content */

@@ -1,53 +1,64 @@
 // A view's changes, and what can be done with them.
 
-import { act, events, live } from "./api.js";
-import { badge, button, confirmed, empty, h, oneLine, pageLink, query } from "./dom.js";
+import { act, live } from "./api.js";
+import { badge, button, confirmed, empty, h, keyed, oneLine, pageLink, query } from "./dom.js";
 
 /**
  * @typedef {{path: string, kind: string, runs_on_host: boolean, conflict?: boolean, patch: string, skipped_lines: number, more_lines: number}} FilePatch
  * @typedef {{
- *   review: string, fingerprint: string, is_snapshot: boolean, has_commits: boolean, can_undo: boolean,
+ *   review: string, fingerprint: string, is_snapshot: boolean, has_commits: boolean, applied: {changes: {path: string}[], more_changes?: number},
  *   total: number, page_size: number, files: FilePatch[], ignored_changes?: number, ignored_paths?: string[],
  * }} Sheet
- * @typedef {{fingerprint: string, paths: string[]}} Reading
+ * @typedef {{fingerprint: string, seen: string[], chosen: string[]}} Reading
+ *   One version of a view, with the files of it that have been shown to their end, and those that are ticked.
  */
 
 /** @param {string} job_id */
 export function reviewPage(job_id) {
-  // What the operator has begun to read, and has chosen. It lasts from one page of files to the next.
-  /** @returns {Reading | null} */
-  const reading = () => JSON.parse(sessionStorage.getItem(job_id) ?? "null");
-  /** @param {Reading | null} next */
-  const setReading = (next) => {
-    sessionStorage.setItem(job_id, JSON.stringify(next));
-    events.dispatchEvent(new Event("acted"));
-  };
+  // A reading lasts from one page of files to the next.
+  const key = `reading ${job_id}`;
   /** @type {Sheet | undefined} */
   let shown;
 
-  /** @param {Sheet} latest */
-  const draw = (latest) => {
-    // Nothing can be applied while a run is on the view, so until then the page just follows it.
-    if (!reading() && !latest.is_snapshot) sessionStorage.setItem(job_id, JSON.stringify({ fingerprint: latest.fingerprint, paths: [] }));
-    const isStale = (reading()?.fingerprint ?? latest.fingerprint) !== latest.fingerprint;
+  /** @param {Sheet} latest @param {() => void} redraw */
+  const draw = (latest, redraw) => {
+    /** @type {Reading} */
+    const reading = JSON.parse(sessionStorage.getItem(key) ?? "null") ?? { fingerprint: latest.fingerprint, seen: [], chosen: [] };
+    const save = () => sessionStorage.setItem(key, JSON.stringify(reading));
+    const isStale = reading.fingerprint !== latest.fingerprint;
     const sheet = (shown = isStale ? (shown ?? latest) : latest);
+    // Nothing can be applied while a run is on the view, so until then the page just follows it.
+    const isSettled = !isStale && !sheet.is_snapshot;
+    if (isSettled) {
+      reading.seen = [...new Set([...reading.seen, ...sheet.files.filter((file) => !file.more_lines).map((file) => file.path)])];
+      save();
+    }
 
     /** @param {string} action @param {object} more @param {string} done */
-    const run = async (action, more, done) => (await act({ action, job_id, ...more }, done)) && setReading(null);
-    /** @param {string} path @param {boolean} isChosen */
-    const choose = (path, isChosen) => {
-      const others = reading()?.paths.filter((other) => other !== path) ?? [];
-      setReading({ fingerprint: reading()?.fingerprint ?? sheet.fingerprint, paths: isChosen ? [...others, path] : others });
+    const run = async (action, more, done) => (await act({ action, job_id, shown: sheet.fingerprint, ...more }, done)) && sessionStorage.removeItem(key);
+    /** @param {FilePatch} file */
+    const checkbox = ({ path }) => {
+      const checked = reading.chosen.includes(path);
+      const onclick = () => {
+        reading.chosen = checked ? reading.chosen.filter((other) => other !== path) : [...reading.chosen, path];
+        save();
+        redraw();
+      };
+      return h("input", { type: "checkbox", checked, onclick, disabled: !isSettled || !isOpen(sheet) });
     };
-    const canChoose = isOpen(sheet) && !sheet.is_snapshot && !isStale;
-    const isChosen = (/** @type {string} */ path) => reading()?.paths.includes(path) ?? false;
-    const stale = h("p", { className: "warning row", role: "alert" }, "The view has changed since you began to read it, so nothing can be applied.", button("Read it again", () => setReading(null)));
+    const readAgain = () => {
+      sessionStorage.removeItem(key);
+      // From the first page, since the change can be anywhere.
+      location.assign(location.pathname);
+    };
+    const stale = h("p", { className: "warning row", role: "alert" }, "The view has changed since you began to read it, so nothing can be applied.", button("Read it again", readAgain));
     return [
-      h("p", { className: "row" }, badge(sheet.review, sheet.review === "pending" ? "warn" : ""), `${sheet.total} changed`, h("a", { href: `/console/jobs/${job_id}` }, "Job and output")),
-      isStale ? stale : sheet.is_snapshot ? warning("This is a snapshot. A run is on the view, and may change it.") : actions(sheet, reading, run),
+      h("p", { className: "row" }, h("span", { className: "grow" }, status(sheet)), h("a", { href: `/console/jobs/${job_id}` }, "Job and output")),
+      toolbar(sheet, reading, isSettled, run),
+      h("div", {}, isStale && stale),
       h("div", {}, remarks(sheet).map(warning)),
-      h("div", {}, sheet.files.map((file) => fileCard(file, canChoose && chooser(file.path, isChosen(file.path), choose), reading()?.fingerprint))),
-      !sheet.files.length && empty(sheet.review === "discarded" ? "The view is gone." : "There is no changed file here."),
+      h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file), sheet.review === "discarded"))),
+      h("div", {}, !sheet.files.length && empty(sheet.review === "discarded" ? "The view is gone." : "There is no changed file here.")),
       pager(sheet),
     ];
   };
@@ -60,56 +71,77 @@ const warning = (text) => h("p", { className: "warning" }, text);
 /** @param {Sheet} sheet */
 const isOpen = ({ review }) => review === "pending" || review === "undone";
 
+/** A discarded view lists only what was applied of it. @param {Sheet} sheet */
+function status({ review, total }) {
+  if (review === "discarded" && total) return [badge("applied"), ` ${total} kept in the workspace. The rest of the view is gone.`];
+  return [badge(review, review === "pending" ? "warn" : ""), ` ${total} changed`];
+}
+
 /** @param {Sheet} sheet */
-function remarks({ has_commits, ignored_changes, ignored_paths }) {
-  const commits = "The run has made commits, which can hold more than this diff. An apply only fetches them under refs/cordon/.";
-  const ignored = `${ignored_changes} files that git ignores are neither shown nor applied: ${ignored_paths?.map(oneLine).join(", ")}`;
-  return [...(has_commits ? [commits] : []), ...(ignored_changes ? [ignored] : [])];
+function appliedNames({ applied: { changes, more_changes } }) {
+  return changes.map(({ path }) => oneLine(path)).join(", ") + (more_changes ? ` and ${more_changes} more` : "");
+}
+
+/** @param {Sheet} sheet */
+function remarks(sheet) {
+  const { is_snapshot, has_commits, ignored_changes, ignored_paths } = sheet;
+  return [
+    is_snapshot && "This is a snapshot. A run is on the view, and may change it.",
+    isOpen(sheet) && appliedNames(sheet) && `Applied already: ${appliedNames(sheet)}`,
+    has_commits && "The run has made commits, which can hold more than this diff. An apply only fetches them under refs/cordon/.",
+    ignored_changes && `${ignored_changes} files that git ignores are neither shown nor applied: ${ignored_paths?.map(oneLine).join(", ")}`,
+  ].flatMap((remark) => remark || []);
 }
 
 /**
+ * Every button is always there, and has one meaning.
  * @param {Sheet} sheet
- * @param {() => Reading | null} reading
+ * @param {Reading} reading
+ * @param {boolean} isSettled
  * @param {(action: string, more: object, done: string) => unknown} run
  */
-function actions(sheet, reading, run) {
-  const shown = sheet.fingerprint;
-  const count = reading()?.paths.length;
+function toolbar(sheet, { seen, chosen }, isSettled, run) {
+  const unseen = sheet.total - seen.length;
+  const notShown = unseen > 0 ? `${unseen} of the ${sheet.total} files have not been shown in full as they are now. ` : "";
   /** @param {boolean} merge */
-  const apply = (merge) => {
-    const paths = reading()?.paths;
-    run("job apply", { shown, merge, paths: paths?.length ? paths : null }, "Applied.");
-  };
+  const applyChosen = (merge) => run("job apply", { merge, paths: chosen }, "Applied.");
+  /** @param {boolean} merge */
+  const applyAll = async (merge) => (!notShown || (await confirmed(`${notShown}Apply them too?`, "Apply unseen"))) && run("job apply", { merge }, "Applied.");
   const branch = async () => {
     const name = h("input", { required: true, ariaLabel: "Name of the branch", autocapitalize: "off" });
-    if (await confirmed("Put all of the view's work on a new branch. The workspace's files stay as they are.", "Make branch", name)) {
-      run("job apply", { shown, branch: name.value }, `The work is on the branch ${name.value}.`);
+    if (await confirmed(`${notShown}Put all of the view's work on a new branch. The workspace's files stay as they are.`, "Make branch", name)) {
+      run("job apply", { branch: name.value }, `The work is on the branch ${name.value}.`);
     }
   };
-  const discard = async () => (await confirmed("Discard the changes that are not applied? They can't be brought back.", "Discard")) && run("job discard", { shown }, "Discarded.");
-  const undo = async () => (await confirmed("Put the workspace's files back as they were before the apply?", "Undo")) && run("job undo", {}, "Undone.");
-  const open = [
-    button(count ? `Apply ${count} chosen` : "Apply all", () => apply(false), "primary"),
-    button(count ? `Merge ${count} chosen` : "Merge all", () => apply(true)),
-    button("Put on a branch", branch),
-    button("Discard", discard, "bad"),
-  ];
-  return h("p", { className: "row" }, isOpen(sheet) && open, sheet.can_undo && button("Undo", undo));
+  const applied = appliedNames(sheet);
+  const discard = async () => {
+    const kept = applied && ` These are applied, and stay: ${applied}.`;
+    if (await confirmed(`Discard every change that is not applied? They can't be brought back.${kept}`, "Discard")) run("job discard", {}, "Discarded.");
+  };
+  const undo = async () => (await confirmed(`Put these back as they were before the apply? ${applied}`, "Undo")) && run("job undo", {}, "Undone.");
+
+  // With another version of the view, it is another button.
+  /** @param {string} label @param {() => unknown} onclick @param {boolean} isOffered @param {string} [className] */
+  const offer = (label, onclick, isOffered, className = "") => button(label, onclick, { className, value: sheet.fingerprint, disabled: !isSettled || !isOffered });
+  const forChosen = isOpen(sheet) && chosen.length > 0;
+  // While a file is ticked, nothing that acts on the others can be pressed.
+  const forAll = isOpen(sheet) && !chosen.length;
+  return h(
+    "div",
+    { className: "toolbar" },
+    offer("Apply all", () => applyAll(false), forAll, "primary"),
+    offer("Merge all", () => applyAll(true), forAll),
+    offer(`Apply ${chosen.length} chosen`, () => applyChosen(false), forChosen, "primary"),
+    offer(`Merge ${chosen.length} chosen`, () => applyChosen(true), forChosen),
+    offer("Put on a branch", branch, forAll),
+    offer("Discard all", discard, forAll, "bad"),
+    // Without the view, what an undo removes could not be applied again.
+    offer("Undo the apply", undo, applied !== "" && !chosen.length && sheet.review !== "discarded"),
+  );
 }
 
-/** @param {string} path @param {boolean} checked @param {(path: string, isChosen: boolean) => void} choose */
-function chooser(path, checked, choose) {
-  /** @param {MouseEvent} event */
-  const onclick = ({ target }) => choose(path, target instanceof HTMLInputElement && target.checked);
-  return h("input", { type: "checkbox", value: path, checked, onclick });
-}
-
-/**
- * @param {FilePatch} file
- * @param {HTMLElement | false} checkbox
- * @param {string | undefined} reading A new one starts with no file chosen.
- */
-function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, reading) {
+/** @param {FilePatch} file @param {HTMLElement} checkbox @param {boolean} isKept */
+function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, isKept) {
   const lines = patch ? patch.replace(/\n$/, "").split("\n") : [];
   const firstHunk = skipped_lines ? 0 : lines.findIndex((line) => line.startsWith("@@"));
   /** @param {string} line @param {number} index */
@@ -124,12 +156,11 @@ function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, mo
   const card = h(
     "div",
     { className: "card" },
-    h("div", { className: "row pad" }, name, runs_on_host && badge("runs on the host", "bad"), conflict && badge("conflict", "warn"), badge(kind)),
+    h("div", { className: "row pad" }, name, runs_on_host && badge("runs on the host", "bad"), conflict && badge("conflict", "warn"), badge(kind), isKept && badge("kept", "good")),
     h("pre", { className: "diff" }, lines.map(draw)),
     more_lines > 0 && h("div", { className: "pad" }, pageLink(`${more_lines} more lines`, { file: path, line: next })),
   );
-  card.dataset.reading = reading;
-  return card;
+  return keyed(path, card);
 }
 
 /** @param {Sheet} sheet */

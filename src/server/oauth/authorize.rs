@@ -8,7 +8,7 @@ use axum::extract::{RawQuery, State};
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::clients::Metadata;
@@ -17,7 +17,7 @@ use crate::broker::{Broker, Caller};
 use crate::config::{AccessLevel, Settings};
 use crate::console::{self, Reply};
 use crate::operator::record_as;
-use crate::store::{Approval, Grant};
+use crate::store::{Approval, Grant, Store};
 use crate::wire::{Code, Result};
 
 /// The length of a SHA-256 in base 64.
@@ -41,6 +41,7 @@ pub enum Decision {
     Approve {
         access: AccessLevel,
         roots: Vec<String>,
+        takes_over: Option<String>,
     },
     Deny,
 }
@@ -54,14 +55,29 @@ pub async fn page(State(broker): State<Arc<Broker>>, RawQuery(query): RawQuery) 
 
 pub async fn describe(State(broker): State<Arc<Broker>>, RawQuery(query): RawQuery) -> Reply {
     let settings = broker.settings();
-    Reply(Request::with_client(query, &settings).await.map(|(request, client)| {
-        json!({
+    Reply(Request::with_client(query, &settings).await.and_then(|(request, client)| {
+        Ok(json!({
             "name": client.name(),
             "document": Metadata::is_published(&request.client_id).then_some(&request.client_id),
             "redirect_uri": request.redirect_uri,
             "roots": Vec::from_iter(settings.roots.iter().map(|root| root.path.to_string_lossy())),
-        })
+            "replayed": block_in_place(|| replayed_grants(broker.store()))?,
+        }))
     }))
+}
+
+/// Those whose jobs a new grant can take over, the latest first. A client that registers again has
+/// another id, so only the operator can tell which was its own.
+fn replayed_grants(store: &Store) -> Result<Vec<Value>> {
+    let running = store.running_jobs()?;
+    let mut tokens = store.tokens()?;
+    tokens.retain(|token| token.replayed);
+    tokens.sort_by_key(|token| std::cmp::Reverse(token.expires));
+    let described = tokens.iter().map(|token| {
+        let own = running.iter().filter(|job| job.owner == token.owner());
+        json!({ "name": token.name, "revoked": token.expires, "running": own.count() })
+    });
+    Ok(described.collect())
 }
 
 /// Answers with the address that the browser goes to next.
@@ -77,7 +93,11 @@ pub async fn decide(
         let mut record = json!({ "client": client.name(), "redirect_uri": request.redirect_uri });
         let (name, answer) = match decision {
             Decision::Deny => ("oauth deny", ("error", "access_denied".to_owned())),
-            Decision::Approve { access, roots } => {
+            Decision::Approve {
+                access,
+                roots,
+                takes_over,
+            } => {
                 let approval = Approval {
                     label: label(&client.name()),
                     client: digest(&request.client_id),
@@ -88,8 +108,12 @@ pub async fn decide(
                         roots: block_in_place(|| within_roots(&roots, &settings))?,
                         ..Grant::whole(access)
                     },
+                    takes_over,
                 };
                 record["grant"] = json!(approval.grant);
+                if let Some(name) = &approval.takes_over {
+                    record["takes_over"] = json!(name);
+                }
                 (
                     "oauth approve",
                     ("code", block_in_place(|| store.approve(approval))?),
