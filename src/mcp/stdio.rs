@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 use rmcp::model::{
-    ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest, RequestId,
+    ClientJsonRpcMessage, ClientRequest, ErrorData, JsonRpcMessage, JsonRpcRequest,
     ServerJsonRpcMessage,
 };
 use rmcp::service::ServerInitializeError;
@@ -20,14 +20,14 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::bounds::MAX_MESSAGE_BYTES;
 use super::handler::principal;
+use super::outline::{MAX_MESSAGE_BYTES, Outline};
 use super::output::Output;
-use super::{Server, bounds};
+use super::{Server, envelope};
 use crate::blocking::sleep_for;
 
-/// How much of each end of an oversized message is searched for its id.
-const ID_SEARCH_BYTES: usize = 128;
+/// The rest of an oversized line is read in pieces of this size.
+const PIECE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]
 struct Pipes {
@@ -66,7 +66,7 @@ pub async fn serve(server: Server, closed: CancellationToken) {
 async fn read_messages(
     input: StdioReader,
     messages: mpsc::Sender<ClientJsonRpcMessage>,
-    mut pipes: Pipes,
+    pipes: Pipes,
 ) -> io::Result<()> {
     let mut input = BufReader::with_capacity(64 << 10, input);
     let mut timeout = None;
@@ -91,7 +91,7 @@ async fn read_messages(
                 }
                 messages.send(message).await.map_err(io::Error::other)?;
             }
-            Line::Refusal(refusal) => pipes.send(*refusal).await?,
+            Line::Refusal(refusal) => pipes.output.write(refusal, None).await?,
         }
     }
     Ok(())
@@ -100,7 +100,7 @@ async fn read_messages(
 pub(super) enum Line<T> {
     Message(T),
     /// The answer to a line that is no message.
-    Refusal(Box<ServerJsonRpcMessage>),
+    Refusal(Vec<u8>),
 }
 
 /// `None` at the end of input.
@@ -109,73 +109,32 @@ pub(super) async fn next_line<T: DeserializeOwned>(
 ) -> io::Result<Option<Line<T>>> {
     loop {
         let mut line = Vec::new();
-        if input
-            .take(MAX_MESSAGE_BYTES as u64 + 1)
-            .read_until(b'\n', &mut line)
-            .await?
-            == 0
-        {
-            return Ok(None);
+        let mut outline = Outline::default();
+        let mut room = MAX_MESSAGE_BYTES as u64 + 1;
+        loop {
+            line.clear();
+            let bytes = input.take(room).read_until(b'\n', &mut line).await?;
+            outline.push(line.strip_suffix(b"\n").unwrap_or(&line));
+            if line.ends_with(b"\n") || (bytes as u64) < room {
+                break;
+            }
+            room = PIECE_BYTES;
         }
-        let text = line
-            .strip_prefix("\u{feff}".as_bytes())
-            .unwrap_or(&line)
-            .trim_ascii();
-        let (error, id) =
-            if let Err(error) = bounds::check(line.strip_suffix(b"\n").unwrap_or(&line)) {
-                (
-                    ErrorData::invalid_request(error.message, None),
-                    skip_rest(input, line).await?,
-                )
-            } else if text.is_empty() {
-                continue;
-            } else {
-                match serde_json::from_slice(text) {
-                    Ok(message) => return Ok(Some(Line::Message(message))),
-                    Err(error) if error.is_data() => (
-                        ErrorData::invalid_request("this is not a JSON-RPC message of MCP", None),
-                        id_of(text),
-                    ),
-                    Err(error) => (
-                        ErrorData::parse_error(format!("this line is not JSON: {error}"), None),
-                        None,
-                    ),
-                }
-            };
-        return Ok(Some(Line::Refusal(
-            ServerJsonRpcMessage::error(error, id).into(),
-        )));
+        let message = match outline.check_limits() {
+            Err(error) => Err(ErrorData::invalid_request(error.message, None)),
+            Ok(()) if line.is_empty() => return Ok(None),
+            Ok(()) if line.trim_ascii().is_empty() => continue,
+            Ok(()) => envelope::read(&line),
+        };
+        drop(line);
+        let not_mcp = |_| ErrorData::invalid_request("this is not a JSON-RPC message of MCP", None);
+        return Ok(Some(
+            match message.and_then(|message| serde_json::from_value(message).map_err(not_mcp)) {
+                Ok(message) => Line::Message(message),
+                Err(error) => Line::Refusal(outline.refuse(&error)),
+            },
+        ));
     }
-}
-
-fn id_of(message: &[u8]) -> Option<RequestId> {
-    serde_json::from_value(
-        serde_json::from_slice::<serde_json::Value>(message)
-            .ok()?
-            .get("id")?
-            .clone(),
-    )
-    .ok()
-}
-
-/// Discards the rest of an oversized line. Returns its id if that stands before or after its
-/// parameters.
-async fn skip_rest(
-    input: &mut BufReader<StdioReader>,
-    mut line: Vec<u8>,
-) -> io::Result<Option<RequestId>> {
-    let start = String::from_utf8_lossy(&line[..ID_SEARCH_BYTES]).into_owned();
-    loop {
-        line.drain(..line.len().saturating_sub(ID_SEARCH_BYTES));
-        if line.ends_with(b"\n") || input.take(1 << 20).read_until(b'\n', &mut line).await? == 0 {
-            break;
-        }
-    }
-    let end = String::from_utf8_lossy(&line);
-    let before = start
-        .split_once("\"params\"")
-        .and_then(|(before, _)| id_of(format!("{before}\"params\":0}}").as_bytes()));
-    Ok(before.or_else(|| id_of(format!("{{{}", &end[end.rfind("\"id\"")?..]).as_bytes())))
 }
 
 impl Transport<RoleServer> for Pipes {

@@ -39,7 +39,7 @@ fn means_nothing(value: &Value, schema: &Value) -> bool {
     }
 }
 
-fn is_word_for_nothing(text: &str) -> bool {
+pub fn is_word_for_nothing(text: &str) -> bool {
     ["", "null", "none"].contains(&&*text.trim().to_ascii_lowercase())
 }
 

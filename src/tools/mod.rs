@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub use agent::{Prompt, prompt_agent};
 pub use arguments::VERBATIM;
+pub use arguments::is_word_for_nothing;
 pub use commands::start_folder;
 pub use hosts::{FOR_EVER, list_hosts};
 pub use launch::{Timing, add_job};

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::{Client, Host, Outcome, Process, eventually, modern_meta};
 
-fn serve(host: &Host, address: &str) -> (Process, String) {
+pub fn serve(host: &Host, address: &str) -> (Process, String) {
     let mut server = Process::spawn(
         host.cordon(["serve", "--http", address])
             .stderr(Stdio::piped()),
@@ -22,7 +22,7 @@ fn serve(host: &Host, address: &str) -> (Process, String) {
     (server, url)
 }
 
-fn bridge(host: &Host, url: &str, token: &str) -> Command {
+pub fn bridge(host: &Host, url: &str, token: &str) -> Command {
     let mut command = host.cordon([
         "connect",
         url,

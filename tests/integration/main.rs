@@ -49,6 +49,7 @@ mod publish;
 mod redaction;
 mod releases;
 mod remotes;
+mod requests;
 mod responsive;
 mod retention;
 mod review;

@@ -49,7 +49,7 @@ pub async fn run(remote: Remote) -> Result<()> {
             let message = match line {
                 Line::Message(message) => message,
                 Line::Refusal(refusal) => {
-                    bridge.send(json!(refusal)).await;
+                    bridge.output.write(refusal, None).await?;
                     continue;
                 }
             };
@@ -117,7 +117,7 @@ impl Bridge {
             return;
         };
         tracing::warn!("{error}");
-        if let (Some(_), Some(id)) = (message.get("method"), message.get("id")) {
+        if let Some(id) = request_id(&message) {
             let error = json!({ "code": -32603, "message": error.message });
             self.send(json!({ "jsonrpc": "2.0", "id": id, "error": error }))
                 .await;
@@ -149,7 +149,7 @@ impl Bridge {
 
         let status = reply.response.status();
 
-        let mut is_answered = message.get("method").is_none() || message.get("id").is_none();
+        let mut is_answered = request_id(message).is_none();
         while let Some(incoming) = reply.next_message().await? {
             is_answered |= incoming.get("method").is_none() && incoming["id"] == message["id"];
             if let (true, Some(version)) =
@@ -189,4 +189,12 @@ impl Bridge {
         self.session_began.notify_one();
         Ok(session)
     }
+}
+
+/// The id that awaits an answer. A client's own answer has an id too, but awaits none.
+fn request_id(message: &Value) -> Option<&Value> {
+    let has = |name| message.get(name).is_some();
+    message
+        .get("id")
+        .filter(|_| has("method") || !(has("result") || has("error")))
 }

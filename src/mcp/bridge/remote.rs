@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{Origin, read_certificates};
 use crate::egress::{Dialer, tune};
-use crate::mcp::bounds::MAX_MESSAGE_BYTES;
+use crate::mcp::outline::MAX_MESSAGE_BYTES;
 use crate::tls::secure;
 use crate::wire::text::abridged;
 use crate::wire::{Code, Error, Result};

@@ -11,8 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
-use crate::mcp::bounds;
-use crate::mcp::bounds::MAX_MESSAGE_BYTES;
+use crate::mcp::outline::{MAX_MESSAGE_BYTES, Outline};
 use crate::wire::{Code, Error};
 
 /// A body gets this long, and as much more as its bytes earn at the slowest pace.
@@ -26,13 +25,19 @@ const SMALL_BYTES: u64 = 64 << 10;
 pub struct Bodies(Mutex<HashMap<String, Arc<Semaphore>>>);
 
 impl Bodies {
-    pub async fn receive(&self, owner: &str, body: Body) -> Result<Vec<u8>, (StatusCode, Error)> {
+    /// `outline` learns of all that has come, also if the body is refused.
+    pub async fn receive(
+        &self,
+        owner: &str,
+        body: Body,
+        outline: &mut Outline,
+    ) -> Result<Vec<u8>, (StatusCode, Error)> {
         if body
             .size_hint()
             .upper()
             .is_some_and(|bytes| bytes <= SMALL_BYTES)
         {
-            return read(body).await;
+            return read(body, outline).await;
         }
         let turns = Arc::clone(
             self.0
@@ -41,18 +46,21 @@ impl Bodies {
                 .or_insert(Semaphore::new(LARGE_AT_ONCE).into()),
         );
         let _turn = turns.acquire().await;
-        read(body).await
+        read(body, outline).await
     }
 }
 
-async fn read(body: Body) -> Result<Vec<u8>, (StatusCode, Error)> {
+async fn read(body: Body, outline: &mut Outline) -> Result<Vec<u8>, (StatusCode, Error)> {
     let mut chunks = body.into_data_stream();
     let mut bytes = Vec::new();
     let began = Instant::now();
     while bytes.len() <= MAX_MESSAGE_BYTES {
         let earned = Duration::from_secs((bytes.len() / SLOWEST_BYTES_A_SECOND) as u64);
         match timeout_at(began + HEAD_START + earned, chunks.next()).await {
-            Ok(Some(Ok(chunk))) => bytes.extend_from_slice(&chunk),
+            Ok(Some(Ok(chunk))) => {
+                outline.push(&chunk);
+                bytes.extend_from_slice(&chunk);
+            }
             Ok(None) => break,
             Ok(Some(Err(error))) => {
                 let error =
@@ -66,7 +74,8 @@ async fn read(body: Body) -> Result<Vec<u8>, (StatusCode, Error)> {
             }
         }
     }
-    bounds::check(&bytes)
+    outline
+        .check_limits()
         .map(|()| bytes)
         .map_err(|error| (StatusCode::PAYLOAD_TOO_LARGE, error))
 }

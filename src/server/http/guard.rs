@@ -7,18 +7,20 @@ use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderValue, StatusCode};
-
+use futures_util::FutureExt;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, ORIGIN, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use rmcp::model::ErrorData;
 use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
-use super::{Endpoint, omarchy, stream};
+use super::{Endpoint, answer, omarchy, stream};
 use crate::broker::Route;
 use crate::config::compat::Compat;
 use crate::config::{Host, Target};
 use crate::console::refusal;
-use crate::mcp::Exchange;
+use crate::mcp::outline::Outline;
+use crate::mcp::{Exchange, envelope};
 use crate::server::oauth;
 use crate::wire::{Code, Result};
 
@@ -77,27 +79,35 @@ pub async fn admit(
         return refusal(StatusCode::TOO_MANY_REQUESTS, &error);
     }
 
-    // Another client's session looks the same as one that never was.
-    if !headers
-        .get_all(SESSION_ID)
-        .iter()
-        .all(|id| endpoint.sessions.belongs_to(id, &caller.owner))
-    {
-        return refusal(
-            StatusCode::NOT_FOUND,
-            &Code::NotFound
-                .because("there is no such session")
-                .fix("initialize a new one"),
-        );
+    let mut outline = Outline::default();
+    let received = endpoint.bodies.receive(&caller.owner, body, &mut outline);
+    let received = received.await.and_then(|body| {
+        // Another client's session looks the same as one that never was.
+        let mut sessions = headers.get_all(SESSION_ID).iter();
+        if sessions.all(|id| endpoint.sessions.belongs_to(id, &caller.owner)) {
+            return Ok(body);
+        }
+        let error = Code::NotFound.because("there is no such session");
+        Err((StatusCode::NOT_FOUND, error.fix("initialize a new one")))
+    });
+    let mut body = match received {
+        Ok(body) => body,
+        Err((status, error)) => {
+            let error = ErrorData::invalid_request(error.message, None);
+            return answer::refuse(status, outline, &error);
+        }
+    };
+    if head.method == Method::POST {
+        body = match envelope::read(&body) {
+            Ok(message) => message.to_string().into(),
+            Err(error) => return answer::refuse(answer::status_of(&error), outline, &error),
+        };
+        head.headers.remove(CONTENT_LENGTH);
     }
 
     let route = Route {
-        origin: endpoint.origin_for(headers),
+        origin: endpoint.origin_for(&head.headers),
         token,
-    };
-    let mut body = match endpoint.bodies.receive(&caller.owner, body).await {
-        Ok(body) => body,
-        Err((status, error)) => return refusal(status, &error),
     };
     if is_omarchy {
         omarchy::conform(&mut head, &mut body);
@@ -109,8 +119,10 @@ pub async fn admit(
         begun: Arc::default(),
     };
     head.extensions.insert(exchange.clone());
-    let mut response =
-        stream::respond(next.run(Request::from_parts(head, body.into())), &exchange).await;
+    let response = next
+        .run(Request::from_parts(head, body.into()))
+        .then(|response| answer::with_id(response, outline));
+    let mut response = stream::respond(response, &exchange).await;
     // Otherwise nginx holds a stream's events back.
     response
         .headers_mut()

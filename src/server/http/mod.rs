@@ -1,6 +1,7 @@
 //! MCP over Streamable HTTP at `/mcp`, files at `/transfer/`, the console and OAuth. `/healthz`
 //! says only that the server is up.
 
+mod answer;
 mod body;
 mod connections;
 mod console;
@@ -30,7 +31,7 @@ use crate::broker::Broker;
 use crate::config::Origin;
 use crate::config::{Host, Settings, Target};
 use crate::mcp::Server;
-use crate::mcp::bounds::MAX_MESSAGE_BYTES;
+use crate::mcp::outline::MAX_MESSAGE_BYTES;
 use crate::store::ServerId;
 use crate::wire::{Code, Context, Result};
 

@@ -1,7 +1,7 @@
 //! What omarchy-mcp's own clients send and expect, where that is not MCP.
 
 use axum::response::{IntoResponse, Response};
-use http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
+use http::header::{ACCEPT, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::{Value, json};
@@ -48,7 +48,6 @@ pub fn conform(head: &mut Parts, body: &mut Vec<u8>) {
     {
         message["params"]["protocolVersion"] = "2025-11-25".into();
         head.headers.remove(VERSION);
-        head.headers.remove(CONTENT_LENGTH);
         *body = message.to_string().into();
     }
 }

@@ -198,6 +198,18 @@ impl Response {
             .unwrap()
     }
 
+    /// The first answer in the body, be that JSON or a stream of events. The request must have
+    /// asked to close the connection.
+    #[track_caller]
+    pub fn answer(self) -> Value {
+        let text = self.text();
+        let mut lines = text.lines().map(|line| line.trim_start_matches("data:"));
+        let is_answer = |message: &Value| message.is_object() || message.is_array();
+        lines
+            .find_map(|line| serde_json::from_str(line).ok().filter(is_answer))
+            .unwrap_or_else(|| panic!("no answer in {text:?}"))
+    }
+
     /// Reads events up to the one that holds a result.
     #[track_caller]
     pub fn result(&mut self) -> Value {
