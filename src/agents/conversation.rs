@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tokio::time::{Instant, timeout_at};
 
 use super::dialogue::Dialogue;
 use super::invocation::Resume;
 use super::login::{LoginFile, LoginLease};
-use super::transcript::Transcript;
+use super::transcript::{EXIT_TIMEOUT, Transcript};
 use crate::blocking::unblock;
 use crate::config::Profile;
 use crate::jobs::{Arrival, Extension, History, Streams};
@@ -121,13 +122,9 @@ impl Extension for Conversation {
 
     fn attend<'a>(&'a mut self, streams: &'a mut Streams<'_>) -> BoxFuture<'a, ()> {
         async move {
-            if let Some(dialogue) = self.dialogue.take() {
-                return dialogue.hold(streams, &mut self.transcript).await;
-            }
-            streams.end_input();
-            while let Some(Arrival::Output { clean, .. }) = streams.next(false).await {
-                self.transcript.push(&clean);
-                self.transcript.tell(streams);
+            match self.dialogue.take() {
+                Some(dialogue) => dialogue.hold(streams, &mut self.transcript).await,
+                None => listen(streams, &mut self.transcript).await,
             }
         }
         .boxed()
@@ -150,5 +147,25 @@ impl Extension for Conversation {
     fn abandon(self: Box<Self>) -> BoxFuture<'static, ()> {
         // Otherwise the next run would take the missing copy for a damaged one.
         unblock(|| drop(self.lease.map(LoginLease::settle))).boxed()
+    }
+}
+
+/// Follows an agent that has had its task from the start.
+async fn listen(streams: &mut Streams<'_>, transcript: &mut Transcript) {
+    streams.end_input();
+    let mut deadline = None;
+    loop {
+        let has_finished = transcript.findings.has_final_answer();
+        deadline = has_finished.then(|| deadline.unwrap_or(Instant::now() + EXIT_TIMEOUT));
+        let arrival = match deadline {
+            Some(deadline) => timeout_at(deadline, streams.next(false)).await,
+            None => Ok(streams.next(false).await),
+        };
+        match arrival {
+            Ok(Some(Arrival::Output { clean, .. })) => transcript.push(&clean),
+            Ok(_) => return,
+            Err(_) => return transcript.dismiss(streams),
+        }
+        transcript.tell(streams);
     }
 }

@@ -4,7 +4,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::LoginFile;
-use crate::config::{Api, ApiKey, Profile, Secrets};
+use crate::config::{Agent, Api, ApiKey, Profile, Secrets};
 use crate::store::Logins;
 use crate::wire::{Code, Result};
 
@@ -43,18 +43,25 @@ impl<'a> Credential<'a> {
                 value: value.clone(),
             });
         }
-        if let (Some((api, key)), Some(token)) = (
-            keys().find(|(_, key)| key.token_prefix.is_some()),
-            logins.token(name)?,
-        ) {
-            return Ok(Self::Key {
-                api,
-                key,
-                value: token.trim().into(),
-            });
-        }
-        if let (Some(file), Some(_)) = (LoginFile::of(profile, logins), logins.file(name)?) {
-            return Ok(Self::File(file));
+        let token_key = keys().find(|(_, key)| key.token_prefix.is_some());
+        // A login is not lent to a profile that would send it elsewhere.
+        let shares_login = |other: &Agent| {
+            other.login == agent.login
+                && token_key.is_none_or(|(api, key)| other.sends(&key.secret, api.upstream_of(key)))
+        };
+        for owner in profile.agent_names(shares_login) {
+            if let (Some((api, key)), Some(token)) = (token_key, logins.token(owner)?) {
+                return Ok(Self::Key {
+                    api,
+                    key,
+                    value: token.trim().into(),
+                });
+            }
+            if let (Some(file), Some(_)) =
+                (LoginFile::of(owner, agent, logins), logins.file(owner)?)
+            {
+                return Ok(Self::File(file));
+            }
         }
 
         let names: Vec<_> = keys().map(|(_, key)| key.secret.as_str()).collect();

@@ -43,12 +43,11 @@ impl Install {
     pub fn locate(context: &PlanContext) -> Result<Self> {
         let name = &context.profile.name;
         let agent = context.profile.agent()?;
+        let agents = &context.settings.config.agents;
         let configured = context
-            .settings
-            .config
-            .agents
-            .get(name.as_str())
-            .and_then(|agent| agent.program.as_ref());
+            .profile
+            .agent_names(|other| other.program == agent.program)
+            .find_map(|name| agents.get(name)?.program.as_ref());
         let wanted = configured.unwrap_or(&agent.program).trim();
         let mut search = Search {
             context,

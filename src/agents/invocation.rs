@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::dialogue::STATE_EVENTS;
+use super::slash_commands::SlashCommands;
 use super::{Credential, Dialogue, Install, LoginFile, import, state};
 use crate::config::{Agent, InnerPath, OutputFormat, Steering, VariableName};
 use crate::egress::{Relay, Uplink};
@@ -95,6 +97,7 @@ impl<'a> Request<'a> {
         (steering.is_some() || agent.output == OutputFormat::Acp).then(|| Dialogue {
             steering,
             prompt: prompt.to_owned(),
+            commands: SlashCommands::of(agent),
             cwd: cwd.to_owned(),
             model: self
                 .model()
@@ -200,6 +203,11 @@ impl Invocation {
         let program_words = this.program.argv.len();
         this.give_state(agent, request, state, &redactor)?;
         let dialogue = request.dialogue(agent, &this.context.workspace.cwd);
+        if dialogue.as_ref().and_then(|dialogue| dialogue.steering) == Some(Steering::Claude) {
+            this.program
+                .variables
+                .push((STATE_EVENTS.into(), "1".into()));
+        }
         let uses_steer_args = request.uses_steer_args(agent);
         match (request.mode, &agent.login) {
             _ if uses_steer_args => this.add_args(&agent.steer_args, None),
@@ -223,7 +231,9 @@ impl Invocation {
         let has_prompt =
             dialogue.is_some() || agent.prompt_args.iter().any(|arg| arg.contains("{prompt}"));
         let stdin = match request.mode {
-            Mode::Unattended(prompt) if !has_prompt => Some(prompt.to_owned()),
+            Mode::Unattended(prompt) if !has_prompt => {
+                Some(SlashCommands::of(agent).escape(prompt))
+            }
             _ => dialogue.as_ref().map(|_| String::new()),
         };
         let Builder {
@@ -275,7 +285,8 @@ impl Builder {
             );
         }
         if let Mode::Unattended(prompt) = request.mode {
-            self.add_args(&agent.prompt_args, Some(("{prompt}", prompt)));
+            let prompt = SlashCommands::of(agent).escape(prompt);
+            self.add_args(&agent.prompt_args, Some(("{prompt}", &prompt)));
             self.add_report(program_words, &agent.report_args);
         }
     }
@@ -348,12 +359,12 @@ impl Builder {
                 seed(state, &api.seed)?;
 
                 let context = &self.context;
+                let real = api.upstream_of(key);
+                let agents = &context.settings.config.agents;
                 let configured = context
-                    .settings
-                    .config
-                    .agents
-                    .get(context.profile.name.as_str())
-                    .and_then(|agent| agent.upstream.as_ref());
+                    .profile
+                    .agent_names(|other| other.sends(&key.secret, real))
+                    .find_map(|name| agents.get(name)?.upstream.as_ref());
                 // The key may be that gateway's, and must then not go to the maker.
                 let own_url = api
                     .url_env
@@ -371,7 +382,6 @@ impl Builder {
                         context.profile.name
                     )));
                 }
-                let real = key.upstream.as_ref().unwrap_or(&api.upstream);
                 let upstream = configured.unwrap_or(real).clone();
                 let mut relay =
                     Relay::new(upstream, key.header.as_deref(), key.secret.as_str(), &value)?;

@@ -12,7 +12,7 @@ use rustix::fs::CWD;
 use serde_json::Value;
 
 use super::state::create_file;
-use crate::config::{InnerPath, Login, Profile};
+use crate::config::{Agent, InnerPath, Login};
 use crate::egress::Subscription;
 use crate::paths::open_plain_file;
 use crate::store::{LoginLock, Logins};
@@ -36,10 +36,11 @@ pub struct LoginLease {
 }
 
 impl LoginFile {
-    pub fn of(profile: &Profile, logins: &Logins) -> Option<Self> {
-        let settings = profile.agent.as_ref()?.login.clone()?;
+    /// `owner` is the profile under whose name the login is stored.
+    pub fn of(owner: &str, agent: &Agent, logins: &Logins) -> Option<Self> {
+        let settings = agent.login.clone()?;
         Some(Self {
-            agent: profile.name.clone(),
+            agent: owner.to_owned(),
             name: settings.file.clone()?,
             settings,
             logins: logins.clone(),

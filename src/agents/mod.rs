@@ -8,6 +8,7 @@ mod import;
 mod install;
 mod invocation;
 mod login;
+mod slash_commands;
 mod state;
 mod status;
 mod transcript;

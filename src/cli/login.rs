@@ -62,7 +62,7 @@ impl Args {
         let mut keys = profile.agent()?.api.iter().flat_map(|api| &api.keys);
         match (
             keys.clone().find_map(|key| key.token_prefix.as_deref()),
-            LoginFile::of(&profile, &store.logins()),
+            LoginFile::of(&profile.name, profile.agent()?, &store.logins()),
         ) {
             (Some(prefix), _) => store.logins().store_token(
                 &profile.name,

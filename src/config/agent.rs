@@ -47,6 +47,9 @@ pub struct Agent {
     /// conversation and the prompt then go by its protocol.
     #[serde(default)]
     pub steer_args: Vec<String>,
+    /// The slash commands that come with it, if it does not tell them from the user's own.
+    #[serde(default)]
+    pub builtin_commands: Vec<String>,
     /// Whether it is offered only where it is installed.
     #[serde(default)]
     pub optional: bool,
@@ -152,7 +155,7 @@ pub struct ApiKey {
 }
 
 /// How `cordon login` signs the agent in to a subscription.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Login {
     pub args: Vec<String>,
@@ -184,6 +187,20 @@ impl Agent {
             .iter()
             .flat_map(|api| &api.keys)
             .map(|key| &key.secret)
+    }
+
+    /// Whether `secret` is one of its keys, and goes to `upstream` unless the config names another.
+    pub fn sends(&self, secret: &VariableName, upstream: &Origin) -> bool {
+        self.api.iter().any(|api| {
+            let mut keys = api.keys.iter();
+            keys.any(|key| key.secret == *secret && api.upstream_of(key) == upstream)
+        })
+    }
+}
+
+impl Api {
+    pub fn upstream_of<'a>(&'a self, key: &'a ApiKey) -> &'a Origin {
+        key.upstream.as_ref().unwrap_or(&self.upstream)
     }
 }
 

@@ -51,6 +51,9 @@ pub struct Profile {
     pub host: HostView,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
+    /// The agents that it extends, by their profiles' names, the nearest first.
+    #[serde(skip)]
+    pub inherited_agents: Vec<(String, Agent)>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -217,6 +220,14 @@ impl Profile {
         self.agent.as_ref().ok_or_else(missing)
     }
 
+    /// Its own name, and then those of the agents that it extends and that `is_alike` accepts. What
+    /// the operator has set up under one of these names holds for it, the first one first.
+    pub fn agent_names(&self, is_alike: impl Fn(&Agent) -> bool) -> impl Iterator<Item = &str> {
+        let inherited = self.inherited_agents.iter();
+        let alike = inherited.filter(move |(_, agent)| is_alike(agent));
+        std::iter::once(self.name.as_str()).chain(alike.map(|(name, _)| name.as_str()))
+    }
+
     /// Lays `child` over this profile: lists add up and single values override.
     pub(super) fn extend(&mut self, child: Self) {
         let Self {
@@ -235,7 +246,12 @@ impl Profile {
             syscalls,
             host,
             agent,
+            inherited_agents: _,
         } = child;
+        if let Some(agent) = &self.agent {
+            self.inherited_agents
+                .insert(0, (self.name.clone(), agent.clone()));
+        }
         if !description.is_empty() || name != self.name {
             self.description = description;
         }

@@ -29,6 +29,8 @@ class MockModel(ThreadingHTTPServer):
         self.choose = lambda _: None
         # Returns the status and headers of a failure to answer with, if any.
         self.fault = lambda: None
+        # Takes the events of a final answer, and returns those to send.
+        self.alter = lambda events: events
         self.requests = []
 
     def __enter__(self):
@@ -220,6 +222,7 @@ class Handler(BaseHTTPRequestHandler):
         is_steered = "steer-" in json.dumps(items[-2:]) and not re.search(r"\bsteered[/-]", json.dumps(items))
         is_done = (has_tool_result(items) and not is_steered) or "dashboard line" in json.dumps(items[-1])
         call = cordon_call(body, self.server.exec) if self.server.exec else shell_call(body, self.server.command)
-        return self.reply(200, route(body, None if is_done else self.server.choose(body) or call))
+        call = None if is_done else self.server.choose(body) or call
+        return self.reply(200, route(body, call) if call else self.server.alter(route(body, None)))
 
     do_GET = do_POST

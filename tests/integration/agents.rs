@@ -338,6 +338,72 @@ fn an_agent_that_keeps_retrying_a_refused_key_is_stopped_with_the_cause() {
 }
 
 #[test]
+fn a_profile_that_extends_an_agents_keeps_its_program_and_its_gateway() {
+    let [maker, gateway, own] = [(); 3].map(|()| WebServer::answering(|_| (200, String::new())));
+    let api = |key: &str| {
+        format!(
+            "[agent.api]\nupstream = 'http://{}'\nurl_env = 'URL'\nkeys = [{{ secret = '{key}' }}]",
+            maker.address
+        )
+    };
+    let host = host_with(&api("KEY")).with_probe();
+    let program = host.script("~/.tools/mine", "exec sh");
+    host.script("~/.local/bin/other", "echo other; exec sh");
+    let with_table = |program, key| {
+        format!(
+            "extends = 'mine'\n[agent]\nprogram = '{program}'\n{}",
+            api(key)
+        )
+    };
+    host.profile("careful", "extends = 'mine'\nlimits.timeout = 99");
+    host.profile("deeper", "extends = 'careful'");
+    host.profile("moved", "extends = 'careful'");
+    host.profile("copied", &with_table("mine", "KEY"));
+    host.profile("unlike", &with_table("other", "OTHER_KEY"));
+    host.config(&format!(
+        "agents.mine = {{ program = '{program}', upstream = 'http://{}' }}\nagents.moved.upstream = 'http://{}'",
+        gateway.address, own.address
+    ));
+    for (profile, server, answer) in [
+        ("careful", &gateway, "done"),
+        ("deeper", &gateway, "done"),
+        ("copied", &gateway, "done"),
+        ("moved", &own, "done"),
+        ("unlike", &maker, "other\ndone"),
+    ] {
+        let script = format!(
+            r"printf 'POST /{profile} HTTP/1.0\r\n\r\n' | probe talk ${{URL##*:}} > /dev/null; echo done"
+        );
+        let mut agent = host.cordon(["agent", profile, &script]);
+        Outcome::of(
+            agent
+                .env("KEY", "made-up-key")
+                .env("OTHER_KEY", "made-up-other"),
+        )
+        .succeeds_with(answer);
+        assert!(
+            server
+                .requests()
+                .concat()
+                .contains(&format!("post /{profile} ")),
+            "{profile}"
+        );
+    }
+}
+
+#[test]
+fn an_agent_that_lingers_after_its_final_answer_is_ended_but_its_helpers_are_awaited() {
+    let host = obedient("output = 'claude'");
+    let script = r#"
+        tasks() { echo '{"type":"system","subtype":"background_tasks_changed","tasks":[{"task_type":"'$1'"}]}'; }
+        result() { echo '{"type":"result","is_error":false,"result":"'$1'"}'; }
+        tasks local_agent; result early; sleep 6
+        tasks local_bash; result final; sleep 600"#;
+    host.cli(["agent", "mine", script, "--timeout", "40"])
+        .succeeds_with("final");
+}
+
+#[test]
 fn cordon_agent_runs_a_prompt_as_a_job() {
     let host = obedient(&format!("resume_args = ['--again']\n{STATE}"));
     let run = host

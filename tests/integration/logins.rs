@@ -74,6 +74,22 @@ fn parallel_runs_of_two_servers_do_not_log_each_other_out() {
 }
 
 #[test]
+fn a_profile_that_extends_an_agents_shares_its_login_unless_it_logs_in_differently() {
+    let (host, _issuer) = logged_in();
+    host.profile("careful", "extends = 'mine'");
+    for profile in ["careful", "mine"] {
+        host.cli(["agent", profile, "echo worked"])
+            .succeeds_with("worked");
+    }
+    host.profile(
+        "unlike",
+        "extends = 'mine'\n[agent]\nprogram = 'mine'\nlogin = { args = [], file = 'auth.json' }",
+    );
+    host.cli(["agent", "unlike", "true"])
+        .fails_with("run `cordon login unlike`");
+}
+
+#[test]
 fn a_refresh_survives_a_crash_and_a_queued_run_can_be_ended() {
     let (host, _issuer) = logged_in();
     let mut client = host.serve();

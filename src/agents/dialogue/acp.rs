@@ -16,7 +16,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::retries::Retries;
 use super::{Break, Dialogue, Heard, Peer, answered, result_of};
+use crate::agents::slash_commands::SlashCommands;
 use crate::agents::transcript::{Findings, subject_of};
 use crate::config::Steering;
 use crate::wire::StepKind;
@@ -24,11 +26,14 @@ use crate::wire::text::name_of;
 
 /// Grok begins a turn of its own for a message that has just missed one. By then it has said so.
 const LATE_TURN_TIMEOUT: Duration = Duration::from_secs(1);
+/// An agent lists its commands soon after it has opened a session, but need not do so at all.
+const COMMAND_LIST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const MAX_PENDING_CALLS: usize = 64;
 
 struct Session {
     id: SessionId,
+    commands: SlashCommands,
     /// The requests that await an answer: prompts, and Grok's interjections.
     prompts: BTreeSet<u64>,
     interjections: BTreeMap<u64, String>,
@@ -37,14 +42,26 @@ struct Session {
     has_queue: bool,
     /// The agent's message, which comes in pieces.
     message: String,
+    /// Whether it has said anything since its last tool call.
+    has_answered: bool,
+    retries: Retries,
     /// Tool calls that have been announced, perhaps without their input.
     pending: Vec<ToolCall>,
     /// Whether tokens are told as they are used, and not only at the end of a turn.
     counts_as_it_goes: bool,
 }
 
-pub async fn talk(peer: &mut Peer<'_, '_>, task: Dialogue) -> Result<(), Break> {
-    let mut session = Session::open(peer, &task).await?;
+pub async fn talk(peer: &mut Peer<'_, '_>, mut task: Dialogue) -> Result<(), Break> {
+    let mut session = Session::open(peer, &mut task).await?;
+    let deadline = tokio::time::Instant::now() + COMMAND_LIST_TIMEOUT;
+    while session.commands.needs_list(&task.prompt)
+        && let Ok(heard) = tokio::time::timeout_at(deadline, peer.hear(false)).await
+    {
+        if let Heard::Agent(message) = heard? {
+            session.take(peer, message)?;
+        }
+    }
+    let is_builtin = session.commands.is_builtin(&task.prompt);
     session.prompt(peer, task.prompt);
     let mut has_interjected = false;
     loop {
@@ -75,11 +92,20 @@ pub async fn talk(peer: &mut Peer<'_, '_>, task: Dialogue) -> Result<(), Break> 
         }
     }
     session.end_message(peer.findings());
-    Ok(())
+    if (session.has_answered || is_builtin) && !session.retries.have_failed() {
+        return Ok(());
+    }
+    Err(Break::Refused(format!(
+        "{}\nit has ended without an answer; the model's reply may have been blocked, cut or \
+         malformed",
+        peer.findings().report.answer
+    )))
 }
 
 impl Session {
-    async fn open(peer: &mut Peer<'_, '_>, task: &Dialogue) -> Result<Self, Break> {
+    async fn open(peer: &mut Peer<'_, '_>, task: &mut Dialogue) -> Result<Self, Break> {
+        let mut commands = std::mem::take(&mut task.commands);
+        let mut note = |message: &Value| note_commands(&mut commands, message);
         let greeting = peer
             .call("initialize", InitializeRequest::new(ProtocolVersion::V1))
             .await?;
@@ -87,20 +113,28 @@ impl Session {
         let (id, opened) = match task.session.clone().map(SessionId::from) {
             None => {
                 let opened = peer
-                    .call("session/new", NewSessionRequest::new(&task.cwd))
+                    .call_noting("session/new", NewSessionRequest::new(&task.cwd), &mut note)
                     .await?;
                 (parse::<NewSessionResponse>(&opened)?.session_id, opened)
             }
             // Unlike a load, this does not repeat the whole conversation.
             Some(id) if abilities.session_capabilities.resume.is_some() => (
                 id.clone(),
-                peer.call("session/resume", ResumeSessionRequest::new(id, &task.cwd))
-                    .await?,
+                peer.call_noting(
+                    "session/resume",
+                    ResumeSessionRequest::new(id, &task.cwd),
+                    &mut note,
+                )
+                .await?,
             ),
             Some(id) if abilities.load_session => (
                 id.clone(),
-                peer.call("session/load", LoadSessionRequest::new(id, &task.cwd))
-                    .await?,
+                peer.call_noting(
+                    "session/load",
+                    LoadSessionRequest::new(id, &task.cwd),
+                    &mut note,
+                )
+                .await?,
             ),
             Some(_) => return Err(Break::Refused("it can't resume a conversation".into())),
         };
@@ -118,21 +152,25 @@ impl Session {
                     json!({ "sessionId": id, "modelId": model }),
                 ),
             };
-            peer.call(method, params).await?;
+            peer.call_noting(method, params, note).await?;
         }
         Ok(Self {
             id,
+            commands,
             prompts: BTreeSet::new(),
             interjections: BTreeMap::new(),
             running_turn: None,
             has_queue: false,
             message: String::new(),
+            has_answered: false,
+            retries: Retries::default(),
             pending: Vec::new(),
             counts_as_it_goes: false,
         })
     }
 
     fn prompt(&mut self, peer: &mut Peer<'_, '_>, text: String) {
+        let text = self.commands.escape(&text);
         let mut request = PromptRequest::new(self.id.clone(), vec![text.into()]);
         // Otherwise Grok cuts a long prompt short.
         request.meta = json!({ "verbatim": true }).as_object().cloned();
@@ -165,6 +203,8 @@ impl Session {
             // Its helpers have sessions of their own.
             _ if params["sessionId"] != *self.id.0 => {}
             "session/update" => {
+                note_commands(&mut self.commands, &message);
+                self.note_retry(&params["update"]["_meta"]);
                 // A later version of the protocol may have more kinds.
                 if let Ok(SessionNotification { update, .. }) = parse(params) {
                     self.update(peer.findings(), update);
@@ -197,6 +237,16 @@ impl Session {
         Ok(())
     }
 
+    /// Gemini CLI announces a retry, and then marks the first text of the new attempt.
+    fn note_retry(&mut self, marks: &Value) {
+        if marks["reset"] == true {
+            self.message.clear();
+        } else if marks["retry"] == true {
+            self.message.clear();
+            self.retries.note_retry();
+        }
+    }
+
     fn update(&mut self, findings: &mut Findings, update: SessionUpdate) {
         match update {
             SessionUpdate::AgentMessageChunk(chunk) => {
@@ -209,6 +259,8 @@ impl Session {
             }
             SessionUpdate::ToolCall(call) => {
                 self.end_message(findings);
+                self.has_answered = false;
+                self.retries = Retries::default();
                 self.pending.push(call);
             }
             SessionUpdate::ToolCallUpdate(change) => {
@@ -218,6 +270,7 @@ impl Session {
                 }
             }
             SessionUpdate::UsageUpdate(usage) => {
+                self.retries.note_usage();
                 let cost = usage
                     .cost
                     .filter(|cost| cost.currency == "USD" && cost.amount > 0.0);
@@ -254,6 +307,7 @@ impl Session {
     }
 
     fn end_message(&mut self, findings: &mut Findings) {
+        self.has_answered |= !self.message.trim().is_empty();
         findings.say(std::mem::take(&mut self.message));
     }
 
@@ -274,6 +328,13 @@ impl Session {
                 name_of(other)
             ))),
         }
+    }
+}
+
+fn note_commands(commands: &mut SlashCommands, message: &Value) {
+    if let Some(listed) = message["params"]["update"]["availableCommands"].as_array() {
+        let names = listed.iter().filter_map(|command| command["name"].as_str());
+        commands.listed = Some(names.map(String::from).collect());
     }
 }
 

@@ -7,29 +7,29 @@
 mod acp;
 mod claude;
 mod codex;
+mod retries;
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use nix::sys::signal::Signal;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::transcript::{Findings, Lines, Transcript};
+pub use claude::STATE_EVENTS;
+
+use super::slash_commands::SlashCommands;
+use super::transcript::{EXIT_TIMEOUT, Findings, Lines, Transcript};
 use crate::config::Steering;
 use crate::jobs::{Arrival, Delivery, Streams};
-use crate::run::Stop;
-use crate::wire::{Code, State};
+use crate::wire::Code;
 
-/// How long an agent that has finished gets to exit by itself.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 const METHOD_NOT_FOUND: i32 = -32601;
 
 pub struct Dialogue {
     /// Without one, it is the Agent Client Protocol and takes no messages.
     pub steering: Option<Steering>,
     pub prompt: String,
+    pub(super) commands: SlashCommands,
     pub cwd: PathBuf,
     /// These two are absent if the agent's arguments have them.
     pub model: Option<String>,
@@ -67,8 +67,7 @@ impl Dialogue {
             last_id: 0,
         };
         let outcome = match self.steering {
-            // It exits by itself, once it has worked off its queue.
-            Some(Steering::Claude) => return drop(claude::talk(&mut peer, &self.prompt).await),
+            Some(Steering::Claude) => claude::talk(&mut peer, self).await,
             Some(Steering::Codex) => codex::talk(&mut peer, self).await,
             _ => acp::talk(&mut peer, self).await,
         };
@@ -80,10 +79,7 @@ impl Dialogue {
         peer.streams.end_input();
         let exit = async { while peer.hear(false).await.is_ok() {} };
         if tokio::time::timeout(EXIT_TIMEOUT, exit).await.is_err() {
-            peer.findings().was_dismissed = true;
-            peer.streams
-                .controller
-                .stop(Stop::new(State::Exited, Signal::SIGTERM));
+            peer.dismiss();
         }
     }
 }
@@ -91,6 +87,10 @@ impl Dialogue {
 impl Peer<'_, '_> {
     fn findings(&mut self) -> &mut Findings {
         &mut self.transcript.findings
+    }
+
+    fn dismiss(&mut self) {
+        self.transcript.dismiss(self.streams);
     }
 
     fn send(&mut self, message: &Value) {
@@ -139,12 +139,23 @@ impl Peer<'_, '_> {
 
     /// Waits for the answer too. Notifications that come before it are passed over.
     async fn call(&mut self, method: &str, params: impl Serialize) -> Result<Value, Break> {
+        self.call_noting(method, params, |_| ()).await
+    }
+
+    /// Shows `note` what comes before the answer.
+    async fn call_noting(
+        &mut self,
+        method: &str,
+        params: impl Serialize,
+        mut note: impl FnMut(&Value),
+    ) -> Result<Value, Break> {
         let id = self.request(method, params);
         loop {
             if let Heard::Agent(message) = self.hear(false).await? {
                 if answered(&message) == Some(id) {
                     return result_of(message);
                 }
+                note(&message);
                 self.decline(&message);
             }
         }

@@ -35,7 +35,19 @@ impl Findings {
                 usage["output_tokens"].as_u64(),
             )
         };
-        if event["type"] == "assistant" {
+        if event["subtype"] == "init" {
+            self.is_in_a_turn = true;
+        } else if event["subtype"] == "background_tasks_changed" {
+            let tasks = || event["tasks"].as_array().into_iter().flatten();
+            let is_helper = |task: &Value| {
+                matches!(
+                    task["task_type"].as_str(),
+                    Some("local_agent" | "local_workflow")
+                )
+            };
+            self.has_helpers = tasks().any(is_helper);
+            self.has_background_commands = !tasks().all(is_helper);
+        } else if event["type"] == "assistant" {
             for block in message["content"].as_array().into_iter().flatten() {
                 match block["name"].as_str() {
                     Some(name) => {
@@ -58,6 +70,7 @@ impl Findings {
             self.add_tokens(input, output);
             self.settled_tokens = (self.report.input_tokens, self.report.output_tokens);
             self.complete = true;
+            self.is_in_a_turn = false;
             // `subtype` says "success" even when the API refused.
             self.report.failed = event["is_error"] != false;
             self.report.answer = text(&event["result"])

@@ -6,14 +6,20 @@
 mod formats;
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
 
 pub use formats::subject_of;
 
 use crate::config::OutputFormat;
 use crate::jobs::Streams;
 use crate::redact::Redactor;
+use crate::run::Stop;
 use crate::wire::{AgentReport, Run, State, Step, StepKind};
 
+/// How long an agent that has finished gets to exit by itself.
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A longer event is passed over. It is still in the stored output.
 const MAX_LINE_BYTES: usize = 16 << 20;
 const MAX_ANSWER_BYTES: usize = 40_000;
@@ -37,7 +43,11 @@ pub struct Findings {
     /// The agent has said how it ended.
     pub complete: bool,
     /// It had finished, and was ended because it did not exit.
-    pub was_dismissed: bool,
+    was_dismissed: bool,
+    /// For Claude's events: what it has at work.
+    is_in_a_turn: bool,
+    has_helpers: bool,
+    pub has_background_commands: bool,
     /// How many messages callers have sent it.
     pub messages: usize,
     /// The latest error that it mentioned on the way.
@@ -67,6 +77,11 @@ impl Lines {
 }
 
 impl Findings {
+    /// A helper agent's report causes another turn.
+    pub fn has_final_answer(&self) -> bool {
+        self.complete && !self.is_in_a_turn && !self.has_helpers
+    }
+
     pub fn step(&mut self, kind: StepKind, text: String) {
         if !text.trim().is_empty() {
             self.steps.push(Step { kind, text });
@@ -168,6 +183,13 @@ impl Transcript {
 
     pub fn tell(&mut self, streams: &Streams<'_>) {
         (streams.tell)(&self.take_steps(), &self.so_far());
+    }
+
+    /// Ends an agent that has finished, with all that it has left running.
+    pub fn dismiss(&mut self, streams: &Streams<'_>) {
+        self.findings.was_dismissed = true;
+        let stop = Stop::new(State::Exited, Signal::SIGTERM);
+        streams.controller.stop(stop);
     }
 
     /// Fills in `run.agent`. `trouble` is what the broker saw go wrong with the agent's last
