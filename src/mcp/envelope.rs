@@ -7,8 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::outline::Outline;
 use crate::tools::is_word_for_nothing;
-
-const ESCAPE_BYTES: usize = br"\u0000".len();
+use crate::wire::json::parse_lossy;
 
 /// The parts of a message that must arrive exactly as they were sent.
 #[derive(Deserialize)]
@@ -78,13 +77,13 @@ fn object_at<'a>(
     Ok(parent.entry(name).or_insert(object.into()).as_object_mut())
 }
 
-/// JavaScript leaves half a surrogate pair when it cuts a text inside an emoji. No Rust string can
-/// hold that. It is read as U+FFFD, but not in an argument, which may end up in a user's file.
+/// Half a surrogate pair is read as U+FFFD, but not in an argument, which may end up in a user's
+/// file.
 fn parse(json: &[u8]) -> Result<Value, ErrorData> {
     if let Ok(message) = serde_json::from_slice(json) {
         return Ok(message);
     }
-    let mended = serde_json::from_slice(&without_half_pairs(json))
+    let mended = parse_lossy(json)
         .map_err(|error| ErrorData::parse_error(format!("this is not JSON: {error}"), None))?;
     let mut reader = serde_json::Deserializer::from_slice(json);
     match serde_path_to_error::deserialize(&mut reader) {
@@ -97,47 +96,5 @@ fn parse(json: &[u8]) -> Result<Value, ErrorData> {
             ),
             None,
         )),
-    }
-}
-
-fn without_half_pairs(json: &[u8]) -> Vec<u8> {
-    let unit_at = |start: usize| {
-        let digits = json
-            .get(start..start + ESCAPE_BYTES)?
-            .strip_prefix(br"\u")?;
-        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-    };
-    let mut mended = json.to_vec();
-    let mut next = 0;
-    for start in memchr::memchr_iter(b'\\', json) {
-        if start < next {
-            continue;
-        }
-        next = start + 2;
-        match (unit_at(start), unit_at(start + ESCAPE_BYTES)) {
-            (Some(0xD800..0xDC00), Some(0xDC00..0xE000)) => next = start + 2 * ESCAPE_BYTES,
-            (Some(0xD800..0xE000), _) => {
-                mended[start..][..ESCAPE_BYTES].copy_from_slice(br"\uFFFD")
-            }
-            _ => {}
-        }
-    }
-    mended
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    proptest! {
-        #[test]
-        fn half_pairs_are_replaced_as_by_the_standard_library(
-            units in prop::collection::vec(prop::sample::select(&[0xD83D, 0xDE00, 0x41_u16][..]), 0..8),
-        ) {
-            let escapes: String = units.iter().map(|unit| format!(r"\u{unit:04x}")).collect();
-            let message = super::read(format!(r#"{{"a": "\\ud83d{escapes}"}}"#).as_bytes())?;
-            let wanted = format!(r"\ud83d{}", String::from_utf16_lossy(&units));
-            prop_assert_eq!(&message["a"], &wanted);
-        }
     }
 }

@@ -8,6 +8,7 @@ pub mod files;
 pub mod host;
 mod id;
 mod job;
+pub mod json;
 pub mod name;
 mod review;
 mod run;

@@ -149,6 +149,21 @@ fn a_turn_that_grok_begins_for_a_late_message_is_awaited_to_its_end_and_no_longe
 }
 
 #[test]
+fn an_answer_with_half_a_surrogate_pair_is_not_lost() {
+    let script = r#"printf '%s\n' '{"type":"result","is_error":false,"result":"cut \ud83d"}'"#;
+    for steer in ["", "steer = 'claude'"] {
+        let host = Host::new();
+        host.script("~/.local/bin/mine", script);
+        host.profile(
+            "mine",
+            &format!("[agent]\nprogram = 'mine'\noutput = 'claude'\n{steer}"),
+        );
+        host.cli(["agent", "mine", "work"])
+            .succeeds_with("cut \u{fffd}");
+    }
+}
+
+#[test]
 fn a_conversation_is_resumed_after_its_server_was_killed() {
     let host = host_with("");
     let mut client = host.serve();

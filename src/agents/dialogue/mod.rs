@@ -22,6 +22,7 @@ use super::transcript::{EXIT_TIMEOUT, Findings, Lines, Transcript};
 use crate::config::Steering;
 use crate::jobs::{Arrival, Delivery, Streams};
 use crate::wire::Code;
+use crate::wire::json::parse_lossy;
 
 const METHOD_NOT_FOUND: i32 = -32601;
 
@@ -108,7 +109,7 @@ impl Peer<'_, '_> {
                 // Redaction could hold the end of a line back, and the agent would wait for ever.
                 Arrival::Output { raw, .. } => {
                     let lines = self.lines.push(&raw);
-                    let messages = lines.iter().flat_map(|line| serde_json::from_str(line));
+                    let messages = lines.iter().flat_map(|line| parse_lossy(line.as_bytes()));
                     self.unread.extend(messages.filter(Value::is_object));
                 }
                 Arrival::Input(Delivery { input, verdict, .. })

@@ -5,10 +5,11 @@ use serde_json::Value;
 use super::{Findings, MAX_ANSWER_BYTES, without_middle};
 use crate::config::OutputFormat;
 use crate::wire::StepKind;
+use crate::wire::json::parse_lossy;
 
 impl Findings {
     pub(super) fn read(&mut self, format: OutputFormat, line: &str) {
-        match (format, serde_json::from_str::<Value>(line)) {
+        match (format, parse_lossy(line.as_bytes())) {
             (OutputFormat::Text, _) => {
                 self.report.answer.push_str(line);
                 if self.report.answer.len() > MAX_ANSWER_BYTES {
