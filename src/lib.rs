@@ -31,6 +31,8 @@ mod jobs;
 
 mod run;
 
+mod workspace;
+
 mod caches;
 mod egress;
 

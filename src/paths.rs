@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
 use crate::plan::{Inode, MAX_LINKS};
 use crate::wire::name::{looks_like, unquoted};
@@ -187,4 +187,21 @@ pub fn lock_folder(folder: &File, name: &Path) -> Result<()> {
         std::thread::sleep(Duration::from_millis(2));
     }
     Ok(())
+}
+
+/// The folder that holds `path`, and its name there. No link is followed on the way, whoever has
+/// made it.
+pub fn open_parent(path: &Path) -> io::Result<(File, &OsStr)> {
+    let (parent, name) = path
+        .parent()
+        .zip(path.file_name())
+        .ok_or(io::ErrorKind::InvalidInput)?;
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let folder = rustix::fs::openat2(CWD, parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    Ok((folder.into(), name))
+}
+
+pub fn make_folder(path: &Path) -> io::Result<()> {
+    let (parent, name) = open_parent(path)?;
+    Ok(rustix::fs::mkdirat(parent, name, Mode::from(0o777))?)
 }

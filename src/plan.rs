@@ -39,6 +39,8 @@ pub struct Plan {
     pub is_for_program: bool,
     pub limits: Limits,
     pub allow_ptrace: bool,
+    /// As root, a setuid file would give root to whoever runs it on the host.
+    pub forbid_setuid: bool,
 }
 
 impl Plan {
@@ -186,10 +188,7 @@ pub enum MountKind {
     /// Covers a host file or folder with one that can't be opened.
     Mask { folder: bool },
     /// Covers a host file with a read-only one that has this content.
-    File {
-        content: Vec<u8>,
-        modified: SystemTime,
-    },
+    File(Vec<u8>),
     /// A read-only `/proc` that shows the sandbox's own processes.
     Proc,
     /// The harmless devices and a private set of pseudo-terminals.
@@ -210,6 +209,26 @@ impl MountKind {
             _ => None,
         }
     }
+}
+
+/// What can be put over a path while a sandbox runs. It only ever takes away.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cover {
+    ReadOnly,
+    /// Can't be opened. Its stand-ins can be looked at, so that git takes them for its files.
+    Mask(Vec<StandIn>),
+    File(Vec<u8>),
+    Link(PathBuf),
+}
+
+/// An empty shell with the size and time that git has recorded for a hidden file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StandIn {
+    /// It starts at the mask, and so is empty if that covers this very file.
+    pub path: PathBuf,
+    pub size: u64,
+    pub modified: SystemTime,
+    pub is_executable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -24,8 +24,6 @@ use crate::wire::{Cause, Error, Layer, Timestamp};
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
 const RENEWAL: Duration = Duration::from_secs(30 * 24 * 3600);
-/// The first that governs connecting to a socket by its path.
-const SOCKET_ABI: u32 = 9;
 
 #[derive(Serialize)]
 pub struct Check {
@@ -124,11 +122,6 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
         seen.lines()
             .any(|line| line.starts_with(&format!("{kind}:[")) && Path::new(line) != hosts)
     };
-    let sockets = if confinement.landlock_abi < SOCKET_ABI {
-        "; a run can connect to a Unix socket in a folder that it sees"
-    } else {
-        ""
-    };
     let none = "0000000000000000";
     vec![
         verify(
@@ -139,7 +132,7 @@ pub async fn sandbox(broker: &Broker) -> Vec<Check> {
         verify(
             "landlock",
             confinement.enforced.contains(&Layer::Landlock),
-            &format!("ABI {}{sockets}", confinement.landlock_abi),
+            &format!("ABI {}", confinement.landlock_abi),
         ),
         verify("seccomp", has("Seccomp:", "2"), "a filter is in force"),
         verify(

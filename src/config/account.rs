@@ -86,6 +86,11 @@ impl Account {
         )
     }
 
+    /// Whether `root` counts as no repository.
+    pub fn is_plain_root(&self, root: &Path) -> bool {
+        root.join(".git").symlink_metadata().is_err() || self.plain_root_file(root).exists()
+    }
+
     /// While this file exists, `root` counts as no repository even if it has become one.
     pub fn plain_root_file(&self, root: &Path) -> PathBuf {
         self.state_folder.join("holds/roots").join(name_for(root))

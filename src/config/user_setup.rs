@@ -59,6 +59,8 @@ pub enum SettingsFormat {
     Script,
     /// It has no keys.
     Text,
+    /// None of it is copied.
+    Withheld,
 }
 
 /// Where runs can install programs. What they write is kept for the workspace, as in a cache.
@@ -125,6 +127,10 @@ impl UserPath {
         Self {
             path: self.path.join(name),
         }
+    }
+
+    pub fn has_wildcard(&self) -> bool {
+        self.path.as_os_str().as_encoded_bytes().contains(&b'*')
     }
 
     /// With `home` for the `~`.

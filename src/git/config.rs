@@ -7,6 +7,9 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use nix::unistd::User;
+
+use super::armed::command_in;
 use super::carry_back::is_sparse_checkout;
 use super::entries::{Entry, Key};
 use super::read_text;
@@ -16,12 +19,8 @@ use crate::paths::Resolved;
 /// Includes can go in a circle, and a run can write any number of them.
 const MAX_FILES: usize = 64;
 
-/// The last part, in lower case, of each key whose value is a command line.
-const COMMAND_KEYS: &str = "askpass clean cmd command defaultkeycommand driver editor external fsmonitor gitproxy helper \
-     packobjectshook pager path process program receivepack smudge sshcommand textconv uploadpack \
-     alternaterefscommand difffilter tunnel sendmailcmd tocmd cccmd headercmd update";
-/// In these sections, every value can be one.
-const COMMAND_SECTIONS: [&str; 2] = ["alias", "pager"];
+/// Before a path, it lets the file be absent.
+pub const OPTIONAL: &[u8] = b":(optional)";
 
 /// The steps of a rebase that is under way. `git rebase --continue` runs those that say `exec`.
 const REBASE_STEPS: &str = "rebase-merge/git-rebase-todo";
@@ -52,8 +51,8 @@ struct Named {
     work_tree: Option<PathBuf>,
     /// `core.excludesFile`, unless it is set only under a condition.
     excludes: Option<PathBuf>,
-    /// The keys that define a remote or a submodule.
-    addresses: Vec<Key>,
+    /// The keys that define a remote, a submodule or a hook.
+    definitions: Vec<Key>,
 }
 
 impl UserConfig {
@@ -83,12 +82,14 @@ impl UserConfig {
         self.named.excludes.as_deref()
     }
 
-    /// The keys of remotes and submodules, here and in `config` with all that it includes.
-    pub fn addresses_with(&self, config: &Path) -> Vec<Key> {
-        let mut named = self.named.clone();
-        named.read(config.to_owned(), &self.home);
-        named.read(config.with_file_name("config.worktree"), &self.home);
-        named.addresses
+    /// The keys of remotes, submodules and hooks, here and in `config` with all that it includes.
+    pub fn definitions_with(&self, config: &Path) -> Vec<Key> {
+        self.named.clone().with(config, &self.home).definitions
+    }
+
+    /// `config`, the `config.worktree` beside it, and all that they include, present or not.
+    pub fn files_of(config: &Path, home: &Path) -> BTreeSet<PathBuf> {
+        Named::default().with(config, home).files
     }
 
     /// What git obeys wherever it runs.
@@ -134,6 +135,12 @@ impl UserConfig {
 }
 
 impl Named {
+    fn with(mut self, config: &Path, home: &Path) -> Self {
+        self.read(config.to_owned(), home);
+        self.read(config.with_file_name("config.worktree"), home);
+        self
+    }
+
     fn read(&mut self, file: PathBuf, home: &Path) {
         if self.files.len() == MAX_FILES || !self.files.insert(file.clone()) {
             return;
@@ -142,9 +149,9 @@ impl Named {
         let entries = read_text(&file).and_then(|text| Entry::parse_all(&text));
         for entry in entries.into_iter().flatten() {
             let value = entry.text();
-            let path = expand(value, home);
-            if matches!(entry.key.section.as_str(), "remote" | "submodule") {
-                self.addresses.push(entry.key.clone());
+            let path = expand_path(value, home);
+            if matches!(entry.key.section.as_str(), "remote" | "submodule" | "hook") {
+                self.definitions.push(entry.key.clone());
             }
             match entry.key.parts() {
                 _ if value.is_empty() => {}
@@ -157,10 +164,9 @@ impl Named {
                 ("core", "hookspath") | ("init", "templatedir") => self.folders.push(path),
                 ("core", "worktree") => self.work_tree = Some(path),
                 ("core", "excludesfile") => self.excludes = Some(path),
-                // Any other alias stands for one of git's own commands.
-                ("alias", _) if !value.starts_with(b"!") => {}
-                (section, key) if is_command(section, key) => self.add_command(value, home),
-                _ => {}
+                _ => command_in(&entry)
+                    .into_iter()
+                    .for_each(|line| self.add_command(line, home)),
             }
         }
     }
@@ -177,11 +183,11 @@ impl Named {
             .chain(bare)
             .filter(|word| !word.is_empty())
         {
-            self.programs.insert(expand(word, home));
+            self.programs.insert(expand_word(word, home));
             // What follows `$(git rev-parse --show-toplevel)` starts with a slash, but at the top
             // of the work tree.
             self.programs
-                .extend(word.strip_prefix(b"/").map(|rest| expand(rest, home)));
+                .extend(word.strip_prefix(b"/").map(|rest| expand_word(rest, home)));
         }
     }
 
@@ -215,17 +221,38 @@ impl Named {
     }
 }
 
-fn is_command(section: &str, key: &str) -> bool {
-    let is_listed = COMMAND_KEYS.split_whitespace().any(|listed| listed == key);
-    COMMAND_SECTIONS.contains(&section) || (is_listed && (section, key) != ("submodule", "path"))
+/// A path in a config, as git reads it. A relative one stays so.
+pub fn expand_path(text: &[u8], home: &Path) -> PathBuf {
+    let path = Path::new(OsStr::from_bytes(
+        text.strip_prefix(OPTIONAL).unwrap_or(text),
+    ));
+    let mut parts = path.iter();
+    let start = match parts.next().and_then(OsStr::to_str) {
+        Some("~") => Some(home.to_owned()),
+        Some("%(prefix)") => Some(install_prefix()),
+        Some(first) => first
+            .strip_prefix('~')
+            .and_then(|name| Some(User::from_name(name).ok()??.dir)),
+        None => None,
+    };
+    start.map_or_else(|| path.to_owned(), |start| start.join(parts.as_path()))
 }
 
-fn expand(text: &[u8], home: &Path) -> PathBuf {
-    let path = Path::new(OsStr::from_bytes(text));
-    let rest = ["~", "$HOME", "${HOME}"]
-        .into_iter()
-        .find_map(|start| path.strip_prefix(start).ok());
-    rest.map_or_else(|| path.to_owned(), |rest| home.join(rest))
+/// The folder that holds `bin/git`.
+fn install_prefix() -> PathBuf {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let mut programs = std::env::split_paths(&search_path).map(|folder| folder.join("git"));
+    let git = programs.find(|git| git.is_absolute() && git.is_file());
+    let git = git.map_or("/usr/bin/git".into(), |git| Resolved::new(&git).path);
+    git.ancestors().nth(2).unwrap_or(&git).to_owned()
+}
+
+/// A word of a command line, which a shell may expand.
+fn expand_word(word: &[u8], home: &Path) -> PathBuf {
+    let path = expand_path(word, home);
+    let mut variables = ["$HOME", "${HOME}"].into_iter();
+    let rest = variables.find_map(|start| path.strip_prefix(start).ok());
+    rest.map_or_else(|| path.clone(), |rest| home.join(rest))
 }
 
 /// Whether git would run nothing from `path` as it is now, though it could.

@@ -130,6 +130,10 @@ impl Entry {
         Some(file.to_bstring().into())
     }
 
+    pub fn is_boolean(&self) -> bool {
+        gix_config::Boolean::try_from(BStr::new(self.text())).is_ok()
+    }
+
     pub fn is_true(&self) -> bool {
         let is_it =
             |text: &[u8]| gix_config::Boolean::try_from(BStr::new(text)).is_ok_and(bool::from);

@@ -85,14 +85,18 @@ impl IgnoreFile {
     }
 }
 
-/// Reads each file once. So it answers the same after a run that has changed them.
+/// Reads each file once.
 #[derive(Clone, Default)]
-pub struct Ignores(HashMap<PathBuf, IgnoreFile>);
+pub struct Ignores {
+    files: HashMap<PathBuf, IgnoreFile>,
+    /// If so, it reads no more. A run then can't hide a folder by writing a rule.
+    pub is_frozen: bool,
+}
 
 impl Ignores {
     /// Those that it has tried to read.
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.0.keys()
+        self.files.keys()
     }
 
     /// Judges `path` by itself, not by the folders above it.
@@ -106,7 +110,10 @@ impl Ignores {
         // The nearest file decides.
         let verdict = files.chain([exclude]).find_map(|(file, base)| {
             let read = |file: &PathBuf| IgnoreFile::read(file, base, false);
-            let file = self.0.entry(file).or_insert_with_key(read);
+            let file = match self.is_frozen {
+                true => self.files.get(&file)?,
+                false => self.files.entry(file).or_insert_with_key(read),
+            };
             file.verdict(path, is_folder)
         });
         verdict == Some(true)

@@ -1,22 +1,18 @@
-//! A repository's index, and the mark in it that has git leave a file alone.
-//!
-//! Git fails on a tracked file that it can't read. With the mark `skip-worktree`, it takes the
-//! index's word for it.
+//! Reads a repository's index. cordon never writes one.
 
 use std::ffi::OsStr;
-use std::fs::{File, Metadata, Permissions};
+use std::fs::File;
 use std::io;
-use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
-use gix_index::entry::Flags;
-use gix_index::hash::Kind;
-use gix_index::write::Extensions;
-use gix_index::{State, decode, write};
+use bstr::ByteSlice;
+use gix_index::entry::{Flags, Mode, Stat};
+use gix_index::hash::{Kind, ObjectId};
+use gix_index::{State, decode};
+use rustix::fs::CWD;
 
 use super::read_up_to;
 use crate::paths::open_plain_file;
@@ -24,106 +20,92 @@ use crate::paths::open_plain_file;
 /// Enough for two million files.
 const MAX_BYTES: u64 = 256 << 20;
 
-pub struct Index {
-    file: gix_index::File,
-    /// A copy must keep the time: by it git tells which entries were changed too soon to be
-    /// trusted.
-    pub metadata: Metadata,
+pub struct Index(State);
+
+/// A tracked file, as git last saw it.
+pub struct Recorded<'a> {
+    /// It starts at the top of the work tree.
+    pub path: &'a Path,
+    pub stat: Stat,
+    pub is_executable: bool,
+    /// Git has set its size to 0, so that it must read the file to tell whether it has changed.
+    pub must_be_read: bool,
 }
 
 impl Index {
     /// `path` starts at `folder`, and must hold no links.
     pub fn read(folder: impl AsFd, path: &Path) -> io::Result<Self> {
-        let (mut state, metadata) = decode(&folder, path)?;
-        if let Some(link) = state.link() {
-            let name = format!("sharedindex.{}", link.shared_index_checksum);
-            let (shared, _) = decode(&folder, &path.with_file_name(name))?;
-            state = join(shared, &state).ok_or_else(|| io::Error::other("its index is damaged"))?;
-        }
-        Ok(Self {
-            file: gix_index::File::from_state(state, path),
-            metadata,
-        })
-    }
-
-    /// The tracked files at `path` and beneath it. All of these start at the top of the work tree.
-    pub fn tracked(&self, path: &Path) -> impl Iterator<Item = &Path> {
-        let entries = self
-            .file
-            .prefixed_entries(path.as_os_str().as_bytes().into())
-            .unwrap_or_default();
-        let files = entries
-            .iter()
-            .map(|entry| Path::new(OsStr::from_bytes(entry.path(&self.file))));
-        files.filter(move |file| file.starts_with(path))
-    }
-
-    /// Sets or clears the mark of each of `files`. Returns those for which that is a change.
-    pub fn set_skipped(&mut self, files: &[PathBuf], skipped: bool) -> Vec<PathBuf> {
-        let mut changed = Vec::new();
-        for file in files {
-            let name = file.as_os_str().as_bytes().into();
-            let Some(entry) = self
-                .file
-                .entry_mut_by_path_and_stage(name, gix_index::entry::Stage::Unconflicted)
-            else {
-                continue;
-            };
-            if entry.flags.contains(Flags::SKIP_WORKTREE) != skipped {
-                entry.flags.set(Flags::SKIP_WORKTREE, skipped);
-                entry.flags.set(
-                    Flags::EXTENDED,
-                    skipped || entry.flags.contains(Flags::INTENT_TO_ADD),
-                );
-                changed.push(file.clone());
-            }
-        }
-        changed
-    }
-
-    /// Gives `file` its content, mode and time.
-    pub fn write_to(&self, mut file: &File) -> io::Result<()> {
-        file.write_all(&self.to_bytes()?)?;
-        file.set_permissions(Permissions::from_mode(
-            self.metadata.permissions().mode() & 0o666,
-        ))?;
-        file.set_modified(self.metadata.modified()?)?;
-        file.sync_data()
-    }
-
-    pub fn to_bytes(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        let extensions = Extensions::Given {
-            tree_cache: true,
-            untracked_cache: false,
-            end_of_index_entry: false,
+        let read = |path: &Path| decode(&read_whole(&open_plain_file(&folder, path)?)?);
+        let state = read(path)?;
+        let Some(link) = state.link() else {
+            return Ok(Self(state));
         };
-        self.file
-            .write_to(
-                &mut bytes,
-                write::Options {
-                    extensions,
-                    skip_hash: false,
-                },
-            )
-            .map_err(io::Error::other)?;
-        Ok(bytes)
+        let name = format!("sharedindex.{}", link.shared_index_checksum);
+        let joined = join(read(&path.with_file_name(name))?, &state);
+        joined
+            .map(Self)
+            .ok_or_else(|| io::Error::other("its index is damaged"))
+    }
+
+    /// The places of the repositories that the index in `git_folder` names.
+    pub fn gitlinks(git_folder: &Path) -> io::Result<Vec<PathBuf>> {
+        let path = git_folder.join("index");
+        let bytes = match open_plain_file(CWD, &path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            file => read_whole(&file?)?,
+        };
+        // Most have none, and a search for the mode is far quicker than decoding.
+        let is_shared = |name: &OsStr| name.as_bytes().starts_with(b"sharedindex.");
+        if !bytes.contains_str(Mode::COMMIT.bits().to_be_bytes())
+            && !std::fs::read_dir(git_folder)?
+                .flatten()
+                .any(|entry| is_shared(&entry.file_name()))
+        {
+            return Ok(Vec::new());
+        }
+        let Self(state) = Self::read(CWD, &path)?;
+        let links = state
+            .entries()
+            .iter()
+            .filter(|entry| entry.mode.is_submodule());
+        let paths = links.map(|entry| PathBuf::from(OsStr::from_bytes(entry.path(&state))));
+        Ok(paths.filter(|path| stays_inside(path)).collect())
+    }
+
+    /// The tracked files at `path` and beneath it. It starts at the top of the work tree.
+    pub fn tracked(&self, path: &Path) -> impl Iterator<Item = Recorded<'_>> {
+        let Self(state) = self;
+        let entries = state.prefixed_entries(path.as_os_str().as_bytes().into());
+        let files = entries.unwrap_or_default().iter().map(|entry| Recorded {
+            path: Path::new(OsStr::from_bytes(entry.path(state))),
+            stat: entry.stat,
+            is_executable: entry.mode == Mode::FILE_EXECUTABLE,
+            must_be_read: entry.stat.size == 0
+                && entry.id != ObjectId::empty_blob(state.object_hash()),
+        });
+        files.filter(move |file| file.path.starts_with(path) && stays_inside(file.path))
     }
 }
 
-fn decode(folder: impl AsFd, path: &Path) -> io::Result<(State, Metadata)> {
-    let file = open_plain_file(folder, path)?;
-    let metadata = file.metadata()?;
-    let bytes = read_up_to(&file, metadata.len().min(MAX_BYTES))?;
+/// A run can write an index that names any path.
+fn stays_inside(path: &Path) -> bool {
+    path.components()
+        .all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn read_whole(file: &File) -> io::Result<Vec<u8>> {
+    read_up_to(file, file.metadata()?.len().min(MAX_BYTES))
+}
+
+fn decode(bytes: &[u8]) -> io::Result<State> {
     let options = decode::Options {
         thread_limit: Some(1),
         alloc_limit_bytes: Some(MAX_BYTES as usize),
         ..decode::Options::default()
     };
     let time = SystemTime::UNIX_EPOCH.into();
-    let (state, _) =
-        State::from_bytes(&bytes, time, hash_kind(&bytes)?, options).map_err(io::Error::other)?;
-    Ok((state, metadata))
+    let decoded = State::from_bytes(bytes, time, hash_kind(bytes)?, options);
+    Ok(decoded.map_err(io::Error::other)?.0)
 }
 
 /// A split index holds only the changes to a shared one. gix joins the two only in files that it

@@ -3,6 +3,7 @@
 //!
 //! A run may have written any of these files, so each read is bounded and can't block.
 
+mod armed;
 mod carry_back;
 mod config;
 mod entries;
@@ -10,7 +11,6 @@ mod head;
 mod ignore;
 mod index;
 mod lock;
-mod marks;
 mod repository;
 mod search;
 
@@ -20,15 +20,15 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+pub use armed::{is_armed, redirects, without};
 pub use carry_back::{Carried, Changes, is_sparse_checkout};
-pub use config::{UserConfig, is_harmless};
+pub use config::{OPTIONAL, UserConfig, expand_path, is_harmless};
 pub use entries::{Entry, Key};
 pub use head::Head;
 pub use ignore::{IgnoreFile, Ignores};
 pub use index::Index;
-pub use marks::Marks;
-pub use repository::Repository;
-pub use search::Search;
+pub use repository::{Repository, is_work_tree_of, linked_work_tree};
+pub use search::{Search, outermost_repositories};
 
 /// No config, ignore file or pointer that a person wrote is longer.
 pub const MAX_TEXT_BYTES: u64 = 1 << 20;

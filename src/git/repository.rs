@@ -1,5 +1,6 @@
 //! Where a repository keeps its parts.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -70,9 +71,8 @@ impl Repository {
     /// The repository of `folder`, if that is a work tree's top or a git folder.
     pub fn at(folder: &Path) -> Option<Self> {
         let is_git_folder = || {
-            ["HEAD", "objects", "refs"]
-                .iter()
-                .all(|name| folder.join(name).exists())
+            let has = |name| folder.join(name).exists();
+            has("HEAD") && ((has("objects") && has("refs")) || has("commondir"))
         };
         let bare = || Self {
             top: folder.to_owned(),
@@ -98,7 +98,7 @@ impl Repository {
     }
 
     /// A run can write the `.git` file, so it counts only if the folder that it names points back.
-    fn is_linked_worktree(&self) -> bool {
+    pub fn is_linked_worktree(&self) -> bool {
         self.own != self.common
             && !self.own.starts_with(&self.top)
             && read_pointer(&self.own.join("gitdir"), b"") == Some(self.top.join(".git"))
@@ -128,9 +128,30 @@ impl Repository {
             &mut folders,
         );
         if self.own != self.common {
+            add_submodules(&self.own.join("modules"), MAX_SUBMODULE_DEPTH, &mut folders);
             folders.push(self.own.clone());
         }
         folders
+    }
+
+    /// Those, and the git folders of all its other work trees.
+    pub fn all_git_folders(&self) -> BTreeSet<PathBuf> {
+        let mut folders = self.git_folders();
+        for folder in folders.clone() {
+            for entry in fs::read_dir(folder.join("worktrees"))
+                .into_iter()
+                .flatten()
+                .flatten()
+            {
+                add_submodules(
+                    &entry.path().join("modules"),
+                    MAX_SUBMODULE_DEPTH,
+                    &mut folders,
+                );
+                folders.push(entry.path());
+            }
+        }
+        folders.into_iter().collect()
     }
 
     /// The files of git's own, present or not, through which a run could make git on the host run
@@ -149,6 +170,26 @@ impl Repository {
         );
         paths
     }
+}
+
+/// The top of the work tree that a folder in `.git/worktrees` belongs to.
+pub fn linked_work_tree(git_folder: &Path) -> Option<PathBuf> {
+    git_folder
+        .parent()
+        .filter(|parent| parent.ends_with("worktrees"))?;
+    Some(
+        read_pointer(&git_folder.join("gitdir"), b"")?
+            .parent()?
+            .to_owned(),
+    )
+}
+
+/// Whether `value`, as the `core.worktree` of `git_folder`, names a folder whose `.git` leads back.
+/// With any other, git would check files out over what is not its own.
+pub fn is_work_tree_of(git_folder: &Path, value: &[u8]) -> bool {
+    let top = Resolved::beneath(git_folder, Path::new(OsStr::from_bytes(value)));
+    top.links.is_empty()
+        && Repository::of_work_tree(&top.path).is_some_and(|found| found.own == git_folder)
 }
 
 /// Reads a file that holds one path, relative to the file's folder.

@@ -1,7 +1,7 @@
-//! Finds the repositories in and around a folder, quickly enough to do so for every run.
+//! Finds the repositories in and around a folder: in every folder that git does not ignore, and
+//! wherever an index names one.
 
-use std::collections::BTreeSet;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,12 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::ignore::Ignores;
+use super::index::Index;
 use super::repository::Repository;
+use crate::paths::Resolved;
 
-/// How far below the folder the top of a repository may lie, as in `app/vendor/lib`.
-const DEPTH: usize = 3;
+/// A file's inode and time of change.
+type Stamp = (u64, i64, i64);
 
 /// Remembers the folders that it has been in, so that it can look again at only those that have
 /// changed.
@@ -22,51 +24,56 @@ pub struct Search {
     /// The folders that hold those that were searched.
     above: Vec<PathBuf>,
     visited: HashMap<PathBuf, Visit>,
+    /// For each git folder: its index's stamp, and the places that the index names.
+    gitlinks: HashMap<PathBuf, (Option<Stamp>, Vec<PathBuf>)>,
     ignores: Ignores,
 }
 
 #[derive(Clone, Copy)]
 struct Visit {
-    depth: usize,
     /// The position in `found` of the repository whose ignore files hold there.
     enclosing: Option<usize>,
-    /// The folder's inode and time of change.
-    stamp: (u64, i64, i64),
+    stamp: Stamp,
 }
 
 impl Search {
-    /// Those that hold `folder`, and those in it outside ignored folders. It goes only where
-    /// `may_enter` says.
+    /// Those that hold `folder`, and those in it. It goes only where `may_enter` says.
     pub fn around(&mut self, folder: &Path, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
         let known = self.found.len();
-        self.above
-            .extend(folder.ancestors().skip(1).map(Path::to_owned));
-        self.found.extend(
-            folder
-                .ancestors()
-                .skip(1)
-                .filter_map(Repository::of_work_tree),
-        );
+        let above = || folder.ancestors().skip(1);
+        self.above.extend(above().map(Path::to_owned));
+        self.found
+            .extend(above().filter_map(Repository::of_work_tree));
         // A repository of dot files above the folder often ignores all that it does not track, so
         // it has no say.
-        self.visit(folder.to_owned(), 0, None, may_enter);
+        self.walk(vec![(folder.to_owned(), None)], may_enter);
+        self.follow_gitlinks(known, may_enter);
         &self.found[known..]
     }
 
-    /// The repositories in the folders that have changed since they were searched, and in new
-    /// folders.
-    pub fn again(&mut self, may_enter: &dyn Fn(&Path) -> bool) -> &[Repository] {
-        let known = self.found.len();
-        let has_changed = |folder: &PathBuf, visit: &mut Visit| {
-            !folder
-                .symlink_metadata()
-                .is_ok_and(|now| stamp(&now) == visit.stamp)
-        };
-        let changed: Vec<_> = self.visited.extract_if(has_changed).collect();
-        for (folder, visit) in changed {
-            self.visit(folder, visit.depth, visit.enclosing, may_enter);
+    /// Every repository that is there now. What is ignored is decided as it was at first.
+    pub fn again(&mut self, may_enter: &dyn Fn(&Path) -> bool) -> Vec<Repository> {
+        self.ignores.is_frozen = true;
+        let has_changed =
+            |folder: &PathBuf, visit: &mut Visit| stamp_of(folder) != Some(visit.stamp);
+        let changed = self.visited.extract_if(has_changed);
+        let mut pending: Vec<_> = changed
+            .map(|(folder, visit)| (folder, visit.enclosing))
+            .collect();
+        // An outer folder first, since it may have become a git folder.
+        pending.sort_unstable_by(|one, other| other.cmp(one));
+        self.walk(pending, may_enter);
+        // A `.git` file can be rewritten without a change to its folder.
+        for repository in &mut self.found {
+            if let Some(now) = Repository::at(&repository.top) {
+                *repository = now;
+            }
         }
-        &self.found[known..]
+        self.follow_gitlinks(0, may_enter);
+        let mut all = self.found.clone();
+        all.sort_unstable_by(|one, other| one.top.cmp(&other.top));
+        all.dedup();
+        all
     }
 
     /// Adds what its findings depend on: the content of `files`, and the folders in `folders`.
@@ -79,81 +86,146 @@ impl Search {
                 files.extend([top.join(".git"), named.join("HEAD")]);
             }
         }
-        for Repository { common, .. } in &self.found {
-            files.insert(common.join("worktrees"));
-            folders.insert(common.join("modules"));
-            // Down to each submodule's git folder, and from there to its own submodules.
+        for (git_folder, (_, tops)) in &self.gitlinks {
+            files.insert(git_folder.join("index"));
+            folders.extend(tops.iter().cloned());
+        }
+        for git_folder in self.found.iter().flat_map(Repository::all_git_folders) {
+            files.insert(git_folder.join("worktrees"));
+            folders.insert(git_folder.join("modules"));
+            // Down to each submodule's git folder.
             let leads_on = |entry: &walkdir::DirEntry| {
-                entry.file_name() == "modules" || !entry.path().with_file_name("HEAD").exists()
+                entry.depth() == 0 || !entry.path().with_file_name("HEAD").exists()
             };
-            let walk = WalkDir::new(common.join("modules"))
+            let walk = WalkDir::new(git_folder.join("modules"))
                 .into_iter()
                 .filter_entry(|entry| entry.file_type().is_dir() && leads_on(entry));
             folders.extend(walk.flatten().map(walkdir::DirEntry::into_path));
         }
     }
 
-    fn visit(
+    /// Each folder comes with its [`Visit::enclosing`].
+    fn walk(
         &mut self,
-        folder: PathBuf,
-        depth: usize,
-        mut enclosing: Option<usize>,
+        mut pending: Vec<(PathBuf, Option<usize>)>,
         may_enter: &dyn Fn(&Path) -> bool,
     ) {
-        if self.visited.contains_key(&folder) {
-            return;
-        }
-        let Some(metadata) = folder
-            .symlink_metadata()
-            .ok()
-            .filter(|found| found.is_dir())
-        else {
-            return;
-        };
-        self.visited.insert(
-            folder.clone(),
-            Visit {
-                depth,
-                enclosing,
-                stamp: stamp(&metadata),
-            },
-        );
-        // Most file systems count a folder's subfolders in its links, which saves listing its
-        // files.
-        let is_leaf = metadata.nlink() == 2;
-        if let Some(repository) = if is_leaf {
-            Repository::of_work_tree(&folder)
-        } else {
-            Repository::at(&folder)
-        } {
-            let is_git_folder = repository.common == folder;
-            enclosing = Some(self.found.len());
-            self.found.push(repository);
-            if is_git_folder {
-                return;
-            }
-        }
-        if is_leaf || depth == DEPTH {
-            return;
-        }
-        for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
-            if !entry.file_type().is_ok_and(|kind| kind.is_dir()) || entry.file_name() == ".git" {
+        while let Some((folder, mut enclosing)) = pending.pop() {
+            let metadata = folder.symlink_metadata().ok();
+            let Some(metadata) =
+                metadata.filter(|found| found.is_dir() && !self.visited.contains_key(&folder))
+            else {
                 continue;
+            };
+            let stamp = stamp(&metadata);
+            self.visited
+                .insert(folder.clone(), Visit { enclosing, stamp });
+            // Most file systems count a folder's subfolders in its links, which saves listing its
+            // files. Git itself makes no git folder that has none.
+            let is_leaf = metadata.nlink() == 2;
+            let repository = match is_leaf && !self.ignores.is_frozen {
+                true => Repository::of_work_tree(&folder),
+                false => Repository::at(&folder),
+            };
+            if let Some(repository) = repository {
+                let is_git_folder = repository.common == folder;
+                // So that its rules are known for the folders that a run adds.
+                self.ignores
+                    .matches(&repository, &folder.join(".git"), true);
+                enclosing = Some(self.found.len());
+                self.found.push(repository);
+                if is_git_folder {
+                    continue;
+                }
             }
-            let path = entry.path();
-            let is_passed_over =
-                enclosing
-                    .map(|position| &self.found[position])
-                    .is_some_and(|repository| {
-                        repository.common == path || self.ignores.matches(repository, &path, true)
-                    });
-            if !is_passed_over && may_enter(&path) {
-                self.visit(path, depth + 1, enclosing, may_enter);
+            let repository = enclosing.map(|position| &self.found[position]);
+            for path in (!is_leaf)
+                .then(|| subfolders(&folder))
+                .into_iter()
+                .flatten()
+            {
+                let is_passed_over = repository.is_some_and(|repository| {
+                    repository.common == path || self.ignores.matches(repository, &path, true)
+                });
+                if !is_passed_over && may_enter(&path) {
+                    pending.push((path, enclosing));
+                }
+            }
+        }
+    }
+
+    /// Git enters a repository that the index names, ignored or not.
+    fn follow_gitlinks(&mut self, first: usize, may_enter: &dyn Fn(&Path) -> bool) {
+        let mut position = first;
+        while let Some(repository) = self.found.get(position) {
+            let stamp = stamp_of(&repository.own.join("index"));
+            if self
+                .gitlinks
+                .get(&repository.own)
+                .is_none_or(|(then, _)| *then != stamp)
+            {
+                self.gitlinks
+                    .insert(repository.own.clone(), (stamp, repository.gitlinks()));
+            }
+            let tops = self.gitlinks[&repository.own]
+                .1
+                .iter()
+                .filter(|top| may_enter(top));
+            let tops = tops.filter(|top| Resolved::new(top).links.is_empty());
+            let pending = tops.map(|top| (top.clone(), Some(position))).collect();
+            self.walk(pending, may_enter);
+            position += 1;
+        }
+    }
+}
+
+impl Repository {
+    /// The tops of the repositories that its index names.
+    pub fn gitlinks(&self) -> Vec<PathBuf> {
+        match Index::gitlinks(&self.own) {
+            Ok(paths) => paths.iter().map(|path| self.top.join(path)).collect(),
+            // Git may be able to read it all the same, so it could name any.
+            Err(_) => {
+                let all = WalkDir::new(&self.top).min_depth(2).into_iter().flatten();
+                let marks = all.filter(|entry| entry.file_name() == ".git");
+                marks
+                    .filter_map(|mark| mark.path().parent().map(Path::to_owned))
+                    .collect()
             }
         }
     }
 }
 
-fn stamp(folder: &fs::Metadata) -> (u64, i64, i64) {
-    (folder.ino(), folder.ctime(), folder.ctime_nsec())
+/// The tops of the repositories beneath `folder` that lie in no other one there.
+pub fn outermost_repositories(folder: &Path, may_enter: &dyn Fn(&Path) -> bool) -> Vec<PathBuf> {
+    let mut tops = Vec::new();
+    let mut pending: Vec<_> = subfolders(folder).collect();
+    while let Some(folder) = pending.pop() {
+        if !may_enter(&folder) {
+            continue;
+        }
+        match folder.join(".git").symlink_metadata().is_ok() || Repository::at(&folder).is_some() {
+            true => tops.push(folder),
+            false => pending.extend(subfolders(&folder)),
+        }
+    }
+    tops.sort_unstable();
+    tops
+}
+
+fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| {
+            entry.file_type().is_ok_and(|kind| kind.is_dir()) && entry.file_name() != ".git"
+        })
+        .map(|entry| entry.path())
+}
+
+fn stamp_of(path: &Path) -> Option<Stamp> {
+    path.symlink_metadata().ok().as_ref().map(stamp)
+}
+
+fn stamp(file: &fs::Metadata) -> Stamp {
+    (file.ino(), file.ctime(), file.ctime_nsec())
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use crate::config::file::Config;
 use crate::config::{Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Workspace};
+use crate::git::outermost_repositories;
 use crate::paths::Resolved;
 use crate::plan::{Access, Listener, ListenerRole, Mount, Overlay, Source};
 use crate::wire::Result;
@@ -28,6 +29,9 @@ pub struct PlanContext {
     pub workspace: Workspace,
     /// The start folder as the caller has named it, links and all.
     pub named_cwd: PathBuf,
+    /// Whether the caller has chosen where it works. If not, it writes no repository but the root's
+    /// own.
+    pub has_cwd: bool,
     pub purpose: Purpose,
     /// Whether it gets the programs that the workspace's runs have installed. Those are code.
     pub has_installs: bool,
@@ -136,6 +140,7 @@ impl PlanContext {
             roots,
             named_cwd: workspace.cwd.clone(),
             workspace,
+            has_cwd: true,
             purpose,
             has_installs: true,
             takes_flags: false,
@@ -243,6 +248,26 @@ impl PlanContext {
             Anchor::Workspace => vec![&self.workspace.path],
             Anchor::Roots => self.roots.iter().map(|root| root.path.as_path()).collect(),
         }
+    }
+
+    /// The repositories beneath each of its roots that is none itself. It goes only where
+    /// `may_enter` says.
+    pub fn projects(&self, may_enter: &dyn Fn(&Path) -> bool) -> Vec<PathBuf> {
+        let account = self.account();
+        let is_in_repository = |root: &Path| {
+            root.parent()
+                .and_then(|above| account.repository_holding(above))
+                .is_some()
+        };
+        let roots = self.roots.iter().map(|root| &*root.path);
+        let plain = roots.filter(|root| {
+            *root == account.home.path || (account.is_plain_root(root) && !is_in_repository(root))
+        });
+        let may_enter =
+            |folder: &Path| self.roots.holding(folder, account).is_some() && may_enter(folder);
+        plain
+            .flat_map(|root| outermost_repositories(root, &may_enter))
+            .collect()
     }
 
     /// Whether some run of this server could have put something at `path`.

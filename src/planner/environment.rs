@@ -7,7 +7,6 @@ use std::{env, fs};
 
 use super::Planned;
 use super::context::PlanContext;
-use super::guards::Guard;
 use super::planned::{QUIET_PROXY, STAND_INS, TRUST_BUNDLE, TRUST_KEYSTORE};
 use crate::config::{Header, NEVER_PASSED, Profile, TOKEN_USER, placeholder};
 use crate::paths::Resolved;
@@ -27,6 +26,18 @@ const TRUST_VARIABLES: [&str; 11] = [
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
 ];
+
+const HOUSEKEEPING_SETTINGS: [(&str, &str); 4] = [
+    // In the background it would be killed with the run, and leave its locks behind.
+    ("gc.autoDetach", "false"),
+    ("maintenance.autoDetach", "false"),
+    // Reflogs are the user's, and those of other work trees are read-only.
+    ("gc.reflogExpire", "never"),
+    ("gc.reflogExpireUnreachable", "never"),
+];
+/// With these, git takes a hidden file's stand-in for the file itself, unchanged.
+const STAND_IN_SETTINGS: [(&str, &str); 2] =
+    [("core.checkStat", "minimal"), ("core.trustctime", "false")];
 
 #[derive(Debug)]
 pub struct Environment(BTreeMap<OsString, OsString>);
@@ -110,10 +121,13 @@ impl Environment {
                 this.add_git_setting(key, value);
             }
         }
-        if planned.guards.all.iter().any(Guard::hides) {
-            // In a sparse checkout, git would otherwise take the mark off each hidden file that it
-            // finds present.
-            this.add_git_setting("sparse.expectFilesOutsideOfPatterns".into(), "true".into());
+        let hides = !context.profile.files.hide.is_empty();
+        let for_stand_ins = STAND_IN_SETTINGS.iter().filter(|_| hides);
+        for (key, value) in HOUSEKEEPING_SETTINGS.iter().chain(for_stand_ins) {
+            this.add_git_setting((*key).into(), (*value).into());
+        }
+        for key in &planned.git.hook_keys {
+            this.add_git_setting(key.sibling("enabled").to_string(), "false".into());
         }
         this
     }

@@ -153,7 +153,7 @@ impl PlanContext {
                 };
                 (!withheld, format!("{key} = [\"{}\"]; {effect}", cache.name))
             }
-            MountKind::File { .. } => (
+            MountKind::File(_) => (
                 !writing,
                 "a run gets a read-only copy that cordon has adapted".into(),
             ),

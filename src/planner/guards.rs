@@ -37,6 +37,10 @@ pub enum Rule {
     /// A folder that could not be searched. A run may have taken its permissions away so that a
     /// rule misses it.
     Unsearchable,
+    /// A repository beneath a root, in a call that has named no folder.
+    UnnamedProject,
+    /// One of the user's own settings, by which cordon decides what later runs may read.
+    UsersSetting,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -70,6 +74,10 @@ impl fmt::Display for Rule {
             Self::Protect(pattern) => write!(f, "protect = [\"{pattern}\"]"),
             Self::Environment => f.write_str(
                 "mise or direnv on the host obeys it, so it is read-only in every profile",
+            ),
+            Self::UnnamedProject => f.write_str("a call without `cwd` writes no repository"),
+            Self::UsersSetting => f.write_str(
+                "it decides what later runs may read, so only a review run can change it",
             ),
             Self::Unsearchable => {
                 f.write_str("its folder can't be searched for what the profile hides or protects")
@@ -136,8 +144,7 @@ impl Guards {
 
 impl Search<'_> {
     fn add_root(&mut self, root: &Path, with_projects: bool) -> io::Result<()> {
-        let is_plain = root.join(".git").symlink_metadata().is_err()
-            || self.context.account().plain_root_file(root).exists();
+        let is_plain = self.context.account().is_plain_root(root);
         if is_plain {
             // In a part of a repository, such files are that project's own.
             let is_part_of_repository = root

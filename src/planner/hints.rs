@@ -62,6 +62,13 @@ impl Hints<'_> {
             Some(Rule::Environment) => "mise or direnv on the host obeys it in every project, so \
                                         only the operator can change it, there"
                 .into(),
+            Some(Rule::UnnamedProject) => {
+                "a call without `cwd` writes no repository, so pass its project as `cwd`".into()
+            }
+            Some(Rule::UsersSetting) => {
+                "it decides what later runs may read, so change it on the host, or under review"
+                    .into()
+            }
             Some(_) => format!(
                 "the operator can take it out of `protect` {}",
                 self.section()

@@ -148,10 +148,6 @@ impl Layout {
         }
     }
 
-    pub fn has_mask_at(&self, path: &Path) -> bool {
-        matches!(self.at(path), Some(MountKind::Mask { .. }))
-    }
-
     /// Keeps a run from renaming, removing or replacing the entry at `path`. A link is not
     /// followed.
     pub fn pin(&mut self, path: &Path) {

@@ -10,10 +10,8 @@ mod environment;
 mod explain;
 mod flagged;
 mod guards;
-mod hidden_in_git;
 mod hints;
-mod host_files;
-mod host_watch;
+mod later;
 mod layout;
 mod memo;
 mod planned;
@@ -30,10 +28,10 @@ pub use context::{AGENT_STATE, AgentFolder, PlanContext, Purpose, ViewLayers};
 pub use denials::DenialDetector;
 pub use environment::Environment;
 pub use explain::Explanation;
-pub use flagged::Flags;
+pub use flagged::{Flags, environment_files, environment_folders};
 pub use guards::{Guard, Guards};
-pub use hidden_in_git::TrackedHidden;
-pub use host_watch::HostWatch;
+pub use later::LaterMatches;
+pub use memo::Memo;
 pub use planned::{ConfigCopy, HOOK_CHANGES, Planned};
 use tree::Tree;
 
@@ -88,7 +86,7 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
         dotfiles,
         guards,
         git,
-        tracked_hidden,
+        absent_sources,
         notes,
     } = tree::lay_out(context)?;
     let is_for_program = context.purpose.is_program();
@@ -103,6 +101,7 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
         is_for_program,
         limits: profile.limits.for_plan(),
         allow_ptrace: profile.syscalls.allow.contains(&ExtraSyscall::Ptrace),
+        forbid_setuid: is_for_program && context.account().uid.is_root(),
     };
     Ok(Planned {
         plan: Arc::new(plan),
@@ -111,7 +110,7 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
         dotfiles,
         guards,
         git,
-        tracked_hidden,
+        absent_sources,
         notes,
     })
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::context::PlanContext;
 use super::dotfiles::Dotfiles;
 use super::guards::Guards;
-use super::hidden_in_git::TrackedHidden;
 use crate::git::Key;
 use crate::plan::{Access, Plan};
 
@@ -29,7 +28,8 @@ pub struct Planned {
     pub(super) dotfiles: Arc<Dotfiles>,
     pub guards: Guards,
     pub git: GitSetup,
-    pub tracked_hidden: Vec<TrackedHidden>,
+    /// Where the run could create something that later runs would take for the user's own.
+    pub absent_sources: Vec<PathBuf>,
     /// What the caller should know of the plan.
     pub notes: Vec<String>,
 }
@@ -50,6 +50,10 @@ pub struct GitSetup {
     pub configs: Vec<ConfigCopy>,
     /// The host's folder of hooks, if the run can write a copy of it.
     pub hooks: Option<PathBuf>,
+    /// The folders of hooks that a run could create. Only one that exists can be covered.
+    pub missing_hooks: Vec<PathBuf>,
+    /// The hooks that git's config defines.
+    pub(super) hook_keys: Vec<Key>,
     pub(super) is_read_only: bool,
     /// The keys that the repository's config sets.
     pub(super) keys: BTreeSet<Key>,

@@ -1,28 +1,20 @@
 //! Settles the scratch copies of git's config and hooks when a run has ended: it carries back what
 //! is harmless, and says what did not reach the host.
 
-use std::fmt::Display;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{CWD, Dir, Mode, OFlags, ResolveFlags};
 
-use crate::git::{
-    Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout, read_text,
-};
+use crate::git::{Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout};
 use crate::paths::read_plain_file;
 use crate::planner::{ConfigCopy, HOOK_CHANGES, PlanContext, Planned};
-use crate::wire::text::{abridged, printable};
-
-/// How many keys or files one note names.
-const MAX_LISTED: usize = 12;
+use crate::wire::text::listed;
 
 /// `setup` is the run's set-up folder. Call it when no process of the run is left. Returns notes.
 pub fn settle(context: &PlanContext, planned: &Planned, setup: &OwnedFd) -> Vec<String> {
     let mut notes = Vec::new();
     for config in &planned.git.configs {
-        // First, or this run's own keys would be among the changes.
-        notes.extend(note_if_replaced(config).filter(|_| context.view.is_none()));
         notes.extend(settle_config(context, planned, config, setup.as_fd()));
     }
     if let Some(hooks) = &planned.git.hooks {
@@ -32,7 +24,7 @@ pub fn settle(context: &PlanContext, planned: &Planned, setup: &OwnedFd) -> Vec<
                 "changes in {} did not reach the host, since git there would run them: {}. The \
                  operator can repeat the command on the host",
                 hooks.display(),
-                list(&changed)
+                listed(&changed)
             ));
         }
     }
@@ -60,7 +52,7 @@ fn settle_config(
         move_sparse_keys(planned, config, setup, &before, &mut after);
     }
     let changes = Changes::between(before, after);
-    let all = list(&Vec::from_iter(changes.keys()));
+    let all = listed(&Vec::from_iter(changes.keys()));
     if all.is_empty() {
         return vec![format!(
             "a change to the comments or layout of {name} did not reach the host"
@@ -74,7 +66,7 @@ fn settle_config(
 
     let account = context.account();
     let elsewhere =
-        UserConfig::read(&account.home.path, account.config_home()).addresses_with(&config.path);
+        UserConfig::read(&account.home.path, account.config_home()).definitions_with(&config.path);
     let Carried { kept, dropped } = match changes.carry_to(&config.path, &elsewhere) {
         Ok(carried) => carried,
         Err(error) => {
@@ -91,7 +83,7 @@ fn settle_config(
     if !kept.is_empty() {
         notes.push(format!(
             "carried back to {name}: {}",
-            list(&Vec::from_iter(kept.iter().map(describe)))
+            listed(&Vec::from_iter(kept.iter().map(describe)))
         ));
     }
     if !dropped.is_empty() {
@@ -99,7 +91,7 @@ fn settle_config(
             "not carried back to {name}, since git on the host would obey it or the host has \
              changed it too: {}. The operator can set it on the host, and `git -c KEY=VALUE` sets \
              a key for one command",
-            list(&dropped)
+            listed(&dropped)
         ));
     }
     notes
@@ -145,26 +137,6 @@ fn move_sparse_keys(
     }
 }
 
-/// When the host replaces the file, the mount that covers it falls off, and the run can write it.
-fn note_if_replaced(config: &ConfigCopy) -> Option<String> {
-    let text = read_text(&config.path);
-    if text.as_ref() == Some(&config.text) {
-        return None;
-    }
-    let now = text.and_then(|text| Entry::parse_all(&text));
-    let changed = match now {
-        Some(now) => list(&Changes::between(Entry::parse_all(&config.text)?, now).not_harmless()),
-        None => "it can't be parsed".into(),
-    };
-    let name = config.path.display();
-    (!changed.is_empty()).then(|| {
-        format!(
-            "{name} has changed during this run, and git on the host will obey it: {changed}. \
-             Once it was replaced on the host, the run could write it too"
-        )
-    })
-}
-
 fn names_in(setup: BorrowedFd<'_>, folder: &str) -> Vec<String> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let folder = rustix::fs::openat2(
@@ -184,18 +156,4 @@ fn names_in(setup: BorrowedFd<'_>, folder: &str) -> Vec<String> {
         .filter(|name| name != "." && name != "..")
         .take(1000)
         .collect()
-}
-
-/// The run has chosen this text.
-fn list(items: &[impl Display]) -> String {
-    let show = |item: &dyn Display| printable(&abridged(&item.to_string(), 200), false);
-    let mut shown: Vec<_> = items
-        .iter()
-        .take(MAX_LISTED)
-        .map(|item| show(item))
-        .collect();
-    if items.len() > MAX_LISTED {
-        shown.push(format!("and {} more", items.len() - MAX_LISTED));
-    }
-    shown.join(", ")
 }

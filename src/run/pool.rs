@@ -168,7 +168,7 @@ fn nested_files(plan: &Plan) -> Vec<Option<(i64, i64)>> {
             mount.kind,
             MountKind::Host(Inode { folder: false, .. }, _)
                 | MountKind::Mask { .. }
-                | MountKind::File { .. }
+                | MountKind::File(_)
                 | MountKind::Redirect(_)
                 | MountKind::Throwaway { .. }
         ) && mount

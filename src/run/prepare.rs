@@ -162,16 +162,14 @@ impl Runner {
             command,
             egress,
             shared_view,
-            mut notes,
+            notes,
         } = run;
         self.admit_limits(&context)?;
         let blueprint = Blueprint::new(&context, &planned.plan);
         let is_frequent = !matches!(context.purpose, Purpose::Helper | Purpose::HostTool)
             && egress.uplink.is_none();
         let is_pooled = self.outlasts_runs() && is_frequent && WarmPool::suits(&planned.plan);
-        let is_view_mounted = shared_view.as_ref().is_some_and(|view| view.initialized());
 
-        let guard = Safeguards::begin(&context, &planned, is_view_mounted, &mut notes);
         let build = async {
             if is_pooled && let Some(warm) = self.pool.take(&blueprint).await {
                 return Result::Ok((warm, true));
@@ -182,13 +180,8 @@ impl Runner {
             };
             Ok((blueprint.build(&self.source, shared, streams).await?, false))
         };
-        // A view's index must be marked before its overlay is mounted.
-        let (safeguards, (built, is_warm)) = if planned.plan.has_overlay() {
-            (guard.await?, build.await?)
-        } else {
-            let (safeguards, built) = tokio::join!(guard, build);
-            (safeguards?, built?)
-        };
+        let (safeguards, built) = tokio::join!(Safeguards::begin(&context, &planned), build);
+        let (safeguards, (built, is_warm)) = (safeguards?, built?);
         let next_warm = is_pooled.then_some(blueprint);
         let resources = RunResources {
             runner: Arc::clone(self),
@@ -233,6 +226,9 @@ impl Prepared {
             .take()
             .ok_or_else(|| Code::Internal.because("a sandbox was started twice"))?;
         loop {
+            if let Some(safeguards) = &mut self.resources.safeguards {
+                safeguards.enter(&mut self.built.sandbox).await?;
+            }
             // Before the command, whose first act may be to connect.
             if let Some(loopback) = self.built.loopback.take() {
                 let egress = Egress::start(&self.egress_spec, loopback).await;

@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 
 use crate::blocking::unblock;
 use crate::egress::{EgressSpec, JobIdentity, Port, Uplink};
+use crate::paths::make_folder;
 use crate::plan::{Attach, Command, Program};
 use crate::planner;
 use crate::planner::{Environment, PlanContext, Planned, Purpose};
@@ -193,7 +194,16 @@ impl RunSpec {
             return Err(error.fix("stop what has it, or publish another"));
         }
 
-        let planned = planner::plan(&context)?;
+        let mut planned = planner::plan(&context)?;
+        // With the folder there, the run's hooks are told from those that the user adds meanwhile.
+        if context.view.is_none() && !planned.git.missing_hooks.is_empty() {
+            planned
+                .git
+                .missing_hooks
+                .iter()
+                .for_each(|folder| drop(make_folder(folder)));
+            planned = planner::plan(&context)?;
+        }
         // Its caller has found that it needs no view, but the host has changed since.
         if context.profile.demands_review()
             && context.purpose == Purpose::Program

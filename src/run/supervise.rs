@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use super::conclude::Outcome;
 use super::disk::DiskLimit;
 use super::prepare::{Runner, Running};
+use super::safeguards::Safeguards;
 use super::spec::PlannedRun;
 use crate::blocking::sleep_for;
 use crate::sandbox::{Change, Ending, SignalTarget, StartError};
@@ -217,6 +218,7 @@ impl Supervisor {
         let needs_api = self.needs_api;
         let mut api_lost = pin!(running.egress.api_health().lost());
         let mut disk_outgrown = pin!(DiskLimit::outgrown(running.disk.as_ref()));
+        let mut breached = pin!(Safeguards::attend(running.resources.safeguards.as_ref()));
         let mut traffic = running.egress.watch_traffic();
         loop {
             tokio::select! {
@@ -234,6 +236,7 @@ impl Supervisor {
                     *outgrew_disk = true;
                     return Err(Stop::new(State::Killed, Signal::SIGKILL));
                 }
+                () = &mut breached => return Err(Stop::new(State::Killed, Signal::SIGKILL)),
                 () = &mut api_lost, if needs_api => return Err(Stop::new(State::Killed, Signal::SIGTERM)),
                 Ok(()) = traffic.changed() => observe(running, Event::Traffic),
             }

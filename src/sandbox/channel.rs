@@ -81,7 +81,7 @@ pub enum SignalTarget {
 pub enum Event {
     /// Comes with init's pidfd.
     Born(Option<Cgroup>),
-    /// Comes with the plan's listening sockets, its set-up folder, and these parts.
+    /// Comes with the plan's listening sockets, its set-up folder, the way in, and these parts.
     Confined(Enforced, Vec<NetworkPart>),
     /// A keeper's answer to a request for copies of its mounts. Comes with them.
     Mounts,

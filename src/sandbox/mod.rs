@@ -22,10 +22,13 @@ pub use channel::{Exit, SignalTarget};
 #[cfg(any(test, fuzzing))]
 pub use init::seccomp;
 pub use parent::{
-    Change, Diversion, Ending, LAUNCHER_ARGUMENT, Launcher, Loopback, Netfilter, NetnsSockets,
-    Network, Resets, Sandbox, SharedOverlays, StartError, StartOutcome, Unconfined, serve_launcher,
+    Change, Diversion, Ending, Interior, LAUNCHER_ARGUMENT, Launcher, Loopback, Netfilter,
+    NetnsSockets, Network, Resets, Sandbox, SharedOverlays, Sight, StartError, StartOutcome,
+    Unconfined, serve_launcher,
 };
 pub use sys::{Watched, release_free_memory};
 
 /// In the error of a sandbox that needs an overlay, on a kernel such as linux-hardened.
 pub const OVERLAYS_FORBIDDEN: &str = "this kernel forbids overlays to users";
+/// The first Landlock ABI that governs connecting to a socket by its path.
+pub const SOCKET_ABI: u32 = 9;

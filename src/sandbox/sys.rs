@@ -5,6 +5,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use tokio::io::unix::AsyncFd;
 
@@ -194,6 +196,36 @@ pub unsafe fn vfork(child: impl FnMut() -> isize) -> nix::Result<Pid> {
     // SAFETY: this thread is suspended meanwhile, and the caller has no other. So `child` has the
     // memory to itself, as a plain call would.
     unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, Some(libc::SIGCHLD)) }
+}
+
+/// Does `work` as root of another user namespace, in its mount namespace, at the top of that.
+///
+/// Only a process of one thread can enter a user namespace. So `work` runs in a child that borrows
+/// this thread's memory while the thread waits, as with `posix_spawn`.
+pub fn in_namespaces(
+    user: BorrowedFd<'_>,
+    mounts: BorrowedFd<'_>,
+    work: impl Fn() -> io::Result<()>,
+) -> io::Result<()> {
+    let mut outcome = Err(io::Error::other("the helper was killed"));
+    let child = || {
+        let entered = nix::sched::setns(user, CloneFlags::CLONE_NEWUSER)
+            .and_then(|()| nix::sched::setns(mounts, CloneFlags::CLONE_NEWNS));
+        outcome = entered.map_err(io::Error::from).and_then(|()| work());
+        0
+    };
+    let mut stack = vec![0; 256 << 10];
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK | CloneFlags::CLONE_FILES;
+    // No handler of this process may run in the child.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    // SAFETY: this thread is suspended meanwhile, so `child` has its stack frames and thread-local
+    // data to itself, as a plain call would. To other threads, it is this thread. A panic aborts
+    // at the C frame that calls it.
+    let pid = unsafe { nix::sched::clone(Box::new(child), &mut stack, flags, None) };
+    let reaped = pid.and_then(|pid| waitpid(pid, Some(WaitPidFlag::__WALL)));
+    mask.thread_set_mask()?;
+    reaped?;
+    outcome
 }
 
 /// A descriptor that tokio watches. It can't be swapped for another, which tokio would not notice.

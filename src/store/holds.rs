@@ -1,12 +1,8 @@
-//! Notes on what running jobs need outside the state, so that any process can take it back after a
-//! crash.
+//! Keeps a root from becoming a repository under a run's hands, which would free what the rules
+//! cover in its folders.
 //!
-//! Each is a file that holds one path. A run that needs it has a shared lock on that file.
-//!
-//! ```text
-//! holds/roots/HASH     a root that counts as no repository while the file exists
-//! holds/indexes/HASH   a git folder whose index may have cordon's marks
-//! ```
+//! While the file `holds/roots/HASH` exists, the root that it names counts as no repository. A run
+//! that needs it has a shared lock on that file, so any process can take it back after a crash.
 
 use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
@@ -16,14 +12,11 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::config::Account;
-use crate::git::Marks;
-use crate::wire::text::name_for;
 
 /// What one run holds. Dropping it takes back whatever no other run needs.
 pub struct Holds {
     account: Account,
     files: Vec<File>,
-    marks: Vec<Marks>,
     /// The roots that were no repository when the run began.
     plain_roots: Vec<PathBuf>,
 }
@@ -33,7 +26,6 @@ impl Holds {
         Self {
             account: account.clone(),
             files: Vec::new(),
-            marks: Vec::new(),
             plain_roots: Vec::new(),
         }
     }
@@ -44,22 +36,6 @@ impl Holds {
         self.plain_roots
             .extend((!is_repository(root)).then(|| root.to_owned()));
         Ok(())
-    }
-
-    /// Marks hidden `files` in the host's index, so that git passes over them.
-    pub fn mark(&mut self, git_folder: &Path, files: &[PathBuf]) -> io::Result<()> {
-        self.take(
-            &self
-                .account
-                .state_folder
-                .join("holds/indexes")
-                .join(name_for(git_folder)),
-            git_folder,
-        )?;
-        let marks = Marks::hold(git_folder)?;
-        let added = marks.add(files);
-        self.marks.push(marks);
-        added
     }
 
     /// A note for each root that has become a repository meanwhile.
@@ -100,59 +76,39 @@ impl Holds {
         }
     }
 
-    /// Takes back all that no run holds.
+    /// Takes back all that no run holds. A root that has become a repository stays held.
     pub fn sweep(state_folder: &Path) {
-        sweep(&state_folder.join("holds/roots"), |root| {
-            Ok(!is_repository(root))
-        });
-        sweep(
-            &state_folder.join("holds/indexes"),
-            Marks::release_abandoned,
-        );
+        let entries = fs::read_dir(state_folder.join("holds/roots")).into_iter();
+        for path in entries.flatten().flatten().map(|entry| entry.path()) {
+            let release = || {
+                let file = File::open(&path)?;
+                if file.try_lock().is_ok() && file.metadata()?.nlink() > 0 {
+                    let root = PathBuf::from(OsString::from_vec(fs::read(&path)?));
+                    if root.is_relative() || !is_repository(&root) {
+                        fs::remove_file(&path)?;
+                    }
+                }
+                io::Result::Ok(())
+            };
+            if let Some(error) = release()
+                .err()
+                .filter(|error| error.kind() != io::ErrorKind::NotFound)
+            {
+                tracing::warn!(
+                    "can't remove {}; the next run tries again: {error}",
+                    path.display()
+                );
+            }
+        }
     }
 }
 
 impl Drop for Holds {
     fn drop(&mut self) {
-        for marks in self.marks.drain(..) {
-            // After a failure, the sweep tries again and says why.
-            let _ = marks.release();
-        }
         for file in &self.files {
             let _ = file.unlock();
         }
         Self::sweep(&self.account.state_folder);
-    }
-}
-
-/// `take_back` gets the path in each file that nobody holds. It says whether the file can go.
-fn sweep(folder: &Path, take_back: impl Fn(&Path) -> io::Result<bool>) {
-    for path in fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-    {
-        let Ok(file) = File::open(&path) else {
-            continue;
-        };
-        if file.try_lock().is_err() || !file.metadata().is_ok_and(|metadata| metadata.nlink() > 0) {
-            continue;
-        }
-        let release = || {
-            let subject = PathBuf::from(OsString::from_vec(fs::read(&path)?));
-            if subject.is_relative() || take_back(&subject)? {
-                fs::remove_file(&path)
-            } else {
-                Ok(())
-            }
-        };
-        if let Err(error) = release() {
-            tracing::warn!(
-                "can't take back what {} records; the next run tries again: {error}",
-                path.display()
-            );
-        }
     }
 }
 

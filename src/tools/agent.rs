@@ -1,6 +1,7 @@
 //! `NAME_execute`, one for each profile that has an `[agent]` table.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -12,6 +13,8 @@ use super::{Effect, Tool, launch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption, Transcript};
 use crate::broker::Call;
 use crate::config::AccessLevel;
+use crate::planner::PlanContext;
+use crate::wire::name::shown;
 use crate::wire::{AgentReport, Code, JobId, Result, Run, Span};
 
 /// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
@@ -125,6 +128,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         earlier.view,
     )
     .await?;
+    block_in_place(|| require_project(&context))?;
     let cwd = &context.workspace.cwd;
     if let Some(earlier) = earlier
         .cwd
@@ -187,4 +191,29 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         },
     )
     .await
+}
+
+/// Without `cwd`, an agent would read every project and send it to its model.
+fn require_project(context: &PlanContext) -> Result<()> {
+    const MAX_NAMED: usize = 30;
+    if context.has_cwd {
+        return Ok(());
+    }
+    let root = &context.workspace.path;
+    let projects = context.projects(&|folder| folder.starts_with(root));
+    if projects.is_empty() {
+        return Ok(());
+    }
+    let name = |top: &PathBuf| shown(top.strip_prefix(root).unwrap_or(top));
+    let mut names: Vec<_> = projects.iter().take(MAX_NAMED).map(name).collect();
+    let more = projects.len() - names.len();
+    names.extend((more > 0).then(|| format!("and {more} more")));
+    let error = format!(
+        "an agent needs `cwd`, since {} holds these projects: {}",
+        root.display(),
+        names.join(", ")
+    );
+    Err(Code::InvalidArgument
+        .because(error)
+        .fix("pass one as `cwd`, or \".\" for all of them"))
 }

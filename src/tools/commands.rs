@@ -35,7 +35,7 @@ pub struct Exec {
     script: Option<String>,
     #[schemars(extend("format" = VERBATIM))]
     stdin: Option<String>,
-    /// Default, and start of a relative path: the first root.
+    /// The project to write. Default, and start of a relative path: the first root.
     cwd: Option<String>,
     env: Option<BTreeMap<String, String>>,
     /// Seconds until it is ended. Default 600; 14400 with wait 0, service or tty.
@@ -193,6 +193,7 @@ impl Tool for SystemRun {
         let cwd = launch::absolute(&settings, &roots, self.cwd.as_deref().unwrap_or_default())?;
         let context = PlanContext {
             only_roots: rule.paths.is_some(),
+            has_cwd: launch::is_given(self.cwd.as_deref()),
             ..PlanContext::in_folder(&settings, profile, roots, &cwd)?
         };
         let viewing = call

@@ -84,11 +84,13 @@ pub async fn locate(
 ) -> Result<(PlanContext, ViewChoice)> {
     let settings = Arc::clone(&call.settings);
     let roots = call.roots()?;
+    let has_cwd = is_given(cwd);
     let cwd = absolute(&settings, &roots, cwd.unwrap_or_default())?;
     let Some(id) = resumed else {
         let context =
             unblock(move || PlanContext::in_folder(&settings, profile, roots, &as_meant(&cwd)))
                 .await?;
+        let context = PlanContext { has_cwd, ..context };
         let viewing = call
             .unless_cancelled(ViewChoice::unless_resumed(review, &context))
             .await??;
@@ -105,6 +107,11 @@ pub async fn locate(
         return Err(error.fix("leave `cwd` out"));
     }
     Ok((context, viewing))
+}
+
+/// Some models fill in every argument, and leave the unused ones empty.
+pub fn is_given(cwd: Option<&str>) -> bool {
+    cwd.is_some_and(|cwd| !cwd.is_empty())
 }
 
 /// A caller's path, with `~` expanded and a relative one started at the first root.

@@ -10,4 +10,4 @@ mod watcher;
 
 pub use index::{Found, Indexes, Query};
 pub use tripwire::Tripwire;
-pub use watcher::MountTable;
+pub use watcher::{MountTable, share_of_watches};

@@ -53,11 +53,10 @@ impl MountTable {
 
 impl Watcher {
     pub fn new() -> io::Result<Self> {
-        let limit = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")?;
         Ok(Self {
             inotify: Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?,
             mounts: MountTable::now()?,
-            most: limit.trim().parse().unwrap_or(0) / SHARE,
+            most: share_of_watches()?,
         })
     }
 
@@ -91,6 +90,11 @@ impl Watcher {
             .any(|event| event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW));
         (!has_overflowed && self.mounts.is_current()).then_some(events)
     }
+}
+
+pub fn share_of_watches() -> io::Result<usize> {
+    let limit = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")?;
+    Ok(limit.trim().parse().unwrap_or(0) / SHARE)
 }
 
 pub fn is_absence(error: &io::Error) -> bool {

@@ -56,3 +56,14 @@ pub fn name_of(variant: impl Serialize) -> String {
 pub fn name_for(path: &Path) -> String {
     hex::encode(&Sha256::digest(path.as_os_str().as_encoded_bytes())[..16])
 }
+
+/// The first few of `items`, which a run may have chosen, for a note.
+pub fn listed(items: &[impl std::fmt::Display]) -> String {
+    const MOST: usize = 12;
+    let show = |item| printable(&abridged(&format!("{item}"), 600), false);
+    let mut shown: Vec<_> = items.iter().take(MOST).map(show).collect();
+    if items.len() > MOST {
+        shown.push(format!("and {} more", items.len() - MOST));
+    }
+    shown.join(", ")
+}

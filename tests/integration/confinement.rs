@@ -271,13 +271,18 @@ fn a_socket_of_the_host_does_not_answer() {
     host.run(["probe", "unix", &outside]).fails_with("ENOENT");
     host.inside("probe unix own listen && probe unix /tmp/own listen")
         .succeeds();
-    // Before ABI 9 the kernel has no way to refuse this, as docs/security.md says.
-    let expected = if landlock_abi(&host) >= 9 {
-        "EACCES\n"
-    } else {
-        "ok\n"
-    };
-    assert_eq!(host.run(["probe", "unix", "socket"]).stdout, expected);
+    host.run(["probe", "unix", "socket"]).fails_with("EACCES");
+
+    let mut client = host.serve();
+    // Before ABI 9, it is covered a moment after it has been bound.
+    let script = "while probe unix later; do sleep 0.02; done";
+    let call = client.begin_paused(&host, "true", script);
+    let _later = UnixListener::bind(host.path("later")).unwrap();
+    let run = client.resume(&host, call);
+    assert!(
+        run["stdout"].as_str().unwrap().ends_with("EACCES\n"),
+        "{run}"
+    );
 }
 
 #[test]

@@ -61,29 +61,6 @@ fn the_hosts_config_and_hooks_can_not_be_changed() {
 }
 
 #[test]
-fn a_new_file_that_redirects_git_is_reported() {
-    let host = Host::new();
-    assert!(
-        !host
-            .inside("touch .git/other")
-            .stderr
-            .contains("git on the host")
-    );
-    for name in ["commondir", "config.worktree"] {
-        let run = host
-            .run(["--json", "touch", &format!(".git/{name}")])
-            .json();
-        assert!(
-            run["notes"][0]
-                .as_str()
-                .unwrap()
-                .contains(&format!("{name} is new")),
-            "{run}"
-        );
-    }
-}
-
-#[test]
 fn a_linked_worktree_can_commit() {
     let host = Host::new();
     let linked = host.path("/linked");
@@ -113,22 +90,4 @@ fn a_forged_git_file_gets_nothing() {
     host.run(["--cwd", &linked, "cat", &head]).succeeds();
     host.run(["--cwd", &forged, "cat", &head])
         .fails_with("No such file");
-}
-
-#[test]
-fn a_change_to_a_repository_beneath_the_workspace_is_reported() {
-    let host = Host::new();
-    let notes = |script| {
-        host.run(["--json", "--cwd", &host.root, "sh", "-c", script])
-            .json()["notes"]
-            .to_string()
-    };
-    assert_eq!(
-        notes("cd project && git commit -qm one --allow-empty"),
-        "null"
-    );
-    assert!(notes("git -C project config a.b c").contains("config has changed"));
-    for _ in 0..2 {
-        assert!(notes("echo >> project/.git/hooks/pre-commit").contains("hooks has changed"));
-    }
 }

@@ -84,26 +84,6 @@ fn submodules_and_a_sparse_checkout_work_across_runs() {
 }
 
 #[test]
-fn what_the_host_changes_meanwhile_is_kept_and_a_later_write_is_reported() {
-    let host = with_forge();
-    let mut client = host.serve();
-    let script = "git remote add run https://example.com/run; touch began; until test -e go; do sleep 0.02; done; \
-        git config core.pager evil";
-    let call = client.begin("exec", json!({ "script": script, "cwd": "project" }));
-    eventually("it runs", || host.exists("began"));
-    notes(&client.exec("git remote add beside https://example.com/beside"));
-    host.outside("git remote add host /srv/host; touch go")
-        .succeeds();
-    let said = notes(&client.finish(call).ok());
-    host.outside("git remote")
-        .succeeds_with("beside\nhost\nrun");
-    assert!(
-        said.contains("was replaced on the host") && said.contains("core.pager"),
-        "{said}"
-    );
-}
-
-#[test]
 fn a_carry_back_leaves_the_config_covered_in_other_runs() {
     let host = with_forge();
     let mut client = host.serve();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Host, eventually};
+use crate::support::Host;
 
 const WORK: &str = "echo two > a; git diff --name-only; git stash -q; cat a; git stash pop -q; git add -A; \
     git commit -qm second; git status --short; ! cat .env 2> /dev/null";
@@ -24,6 +24,8 @@ fn diff_stash_and_add_work_and_keep_the_committed_content() {
     for set_up in [
         ":",
         "git config index.version 4",
+        "git config core.splitIndex true",
+        "touch .env; chmod +x .env",
         "rm -rf .git; git init -q --object-format=sha256",
         linked,
     ] {
@@ -65,48 +67,17 @@ fn a_run_that_does_not_write_the_repository_leaves_its_index_as_it_is() {
 }
 
 #[test]
-fn the_marks_last_while_any_run_needs_them_and_only_cordons_own_are_taken_back() {
-    let host = repository(":");
-    host.outside("git update-index --skip-worktree keys/id")
-        .succeeds();
-    let marked = || host.outside("git ls-files -v | grep ^S").stdout;
-    let mut client = host.serve();
-    let long = client.background("until test -e .git/go; do sleep 0.02; done; git diff --stat");
-    assert_eq!(client.exec("git diff --stat")["exit_code"], 0);
-    host.write(".git/go", "");
-    assert_eq!(
-        client.call("job_wait", json!({ "job_id": long })).ok()["exit_code"],
-        0
-    );
-    assert_eq!(marked(), "S keys/id\n");
-
-    client.background("sleep 60");
-    client.server.signal(nix::sys::signal::Signal::SIGKILL);
-    client.server.exit_code();
-    assert_eq!(marked(), "S .env\nS keys/id\n");
-    let _next = host.serve();
-    eventually("the next server has taken it back", || {
-        marked() == "S keys/id\n"
-    });
-}
-
-#[test]
-fn marks_are_taken_back_after_a_crash_though_the_state_is_lost_and_the_repository_has_moved() {
+fn the_users_git_sees_their_own_edit_of_a_hidden_file_during_a_run() {
     let host = repository(":");
     let mut client = host.serve();
-    client.background("touch .git/began; sleep 60");
-    eventually("it runs", || host.exists(".git/began"));
-    client.server.signal(nix::sys::signal::Signal::SIGKILL);
-    client.server.exit_code();
-    host.outside("rm -r ~/.local/state/cordon; cp -a ../project ../moved")
-        .succeeds();
-    let marked = || {
-        host.outside("git -C ../moved ls-files -v | grep -c ^S")
-            .stdout
-    };
-    assert_eq!(marked(), "2\n");
-    host.run(["--cwd", "../moved", "true"]).succeeds();
-    assert_eq!(marked(), "0\n");
+    // The new index can come before the stand-in that fits it.
+    let after = "until test -z \"$(git status -s 2>&1)\"; do sleep 0.05; done; echo two > a; git commit -qam run";
+    let call = client.begin_paused(&host, "true", after);
+    host.outside("git ls-files -v | grep -v ^H; echo a longer line > .env; git commit -qam mine")
+        .succeeds_with("");
+    assert_eq!(client.resume(&host, call)["exit_code"], 0);
+    host.outside("git show HEAD:.env HEAD:a")
+        .succeeds_with("a longer line\ntwo");
 }
 
 #[test]

@@ -80,33 +80,6 @@ fn a_change_to_what_git_obeys_is_reported_and_flagged() {
 }
 
 #[test]
-fn nested_repositories_are_watched_to_a_depth_and_outside_ignored_folders() {
-    let host = repository();
-    let mut client = host.serve();
-    for (top, is_watched) in [
-        ("vendor/lib", true),
-        ("a1/b/c", true),
-        ("a2/b/c/d", false),
-        ("target/lib", false),
-    ] {
-        let notes = |run: Value| run["notes"].to_string();
-        assert_eq!(
-            notes(client.exec(&format!("git init -q {top}"))).contains(".git/config is new"),
-            is_watched
-        );
-        let changed = notes(client.exec(&format!("git -C {top} config core.fsmonitor x")));
-        assert_eq!(
-            changed.contains(&format!("{top}/.git/config has changed")),
-            is_watched,
-            "{changed}"
-        );
-    }
-    let hiding =
-        client.exec("echo '*' > .gitignore; git init -q src/new; echo >> vendor/lib/.git/config");
-    assert_eq!(hiding["notes"].as_array().unwrap().len(), 2, "{hiding}");
-}
-
-#[test]
 fn a_git_folder_of_another_name_is_guarded_like_any() {
     let host = Host::new();
     host.outside(

@@ -166,7 +166,7 @@ fn the_relay_adds_the_key_that_the_sandbox_never_sees() {
     assert_eq!(
         web.requests(),
         [format!(
-            "get /v1/x http/1.1\nx-api-key: made-up-key\nhost: {}",
+            "get /v1/x http/1.1\nx-api-key: made-up-key\naccept-encoding: identity\nhost: {}",
             web.address
         )]
     );

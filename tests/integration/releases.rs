@@ -119,6 +119,7 @@ fn records_read_as_they_did() {
             .cli(["audit", "--json"])
             .stdout
             .lines()
+            .take(released.printed("audit").as_array().unwrap().len())
             .map(|line| line.parse::<Value>().unwrap())
             .collect();
         assert_kept(&released.printed("audit"), &audit);

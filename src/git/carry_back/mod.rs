@@ -19,7 +19,9 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 
 use self::values::{is_network_address, is_ref_name, is_refspec_of, is_word};
 use super::entries::{Entry, Key, rewrite};
-use super::{MAX_TEXT_BYTES, lock, read_up_to};
+use super::repository::is_work_tree_of;
+use super::{MAX_TEXT_BYTES, lock, read_text, read_up_to};
+use crate::paths::open_parent;
 
 /// No real command changes more at once. Judging them takes time.
 const MAX_CHANGES: usize = 2000;
@@ -54,45 +56,44 @@ impl Changes {
             .collect()
     }
 
-    /// The changed keys that would not be carried back.
-    pub fn not_harmless(&self) -> Vec<Key> {
-        self.judge(&self.before, &[]).dropped
+    /// Only those of the key with these [parts](Key::parts).
+    pub fn of_key(mut self, parts: (&str, &str)) -> Self {
+        for values in [&mut self.before, &mut self.after] {
+            values.retain(|key, _| key.parts() == parts);
+        }
+        self
     }
 
     /// Applies the harmless ones to the file at `path`. `elsewhere` has the keys of the other
     /// config files that hold in this repository.
     pub fn carry_to(&self, path: &Path, elsewhere: &[Key]) -> io::Result<Carried> {
-        // Most changes are not carried, and need no lock.
-        let judged = self.judge(&self.before, elsewhere);
+        let folder = path.parent().unwrap_or(path);
+        let place = Place { folder, elsewhere };
+        // Most changes are not carried, or have been already, and need no lock.
+        let host = read_text(path).and_then(|text| Entry::parse_all(&text));
+        let judged = self.judge(&host.map_or_else(|| self.before.clone(), by_key), place);
         if judged.kept.is_empty() {
             return Ok(judged);
         }
-        let (folder, name) = path
-            .parent()
-            .zip(path.file_name())
-            .ok_or(io::ErrorKind::InvalidInput)?;
-        let folder = lock::open_folder(folder)?;
+        let (folder, name) = open_parent(path)?;
         let lock_name = format!("{}.lock", name.display());
         let lock = lock::take(folder.as_fd(), &lock_name)?;
         let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let carried = rustix::fs::openat(&folder, name, flags, Mode::empty())
             .map_err(io::Error::from)
-            .and_then(|file| self.apply(&file.into(), &lock, elsewhere));
+            .and_then(|file| self.apply(&file.into(), &lock, place));
         rustix::fs::unlinkat(&folder, lock_name, AtFlags::empty())?;
         carried
     }
 
-    fn apply(&self, file: &File, mut lock: &File, elsewhere: &[Key]) -> io::Result<Carried> {
+    fn apply(&self, file: &File, mut lock: &File, place: Place<'_>) -> io::Result<Carried> {
         let metadata = file.metadata()?;
         if !metadata.is_file() || metadata.size() > MAX_TEXT_BYTES {
             return Err(io::Error::other("it is no plain file of at most 1 MiB"));
         }
         let unusable = || io::Error::other("the host's file can't be parsed");
         let old = read_up_to(file, MAX_TEXT_BYTES)?;
-        let carried = self.judge(
-            &by_key(Entry::parse_all(&old).ok_or_else(unusable)?),
-            elsewhere,
-        );
+        let carried = self.judge(&by_key(Entry::parse_all(&old).ok_or_else(unusable)?), place);
         let changes: Vec<_> = carried
             .kept
             .iter()
@@ -117,12 +118,13 @@ impl Changes {
     }
 
     /// `host` is the file as it is now. Where the host has changed a key too, its value stays.
-    fn judge(&self, host: &Values, elsewhere: &[Key]) -> Carried {
+    fn judge(&self, host: &Values, place: Place<'_>) -> Carried {
         let keys = self.keys();
-        let known = self.before.keys().chain(host.keys()).chain(elsewhere);
+        let known = self.before.keys().chain(host.keys()).chain(place.elsewhere);
         let judge = Judge {
             changes: self,
             host,
+            git_folder: place.folder,
             known: known.filter_map(named_section).collect(),
         };
         let mut carried = Carried::default();
@@ -142,7 +144,15 @@ impl Changes {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    /// The git folder that holds the file.
+    folder: &'a Path,
+    elsewhere: &'a [Key],
+}
+
 struct Judge<'a> {
+    git_folder: &'a Path,
     changes: &'a Changes,
     host: &'a Values,
     /// The remotes and submodules that the host has, or had.
@@ -154,6 +164,16 @@ impl Judge<'_> {
         let after = &self.changes.after;
         let new = values(after, key);
         let Some(name) = &key.subsection else {
+            // `git mv` of a submodule changes it, and `git rm` removes it.
+            if key.parts() == ("core", "worktree") {
+                let is_submodules = self
+                    .git_folder
+                    .ancestors()
+                    .skip(1)
+                    .any(|above| above.ends_with("modules"));
+                return is_submodules
+                    && new.iter().all(|top| is_work_tree_of(self.git_folder, top));
+            }
             return is_sparse_checkout(key)
                 && new
                     .iter()

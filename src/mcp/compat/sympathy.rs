@@ -35,7 +35,7 @@ adapter! {
         if command.trim().is_empty() {
             return Err(Code::InvalidArgument.because("Command cannot be empty"));
         }
-        let arguments = json!({ "script": command, "cwd": (workdir != "/").then_some(workdir), "timeout": timeout });
+        let arguments = json!({ "script": command, "cwd": if matches!(&*workdir, "" | "/") { "." } else { &workdir }, "timeout": timeout });
         let run = NativeTools::on(call, &vm).run("exec", arguments).await?;
         if run.state == State::TimedOut {
             return Ok(format!("ERROR: SSH command timed out after {timeout}s on {vm}"));

@@ -24,6 +24,7 @@ pub fn copy(format: SettingsFormat, text: &str, scrubber: &Scrubber<'_>) -> Opti
             settings => yaml_serde::to_string(&tree(settings, "", scrubber)?).ok(),
         },
         SettingsFormat::Xml => xml(text, scrubber),
+        SettingsFormat::Withheld => Some(String::new()),
         SettingsFormat::Script => Some(script(text, scrubber)),
         SettingsFormat::Text | SettingsFormat::Git => Some(scrubber.redact(text)),
     }

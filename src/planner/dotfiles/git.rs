@@ -3,16 +3,13 @@
 //! Those copies go into the set-up folder, and the config is rewritten to name them there. So git
 //! itself still decides which conditional includes apply.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-use nix::unistd::User;
 
 use super::scrub::Scrubber;
 use super::{FileCopy, Reader};
-use crate::git::Entry;
+use crate::git::{Entry, OPTIONAL, expand_path};
 use crate::paths::Resolved;
 use crate::plan::SETUP_FOLDER;
 
@@ -34,6 +31,8 @@ pub(super) struct GitCopier<'a, 'r> {
     reader: &'a mut Reader<'r>,
     scrubber: &'a Scrubber<'a>,
     depth: usize,
+    /// Whether it only wants to know where the config leads.
+    is_tracing: bool,
 }
 
 impl<'a, 'r> GitCopier<'a, 'r> {
@@ -42,13 +41,14 @@ impl<'a, 'r> GitCopier<'a, 'r> {
             reader,
             scrubber,
             depth: 0,
+            is_tracing: false,
         }
     }
 
     /// `text` is that of the config at `path`. `None` if it can't be parsed.
     pub fn copy(&mut self, path: &Path, text: &[u8]) -> Option<Vec<u8>> {
         let real = Resolved::new(path).path;
-        let is_users_own = !self.reader.writable.holds(&real);
+        let is_users_own = self.is_tracing || !self.reader.writable.holds(&real);
         let home = self.reader.context.account().home.path.clone();
         let mut entries = Vec::new();
         let mut required = Vec::new();
@@ -66,9 +66,12 @@ impl<'a, 'r> GitCopier<'a, 'r> {
                 if is_users_own {
                     named = self.follow(kind, named);
                 } else {
+                    self.trace(kind, named.clone());
                     self.reader.found.unfollowed.push(named.clone());
                 }
-                entry.value = Some(named.into_os_string().into_vec());
+                let mark = Some(OPTIONAL).filter(|mark| entry.text().starts_with(mark));
+                entry.value =
+                    Some([mark.unwrap_or_default(), named.as_os_str().as_bytes()].concat());
             }
             // Git passes over a filter that fails, and would then store what that was to keep out.
             if entry.key.section == "filter" && entry.text() == WITHHELD {
@@ -162,6 +165,16 @@ impl<'a, 'r> GitCopier<'a, 'r> {
         place
     }
 
+    /// Notes the sources that a run elsewhere would get through `named`, and copies none.
+    fn trace(&mut self, kind: Named, named: PathBuf) {
+        let found = std::mem::take(&mut self.reader.found);
+        self.is_tracing = true;
+        self.follow(kind, named);
+        self.is_tracing = false;
+        let traced = std::mem::replace(&mut self.reader.found, found);
+        self.reader.found.sources.extend(traced.sources);
+    }
+
     fn grant_folder(&mut self, named: &Path) {
         let Some(folder) = self.reader.resolve(named) else {
             return;
@@ -175,10 +188,10 @@ impl<'a, 'r> GitCopier<'a, 'r> {
                 .flatten()
                 .flatten()
                 .map(|entry| entry.path());
-            self.reader
-                .found
-                .git_grants
-                .extend(entries.filter(|entry| entry.is_symlink() && entry.is_file()));
+            for link in entries.filter(|entry| entry.is_symlink() && entry.is_file()) {
+                self.reader.found.sources.push(Resolved::new(&link));
+                self.reader.found.git_grants.push(link);
+            }
         }
     }
 }
@@ -200,17 +213,10 @@ fn named_path(entry: &Entry, config: &Path, home: &Path) -> Option<(Named, PathB
         ("core", "hookspath") | ("init", "templatedir") => Named::Folder,
         _ => return None,
     };
-    let path = Path::new(OsStr::from_bytes(entry.text()));
-    let path = match path.strip_prefix("~") {
-        Ok(rest) => home.join(rest),
-        Err(_) if entry.text().starts_with(b"~") => {
-            let mut parts = path.iter();
-            let user = User::from_name(&parts.next()?.to_str()?[1..]).ok()??;
-            user.dir.join(parts.as_path())
-        }
-        Err(_) if kind == Named::Config && !entry.text().is_empty() => config.with_file_name(path),
-        Err(_) => path.to_owned(),
-    };
+    let mut path = expand_path(entry.text(), home);
+    if kind == Named::Config && !entry.text().is_empty() {
+        path = config.with_file_name(path);
+    }
     path.is_absolute().then_some((kind, path))
 }
 

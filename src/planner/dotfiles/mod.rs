@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak};
 use std::{env, fs};
 
+use gix_ignore::glob::wildmatch;
 use regex_lite::Regex;
 use rustix::fs::CWD;
 
@@ -33,6 +34,10 @@ const END: &str = "-----END CERTIFICATE-----";
 pub struct Dotfiles {
     /// Each with its place in a run.
     pub copies: Vec<(UserPath, FileCopy)>,
+    /// Files among the user's tools that hold a secret, each with the content to show instead.
+    pub covers: Vec<(Resolved, Vec<u8>)>,
+    /// Every file and folder that the copies are made from or would be, present or not.
+    pub sources: Vec<Resolved>,
     /// What git's config leads to, each with its place in the set-up folder.
     pub git_copies: Vec<(PathBuf, FileCopy)>,
     /// The hooks and templates that git's config leads to.
@@ -100,6 +105,13 @@ impl Dotfiles {
 impl Reader<'_> {
     /// A folder stands for the files directly in it.
     fn copy_entry(&mut self, place: &UserPath, rules: &SettingsFile) {
+        if place.has_wildcard() || rules.format == SettingsFormat::Withheld {
+            let pattern = place.under(&self.context.account().home.path);
+            for path in self.matches(&pattern) {
+                self.cover(&path, rules);
+            }
+            return;
+        }
         let path = self.locate(place, rules);
         if !path.is_dir() {
             return self.copy_file(&path, place, rules);
@@ -114,6 +126,45 @@ impl Reader<'_> {
             .map(|entry| entry.file_name())
         {
             self.copy_file(&path.join(&name), &place.join(&name), rules);
+        }
+    }
+
+    /// The paths that `pattern` stands for, in which a `*` is any part of one name.
+    fn matches(&mut self, pattern: &Path) -> Vec<PathBuf> {
+        let mut found = vec![PathBuf::new()];
+        for part in pattern {
+            let part_bytes = part.as_encoded_bytes();
+            if !part_bytes.contains(&b'*') {
+                found.iter_mut().for_each(|path| path.push(part));
+                continue;
+            }
+            found.retain(|folder| self.inputs.add(folder));
+            let entries = found.iter().flat_map(fs::read_dir).flatten().flatten();
+            let fits = |entry: &fs::DirEntry| {
+                wildmatch(
+                    part_bytes.into(),
+                    entry.file_name().as_encoded_bytes().into(),
+                    wildmatch::Mode::empty(),
+                )
+            };
+            found = entries.filter(fits).map(|entry| entry.path()).collect();
+        }
+        found.retain(|path| self.inputs.add(path));
+        found
+    }
+
+    /// For a file that a run sees where it is. One that can't be read or parsed is shown empty.
+    fn cover(&mut self, path: &Path, rules: &SettingsFile) {
+        let file = Resolved::new(path);
+        let original = read_plain_file(CWD, &file.path, MAX_TEXT_BYTES).ok();
+        let text = original.as_deref().and_then(Document::decode);
+        let scrubber = Scrubber::new(self.context, Some(rules));
+        let copy = text
+            .as_ref()
+            .and_then(|text| formats::copy(rules.format, text, &scrubber));
+        if copy.is_none() || copy != text {
+            let content = rules.defaults.clone() + &copy.unwrap_or_default();
+            self.found.covers.push((file, content.into()));
         }
     }
 
@@ -147,7 +198,11 @@ impl Reader<'_> {
                 .found
                 .copies
                 .push((place.clone(), FileCopy { source, content })),
-            None => self.note_unparsed(path),
+            None => {
+                // The original may lie among the user's tools.
+                self.found.covers.push((Resolved::new(path), Vec::new()));
+                self.note_unparsed(path);
+            }
         }
     }
 
@@ -243,10 +298,12 @@ impl Reader<'_> {
 
     /// Where `path` leads, if anything is there that may be shown.
     fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
-        if !self.inputs.add(path) {
+        let exists = self.inputs.add(path);
+        let source = Resolved::near(&self.context.account().home.path, path);
+        self.found.sources.push(source.clone());
+        if !exists {
             return None;
         }
-        let source = Resolved::new(path);
         if self.writable.holds_a_link_to(&source) {
             self.note_left_out(path, "it goes through a link that a run could have made");
         } else if self.context.is_private(&source.path) {

@@ -8,29 +8,17 @@ use std::path::Path;
 use rustix::fs::CWD;
 
 use super::{TreeBuilder, entries};
-use crate::git::{Entry, Key, MAX_TEXT_BYTES, Repository, read_text};
+use crate::git::{Entry, Key, MAX_TEXT_BYTES, Repository, UserConfig, linked_work_tree, read_text};
 use crate::paths::{self, read_plain_file};
 use crate::plan::{Access, Inode, MountKind, SETUP_FOLDER};
 use crate::planner::dotfiles::{Dotfiles, unfollowed_in};
 use crate::planner::guards::Guards;
 use crate::planner::planned::{ConfigCopy, GitSetup, HOOK_CHANGES};
 
-/// In a git folder, these are git's own. A filter keeps its files beside them.
-const GITS_OWN: [&str; 13] = [
-    "HEAD",
-    "branches",
-    "config",
-    "hooks",
-    "index",
-    "info",
-    "logs",
-    "modules",
-    "objects",
-    "packed-refs",
-    "refs",
-    "reftable",
-    "worktrees",
-];
+/// In a git folder, these are git's own, as its `path.c` and `gitrepository-layout` list them. A
+/// filter keeps its files beside them.
+const GITS_OWN: &str = "HEAD branches common commondir config config.worktree hooks index info logs lost-found \
+    modules objects packed-refs refs reftable remotes rr-cache shallow svn worktrees";
 
 impl TreeBuilder<'_> {
     /// The workspace's. One whose git folder lies elsewhere is granted nothing, since a run can
@@ -58,6 +46,14 @@ impl TreeBuilder<'_> {
             |key: &Key| key.section == "filter" && key.subsection.as_deref() != Some(b"lfs");
         let mut has_filter = dotfiles.git_keys.iter().any(is_other_filter);
         for folder in repository.git_folders() {
+            let hooks = folder.join("hooks");
+            let has_own_hooks = folder == repository.common || folder != repository.own;
+            if has_own_hooks
+                && self.layout.access(&hooks) == Some(Access::Write)
+                && hooks.symlink_metadata().is_err()
+            {
+                git.missing_hooks.push(hooks);
+            }
             for path in ["config", "config.worktree"].map(|name| folder.join(name)) {
                 // Neither what is hidden, nor what a link leads to.
                 let Some((_, MountKind::Host(..))) = self.layout.covering(&path) else {
@@ -114,6 +110,47 @@ impl TreeBuilder<'_> {
         }
     }
 
+    /// `core.hooksPath` does not turn these off, and cordon's own git must run none.
+    pub(super) fn hook_keys(&self) -> Vec<Key> {
+        let Some(repository) = self.repository() else {
+            return Vec::new();
+        };
+        let account = self.context.account();
+        let users = UserConfig::read(&account.home.path, account.config_home());
+        let configs = [&repository.common, &repository.own].map(|folder| folder.join("config"));
+        let keys = configs
+            .iter()
+            .flat_map(|config| users.definitions_with(config));
+        keys.filter(|key| key.parts() == ("hook", "command"))
+            .collect()
+    }
+
+    /// Git takes a work tree that it can't see for gone. An empty `.git` in its place is enough to
+    /// keep it from trying to prune that.
+    pub(super) fn show_other_work_trees(&mut self) {
+        let Some(repository) = self
+            .repository()
+            .filter(|it| self.layout.access(&it.common).is_some())
+        else {
+            return;
+        };
+        for top in entries(&repository.common.join("worktrees"))
+            .filter_map(|folder| linked_work_tree(&folder))
+        {
+            let is_out_of_view = match self.layout.covering(&top.join(".git")) {
+                Some((_, kind)) => kind.is_scratch() || *kind == MountKind::Passage,
+                None => true,
+            };
+            // A run can write where a work tree is said to be, and must learn nothing by that.
+            let is_linked = Repository::of_work_tree(&top)
+                .is_some_and(|other| other.common == repository.common);
+            if is_out_of_view && is_linked {
+                self.layout.close_way_to(&top);
+                self.place_file(&top.join(".git"), b"");
+            }
+        }
+    }
+
     /// The file at `path`, if `guard_git` has made it read-only and the profile has no rule for it.
     fn guarded_only_for_git(&self, path: &Path, guards: &Guards) -> Option<Inode> {
         let has_rule = guards.covering(path).is_some()
@@ -142,7 +179,8 @@ impl TreeBuilder<'_> {
             },
         );
         // So that a commit still fails, instead of being lost.
-        for path in entries(folder).filter(|path| GITS_OWN.iter().any(|name| path.ends_with(name)))
+        for path in entries(folder)
+            .filter(|path| GITS_OWN.split_whitespace().any(|name| path.ends_with(name)))
         {
             if let Some(inode) = paths::inode(&path) {
                 self.layout

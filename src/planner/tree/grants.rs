@@ -9,7 +9,7 @@ use gix_ignore::glob::wildmatch;
 use gix_ignore::glob::wildmatch::Mode;
 
 use super::{TreeBuilder, entries};
-use crate::config::{PathSpec, is_reserved};
+use crate::config::is_reserved;
 use crate::paths;
 use crate::paths::Resolved;
 use crate::plan::{Access, MountKind};
@@ -78,10 +78,8 @@ impl TreeBuilder<'_> {
 
     pub(super) fn grant_runtime(&mut self) -> Result<()> {
         let context = self.context;
-        // The list is long, and most of it is absent. That takes one look, and resolving takes
-        // several.
-        let is_present = |spec: &&PathSpec| context.expand(spec).iter().any(|path| path.exists());
-        for target in context.resolve(context.profile.files.runtime.iter().filter(is_present)) {
+        let runtime = context.resolve(&context.profile.files.runtime);
+        for target in runtime.iter().filter(|target| target.inode.is_some()) {
             let planted = |link: &Path| {
                 context.is_in_a_root(link) || self.layout.access(link) == Some(Access::Write)
             };
@@ -96,9 +94,10 @@ impl TreeBuilder<'_> {
                 {
                     self.layout.grant(&target.path, inode, Access::Read);
                 }
-                _ => self.grant(&target, Access::Read)?,
+                _ => self.grant(target, Access::Read)?,
             }
         }
+        self.users_folders.extend(runtime);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ mod narrow;
 mod network;
 mod own;
 mod privacy;
+mod sources;
 mod user;
 
 use std::fs;
@@ -16,12 +17,10 @@ use std::sync::Arc;
 use super::context::{PlanContext, Purpose};
 use super::dotfiles::Dotfiles;
 use super::guards::Guards;
-use super::hidden_in_git;
-use super::hidden_in_git::TrackedHidden;
 use super::layout::Layout;
 use super::planned::GitSetup;
 use super::trust::Writable;
-use crate::paths::without_dots;
+use crate::paths::{Resolved, without_dots};
 use crate::plan::{Access, Mount, MountKind};
 use crate::wire::Result;
 use crate::wire::text::printable;
@@ -36,7 +35,7 @@ pub struct Tree {
     pub dotfiles: Arc<Dotfiles>,
     pub guards: Guards,
     pub git: GitSetup,
-    pub tracked_hidden: Vec<TrackedHidden>,
+    pub absent_sources: Vec<PathBuf>,
     pub notes: Vec<String>,
 }
 
@@ -50,6 +49,8 @@ struct TreeBuilder<'a> {
     home_access: Option<Access>,
     /// Whether the home folder itself is writable, as it is only for a file tool.
     is_home_open: bool,
+    /// The user's folders that runs get by name: tools, caches and those on the `PATH`.
+    users_folders: Vec<Resolved>,
 }
 
 pub fn lay_out(context: &PlanContext) -> Result<Tree> {
@@ -60,6 +61,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         data: Vec::new(),
         home_access: None,
         is_home_open: false,
+        users_folders: Vec::new(),
     };
 
     // Grants come first. They add up, so their order among themselves does not matter.
@@ -90,9 +92,10 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
 
     // From here on, no step shows more of the roots.
     tree.guard_git();
-    let guards = Guards::find(context, &|folder| {
+    let mut guards = Guards::find(context, &|folder| {
         tree.layout.access(folder).is_some() || tree.layout.grants_within(folder)
     })?;
+    guards.all.extend(tree.unnamed_projects());
     let mut notes = tree.narrow(&guards);
     let hidden: Vec<_> = guards
         .all
@@ -105,19 +108,16 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         // After the guards, so that it can tell whether one of them covers the path.
         tree.open_home_for(path);
     }
-    let mut tracked_hidden = Vec::new();
     let mut git = GitSetup::default();
     if *purpose == Purpose::Program {
-        tracked_hidden = hidden_in_git::accommodate(
-            &mut tree.layout,
-            &hidden,
-            &context.workspace.path,
-            &mut notes,
-        );
         tree.set_up_git(&guards, &dotfiles, &mut git);
         // A cache gives way to all of the above, and shows nothing that it withholds.
         tree.place_caches(&home, &[&hidden[..], &private].concat())?;
     }
+    if *purpose == Purpose::Helper {
+        git.hook_keys = tree.hook_keys();
+    }
+    let absent_sources = tree.guard_sources(&dotfiles, &mut guards);
     let mut search_path = Vec::new();
     if purpose.is_program() {
         // After the caches, so that no copy keeps one from its place.
@@ -126,6 +126,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         search_path = tree.search_path(&home);
     }
     if *purpose == Purpose::Program {
+        tree.show_other_work_trees();
         tree.point_names_at_resolver();
         tree.place_authorities()?;
         notes.extend_from_slice(&dotfiles.notes);
@@ -146,7 +147,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         dotfiles,
         guards,
         git,
-        tracked_hidden,
+        absent_sources,
         notes,
     })
 }

@@ -1,12 +1,15 @@
 //! What takes away from the grants: git's own files, `hide` and `protect`, and review.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use super::TreeBuilder;
-use crate::paths::Resolved;
+use crate::config::Anchor;
+use crate::git::UserConfig;
+use crate::paths::{Resolved, inode};
 use crate::plan::{Access, MountKind};
 use crate::planner::context::{PlanContext, Purpose};
-use crate::planner::guards::{Guards, Rule};
+use crate::planner::guards::{Guard, Guards, Rule};
 use crate::wire::{Code, Result};
 
 impl TreeBuilder<'_> {
@@ -67,8 +70,8 @@ impl TreeBuilder<'_> {
         Ok(())
     }
 
-    /// Makes what git obeys in the workspace's own git folder read-only. `HostWatch` reports on the
-    /// rest.
+    /// Makes what git obeys in the workspace's own git folder read-only, with the files that its
+    /// config includes. `HostWatch` sees to the rest.
     pub(super) fn guard_git(&mut self) {
         let Some(repository) = &self.repository() else {
             return;
@@ -79,17 +82,53 @@ impl TreeBuilder<'_> {
         // Otherwise a run could move the git folder away, and put one of its own in that place.
         self.layout.pin_parents(&repository.common.join("config"));
         self.layout.pin(&repository.top.join(".git"));
-        for path in repository
-            .sensitive_paths()
+        let home = &self.context.account().home.path;
+        let configs = repository
+            .git_folders()
             .into_iter()
+            .map(|folder| folder.join("config"));
+        let included = configs.flat_map(|config| UserConfig::files_of(&config, home));
+        let paths: BTreeSet<_> = included
+            .chain(repository.sensitive_paths())
             .chain(repository.back_pointer())
-        {
+            .collect();
+        for path in paths {
             let target = Resolved::near(&repository.top, &path);
             // A `.git` that is a link leads to the whole git folder, which must stay writable.
-            if target.path != repository.common {
+            if !repository.common.starts_with(&target.path) {
+                target
+                    .links
+                    .iter()
+                    .for_each(|(link, _)| self.layout.pin(link));
                 self.layout.protect(&target);
             }
         }
+    }
+
+    /// Without `cwd`, the workspace is the whole root, which is seldom what the caller means.
+    pub(super) fn unnamed_projects(&self) -> Vec<Guard> {
+        let context = self.context;
+        if context.has_cwd {
+            return Vec::new();
+        }
+        let write = context.profile.files.write.iter();
+        let named =
+            context.resolve(write.filter(|spec| matches!(spec.anchor, Anchor::Top | Anchor::Home)));
+        let is_writable = |folder: &Path| {
+            self.layout.access(folder) == Some(Access::Write) || self.layout.grants_within(folder)
+        };
+        let mut projects = context.projects(&is_writable);
+        // The operator has granted these by name.
+        projects.retain(|top| !named.iter().any(|grant| grant.path.starts_with(top)));
+        let guard = |path: PathBuf| Guard {
+            target: Resolved {
+                inode: inode(&path),
+                path,
+                links: Vec::new(),
+            },
+            rule: Rule::UnnamedProject,
+        };
+        projects.into_iter().map(guard).collect()
     }
 
     /// Applies `hide` and `protect`. Returns a note for each folder that is hidden without a rule.

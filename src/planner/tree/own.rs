@@ -172,6 +172,7 @@ impl TreeBuilder<'_> {
             let overlaps =
                 |path: &Path, other: &Path| path.starts_with(other) || other.starts_with(path);
             let host = context.resolve([spec]).remove(0);
+            self.users_folders.push(host.clone());
             // An agent may run on one of uv's Pythons, which an earlier run must not be able to
             // change.
             let mut needed = context.grants.iter().flat_map(|(granted, _)| {

@@ -4,7 +4,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use nix::unistd::{Uid, User};
 use rustix::fs::CWD;
@@ -44,10 +43,21 @@ impl TreeBuilder<'_> {
             .map(|folder| (folder, true));
         let of_git = dotfiles.git_grants.iter().map(|path| (path, false));
         for (path, only_in_home) in on_path.chain(of_git) {
-            if path.is_relative() || (only_in_home && self.layout.access(path).is_some()) {
+            if path.is_relative()
+                || (only_in_home && self.layout.access(path) == Some(Access::Read))
+            {
                 continue;
             }
             let target = Resolved::near(&home.path, path);
+            // A link that a run makes in a project leads to no grant, so those need no guard.
+            if only_in_home
+                && (self.context.account().is_dot_path(path) || !target.links.is_empty())
+            {
+                self.users_folders.push(target.clone());
+            }
+            if only_in_home && self.layout.access(path).is_some() {
+                continue;
+            }
             let is_too_wide = home.path.starts_with(&target.path)
                 || private.iter().any(|private| {
                     private.path.starts_with(&target.path) || target.path.starts_with(&private.path)
@@ -107,6 +117,16 @@ impl TreeBuilder<'_> {
                 }
             }
         }
+        for (file, content) in &dotfiles.covers {
+            let is_in_cache = matches!(self.layout.covering(&file.path), Some((_, MountKind::Cache(cache))) if cache.host_copy.is_some());
+            if is_in_cache || self.is_in_view_for_runtime(&file.path) {
+                let cover = match file.is_folder() {
+                    true => MountKind::Mask { folder: true },
+                    false => MountKind::File(content.clone()),
+                };
+                self.layout.replace(&file.path, cover);
+            }
+        }
         // Git keeps them beside its config, and so perhaps in the folder of its hooks or templates.
         for name in GIT_CREDENTIALS
             .iter()
@@ -134,7 +154,9 @@ impl TreeBuilder<'_> {
                     },
                 );
             }
-            None | Some((_, MountKind::Passage)) => self.layout.replace(&place, read_only(content)),
+            None | Some((_, MountKind::Passage)) => self
+                .layout
+                .replace(&place, MountKind::File(content.to_vec())),
             Some((folder, _)) if self.is_in_view_for_runtime(&place) => {
                 let file = Resolved::near(folder, &place);
                 self.cover(&file, content);
@@ -154,7 +176,8 @@ impl TreeBuilder<'_> {
             && !file.is_folder()
             && self.layout.access(&file.path) == Some(Access::Read)
         {
-            self.layout.replace(&file.path, read_only(content));
+            self.layout
+                .replace(&file.path, MountKind::File(content.to_vec()));
         }
     }
 
@@ -243,13 +266,6 @@ impl TreeBuilder<'_> {
         self.layout.remove_within(Path::new(SETUP_FOLDER), |_| true);
         self.layout
             .replace(Path::new(SETUP_FOLDER), MountKind::Setup { bytes });
-    }
-}
-
-fn read_only(content: &[u8]) -> MountKind {
-    MountKind::File {
-        content: content.to_vec(),
-        modified: SystemTime::UNIX_EPOCH,
     }
 }
 

@@ -137,9 +137,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         | MountKind::Cache(_) => Some(write),
         MountKind::Socket(_) => Some(AccessFs::from_all(abi) & AccessFs::ResolveUnix)
             .filter(|rights| !rights.is_empty()),
-        MountKind::Proc | MountKind::Cgroup | MountKind::File { .. } => {
-            Some(AccessFs::ReadFile.into())
-        }
+        MountKind::Proc | MountKind::Cgroup | MountKind::File(_) => Some(AccessFs::ReadFile.into()),
         MountKind::Devices => Some(device),
         MountKind::Link(_)
         | MountKind::Redirect(_)

@@ -5,6 +5,7 @@
 mod capabilities;
 #[allow(unsafe_code)]
 mod command;
+pub mod covers;
 mod keeper;
 mod landlock;
 mod mounts;
@@ -20,12 +21,14 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use command::Starter;
+pub use mounts::open_without_links;
 use namespaces::User;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd;
 use root::Root;
+pub use root::relative;
 use rustix::process::PidfdFlags;
 use sockets::SocketSource;
 
@@ -41,7 +44,8 @@ use crate::wire::{Context, Layer, Result};
 /// What is left of setting up when init is confined.
 struct Confined {
     enforced: Enforced,
-    /// For the supervisor: the plan's listeners, its set-up folder, and one for each of `parts`.
+    /// For the supervisor: the plan's listeners, its set-up folder, the way in for covers, and one
+    /// for each of `parts`.
     descriptors: Vec<OwnedFd>,
     parts: Vec<NetworkPart>,
     sockets: Option<SocketSource>,
@@ -176,6 +180,8 @@ fn confine(
         .map(|cgroup| cgroup.membership(&plan.limits))
         .transpose()?;
     root.pivot()?;
+    let way_in = plan.has_network.then(namespaces::way_in).transpose();
+    let way_in = way_in.cannot("open the sandbox's namespaces")?;
     // After the pivot, so that it opens the sandbox's /dev/null and not the host's.
     let starter = plan
         .is_for_program
@@ -200,6 +206,9 @@ fn confine(
     // filter is taken.
     capabilities::drop_all()?;
     layers.push(seccomp::Filter::get(plan.allow_ptrace)?.install()?);
+    if plan.forbid_setuid {
+        seccomp::forbid_setuid()?;
+    }
     let landlock_abi = rules.abi();
     layers.push(rules.enforce()?);
     layers.extend(cgroup_layer);
@@ -229,6 +238,7 @@ fn confine(
             .into_iter()
             .map(OwnedFd::from)
             .chain(setup)
+            .chain(way_in.into_iter().flatten())
             .chain(of_parts)
             .collect(),
         parts,

@@ -1,6 +1,8 @@
 //! Which namespaces a sandbox gets, and who the caller is inside them.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{Gid, Uid};
@@ -44,6 +46,17 @@ pub fn enter(User(uid, gid): User) -> Result<()> {
 /// Its root is the cgroup that the process is in, so this comes after joining the sandbox's.
 pub fn enter_cgroup() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWCGROUP).cannot("create a cgroup namespace")
+}
+
+/// What the supervisor needs to look into this sandbox, and to cover paths in it: its user
+/// namespace, its mount namespace and its root.
+pub fn way_in() -> io::Result<[OwnedFd; 3]> {
+    let open = |path| File::open(path).map(OwnedFd::from);
+    Ok([
+        open("/proc/self/ns/user")?,
+        open("/proc/self/ns/mnt")?,
+        open("/")?,
+    ])
 }
 
 /// Adds the setting that is to blame when namespaces are refused or powerless.

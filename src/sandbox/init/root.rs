@@ -38,7 +38,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 
 /// Nobody can open these. A mask that was merely empty would be read, and committed, as the truth.
-const FOLDER_MASK: &str = "run/.hidden-folder";
+pub const FOLDER_MASK: &str = "run/.hidden-folder";
 const FILE_MASK: &str = "run/.hidden-file";
 
 /// The new root, while the host's is still in reach.
@@ -187,7 +187,7 @@ impl Root {
             MountKind::Cgroup => return Ok(None),
             MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
             MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
-            MountKind::File { content, modified } => (self.file(content, *modified)?, false),
+            MountKind::File(content) => (self.file(content)?, false),
             MountKind::Link(_) if on_host => return Err(Errno::EXIST.into()),
             MountKind::Link(target) => return self.link(path, target).map(|()| None),
             MountKind::Proc | MountKind::Devices | MountKind::Setup { .. } => {
@@ -196,7 +196,16 @@ impl Root {
         };
         match on_host {
             true => {
-                let target = open_without_links(&self.top, relative(path))?;
+                let target = match open_without_links(&self.top, relative(path)) {
+                    // An earlier run has removed it from a cache, so there is nothing to cover.
+                    Err(error)
+                        if error.kind() == io::ErrorKind::NotFound
+                            && matches!(kind, MountKind::File(_) | MountKind::Mask { .. }) =>
+                    {
+                        return Ok(None);
+                    }
+                    target => target?,
+                };
                 // Had the file become a link since it was planned, the mount would cover the link
                 // and not the file.
                 if is_link(&target)? != is_link(&tree)? {
@@ -292,10 +301,10 @@ impl Root {
         )
     }
 
-    fn file(&mut self, content: &[u8], modified: SystemTime) -> io::Result<OwnedFd> {
+    fn file(&mut self, content: &[u8]) -> io::Result<OwnedFd> {
         let name = self.next_name();
         let file = self.write(&name, content, Mode::from(0o444))?;
-        file.set_modified(modified)?;
+        file.set_modified(SystemTime::UNIX_EPOCH)?;
         clone_tree(file, INERT | MOUNT_ATTR_RDONLY)
     }
 
@@ -382,7 +391,7 @@ fn scratch(bytes: u64) -> io::Result<OwnedFd> {
     )
 }
 
-fn relative(path: &Path) -> &Path {
+pub fn relative(path: &Path) -> &Path {
     path.strip_prefix("/").unwrap_or(path)
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use super::child::Child;
+use super::interior::Interior;
 use super::launcher::{Launcher, Lease};
 use super::network::{Loopback, Network};
 use crate::attributes::Attributes;
@@ -46,6 +47,9 @@ pub(super) struct Init {
 
 /// A confined sandbox. It runs one command. Dropping it ends whatever still runs.
 pub struct Sandbox {
+    /// Only a caller's program has one. It is dropped before init is killed, so that the work of
+    /// taking the mounts down falls to init.
+    pub interior: Option<Interior>,
     init: Init,
     pub enforced: Enforced,
     /// What the run leaves in its set-up folder can be read through this, even after it has ended.
@@ -167,9 +171,14 @@ impl Unconfined {
             .zip(descriptors.by_ref().map(TcpListener::from))
             .collect();
         let setup_folder = plan.setup_bytes().and_then(|_| descriptors.next());
+        let interior = plan
+            .has_network
+            .then(|| Interior::new(&mut descriptors))
+            .flatten();
         let network = Network::new(parts.into_iter().zip(descriptors).collect())
             .cannot("reach the sandbox's network")?;
         let sandbox = Sandbox {
+            interior,
             init,
             enforced,
             setup_folder,

@@ -2,6 +2,7 @@
 
 mod child;
 mod handle;
+mod interior;
 mod launcher;
 mod netfilter;
 mod network;
@@ -10,6 +11,7 @@ mod shared;
 mod sockets;
 
 pub use handle::{Change, Ending, Sandbox, StartError, StartOutcome, Unconfined};
+pub use interior::{Interior, Sight};
 pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve_launcher};
 pub use netfilter::{Diversion, Netfilter};
 pub use network::{Loopback, Network};

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::{Value, json};
 
-use super::{Host, Process, TIMEOUT};
+use super::{Host, Process, TIMEOUT, eventually};
 
 pub struct Client {
     pub server: Process,
@@ -148,6 +148,25 @@ impl Client {
             .ok();
         assert_eq!(run["exit_code"], 0, "{run:#}");
         run
+    }
+
+    /// Runs `before` in the project, and returns. `after` waits for [`Self::resume`].
+    #[track_caller]
+    pub fn begin_paused(&mut self, host: &Host, before: &str, after: &str) -> u64 {
+        let script = format!(
+            "{before}; touch .git/began; until rm .git/go 2> /dev/null; do sleep 0.02; done; {after}"
+        );
+        let call = self.begin("exec", json!({ "script": script, "cwd": "project" }));
+        eventually("the run has begun", || {
+            std::fs::remove_file(host.path(".git/began")).is_ok()
+        });
+        call
+    }
+
+    #[track_caller]
+    pub fn resume(&mut self, host: &Host, call: u64) -> Value {
+        host.write(".git/go", "");
+        self.finish(call).ok()
     }
 
     /// Calls a tool that takes only the id of `run`.

@@ -107,11 +107,11 @@ adapter! {
     }
 }
 
-fn folder(cwd: &Option<String>) -> Result<Option<&str>> {
+/// Without one, a command has the whole of the first root.
+fn folder(cwd: &Option<String>) -> Result<&str> {
     cwd.as_deref()
         .filter(|cwd| !cwd.is_empty())
-        .map(absolute)
-        .transpose()
+        .map_or(Ok("."), absolute)
 }
 
 fn seconds(given: Option<u64>) -> Result<u64> {

@@ -63,7 +63,9 @@ pub(super) fn compile_rules() -> Result<BpfProgram, BackendError> {
 
 /// Matches when all its conditions hold. Only 32 bits are compared, because the kernel ignores the
 /// rest.
-fn rule<const N: usize>(conditions: [(u8, Op, i32); N]) -> Result<SeccompRule, BackendError> {
+pub(super) fn rule<const N: usize>(
+    conditions: [(u8, Op, i32); N],
+) -> Result<SeccompRule, BackendError> {
     let condition = |(argument, op, value)| {
         SeccompCondition::new(
             argument,

@@ -4,12 +4,14 @@
 //! search over ranges of numbers, and only the rules about arguments come from seccompiler.
 
 mod arguments;
+mod setuid;
 
 use std::io;
 use std::sync::OnceLock;
 
 use libc::{BPF_ABS, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use seccompiler::{BpfProgram, sock_filter};
+pub use setuid::forbid_setuid;
 use syscalls::Sysno;
 
 use crate::wire::{Context, Layer, Result};

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::disarm::Disarmer;
 use super::host_files::{HostFiles, Inputs};
-use super::planned::Planned;
 use crate::config::Settings;
 use crate::plan::Plan;
+use crate::planner::Planned;
 use crate::watch::Tripwire;
 
 const MAX_PLACES: usize = 4;
@@ -75,8 +76,12 @@ impl HostWatch {
         })
     }
 
-    /// A note for each file that has appeared or changed since.
-    pub fn report(self) -> Vec<String> {
+    pub fn disarmer(&self) -> Arc<Disarmer> {
+        Arc::clone(&self.before.disarmer)
+    }
+
+    /// Disarms what has appeared or changed since, and returns notes.
+    pub fn settle(self) -> Vec<String> {
         let Self {
             before,
             wire,
@@ -86,7 +91,7 @@ impl HostWatch {
         if wire.is_some_and(|wire| !wire.lock().has_tripped()) {
             return Vec::new();
         }
-        let notes = HostFiles::clone(&before).report();
+        let notes = HostFiles::clone(&before).settle();
         if let Some(place) = place.filter(|place| place.is_due()) {
             let _ = std::thread::Builder::new().spawn(move || place.rewire(&before, &settings));
         }

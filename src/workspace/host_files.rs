@@ -1,7 +1,8 @@
-//! Reports a run's changes to files that the host obeys, where no mount keeps them read-only.
+//! The files that the host obeys, where no mount keeps them read-only: which they are before a run,
+//! and what is left to report once they are [disarmed](super::disarm).
 //!
-//! They are left writable because work needs them: a run may clone a repository, remove one, or
-//! edit a tracked hook.
+//! A tracked hook or a script that a config names is a project file like any other, so its change
+//! stays.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::unix::ffi::OsStrExt;
@@ -11,12 +12,12 @@ use std::sync::Arc;
 
 use walkdir::WalkDir;
 
-use super::flagged::{environment_files, environment_folders};
-
+use super::disarm::Disarmer;
 use crate::config::Account;
 use crate::git::{Repository, Search, UserConfig, is_harmless};
 use crate::paths::Resolved;
 use crate::plan::{Access, MountKind, Plan};
+use crate::planner::{environment_files, environment_folders};
 
 const MAX_NOTES: usize = 10;
 /// A config can name any folder for its hooks.
@@ -31,6 +32,7 @@ pub struct HostFiles {
     /// Every path that git obeys or might, whether or not a run can write it.
     named: BTreeSet<PathBuf>,
     search: Search,
+    pub disarmer: Arc<Disarmer>,
     /// The tops of the repositories whose files are in `before`.
     known: HashSet<PathBuf>,
     before: BTreeMap<PathBuf, (Reader, Vec<Stamp>)>,
@@ -57,24 +59,26 @@ pub struct Inputs {
 
 impl HostFiles {
     pub fn now(plan: &Arc<Plan>, plain_roots: &[PathBuf], account: &Account) -> Self {
-        let mut watch = Self {
-            plan: Arc::clone(plan),
-            plain_roots: plain_roots.to_vec(),
-            git_config: UserConfig::read(&account.home.path, account.config_home()).into(),
-            named: BTreeSet::new(),
-            search: Search::default(),
-            known: HashSet::new(),
-            before: BTreeMap::new(),
-        };
         let is_writable = |path: &Path| plan.access(path) == Some(Access::Write);
+        let mut search = Search::default();
         let mut repositories = Vec::new();
         for mount in &plan.mounts {
             let is_tree =
                 matches!(mount.kind, MountKind::Host(inode, Access::Write) if inode.folder);
             if is_tree && !mount.path.parent().is_some_and(is_writable) {
-                repositories.extend_from_slice(watch.search.around(&mount.path, &is_writable));
+                repositories.extend_from_slice(search.around(&mount.path, &is_writable));
             }
         }
+        let mut watch = Self {
+            plan: Arc::clone(plan),
+            plain_roots: plain_roots.to_vec(),
+            git_config: UserConfig::read(&account.home.path, account.config_home()).into(),
+            named: BTreeSet::new(),
+            search,
+            disarmer: Disarmer::new(plan, &repositories, &account.home.path).into(),
+            known: HashSet::new(),
+            before: BTreeMap::new(),
+        };
         for (path, reader) in watch.obeyed(repositories) {
             watch
                 .before
@@ -88,6 +92,18 @@ impl HostFiles {
         let mut files = self.named.clone();
         let mut folders = BTreeSet::new();
         self.search.add_inputs(&mut files, &mut folders);
+        for folder in self.disarmer.git_folders() {
+            files.extend(
+                [
+                    "config",
+                    "config.lock",
+                    "config.worktree",
+                    "commondir",
+                    "hooks",
+                ]
+                .map(|name| folder.join(name)),
+            );
+        }
         files.extend(
             self.plain_roots
                 .iter()
@@ -130,22 +146,22 @@ impl HostFiles {
         all.filter(|(path, _)| self.is_writable(path)).collect()
     }
 
-    /// A note for each one that has appeared or changed since.
-    pub fn report(mut self) -> Vec<String> {
+    /// Disarms what has appeared or changed since. Returns notes on that, and on what stays.
+    pub fn settle(mut self) -> Vec<String> {
         let repositories = self
             .search
-            .again(&|path| self.plan.access(path) == Some(Access::Write))
-            .to_vec();
+            .again(&|path| self.plan.access(path) == Some(Access::Write));
+        let mut notes = self.disarmer.disarm(&repositories);
         for (path, reader) in self.obeyed(repositories) {
             self.before.entry(path).or_insert((reader, Vec::new()));
         }
-        let mut notes = Vec::new();
         let mut reported = BTreeSet::new();
         for (path, (reader, before)) in &self.before {
             let now = stamps(path);
             if now == *before
                 || now.is_empty()
                 || is_harmless(path)
+                || self.is_disarmed_hook(path)
                 || path.ancestors().any(|above| reported.contains(above))
             {
                 continue;
@@ -167,10 +183,15 @@ impl HostFiles {
         if notes.len() > MAX_NOTES {
             let more = notes.split_off(MAX_NOTES).len();
             notes.push(format!(
-                "{more} more files that the host obeys are new or have changed"
+                "{more} more files that the host obeys are new or have changed; what was set aside has `.set-aside-` in its name"
             ));
         }
         notes
+    }
+
+    /// All that is left in a git folder's own `hooks` is the user's.
+    fn is_disarmed_hook(&self, path: &Path) -> bool {
+        path.ends_with("hooks") && !path.is_symlink() && path.with_file_name("HEAD").exists()
     }
 
     /// Whether the run can change what `path` leads to.

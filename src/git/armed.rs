@@ -1,0 +1,142 @@
+//! The config keys by which git runs a program or reads another file.
+//!
+//! They are from `Documentation/config/` in git 2.56, and from Git LFS.
+
+use bstr::ByteSlice;
+
+use super::entries::{Entry, Key, rewrite};
+
+/// The last part, in lower case, of each key whose value is a program or a command line.
+const COMMAND_KEYS: &str = "alternaterefscommand askpass browser cccmd clean cmd command defaultkeycommand \
+    difffilter driver editor external fsmonitor gitproxy headercmd helper httpd packobjectshook pager path \
+    process program receivepack recentobjectshook sendmailcmd smudge sshcommand standalonetransferagent \
+    textconv tocmd tunnel uploadpack vcs";
+/// The keys that name a file or a folder for git to obey, or to write.
+const PATH_KEYS: [(&str, &str); 8] = [
+    ("core", "hookspath"),
+    ("core", "worktree"),
+    ("http", "cookiefile"),
+    ("include", "path"),
+    ("includeif", "path"),
+    ("init", "templatedir"),
+    ("instaweb", "modulepath"),
+    ("submodule", "gitdir"),
+];
+
+/// The command line that `entry` has git run, if it has one.
+pub(super) fn command_in(entry: &Entry) -> Option<&[u8]> {
+    let value = entry.text();
+    match entry.key.parts() {
+        ("submodule" | "include" | "includeif", "path") => None,
+        // Without the `!`, these name one of git's own commands.
+        ("alias", _) | ("submodule", "update") => value.strip_prefix(b"!"),
+        ("remote" | "submodule", "url" | "pushurl")
+        | ("branch", "remote" | "pushremote")
+        | ("remote", "pushdefault") => value.strip_prefix(b"ext::"),
+        ("url", _) => entry.key.subsection.as_deref()?.strip_prefix(b"ext::"),
+        // Any other value is a host's name.
+        ("sendemail", "smtpserver") => Some(value).filter(|value| value.contains(&b'/')),
+        ("pager", _) | ("core", "fsmonitor") if entry.is_boolean() => None,
+        ("pager", _) | ("lfs", "args") => Some(value),
+        (_, name) => COMMAND_KEYS
+            .split_whitespace()
+            .any(|key| key == name)
+            .then_some(value),
+    }
+}
+
+/// Whether `entry` has git run something or take in another file, or switches on what does.
+pub fn is_armed(entry: &Entry) -> bool {
+    let value = entry.text();
+    command_in(entry).is_some()
+        || match entry.key.parts() {
+            // Git's own commands take options that run things.
+            ("alias" | "hook" | "protocol", _) => true,
+            ("core", "excludesfile" | "attributesfile") | ("commit", "template") => {
+                !value.first().is_some_and(u8::is_ascii_alphanumeric) && !value.starts_with(b".git")
+                    || value.contains_str("..")
+            }
+            parts => PATH_KEYS.contains(&parts),
+        }
+}
+
+/// Whether `entry` decides where git connects, and so who gets the user's code and credentials.
+/// `known` is what the file had before.
+pub fn redirects(entry: &Entry, known: &[Entry]) -> bool {
+    match entry.key.parts() {
+        ("url" | "credential", _) | ("remote", "pushurl" | "proxy") => true,
+        ("http", name) => {
+            name.starts_with("proxy") || name.starts_with("ssl") || name == "curloptresolve"
+        }
+        ("remote", "url") => known.iter().any(|other| other.key == entry.key),
+        _ => false,
+    }
+}
+
+/// `text` without the `unwanted` entries. Where one has replaced a value that `before` had, that is
+/// back. `None` if `text` can't be parsed.
+pub fn without(text: &[u8], unwanted: &[Entry], before: &[Entry]) -> Option<Vec<u8>> {
+    let entries = Entry::parse_all(text)?;
+    let values_of = |entries: &[Entry], key: &Key| {
+        let kept = entries
+            .iter()
+            .filter(|entry| entry.key == *key && !unwanted.contains(entry));
+        Vec::from_iter(kept.map(|entry| entry.value.clone().unwrap_or_else(|| b"true".into())))
+    };
+    let keys: std::collections::BTreeSet<_> = unwanted.iter().map(|entry| &entry.key).collect();
+    let new_values = |key| match values_of(&entries, key) {
+        left if left.is_empty() => (key, values_of(before, key)),
+        left => (key, left),
+    };
+    let values: Vec<_> = keys.into_iter().map(new_values).collect();
+    let changes: Vec<_> = values
+        .iter()
+        .map(|(key, values)| (*key, &values[..]))
+        .collect();
+    rewrite(text, &changes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(text: &str) -> Entry {
+        Entry::parse_all(text.as_bytes()).unwrap().remove(0)
+    }
+
+    #[test]
+    fn keys_that_run_or_include_something_are_told_from_the_rest() {
+        for armed in [
+            "[CORE] FsMonitor = ./watch",
+            "[core] hooksPath = :(optional)hooks",
+            "[gc] recentObjectsHook = x",
+            "[sendemail] smtpServer = /tmp/send",
+            "[lfs \"customtransfer.x\"] path = x",
+            "[lfs \"customtransfer.x\"] args = x",
+            "[remote \"a\"] url = ext::sh -c x",
+            "[url \"ext::x \"] insteadOf = https://",
+            "[protocol \"ext\"] allow = always",
+            "[hook \"lint\"] command = x",
+            "[hook \"lint\"] event = pre-commit",
+            "[alias \"x\"] command = -c core.pager=x log",
+            "[submodule \"a\"] update = !x",
+            "[includeIf \"onbranch:main\"] path = x",
+            "[core] excludesFile = ~/.ssh/id",
+            "[pager] status = x",
+        ] {
+            assert!(is_armed(&entry(armed)), "{armed}");
+        }
+        for plain in [
+            "[core] fsmonitor = false",
+            "[core] excludesFile = .gitignore-local",
+            "[sendemail] smtpServer = smtp.example.com",
+            "[remote \"a\"] url = ../lib",
+            "[submodule \"a\"] update = rebase",
+            "[submodule \"a\"] path = a",
+            "[pager] status = false",
+            "[user] name = A",
+        ] {
+            assert!(!is_armed(&entry(plain)), "{plain}");
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Keeps git working in a repository of which the profile hides files, without a mark in the index.
+//!
+//! Git must pass over a file that it can't read. An untracked one gets a line in the run's
+//! `info/exclude`. A tracked one gets a [`StandIn`], which git takes for the file, unchanged.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
+
+use crate::git::{Ignores, Index, Repository};
+use crate::paths::{open_parent, open_plain_file};
+use crate::plan::{Cover, StandIn};
+use crate::planner::Memo;
+use crate::sandbox::Interior;
+
+/// The kernel stamps files by a clock that can lag by this much.
+const CLOCK_TICK: Duration = Duration::from_millis(12);
+
+/// What the hidden files of one repository need.
+#[derive(Default)]
+pub struct Needs {
+    pub covers: Vec<(PathBuf, Cover)>,
+    /// Git does not trust its record of one of them before then.
+    pub settles_at: Option<SystemTime>,
+    pub trouble: Option<String>,
+}
+
+/// What an index says of some hidden paths.
+struct Records {
+    /// For each path.
+    stand_ins: Vec<Vec<StandIn>>,
+    must_be_read: bool,
+}
+
+/// Each repository that holds some of `hidden`, with those.
+pub fn by_repository<'a>(
+    hidden: impl Iterator<Item = &'a PathBuf>,
+) -> Vec<(Repository, Vec<PathBuf>)> {
+    let mut by_top = BTreeMap::<_, Vec<_>>::new();
+    for path in hidden {
+        if let Some(top) = path
+            .ancestors()
+            .skip(1)
+            .find(|folder| folder.join(".git").exists())
+        {
+            by_top.entry(top).or_default().push(path.clone());
+        }
+    }
+    let found = by_top.into_iter();
+    found
+        .filter_map(|(top, paths)| Some((Repository::of_work_tree(top)?, paths)))
+        .collect()
+}
+
+impl Needs {
+    /// `has_own_index` is for a view, where the run's index is not the host's.
+    pub fn of(
+        repository: &Repository,
+        hidden: &[PathBuf],
+        interior: &Interior,
+        has_own_index: bool,
+    ) -> Self {
+        let mut needs = Self::default();
+        // A `.git` file can name any folder, but nothing is read for a run that it could not reach.
+        if interior.find(&repository.own.join("HEAD")).is_ok()
+            && let Err(error) = needs.add(repository, hidden, interior, has_own_index)
+        {
+            needs.trouble = Some(format!(
+                "git may fail on the hidden files of {}: {error}",
+                repository.top.display()
+            ));
+        }
+        needs
+    }
+
+    fn add(
+        &mut self,
+        repository: &Repository,
+        hidden: &[PathBuf],
+        interior: &Interior,
+        has_own_index: bool,
+    ) -> io::Result<()> {
+        let index = repository.own.join("index");
+        let inner: Vec<_> = hidden
+            .iter()
+            .flat_map(|path| path.strip_prefix(&repository.top))
+            .map(Path::to_owned)
+            .collect();
+        let mut records = Records::of_host(&index, &inner)?;
+        if let Some(newest) = records
+            .stand_ins
+            .iter()
+            .flatten()
+            .map(|it| it.modified)
+            .max()
+        {
+            self.settles_at = make_trusted(repository, newest)?;
+        }
+        if has_own_index {
+            let (root, path) = interior.at(&index);
+            records = Records::read(Index::read(root, path), &inner)?.into();
+        }
+
+        let mut ignores = Ignores::default();
+        let mut untracked = Vec::new();
+        for ((path, inner), stand_ins) in hidden.iter().zip(inner).zip(&records.stand_ins) {
+            if (stand_ins.is_empty() || path.is_dir()) && !ignores.covers(repository, path) {
+                untracked.push(inner);
+            }
+            self.covers
+                .push((path.clone(), Cover::Mask(stand_ins.clone())));
+        }
+        let exclude = repository.common.join("info/exclude");
+        if !untracked.is_empty() {
+            let is_plain = interior
+                .find(&exclude)
+                .and_then(|file| file.metadata())
+                .is_ok_and(|file| file.is_file());
+            match is_plain
+                .then(|| Ignores::exclude_with(repository, &untracked))
+                .flatten()
+            {
+                Some(content) => self.covers.push((exclude, Cover::File(content))),
+                None => {
+                    return Err(io::Error::other(
+                        "it neither ignores them nor has an info/exclude",
+                    ));
+                }
+            }
+        }
+        if records.must_be_read {
+            return Err(io::Error::other(
+                "its index does not record their size; `git add` or `git restore` them on the host",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Records {
+    fn of_host(index: &Path, hidden: &[PathBuf]) -> io::Result<Arc<Self>> {
+        // The index of a large repository takes longer to read than a sandbox to start.
+        static KNOWN: Memo<(PathBuf, Vec<PathBuf>), Option<Arc<Records>>> = Memo::new();
+        let read = || Self::read(Index::read(CWD, index), hidden).map(Arc::new);
+        let known = KNOWN.get((index.to_owned(), hidden.to_vec()), |inputs| {
+            inputs.add(index);
+            read().ok()
+        });
+        Option::clone(&known).map_or_else(read, Ok)
+    }
+
+    fn read(index: io::Result<Index>, hidden: &[PathBuf]) -> io::Result<Self> {
+        let index = match index {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            index => Some(index?),
+        };
+        let tracked = |path| index.iter().flat_map(move |index| index.tracked(path));
+        let stand_ins = hidden.iter().map(|path| {
+            let stand_ins = tracked(path).map(|file| StandIn {
+                path: file.path.strip_prefix(path).unwrap_or(file.path).to_owned(),
+                size: file.stat.size.into(),
+                modified: UNIX_EPOCH + Duration::from_secs(file.stat.mtime.secs.into()),
+                is_executable: file.is_executable,
+            });
+            stand_ins.collect()
+        });
+        Ok(Self {
+            stand_ins: stand_ins.collect(),
+            must_be_read: hidden
+                .iter()
+                .flat_map(|path| tracked(path))
+                .any(|file| file.must_be_read),
+        })
+    }
+}
+
+/// Git distrusts its record of a file that is not older than the index, by whole seconds, and reads
+/// such a file. `git status` ends that by writing the index anew. This does it by the index's time
+/// alone, which takes no lock from the user's git.
+///
+/// Returns when to try again, if the second of `newest` has not passed.
+fn make_trusted(repository: &Repository, newest: SystemTime) -> io::Result<Option<SystemTime>> {
+    let path = repository.own.join("index");
+    let file = open_plain_file(CWD, &path)?;
+    let written = file.metadata()?.mtime();
+    let settled = newest + Duration::from_secs(1);
+    if UNIX_EPOCH + Duration::from_secs(written.unsigned_abs()) >= settled {
+        return Ok(None);
+    }
+    match (settled + CLOCK_TICK).duration_since(SystemTime::now()) {
+        Ok(wait) if wait > Duration::from_secs(2) => {
+            return Err(io::Error::other("their time is in the future"));
+        }
+        Ok(_) => return Ok(Some(settled + CLOCK_TICK)),
+        Err(_) => {}
+    }
+    // The distrust lets git notice an edit that has kept a file's size and second. Such a file gets
+    // a later time instead.
+    for record in Index::read(CWD, &path)?
+        .tracked(Path::new(""))
+        .filter(|it| i64::from(it.stat.mtime.secs) >= written)
+    {
+        let path = repository.top.join(record.path);
+        let is_unnoticed = path.symlink_metadata().is_ok_and(|now| {
+            let [ctime, then] = [
+                (now.ctime() as u32, now.ctime_nsec() as u32),
+                (record.stat.ctime.secs, record.stat.ctime.nsecs),
+            ];
+            now.mtime() as u32 == record.stat.mtime.secs
+                && now.size() as u32 == record.stat.size
+                && ctime != then
+        });
+        if is_unnoticed {
+            let (folder, name) = open_parent(&path)?;
+            rustix::fs::utimensat(folder, name, &NOW, AtFlags::SYMLINK_NOFOLLOW)?;
+        }
+    }
+    // By descriptor: if git has replaced the index meanwhile, the new one is left alone.
+    rustix::fs::futimens(file, &NOW)?;
+    Ok(None)
+}
+
+const NOW: Timestamps = Timestamps {
+    last_access: Timespec {
+        tv_sec: 0,
+        tv_nsec: UTIME_OMIT,
+    },
+    last_modification: Timespec {
+        tv_sec: 0,
+        tv_nsec: UTIME_NOW,
+    },
+};

@@ -1,0 +1,22 @@
+//! Keeps the host safe from a run while its user goes on working there.
+//!
+//! A plan covers the files that exist when it is made, and a mount over a file is gone once the
+//! host replaces that file. [`Upkeep`] follows the host's changes and covers such paths again.
+//! [`HostWatch`] takes out what a run has left for git on the host to run, and reports the rest.
+
+mod aside;
+mod covers;
+mod disarm;
+mod gap;
+mod git_folders;
+mod guarded;
+mod hidden_in_git;
+mod host_files;
+mod host_watch;
+mod new_matches;
+mod sockets;
+mod upkeep;
+mod watcher;
+
+pub use host_watch::HostWatch;
+pub use upkeep::Upkeep;
