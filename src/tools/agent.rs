@@ -128,7 +128,6 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         earlier.view,
     )
     .await?;
-    block_in_place(|| require_project(&context))?;
     let cwd = &context.workspace.cwd;
     if let Some(earlier) = earlier
         .cwd
@@ -143,6 +142,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     let install = block_in_place(|| Install::locate(&context))?;
     let credential =
         block_in_place(|| Credential::find(&profile, &settings.secrets, &history.store.logins()))?;
+    block_in_place(|| require_project(&context))?;
     call.confirm(|| {
         format!(
             "Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}",

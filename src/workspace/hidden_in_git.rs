@@ -112,8 +112,11 @@ impl Needs {
             if (stand_ins.is_empty() || path.is_dir()) && !ignores.covers(repository, path) {
                 untracked.push(inner);
             }
+            // Git would try to read a stand-in that it does not trust yet, fail, and strike the
+            // file's size from the index for good.
+            let trusted = stand_ins.iter().filter(|_| self.settles_at.is_none());
             self.covers
-                .push((path.clone(), Cover::Mask(stand_ins.clone())));
+                .push((path.clone(), Cover::Mask(trusted.cloned().collect())));
         }
         let exclude = repository.common.join("info/exclude");
         if !untracked.is_empty() {

@@ -161,7 +161,7 @@ impl HostFiles {
             if now == *before
                 || now.is_empty()
                 || is_harmless(path)
-                || self.is_disarmed_hook(path)
+                || is_disarmed(path, before.is_empty())
                 || path.ancestors().any(|above| reported.contains(above))
             {
                 continue;
@@ -189,11 +189,6 @@ impl HostFiles {
         notes
     }
 
-    /// All that is left in a git folder's own `hooks` is the user's.
-    fn is_disarmed_hook(&self, path: &Path) -> bool {
-        path.ends_with("hooks") && !path.is_symlink() && path.with_file_name("HEAD").exists()
-    }
-
     /// Whether the run can change what `path` leads to.
     fn is_writable(&self, path: &Path) -> bool {
         // The planner has just found that the path of a mount holds no links.
@@ -207,6 +202,18 @@ impl HostFiles {
         let Resolved { path, links, .. } = Resolved::near(folder, path);
         let mut places = links.iter().map(|(link, _)| link).chain([&path]);
         places.any(|place| self.plan.access(place) == Some(Access::Write))
+    }
+}
+
+/// Whether all that is left at `path` is harmless or the user's. A config that was there before is
+/// still reported, since it can send the user's next push elsewhere.
+fn is_disarmed(path: &Path, is_new: bool) -> bool {
+    let is_in_git_folder = !path.is_symlink() && path.with_file_name("HEAD").exists();
+    match path.file_name().and_then(|name| name.to_str()) {
+        Some("hooks") => is_in_git_folder,
+        Some("config" | "config.worktree" | "commondir") => is_in_git_folder && is_new,
+        Some(".git") => is_new,
+        _ => false,
     }
 }
 

@@ -120,7 +120,8 @@ fn init_can_be_neither_read_nor_signalled() {
     let host = Host::new();
     host.inside("cat /proc/$$/cmdline > /dev/null && kill -0 $$")
         .succeeds();
-    host.inside("cat /proc/1/environ").fails_with(ABSENT);
+    host.inside("cat /proc/1/environ")
+        .fails_with("not permitted");
     host.inside("kill -KILL 1; kill -STOP 1; kill -TERM 1; echo alive")
         .succeeds_with("alive");
     if landlock_abi(&host) >= 6 {

@@ -72,7 +72,7 @@ fn secrets_among_the_users_tools_are_withheld() {
         ("~/.rbenv/vars", "A=made-up\n"),
         (
             "~/miniconda3/envs/app/conda-meta/state",
-            "{\"env_vars\": {\"A\": \"made-up\"}}",
+            "{\"env_vars\": {\"A\": \"made-up\"}}\n",
         ),
         ("~/.cache/ms-playwright/mcp-chrome/Cookies", "made-up"),
     ];
@@ -104,7 +104,7 @@ fn a_run_among_the_dot_files_can_not_change_what_later_runs_read() {
     run("echo >> bashrc").succeeds();
     let include = format!("printf '[include]\\npath = {}\\n'", host.path("~/secret"));
     for file in ["gitconfig", "more", "npmrc"] {
-        run(&format!("{include} >> {file}")).fails_with("what later runs may read");
+        run(&format!("{include} >> $PWD/{file}")).fails_with("what later runs may read");
         run(&format!("mv {file} other")).fails_with("busy");
     }
     for plant in [

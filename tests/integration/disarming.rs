@@ -124,7 +124,7 @@ fn the_users_own_hooks_and_settings_stay_and_the_runs_are_kept_aside() {
          echo 'echo theirs' >> .git/hooks/pre-push",
     );
     assert!(
-        run["notes"].to_string().contains("gc.recentobjectshook"),
+        run["notes"].to_string().contains("gc.recentObjectsHook"),
         "{run:#}"
     );
     host.outside("cd lib; git config user.name; git config core.pager; .git/hooks/pre-push; ! git config gc.recentObjectsHook")
@@ -150,6 +150,14 @@ fn a_work_tree_a_clone_and_a_copy_that_the_run_made_keep_working() {
         "git -C copy remote set-url origin x; git -C copy remote; git remote get-url origin",
     )
     .succeeds_with("origin\nhttps://example.com/app");
+}
+
+#[test]
+fn a_lock_that_the_run_has_left_on_the_config_is_set_aside() {
+    let host = repository();
+    host.inside("touch .git/config.lock").succeeds();
+    host.outside("git config a.b c; ls .git/config.lock.set-aside-*")
+        .succeeds();
 }
 
 #[test]

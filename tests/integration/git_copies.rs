@@ -114,7 +114,6 @@ fn a_hostile_copy_changes_nothing() {
         "head -c 2000000 /dev/zero | tr '\\0' '#' >> $copy".into(),
         "echo '[' >> $copy".into(),
         ": > $copy".into(),
-        "git remote add a https://example.com/a; touch .git/config.lock".into(),
     ] {
         let said = notes(&client.exec(&format!("copy=$(readlink .git/config); {attack}")));
         assert!(

@@ -37,10 +37,10 @@ fn assert_fails(run: &Value, reason: &str) {
 #[test]
 fn a_rule_holds_from_every_folder() {
     let host = projects();
-    let reads = ["project", "", "app/vendor/lib", "notes"]
+    let reads = ["project", ".", "app/vendor/lib", "notes"]
         .map(|cwd| (cwd, "cat ~/Work/app/.env", "Permission denied"));
     let writes = [
-        ("", "touch app/deploy/x", "Read-only"),
+        (".", "touch app/deploy/x", "Read-only"),
         ("notes/deploy", "touch x", "Read-only"),
     ];
     let mut unguarded = host.serve();
@@ -51,11 +51,11 @@ fn a_rule_holds_from_every_folder() {
         assert_eq!(run(&mut unguarded, cwd, script)["exit_code"], 0);
     }
     assert_eq!(
-        run(&mut guarded, "", "cat app/open && mkdir -p app/src/deploy")["stdout"],
+        run(&mut guarded, ".", "cat app/open && mkdir -p app/src/deploy")["stdout"],
         "secret\n"
     );
     assert_eq!(
-        run(&mut guarded, "", "touch app/src/deploy/x")["exit_code"],
+        run(&mut guarded, ".", "touch app/src/deploy/x")["exit_code"],
         0
     );
 }
@@ -109,7 +109,7 @@ fn a_run_cannot_end_a_projects_status() {
         "rm notes/deep/tool/.env",
         "mv notes moved",
     ] {
-        assert_fails(&run(&mut client, "", script), "busy");
+        assert_fails(&run(&mut client, ".", script), "busy");
     }
     let made = run(
         &mut client,
@@ -141,7 +141,10 @@ fn a_run_cannot_end_a_projects_status() {
     // The control: the note's way out.
     host.outside("chmod 755 ../app/vendor; rm ~/.local/state/cordon/holds/roots/*")
         .succeeds();
-    assert_eq!(run(&mut client, "", "cat notes/.env")["stdout"], "secret\n");
+    assert_eq!(
+        run(&mut client, ".", "cat notes/.env")["stdout"],
+        "secret\n"
+    );
 }
 
 #[test]

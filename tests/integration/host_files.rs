@@ -125,7 +125,11 @@ fn a_git_folder_of_another_name_is_guarded_like_any() {
 fn the_mise_and_direnv_files_of_a_root_that_is_no_repository_are_protected() {
     let host = Host::new();
     let mut client = host.serve();
-    let mut at_root = |script: &str| client.call("exec", json!({ "script": script })).ok();
+    let mut at_root = |script: &str| {
+        client
+            .call("exec", json!({ "script": script, "cwd": "." }))
+            .ok()
+    };
     for file in [
         ".mise.toml",
         "mise.local.toml",

@@ -46,7 +46,10 @@ fn parallel_runs_of_two_servers_do_not_log_each_other_out() {
     let calls = [0, 1, 0, 1].map(|which| {
         (
             which,
-            clients[which].begin("mine_execute", json!({ "prompt": "echo worked" })),
+            clients[which].begin(
+                "mine_execute",
+                json!({ "prompt": "echo worked", "cwd": "project" }),
+            ),
         )
     });
     for (which, id) in calls {
