@@ -109,10 +109,11 @@ fn a_run_among_the_dot_files_can_not_change_what_later_runs_read() {
     }
     for plant in [
         format!("{include} > absent"),
-        format!("rm -f absent; ln -s {} absent", host.path("~/secret")),
+        format!("ln -s {} absent", host.path("~/secret")),
     ] {
         assert!(run(&plant).stderr.contains("set aside"), "{plant}");
         host.inside("git config a.b").exits(1);
+        host.outside("rm -f ~/dotfiles/absent").succeeds();
     }
     host.outside(&format!("{include} >> ~/dotfiles/more"))
         .succeeds();

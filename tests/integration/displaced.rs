@@ -115,7 +115,7 @@ fn the_git_config_is_covered_again_and_keeps_the_changes_of_both() {
     );
     let call = client.begin_paused(&host, "git remote add run https://example.com/run", &after);
     host.outside(
-        "set -e; git remote add origin ../remote.git; git push -qu origin main; git config core.pager mine",
+        "set -e; git config core.pager mine; git remote add origin ../remote.git; git push -qu origin main",
     )
     .succeeds();
     let run = client.resume(&host, call);
