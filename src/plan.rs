@@ -163,6 +163,8 @@ pub enum MountKind {
     Private(Source),
     /// Folders laid over each other, none of which is written but the upper one.
     Overlay(Overlay),
+    /// What an overlay has at this path, mounted on itself so that it can't be moved.
+    Pin(Access),
     /// What a package manager downloads. Its folders are leased when the sandbox is built; see
     /// [`CacheLayers`].
     Cache(Cache),

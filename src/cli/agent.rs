@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::io::{IsTerminal, Read, Write};
+use std::io::Read;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::job_name::JobName;
 use super::operator::Operator;
 use super::run::{TIMED_OUT, exit_code};
 use super::session::Session;
@@ -26,8 +27,7 @@ use crate::run::Runner;
 use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::tools::{Prompt, Timing, prompt_agent};
-use crate::wire::text::printable;
-use crate::wire::{Code, Context, JobId, Result, Run, Span, State};
+use crate::wire::{Code, Context, Result, Run, Span, State};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,14 +44,14 @@ pub struct Args {
     model: Option<String>,
     /// Go on with that job's conversation, and with its view
     #[arg(long, value_name = "JOB")]
-    resume: Option<JobId>,
+    resume: Option<JobName>,
     /// End it after this many seconds
     #[arg(long, value_name = "S")]
     timeout: Option<Span>,
     /// Let it reach this host, on port 443 unless given
     #[arg(long, value_name = "HOST[:PORT]")]
     allow_host: Vec<HostRule>,
-    /// Work on a copy-on-write view, and leave the changes to `cordon job diff` and `apply`
+    /// Work on a frozen copy, and leave the changes to `cordon job diff` and `apply`
     #[arg(long)]
     review: bool,
     /// Print the result as JSON
@@ -90,8 +90,12 @@ impl Args {
             .then(Runner::for_one_run)
             .transpose()?;
         let store = open_store()?;
-        let earlier_cwd = self
+        let resumed = self
             .resume
+            .as_ref()
+            .map(|job| job.find(&store))
+            .transpose()?;
+        let earlier_cwd = resumed
             .map(|id| store.job(id))
             .transpose()?
             .flatten()
@@ -117,8 +121,7 @@ impl Args {
                 conversation: resume,
                 view,
                 ..
-            } = self
-                .resume
+            } = resumed
                 .map(|id| Resumption::of(&History::whole(&store), id, profile))
                 .transpose()?
                 .unwrap_or_default();
@@ -147,7 +150,6 @@ impl Args {
         let tool = ToolSpec::new(&profile.tool_name(), AccessLevel::Exec, Some(&profile.name));
         let Self {
             model,
-            resume,
             review,
             extra_args,
             timeout,
@@ -158,7 +160,7 @@ impl Args {
             text,
             cwd: Some(cwd.to_string_lossy().into()),
             model,
-            resume,
+            resume: resumed,
             review,
             extra_args,
             timing: Timing {
@@ -221,29 +223,18 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     let mut terminate = listen(SignalKind::terminate())?;
     let turn = Turn::default();
     let mut questions = std::pin::pin!(Asker::ask_all(Asker::new(&broker.settings(), &turn)));
-    show_step("starting");
+    print::step("starting");
     let outcome = loop {
         tokio::select! {
             outcome = &mut call => break outcome,
             never = &mut questions => match never {},
-            Some(step) = steps.recv() => drop(turn.try_lock().map(|_turn| show_step(&step))),
+            Some(step) = steps.recv() => drop(turn.try_lock().map(|_turn| print::step(&step))),
             _ = interrupt.recv() => cancel.cancel(),
             _ = terminate.recv() => cancel.cancel(),
         }
     };
-    show_step("");
+    print::step("");
     serde_json::from_value(outcome?).map_err(|error| Code::Internal.because(error))
-}
-
-/// Rewrites one line of the terminal. With wrapping off, a long step can't spill onto the next.
-fn show_step(step: &str) {
-    if io::stderr().is_terminal() {
-        let _ = write!(
-            io::stderr(),
-            "\r\x1b[K\x1b[?7l{}\x1b[?7h",
-            printable(step, false)
-        );
-    }
 }
 
 fn report(run: &Run, json: bool) -> ExitCode {

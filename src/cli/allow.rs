@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::job_name::JobName;
 use super::{open_store, print};
 use crate::config::file::Config;
 use crate::config::{Account, Host, HostRule, Target};
@@ -13,7 +14,7 @@ use crate::jobs::History;
 use crate::operator::allow;
 use crate::operator::record;
 use crate::wire::text::printable;
-use crate::wire::{Code, Context, DenialKind, JobId, Result, Run};
+use crate::wire::{Code, Context, DenialKind, Result, Run};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +27,7 @@ pub struct Args {
     hosts: Vec<HostRule>,
     /// Show what this job was refused, and ask about each host
     #[arg(long, value_name = "JOB")]
-    from: Option<JobId>,
+    from: Option<JobName>,
     /// The profile to add to (default: the job's, or command)
     #[arg(long, value_name = "P")]
     profile: Option<String>,
@@ -41,7 +42,7 @@ impl Args {
         let store = open_store()?;
         let run = self
             .from
-            .map(|job| History::whole(&store).status(job))
+            .map(|job| History::whole(&store).status(job.find(&store)?))
             .transpose()?;
         let profile = self
             .profile

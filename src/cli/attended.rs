@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use serde_json::json;
+use tokio::sync::mpsc;
 
 use super::operator::Operator;
 use super::terminal::Watch;
@@ -86,7 +87,22 @@ impl Attended {
                     Some(view) => ViewChoice::Again(call.broker.views().open(view).await?.into()),
                     None => ViewChoice::New,
                 };
-                let job = add_job(call, &mut spec, &review.summary, viewing, timeout, None).await?;
+                let (progress, mut steps) = mpsc::channel::<String>(1);
+                let unheard = std::mem::replace(&mut call.client.progress, progress);
+                let shown = tokio::spawn(async move {
+                    let mut has_shown = false;
+                    while let Some(step) = steps.recv().await {
+                        print::step(&step);
+                        has_shown = true;
+                    }
+                    has_shown
+                });
+                let job = add_job(call, &mut spec, &review.summary, viewing, timeout, None).await;
+                call.client.progress = unheard;
+                if shown.await.is_ok_and(|has_shown| has_shown) {
+                    print::step("");
+                }
+                let job = job?;
                 // The job completes the record.
                 call.audit = None;
                 Ok((job, spec))

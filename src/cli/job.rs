@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::job_name::JobName;
 use super::{print, review, small_runtime};
 use crate::config::Account;
 use crate::fileops::{PAGE_BYTES, fitting};
@@ -38,21 +39,21 @@ enum Action {
     },
     /// Show a job's state, and the start and end of its output
     Show {
-        /// The job's id, as `cordon job list` shows it
-        job: JobId,
+        /// The job's id, its start, or `last`
+        job: JobName,
     },
     /// Wait for a job to end, and show it. Exits with 124 if it is still running
     Wait {
-        /// The job's id, as `cordon job list` shows it
-        job: JobId,
+        /// The job's id, its start, or `last`
+        job: JobName,
         /// Give up after this many seconds
         #[arg(long, value_name = "S")]
         wait: Option<Span>,
     },
     /// Print a job's output. With --json, one page of it
     Output {
-        /// The job's id, as `cordon job list` shows it
-        job: JobId,
+        /// The job's id, its start, or `last`
+        job: JobName,
         /// Which of the job's two streams to print
         #[arg(long, default_value = "stdout", ignore_case = true)]
         stream: Stream,
@@ -65,8 +66,8 @@ enum Action {
     },
     /// Type into a job that has a terminal, or send an agent a message
     Input {
-        /// The job's id, from `cordon job list`
-        job: JobId,
+        /// The job's id, its start, or `last`
+        job: JobName,
         /// A line to type, followed by Enter; or - for standard input as it is
         #[arg(required_unless_present = "eof", allow_hyphen_values = true)]
         text: Option<String>,
@@ -76,8 +77,8 @@ enum Action {
     },
     /// End a job, or send it a signal
     Kill {
-        /// The job's id, as `cordon job list` shows it
-        job: JobId,
+        /// The job's id, its start, or `last`
+        job: JobName,
         /// The signal's name, such as INT or KILL
         #[arg(long, default_value = "TERM")]
         signal: String,
@@ -88,7 +89,8 @@ enum Action {
 
 impl Args {
     pub fn run(self, config: Option<PathBuf>) -> Result<ExitCode> {
-        let store = Arc::new(Store::without_database(&Account::current()?.state_folder)?);
+        let account = Account::current()?;
+        let store = Arc::new(Store::without_database(&account.state_folder)?);
         let history = History::whole(&store);
         match self.action {
             Action::List { offset } if self.json => {
@@ -97,8 +99,10 @@ impl Args {
             Action::List { offset } => {
                 let list = history.list(&JobFilter::default(), offset, PAGE_JOBS)?;
                 print::table(
-                    ["JOB", "STATE", "STARTED", "CLIENT", "TOOL", "COMMAND"],
-                    list.jobs.iter().map(row),
+                    [
+                        "JOB", "STATE", "STARTED", "PROJECT", "CLIENT", "TOOL", "COMMAND",
+                    ],
+                    list.jobs.iter().map(|job| row(job, &account)),
                 );
                 if list.truncated {
                     print::remark(format_args!(
@@ -107,8 +111,9 @@ impl Args {
                     ));
                 }
             }
-            Action::Show { job } => self.show(&history.status(job)?),
-            Action::Wait { job, wait } => {
+            Action::Show { ref job } => self.show(&history.status(job.find(&store)?)?),
+            Action::Wait { ref job, wait } => {
+                let job = job.find(&store)?;
                 let run =
                     small_runtime()?.block_on(history.wait(job, wait.map(|Span(wait)| wait)))?;
                 self.show(&run);
@@ -123,14 +128,21 @@ impl Args {
                 stream,
                 offset,
                 ..
-            } if self.json => print::json(&history.output(job, stream, offset, PAGE_BYTES)?),
+            } if self.json => {
+                print::json(&history.output(job.find(&store)?, stream, offset, PAGE_BYTES)?)
+            }
             Action::Output {
                 job,
                 stream,
                 offset,
                 follow,
-            } => copy_output(&history, job, stream, offset, follow)?,
-            Action::Input { job, ref text, eof } => {
+            } => copy_output(&history, job.find(&store)?, stream, offset, follow)?,
+            Action::Input {
+                ref job,
+                ref text,
+                eof,
+            } => {
+                let job = job.find(&store)?;
                 let text = match text.as_deref() {
                     Some("-") => {
                         std::io::read_to_string(std::io::stdin()).cannot("read standard input")?
@@ -151,7 +163,11 @@ impl Args {
                 self.show(&outcome?);
             }
             Action::Review(action) => action.run(&store, config, self.json)?,
-            Action::Kill { job, ref signal } => {
+            Action::Kill {
+                ref job,
+                ref signal,
+            } => {
+                let job = job.find(&store)?;
                 let outcome = small_runtime()?.block_on(history.kill(job, parse_signal(signal)?));
                 let arguments = serde_json::json!({ "job_id": job, "signal": signal });
                 operator::record(&store, "job kill", &arguments, &outcome);
@@ -228,7 +244,8 @@ fn copy_output(
     }
 }
 
-fn row(job: &JobSummary) -> [String; 6] {
+fn row(job: &JobSummary, account: &Account) -> [String; 7] {
+    let project = account.project_of(job.cwd.as_ref());
     let JobSummary {
         job_id,
         started,
@@ -245,6 +262,11 @@ fn row(job: &JobSummary) -> [String; 6] {
                 .map(|review| format!(", {}", name_of(review)))
                 .unwrap_or_default(),
         started.to_string(),
+        project
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
         client.clone(),
         tool.clone(),
         command.clone(),

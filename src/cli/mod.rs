@@ -12,6 +12,7 @@ mod drain;
 mod explain;
 mod install;
 mod job;
+mod job_name;
 mod request;
 mod uninstall;
 

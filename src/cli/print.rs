@@ -1,7 +1,7 @@
 //! Printing. Text that others wrote never reaches a terminal raw.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 use std::{io, process};
 
@@ -101,13 +101,12 @@ pub fn aftermath(run: &Run) {
         remark("the command was ended at its time-out");
     }
     if let (Some(id), Some(review), Some(changes)) = (run.job_id, run.review, &run.changes) {
-        change_lines(
-            changes,
-            run.more_changes,
-            run.ignored_changes,
-            &run.ignored_paths,
-        )
-        .for_each(remark);
+        change_lines(changes, run.more_changes)
+            .chain(crate::wire::not_applied(
+                run.ignored_changes,
+                &run.ignored_paths,
+            ))
+            .for_each(remark);
         match review {
             Review::Clean => remark(format_args!("{id} has no changes to apply")),
             Review::Pending => remark(format_args!(
@@ -118,15 +117,11 @@ pub fn aftermath(run: &Run) {
     }
 }
 
-pub fn change_lines(
-    changes: &[Change],
-    more: Option<usize>,
-    ignored: Option<usize>,
-    ignored_paths: &[String],
-) -> impl Iterator<Item = String> {
+pub fn change_lines(changes: &[Change], more: Option<usize>) -> impl Iterator<Item = String> {
     let line = |Change {
                     path,
                     kind,
+                    from,
                     runs_on_host,
                     conflict,
                 }: &Change| {
@@ -139,17 +134,27 @@ pub fn change_lines(
             .filter(|(set, _)| **set)
             .map(|(_, flag)| *flag)
             .collect();
-        format!("{:9}{}{flags}", name_of(kind), printable(path, false))
+        let from = from
+            .as_ref()
+            .map(|from| format!("  (from {})", printable(from, false)));
+        format!(
+            "{:9}{}{}{flags}",
+            name_of(kind),
+            printable(path, false),
+            from.unwrap_or_default()
+        )
     };
     let more = more.map(|count| format!("and {count} more"));
-    changes
-        .iter()
-        .map(line)
-        .chain(more)
-        .chain(ignored.map(|count| {
-            format!(
-                "and {count} that git ignores, in: {}",
-                printable(&ignored_paths.join(", "), false)
-            )
-        }))
+    changes.iter().map(line).chain(more)
+}
+
+/// Rewrites one line of the terminal. With wrapping off, a long step can't spill onto the next.
+pub fn step(step: &str) {
+    if io::stderr().is_terminal() {
+        let _ = write!(
+            io::stderr(),
+            "\r\x1b[K\x1b[?7l{}\x1b[?7h",
+            printable(step, false)
+        );
+    }
 }

@@ -1,15 +1,15 @@
 //! `cordon job diff`, `apply`, `undo` and `discard`.
 
-use std::fs::File;
 use std::io;
-use std::io::{BufRead, BufReader, IsTerminal, Write};
+use std::io::{BufRead, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::job_name::JobName;
 use super::operator::Operator;
 use super::print;
 use crate::config::{Account, Overrides, Scope, Settings};
@@ -19,16 +19,16 @@ use crate::review::{LISTED_CHANGES, View};
 use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::store::Store;
-use crate::tools::{Landing, apply, diff_page, undo, whole_diff};
+use crate::tools::{Landing, apply, diff_page, undo};
 use crate::wire::text::{name_of, printable};
-use crate::wire::{Changes, Context, JobId, Result};
+use crate::wire::{Changes, Context, JobId, Result, Span};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
     /// Show what a review run changed, as a patch. With --json, one page of it
     Diff {
-        /// The id of any job that has run on the view, as `cordon job list` shows it
-        job: JobId,
+        /// Any job that has run on the view: its id, the start of that, or `last`
+        job: JobName,
         /// Only this file or folder, relative to the workspace
         path: Option<String>,
         /// Start the page at this byte
@@ -37,8 +37,8 @@ pub enum Action {
     },
     /// Copy a review run's changes into the workspace
     Apply {
-        /// The id of any job that has run on the view, as `cordon job list` shows it
-        job: JobId,
+        /// Any job that has run on the view: its id, the start of that, or `last`
+        job: JobName,
         /// Only these files or folders, relative to the workspace
         paths: Vec<String>,
         /// Merge text files that have changed in the workspace too
@@ -47,27 +47,30 @@ pub enum Action {
         /// Commit it all to this new branch, and leave the workspace's files alone
         #[arg(long, value_name = "NAME", conflicts_with_all = ["merge", "paths"])]
         branch: Option<String>,
+        /// Merge it all, and put the run's commits on top of the current branch
+        #[arg(long, conflicts_with_all = ["branch", "paths"])]
+        commits: bool,
     },
-    /// Restore what an apply replaced
+    /// Take back every apply of a view
     Undo {
-        /// The id of any job that has run on the view, as `cordon job list` shows it
-        job: JobId,
+        /// Any job that has run on the view: its id, the start of that, or `last`
+        job: JobName,
     },
-    /// Drop a review run's changes
+    /// Drop the changes of review runs
     Discard {
-        /// The id of any job that has run on the view, as `cordon job list` shows it
-        job: JobId,
+        /// Any job that has run on each view: its id, the start of that, or `last`
+        #[arg(value_name = "JOB", required_unless_present = "older_than")]
+        jobs: Vec<JobName>,
+        /// Instead, every view that no run has been on for this long, as in 7d
+        #[arg(long, value_name = "TIME", conflicts_with = "jobs")]
+        older_than: Option<Span>,
     },
 }
 
 impl Action {
     pub fn run(self, store: &Arc<Store>, config: Option<PathBuf>, as_json: bool) -> Result<()> {
-        let (Self::Diff { job, .. }
-        | Self::Apply { job, .. }
-        | Self::Undo { job }
-        | Self::Discard { job }) = self;
         // Changes can be looked at after their workspace has gone.
-        let start = |with_secrets| {
+        let start = |job, with_secrets| {
             let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
             let root = if workspace.is_dir() {
                 workspace
@@ -82,89 +85,135 @@ impl Action {
             let settings = Settings::load(&overrides, Scope::WhatWorks { with_secrets })?;
             Operator::start(settings, Cgroups::discover(), Role::OtherCommand)
         };
-        let arguments = json!({ "job_id": job });
-        let changes = match self {
-            Self::Diff { path, offset, .. } if as_json => {
-                let page = start(true)?.call("job diff", arguments, |call| {
-                    async move { diff_page(call, job, path.as_deref(), offset).await }.boxed()
-                })?;
+        let (job, changes) = match self {
+            Self::Diff { job, path, offset } if as_json => {
+                let job = job.find(store)?;
+                let page =
+                    start(job, true)?.call("job diff", json!({ "job_id": job }), |call| {
+                        async move { diff_page(call, job, path.as_deref(), offset).await }.boxed()
+                    })?;
                 print::json(&page);
                 return Ok(());
             }
-            Self::Diff { path, .. } => {
-                let (changes, patch) = start(false)?.call("job diff", arguments, |call| {
-                    async move { whole_diff(call, job, path.as_deref(), 0).await }.boxed()
-                })?;
-
-                changes.notes.iter().for_each(print::remark);
-                return match show(&changes, patch) {
-                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-                    other => other.cannot("show the diff"),
-                };
+            Self::Diff { job, path, .. } => {
+                return without_broker(store, "job diff", job.find(store)?, |view| {
+                    diff(store, view, path)
+                });
             }
             Self::Apply {
+                job,
                 paths,
                 merge,
                 branch,
-                ..
+                commits,
             } => {
-                let arguments =
-                    json!({ "job_id": job, "paths": paths, "merge": merge, "branch": branch });
-                let landing =
-                    Landing::new(Some(paths).filter(|paths| !paths.is_empty()), merge, branch)?;
-                start(false)?.call("job apply", arguments, |call| {
-                    apply(call, job, landing, None).boxed()
-                })?
+                let job = job.find(store)?;
+                let arguments = json!({ "job_id": job, "paths": paths, "merge": merge, "branch": branch, "commits": commits });
+                let landing = Landing::new(
+                    Some(paths).filter(|paths| !paths.is_empty()),
+                    merge,
+                    branch,
+                    commits,
+                )?;
+                (
+                    job,
+                    start(job, false)?.call("job apply", arguments, |call| {
+                        apply(call, job, landing, None).boxed()
+                    })?,
+                )
             }
-            Self::Undo { .. } => {
-                start(false)?.call("job undo", arguments, |call| undo(call, job, None).boxed())?
+            Self::Undo { job } => {
+                let job = job.find(store)?;
+                let arguments = json!({ "job_id": job });
+                (
+                    job,
+                    start(job, false)?
+                        .call("job undo", arguments, |call| undo(call, job, None).boxed())?,
+                )
             }
-            Self::Discard { .. } => discard(store, job, &arguments)?,
+            Self::Discard { jobs, older_than } => {
+                let named: Result<Vec<_>> = jobs.iter().map(|job| job.find(store)).collect();
+                let jobs = older_than.map_or(named, |Span(age)| store.views_idle_for(age))?;
+                return discard(store, &jobs, as_json);
+            }
         };
-        if as_json {
-            print::json(&changes);
-            return Ok(());
-        }
-        lines(&changes).for_each(print::line);
-        for path in &changes.merged {
-            print::line(format_args!(
-                "{path} is merged with the workspace's own changes"
-            ));
-        }
-        changes
-            .reference
-            .iter()
-            .for_each(|name| print::line(format_args!("the commits are in {name}")));
-        changes.notes.iter().for_each(print::remark);
-        print::line(format_args!("{job}: {}", name_of(changes.review)));
+        report(job, &changes, as_json);
         Ok(())
     }
 }
 
-/// It frees space, so it needs no broker and no database, and is recorded afterwards.
-fn discard(store: &Arc<Store>, job: JobId, arguments: &Value) -> Result<Changes> {
+fn report(job: JobId, changes: &Changes, as_json: bool) {
+    if as_json {
+        return print::json(changes);
+    }
+    print::change_lines(&changes.changes, changes.more_changes).for_each(print::line);
+    for path in &changes.merged {
+        print::line(format_args!(
+            "{path} is merged with the workspace's own changes"
+        ));
+    }
+    changes
+        .reference
+        .iter()
+        .for_each(|name| print::line(format_args!("the commits are in {name}")));
+    changes.notes.iter().for_each(print::remark);
+    print::line(format_args!("{job}: {}", name_of(changes.review)));
+}
+
+/// For what must work on a full disk: it needs no database, and is recorded afterwards.
+fn without_broker<T>(
+    store: &Arc<Store>,
+    name: &str,
+    job: JobId,
+    act: impl FnOnce(JobId) -> Result<T>,
+) -> Result<T> {
     let view = History::whole(store)
         .view(job)
         .or_else(|error| store.find_view(job).ok_or(error))?;
-    let outcome = View::discard(store, view, None, LISTED_CHANGES);
-    record(store, "job discard", arguments, &outcome);
+    let outcome = act(view);
+    record(store, name, &json!({ "job_id": job }), &outcome);
     outcome
 }
 
-fn lines(changes: &Changes) -> impl Iterator<Item = String> {
-    print::change_lines(
-        &changes.changes,
-        changes.more_changes,
-        changes.ignored_changes,
-        &changes.ignored_paths,
-    )
+/// One that fails does not stop the others.
+fn discard(store: &Arc<Store>, jobs: &[JobId], as_json: bool) -> Result<()> {
+    let mut outcome = Ok(());
+    for &job in jobs {
+        match without_broker(store, "job discard", job, |view| {
+            View::discard(store, view, None, LISTED_CHANGES)
+        }) {
+            Ok(changes) => report(job, &changes, as_json),
+            Err(error) => std::mem::replace(&mut outcome, Err(error)).unwrap_or_else(print::remark),
+        }
+    }
+    if jobs.is_empty() {
+        print::remark("no view is that old");
+    }
+    outcome
 }
 
 /// Anything but a terminal gets the patch as it is.
-fn show(changes: &Changes, mut patch: File) -> io::Result<()> {
-    if !io::stdout().is_terminal() {
-        return io::copy(&mut patch, &mut io::stdout().lock()).map(drop);
+fn diff(store: &Arc<Store>, view: JobId, path: Option<String>) -> Result<()> {
+    let (view, is_live) = View::peek_now(store, view)?;
+    let path = view.inner_path(&path.unwrap_or_default());
+    let changes = view.changes_for_diff(&path, is_live)?;
+    changes.notes.iter().for_each(print::remark);
+    let shown = if io::stdout().is_terminal() {
+        let mut patch = Vec::new();
+        let written = view.write_diff(&path, None, &mut patch);
+        // A person can leave the pager open for long.
+        drop(view);
+        written.and_then(|()| page(&changes, &patch))
+    } else {
+        view.write_diff(&path, None, io::BufWriter::new(io::stdout().lock()))
+    };
+    match shown {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.cannot("show the diff"),
     }
+}
+
+fn page(changes: &Changes, patch: &[u8]) -> io::Result<()> {
     let name = std::env::var("PAGER")
         .unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
     let mut pager = Command::new("/bin/sh");
@@ -183,12 +232,15 @@ fn show(changes: &Changes, mut patch: File) -> io::Result<()> {
     pager.wait().and(written)
 }
 
-fn colour(changes: &Changes, patch: File, mut out: impl Write) -> io::Result<()> {
-    lines(changes).try_for_each(|line| writeln!(out, "{line}"))?;
+fn colour(changes: &Changes, patch: &[u8], mut out: impl Write) -> io::Result<()> {
+    let lines = print::change_lines(&changes.changes, changes.more_changes);
+    lines
+        .chain(changes.not_applied())
+        .try_for_each(|line| writeln!(out, "{line}"))?;
     let plain = std::env::var_os("NO_COLOR").is_some_and(|set| !set.is_empty());
     let mut in_hunk = false;
     let mut in_binary = false;
-    for line in BufReader::new(patch).split(b'\n') {
+    for line in BufRead::split(patch, b'\n') {
         let line = printable(String::from_utf8_lossy(&line?).trim_end_matches('\r'), true);
         if line.starts_with("diff --git ") {
             in_hunk = false;

@@ -11,15 +11,18 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::attended::{Attended, UnderReview};
+use super::job_name::JobName;
 use super::terminal::Watch;
-use super::{OWN_FAILURE, absolute, print};
+use super::{OWN_FAILURE, absolute, open_store, print};
 use crate::config::{Cpus, HostRule, Overrides, Profile, Scope, Settings, VariableName};
+use crate::jobs::History;
 use crate::paths::Resolved;
 use crate::plan::Access;
 use crate::planner::PlanContext;
+use crate::review::View;
 use crate::run::{ProgramSpec, RunSpec, Runner};
 use crate::sandbox::{Exit, StartError};
-use crate::wire::{ByteSize, Code, Context, Result, Run, Span, State};
+use crate::wire::{ByteSize, Code, Context, JobId, Result, Run, Span, State};
 
 const PROFILE: &str = "command";
 pub const TIMED_OUT: u8 = 124;
@@ -65,9 +68,12 @@ pub struct Args {
     /// Limit its CPU time to that of this many cores
     #[arg(long, value_name = "N")]
     cpus: Option<Cpus>,
-    /// Work on a copy-on-write view, and leave the changes to `cordon job diff` and `apply`
+    /// Work on a frozen copy, and leave the changes to `cordon job diff` and `apply`
     #[arg(long)]
     review: bool,
+    /// Go on with that job's view
+    #[arg(long, value_name = "JOB")]
+    resume: Option<JobName>,
     /// Capture its output, and print the result as JSON
     #[arg(long)]
     json: bool,
@@ -104,7 +110,19 @@ impl Args {
     fn launch(&self, config: Option<&Path>) -> Result<(Run, Exit), StartError> {
         // First of all, while this process has one thread and no secret.
         let runner = Runner::for_one_run()?;
-        let cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
+        let mut cwd = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
+        let resumed = self.resume.as_ref().map(view_of).transpose()?;
+        // The start folder may exist only in the view.
+        let mut inner = None;
+        if let Some((_, workspace)) = &resumed {
+            let wanted = Resolved::new(&std::mem::replace(&mut cwd, workspace.clone())).path;
+            inner = Some(wanted).filter(|it| it.starts_with(workspace));
+            if inner.is_none() && self.cwd.is_some() {
+                let error = Code::InvalidArgument
+                    .because(format_args!("that view is of {}", workspace.display()));
+                return Err(error.fix("leave --cwd out").into());
+            }
+        }
         let overrides = Overrides {
             config: config.map(Path::to_owned),
             around: Some(cwd.clone()),
@@ -119,7 +137,8 @@ impl Args {
         )?;
         let mut profile = Arc::clone(settings.profile(&self.profile)?);
         self.adjust(Arc::make_mut(&mut profile))?;
-        let context = PlanContext::in_folder(&settings, profile, settings.roots.clone(), &cwd)?;
+        let mut context = PlanContext::in_folder(&settings, profile, settings.roots.clone(), &cwd)?;
+        context.workspace.cwd = inner.unwrap_or(context.workspace.cwd);
 
         let program = ProgramSpec::new(&self.argv);
         let spec = RunSpec::program(
@@ -144,7 +163,7 @@ impl Args {
             timeout: self.timeout,
             login: None,
         };
-        if !self.review && !attended.must_be_reviewed()? {
+        if !self.review && resumed.is_none() && !attended.must_be_reviewed()? {
             return attended.run();
         }
         let words: Vec<_> = self
@@ -158,7 +177,7 @@ impl Args {
             UnderReview {
                 name: "run",
                 summary,
-                resumed: None,
+                resumed: resumed.map(|(view, _)| view),
             },
         )
     }
@@ -201,6 +220,13 @@ impl Args {
         };
         reads.chain(writes).map(grant).collect()
     }
+}
+
+/// The view that `job` worked on, and its workspace.
+fn view_of(job: &JobName) -> Result<(JobId, PathBuf)> {
+    let store = open_store()?;
+    let view = History::whole(&store).view(job.find(&store)?)?;
+    Ok((view, View::workspace_of(&store, view)?))
 }
 
 pub fn exit_code(run: &Run, exit: Exit) -> ExitCode {

@@ -86,6 +86,12 @@ impl Account {
         )
     }
 
+    /// The top of that repository, or else `folder` itself.
+    pub fn project_of(&self, folder: &Path) -> PathBuf {
+        self.repository_holding(folder)
+            .map_or_else(|| folder.to_owned(), |it| it.top)
+    }
+
     /// Whether `root` counts as no repository.
     pub fn is_plain_root(&self, root: &Path) -> bool {
         root.join(".git").symlink_metadata().is_err() || self.plain_root_file(root).exists()

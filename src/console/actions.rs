@@ -139,7 +139,7 @@ impl Action {
                 apply(
                     call,
                     job_id,
-                    Landing::new(paths, merge, branch)?,
+                    Landing::new(paths, merge, branch, false)?,
                     Some(shown)
                 )
                 .await?

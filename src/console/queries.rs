@@ -138,7 +138,7 @@ pub async fn review(
         let view = History::whole(&store)
             .read(move |history| history.view(id))
             .await?;
-        let is_snapshot = broker.views().refresh(view).await?;
+        broker.views().settle(view).await;
         unblock(move || {
             let part = match &address.file {
                 Some(path) => Part::File {
@@ -151,7 +151,6 @@ pub async fn review(
                 },
             };
             let mut sheet = json!(View::sheet(&store, view, part)?);
-            sheet["is_snapshot"] = is_snapshot.into();
             sheet["page_size"] = PAGE_FILES.into();
             Ok(sheet)
         })

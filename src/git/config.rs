@@ -77,9 +77,13 @@ impl UserConfig {
         Self { home, named }
     }
 
-    /// The user's own list of files to ignore.
-    pub fn excludes_file(&self) -> Option<&Path> {
-        self.named.excludes.as_deref()
+    /// The user's own list of files to ignore in `repository`.
+    pub fn excludes_file_with(&self, repository: &Repository) -> Option<PathBuf> {
+        let named = self
+            .named
+            .clone()
+            .with(&repository.common.join("config"), &self.home);
+        Some(repository.top.join(named.excludes?))
     }
 
     /// The keys of remotes, submodules and hooks, here and in `config` with all that it includes.

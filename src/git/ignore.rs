@@ -23,7 +23,11 @@ impl IgnoreFile {
     pub fn read(file: &Path, base: &Path, ignores_case: bool) -> Self {
         // Git follows no link to a file of the work tree.
         let is_refused = file.parent() == Some(base) && file.is_symlink();
-        let mut text = read_text(file).filter(|_| !is_refused).unwrap_or_default();
+        let text = read_text(file).filter(|_| !is_refused).unwrap_or_default();
+        Self::parse(text, base, ignores_case)
+    }
+
+    pub fn parse(mut text: Vec<u8>, base: &Path, ignores_case: bool) -> Self {
         // As git does, so that a last line that ends in a carriage return loses it.
         text.push(b'\n');
         let lines = gix_ignore::parse(&text, false);
@@ -127,10 +131,9 @@ impl Ignores {
         places.any(|place| self.matches(repository, place, place != file))
     }
 
-    /// The repository's `info/exclude`, with a line added for each of `files`, which start at the
+    /// The `text` of an `info/exclude`, with a line added for each of `files`, which start at the
     /// top.
-    pub fn exclude_with(repository: &Repository, files: &[PathBuf]) -> Option<Vec<u8>> {
-        let mut text = read_text(&repository.common.join("info/exclude"))?;
+    pub fn exclude_with(mut text: Vec<u8>, files: &[PathBuf]) -> Vec<u8> {
         for file in files {
             text.extend(b"\n/");
             for &byte in file.as_os_str().as_bytes() {
@@ -143,6 +146,6 @@ impl Ignores {
             }
         }
         text.push(b'\n');
-        Some(text)
+        text
     }
 }

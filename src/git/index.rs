@@ -1,4 +1,4 @@
-//! Reads a repository's index. cordon never writes one.
+//! Reads a repository's index. cordon writes only the private one of a view.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use bstr::ByteSlice;
 use gix_index::entry::{Flags, Mode, Stat};
 use gix_index::hash::{Kind, ObjectId};
-use gix_index::{State, decode};
+use gix_index::{State, decode, write};
 use rustix::fs::CWD;
 
 use super::read_up_to;
@@ -72,6 +72,57 @@ impl Index {
         Ok(paths.filter(|path| stays_inside(path)).collect())
     }
 
+    /// Whether it tracks a file at `path` or beneath it.
+    pub fn has(&self, path: &Path) -> bool {
+        let Self(state) = self;
+        let path = path.as_os_str().as_bytes().into();
+        state.entry_range(path).is_some() || state.path_is_directory(path)
+    }
+
+    /// Has it describe copies of its files. `stats` gives those of a file and of its copy, and
+    /// `written` is the second in which the index was written.
+    pub fn move_to_copies(&mut self, written: i64, stats: impl Fn(&Path) -> Option<[Stat; 2]>) {
+        let (uid, gid) = (
+            rustix::process::geteuid().as_raw(),
+            rustix::process::getegid().as_raw(),
+        );
+        for (entry, path) in self.0.entries_mut_with_paths() {
+            let Some([original, copy]) = stats(Path::new(OsStr::from_bytes(path))) else {
+                continue;
+            };
+            let known = entry.stat;
+            let is_clean = i64::from(known.mtime.secs) < written
+                && (known.mtime, known.ctime, known.ino, known.size)
+                    == (original.mtime, original.ctime, original.ino, original.size);
+            // With another time, git compares the content.
+            entry.stat = match is_clean {
+                true => Stat { uid, gid, ..copy },
+                false => Stat {
+                    mtime: Default::default(),
+                    ..known
+                },
+            };
+        }
+    }
+
+    pub fn write(self, file: File) -> io::Result<()> {
+        let extensions = write::Extensions::Given {
+            tree_cache: true,
+            untracked_cache: false,
+            end_of_index_entry: false,
+        };
+        let options = write::Options {
+            extensions,
+            skip_hash: false,
+        };
+        let mut out = io::BufWriter::new(file);
+        let index = gix_index::File::from_state(self.0, "index");
+        index
+            .write_to(&mut out, options)
+            .map_err(io::Error::other)?;
+        io::Write::flush(&mut out)
+    }
+
     /// The tracked files at `path` and beneath it. It starts at the top of the work tree.
     pub fn tracked(&self, path: &Path) -> impl Iterator<Item = Recorded<'_>> {
         let Self(state) = self;
@@ -129,6 +180,7 @@ fn join(mut shared: State, changes: &State) -> Option<State> {
         shared.dangerously_push_entry(new.stat, new.id, new.flags, new.mode, new.path(changes));
     }
     shared.sort_entries();
+    shared.remove_tree();
     Some(shared)
 }
 

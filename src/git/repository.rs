@@ -57,15 +57,16 @@ impl Repository {
         }
         let own =
             read_pointer(&top.join(".git"), b"gitdir: ").filter(|own| own.join("HEAD").exists())?;
-        let common = match own.parent() {
-            Some(parent) if parent.ends_with("worktrees") => parent.parent()?.to_owned(),
-            _ => own.clone(),
-        };
-        Some(Self {
+        Some(Self::with_git_folder(top, own))
+    }
+
+    pub fn with_git_folder(top: &Path, own: PathBuf) -> Self {
+        let worktrees = own.parent().filter(|parent| parent.ends_with("worktrees"));
+        Self {
             top: top.to_owned(),
-            common,
+            common: worktrees.and_then(Path::parent).unwrap_or(&own).to_owned(),
             own,
-        })
+        }
     }
 
     /// The repository of `folder`, if that is a work tree's top or a git folder.

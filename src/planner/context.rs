@@ -3,16 +3,18 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::fs::Metadata;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::config::file::Config;
 use crate::config::{Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Workspace};
 use crate::git::outermost_repositories;
-use crate::paths::Resolved;
+use crate::paths::{Resolved, open_parent};
 use crate::plan::{Access, Listener, ListenerRole, Mount, Overlay, Source};
-use crate::wire::Result;
+use crate::wire::{Code, Result};
 
 /// Above the ports that the kernel hands out, and those that dev servers like.
 const FIRST_SERVICE_PORT: u16 = 61080;
@@ -71,6 +73,11 @@ pub struct ViewLayers {
     pub folder: PathBuf,
     /// Each with the host's folder that it covers.
     pub overlays: Vec<(PathBuf, Overlay)>,
+    /// The paths whose content the view lacks, since they were hidden when it began.
+    pub hidden: Vec<PathBuf>,
+    /// What it holds outside bulk, by paths that start at the workspace. A rule may match one that
+    /// the host no longer has.
+    pub paths: Arc<[PathBuf]>,
 }
 
 /// A conversation's private state.
@@ -79,6 +86,30 @@ pub struct AgentFolder {
     pub source: Source,
     /// Its usual place beneath the home folder.
     pub usual: PathBuf,
+}
+
+impl ViewLayers {
+    /// Where the entry that the view has at `path` is in cordon's state, and what it is. It may be
+    /// one in the lower layer that a run has removed.
+    pub fn find(&self, path: &Path) -> Option<(PathBuf, Metadata)> {
+        let mut overlays = self.overlays.iter();
+        let (inner, overlay) = overlays
+            .find_map(|(folder, overlay)| Some((path.strip_prefix(folder).ok()?, overlay)))?;
+        let layers = overlay
+            .upper
+            .iter()
+            .map(|(upper, _)| upper)
+            .chain(&overlay.lower);
+        layers
+            .map(|layer| layer.path.join(inner))
+            .find_map(|place| {
+                open_parent(&place).ok()?;
+                let found = place.symlink_metadata().ok()?;
+                Some((place, found))
+            })
+            // That marks a removal.
+            .filter(|(_, found)| !found.file_type().is_char_device())
+    }
 }
 
 impl Purpose {
@@ -156,6 +187,18 @@ impl PlanContext {
 
     pub fn account(&self) -> &Account {
         &self.settings.account
+    }
+
+    /// `granted` is the access to the workspace that the profile gives.
+    pub fn require_whole_workspace(&self, granted: Option<Access>) -> Result<()> {
+        if granted == Some(Access::Write) {
+            return Ok(());
+        }
+        let error = format!(
+            "review needs a profile that writes the whole workspace, and {} does not",
+            self.profile.name
+        );
+        Err(Code::NotAllowed.because(error).fix("use another profile"))
     }
 
     /// The end of a hint, for a reader who can pass `flag`.

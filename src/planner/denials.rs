@@ -218,8 +218,8 @@ impl DenialDetector {
             return Some(Denial::new(DenialKind::Git, host, hint));
         }
         if view.is_some() && says(&["cross-device link", "exdev"]) {
-            let hint = "under review, an existing folder is renamed as if to another disk; use \
-                        `mv OLD NEW`, which copes with that, and then `git add -A`";
+            let hint = "under review, a folder that holds large ignored files is renamed as if to \
+                        another disk; use `mv OLD NEW`, which copes with that, and then `git add -A`";
             return Some(Denial::new(DenialKind::Rename, "folder", hint));
         }
         let absent = says(&ABSENT);
@@ -238,7 +238,10 @@ impl DenialDetector {
             }
             None
             | Some(
-                MountKind::Host(_, Access::Read) | MountKind::Passage | MountKind::Redirect(_),
+                MountKind::Host(_, Access::Read)
+                | MountKind::Pin(_)
+                | MountKind::Passage
+                | MountKind::Redirect(_),
             ) if read_only => (DenialKind::Write, self.hints().for_read_only(&path)),
             None | Some(MountKind::Scratch { .. } | MountKind::Passage)
                 if absent && !plan.leads_on(&path) =>

@@ -43,16 +43,31 @@ impl LaterMatches {
 
     /// `path` holds no links, but may be one.
     pub fn guard_for(&self, path: &Path) -> Option<Guard> {
-        let files = &self.context.profile.files;
-        let find =
-            |patterns: &[Pattern]| patterns.iter().find(|it| self.matches(it, path)).cloned();
-        let rule = find(&files.hide)
-            .map(Rule::Hide)
-            .or_else(|| find(&files.protect).map(Rule::Protect))?;
+        let rule = self.rule_for(path)?;
         let target = Resolved::new(path);
         // A link such as `.env -> /` must not take its own project away.
         (target.links.is_empty() || !path.starts_with(&target.path))
             .then_some(Guard { target, rule })
+    }
+
+    /// The same for a path in a view, whatever the host has there.
+    pub fn guard_at(&self, path: PathBuf) -> Option<Guard> {
+        let rule = self.rule_for(&path)?;
+        let target = Resolved {
+            path,
+            links: Vec::new(),
+            inode: None,
+        };
+        Some(Guard { target, rule })
+    }
+
+    fn rule_for(&self, path: &Path) -> Option<Rule> {
+        let files = &self.context.profile.files;
+        let find =
+            |patterns: &[Pattern]| patterns.iter().find(|it| self.matches(it, path)).cloned();
+        find(&files.hide)
+            .map(Rule::Hide)
+            .or_else(|| find(&files.protect).map(Rule::Protect))
     }
 
     fn matches(&self, pattern: &Pattern, path: &Path) -> bool {

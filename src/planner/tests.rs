@@ -253,15 +253,17 @@ fn a_view_leaves_nothing_of_the_host_writable_and_keeps_the_guards() {
     context.view = Some(ViewLayers {
         folder: PathBuf::new(),
         overlays: vec![(workspace.clone(), overlay)],
+        hidden: Vec::new(),
+        paths: Arc::default(),
     });
     let planned = plan(&context).unwrap();
     let kind = |path| &planned.plan.covering(&workspace.join(path)).unwrap().kind;
     assert!(!planned.plan.writes_host() && machine.access(&planned, "data") == Some(Access::Read));
     assert!(
-        matches!(kind("src/file"), MountKind::Overlay(_))
+        matches!(kind("src/file"), MountKind::Pin(Access::Write))
             && matches!(kind("src/deep"), MountKind::Mask { .. })
     );
-    assert!(matches!(kind(".git/config"), MountKind::Redirect(_)));
+    assert!(matches!(kind(".git/config"), MountKind::Overlay(_)));
 }
 
 #[test]

@@ -1,282 +1,217 @@
-//! A view's changes as a patch in git's format. It is always UTF-8: any other content goes as a
-//! binary patch.
+//! A view's changes as a patch.
 
-use std::fs::File;
-use std::io::{BufWriter, Read, Seek, Write};
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
-use std::{fs, io};
 
-use flate2::Compression;
-use flate2::read::ZlibEncoder;
-use sha1::{Digest, Sha1};
-use sha2::Sha256;
-use similar::udiff::UnifiedHunkHeader;
-use similar::{Algorithm, ChangeTag};
+use super::listing::LISTED_CHANGES;
+use super::patch::{LINK_MODE, MAX_TEXT_BYTES, Patch, Side, as_text};
+use super::views::{MAX_READ_BYTES, View};
+use crate::git::read_text;
+use crate::redact::Redactor;
+use crate::store::remove_tree;
+use crate::wire::text::name_for;
+use crate::wire::{Changes, Context, Result};
+use crate::workspace::snapshot::{Node, Objects, unless_absent};
 
-use super::View;
-use super::tree::{Content, Node, Tree};
-use crate::wire::name::quoted;
-use crate::wire::{Context, Result};
-
-const CONTEXT_LINES: usize = 3;
-/// After this long the diff of one file is still right, but no longer the shortest.
-const TIMEOUT: Duration = Duration::from_secs(2);
-/// Comparing lines takes many times their size in memory.
-pub(super) const MAX_TEXT_BYTES: usize = 16 << 20;
-const LINK_MODE: u32 = 0o120000;
-const BASE85: &[u8; 85] =
-    b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
-
-/// A file or link on one side of a change.
-struct Side {
-    mode: u32,
-    /// `None` if it was too costly to keep.
-    bytes: Option<Vec<u8>>,
-}
-
-struct Patch<W> {
-    out: W,
-    /// Names an object as the repository does. Git checks a binary patch against those names.
-    object_name: fn(&[u8]) -> String,
+/// Keeps one part of what is written to it, and fails once that is full.
+struct Window {
+    to_skip: u64,
+    room: usize,
+    bytes: Vec<u8>,
 }
 
 impl View {
-    /// The patch for what is at or beneath `path`. It is made once, so that its pages fit together.
-    pub fn diff(&self, path: &Path) -> Result<File> {
+    /// The list that goes with the diff of `path`, if there is such a diff.
+    pub fn changes_for_diff(&self, path: &Path, is_live: bool) -> Result<Changes> {
         self.require_kept()?;
         self.manifest.require_change(path)?;
-        let file = self
-            .folder
-            .join("diffs")
-            .join(hex::encode(Sha256::digest(path.as_os_str().as_bytes())));
-        let make = || {
-            if !file.exists() && self.lock.is_none() {
-                let mut own = tempfile::tempfile_in(&self.folder)?;
-                self.write_diff(path, BufWriter::new(&own))?;
-                return own.rewind().map(|()| own);
-            }
-            if !file.exists() {
-                let temporary = file.with_file_name("draft");
-                self.tree("diffs")?;
-                let mut out = BufWriter::new(File::create(&temporary)?);
-                self.write_diff(path, &mut out)?;
-                out.into_inner()?.sync_data()?;
-                fs::rename(temporary, &file)?;
-            }
-            File::open(&file)
-        };
-        make().cannot(format_args!("make the diff of {}", self.id))
+        let mut changes = self.changes(path, LISTED_CHANGES);
+        changes.notes.extend(
+            is_live.then(|| "this is a snapshot: a run is on the view, and may change it".into()),
+        );
+        changes.notes.extend(self.manifest.notes_on_left_out());
+        Ok(changes)
     }
 
-    pub(super) fn write_diff(&self, path: &Path, out: impl Write) -> io::Result<()> {
-        let object_name = if self.uses_sha256() {
-            object_name::<Sha256>
-        } else {
-            object_name::<Sha1>
+    /// Writes the patch for what is at or beneath `path`. A secret can span lines, so it is the files
+    /// that are redacted, and not the patch.
+    pub fn write_diff(
+        &self,
+        path: &Path,
+        redactor: Option<&Redactor>,
+        out: impl Write,
+    ) -> io::Result<()> {
+        let config = self
+            .manifest
+            .repository()
+            .and_then(|it| read_text(&it.common.join("config")));
+        let uses_sha256 = config
+            .is_some_and(|text| String::from_utf8_lossy(&text).contains("objectformat = sha256"));
+        let mut patch = Patch { out, uses_sha256 };
+        let objects = self.objects()?;
+        let deleted = self
+            .manifest
+            .differences(path)
+            .filter(|(.., to)| to.is_none());
+        let deleted: HashMap<_, _> = deleted.map(|(path, from, _)| (path, from)).collect();
+        let added = self
+            .manifest
+            .differences(path)
+            .filter(|(_, from, _)| from.is_none());
+        let old_path = |new: &Path| {
+            Some(self.manifest.records.get(new)?.from.as_ref()?.0.as_path())
+                .filter(|old| deleted.contains_key(old))
         };
-        let mut patch = Patch { out, object_name };
-        let upper = self.tree("upper")?;
-        for (path, from, to) in self.manifest.differences(path) {
-            let old = Side::of(from, |digest| {
-                digest
-                    .map(|name| self.blob(name))
-                    .filter(|blob| blob.exists())
-                    .map(fs::read)
-            })?;
-            // An ignored file that is asked for by name is read now, unless it is large.
-            let new = Side::of(to, |digest| {
-                let read = |file: File| {
-                    let mut bytes = Vec::new();
-                    (&file).read_to_end(&mut bytes).map(|_| bytes)
-                };
-                let is_small = |file: &File| {
-                    file.metadata()
-                        .is_ok_and(|it| it.len() <= MAX_TEXT_BYTES as u64)
-                };
-                upper
-                    .file(path)
-                    .ok()
-                    .filter(|file| digest.is_some() || is_small(file))
-                    .map(read)
-            })?;
-            match (&old, &new) {
-                (Some(a), Some(b)) if (a.mode == LINK_MODE) != (b.mode == LINK_MODE) => {
-                    patch.file(path, old.as_ref(), None)?;
-                    patch.file(path, None, new.as_ref())?;
-                }
-                _ => patch.file(path, old.as_ref(), new.as_ref())?,
-            }
+        let moved: HashMap<_, _> = added
+            .filter_map(|(new, ..)| Some((old_path(new)?, new)))
+            .collect();
+
+        for (path, from, to) in self
+            .manifest
+            .differences(path)
+            .filter(|(path, ..)| !moved.contains_key(path))
+        {
+            let old = match old_path(path).filter(|old| moved.get(old) == Some(&path)) {
+                Some(old) => (old, deleted[old]),
+                None => (path, from),
+            };
+            let is_same = old
+                .1
+                .and_then(Node::hash)
+                .is_some_and(|hash| to.and_then(Node::hash) == Some(hash));
+            let [old, new] =
+                [old, (path, to)].map(|(path, node)| self.side(&objects, path, node, is_same));
+            let mut sides = [old?, new?];
+            redactor.inspect(|redactor| redact(&mut sides, redactor));
+            patch.file(sides[0].as_ref(), sides[1].as_ref())?;
         }
         patch.out.flush()
     }
 
-    fn uses_sha256(&self) -> bool {
-        let config = |folder: &crate::wire::Name| {
-            io::read_to_string(
-                Tree::open(&folder.0)?
-                    .file(Path::new("config"))?
-                    .take(1 << 20),
-            )
+    /// At most `length` bytes of the redacted patch, from `offset` on. While a run `is_live`, the page
+    /// at 0 makes a patch that the later ones fit.
+    pub fn diff_part(
+        &self,
+        path: &Path,
+        redactor: &Redactor,
+        is_live: bool,
+        offset: u64,
+        length: usize,
+    ) -> Result<Vec<u8>> {
+        let folder = self.folder.join("diffs");
+        let saved = folder.join(name_for(path));
+        let read = || {
+            if offset == 0 && is_live {
+                fs::create_dir_all(&folder)?;
+                let draft = tempfile::NamedTempFile::new_in(&folder)?;
+                self.write_diff(path, Some(redactor), BufWriter::new(&draft))?;
+                draft.persist(&saved)?;
+            } else if offset == 0 {
+                remove_tree(&folder)?;
+            }
+            let mut window = Window {
+                to_skip: offset,
+                room: length,
+                bytes: Vec::new(),
+            };
+            let written = match unless_absent(File::open(&saved))? {
+                Some(mut file) => {
+                    window.to_skip -=
+                        file.seek(SeekFrom::Start(offset.min(file.metadata()?.len())))?;
+                    io::copy(&mut file, &mut window).map(drop)
+                }
+                None => self.write_diff(path, Some(redactor), &mut window),
+            };
+            if window.room > 0 {
+                written.map(|()| window.bytes)
+            } else {
+                Ok(window.bytes)
+            }
         };
-        self.manifest
-            .git_folder
-            .iter()
-            .flat_map(config)
-            .any(|text| text.contains("objectformat = sha256"))
+        read().cannot(format_args!("make the diff of {}", self.id))
     }
-}
 
-impl Side {
-    fn of(
+    /// If the content `is_same` on both sides, it is not read.
+    fn side<'a>(
+        &self,
+        objects: &Objects,
+        path: &'a Path,
         node: Option<&Node>,
-        read: impl FnOnce(Option<&str>) -> Option<io::Result<Vec<u8>>>,
-    ) -> io::Result<Option<Self>> {
-        Ok(match node {
-            Some(Node::File { mode, content }) => Some(Self {
-                mode: if mode & 0o100 == 0 {
+        is_same: bool,
+    ) -> io::Result<Option<Side<'a>>> {
+        let (mode, bytes) = match node {
+            Some(Node::Link { target }) => (LINK_MODE, Ok(target.0.as_os_str().as_bytes().into())),
+            Some(node @ Node::File { mode, .. }) => {
+                let mode = if mode & 0o100 == 0 {
                     0o100644
                 } else {
                     0o100755
-                },
-                bytes: read(if let Content::Sha256(digest) = content {
-                    Some(digest)
+                };
+                let most = if node.hash().is_some() {
+                    MAX_READ_BYTES
                 } else {
-                    None
-                })
-                .transpose()?,
-            }),
-            Some(Node::Link { target }) => Some(Self {
-                mode: LINK_MODE,
-                bytes: Some(target.0.as_os_str().as_bytes().into()),
-            }),
-            _ => None,
-        })
+                    MAX_TEXT_BYTES as u64
+                };
+                let mut bytes = Vec::new();
+                match self.content(objects, path, node)? {
+                    _ if is_same => (mode, Ok(bytes)),
+                    Some(file) if file.metadata()?.len() <= most => {
+                        file.take(most).read_to_end(&mut bytes)?;
+                        (mode, Ok(bytes))
+                    }
+                    _ => (mode, Err("")),
+                }
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Side { path, mode, bytes }))
     }
 }
 
-impl<W: Write> Patch<W> {
-    fn file(&mut self, path: &Path, old: Option<&Side>, new: Option<&Side>) -> io::Result<()> {
-        let modes = match (old, new) {
-            (None, Some(new)) => format!("new file mode {:o}\n", new.mode),
-            (Some(old), None) => format!("deleted file mode {:o}\n", old.mode),
-            (Some(old), Some(new)) if old.mode != new.mode => {
-                format!("old mode {:o}\nnew mode {:o}\n", old.mode, new.mode)
-            }
-            _ => String::new(),
-        };
-        let [before, after] =
-            [old, new].map(|side| side.map_or(Some(&[][..]), |side| side.bytes.as_deref()));
-        let is_same = before.is_some() && before == after;
-        if is_same && modes.is_empty() {
-            return Ok(());
-        }
-        let a = label("a", path);
-        let b = label("b", path);
-        write!(self.out, "diff --git {a} {b}\n{modes}")?;
-        let a = old.map_or("/dev/null", |_| &a);
-        let b = new.map_or("/dev/null", |_| &b);
-        let (Some(before), Some(after)) = (before, after) else {
-            return writeln!(self.out, "Binary files {a} and {b} differ");
-        };
-        if is_same && old.is_some() && new.is_some() {
-            return Ok(());
-        }
+fn redact(sides: &mut [Option<Side<'_>>; 2], redactor: &Redactor) {
+    const WITHHELD: &str = " in or around a secret: [REDACTED]";
 
-        let name = |side: Option<&Side>, bytes| match ((self.object_name)(bytes), side) {
-            (name, Some(_)) => name,
-            (name, None) => "0".repeat(name.len()),
-        };
-        let kept_mode = new
-            .filter(|_| modes.is_empty())
-            .map(|side| format!(" {:o}", side.mode))
-            .unwrap_or_default();
-        writeln!(
-            self.out,
-            "index {}..{}{kept_mode}",
-            name(old, before),
-            name(new, after)
-        )?;
-        match (as_text(before), as_text(after)) {
-            _ if is_same => Ok(()),
-            (Some(before), Some(after)) => {
-                writeln!(self.out, "--- {a}\n+++ {b}")?;
-                self.hunks(before, after)
-            }
-            _ => self.literal(after),
+    let mut has_secret = false;
+    for side in sides.iter_mut().flatten() {
+        if let Ok(bytes) = &mut side.bytes
+            && redactor.finds_any(bytes)
+        {
+            has_secret = true;
+            *bytes = redactor.part(bytes, 0..bytes.len());
         }
     }
+    let [old, new] = sides
+        .each_ref()
+        .map(|side| side.as_ref().and_then(|side| side.bytes.as_ref().ok()));
+    // In a binary patch nobody would see the marker, and a change that is not shown would be missed.
+    let is_binary = [old, new]
+        .into_iter()
+        .flatten()
+        .any(|bytes| as_text(bytes).is_none());
+    if has_secret && (is_binary || old == new) {
+        sides
+            .iter_mut()
+            .flatten()
+            .for_each(|side| side.bytes = Err(WITHHELD));
+    }
+}
 
-    fn hunks(&mut self, before: &str, after: &str) -> io::Result<()> {
-        // For git a lone carriage return ends no line.
-        let [old, new] = [before, after].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
-        let edits = similar::capture_diff_slices_deadline(
-            Algorithm::Myers,
-            &old,
-            &new,
-            Some(Instant::now() + TIMEOUT),
-        );
-        for hunk in similar::group_diff_ops(edits, CONTEXT_LINES) {
-            writeln!(self.out, "{}", UnifiedHunkHeader::new(&hunk))?;
-            for change in hunk.iter().flat_map(|edit| edit.iter_changes(&old, &new)) {
-                let (sign, line): (ChangeTag, &str) = (change.tag(), change.value());
-                let ending = if line.ends_with('\n') {
-                    ""
-                } else {
-                    "\n\\ No newline at end of file\n"
-                };
-                write!(self.out, "{sign}{line}{ending}")?;
-            }
-        }
+impl Write for Window {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let skipped = bytes
+            .len()
+            .min(self.to_skip.try_into().unwrap_or(usize::MAX));
+        let kept = (bytes.len() - skipped).min(self.room);
+        self.bytes.extend(&bytes[skipped..skipped + kept]);
+        self.to_skip -= skipped as u64;
+        self.room -= kept;
+        Ok(skipped + kept)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-
-    /// The new content, deflated, in lines of base 85 that each begin with a letter for their
-    /// length.
-    fn literal(&mut self, bytes: &[u8]) -> io::Result<()> {
-        writeln!(self.out, "GIT binary patch\nliteral {}", bytes.len())?;
-        let mut deflated = ZlibEncoder::new(bytes, Compression::fast());
-        let mut chunk = Vec::new();
-        while let length @ 1.. = (&mut deflated).take(52).read_to_end(&mut chunk)? {
-            let mut line = vec![BASE85[9 + length]];
-            chunk.resize(length.next_multiple_of(4), 0);
-            for word in chunk.as_chunks().0.iter().copied().map(u32::from_be_bytes) {
-                line.extend(
-                    (0..5)
-                        .rev()
-                        .map(|place| BASE85[(word / 85_u32.pow(place) % 85) as usize]),
-                );
-            }
-            line.push(b'\n');
-            self.out.write_all(&line)?;
-            chunk.clear();
-        }
-        writeln!(self.out)
-    }
-}
-
-fn as_text(bytes: &[u8]) -> Option<&str> {
-    str::from_utf8(bytes)
-        .ok()
-        .filter(|text| text.len() <= MAX_TEXT_BYTES && !text.contains('\0'))
-}
-
-fn label(side: &str, path: &Path) -> String {
-    let path = Path::new(side).join(path);
-    let is_plain = |text: &&str| {
-        text.bytes()
-            .all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte))
-    };
-    path.to_str()
-        .filter(is_plain)
-        .map_or_else(|| quoted(&path), String::from)
-}
-
-fn object_name<D: Digest>(bytes: &[u8]) -> String {
-    hex::encode(
-        D::new_with_prefix(format!("blob {}\0", bytes.len()))
-            .chain_update(bytes)
-            .finalize(),
-    )
 }

@@ -1,43 +1,36 @@
-//! Review mode: runs work on a copy-on-write view of the workspace, and their changes are applied
-//! only on request.
+//! Review mode: runs work on a frozen copy of the workspace, and their changes are applied only on
+//! request.
 //!
 //! ```text
 //! views/JOB/
-//!   manifest.json   each touched path: as it was, as the host should have it now, and as the view has it
-//!   baseline.json   the workspace when a run began, until that run's changes are in the manifest
-//!   upper/, git/    the overlays' upper layers, for the workspace and a linked worktree's git folder
-//!   blobs/          what the touched files held before, named by SHA-256
-//!   commits/bundle  the commits that were made inside
-//!   branch/         git's new objects, while a branch is being made
+//!   manifest.json   each changed path: as the host should have it, as the view has it, and its applies
+//!   base            the snapshot that the view started from
+//!   tree/           the private tree, while a run is on it or changes are pending
+//!     upper/, git/          a copy of the workspace, and of a linked worktree's git folder
+//!     lower/, git-lower/    their bulk
+//!   upper/, git/    without a tree: what is to be laid over the next one, such as ignored changes
 //!   jobs/           who started each of its jobs, in case the database is lost
 //!   journal.json    the steps of an apply or undo that is under way
+//! workspaces/HASH/
+//!   snapshot        the latest, by which unchanged files are known
+//!   spare/          a tree that a view has given up
 //! ```
 
 mod apply;
-mod baseline;
-mod branch;
 mod commits;
-mod conflict;
 mod diff;
-mod finalize;
-mod git;
-mod ignored;
-mod in_use;
-mod journal;
-mod lifecycle;
+mod diff_page;
+mod landing;
+mod listing;
 mod manifest;
-mod merge;
-mod quarantine;
-mod sheet;
-
+mod patch;
 mod runs;
-mod scan;
-mod tree;
-mod view;
+mod views;
+mod visit;
 
 pub use apply::OnChange;
-pub use in_use::ViewsInUse;
-pub use sheet::{Fingerprint, Part};
-
-pub use runs::{LISTED_CHANGES, ViewChoice, ViewRun, Views};
-pub use view::View;
+pub use commits::Goal;
+pub use diff_page::{Fingerprint, Part};
+pub use listing::LISTED_CHANGES;
+pub use runs::{Onlooker, ViewChoice, ViewRun, Views};
+pub use views::{View, ViewsInUse, sweep};

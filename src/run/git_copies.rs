@@ -48,19 +48,12 @@ fn settle_config(
         )];
     };
     let before = Entry::parse_all(&config.text).unwrap_or_default();
-    if context.view.is_none() {
-        move_sparse_keys(planned, config, setup, &before, &mut after);
-    }
+    move_sparse_keys(planned, config, setup, &before, &mut after);
     let changes = Changes::between(before, after);
     let all = listed(&Vec::from_iter(changes.keys()));
     if all.is_empty() {
         return vec![format!(
             "a change to the comments or layout of {name} did not reach the host"
-        )];
-    }
-    if context.view.is_some() {
-        return vec![format!(
-            "under review, changes to {name} last only for this run: {all}"
         )];
     }
 

@@ -196,7 +196,7 @@ impl RunSpec {
 
         let mut planned = planner::plan(&context)?;
         // With the folder there, the run's hooks are told from those that the user adds meanwhile.
-        if context.view.is_none() && !planned.git.missing_hooks.is_empty() {
+        if !planned.git.missing_hooks.is_empty() {
             planned
                 .git
                 .missing_hooks

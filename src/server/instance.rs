@@ -107,11 +107,6 @@ impl Instance {
                     let deliver = async move |(id, input)| jobs.deliver(id, input).await;
                     this.broker.store().answer(number, deliver).await
                 })),
-                ControlMessage::Snapshot(number) => drop(tokio::spawn(async move {
-                    let views = this.broker.views();
-                    let take = async move |id| views.snapshot(id).await;
-                    this.broker.store().answer(number, take).await
-                })),
                 ControlMessage::Drain(request) => drop(tokio::spawn(this.drain(request))),
                 ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || {
                     this.logins.end_revoked()

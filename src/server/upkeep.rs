@@ -129,7 +129,9 @@ impl Upkeep {
             let settings = this.broker.settings();
             this.claim_retention();
             Holds::sweep(&settings.account.state_folder);
-            this.broker.store().prune(&settings.config)
+            let pending = this.broker.store().prune(&settings.config);
+            crate::review::sweep(this.broker.store());
+            pending
         });
         pruned
             .await

@@ -34,8 +34,6 @@ pub enum ControlMessage {
     TokensChanged,
     /// With the number of a [request](Store::request) that has a job and its input.
     Input(u64),
-    /// With the number of a request that has a view, of which stock is to be taken.
-    Snapshot(u64),
     /// These two hold the number of a receipt.
     Reload(u64),
     DropSpares(u64),

@@ -170,8 +170,10 @@ impl Store {
 
     /// Makes a job's view count towards the size limit, now that retention may remove it.
     pub fn count_view(&self, id: JobId, view: JobId) -> Result<()> {
-        let bytes =
-            super::disk_usage(&self.job_folder(id)) + super::disk_usage(&self.view_folder(view));
+        // The rest is links to the workspace's own files.
+        let own = ["caches", "upper", "tree/upper"].map(|part| self.view_folder(view).join(part));
+        let folders = own.into_iter().chain([self.job_folder(id)]);
+        let bytes: u64 = folders.map(|folder| super::disk_usage(&folder)).sum();
         self.with(|db| {
             db.execute(
                 "UPDATE jobs SET bytes = ? + length(run) WHERE id = ?",
@@ -199,6 +201,19 @@ impl Store {
                 .optional()
         })?;
         Ok(job.map(|job| self.as_it_stands(job)))
+    }
+
+    /// `digits` are the first of an id's.
+    pub fn jobs_starting_with(&self, digits: &str) -> Result<Vec<JobId>> {
+        let [least, most] = ['0', 'f'].map(|fill| {
+            let all: String = digits.chars().chain([fill; 8]).take(8).collect();
+            u32::from_str_radix(&all, 16).unwrap_or_default()
+        });
+        self.read(|db| {
+            let mut query =
+                db.prepare_cached("SELECT id FROM jobs WHERE id BETWEEN ? AND ? LIMIT 100")?;
+            query.query_map([least, most], |row| row.get(0))?.collect()
+        })
     }
 
     /// Newest first.

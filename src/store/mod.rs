@@ -33,7 +33,7 @@ use std::{fs, io};
 pub use audit::{AuditId, AuditQuery, NewAudit};
 pub use claims::{Bound, Claim};
 pub use control::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, ServerId};
-pub use files::{Lock, disk_usage, remove_tree, write_atomically};
+pub use files::{Lock, disk_usage, remove_at, remove_tree, write_atomically};
 pub use holds::Holds;
 pub use jobs::{JobFilter, JobRecord, Visible};
 pub use logins::{LoginLock, Logins};
@@ -199,7 +199,15 @@ impl Store {
 }
 
 fn make_folders(folder: &Path) -> io::Result<()> {
-    for part in ["drafts", "jobs", "logins", "servers", "views"] {
+    for part in [
+        "drafts",
+        "jobs",
+        "logins",
+        "objects",
+        "servers",
+        "views",
+        "workspaces",
+    ] {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)

@@ -85,6 +85,9 @@ pub const MIGRATIONS: &[&str] = &[
     ) STRICT;
     CREATE INDEX oauth_by_token ON oauth (token);
 ",
+    "
+    -- Format 4 has the same tables. Its views rest on objects/, which no earlier release knows.
+",
 ];
 
 /// Applies the migrations that the database lacks: all of them, or none. Returns the version that

@@ -2,13 +2,24 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::{Lock, Store, remove_tree, write_atomically};
-use crate::wire::{Context, JobId, Result, Review};
+use crate::wire::{Context, JobId, Result, Review, Timestamp};
 
 impl Store {
     pub fn views_folder(&self) -> PathBuf {
         self.folder.join("views")
+    }
+
+    /// The content of the files in all snapshots.
+    pub fn objects_folder(&self) -> PathBuf {
+        self.folder.join("objects")
+    }
+
+    /// What makes the next view of each workspace quick.
+    pub fn workspaces_folder(&self) -> PathBuf {
+        self.folder.join("workspaces")
     }
 
     pub fn view_folder(&self, view: JobId) -> PathBuf {
@@ -48,6 +59,21 @@ impl Store {
             }
             _ => write_atomically(&path, &serde_json::json!(review).to_string(), 0o600),
         }
+    }
+
+    /// The views that are not discarded, and on which no run has been for `age`.
+    pub fn views_idle_for(&self, age: Duration) -> Result<Vec<JobId>> {
+        let sql = "SELECT view FROM jobs WHERE view IS NOT NULL GROUP BY view
+            HAVING count(server) = 0 AND max(ended) < ? ORDER BY min(serial)";
+        let mut idle: Vec<_> = self.read(|db| {
+            db.prepare(sql)?
+                .query_map([Timestamp::ago(age)], |row| row.get(0))?
+                .collect()
+        })?;
+        idle.retain(|view| {
+            self.view_folder(*view).exists() && self.review(*view) != Review::Discarded
+        });
+        Ok(idle)
     }
 
     pub(super) fn has_job_on(&self, view: JobId) -> Result<bool> {

@@ -19,7 +19,7 @@ use crate::redact::{MARKER, has_marker};
 use crate::wire::files::{Entry, FileAction, Listing, WriteMode};
 use crate::wire::name::shown;
 use crate::wire::text::abridged;
-use crate::wire::{Cause, Code, Result};
+use crate::wire::{Cause, Code, JobId, Result};
 
 /// How much of what is to be written a person is shown.
 const SHOWN_BYTES: usize = 4000;
@@ -32,6 +32,8 @@ pub struct List {
     path: Option<String>,
 
     offset: Option<usize>,
+    /// Use this review job's view.
+    job_id: Option<JobId>,
 }
 
 impl Tool for List {
@@ -40,8 +42,14 @@ impl Tool for List {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<Listing> {
-        let target =
-            Target::new(call, &self.path.unwrap_or_default(), Use::Read, String::new).await?;
+        let target = Target::of_job(
+            call,
+            self.job_id,
+            &self.path.unwrap_or_default(),
+            Use::Read,
+            String::new,
+        )
+        .await?;
         target
             .operate(
                 call,
@@ -58,6 +66,8 @@ impl Tool for List {
 #[serde(deny_unknown_fields)]
 pub struct Stat {
     path: String,
+    /// Use this review job's view.
+    job_id: Option<JobId>,
 }
 
 impl Tool for Stat {
@@ -66,7 +76,8 @@ impl Tool for Stat {
     const EFFECT: Effect = Effect::Reads;
 
     async fn act(self, call: &mut Call) -> Result<Entry> {
-        let target = Target::new(call, &self.path, Use::Inspect, String::new).await?;
+        let target =
+            Target::of_job(call, self.job_id, &self.path, Use::Inspect, String::new).await?;
         target.operate(call, FileAction::Stat).await
     }
 }
@@ -85,6 +96,8 @@ pub struct Write {
     /// Such as 0755. Default: unchanged.
     #[schemars(extend("format" = OCTAL))]
     permissions: Option<String>,
+    /// Use this review job's view.
+    job_id: Option<JobId>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -147,7 +160,7 @@ impl Tool for Write {
                 abridged(&String::from_utf8_lossy(&content), SHOWN_BYTES)
             )
         };
-        let target = Target::new(call, &self.path, Use::Write, describe).await?;
+        let target = Target::of_job(call, self.job_id, &self.path, Use::Write, describe).await?;
         let adds_marker = has_marker(&content);
         if adds_marker && mode == WriteMode::Overwrite {
             refuse_if_secret(call, &target).await?;
@@ -182,6 +195,8 @@ pub struct Edit {
     new: String,
 
     all: Option<bool>,
+    /// Use this review job's view.
+    job_id: Option<JobId>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -207,6 +222,7 @@ impl Tool for Edit {
             old,
             new,
             all,
+            job_id,
         } = self;
         let all = all.unwrap_or(false);
         let which = if all { "every" } else { "one" };
@@ -217,7 +233,7 @@ impl Tool for Edit {
                 abridged(&new, SHOWN_BYTES)
             )
         };
-        let target = Target::new(call, &path, Use::Write, describe).await?;
+        let target = Target::of_job(call, job_id, &path, Use::Write, describe).await?;
         if has_marker(new.as_bytes()) {
             refuse_if_secret(call, &target).await?;
         }
@@ -261,7 +277,7 @@ pub async fn notes_on_write(call: &Call, target: &Target, adds_marker: bool) -> 
         Flags::new(root, &settings.account).runs_on_host(path.strip_prefix(root).unwrap_or(&path))
     });
     let mut notes = Vec::new();
-    if is_flagged.await {
+    if is_flagged.await && !target.is_in_view() {
         notes.push(format!(
             "a program on the host may run or obey {} without being asked",
             target.path.display()

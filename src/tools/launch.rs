@@ -17,7 +17,7 @@ use crate::paths::{Resolved, as_meant, unquoted_name};
 use crate::plan::Attach;
 use crate::planner::PlanContext;
 use crate::redact::Redactor;
-use crate::review::{ViewChoice, ViewRun};
+use crate::review::{Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
 use crate::store::{JobRecord, StagingDir};
 use crate::wire::text::abridged;
@@ -107,6 +107,13 @@ pub async fn locate(
         return Err(error.fix("leave `cwd` out"));
     }
     Ok((context, viewing))
+}
+
+pub fn onlooker(call: &Call) -> Onlooker {
+    Onlooker {
+        progress: call.client.progress.clone(),
+        cancel: call.client.cancel.clone(),
+    }
 }
 
 /// Some models fill in every argument, and leave the unused ones empty.
@@ -255,7 +262,11 @@ pub async fn add_job(
         .history()?
         .read(|history| history.store.fresh_job_id())
         .await?;
-    let view_run = call.broker.views().enter(viewing, id, spec)?;
+    let view_run = call
+        .broker
+        .views()
+        .enter(viewing, id, spec, onlooker(call))
+        .await?;
     let view = view_run.as_ref().map(ViewRun::view);
     let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
     let report = agent.as_ref().map(|agent| agent.transcript.so_far());

@@ -30,7 +30,7 @@ pub use arguments::is_word_for_nothing;
 pub use commands::start_folder;
 pub use hosts::{FOR_EVER, list_hosts};
 pub use launch::{Timing, add_job};
-pub use review::{Landing, apply, diff_page, undo, whole_diff};
+pub use review::{Landing, apply, diff_page, undo};
 pub use status::probe;
 pub use target::{Target, Use};
 pub use tool::{Effect, Entry, Tool};

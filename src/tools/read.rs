@@ -10,6 +10,7 @@ use super::target::{Target, Use};
 use super::{Effect, Tool};
 use crate::broker::Call;
 use crate::config::AccessLevel;
+use crate::wire::JobId;
 use crate::wire::Result;
 use crate::wire::files::{FileAction, Page, Part, Reading};
 use crate::wire::text::{KEYWORD, PAGE};
@@ -32,6 +33,8 @@ pub struct Read {
     max_bytes: Option<NonZeroUsize>,
     /// Text instead of base64, for Latin-1 or UTF-16.
     text: Option<bool>,
+    /// Use this review job's view.
+    job_id: Option<JobId>,
 }
 
 impl Tool for Read {
@@ -57,7 +60,7 @@ impl Tool for Read {
             max_bytes: self.max_bytes.map_or(usize::MAX, NonZeroUsize::get),
             as_text: self.text.unwrap_or(false),
         };
-        let target = Target::new(call, &self.path, Use::Read, String::new).await?;
+        let target = Target::of_job(call, self.job_id, &self.path, Use::Read, String::new).await?;
         let page: Page = target.operate(call, FileAction::Read(reading)).await?;
 
         let bytes = call

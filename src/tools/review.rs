@@ -1,8 +1,5 @@
 //! The tools that deal with what a review run changed. `cordon job` calls their bodies too.
 
-use std::fs::File;
-use std::io;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,15 +10,14 @@ use tokio::task::block_in_place;
 
 use super::arguments::VERBATIM;
 use super::{Effect, Tool};
-use crate::blocking::unblock;
 use crate::broker::{Call, CallerKind};
 use crate::config::{AccessLevel, Roots, Settings};
 use crate::fileops::fitting;
 use crate::planner::{Guard, Guards, PlanContext, Purpose};
-use crate::redact::MARGIN_BYTES;
-use crate::review::{Fingerprint, LISTED_CHANGES, OnChange, View};
+use crate::redact::has_marker;
+use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, View};
 use crate::store::JobRecord;
-use crate::wire::{Changes, Code, Context, DiffPage, JobId, Result};
+use crate::wire::{Changes, Code, DiffPage, JobId, Result};
 
 const PAGE_BYTES: usize = 32 << 10;
 /// Long enough for another call, or a run that has just ended, to finish with a view.
@@ -41,6 +37,7 @@ pub struct Diff {
 
 impl Tool for Diff {
     type Output = DiffPage;
+    const IS_WAY_OUT: bool = true;
     const LEVEL: AccessLevel = AccessLevel::Observe;
     const EFFECT: Effect = Effect::Reads;
 
@@ -70,19 +67,32 @@ pub struct Apply {
     /// Instead, commit it all to this new branch, and leave the files alone.
     #[schemars(extend("format" = VERBATIM))]
     branch: Option<String>,
+    /// Merge it all, and put its commits on top of the current branch.
+    #[serde(default)]
+    commits: bool,
 }
 
 /// Where a view's changes go.
 pub enum Landing {
     /// All of them, or those at these paths.
     Files(Option<Vec<String>>, OnChange),
-    Branch(String),
+    Commits(Goal),
 }
 
 impl Landing {
-    pub fn new(paths: Option<Vec<String>>, merge: bool, branch: Option<String>) -> Result<Self> {
+    pub fn new(
+        paths: Option<Vec<String>>,
+        merge: bool,
+        branch: Option<String>,
+        commits: bool,
+    ) -> Result<Self> {
         let refuse = |cause, fix| Err(Code::InvalidArgument.because(cause).fix(fix));
         match (paths, branch) {
+            (None, None) if commits => Ok(Self::Commits(Goal::CurrentBranch)),
+            _ if commits => refuse(
+                "`commits` takes all of the view's work",
+                "leave out `paths` and `branch`",
+            ),
             (Some(paths), _) if paths.is_empty() || paths.iter().any(String::is_empty) => refuse(
                 "`paths` is empty, or one of them is",
                 "leave it out to apply every change",
@@ -91,7 +101,9 @@ impl Landing {
                 "`branch` is empty",
                 "leave it out to change the workspace's files",
             ),
-            (None, Some(name)) if !merge => Ok(Self::Branch(name.trim().to_owned())),
+            (None, Some(name)) if !merge => {
+                Ok(Self::Commits(Goal::NewBranch(name.trim().to_owned())))
+            }
             (_, Some(_)) => refuse(
                 "a branch takes all of the view's work, as it is",
                 "leave out `paths` and `merge`",
@@ -111,14 +123,14 @@ impl Tool for Apply {
         apply(
             call,
             self.job_id,
-            Landing::new(self.paths, self.merge, self.branch)?,
+            Landing::new(self.paths, self.merge, self.branch, self.commits)?,
             None,
         )
         .await
     }
 }
 
-/// Takes a job_apply back, if that was a mistake and its paths have not changed since.
+/// Takes every job_apply of a view back, if that was a mistake. Later edits stay.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Undo {
@@ -168,63 +180,41 @@ pub async fn diff_page(
     path: Option<&str>,
     offset: u64,
 ) -> Result<DiffPage> {
-    let (mut changes, file) = whole_diff(call, id, path, offset).await?;
-    if offset > 0 {
-        changes.changes.clear();
-        changes.more_changes = None;
-    }
-    let redactor = Arc::clone(&call.settings.redactor);
-    let page = move || {
-        let size = file.metadata()?.len();
-        // With the bytes around the page, in which a secret can begin or end.
-        let before = offset.min(MARGIN_BYTES as u64);
-        let mut window = Vec::new();
-        (&file).seek(SeekFrom::Start(offset.min(size + before) - before))?;
-        (&file)
-            .take(before + (PAGE_BYTES + MARGIN_BYTES) as u64)
-            .read_to_end(&mut window)?;
-        let start = window.len().min(before as usize);
-        let end = start + fitting(&window[start..], PAGE_BYTES);
-        let shown = redactor.part(&window, start..end);
-        io::Result::Ok(DiffPage {
-            changes,
-            diff: String::from_utf8_lossy(&shown).into_owned(),
-            redacted: shown != window[start..end],
-            next_offset: Some(offset.saturating_add((end - start) as u64))
-                .filter(|next| *next < size),
-        })
-    };
-    unblock(page).await.cannot("read the diff")
-}
-
-/// The patch is not redacted. A reader that is at `offset` 0 gets a new one of a view in use.
-pub async fn whole_diff(
-    call: &Call,
-    id: JobId,
-    path: Option<&str>,
-    offset: u64,
-) -> Result<(Changes, File)> {
     let record = call
         .history()?
         .read(move |history| history.record(id))
         .await?;
-    let diff = |view: &View| {
+    let view = record.require_view()?;
+    call.broker.views().settle(view).await;
+    block_in_place(|| {
+        let (view, is_live) = View::peek_now(call.broker.store(), view)?;
         let path = view.inner_path(path.unwrap_or_default());
-        refuse_guarded(call, &record, view, view.shown_of_host(&path), Guard::hides)?;
-        Ok((view.changes(&path, LISTED_CHANGES), view.diff(&path)?))
-    };
-    let views = call.broker.views();
-    if let Some((mut changes, patch)) = views
-        .read_in_use(record.require_view()?, offset == 0, diff)
-        .await?
-    {
-        changes
-            .notes
-            .push("this is a snapshot: a run is on the view, and may change it".into());
-        return Ok((changes, patch));
-    }
-    let view = await_view(call, &record).await?;
-    block_in_place(move || diff(&view))
+        refuse_guarded(
+            call,
+            &record,
+            &view,
+            view.shown_of_host(&path),
+            Guard::hides,
+        )?;
+        let mut changes = view.changes_for_diff(&path, is_live)?;
+        if offset > 0 {
+            changes.changes.clear();
+            changes.more_changes = None;
+        }
+        let redactor = &call.settings.redactor;
+        let mut page = view.diff_part(&path, redactor, is_live, offset, PAGE_BYTES + 1)?;
+        let length = fitting(&page, PAGE_BYTES);
+        let next_offset = (length < page.len()).then(|| offset.saturating_add(length as u64));
+        page.truncate(length);
+        // A file's name can be a secret too.
+        let page = redactor.part(&page, 0..length);
+        Ok(DiffPage {
+            changes,
+            diff: String::from_utf8_lossy(&page).into_owned(),
+            redacted: has_marker(&page),
+            next_offset,
+        })
+    })
 }
 
 pub async fn apply(
@@ -255,14 +245,21 @@ pub async fn apply(
                     .apply(&mut view, id, paths.as_deref(), on_change)
                     .await
             }
-            Landing::Branch(name) => {
-                let proposal = views.git().propose_branch(&view, id, &name).await?;
+            Landing::Commits(goal) => {
+                if matches!(goal, Goal::CurrentBranch) {
+                    let chosen = view.pending(Path::new(""));
+                    block_in_place(|| refuse_guarded(call, &record, &view, chosen, |_| true))?;
+                }
+                let proposal = views.propose(&view, id, &goal).await?;
                 // Nobody has been shown these paths, so the operator is refused too.
                 block_in_place(|| {
-                    let fix = "resume the view and take that change out of its commits, or apply without a branch";
+                    let fix = "resume the view and take that change out of its commits, or apply only its files";
                     refuse_any_guarded(call, &record, &view, proposal.paths(), |_| true, fix)
                 })?;
-                views.git().make_branch(&mut view, id, proposal).await
+                match goal {
+                    Goal::NewBranch(_) => views.make_branch(&mut view, id, proposal).await,
+                    Goal::CurrentBranch => views.advance(&mut view, id, proposal).await,
+                }
             }
         }
     };
@@ -273,14 +270,14 @@ pub async fn apply(
 
 pub async fn undo(call: &Call, id: JobId, shown: Option<Fingerprint>) -> Result<Changes> {
     let (_, mut view) = view_to_write(call, id).await?;
-    block_in_place(move || {
-        if shown.is_some() {
-            view.require_as_shown(shown.as_deref())?;
-            // A page offers no undo that can't be taken back.
-            view.require_kept()?;
-        }
-        view.undo(LISTED_CHANGES)
-    })
+    if shown.is_some() {
+        block_in_place(|| view.require_as_shown(shown.as_deref()))?;
+        // A page offers no undo that can't be taken back.
+        view.require_kept()?;
+    }
+    let undone = call.broker.views().undo(&mut view, id).await;
+    block_in_place(|| drop(view));
+    undone
 }
 
 async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, View)> {

@@ -7,6 +7,7 @@ use super::target::{Target, Use};
 use super::{Effect, Tool};
 use crate::broker::Call;
 use crate::config::AccessLevel;
+use crate::wire::JobId;
 use crate::wire::files::{FileAction, Match, Matches, Search};
 use crate::wire::{Code, Result};
 
@@ -29,6 +30,8 @@ pub struct FileSearch {
     context: Option<usize>,
     /// How many matches earlier pages had.
     offset: Option<usize>,
+    /// Use this review job's view.
+    job_id: Option<JobId>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -79,10 +82,20 @@ impl Tool for FileSearch {
                 [&search.pattern, &search.glob].map(|text| text.as_deref().unwrap_or_default());
             format!("Pattern: {pattern:?}\nGlob: {glob:?}")
         };
-        let target = Target::new(call, &self.path.unwrap_or_default(), Use::Read, describe).await?;
-        // Unlike a write, it can be cut short at any point.
+        let target = Target::of_job(
+            call,
+            self.job_id,
+            &self.path.unwrap_or_default(),
+            Use::Read,
+            describe,
+        )
+        .await?;
+        // Unlike a write, it can be cut short at any point, unless a view must be given back.
         let operation = target.operate(call, FileAction::Search(search));
-        let found: Matches = call.unless_cancelled(operation).await??;
+        let found: Matches = match target.is_in_view() {
+            true => operation.await?,
+            false => call.unless_cancelled(operation).await??,
+        };
         let note =
             |trouble| format!("not every file could be searched to its end, such as {trouble}");
         Ok(Found {

@@ -16,9 +16,10 @@ use crate::config::{Account, Roots};
 use crate::paths::{Resolved, as_meant};
 use crate::plan::{Access, MountKind, Plan};
 use crate::planner::{PlanContext, Purpose};
+use crate::review::View;
 use crate::run::{CommandOutput, PlannedRun, RunSpec, ShortRun, Work};
 use crate::wire::files::{FileAction, FileOp};
-use crate::wire::{Code, Context, Result};
+use crate::wire::{Code, Context, JobId, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -30,6 +31,8 @@ pub struct Target {
     /// As the caller has it, for messages. They must not tell where a link leads.
     given: PathBuf,
     context: PlanContext,
+    /// The view that it is in, if any.
+    view: Option<JobId>,
 }
 
 /// What a tool does with its path.
@@ -45,6 +48,17 @@ impl Target {
     /// `describe` gives what a person who must agree is shown besides the path.
     pub async fn new(
         call: &mut Call,
+        given: &str,
+        usage: Use,
+        describe: impl FnOnce() -> String,
+    ) -> Result<Self> {
+        Self::of_job(call, None, given, usage, describe).await
+    }
+
+    /// With `job`, the path is in that job's view.
+    pub async fn of_job(
+        call: &mut Call,
+        job: Option<JobId>,
         given: &str,
         usage: Use,
         describe: impl FnOnce() -> String,
@@ -66,33 +80,61 @@ impl Target {
                 .hide
                 .extend(files.files.hide.iter().cloned());
         }
-        if usage == Use::Write && profile.demands_review() {
+        if usage == Use::Write && job.is_none() && profile.demands_review() {
             let error = Code::NotAllowed.because(format_args!(
                 "the profile {} writes only under review",
                 profile.name
             ));
-            return Err(error.fix("use exec with `review`"));
+            return Err(error.fix("use exec with `review`, and then pass its `job_id`"));
         }
         let roots = call.roots()?;
+        let as_written = PathBuf::from(given);
         let given = launch::absolute(&settings, &roots, given)?;
+        let history = call.history()?;
         let target = unblock(move || {
-            let path = resolve(&as_meant(&given), usage, &roots, &settings.account);
-            let purpose = if usage == Use::Write {
-                Purpose::WriteFile(path.clone())
-            } else {
-                Purpose::ReadFile
+            let purpose = |path: &Path| match usage {
+                Use::Write => Purpose::WriteFile(path.to_owned()),
+                Use::Read | Use::Inspect => Purpose::ReadFile,
             };
-            let context = PlanContext::at_file(&settings, profile, roots, &path, purpose)?;
+            let Some(job) = job else {
+                let path = resolve(&as_meant(&given), usage, &roots, &settings.account);
+                let context =
+                    PlanContext::at_file(&settings, profile, roots, &path, purpose(&path))?;
+                return Ok(Self {
+                    path,
+                    given,
+                    context,
+                    view: None,
+                });
+            };
+            let record = if usage == Use::Write {
+                history.own_record(job)
+            } else {
+                history.record(job)
+            };
+            let view = View::peek(&history.store, record?.require_view()?)?;
+            view.require_kept()?;
+            // A view's changes are listed by their paths from its workspace.
+            let given = Some(given)
+                .filter(|it| it.starts_with(view.workspace()))
+                .unwrap_or(view.workspace().join(as_written));
+            let path = view.follow_links(&given, usage != Use::Inspect)?;
+            let context = PlanContext::in_folder(&settings, profile, roots, view.workspace())?;
+            let context = PlanContext {
+                purpose: purpose(&path),
+                ..context
+            };
             Result::<_>::Ok(Self {
                 path,
                 given,
                 context,
+                view: Some(view.id),
             })
         })
         .await?;
         if call.needs_consent() {
             // Nobody is asked about what would be refused anyway.
-            target.plan(call, FileAction::Stat).await?;
+            target.plan(call, target.spec(FileAction::Stat)).await?;
             call.confirm(|| format!("Path: {:?}\n{}", target.path, describe()))
                 .await?;
         }
@@ -104,8 +146,17 @@ impl Target {
         let _slot = call
             .unless_cancelled(call.broker.file_slots.acquire())
             .await?;
-        let run = self.plan(call, action).await?;
-        operate(call, run, &self.path).await
+        let mut spec = self.spec(action);
+        let views = call.broker.views();
+        let visit = match self.view {
+            Some(id) => Some(views.visit(id, &mut spec, launch::onlooker(call)).await?),
+            None => None,
+        };
+        let outcome = async { operate(call, self.plan(call, spec).await?, &self.path).await }.await;
+        if let Some(visit) = visit {
+            visit.end().await;
+        }
+        outcome
     }
 
     /// Runs `action` while `pump` has the other end of its data channel. Returns how each has
@@ -119,7 +170,7 @@ impl Target {
         let _slot = call
             .unless_cancelled(call.broker.transfers.slots.acquire())
             .await?;
-        let run = self.plan(call, action).await?;
+        let run = self.plan(call, self.spec(action)).await?;
         let connect = || {
             let (outside, inside) = std::os::unix::net::UnixStream::pair()?;
             outside.set_nonblocking(true)?;
@@ -138,11 +189,18 @@ impl Target {
         Ok((answer_in(&output?, &self.path), pumped.flatten()))
     }
 
-    async fn plan(&self, call: &Call, action: FileAction) -> Result<PlannedRun> {
-        let spec = RunSpec::new(
+    pub fn is_in_view(&self) -> bool {
+        self.view.is_some()
+    }
+
+    fn spec(&self, action: FileAction) -> RunSpec {
+        RunSpec::new(
             self.context.clone(),
             Work::File(FileOp::new(&self.path, action)),
-        );
+        )
+    }
+
+    async fn plan(&self, call: &Call, spec: RunSpec) -> Result<PlannedRun> {
         let run = call.unless_cancelled(spec.plan()).await??;
         self.check(&run.planned.plan).map(|()| run)
     }
@@ -164,16 +222,20 @@ impl Target {
             .any(|part| part.eq_ignore_ascii_case(".git"));
         let name = self.given.display();
         let profile = &context.profile.name;
-        match plan.covering(&self.path).map(|mount| &mount.kind) {
-            Some(MountKind::Host(..)) if access == Access::Write && is_in_git => {
-                Err(Code::NotAllowed
-                    .because(format_args!(
-                        "{name} is under .git, which file tools don't write"
-                    ))
-                    .fix("use git, through exec"))
-            }
-            Some(MountKind::Host(_, granted)) if *granted >= access => Ok(()),
-            Some(MountKind::Host(..)) => Err(Code::AccessDenied
+        let kind = plan.covering(&self.path).map(|mount| &mount.kind);
+        let granted = match kind {
+            Some(MountKind::Host(_, granted) | MountKind::Pin(granted)) => Some(*granted),
+            Some(MountKind::Overlay(_)) => Some(Access::Write),
+            _ => None,
+        };
+        match kind {
+            _ if granted.is_some() && access == Access::Write && is_in_git => Err(Code::NotAllowed
+                .because(format_args!(
+                    "{name} is under .git, which file tools don't write"
+                ))
+                .fix("use git, through exec")),
+            _ if granted >= Some(access) => Ok(()),
+            _ if granted.is_some() => Err(Code::AccessDenied
                 .because(format_args!("{name} is read-only in the profile {profile}"))),
             Some(MountKind::Mask { .. }) if in_roots => Err(Code::AccessDenied
                 .because(format_args!("{name} is hidden from the profile {profile}"))),

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::text::PAGE;
+use super::text::{PAGE, printable};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -21,10 +21,13 @@ pub struct Change {
     /// Relative to the workspace. A folder ends in a slash.
     pub path: String,
     pub kind: ChangeKind,
+    /// The deleted file that this added one was moved from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
     /// Whether a program on the host may run or obey this file without being asked. Read it before
     /// you apply it.
     pub runs_on_host: bool,
-    /// True if the host may have changed this path during the run, so that it can't be applied.
+    /// True if what the run started from is not known, so that it can't be applied.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub conflict: bool,
 }
@@ -58,6 +61,25 @@ pub struct Changes {
     pub reference: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+}
+
+impl Changes {
+    /// A line on the ignored files, if there are any.
+    pub fn not_applied(&self) -> Option<String> {
+        not_applied(self.ignored_changes, &self.ignored_paths)
+    }
+}
+
+pub fn not_applied(ignored: Option<usize>, paths: &[String]) -> Option<String> {
+    let files = if ignored? == 1 {
+        "1 file".into()
+    } else {
+        format!("{} files", ignored?)
+    };
+    let paths = printable(&paths.join(", "), false);
+    Some(format!(
+        "not applied: {files} that git ignores; to have them, name: {paths}"
+    ))
 }
 
 #[derive(Debug, Serialize, JsonSchema)]

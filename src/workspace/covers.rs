@@ -185,7 +185,7 @@ impl Covers {
             .filter(|(_, it)| matches!(it.cover, Cover::Mask(_)));
         masks
             .map(|(path, _)| path)
-            .filter(|path| path.symlink_metadata().is_ok())
+            .filter(|path| self.interior.sight(path) != Sight::Nothing)
     }
 
     /// Whether a path has been hidden for the first time since the last call.
@@ -216,7 +216,7 @@ impl Covers {
 
     /// Returns when each path that was due is covered or absent.
     pub fn place_due(&mut self) {
-        while !(self.due.is_empty() && self.passing.is_empty()) && !self.breach.is_cancelled() {
+        while self.due.len() + self.passing.len() > 0 && !self.breach.is_cancelled() {
             let mut covers = std::mem::take(&mut self.passing);
             let mut bare = Vec::new();
             for path in std::mem::take(&mut self.due) {
@@ -322,9 +322,13 @@ impl Covers {
         let is_writable = matches!(around.kind, MountKind::Host(_, Access::Write));
         let stake = match (&around.kind, &cover) {
             (MountKind::Host(..), _) if is_writable => stake,
-            // In a view, the run can't write the host's file, and the host can't displace a mount.
-            (MountKind::Overlay(_), Cover::Mask(_) | Cover::File(_))
-            | (MountKind::Host(..), Cover::Mask(_) | Cover::File(_)) => Stake::Nothing,
+            (MountKind::Host(..), Cover::Mask(_) | Cover::File(_)) => Stake::Nothing,
+            // The host can't displace a mount in a view, but git there needs stand-ins too.
+            (MountKind::Overlay(_) | MountKind::Pin(_), Cover::Mask(_) | Cover::File(_)) => {
+                self.guarded
+                    .insert(path.to_owned(), Guarded::new(cover, Stake::Nothing));
+                return true;
+            }
             _ => return false,
         };
         for folder in path

@@ -4,6 +4,7 @@
 //! `info/exclude`. A tracked one gets a [`StandIn`], which git takes for the file, unchanged.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,8 +13,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 
-use crate::git::{Ignores, Index, Repository};
-use crate::paths::{open_parent, open_plain_file};
+use crate::git::{Ignores, Index, MAX_TEXT_BYTES, Repository};
+use crate::paths::{open_parent, open_plain_file, read_plain_file};
 use crate::plan::{Cover, StandIn};
 use crate::planner::Memo;
 use crate::sandbox::Interior;
@@ -58,17 +59,17 @@ pub fn by_repository<'a>(
 }
 
 impl Needs {
-    /// `has_own_index` is for a view, where the run's index is not the host's.
+    /// In a view, the run's index is not the host's.
     pub fn of(
         repository: &Repository,
         hidden: &[PathBuf],
         interior: &Interior,
-        has_own_index: bool,
+        is_view: bool,
     ) -> Self {
         let mut needs = Self::default();
         // A `.git` file can name any folder, but nothing is read for a run that it could not reach.
         if interior.find(&repository.own.join("HEAD")).is_ok()
-            && let Err(error) = needs.add(repository, hidden, interior, has_own_index)
+            && let Err(error) = needs.add(repository, hidden, interior, is_view)
         {
             needs.trouble = Some(format!(
                 "git may fail on the hidden files of {}: {error}",
@@ -83,7 +84,7 @@ impl Needs {
         repository: &Repository,
         hidden: &[PathBuf],
         interior: &Interior,
-        has_own_index: bool,
+        is_view: bool,
     ) -> io::Result<()> {
         let index = repository.own.join("index");
         let inner: Vec<_> = hidden
@@ -91,25 +92,25 @@ impl Needs {
             .flat_map(|path| path.strip_prefix(&repository.top))
             .map(Path::to_owned)
             .collect();
-        let mut records = Records::of_host(&index, &inner)?;
-        if let Some(newest) = records
-            .stand_ins
-            .iter()
-            .flatten()
-            .map(|it| it.modified)
-            .max()
-        {
-            self.settles_at = make_trusted(repository, newest)?;
-        }
-        if has_own_index {
-            let (root, path) = interior.at(&index);
-            records = Records::read(Index::read(root, path), &inner)?.into();
+        let (root, own_index) = interior.at(&index);
+        let records = match is_view {
+            true => Records::read(Index::read(root, own_index), &inner)?.into(),
+            false => Records::of_host(&index, &inner)?,
+        };
+        let times = records.stand_ins.iter().flatten().map(|it| it.modified);
+        if let Some(newest) = times.max() {
+            self.settles_at = match is_view {
+                true => make_trusted(&open_plain_file(root, own_index)?, newest, None)?,
+                false => make_trusted(&open_plain_file(CWD, &index)?, newest, Some(repository))?,
+            };
         }
 
         let mut ignores = Ignores::default();
         let mut untracked = Vec::new();
         for ((path, inner), stand_ins) in hidden.iter().zip(inner).zip(&records.stand_ins) {
-            if (stand_ins.is_empty() || path.is_dir()) && !ignores.covers(repository, path) {
+            if (stand_ins.is_empty() || path.is_dir())
+                && (is_view || !ignores.covers(repository, path))
+            {
                 untracked.push(inner);
             }
             // Git would try to read a stand-in that it does not trust yet, fail, and strike the
@@ -120,16 +121,23 @@ impl Needs {
         }
         let exclude = repository.common.join("info/exclude");
         if !untracked.is_empty() {
-            let is_plain = interior
-                .find(&exclude)
-                .and_then(|file| file.metadata())
-                .is_ok_and(|file| file.is_file());
-            match is_plain
-                .then(|| Ignores::exclude_with(repository, &untracked))
-                .flatten()
-            {
-                Some(content) => self.covers.push((exclude, Cover::File(content))),
-                None => {
+            // On the host, the run's own may be covered already.
+            let text = match (is_view, interior.at(&exclude)) {
+                (true, (root, path)) => read_plain_file(root, path, MAX_TEXT_BYTES),
+                (false, _) => interior
+                    .find(&exclude)
+                    .and_then(|_| read_plain_file(CWD, &exclude, MAX_TEXT_BYTES)),
+            };
+            match text {
+                Ok(text) => self.covers.push((
+                    exclude,
+                    Cover::File(Ignores::exclude_with(text, &untracked)),
+                )),
+                Err(_)
+                    if untracked
+                        .iter()
+                        .all(|path| ignores.covers(repository, &repository.top.join(path))) => {}
+                Err(_) => {
                     return Err(io::Error::other(
                         "it neither ignores them nor has an info/exclude",
                     ));
@@ -187,9 +195,11 @@ impl Records {
 /// alone, which takes no lock from the user's git.
 ///
 /// Returns when to try again, if the second of `newest` has not passed.
-fn make_trusted(repository: &Repository, newest: SystemTime) -> io::Result<Option<SystemTime>> {
-    let path = repository.own.join("index");
-    let file = open_plain_file(CWD, &path)?;
+fn make_trusted(
+    file: &File,
+    newest: SystemTime,
+    on_host: Option<&Repository>,
+) -> io::Result<Option<SystemTime>> {
     let written = file.metadata()?.mtime();
     let settled = newest + Duration::from_secs(1);
     if UNIX_EPOCH + Duration::from_secs(written.unsigned_abs()) >= settled {
@@ -202,9 +212,16 @@ fn make_trusted(repository: &Repository, newest: SystemTime) -> io::Result<Optio
         Ok(_) => return Ok(Some(settled + CLOCK_TICK)),
         Err(_) => {}
     }
-    // The distrust lets git notice an edit that has kept a file's size and second. Such a file gets
-    // a later time instead.
-    for record in Index::read(CWD, &path)?
+    on_host.map_or(Ok(()), |repository| touch_unnoticed(repository, written))?;
+    // By descriptor: if git has replaced the index meanwhile, the new one is left alone.
+    rustix::fs::futimens(file, &NOW)?;
+    Ok(None)
+}
+
+/// The distrust lets git notice an edit that has kept a file's size and second. Such a file gets a
+/// later time instead.
+fn touch_unnoticed(repository: &Repository, written: i64) -> io::Result<()> {
+    for record in Index::read(CWD, &repository.own.join("index"))?
         .tracked(Path::new(""))
         .filter(|it| i64::from(it.stat.mtime.secs) >= written)
     {
@@ -223,9 +240,7 @@ fn make_trusted(repository: &Repository, newest: SystemTime) -> io::Result<Optio
             rustix::fs::utimensat(folder, name, &NOW, AtFlags::SYMLINK_NOFOLLOW)?;
         }
     }
-    // By descriptor: if git has replaced the index meanwhile, the new one is left alone.
-    rustix::fs::futimens(file, &NOW)?;
-    Ok(None)
+    Ok(())
 }
 
 const NOW: Timestamps = Timestamps {

@@ -14,6 +14,7 @@ mod hidden_in_git;
 mod host_files;
 mod host_watch;
 mod new_matches;
+pub mod snapshot;
 mod sockets;
 mod upkeep;
 mod watcher;

@@ -25,11 +25,9 @@ pub struct Found {
 impl NewMatches {
     pub fn new(context: &Arc<PlanContext>, plan: &Plan) -> Self {
         let rules = LaterMatches::new(context);
-        let shown = plan.mounts.iter().filter(|mount| match mount.kind {
-            MountKind::Host(inode, _) => inode.folder,
-            MountKind::Overlay(_) => true,
-            _ => false,
-        });
+        let is_folder =
+            |kind: &MountKind| matches!(kind, MountKind::Host(inode, _) if inode.folder);
+        let shown = plan.mounts.iter().filter(|mount| is_folder(&mount.kind));
         let wanted = rules.trees();
         let in_both = |shown: &Path, wanted: &Path| {
             let [outer, inner] = if wanted.starts_with(shown) {

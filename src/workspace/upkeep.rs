@@ -283,10 +283,11 @@ impl State {
     fn suit_git(&mut self) {
         self.settles_at = None;
         for (repository, hidden) in by_repository(self.covers.hidden()) {
-            for file in [
+            let files = [
                 repository.own.join("index"),
                 repository.common.join("info/exclude"),
-            ] {
+            ];
+            for file in files.into_iter().filter(|_| self.context.view.is_none()) {
                 self.covers.watch(file.parent().unwrap_or(&file));
                 self.git_files.insert(file);
             }

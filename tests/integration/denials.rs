@@ -57,8 +57,9 @@ fn a_read_only_path_is_named_with_what_would_allow_the_write() {
 }
 
 #[test]
-fn renaming_a_folder_under_review_names_the_way_round() {
-    let host = crate::review::repository();
+fn renaming_a_folder_with_bulk_under_review_names_the_way_round() {
+    let host = crate::frozen::with_bulk();
+    host.outside("mv target src").succeeds();
     host.run(["--review", "git", "mv", "src", "lib"])
         .fails_with("use `mv OLD NEW`");
     host.run([

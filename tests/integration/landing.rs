@@ -5,28 +5,28 @@ use serde_json::{Value, json};
 use crate::review::{listed, repository};
 use crate::support::{Client, Host, Reply};
 
-fn with_lines() -> Host {
+pub fn with_lines() -> Host {
     let host = repository();
     host.outside("seq 20 > lines && git add . && git commit -qm lines")
         .succeeds();
     host
 }
 
-fn merge(client: &mut Client, run: &Value) -> Reply {
+pub fn merge(client: &mut Client, run: &Value) -> Reply {
     client.call(
         "job_apply",
         json!({ "job_id": run["job_id"], "merge": true }),
     )
 }
 
-fn branch(client: &mut Client, run: &Value, name: &str) -> Reply {
+pub fn branch(client: &mut Client, run: &Value, name: &str) -> Reply {
     client.call(
         "job_apply",
         json!({ "job_id": run["job_id"], "branch": name }),
     )
 }
 
-fn resume(client: &mut Client, run: &Value, script: &str) {
+pub fn resume(client: &mut Client, run: &Value, script: &str) {
     let again = client
         .call("exec", json!({ "script": script, "resume": run["job_id"] }))
         .ok();
@@ -34,7 +34,7 @@ fn resume(client: &mut Client, run: &Value, script: &str) {
 }
 
 /// Runs `script`, and then waits for a line to be typed.
-fn paused(client: &mut Client, script: &str) -> Value {
+pub fn paused(client: &mut Client, script: &str) -> Value {
     let script = format!("{script}; echo ready; read line; eval \"$line\"");
     let run = client
         .call(
@@ -50,7 +50,7 @@ fn paused(client: &mut Client, script: &str) -> Value {
         .ok()
 }
 
-fn go_on(client: &mut Client, run: &Value, script: &str) -> Value {
+pub fn go_on(client: &mut Client, run: &Value, script: &str) -> Value {
     client
         .call(
             "job_input",
@@ -136,9 +136,6 @@ fn changes_to_different_lines_are_merged_and_undone_one_by_one() {
         host.outside("sed '1s/1/first/; 20s/20/last/' ../original | cmp - lines && test -x lines")
             .succeeds();
 
-        client
-            .on_job("job_undo", &first)
-            .refused("conflict", "lines");
         client.on_job("job_undo", &second).ok();
         assert_eq!(host.snapshot("", false), after_first);
         client.on_job("job_undo", &first).ok();
@@ -169,15 +166,11 @@ fn what_cannot_be_merged_changes_nothing() {
 }
 
 #[test]
-fn a_base_is_never_guessed_but_an_apply_lets_running_views_note_theirs() {
+fn an_edit_and_an_apply_during_the_run_are_merged() {
     let host = with_lines();
     let mut client = host.serve();
     let slow = paused(&mut client, "sed -i 20s/20/last/ lines");
     host.outside("sed -i 1s/1/first/ lines").succeeds();
-    go_on(&mut client, &slow, "true");
-    merge(&mut client, &slow).refused("conflict", "lines");
-
-    let slow = paused(&mut client, "sed -i 20s/20/last/ lines");
     let quick = client.review("sed -i 10s/10/middle/ lines");
     host.cli(["job", "apply", quick["job_id"].as_str().unwrap()])
         .succeeds();
@@ -198,11 +191,8 @@ fn a_view_goes_on_after_a_merge_and_never_overwrites_what_was_merged_in() {
     let run = client.review("sed -i 20s/20/v1/ lines");
     host.outside("sed -i 1s/1/h1/ lines").succeeds();
     merge(&mut client, &run).ok();
-    resume(&mut client, &run, "sed -i s/v1/v2/ lines");
-    client
-        .on_job("job_apply", &run)
-        .refused("conflict", "lines");
-    merge(&mut client, &run).ok();
+    resume(&mut client, &run, "grep h1 lines && sed -i s/v1/v2/ lines");
+    client.on_job("job_apply", &run).ok();
     words("h1 v2");
     client.on_job("job_undo", &run).ok();
     words("h1");
@@ -214,7 +204,7 @@ fn a_view_goes_on_after_a_merge_and_never_overwrites_what_was_merged_in() {
         .succeeds();
     words("h1 h2 v3");
     client.on_job("job_undo", &run).ok();
-    words("h1 h2 v2");
+    words("h1 h2");
 }
 
 #[test]
@@ -380,7 +370,7 @@ fn a_branch_lists_what_a_merge_brings_and_tells_of_the_hosts_uncommitted_work() 
         made["notes"][0]
             .as_str()
             .unwrap()
-            .ends_with("may hold that too: a"),
+            .ends_with("hold that too: a"),
         "{made}"
     );
     let undone = client.on_job("job_undo", &run).ok();

@@ -70,8 +70,8 @@ fn what_the_user_does_between_two_runs_or_after_an_apply_is_a_conflict_too() {
     let host = repository();
     let mut client = host.serve();
     for (first, by_user) in [
-        ("touch a", "echo user > a"),
-        ("rm -r docs; mkdir docs", "echo user > docs/mine"),
+        ("touch new", "echo user > a"),
+        ("rm -r docs", "echo user > docs/mine"),
     ] {
         let run = client.review(first);
         host.outside(by_user).succeeds();

@@ -40,6 +40,8 @@ impl TreeBuilder<'_> {
         let Some(access) = self.layout.access(&repository.common) else {
             return;
         };
+        // A view's git folder is its own.
+        let needs_copies = access == Access::Write && self.context.view.is_none();
         // Many machines define Git LFS for every repository. Where it is used, it has left a
         // folder.
         let is_other_filter =
@@ -49,6 +51,7 @@ impl TreeBuilder<'_> {
             let hooks = folder.join("hooks");
             let has_own_hooks = folder == repository.common || folder != repository.own;
             if has_own_hooks
+                && needs_copies
                 && self.layout.access(&hooks) == Some(Access::Write)
                 && hooks.symlink_metadata().is_err()
             {
@@ -73,7 +76,7 @@ impl TreeBuilder<'_> {
                     &entries,
                     &self.context.account().home.path,
                 ));
-                if access == Access::Write && self.guarded_only_for_git(&path, guards).is_some() {
+                if needs_copies && self.guarded_only_for_git(&path, guards).is_some() {
                     let copy = Path::new("configs").join(git.configs.len().to_string());
                     let place = Path::new(SETUP_FOLDER).join(&copy);
                     self.layout.replace(
@@ -97,7 +100,7 @@ impl TreeBuilder<'_> {
             }
         } else if let Some(inode) = self
             .guarded_only_for_git(&hooks, guards)
-            .filter(|inode| inode.folder)
+            .filter(|inode| inode.folder && needs_copies)
         {
             self.layout.replace(
                 &hooks,

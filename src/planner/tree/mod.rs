@@ -9,6 +9,7 @@ mod own;
 mod privacy;
 mod sources;
 mod user;
+mod view;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -132,9 +133,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         notes.extend_from_slice(&dotfiles.notes);
         notes.extend(tree.notes_on_unfollowed(dotfiles.unfollowed.iter().chain(&git.unfollowed)));
     }
-    // The view takes over what is writable by now, so all that is read-only or hidden stays so in
-    // it.
-    tree.put_under_review()?;
+    tree.put_under_review(&mut guards)?;
     tree.add_state_folders(&home);
 
     // The checks come last, and see the tree that init will build.

@@ -1,4 +1,4 @@
-//! What takes away from the grants: git's own files, `hide` and `protect`, and review.
+//! What takes away from the grants: git's own files, `hide` and `protect`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,35 +13,6 @@ use crate::planner::guards::{Guard, Guards, Rule};
 use crate::wire::{Code, Result};
 
 impl TreeBuilder<'_> {
-    /// Puts the view's overlays on the workspace, and makes every other path of the host read-only.
-    pub(super) fn put_under_review(&mut self) -> Result<()> {
-        let Some(view) = &self.context.view else {
-            return Ok(());
-        };
-        let is_writable = |folder: &Path| self.layout.access(folder) == Some(Access::Write);
-        if !is_writable(&self.context.workspace.path) {
-            let profile = &self.context.profile.name;
-            let error = format!(
-                "review needs a profile that writes the whole workspace, and {profile} does not"
-            );
-            return Err(Code::NotAllowed.because(error).fix("use another profile"));
-        }
-        let overlays: Vec<_> = view
-            .overlays
-            .iter()
-            .filter(|(folder, _)| is_writable(folder))
-            .collect();
-        for (folder, overlay) in overlays {
-            // A pin in there would show the host's folder instead of the view's.
-            self.layout
-                .remove_within(folder, |mount| mount.kind.access() == Some(Access::Write));
-            self.layout
-                .replace(folder, MountKind::Overlay(overlay.clone()));
-        }
-        self.layout.make_read_only(Path::new("/"));
-        Ok(())
-    }
-
     /// Without this, a run in a hidden folder would fail with a puzzling error.
     pub(super) fn check_start_folder(&self, hidden: &[Resolved]) -> Result<()> {
         let PlanContext {

@@ -143,6 +143,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         | MountKind::Redirect(_)
         | MountKind::Copy { .. }
         | MountKind::Passage
+        | MountKind::Pin(_)
         | MountKind::Mask { .. } => None,
     }
 }

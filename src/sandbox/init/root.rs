@@ -161,6 +161,15 @@ impl Root {
                 Some(tree) => (tree, true),
                 None => (overlay(layers)?, true),
             },
+            MountKind::Pin(access) => {
+                let read_only = if *access == Access::Read {
+                    MOUNT_ATTR_RDONLY
+                } else {
+                    0
+                };
+                let itself = open_without_links(&self.top, relative(path))?;
+                (clone_tree(itself, INERT | read_only)?, true)
+            }
             MountKind::Cache(cache) => match self.cache(cache, caches.get(&cache.name))? {
                 Some(tree) => (tree, true),
                 None => return Ok(None),

@@ -14,14 +14,13 @@ use rustix::fs::{AtFlags, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::View;
+use super::super::manifest::Manifest;
+use super::super::views::View;
 use super::conflict::conflict;
-use super::manifest::Manifest;
-use super::tree::{Content, Node, Tree, digest, is_folder, unless_absent};
 use crate::attributes::Attributes;
 use crate::store::write_atomically;
-use crate::wire::Name;
-use crate::wire::{Code, Context, Result};
+use crate::wire::{Code, Context, Name, Result};
+use crate::workspace::snapshot::{Node, Objects, Tree, is_folder, unless_absent};
 
 const JOURNAL: &str = "journal.json";
 /// Exists for as long as the staging folder may.
@@ -32,24 +31,16 @@ const MOST_SINGLE_SYNCS: usize = 200;
 const REMOVERS: usize = 8;
 const LEAST_SHARE: usize = 100;
 
+/// The content of its files is among the objects.
 #[derive(Serialize, Deserialize)]
 pub struct Step {
     pub path: Name,
     pub from: Option<Node>,
     pub to: Option<Node>,
-    /// Then `to` is among the blobs. A roll-back need not know.
+    /// Going in, those to give the new entry if it replaces nothing like it. Coming out, those of
+    /// the entry that it has taken away, if it puts nothing like that in its place.
     #[serde(skip)]
-    pub is_merged: bool,
-    /// Those of the file or folder that it takes away, if it puts nothing like that in its place.
-    #[serde(skip)]
-    pub removed_attributes: Option<Attributes>,
-}
-
-/// Where the new content comes from.
-#[derive(Clone, Copy, PartialEq)]
-pub enum ContentSource {
-    View,
-    Blobs,
+    pub attributes: Option<Box<Attributes>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,15 +57,31 @@ struct WorkDirs {
     syncs_each: bool,
 }
 
-pub fn is_under_way(view_folder: &Path) -> bool {
-    view_folder.join(MARKER).exists()
+impl View {
+    pub(in crate::review) fn has_journal(&self) -> bool {
+        self.folder.join(MARKER).exists()
+    }
+
+    /// Deals with an apply or undo that a crash has cut short.
+    pub(in crate::review) fn finish_transaction(&self) -> Result<()> {
+        if self.has_journal() {
+            let _turn = self.take_turn()?;
+            for leftover in settle(self)? {
+                tracing::warn!(
+                    "an apply of {} has been taken back, but {leftover}",
+                    self.id
+                );
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Takes the steps, and saves the manifest that `outcome` makes of them.
 pub fn transact(
     view: &mut View,
+    objects: &Objects,
     steps: Vec<Step>,
-    origin: ContentSource,
     outcome: impl FnOnce(&[Step]) -> Manifest,
 ) -> Result<Vec<Step>> {
     let mut journal = Journal {
@@ -87,12 +94,19 @@ pub fn transact(
         let place = WorkDirs::create(view, journal.steps.len())
             .cannot("make a staging folder in the workspace")?;
         for (index, step) in journal.steps.iter_mut().enumerate() {
-            place.stage(view, index, step, origin)?;
+            place.stage(objects, index, step)?;
         }
         // The journal must never name a file that a power cut can still take away.
-        let blobs = view.tree("blobs");
-        blobs
-            .and_then(|blobs| place.sync([&blobs, &place.staging, &place.host]))
+        let replaced = journal
+            .steps
+            .iter()
+            .filter_map(|step| step.from.as_ref()?.hash());
+        let replaced: Vec<_> = replaced
+            .filter(|hash| objects.file(*hash).is_ok())
+            .collect();
+        objects
+            .sync(Some(&replaced[..]).filter(|_| place.syncs_each))
+            .and_then(|()| place.sync([&place.staging, &place.host]))
             .cannot("sync the staged files")?;
         let text =
             serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
@@ -109,7 +123,7 @@ pub fn transact(
             let path = &journal.steps[index].path;
             if place
                 .staging
-                .stat_node(&old_name(index))
+                .node(&old_name(index))
                 .cannot(format_args!("check {path}"))?
                 != stamp
             {
@@ -154,7 +168,7 @@ pub fn transact(
 
 /// Rolls a transaction back unless it is committed, and clears up after it. Says what could not be
 /// put back.
-pub fn settle(view: &View) -> Result<Vec<String>> {
+fn settle(view: &View) -> Result<Vec<String>> {
     let mut leftovers = Vec::new();
     let mut settle = || -> io::Result<()> {
         let journal = unless_absent(fs::read(view.folder.join(JOURNAL)))?;
@@ -210,93 +224,31 @@ impl WorkDirs {
         })
     }
 
-    /// Keeps the old content for an undo, and makes the new entry. Both are then known by their
-    /// digests.
-    fn stage(
-        &self,
-        view: &View,
-        index: usize,
-        step: &mut Step,
-        origin: ContentSource,
-    ) -> Result<()> {
-        let path = &step.path.0;
+    /// Makes the new entry.
+    fn stage(&self, objects: &Objects, index: usize, step: &mut Step) -> Result<()> {
         let staged = new_name(index);
-        if let (ContentSource::View, Some(Node::File { .. })) = (origin, &step.from) {
-            let keep = || {
-                // As a rule it was kept when the run ended, but not synced.
-                let is_intact = |name| {
-                    File::open(view.blob(name))
-                        .and_then(|blob| digest(blob, &mut io::sink()))
-                        .is_ok_and(|found| found == Content::Sha256(String::from(name)))
-                };
-                let kept = match step
-                    .from
-                    .as_ref()
-                    .and_then(Node::digest)
-                    .is_some_and(is_intact)
-                {
-                    true => step.from.clone(),
-                    false => view.keep(&self.host, path)?,
-                };
-                if let Some(name) = kept
-                    .as_ref()
-                    .and_then(Node::digest)
-                    .filter(|_| self.syncs_each)
-                {
-                    File::open(view.blob(name))?.sync_all()?;
-                }
-                io::Result::Ok(
-                    (kept == step.from || self.host.holds(path, step.from.as_ref())?)
-                        .then_some(kept),
-                )
-            };
-            let kept = keep().cannot(format_args!("keep a copy of {}", step.path))?;
-            step.from = kept.ok_or_else(|| conflict(vec![step.path.clone()]))?;
-        }
-        let present = self
-            .host
-            .attributes(path, step.from.as_ref())
-            .cannot(format_args!("inspect {}", step.path))?;
+        let present = self.host.attributes(&step.path.0, step.from.as_ref());
+        let present = present.cannot(format_args!("inspect {}", step.path))?;
         let kind = |node: &Option<Node>| node.as_ref().map(std::mem::discriminant);
         let (inherited, removed) = match kind(&step.from) == kind(&step.to) {
             true => (present, None),
             false => (None, present),
         };
-        step.removed_attributes = removed;
-        let record = view.manifest.paths.get(path.as_path());
-        let restored = record
-            .filter(|record| kind(&record.original) == kind(&step.to))
-            .and_then(|record| record.original_attributes.as_deref());
-        let finish = |file: &File, mode| match (&inherited, restored) {
+        let restored = std::mem::replace(&mut step.attributes, removed.map(Box::new));
+        let finish = |file: &File, mode| match (&inherited, &restored) {
             (Some(attributes), _) => attributes.give_to(file, mode),
             (_, Some(attributes)) => attributes.restore_to(file, mode),
             _ => set_mode(file, mode),
         };
-        let is_new_folder = !is_folder(step.from.as_ref());
-        let mut make = || match &mut step.to {
-            Some(Node::Folder { mode }) if is_new_folder => {
+        let make = || match &step.to {
+            Some(Node::Folder { mode }) if !is_folder(step.from.as_ref()) => {
                 rustix::fs::mkdirat(&self.staging.0, &staged, Mode::RWXU)?;
                 finish(&self.staging.folder(&staged)?.0, *mode)
             }
-            Some(Node::Link { target }) => {
-                Ok(rustix::fs::symlinkat(&target.0, &self.staging.0, &staged)?)
-            }
-            Some(Node::File { mode, content }) => {
-                let is_kept = origin == ContentSource::Blobs || step.is_merged;
-                let source = match &*content {
-                    Content::Sha256(name) if is_kept => File::open(view.blob(name))?,
-                    _ => view.tree("upper")?.file(path)?,
-                };
-                // Copied, not moved: the view must stay whole for a roll-back, and for its next
-                // run.
-                let mut file = self.staging.create(&staged)?;
-                let copied = digest(source, &mut file)?;
-                if matches!(content, Content::Sha256(_)) && *content != copied {
-                    return Err(io::Error::other(
-                        "cordon's copy is damaged, perhaps by a power cut",
-                    ));
-                }
-                *content = copied;
+            Some(Node::Link { target }) => self.staging.make_link(&staged, target),
+            Some(node @ Node::File { mode, .. }) => {
+                let file = self.staging.create(&staged)?;
+                objects.copy(node.hash().ok_or(io::ErrorKind::InvalidData)?, &file)?;
                 finish(&file, *mode)?;
                 if self.syncs_each {
                     file.sync_all()
@@ -321,7 +273,7 @@ impl WorkDirs {
             let old = old_name(index);
             let mut set_aside = || {
                 self.host.rename(&step.path.0, &self.staging, &old)?;
-                stamps.push((index, self.staging.stat_node(&old)?));
+                stamps.push((index, self.staging.node(&old)?));
                 // Checked again once it is out of the way, so that no edit can slip in between.
                 let is_emptied =
                     !self.staging.is_folder(&old)? || self.staging.children(&old)?.is_empty();
@@ -365,13 +317,13 @@ impl WorkDirs {
                 if is_untouched {
                     set_folder_mode(&self.host, path, mode)?;
                 }
-            } else if self.staging.metadata(&new_name(index))?.is_some() {
+            } else if self.staging.stat(&new_name(index))?.is_some() {
                 // It was never put in place.
             } else if is_untouched
                 && (!is_folder(step.to.as_ref()) || self.host.children(path)?.is_empty())
             {
                 self.host.rename(path, &self.staging, &new_name(index))?;
-            } else if step.from.is_none() && self.host.metadata(path)?.is_some() {
+            } else if step.from.is_none() && self.host.stat(path)?.is_some() {
                 leftovers.push(format!(
                     "{} is new, and stays with what was written there",
                     step.path
@@ -380,7 +332,7 @@ impl WorkDirs {
         }
         // Only now, when the new entries are out of the way.
         for (index, step) in steps.iter().enumerate() {
-            if self.staging.metadata(&old_name(index))?.is_some() {
+            if self.staging.stat(&old_name(index))?.is_some() {
                 let place = self.put_back(&old_name(index), &step.path.0)?;
                 if place != step.path.0 {
                     let place = Name(place);
@@ -462,6 +414,15 @@ impl WorkDirs {
 }
 
 impl Step {
+    pub fn new(path: &Path, from: Option<Node>, to: Option<Node>) -> Self {
+        Self {
+            path: Name(path.to_owned()),
+            from,
+            to,
+            attributes: None,
+        }
+    }
+
     /// The modes before and after, if it is a folder that stays.
     fn new_modes(&self) -> Option<(u32, u32)> {
         match (&self.from, &self.to) {

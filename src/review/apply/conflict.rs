@@ -15,7 +15,7 @@ pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
         (paths.len() > named.len()).then(|| format!("and {} more", paths.len() - named.len())),
     );
     Code::Conflict.because(format_args!(
-        "nothing was changed, because the host has changed, or may have: {}",
+        "nothing was changed, because the host has changed: {}",
         named.join(", ")
     ))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::View;
+use super::views::View;
 use crate::store::Store;
 use crate::wire::{Change, Changes, Code, Context, JobId, Result};
 
@@ -17,6 +17,8 @@ pub type Fingerprint = String;
 
 #[derive(Serialize)]
 pub struct Sheet {
+    /// Whether a run is on the view.
+    is_snapshot: bool,
     /// Without the changes themselves.
     #[serde(flatten)]
     summary: Changes,
@@ -55,7 +57,7 @@ const BYTES_A_LINE: usize = 200;
 impl View {
     /// It takes no lock, so that looking never keeps a run from starting.
     pub fn sheet(store: &Arc<Store>, id: JobId, part: Part<'_>) -> Result<Sheet> {
-        let view = Self::peek(store, id)?;
+        let (view, is_snapshot) = Self::peek_now(store, id)?;
         let mut summary = view.changes(Path::new(""), usize::MAX);
         let mut changes = std::mem::take(&mut summary.changes);
         changes.sort_by_key(|change| !change.runs_on_host);
@@ -77,8 +79,15 @@ impl View {
             .manifest
             .within(Path::new(""))
             .filter(|(_, record)| record.is_applied())
-            .map(|(path, record)| (path, record.original.as_ref(), record.host.as_ref()));
+            .map(|(path, record)| {
+                (
+                    path,
+                    record.original(),
+                    record.applies.last().and_then(|last| last.view.as_ref()),
+                )
+            });
         Ok(Sheet {
+            is_snapshot,
             summary,
             fingerprint: view.fingerprint()?,
             has_commits: view.manifest.unfetched,
@@ -106,7 +115,7 @@ impl View {
             along.remove(path);
         }
         let mut listed = self.changes(Path::new(""), usize::MAX).changes.into_iter();
-        match listed.find(|change| along.contains_key(&self.inner_path(&change.path))) {
+        match listed.find(|change| along.contains(&self.inner_path(&change.path))) {
             None => Ok(()),
             Some(Change { path, .. }) => Err(Code::Conflict
                 .because(format_args!(
@@ -124,8 +133,7 @@ impl View {
             .collect();
         let all = serde_json::json!([
             differences,
-            self.bundled_tips()?,
-            self.last_commit()?,
+            self.manifest.histories,
             self.manifest.transactions,
             self.manifest.review
         ]);
@@ -140,7 +148,7 @@ impl View {
     ) -> io::Result<FilePatch> {
         let mut whole = Vec::new();
         if !change.path.ends_with('/') && self.require_kept().is_ok() {
-            self.write_diff(&self.inner_path(&change.path), &mut whole)?;
+            self.write_diff(&self.inner_path(&change.path), None, &mut whole)?;
         }
         let whole = String::from_utf8_lossy(&whole);
         // The rest of a binary patch means nothing to a person.

@@ -1,0 +1,83 @@
+//! Lets a file tool work on a view.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use tokio::task::block_in_place;
+
+use super::runs::{Onlooker, ViewRun, Views};
+use super::views::View;
+use crate::plan::MAX_LINKS;
+use crate::planner::Purpose;
+use crate::run::RunSpec;
+use crate::wire::{Code, JobId, Result};
+
+/// Keeps the view's tree in place until it ends.
+pub enum Visit {
+    /// It needs no turn, so it works beside a run.
+    Reading(#[expect(dead_code, reason = "it is held for its lock")] Box<View>),
+    AsRun(Option<ViewRun>),
+}
+
+impl Views {
+    /// Puts `spec` on the view `id`.
+    pub async fn visit(&self, id: JobId, spec: &mut RunSpec, onlooker: Onlooker) -> Result<Visit> {
+        if spec.context.purpose == Purpose::ReadFile {
+            let view = block_in_place(|| View::peek(&self.store, id))?;
+            if view.has_tree() {
+                spec.context.view = Some(block_in_place(|| view.read_only_layers())?);
+                return Ok(Visit::Reading(view.into()));
+            }
+        }
+        self.enter(self.resume(id).await?, id, spec, onlooker)
+            .await
+            .map(Visit::AsRun)
+    }
+}
+
+impl Visit {
+    pub async fn end(self) {
+        if let Self::AsRun(Some(run)) = self {
+            run.leave().await;
+        }
+    }
+}
+
+impl View {
+    /// Where the absolute `path` leads in the view. It must stay in the workspace.
+    pub fn follow_links(&self, path: &Path, with_last: bool) -> Result<PathBuf> {
+        let layers = self.bare_layers()?;
+        let mut place = PathBuf::new();
+        let mut links = 0;
+        let mut pending: Vec<_> = path.iter().rev().map(OsString::from).collect();
+        while let Some(part) = pending.pop() {
+            if part == ".." {
+                place.pop();
+                continue;
+            }
+            place.push(part);
+            let real = match layers.overlays.is_empty() {
+                true => Some(place.clone()).filter(|it| it.starts_with(self.workspace())),
+                false => layers.find(&place).map(|(real, _)| real),
+            };
+            let is_followed = links < MAX_LINKS && (with_last || !pending.is_empty());
+            if let Some(target) = real
+                .filter(|_| is_followed)
+                .and_then(|real| real.read_link().ok())
+            {
+                links += 1;
+                place.pop();
+                pending.extend(target.iter().rev().map(OsString::from));
+            }
+        }
+        if !place.starts_with(self.workspace()) {
+            let error = format!(
+                "{} is outside the view of {}, or leads out of it",
+                path.display(),
+                self.workspace().display()
+            );
+            return Err(Code::AccessDenied.because(error).fix("leave `job_id` out"));
+        }
+        Ok(place.components().collect())
+    }
+}

@@ -1,0 +1,141 @@
+//! The content of files, each stored once under its hash.
+//!
+//! Copies go from file to file, so the kernel makes reflinks where it can. No object shares an inode
+//! with another file. Objects are not synced one by one, so each is checked when it is used.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use super::node::{Content, Hash, Node};
+use super::tree::{Tree, unless_absent};
+
+/// While one is open, no object is removed. So keep it until what you have added is recorded.
+pub struct Objects {
+    folder: PathBuf,
+    _lock: File,
+}
+
+impl Objects {
+    pub fn open(folder: PathBuf) -> io::Result<Self> {
+        let lock = File::open(&folder)?;
+        lock.lock_shared()?;
+        Ok(Self {
+            folder,
+            _lock: lock,
+        })
+    }
+
+    /// Removes all but the objects that `needed` returns, unless someone is using them. Returns
+    /// whether it has.
+    pub fn sweep(
+        folder: &Path,
+        needed: impl FnOnce() -> io::Result<HashSet<Hash>>,
+    ) -> io::Result<bool> {
+        let top = Tree::open(folder)?;
+        if top.0.try_lock().is_err() {
+            return Ok(false);
+        }
+        let needed = needed()?;
+        for (shard, _) in top.entries()? {
+            let is_needed = |name: &PathBuf| {
+                let hash = name
+                    .file_name()
+                    .and_then(|name| Hash::parse(name.as_encoded_bytes()));
+                hash.is_some_and(|hash| needed.contains(&hash))
+            };
+            // Anything but a folder is a draft that a crash has left.
+            let inner = unless_absent(top.children(shard.as_ref()))?.unwrap_or_default();
+            if !inner.iter().any(is_needed) {
+                top.remove(shard.as_ref())?;
+                continue;
+            }
+            for path in inner.iter().filter(|path| !is_needed(path)) {
+                top.remove(path)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// A copy is not atomic, so it is the copy that is hashed.
+    pub fn add(&self, mut source: impl Read) -> io::Result<Hash> {
+        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+        io::copy(&mut source, draft.as_file_mut())?;
+        draft.rewind()?;
+        let hash = Hash::of(draft.as_file())?;
+        let path = self.path(hash);
+        let draft = draft.into_temp_path();
+        // It takes the place of an equal object, which may be damaged.
+        match draft.persist(&path) {
+            Err(failed) if failed.error.kind() == io::ErrorKind::NotFound => {
+                fs::create_dir_all(path.parent().unwrap_or(&path))?;
+                failed.path.persist(&path)?;
+            }
+            other => other?,
+        }
+        Ok(hash)
+    }
+
+    /// What `tree` has at `path`. If that is a file, its content is added.
+    pub fn keep(&self, tree: &Tree, path: &Path) -> io::Result<Option<Node>> {
+        match tree.node(path)? {
+            Some(Node::File { mode, .. }) => {
+                let content = Content::Sha256(self.add(tree.file(path)?)?);
+                Ok(Some(Node::File { mode, content }))
+            }
+            other => Ok(other),
+        }
+    }
+
+    /// Its content is not checked.
+    pub fn file(&self, hash: Hash) -> io::Result<File> {
+        File::open(self.path(hash))
+    }
+
+    pub fn has_intact(&self, hash: Hash) -> bool {
+        self.file(hash)
+            .and_then(Hash::of)
+            .is_ok_and(|found| found == hash)
+    }
+
+    /// `copy` must be empty, and open for reading too. A missing or damaged object is `InvalidData`.
+    pub fn copy(&self, hash: Hash, mut copy: &File) -> io::Result<()> {
+        if let Some(mut object) = unless_absent(self.file(hash))? {
+            io::copy(&mut object, &mut copy)?;
+            copy.rewind()?;
+            if Hash::of(copy)? == hash {
+                return Ok(());
+            }
+        }
+        let cause = "cordon's copy is damaged, perhaps by a power cut";
+        Err(io::Error::new(io::ErrorKind::InvalidData, cause))
+    }
+
+    /// Makes a file of `tree`, in a folder that is there.
+    pub fn check_out(&self, hash: Hash, mode: u32, tree: &Tree, path: &Path) -> io::Result<File> {
+        let file = tree.create(path)?;
+        self.copy(hash, &file)?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+        Ok(file)
+    }
+
+    /// With `each`, only those objects, and otherwise all on that file system.
+    pub fn sync(&self, each: Option<&[Hash]>) -> io::Result<()> {
+        let top = File::open(&self.folder)?;
+        let Some(each) = each else {
+            return Ok(rustix::fs::syncfs(top)?);
+        };
+        for path in each.iter().map(|hash| self.path(*hash)) {
+            File::open(&path)?.sync_all()?;
+            File::open(path.parent().unwrap_or(&path))?.sync_all()?;
+        }
+        top.sync_all()
+    }
+
+    fn path(&self, hash: Hash) -> PathBuf {
+        let name = hash.to_string();
+        self.folder.join(&name[..2]).join(name)
+    }
+}
