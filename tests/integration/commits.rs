@@ -10,25 +10,40 @@ use crate::support::{Client, Host, Reply};
 const PRUNE: &str = "git reflog expire --expire=now --all; git gc -q --prune=now";
 
 pub fn commits(client: &mut Client, run: &Value) -> Reply {
-    client.call("job_apply", json!({ "job_id": run["job_id"], "commits": true }))
+    client.call(
+        "job_apply",
+        json!({ "job_id": run["job_id"], "commits": true }),
+    )
 }
 
 /// `test` gets a repository in each ref format that this git has.
 fn in_each_format(formats: &[&str], test: impl Fn(Host)) {
-    formats.iter().map(|format| in_format(format)).for_each(test);
+    formats
+        .iter()
+        .map(|format| in_format(format))
+        .for_each(test);
 }
 
 fn outlasts_the_hosts_rewrite(host: Host) {
     let mut client = host.serve();
     let run = paused(&mut client, "echo run > a; git add a");
-    host.outside(&format!("echo mine > mine; git add mine; git commit -q --amend -m amended; {PRUNE}")).succeeds();
-    assert_eq!(listed(&go_on(&mut client, &run, "git commit -qm run")), "modified a");
+    host.outside(&format!(
+        "echo mine > mine; git add mine; git commit -q --amend -m amended; {PRUNE}"
+    ))
+    .succeeds();
+    assert_eq!(
+        listed(&go_on(&mut client, &run, "git commit -qm run")),
+        "modified a"
+    );
     host.outside(PRUNE).succeeds();
     branch(&mut client, &run, "work").ok();
-    host.outside("git fsck --no-dangling; git log --format=%s work; git diff --name-only work~ work")
-        .succeeds_with("run\nfirst\na");
+    host.outside(
+        "git fsck --no-dangling; git log --format=%s work; git diff --name-only work~ work",
+    )
+    .succeeds_with("run\nfirst\na");
     commits(&mut client, &run).ok();
-    host.outside("git status -s; git log --format=%s; cat mine a").succeeds_with("run\namended\nmine\nrun");
+    host.outside("git status -s; git log --format=%s; cat mine a")
+        .succeeds_with("run\namended\nmine\nrun");
 }
 
 #[test]
@@ -69,22 +84,43 @@ fn what_the_diff_does_not_show_does_not_land() {
     let run = client.review("echo unseen > a; git commit -qam one; echo one > a; git rm -q --cached src/b; git commit -qm two");
     commits(&mut client, &run).refused("conflict", "does not show: a");
     branch(&mut client, &run, "work").ok();
-    host.outside("git diff --name-status main work").succeeds_with("D\tsrc/b");
+    host.outside("git diff --name-status main work")
+        .succeeds_with("D\tsrc/b");
 }
 
 #[test]
 fn commits_go_on_top_of_the_current_branch_and_come_off_again() {
-    for (on_host, log) in [("true", "two\none\nlines"), ("sed -i 1s/1/host/ lines; git commit -qam host", "two\none\nhost")] {
+    for (on_host, log) in [
+        ("true", "two\none\nlines"),
+        (
+            "sed -i 1s/1/host/ lines; git commit -qam host",
+            "two\none\nhost",
+        ),
+    ] {
         let host = with_lines();
         let mut client = host.serve();
         let run = client.review("sed -i 20s/20/run/ lines; git commit -qam one; git mv a b; git commit -qm two; touch loose");
-        host.outside(&format!("{on_host}; echo mine >> docs/d")).succeeds();
-        let state = || (host.outside("git rev-parse HEAD; git status -s").stdout, host.snapshot("", false));
+        host.outside(&format!("{on_host}; echo mine >> docs/d"))
+            .succeeds();
+        let state = || {
+            (
+                host.outside("git rev-parse HEAD; git status -s").stdout,
+                host.snapshot("", false),
+            )
+        };
         let before = state();
         for is_applied_first in [false, true] {
-            is_applied_first.then(|| client.call("job_apply", json!({ "job_id": run["job_id"], "merge": true })).ok());
+            is_applied_first.then(|| {
+                client
+                    .call(
+                        "job_apply",
+                        json!({ "job_id": run["job_id"], "merge": true }),
+                    )
+                    .ok()
+            });
             assert_eq!(commits(&mut client, &run).ok()["ref"], "refs/heads/main");
-            host.outside("git log -3 --format=%s; git status -s").succeeds_with(&format!("{log}\n M docs/d\n?? loose"));
+            host.outside("git log -3 --format=%s; git status -s")
+                .succeeds_with(&format!("{log}\n M docs/d\n?? loose"));
             client.on_job("job_undo", &run).ok();
             assert_eq!(state(), before);
         }
@@ -94,17 +130,38 @@ fn commits_go_on_top_of_the_current_branch_and_come_off_again() {
 #[test]
 fn commits_that_do_not_fit_change_nothing() {
     for (in_view, on_host, reason) in [
-        ("true", "echo host > a; git commit -qam host", "clash with the current branch in: a"),
+        (
+            "true",
+            "echo host > a; git commit -qam host",
+            "clash with the current branch in: a",
+        ),
         ("true", "echo host > a", "the host has changed: a"),
-        ("true", "echo host > a; git add a; echo one > a", "index can't take"),
-        ("true", "git rev-parse HEAD > .git/MERGE_HEAD", "in the middle"),
-        ("git reset -q --soft HEAD~; git commit -q --amend -m other", "true", "rewritten"),
+        (
+            "true",
+            "echo host > a; git add a; echo one > a",
+            "index can't take",
+        ),
+        (
+            "true",
+            "git rev-parse HEAD > .git/MERGE_HEAD",
+            "in the middle",
+        ),
+        (
+            "git reset -q --soft HEAD~; git commit -q --amend -m other",
+            "true",
+            "rewritten",
+        ),
     ] {
         let host = repository();
         let mut client = host.serve();
         let run = client.review(&format!("echo run > a; git commit -qam run; {in_view}"));
         host.outside(on_host).succeeds();
-        let state = || (host.outside("git show-ref --head; git ls-files -s").stdout, host.snapshot("", false));
+        let state = || {
+            (
+                host.outside("git show-ref --head; git ls-files -s").stdout,
+                host.snapshot("", false),
+            )
+        };
         let before = state();
         commits(&mut client, &run).refused("conflict", reason);
         assert_eq!(state(), before, "{on_host}");
@@ -135,17 +192,26 @@ fn a_submodules_commits_come_along() {
 #[test]
 #[ignore = "needs git-lfs"]
 fn lfs_objects_come_along() {
-    for how in [json!({ "branch": "work" }), json!({ "commits": true }), json!({})] {
+    for how in [
+        json!({ "branch": "work" }),
+        json!({ "commits": true }),
+        json!({}),
+    ] {
         let host = repository();
         host.outside("set -e; git lfs install; git lfs track '*.bin'; echo old | tee one.bin two.bin; git add .; git commit -qm lfs").succeeds();
         let mut client = host.serve();
-        let run = client.review("echo committed > one.bin; git commit -qam one; echo loose > two.bin");
+        let run =
+            client.review("echo committed > one.bin; git commit -qam one; echo loose > two.bin");
         let mut arguments = how.clone();
         arguments["job_id"] = run["job_id"].clone();
         let tip = client.call("job_apply", arguments).ok()["ref"].take();
         client.on_job("job_discard", &run).ok();
         let tip = tip.as_str().unwrap();
-        let second = if how["branch"].is_string() { "loose" } else { "old" };
+        let second = if how["branch"].is_string() {
+            "loose"
+        } else {
+            "old"
+        };
         host.outside(&format!("set -e; git show {tip}:two.bin | grep -c ^oid; git worktree add -q --detach ../check {tip}; cat ../check/*.bin"))
             .succeeds_with(&format!("1\ncommitted\n{second}"));
     }
@@ -154,18 +220,29 @@ fn lfs_objects_come_along() {
 #[test]
 fn a_repository_with_sha256_or_a_linked_work_tree_lands_too() {
     for (set_up, cwd) in [
-        ("rm -rf .git; git init -q --object-format=sha256; git add .; git commit -qm first", "project"),
+        (
+            "rm -rf .git; git init -q --object-format=sha256; git add .; git commit -qm first",
+            "project",
+        ),
         ("git worktree add -q ../linked", "linked"),
     ] {
         let host = repository();
         host.outside(set_up).succeeds();
         let mut client = host.serve();
         let script = "echo run > a; git commit -qam run; touch loose";
-        let run = client.call("exec", json!({ "script": script, "cwd": cwd, "review": true })).ok();
-        host.outside(&format!("cd ../{cwd}; git commit -qm host --allow-empty")).succeeds();
+        let run = client
+            .call(
+                "exec",
+                json!({ "script": script, "cwd": cwd, "review": true }),
+            )
+            .ok();
+        host.outside(&format!("cd ../{cwd}; git commit -qm host --allow-empty"))
+            .succeeds();
         branch(&mut client, &run, "work").ok();
         commits(&mut client, &run).ok();
-        host.outside(&format!("cd ../{cwd}; git log --format=%s; git status -s; git diff --name-only HEAD work"))
-            .succeeds_with("run\nhost\nfirst\n?? loose\nloose");
+        host.outside(&format!(
+            "cd ../{cwd}; git log --format=%s; git status -s; git diff --name-only HEAD work"
+        ))
+        .succeeds_with("run\nhost\nfirst\n?? loose\nloose");
     }
 }

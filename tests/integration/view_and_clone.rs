@@ -31,12 +31,14 @@ const ON_HOST: [&str; 7] = [
     "git commit -qm more --allow-empty; git rebase -qf --root --keep-empty",
     "git reflog expire --expire=now --all; git gc -q --prune=now",
 ];
-const STATE: &str = "git status -s; git log --format='%H %s'; git ls-files -s; git fsck --no-dangling";
+const STATE: &str =
+    "git status -s; git log --format='%H %s'; git ls-files -s; git fsck --no-dangling";
 const TREE: &str = "git add -A; git write-tree";
 
 fn steps(templates: &'static [&str]) -> impl Strategy<Value = String> {
     let step = (select(templates), 0..10).prop_map(|(template, n)| format!("N={n}; {template}"));
-    prop::collection::vec(step, 1..4).prop_map(|steps| format!("{SET_UP}; {}; true", steps.join("; ")))
+    prop::collection::vec(step, 1..4)
+        .prop_map(|steps| format!("{SET_UP}; {}; true", steps.join("; ")))
 }
 
 fn compare(format: &str, cases: u32) {
@@ -44,7 +46,8 @@ fn compare(format: &str, cases: u32) {
     let check = |(rounds, kind): (Vec<(String, String)>, &str)| {
         let host = in_format(format);
         let on_clone = |script: &str| host.outside(&format!("cd ../clone; {script}"));
-        host.outside("cp -a . ../clone; git -C ../clone tag start").succeeds();
+        host.outside("cp -a . ../clone; git -C ../clone tag start")
+            .succeeds();
         let mut client = host.serve();
         // So that it is pending throughout.
         let run = client.review("touch pending");
@@ -52,48 +55,79 @@ fn compare(format: &str, cases: u32) {
         for (in_view, on_host) in &rounds {
             host.outside(on_host).succeeds();
             let script = format!("{in_view}; {STATE}");
-            let again = client.call("exec", json!({ "script": script, "resume": run["job_id"] })).ok();
+            let again = client
+                .call("exec", json!({ "script": script, "resume": run["job_id"] }))
+                .ok();
             prop_assert_eq!(again["stdout"].as_str().unwrap(), on_clone(&script).stdout);
         }
 
-        let has_commits = on_clone("git rev-parse HEAD").stdout != on_clone("git rev-parse start").stdout;
-        on_clone("git tag committed; git add -A; git commit -qm rest --allow-empty; git tag whole").succeeds();
+        let has_commits =
+            on_clone("git rev-parse HEAD").stdout != on_clone("git rev-parse start").stdout;
+        on_clone("git tag committed; git add -A; git commit -qm rest --allow-empty; git tag whole")
+            .succeeds();
         let before = (host.snapshot("", false), host.outside(STATE).stdout);
         let expected = expected_tree(&host, kind);
         let mut arguments = json!({ "job_id": run["job_id"] });
-        arguments[kind] = if kind == "branch" { json!("work") } else { json!(true) };
+        arguments[kind] = if kind == "branch" {
+            json!("work")
+        } else {
+            json!(true)
+        };
         let reply = client.call("job_apply", arguments);
         match expected.filter(|_| has_commits || kind != "commits") {
             None => prop_assert_eq!(&reply.0["isError"], true),
             Some(tree) if kind == "branch" => {
                 reply.ok();
-                host.outside("git rev-parse work^{tree}").succeeds_with(&tree);
+                host.outside("git rev-parse work^{tree}")
+                    .succeeds_with(&tree);
                 let last = on_clone("git rev-parse committed");
-                host.outside(&format!("git merge-base --is-ancestor {} work", last.succeeds())).succeeds();
+                host.outside(&format!(
+                    "git merge-base --is-ancestor {} work",
+                    last.succeeds()
+                ))
+                .succeeds();
             }
             Some(tree) => {
                 reply.ok();
-                host.outside(&format!("export GIT_INDEX_FILE=~/index; {TREE}")).succeeds_with(&tree);
+                host.outside(&format!("export GIT_INDEX_FILE=~/index; {TREE}"))
+                    .succeeds_with(&tree);
                 if kind == "commits" {
                     let history = "git log --format='%T %s'";
-                    prop_assert_eq!(host.outside(history).stdout, host.outside(&format!("cd ../oracle; {history} picked")).stdout);
+                    prop_assert_eq!(
+                        host.outside(history).stdout,
+                        host.outside(&format!("cd ../oracle; {history} picked"))
+                            .stdout
+                    );
                 }
                 client.on_job("job_undo", &run).ok();
             }
         }
-        prop_assert_eq!((host.snapshot("", false), host.outside(STATE).stdout), before);
+        prop_assert_eq!(
+            (host.snapshot("", false), host.outside(STATE).stdout),
+            before
+        );
         Ok(())
     };
-    seeded(cases).run(&(rounds, select(&["merge", "branch", "commits"][..])), check).unwrap();
+    seeded(cases)
+        .run(
+            &(rounds, select(&["merge", "branch", "commits"][..])),
+            check,
+        )
+        .unwrap();
 }
 
 /// What git makes of the clone's work on top of the host's. `None` for a conflict.
 fn expected_tree(host: &Host, kind: &str) -> Option<String> {
-    let squash = |from: &str| format!("git cherry-pick -n $(git commit-tree -m all -p {from} whole^{{tree}})");
+    let squash = |from: &str| {
+        format!("git cherry-pick -n $(git commit-tree -m all -p {from} whole^{{tree}})")
+    };
     let script = match kind {
         "branch" => "git read-tree whole".into(),
         "merge" => squash("start"),
-        _ => format!("for commit in $(git rev-list --reverse start..committed); do git cherry-pick $commit; done; git tag picked; {}", squash("committed")),
+        _ => format!(
+            "for commit in $(git rev-list --reverse start..committed); do git cherry-pick $commit; done; git tag picked; {}",
+            squash("committed")
+        ),
     };
     let outcome = host.outside(&format!(
         "set -e; cp -a . ../oracle; cd ../oracle; git fetch -q --tags ../clone; {{ {script}; }} > /dev/null; git write-tree"

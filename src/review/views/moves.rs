@@ -253,11 +253,13 @@ impl<'a> Finder<'a> {
         self.moved.insert(old);
     }
 
+    /// A folder that ignores itself is some tool's own.
     fn has_lost_plain_folder(&self, path: &Path) -> bool {
-        let folder = path
-            .parent()
-            .and_then(|parent| self.view.manifest.records.get(parent));
-        folder.is_some_and(|folder| !folder.ignored && folder.view.is_none())
+        let records = &self.view.manifest.records;
+        let folder = path.parent().and_then(|parent| records.get(parent));
+        let rules = records.get(path.with_file_name(".gitignore").as_path());
+        folder.is_some_and(|it| !it.ignored && it.view.is_none())
+            && rules.is_none_or(|it| !it.ignored)
     }
 
     fn lines(&self, half: &Half<'_>) -> Option<Lines> {

@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Mode};
-
 use super::super::manifest::LeftOut;
 use crate::workspace::snapshot::{Kind, Role, Snapshot, Stat, Tree, is_git, unless_absent};
 
@@ -160,13 +158,7 @@ impl Scanner<'_> {
         if !(stat.is_folder() || stat.is_file()) || stat.mode & needed == needed {
             return Ok(stat);
         }
-        let (parent, name) = self.upper.parent(path)?;
-        rustix::fs::chmodat(
-            parent.0,
-            name,
-            Mode::from(stat.mode | needed),
-            AtFlags::empty(),
-        )?;
+        self.upper.set_mode(path, stat.mode | needed)?;
         Ok(self.upper.stat(path)?.unwrap_or(stat))
     }
 }
@@ -184,16 +176,15 @@ impl Scan {
     }
 
     fn add_folders_above(&mut self, upper: &Tree) -> io::Result<()> {
-        let parents: HashSet<_> = self
-            .touched
-            .keys()
-            .filter_map(|path| path.parent())
-            .collect();
-        let above: HashSet<_> = parents.into_iter().flat_map(Path::ancestors).collect();
-        let missing = above
-            .into_iter()
-            .filter(|path| !self.touched.contains_key(*path));
-        for path in Vec::from_iter(missing.map(Path::to_owned)) {
+        let mut missing = HashSet::new();
+        for path in self.touched.keys() {
+            for above in path.ancestors().skip(1) {
+                if self.touched.contains_key(above) || !missing.insert(above) {
+                    break;
+                }
+            }
+        }
+        for path in Vec::from_iter(missing.into_iter().map(Path::to_owned)) {
             let stat = upper.stat(&path)?;
             self.touched.insert(
                 path,

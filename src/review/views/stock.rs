@@ -1,12 +1,14 @@
 //! Takes stock of a view: turns a scan of its tree into records.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, Permissions};
 use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
 
-use super::super::manifest::Record;
+use super::super::manifest::{LeftOut, Record};
 use super::scan::{ScanMode, Scanner, Touched};
 use super::view::View;
 use crate::config::Account;
@@ -59,7 +61,12 @@ impl View {
         let mut git = GitChanges::default();
         let mut scans = Vec::new();
         for layer in self.layers() {
-            let [upper, lower] = self.folders_of(&layer).map(|path| Tree::open(&path));
+            let folders = self.folders_of(&layer);
+            let top = folders[0].metadata()?.mode();
+            if mode == ScanMode::Final && top & 0o700 != 0o700 {
+                fs::set_permissions(&folders[0], Permissions::from_mode(top | 0o700))?;
+            }
+            let [upper, lower] = folders.map(|path| Tree::open(&path));
             let (upper, lower) = (upper?, lower?);
             let base = bases.of(&layer.host).unwrap_or(&EMPTY);
             let scan = Scanner {
@@ -107,7 +114,14 @@ impl View {
     /// as ignored too.
     fn ignore_folders_of_ignored(&mut self) {
         // For each folder: whether all the changes in it are ignored.
-        let mut folders = BTreeMap::<&Path, bool>::new();
+        let too_deep = self
+            .manifest
+            .left_out
+            .iter()
+            .filter(|(_, why)| **why == LeftOut::TooDeep);
+        let mut folders = BTreeMap::from_iter(
+            too_deep.filter_map(|(Name(path), _)| Some((path.parent()?, true))),
+        );
         for (Name(path), record) in self.manifest.records.iter_mut().rev() {
             if !record.is_pending() {
                 continue;

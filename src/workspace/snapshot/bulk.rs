@@ -128,7 +128,8 @@ impl Mirror<'_> {
             let was_folder = had.file_type() == FileType::Directory;
             // A copy is known by its size and time. Where a link can be had, that is not enough.
             let can_link = self.is_on_same_device && is_own(source, name);
-            let is_current_copy = !is_folder && !can_link && source.node(name)? == target.node(name)?;
+            let is_current_copy =
+                !is_folder && !can_link && source.node(name)? == target.node(name)?;
             if (is_folder && was_folder) || is_current_copy {
                 return Ok(is_folder);
             }

@@ -140,12 +140,7 @@ impl Checkout<'_> {
 
     /// A run may have closed it or given it attributes, and so may the overlay.
     fn reset_folder(&self, path: &Path) -> io::Result<()> {
-        rustix::fs::chmodat(
-            &self.upper.0,
-            Path::new(".").join(path),
-            Mode::RWXU,
-            AtFlags::empty(),
-        )?;
+        self.upper.set_mode(path, 0o700)?;
         let Tree(folder) = self.upper.folder(path)?;
         let mut names = vec![0; 64 << 10];
         let length = rustix::fs::flistxattr(&folder, &mut names[..])?;

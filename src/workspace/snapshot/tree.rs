@@ -77,6 +77,19 @@ impl Tree {
         Ok(rustix::fs::symlinkat(&target.0, parent.0, name)?)
     }
 
+    /// `path` must be no link, and nobody may be able to make it one.
+    pub fn set_mode(&self, path: &Path, mode: u32) -> io::Result<()> {
+        match path.as_os_str().is_empty() {
+            true => Ok(rustix::fs::fchmod(&self.0, Mode::from(mode))?),
+            false => Ok(rustix::fs::chmodat(
+                &self.0,
+                path,
+                Mode::from(mode),
+                AtFlags::empty(),
+            )?),
+        }
+    }
+
     /// With all that is beneath it.
     pub fn remove(&self, path: &Path) -> io::Result<()> {
         let parent = unless_absent(self.parent(path))?;
