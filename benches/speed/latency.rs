@@ -180,32 +180,6 @@ pub fn remote() {
     );
 }
 
-pub fn review() {
-    let tree = |folders: usize| {
-        let machine = Machine::new(&format!("tree-{folders}"));
-        machine.shell(&format!(
-            "for d in $(seq {folders}); do mkdir $d; (cd $d; seq 100 | xargs touch); done; git add .; sync"
-        ));
-        (Piped::cordon(&machine), machine)
-    };
-    let work = |client: &mut Piped| {
-        let run = client.call(
-            "exec",
-            json!({ "script": "for n in {1..10}; do echo x > $n/$n; done", "review": true }),
-        );
-        assert_eq!(run["changes"].as_array().unwrap().len(), 10);
-    };
-    let mut small = tree(10);
-    let mut large = tree(1000);
-    race(
-        60,
-        &mut [
-            ("review, 1,000 files", 1, &mut || work(&mut small.0)),
-            ("review, 100,000 files", 1, &mut || work(&mut large.0)),
-        ],
-    );
-}
-
 pub fn history() {
     let stored = |count: u32| {
         let machine = Machine::new(&format!("stored-{count}"));

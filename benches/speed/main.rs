@@ -13,13 +13,14 @@ mod network;
 mod projects;
 mod report;
 mod scale;
+mod snapshots;
 
 const SECTIONS: [(&str, fn()); 18] = [
     ("cold", latency::cold),
     ("calls", latency::calls), // tools
     ("home", latency::home),
     ("remote", latency::remote), // sshd, and so root
-    ("review", latency::review),
+    ("snapshots", snapshots::all),
     ("guards", projects::guards),
     ("repositories", projects::repositories),
     ("views", projects::views),

@@ -1,6 +1,6 @@
 //! Work whose cost could grow with the project.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::client::Piped;
 use crate::machine::{Machine, TRUE};
@@ -89,23 +89,6 @@ pub fn views() {
         "job_apply",
         quantile(&mut applies, 0.5),
     );
-
-    let mut first = Value::Null;
-    let whole = milliseconds(|| {
-        first = review(
-            &mut client,
-            "for n in {1..1000}; do mkdir new$n; seq 100 | split -l 1 - new$n/; done",
-        )
-    });
-    let bookkeeping = whole - first["duration_ms"].as_f64().unwrap();
-    let resume = json!({ "argv": [TRUE], "resume": first["job_id"], "wait": 600 });
-    let mut resumes = [(); 3].map(|()| milliseconds(|| drop(client.call("exec", resume.clone()))));
-    compare(
-        "bookkeeping of 100,000 new files",
-        bookkeeping,
-        "resuming that view",
-        quantile(&mut resumes, 0.5),
-    );
 }
 
 /// What a server keeps after each call on a view of 100,000 new files.
@@ -128,7 +111,7 @@ pub fn memory() {
     }
 }
 
-fn compare(first: &str, first_ms: f64, second: &str, second_ms: f64) {
+pub fn compare(first: &str, first_ms: f64, second: &str, second_ms: f64) {
     println!(
         "{first}: {first_ms:.0} ms; {second}: {second_ms:.0} ms; ratio {:.2}",
         second_ms / first_ms
