@@ -23,6 +23,33 @@ const PATH_KEYS: [(&str, &str); 8] = [
     ("submodule", "gitdir"),
 ];
 
+/// What people commonly set, by a key's last part. None of it runs anything that a run could have
+/// written, so it stays whoever has set it.
+const USUAL_COMMANDS: [(&str, &str); 8] = [
+    (
+        "editor",
+        "vi|vim|nvim|nano|emacs|hx|helix|micro|true|code --wait|code -w|zed --wait|subl -w",
+    ),
+    ("pager", "|cat|less|less -R|less -FRX|more|delta"),
+    ("difffilter", "delta --color-only"),
+    ("helper", "|cache|store|libsecret|manager"),
+    ("clean", "cat|git-lfs clean -- %f"),
+    (
+        "smudge",
+        "cat|git-lfs smudge -- %f|git-lfs smudge --skip -- %f",
+    ),
+    (
+        "process",
+        "git-lfs filter-process|git-lfs filter-process --skip",
+    ),
+    ("textconv", "cat"),
+];
+/// An alias for one of these, with none but the following options, runs only git itself.
+const USUAL_ALIASES: &str =
+    "add branch checkout commit diff log pull push restore show stash status switch";
+const USUAL_OPTIONS: &str = "-a -b -m -p -s -sb -v -1 --all --amend --cached --decorate --graph --no-edit --oneline \
+    --short --staged --stat HEAD";
+
 /// The command line that `entry` has git run, if it has one.
 pub(super) fn command_in(entry: &Entry) -> Option<&[u8]> {
     let value = entry.text();
@@ -48,6 +75,9 @@ pub(super) fn command_in(entry: &Entry) -> Option<&[u8]> {
 /// Whether `entry` has git run something or take in another file, or switches on what does.
 pub fn is_armed(entry: &Entry) -> bool {
     let value = entry.text();
+    if is_usual(entry) {
+        return false;
+    }
     command_in(entry).is_some()
         || match entry.key.parts() {
             // Git's own commands take options that run things.
@@ -58,6 +88,25 @@ pub fn is_armed(entry: &Entry) -> bool {
             }
             parts => PATH_KEYS.contains(&parts),
         }
+}
+
+fn is_usual(entry: &Entry) -> bool {
+    let Ok(value) = str::from_utf8(entry.text()) else {
+        return false;
+    };
+    let is_among = |list: &str, word| list.split_whitespace().any(|known| known == word);
+    let mut words = value.split(' ');
+    match entry.key.parts() {
+        ("alias", _) => {
+            words
+                .next()
+                .is_some_and(|word| is_among(USUAL_ALIASES, word))
+                && words.all(|word| is_among(USUAL_OPTIONS, word))
+        }
+        (_, name) => USUAL_COMMANDS
+            .iter()
+            .any(|(key, values)| *key == name && values.split('|').any(|usual| usual == value)),
+    }
 }
 
 /// Whether `entry` decides where git connects, and so who gets the user's code and credentials.
@@ -123,6 +172,9 @@ mod tests {
             "[includeIf \"onbranch:main\"] path = x",
             "[core] excludesFile = ~/.ssh/id",
             "[pager] status = x",
+            "[core] editor = vim -S x",
+            "[core] fsmonitor = cat",
+            "[alias] l = log --output=x",
         ] {
             assert!(is_armed(&entry(armed)), "{armed}");
         }
@@ -135,6 +187,9 @@ mod tests {
             "[submodule \"a\"] path = a",
             "[pager] status = false",
             "[user] name = A",
+            "[core] editor = vim",
+            "[filter \"lfs\"] clean = git-lfs clean -- %f",
+            "[alias] st = status -sb",
         ] {
             assert!(!is_armed(&entry(plain)), "{plain}");
         }

@@ -27,13 +27,15 @@ const TRUST_VARIABLES: [&str; 11] = [
     "AWS_CA_BUNDLE",
 ];
 
-const HOUSEKEEPING_SETTINGS: [(&str, &str); 4] = [
+const HOUSEKEEPING_SETTINGS: [(&str, &str); 5] = [
     // In the background it would be killed with the run, and leave its locks behind.
     ("gc.autoDetach", "false"),
     ("maintenance.autoDetach", "false"),
     // Reflogs are the user's, and those of other work trees are read-only.
     ("gc.reflogExpire", "never"),
     ("gc.reflogExpireUnreachable", "never"),
+    // A work tree that it can't see may well be there.
+    ("gc.worktreePruneExpire", "never"),
 ];
 /// With these, git takes a hidden file's stand-in for the file itself, unchanged.
 const STAND_IN_SETTINGS: [(&str, &str); 2] =

@@ -12,7 +12,7 @@ use crate::planner::{PlanContext, Planned, Purpose};
 use crate::sandbox::Sandbox;
 use crate::store::Holds;
 use crate::wire::{Context, Result};
-use crate::workspace::{HostWatch, Upkeep};
+use crate::workspace::{HostWatch, OtherBranch, Upkeep};
 
 pub struct Safeguards {
     context: Arc<PlanContext>,
@@ -20,6 +20,7 @@ pub struct Safeguards {
     watch: Option<HostWatch>,
     upkeep: Option<Upkeep>,
     holds: Holds,
+    other_branches: Vec<OtherBranch>,
 }
 
 impl Safeguards {
@@ -42,7 +43,11 @@ impl Safeguards {
             let step = format_args!("record that {} is no repository", root.display());
             holds.keep_plain(root).cannot(step)?;
         }
+        let repository = context.workspace.repository.as_ref();
         Ok(Self {
+            other_branches: repository
+                .map(|it| OtherBranch::all(it, &planned.plan))
+                .unwrap_or_default(),
             watch: HostWatch::begin(&planned, &context.settings),
             upkeep: None,
             holds,
@@ -90,6 +95,7 @@ impl Safeguards {
         if let Some(setup) = setup_folder {
             notes.extend(git_copies::settle(&self.context, &self.planned, &setup));
         }
+        notes.extend(self.other_branches.iter().filter_map(OtherBranch::restore));
         notes.extend(self.holds.notes());
         notes
     }

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::guarded::{Guarded, Stake};
 use super::watcher::{ENTRIES, Event, Events, Subscription, WRITES};
 use crate::git::UserConfig;
-use crate::paths::without_dots;
+use crate::paths::{Resolved, without_dots};
 use crate::plan::{Access, Cover, MountKind, Plan};
 use crate::planner::{Guard, PlanContext, Planned};
 use crate::sandbox::{Interior, Sight};
@@ -30,6 +30,7 @@ pub struct Covers {
     breach: CancellationToken,
     plan: Arc<Plan>,
     state_folder: PathBuf,
+    home: PathBuf,
     guarded: BTreeMap<PathBuf, Guarded>,
     /// Those that may have lost their cover.
     due: BTreeSet<PathBuf>,
@@ -62,6 +63,7 @@ impl Covers {
             breach,
             plan: Arc::clone(plan),
             state_folder: context.account().state_folder.clone(),
+            home: context.account().home.path.clone(),
             guarded: BTreeMap::new(),
             due: BTreeSet::new(),
             outdated: BTreeSet::new(),
@@ -291,7 +293,24 @@ impl Covers {
                 guarded.was_covered = true;
                 guarded.trust(path, || self.interior.sight(path) != Sight::Bare);
             }
+            let is_git_config = guarded.is_git_config();
             self.guarded.insert(path.clone(), guarded);
+            if is_git_config {
+                self.add_includes(path);
+            }
+        }
+    }
+
+    /// The user may have had `config` include further files.
+    fn add_includes(&mut self, config: &Path) {
+        for file in UserConfig::files_of(config, &self.home) {
+            let file = Resolved::new(&file);
+            if file.inode.is_some()
+                && !self.guarded.contains_key(&file.path)
+                && self.interior.is_writable(&file.path)
+            {
+                self.add(&file.path, Cover::ReadOnly, Stake::GitConfig);
+            }
         }
     }
 

@@ -52,11 +52,11 @@ impl Gap {
 
     /// Whether it saw one save and nothing else.
     pub fn is_only_a_save(&self) -> bool {
-        self.arrivals == 1 && !self.is_more_than_a_save()
+        self.arrivals == 1 && !self.has_further_change() && !self.is_foreign
     }
 
-    pub fn is_more_than_a_save(&self) -> bool {
-        self.arrivals > 1 || self.writes > 0 || self.is_foreign
+    pub fn has_further_change(&self) -> bool {
+        self.arrivals > 1 || self.writes > 0
     }
 }
 

@@ -150,7 +150,7 @@ impl Guarded {
                     place.display()
                 )]
             }
-            Content::Protected(_) if gap.is_more_than_a_save() && path.is_file() => {
+            Content::Protected(_) if gap.has_further_change() && path.is_file() => {
                 vec![format!(
                     "{name} changed more than once in the moment before it was protected again; if \
                  that was not you, check it"

@@ -20,7 +20,7 @@ use crate::planner::Memo;
 use crate::sandbox::Interior;
 
 /// The kernel stamps files by a clock that can lag by this much.
-const CLOCK_TICK: Duration = Duration::from_millis(12);
+pub const CLOCK_TICK: Duration = Duration::from_millis(12);
 
 /// What the hidden files of one repository need.
 #[derive(Default)]

@@ -9,10 +9,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use walkdir::WalkDir;
 
 use super::disarm::Disarmer;
+use super::hidden_in_git::CLOCK_TICK;
 use crate::config::Account;
 use crate::git::{Repository, Search, UserConfig, is_harmless};
 use crate::paths::Resolved;
@@ -147,12 +149,30 @@ impl HostFiles {
     }
 
     /// Disarms what has appeared or changed since. Returns notes on that, and on what stays.
-    pub fn settle(mut self) -> Vec<String> {
+    pub fn settle(mut self, began: SystemTime) -> Vec<String> {
         let repositories = self
             .search
             .again(&|path| self.plan.access(path) == Some(Access::Write));
         let mut notes = self.disarmer.disarm(&repositories);
-        for (path, reader) in self.obeyed(repositories) {
+        // The user may have had git obey further files meanwhile. Only their times tell of a change.
+        let had = std::mem::take(&mut self.known);
+        let (known, new) = repositories
+            .into_iter()
+            .partition(|it| had.contains(&it.top));
+        let is_newer = |&(_, _, seconds, nanoseconds): &Stamp| {
+            UNIX_EPOCH + Duration::new(seconds.unsigned_abs(), nanoseconds as u32) + CLOCK_TICK
+                >= began
+        };
+        for (path, reader) in self.obeyed(known) {
+            let older = |path: &PathBuf| {
+                (
+                    reader,
+                    Vec::from_iter(stamps(path).into_iter().filter(|it| !is_newer(it))),
+                )
+            };
+            self.before.entry(path).or_insert_with_key(older);
+        }
+        for (path, reader) in self.obeyed(new) {
             self.before.entry(path).or_insert((reader, Vec::new()));
         }
         let mut reported = BTreeSet::new();
@@ -162,6 +182,9 @@ impl HostFiles {
                 || now.is_empty()
                 || is_harmless(path)
                 || is_disarmed(path, before.is_empty())
+                || notes
+                    .iter()
+                    .any(|note| note.contains(&format!("{} is set aside", path.display())))
                 || path.ancestors().any(|above| reported.contains(above))
             {
                 continue;

@@ -6,7 +6,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
@@ -25,6 +25,7 @@ const RETRY_TIME: Duration = Duration::from_secs(300);
 static PLACES: Mutex<Vec<Arc<Place>>> = Mutex::new(Vec::new());
 
 pub struct HostWatch {
+    began: SystemTime,
     before: Arc<HostFiles>,
     wire: Option<Arc<Mutex<Tripwire>>>,
     /// If this plan has come before.
@@ -69,6 +70,7 @@ impl HostWatch {
             ),
         };
         Some(Self {
+            began: SystemTime::now(),
             before,
             wire,
             place,
@@ -83,6 +85,7 @@ impl HostWatch {
     /// Disarms what has appeared or changed since, and returns notes.
     pub fn settle(self) -> Vec<String> {
         let Self {
+            began,
             before,
             wire,
             place,
@@ -91,7 +94,7 @@ impl HostWatch {
         if wire.is_some_and(|wire| !wire.lock().has_tripped()) {
             return Vec::new();
         }
-        let notes = HostFiles::clone(&before).settle();
+        let notes = HostFiles::clone(&before).settle(began);
         if let Some(place) = place.filter(|place| place.is_due()) {
             let _ = std::thread::Builder::new().spawn(move || place.rewire(&before, &settings));
         }

@@ -14,10 +14,12 @@ mod hidden_in_git;
 mod host_files;
 mod host_watch;
 mod new_matches;
+mod other_branches;
 pub mod snapshot;
 mod sockets;
 mod upkeep;
 mod watcher;
 
 pub use host_watch::HostWatch;
+pub use other_branches::OtherBranch;
 pub use upkeep::Upkeep;

@@ -248,3 +248,33 @@ fn a_hook_in_the_config_does_not_run_in_cordons_own_git() {
     assert_eq!(applied["notes"], Value::Null, "{applied:#}");
     host.outside("git show landed:a").succeeds_with("2");
 }
+
+#[test]
+fn what_the_user_has_git_obey_during_a_run_is_guarded_or_reported() {
+    let include = format!(
+        "{}; arm inner 2>&1",
+        crate::displaced::covered("inner/config")
+    );
+    for (on_host, in_run, said) in [
+        ("git config include.path ../inner/config", &*include, "busy"),
+        (
+            "git config core.hooksPath inner/hooks",
+            "hook inner",
+            "git on the host will obey it",
+        ),
+        (
+            "rm -r .git/hooks; ln -s ../inner/hooks .git/hooks",
+            "hook inner",
+            "git on the host will obey it",
+        ),
+    ] {
+        let host = repository();
+        host.outside("mkdir -p inner/hooks; touch inner/config")
+            .succeeds();
+        let mut client = host.serve();
+        let call = client.begin_paused(&host, TOOLS, in_run);
+        host.outside(on_host).succeeds();
+        let run = client.resume(&host, call);
+        assert!(run.to_string().contains(said), "{on_host}: {run:#}");
+    }
+}

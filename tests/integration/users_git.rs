@@ -64,3 +64,35 @@ fn a_submodule_can_be_moved() {
         ));
     }
 }
+
+#[test]
+fn the_branch_of_another_work_tree_stays() {
+    for script in [
+        "git branch -m side renamed",
+        "git pack-refs --all; git update-ref -d refs/heads/side",
+    ] {
+        let host = repository();
+        host.outside("git worktree add -q ../side").succeeds();
+        assert!(
+            host.inside(script).stderr.contains("That branch is back"),
+            "{script}"
+        );
+        host.outside("git -C ../side status -sb")
+            .succeeds_with("## side");
+        assert_eq!(host.inside("git gc -q").stderr, "");
+    }
+}
+
+#[test]
+#[ignore = "needs git 2.46 or later, for `git refs`"]
+fn refs_can_be_migrated() {
+    let host = repository();
+    for format in ["reftable", "files"] {
+        host.inside(&format!(
+            "rm -rf .git/logs; git refs migrate --ref-format={format}"
+        ))
+        .succeeds();
+        host.outside("git rev-parse --show-ref-format; git log --format=%s")
+            .succeeds_with(&format!("{format}\nfirst"));
+    }
+}

@@ -174,6 +174,22 @@ impl Judge<'_> {
                 return is_submodules
                     && new.iter().all(|top| is_work_tree_of(self.git_folder, top));
             }
+            // `git refs migrate` has converted the refs themselves, which git can't read without these.
+            if key.parts() == ("extensions", "refstorage") {
+                let has_tables = self.git_folder.join("reftable").is_dir();
+                return if has_tables {
+                    new == [b"reftable"]
+                } else {
+                    new.is_empty()
+                };
+            }
+            if key.parts() == ("core", "repositoryformatversion") {
+                let format = Key {
+                    section: "extensions".into(),
+                    ..key.sibling("refstorage")
+                };
+                return new == [b"1"] && after.contains_key(&format) && self.is_harmless(&format);
+            }
             return is_sparse_checkout(key)
                 && new
                     .iter()
