@@ -1,8 +1,8 @@
 //! One path that is to stay covered, and what becomes of content that it got while it was not.
 
 use std::fs::File;
-use std::io::{self, Seek};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::aside::copy_to_state;
 use super::disarm::{hooks_in, set_aside};
 use super::gap::Gap;
 use crate::git::{Entry, MAX_TEXT_BYTES, is_armed, redirects, without};
-use crate::paths::{open_parent, open_plain_file, read_plain_file};
+use crate::paths::{open_parent, open_plain_file};
 use crate::plan::{Access, Cover};
 use crate::wire::text::listed;
 
@@ -99,7 +99,8 @@ impl Guarded {
                 }
             }
             Content::GitConfig { trusted, removed } => {
-                let entries = read_config(path)
+                let entries = open_plain_file(CWD, path)
+                    .and_then(|file| read_whole(&file))
                     .ok()
                     .and_then(|text| Entry::parse_all(&text));
                 if let Some(entries) = entries.filter(|_| is_covered()) {
@@ -169,9 +170,14 @@ fn judge_config(
     trusted: &[Entry],
     removed: &mut Vec<Entry>,
 ) -> io::Result<Option<String>> {
-    let text = match read_config(path) {
+    let read = || {
+        let file = open_plain_file(CWD, path)?;
+        io::Result::Ok((read_whole(&file)?, file))
+    };
+    // Held open, so that no other file gets its inode.
+    let (text, judged) = match read() {
         Err(_) if !is_doubtful => return Ok(None),
-        text => text?,
+        found => found?,
     };
     let is_unwanted = |entry: &Entry| {
         let is_risky = is_doubtful && (is_armed(entry) || redirects(entry, trusted));
@@ -199,10 +205,13 @@ fn judge_config(
     // In place, since a rename would displace the cover again. Padded, so that git never finds the
     // end of the old text after the new.
     let file = open_for_repair(path)?;
-    let mut padded = rest.clone();
-    padded.resize(text.len().max(rest.len()), b'\n');
-    file.write_all_at(&padded, 0)?;
-    file.set_len(rest.len() as u64)?;
+    // If the host has saved once more, that file is judged in its turn.
+    if file.metadata()?.ino() == judged.metadata()?.ino() {
+        let mut padded = rest.clone();
+        padded.resize(text.len().max(rest.len()), b'\n');
+        file.write_all_at(&padded, 0)?;
+        file.set_len(rest.len() as u64)?;
+    }
     Ok(Some(format!(
         "{} was saved on the host and then changed again, perhaps by this run. Since git would obey \
          it, this is taken out: {what}. The doubtful version is {}",
@@ -211,9 +220,14 @@ fn judge_config(
     )))
 }
 
-fn read_config(path: &Path) -> io::Result<Vec<u8>> {
+fn read_whole(file: &File) -> io::Result<Vec<u8>> {
     // A loop can have appended a lot.
-    read_plain_file(CWD, path, 64 * MAX_TEXT_BYTES)
+    const MOST: u64 = 64 * MAX_TEXT_BYTES;
+    let mut text = Vec::new();
+    match file.take(MOST).read_to_end(&mut text)? as u64 {
+        MOST => Err(io::ErrorKind::FileTooLarge.into()),
+        _ => Ok(text),
+    }
 }
 
 fn open_for_repair(path: &Path) -> io::Result<File> {
@@ -221,7 +235,7 @@ fn open_for_repair(path: &Path) -> io::Result<File> {
     let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::openat(folder, name, flags, Mode::empty())?);
     // Through another name, it could be any of the user's files.
-    match std::os::unix::fs::MetadataExt::nlink(&file.metadata()?) {
+    match file.metadata()?.nlink() {
         1 => Ok(file),
         _ => Err(io::Error::other("it has another hard link")),
     }

@@ -115,7 +115,7 @@ fn the_git_config_is_covered_again_and_keeps_the_changes_of_both() {
     );
     let call = client.begin_paused(&host, "git remote add run https://example.com/run", &after);
     host.outside(
-        "set -e; git config core.pager mine; git remote add origin ../remote.git; git push -qu origin main",
+        "set -e; git config core.pager less; git remote add origin ../remote.git; git push -qu origin main",
     )
     .succeeds();
     let run = client.resume(&host, call);
@@ -126,7 +126,17 @@ fn the_git_config_is_covered_again_and_keeps_the_changes_of_both() {
     host.outside(
         "git status -s; git remote; git config core.pager; git rev-parse --abbrev-ref @{u}",
     )
-    .succeeds_with("origin\nrun\nmine\norigin/main");
+    .succeeds_with("origin\nrun\nless\norigin/main");
+}
+
+#[test]
+fn a_command_that_the_user_sets_stays() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let call = client.begin_paused(&host, "true", &covered(".git/config"));
+    host.outside("git config core.pager mine").succeeds();
+    assert!(client.resume(&host, call)["notes"].is_null());
+    host.outside("git config core.pager").succeeds_with("mine");
 }
 
 #[test]

@@ -165,8 +165,15 @@ fn a_view_is_no_way_round_a_guard_that_came_later() {
     host.outside("mkdir deploy; echo secret > .env").succeeds();
     client.on_job("job_kill", &view).ok();
     let with = |key: &str, value: Value| json!({ "job_id": view["job_id"], key: value });
+    assert!(
+        !client
+            .on_job("job_diff", &view)
+            .ok()
+            .to_string()
+            .contains("secret")
+    );
     client
-        .on_job("job_diff", &view)
+        .call("job_apply", with("paths", json!([".env"])))
         .refused("access_denied", ".env, which is guarded");
     client
         .call("job_apply", with("paths", json!(["deploy/x"])))

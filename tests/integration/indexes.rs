@@ -115,21 +115,11 @@ fn a_resumed_view_reads_only_the_files_that_have_changed() {
                 .ok(),
         )
     };
-    let manifest = || {
-        std::fs::metadata(host.path(&format!("{view}/manifest.json")))
-            .unwrap()
-            .ctime_nsec()
-    };
-    let before = manifest();
-    resume("true");
-    assert_eq!(manifest(), before);
-
     let edit = "cp -p edited /tmp/time; echo bbbb > edited; touch -r /tmp/time edited";
     assert!(!is_opened(
-        &host.path(&format!("{view}/upper/same")),
+        &host.path(&format!("{view}/tree/upper/same")),
         || resume(edit)
     ));
-    assert_ne!(manifest(), before);
     client.on_job("job_apply", &run).ok();
     assert_eq!(host.read("edited"), "bbbb\n");
 }

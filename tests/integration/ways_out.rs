@@ -78,7 +78,7 @@ fn a_damaged_view_can_be_discarded() {
     for (number, damage) in [
         "echo '{' > manifest.json",
         "rm manifest.json",
-        "rm -r upper review",
+        "rm -r tree/upper base review",
         "touch staging; echo x > journal.json",
     ]
     .into_iter()
@@ -98,7 +98,7 @@ fn a_damaged_view_can_be_discarded() {
             "discarded"
         );
         assert!(
-            !host.exists(&format!("{STATE}/views/{id}/upper/a")),
+            !host.exists(&format!("{STATE}/views/{id}/tree/upper/a")),
             "{damage}"
         );
     }

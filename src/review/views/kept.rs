@@ -20,10 +20,15 @@ impl View {
         let pending = manifest
             .within(Path::new(""))
             .filter(|(_, record)| record.is_pending());
-        let ignored = pending.map(|(path, _)| manifest.ignored_top(path));
+        let mut ignored: Vec<&Path> = Vec::new();
+        for (path, _) in pending {
+            if ignored.last().is_none_or(|top| !path.starts_with(top)) {
+                ignored.push(manifest.ignored_top(path));
+            }
+        }
         let left_out = manifest.left_out.keys().map(|Name(path)| path.as_path());
         let tree = Tree::open(&self.layers_folder.join("upper"))?;
-        for top in BTreeSet::from_iter(ignored.chain(left_out)) {
+        for top in BTreeSet::from_iter(ignored.into_iter().chain(left_out)) {
             if tree.stat(top)?.is_some() {
                 let kept = Tree::open_or_create(&self.folder.join("upper"))?;
                 kept.make_folders(top.parent().unwrap_or(top))?;
