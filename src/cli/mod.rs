@@ -39,7 +39,7 @@ use clap::{Parser, Subcommand};
 
 use crate::config::Account;
 use crate::paths::Resolved;
-use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
+use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher, use_one_heap};
 use crate::store::Store;
 use crate::wire::{Context, Result};
 
@@ -115,6 +115,7 @@ pub fn main() -> ExitCode {
             .map_or_else(|error| print::failure(&error, 1), |()| ExitCode::SUCCESS);
     }
 
+    use_one_heap();
     let Cli { config, command } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {

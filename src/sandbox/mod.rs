@@ -26,7 +26,7 @@ pub use parent::{
     NetnsSockets, Network, Resets, Sandbox, SharedOverlays, Sight, StartError, StartOutcome,
     Unconfined, serve_launcher,
 };
-pub use sys::{Watched, release_free_memory};
+pub use sys::{Watched, release_free_memory, use_one_heap};
 
 /// In the error of a sandbox that needs an overlay, on a kernel such as linux-hardened.
 pub const OVERLAYS_FORBIDDEN: &str = "this kernel forbids overlays to users";

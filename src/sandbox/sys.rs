@@ -107,6 +107,15 @@ pub fn reset_signal_actions() {
     }
 }
 
+/// Has all threads share one heap. glibc would give each its own, and each keeps its own peak.
+pub fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a number, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Gives freed memory back to the system. glibc keeps it for as long as anything above it is in
 /// use.
 pub fn release_free_memory() {

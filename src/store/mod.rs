@@ -61,6 +61,9 @@ pub struct Store {
     /// it has its own.
     writing: Mutex<Option<Database>>,
     reading: Mutex<Option<Database>>,
+    /// For long work. It stays open: SQLite would keep the descriptor of one that is closed while
+    /// another holds a lock.
+    maintenance: Mutex<Option<Database>>,
     /// The database file that was opened last.
     latest: Mutex<Option<Inode>>,
     /// Set in a server, which must announce itself again if the folder is deleted.
@@ -97,6 +100,7 @@ impl Store {
             folder,
             writing: Mutex::new(None),
             reading: Mutex::new(None),
+            maintenance: Mutex::new(None),
             latest: Mutex::new(None),
             announcer: OnceLock::new(),
             checkpoint_due: Notify::new(),
@@ -192,9 +196,7 @@ impl Store {
     pub fn checkpoint(&self) -> Result<()> {
         // The second pass takes what was written during the first, so that the log can start over.
         let passes = "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(PASSIVE)";
-        connect(&self.folder)
-            .and_then(|db| db.execute_batch(passes))
-            .map_err(|error| failure(&self.folder, &error))
+        self.on(&self.maintenance, |db| db.execute_batch(passes))
     }
 }
 

@@ -44,17 +44,10 @@ impl Store {
 
         let widest = |bound| Claim::new(bound, config).widest(&self.folder);
         let inherited = self.read(inherited)?;
-        // This scan is long, so it has a connection of its own.
-        let expired = super::connect(&self.folder)
-            .and_then(|db| {
-                expired_jobs(
-                    &db,
-                    oldest(widest(Bound::JobAge)),
-                    widest(Bound::JobBytes),
-                    inherited,
-                )
-            })
-            .map_err(|error| super::failure(&self.folder, &error))?;
+        let (oldest_job, max_bytes) = (oldest(widest(Bound::JobAge)), widest(Bound::JobBytes));
+        let expired = self.on(&self.maintenance, |db| {
+            expired_jobs(db, oldest_job, max_bytes, inherited)
+        })?;
         let mut pending = Vec::new();
         for (id, view) in expired {
             if let Some(view) = view.filter(|view| self.review(*view) == Review::Pending) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
+use tokio::task::block_in_place;
 
 use crate::agents::{Conversation, Dialogue, LoginFile, Transcript};
 use crate::blocking::{sleep_for, unblock};
@@ -98,9 +99,12 @@ pub async fn locate(
     };
     let viewing = call.broker.views().resume(id).await?;
     let workspace = viewing.workspace().unwrap_or(&cwd);
-    let mut context = PlanContext::in_folder(&settings, profile, roots, workspace)?;
-    // The folder may exist only in the view.
-    context.workspace.cwd = Resolved::new(&as_meant(&cwd)).path;
+    let context = block_in_place(|| {
+        let mut context = PlanContext::in_folder(&settings, profile, roots, workspace)?;
+        // The folder may exist only in the view.
+        context.workspace.cwd = Resolved::new(&as_meant(&cwd)).path;
+        Result::<_>::Ok(context)
+    })?;
     if !context.workspace.cwd.starts_with(workspace) {
         let error =
             Code::InvalidArgument.because(format_args!("that view is of {}", workspace.display()));
