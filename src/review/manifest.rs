@@ -27,6 +27,8 @@ pub struct Manifest {
     pub transactions: u64,
     /// How applies have moved the user's branches.
     pub advances: Vec<Advance>,
+    /// The absolute paths whose content the snapshot lacks.
+    pub hidden: Vec<Name>,
     /// What no apply can copy, each with the reason.
     pub left_out: BTreeMap<Name, LeftOut>,
     pub records: BTreeMap<Name, Record>,

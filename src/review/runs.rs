@@ -139,7 +139,8 @@ impl Views {
                     })?,
                 };
                 let ready = self.provide_tree(&mut view, spec, onlooker).await;
-                match ready.and_then(|()| block_in_place(|| view.begin_run())) {
+                match ready.and_then(|()| block_in_place(|| view.begin_run(&spec.context.profile)))
+                {
                     Ok(layers) => self.in_use.begin(view, layers, spec.is_service()),
                     Err(error) if is_first => {
                         return Err(error).inspect_err(|_| block_in_place(|| view.remove()));

@@ -25,7 +25,9 @@ impl Views {
         if spec.context.purpose == Purpose::ReadFile {
             let view = block_in_place(|| View::peek(&self.store, id))?;
             if view.has_tree() {
-                spec.context.view = Some(block_in_place(|| view.read_only_layers())?);
+                spec.context.view = Some(block_in_place(|| {
+                    view.read_only_layers(&spec.context.profile)
+                })?);
                 return Ok(Visit::Reading(view.into()));
             }
         }

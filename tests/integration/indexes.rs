@@ -1,6 +1,5 @@
 //! A server that knows a tree, and so does not walk it, still sees every change to it.
 
-
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde_json::json;
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::super::manifest::History;
 use super::sweep::{SNAPSHOT, SPARE, sweep_now, workspace_folder};
 use super::view::{BASE, Layer, TREE, View};
-use crate::config::Account;
+use crate::config::{Account, Profile};
 use crate::git::Repository;
 use crate::plan::{MountKind, Source};
 use crate::planner::{self, PlanContext, Purpose, ViewLayers};
@@ -113,7 +113,6 @@ impl View {
         fs::create_dir_all(&own)?;
         // Without these, everything is read and copied.
         let _ = fs::rename(own.join(SPARE), tree);
-        let had = Snapshots::load(&tree.join(BASE)).unwrap_or_default();
         let earlier = Snapshots::load(&own.join(SNAPSHOT)).unwrap_or_default();
 
         let open = |layer: Layer| {
@@ -139,7 +138,7 @@ impl View {
         };
         let attempt = |earlier| {
             let (taken, repositories) = builder.take_when_still(earlier)?;
-            let base = builder.check_out(&taken, &had, &repositories)?;
+            let base = builder.check_out(&taken, &tree.join(BASE), &repositories)?;
             taken.save(&own.join(SNAPSHOT))?;
             io::Result::Ok((base, repositories))
         };
@@ -167,6 +166,7 @@ impl View {
             }
         }
         self.manifest.histories = histories;
+        self.manifest.hidden = new.base.hidden().map(Name).collect();
         let snapshot = new.base.of(self.workspace()).unwrap_or(&EMPTY);
         let step = format!("set up the view of {}", self.id);
         self.rebase(snapshot, &tree, &new.objects).cannot(&step)?;
@@ -178,9 +178,9 @@ impl View {
     }
 
     /// Makes the view ready for its next run. Returns the overlays for that run's plan.
-    pub(in crate::review) fn begin_run(&mut self) -> Result<ViewLayers> {
+    pub(in crate::review) fn begin_run(&mut self, profile: &Profile) -> Result<ViewLayers> {
         remove_tree(&self.folder.join("work")).cannot("clear the overlay's work folder")?;
-        let mut layers = self.read_only_layers()?;
+        let mut layers = self.read_only_layers(profile)?;
         for (number, (_, overlay)) in layers.overlays.iter_mut().enumerate() {
             let work = self.folder.join("work").join(number.to_string());
             fs::create_dir_all(&work).cannot(format_args!("create {}", work.display()))?;
@@ -313,18 +313,20 @@ impl Builder<'_> {
     fn check_out(
         &self,
         taken: &Snapshots,
-        had: &Snapshots,
+        earlier_base: &Path,
         repositories: &[Repository],
     ) -> io::Result<Snapshots> {
         let layers = self.folders.iter().zip(&taken.0);
         let checkouts: Vec<_> = layers
             .map(|(folders, (_, snapshot))| self.checkout(folders, snapshot))
             .collect();
+        let had = Snapshots::load(earlier_base).unwrap_or_default();
         let mut base = Snapshots::default();
         for (checkout, (folder, _)) in checkouts.iter().zip(&taken.0) {
             let had = had.of(folder.as_ref()).unwrap_or(&EMPTY);
             base.0.push((folder.clone(), checkout.copy(had)?));
         }
+        drop(had);
         for Repository { top, own, .. } in repositories {
             if let (Some((layer, inner)), Ok(top)) =
                 (self.layer_of(own), top.strip_prefix(self.view.workspace()))

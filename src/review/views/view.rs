@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::super::manifest::Manifest;
+use crate::config::Profile;
 use crate::plan::{Overlay, Source};
 use crate::planner::ViewLayers;
 use crate::sandbox::release_free_memory;
@@ -139,26 +140,29 @@ impl View {
         })
     }
 
-    /// The same, for a caller's eyes. It must have a tree.
-    pub fn read_only_layers(&self) -> Result<ViewLayers> {
-        let base = self.base().cannot("read the view's snapshot")?;
-        let entries = base
-            .of(self.workspace())
-            .into_iter()
-            .flat_map(|it| it.iter());
-        let paths = entries
-            .filter(|(_, entry)| entry.role != Role::Git)
-            .map(|(path, _)| path);
-        let changed = self
-            .manifest
-            .records
-            .keys()
-            .map(|Name(path)| path.as_path());
-        Ok(ViewLayers {
-            hidden: base.hidden().collect(),
-            paths: paths.chain(changed).map(Path::to_owned).collect(),
-            ..self.bare_layers()?
-        })
+    /// The same, for the eyes of a caller who has `profile`. It must have a tree.
+    pub fn read_only_layers(&self, profile: &Profile) -> Result<ViewLayers> {
+        let mut layers = self.bare_layers()?;
+        layers
+            .hidden
+            .extend(self.manifest.hidden.iter().map(|Name(path)| path.clone()));
+        if !(profile.files.hide.is_empty() && profile.files.protect.is_empty()) {
+            let base = self.base().cannot("read the view's snapshot")?;
+            let entries = base
+                .of(self.workspace())
+                .into_iter()
+                .flat_map(|it| it.iter());
+            let paths = entries
+                .filter(|(_, entry)| entry.role != Role::Git)
+                .map(|(path, _)| path);
+            let changed = self
+                .manifest
+                .records
+                .keys()
+                .map(|Name(path)| path.as_path());
+            layers.paths = paths.chain(changed).map(Path::to_owned).collect();
+        }
+        Ok(layers)
     }
 
     /// Empty if it is no longer needed.

@@ -3,11 +3,12 @@
 //! The mirror is only ever an overlay's lower layer, so no run writes these files. What the host
 //! adds, removes or replaces does not show there. A write in place does.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{AtFlags, DirEntry, FileType, Mode};
 
@@ -22,7 +23,7 @@ struct Mirror<'a> {
     progress: &'a Progress,
     /// Only then does an equal inode number mean the same file.
     is_on_same_device: bool,
-    is_whole: bool,
+    is_whole: AtomicBool,
 }
 
 /// Makes `lower` hold the bulk that `snapshot` names, and nothing else. Returns false if git has
@@ -47,24 +48,35 @@ pub fn mirror(
             ways.entry(parent).or_default().push(name);
         }
     }
-    let mut mirror = Mirror {
+    let mirror = Mirror {
         host,
         lower,
         snapshot,
         progress,
         is_on_same_device: host.0.metadata()?.dev() == lower.0.metadata()?.dev(),
-        is_whole: true,
+        is_whole: true.into(),
     };
-    let mut pending = VecDeque::from([PathBuf::new()]);
-    while let Some(folder) = pending.pop_front() {
-        pending.extend(mirror.folder(&folder, ways.get(&*folder).map(Vec::as_slice))?);
+    let mut pending = vec![PathBuf::new()];
+    let mut packs = Vec::new();
+    while !pending.is_empty() {
+        let mut level = Vec::from_iter(pending.drain(..).map(|folder| (folder, Vec::new())));
+        progress.for_each(&mut level, |(folder, inner)| {
+            *inner = mirror.folder(folder, ways.get(&**folder).map(Vec::as_slice))?;
+            Ok(())
+        })?;
+        pending.extend(level.into_iter().flat_map(|(_, inner)| inner));
+        // Git packs a loose object before it removes that. So the packs must come last.
+        packs.extend(pending.extract_if(.., |folder| mirror.is_pack_folder(folder)));
+        if pending.is_empty() {
+            pending.append(&mut packs);
+        }
     }
-    Ok(mirror.is_whole)
+    Ok(mirror.is_whole.into_inner())
 }
 
 impl Mirror<'_> {
     /// Mirrors the entries of one folder, or `only` those. Returns the folders among them.
-    fn folder(&mut self, path: &Path, only: Option<&[&OsStr]>) -> io::Result<Vec<PathBuf>> {
+    fn folder(&self, path: &Path, only: Option<&[&OsStr]>) -> io::Result<Vec<PathBuf>> {
         let target = self.lower.folder(path)?;
         let mut present: HashMap<_, _> = target.entries()?.into_iter().collect();
         let mut folders = Vec::new();
@@ -72,8 +84,6 @@ impl Mirror<'_> {
         if let Some(source) = &source {
             let mut wanted = unless_unreadable(source.entries())?.unwrap_or_default();
             wanted.retain(|(name, _)| only.is_none_or(|only| only.contains(&&**name)));
-            // Git packs a loose object before it removes that. So `pack` must come last.
-            wanted.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
             for (name, entry) in wanted {
                 let child = path.join(&name);
                 let is_usable = child.as_os_str().len() < libc::PATH_MAX as usize;
@@ -84,7 +94,11 @@ impl Mirror<'_> {
                 match unless_unreadable(self.entry(source, &target, &name, &entry, had))? {
                     Some(true) => folders.push(child),
                     Some(false) => {}
-                    None => self.is_whole &= !self.is_pack_folder(path),
+                    None => {
+                        _ = self
+                            .is_whole
+                            .fetch_and(!self.is_pack_folder(path), Ordering::Relaxed)
+                    }
                 }
             }
         }

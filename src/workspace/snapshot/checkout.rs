@@ -3,6 +3,7 @@
 //! The layers may have served another snapshot, and any run. Only what differs is written.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -39,7 +40,7 @@ impl Checkout<'_> {
         for (path, entry) in &mut result.entries {
             let path = Path::new(path);
             entry.is_settled = true;
-            match (&entry.kind, kept.contains(path)) {
+            match (&entry.kind, kept.contains(path.as_os_str())) {
                 (Kind::Bulk, _) | (Kind::Node(Node::Folder { .. }), true) => {}
                 (_, true) => entry.stamp = had.get(path).map(|it| it.stamp).unwrap_or_default(),
                 (Kind::Node(Node::Folder { .. }) | Kind::Hidden { is_folder: true }, _) => {
@@ -105,8 +106,8 @@ impl Checkout<'_> {
     }
 
     /// Removes all that is not as it should be. Returns the paths of the rest.
-    fn clear(&self, had: &Snapshot) -> io::Result<HashSet<PathBuf>> {
-        let mut kept = HashSet::from([PathBuf::new()]);
+    fn clear(&self, had: &Snapshot) -> io::Result<HashSet<OsString>> {
+        let mut kept = HashSet::with_capacity(had.entries.len());
         let top = stat_of(&self.upper.0)?;
         let mut pending = vec![(PathBuf::new(), top)];
         while let Some((path, stat)) = pending.pop() {
@@ -119,7 +120,7 @@ impl Checkout<'_> {
                     Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {}
                     children => {
                         pending.extend(children?);
-                        kept.insert(path);
+                        kept.insert(path.into());
                         continue;
                     }
                 }
@@ -130,7 +131,7 @@ impl Checkout<'_> {
                     had.kind == wanted.kind && stat.stamp.modified == wanted.stamp.modified
                 });
             if is_current && !stat.is_folder() {
-                kept.insert(path);
+                kept.insert(path.into());
             } else {
                 self.upper.remove(&path)?;
             }

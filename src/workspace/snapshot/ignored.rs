@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -23,7 +23,7 @@ pub struct IgnoreRules<'a> {
     locate: Locate<'a>,
     users: UserConfig,
     /// By their paths from the workspace.
-    folders: HashMap<PathBuf, Rc<Folder>>,
+    folders: HashMap<OsString, Rc<Folder>>,
 }
 
 /// What holds for the entries of one folder.
@@ -77,18 +77,20 @@ impl<'a> IgnoreRules<'a> {
     }
 
     fn folder(&mut self, path: &Path) -> Rc<Folder> {
-        if let Some(known) = self.folders.get(path) {
+        if let Some(known) = self.folders.get(path.as_os_str()) {
             return Rc::clone(known);
         }
         let unknown = path
             .ancestors()
-            .take_while(|above| !self.folders.contains_key(*above));
+            .take_while(|above| !self.folders.contains_key(above.as_os_str()));
         let mut folder = Rc::default();
         for inner in Vec::from_iter(unknown).into_iter().rev() {
-            let above = inner.parent().and_then(|parent| self.folders.get(parent));
+            let above = inner
+                .parent()
+                .and_then(|parent| self.folders.get(parent.as_os_str()));
             folder =
                 Rc::new(self.enter(inner, above.map(|it| Folder::clone(it)).unwrap_or_default()));
-            self.folders.insert(inner.to_owned(), Rc::clone(&folder));
+            self.folders.insert(inner.into(), Rc::clone(&folder));
         }
         folder
     }
@@ -162,7 +164,10 @@ impl Tracked {
         let index = self
             .index
             .get_or_init(|| Index::read(CWD, self.index_file.as_ref()?).ok());
-        let inner = path.strip_prefix(&self.top).unwrap_or(path);
+        let inner = match self.top.as_os_str().is_empty() {
+            true => path,
+            false => path.strip_prefix(&self.top).unwrap_or(path),
+        };
         index.as_ref().is_some_and(|index| index.has(inner))
     }
 }
