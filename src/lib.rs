@@ -4,6 +4,8 @@
 //! This library exists for the binary and offers no stable Rust API. `docs/architecture.md` says
 //! what each module is for. Imports point down this list, from one group to a later one.
 
+#![forbid(unsafe_code)]
+
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 
@@ -54,7 +56,6 @@ mod attributes;
 mod paths;
 
 mod blocking;
-mod plan;
 
 mod wire;
 

@@ -8,9 +8,9 @@ use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::plan::{Inode, MAX_LINKS};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
-use crate::plan::{Inode, MAX_LINKS};
 use crate::wire::name::{looks_like, unquoted};
 use crate::wire::{Code, Result};
 

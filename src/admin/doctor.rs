@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use cordon_sandbox::OVERLAYS_FORBIDDEN;
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 
@@ -17,7 +18,6 @@ use crate::broker::Broker;
 use crate::config::VariableName;
 use crate::config::{Account, Proxy, Settings, certificate_expiry};
 use crate::paths::Resolved;
-use crate::sandbox::OVERLAYS_FORBIDDEN;
 use crate::server::http::Identity;
 use crate::wire::text::name_of;
 use crate::wire::{Cause, Error, Layer, Timestamp};

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::plan::{Mount, MountKind, Overlay, Source};
+
 use crate::broker::Broker;
 use crate::config::HostRule;
-use crate::plan::{Mount, MountKind, Overlay, Source};
 use crate::planner::{PlanContext, Purpose};
 use crate::run::{CommandOutput, ProgramSpec, RunSpec, ShortRun};
 use crate::wire::{Code, Context, Result};
@@ -36,9 +37,8 @@ pub async fn write_overlay(broker: &Broker) -> Result<()> {
     let staging = broker.store().staging_dir()?;
     let layer = |name| {
         let path = staging.path.join(name);
-        std::fs::create_dir(&path)
-            .cannot("make a folder")
-            .and_then(|()| Source::at(path))
+        std::fs::create_dir(&path).cannot("make a folder")?;
+        Result::<_>::Ok(Source::at(path)?)
     };
     let overlay = Overlay {
         lower: vec![layer("lower")?],

@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, ListenerRole, Source};
+
 use super::dialogue::STATE_EVENTS;
 use super::slash_commands::SlashCommands;
 use super::{Credential, Dialogue, Install, LoginFile, import, state};
 use crate::config::{Agent, InnerPath, OutputFormat, Steering, VariableName};
 use crate::egress::{Relay, Uplink};
-use crate::plan::{Access, ListenerRole, Source};
 use crate::planner::{AGENT_STATE, AgentFolder, PlanContext};
 use crate::redact::Redactor;
 use crate::run::{ProgramSpec, RunSpec};

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
+use cordon_sandbox::plan::{Cache, CacheLayers, Inode, Overlay, Source};
 use parking_lot::Mutex;
 
 use super::{Caches, layers, make_folder};
-use crate::plan::{Cache, CacheLayers, Inode, Overlay, Source};
 use crate::store::{Claim, remove_tree};
 use crate::wire::Timestamp;
 

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,7 +25,6 @@ use crate::cli::open_store;
 use crate::config::{AccessLevel, HostRule, Overrides, Scope, Settings};
 use crate::jobs::History;
 use crate::run::Runner;
-use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::tools::{Prompt, Timing, prompt_agent};
 use crate::wire::{Code, Context, Result, Run, Span, State};

@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_sandbox::channel::Exit;
 use futures_util::FutureExt;
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -17,7 +18,7 @@ use crate::config::Settings;
 use crate::planner;
 use crate::review::ViewChoice;
 use crate::run::{Failure, Outcome, RunSpec, Runner, Running, Supervisor};
-use crate::sandbox::{Exit, StartError};
+use crate::sandbox::StartError;
 use crate::server::Role;
 use crate::tools::add_job;
 use crate::wire::{Code, Confinement, JobId, Result, Run, Span};

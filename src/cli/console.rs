@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_sandbox::Cgroups;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -10,7 +11,6 @@ use super::operator::Operator;
 use super::{open_store, print};
 use crate::config::{Account, Config, Overrides, Scope, Settings};
 use crate::operator::record;
-use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::server::http::Endpoint;
 use crate::store::{ServerId, Store};

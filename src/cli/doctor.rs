@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
 
@@ -13,7 +14,6 @@ use crate::admin::doctor::{Check, Status};
 use crate::admin::{doctor, needed_variables, search_path};
 use crate::config::file::Config;
 use crate::config::{Account, Overrides, Scope, Settings};
-use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::tools::Toolbox;
 use crate::wire::Result;

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::Access;
+
 use super::{absolute, print};
 use crate::config::{Overrides, Scope, Settings, Target};
-use crate::plan::Access;
 use crate::planner::{Explanation, PlanContext};
 use crate::wire::Result;
 

@@ -5,12 +5,13 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_sandbox::channel::Exit;
+
 use super::session::{Finished, Session};
 use super::{open_store, print, small_runtime};
 use crate::agents::{LoginFile, Mode, Request, find_token};
 use crate::config::{Overrides, Scope, Settings};
 use crate::run::Runner;
-use crate::sandbox::Exit;
 use crate::wire::{Code, Context, Result};
 
 #[derive(clap::Args)]

@@ -36,10 +36,11 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
+use cordon_sandbox::use_one_heap;
 
 use crate::config::Account;
 use crate::paths::Resolved;
-use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher, use_one_heap};
+use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
 use crate::store::Store;
 use crate::wire::{Context, Result};
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use crate::broker::{Broker, Call, Caller};
 use crate::config::Settings;
 use crate::operator;
-use crate::sandbox::Cgroups;
 use crate::server::{Instance, Role};
 use crate::wire::{Context, Result};
+use cordon_sandbox::Cgroups;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::runtime::Runtime;
@@ -20,7 +20,11 @@ pub struct Operator {
 }
 
 impl Operator {
-    pub fn start(settings: Arc<Settings>, cgroups: Result<Cgroups>, role: Role) -> Result<Self> {
+    pub fn start(
+        settings: Arc<Settings>,
+        cgroups: cordon_sandbox::Result<Cgroups>,
+        role: Role,
+    ) -> Result<Self> {
         let runtime = Runtime::new().cannot("start the event loop")?;
         let instance = runtime.block_on(async { Instance::start(settings, cgroups, role) })?;
         Ok(Self {

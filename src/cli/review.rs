@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
 
@@ -16,7 +17,6 @@ use crate::config::{Account, Overrides, Scope, Settings};
 use crate::jobs::History;
 use crate::operator::record;
 use crate::review::{LISTED_CHANGES, View};
-use crate::sandbox::Cgroups;
 use crate::server::Role;
 use crate::store::Store;
 use crate::tools::{Landing, apply, diff_page, undo};

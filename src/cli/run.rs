@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_sandbox::channel::Exit;
+use cordon_sandbox::plan::Access;
 use serde_json::json;
 
 use super::attended::{Attended, UnderReview};
@@ -17,11 +19,10 @@ use super::{OWN_FAILURE, absolute, open_store, print};
 use crate::config::{Cpus, HostRule, Overrides, Profile, Scope, Settings, VariableName};
 use crate::jobs::History;
 use crate::paths::Resolved;
-use crate::plan::Access;
 use crate::planner::PlanContext;
 use crate::review::View;
 use crate::run::{ProgramSpec, RunSpec, Runner};
-use crate::sandbox::{Exit, StartError};
+use crate::sandbox::StartError;
 use crate::wire::{ByteSize, Code, Context, JobId, Result, Run, Span, State};
 
 const PROFILE: &str = "command";

@@ -4,6 +4,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use cordon_sandbox::channel::Exit;
+
 use super::attended::{Attended, UnderReview};
 use super::print;
 use super::terminal::{Screen, Watch};
@@ -11,7 +13,6 @@ use crate::agents::{Credential, Install, Invocation, Mode, Request};
 use crate::config::{Profile, Settings};
 use crate::planner::PlanContext;
 use crate::run::Runner;
-use crate::sandbox::Exit;
 use crate::store::{StagingDir, Store};
 use crate::wire::{JobId, Result, Run, Span};
 

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use cordon_sandbox::plan;
 use serde::{Deserialize, Serialize};
 
 use super::credential::Credential;
@@ -14,7 +15,6 @@ use super::patterns::{PathSpec, Pattern};
 use super::remote::Remote;
 use super::user_setup::{Installs, UserSettings};
 use super::{Agent, HostRule, VariableName};
-use crate::plan;
 use crate::wire::{ByteSize, Code, Result, Span};
 
 const DEFAULT_MEMORY: ByteSize = ByteSize(4 << 30);

@@ -7,6 +7,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use cordon_sandbox::{Diversion, Netfilter};
 use rustix::net::sockopt;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::watch;
@@ -18,7 +19,7 @@ use super::names::Names;
 use super::networks::Member;
 use crate::blocking::unblock;
 use crate::config::HostRule;
-use crate::sandbox::{Diversion, Netfilter, NetnsSockets};
+use crate::sandbox::NetnsSockets;
 
 /// The largest question that plain DNS allows.
 const MAX_QUESTION_BYTES: usize = 512;

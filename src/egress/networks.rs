@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::plan::Access;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
@@ -15,7 +16,6 @@ use super::questions::Verdict;
 use super::relay::Relay;
 use crate::blocking::unblock;
 use crate::config::{HostRule, Profile};
-use crate::plan::Access;
 use crate::planner::{PlanContext, Planned};
 use crate::sandbox::NetnsSockets;
 use crate::wire::{HostRequest, JobId, RequestId};

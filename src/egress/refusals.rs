@@ -5,13 +5,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::plan::OWN_ADDRESS;
 use tokio::time::{Instant, sleep_until};
 
 use super::connections::LastWork;
 use super::names::Names;
 use super::networks::{Member, Networks};
 use crate::config::Target;
-use crate::plan::OWN_ADDRESS;
 use crate::sandbox::Resets;
 use crate::wire::{Denial, DenialKind};
 

@@ -5,6 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Listener, ListenerRole};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -24,7 +25,6 @@ use super::relay::Relay;
 use super::traffic::Traffic;
 use super::{ports, proxy};
 use crate::config::HostRule;
-use crate::plan::{Listener, ListenerRole};
 use crate::planner::{PlanContext, Planned};
 use crate::sandbox::{Loopback, Network};
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use crate::plan::TERMINAL_SIZE;
+use cordon_sandbox::plan::TERMINAL_SIZE;
+
 use crate::redact::{Redactor, StreamRedactor};
 
 /// How often it is stored while output goes on.

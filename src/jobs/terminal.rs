@@ -22,7 +22,7 @@ const MAX_WAITING_REPLIES: usize = 64;
 const CTRL_D: &str = "\x04";
 
 pub struct Terminal {
-    master: Watched<OwnedFd>,
+    master: Watched,
     screen: Screen,
     /// What is still to be typed, each with its place in the job's queue.
     keys: VecDeque<(Vec<u8>, Option<OwnedSemaphorePermit>)>,
@@ -39,7 +39,6 @@ impl Terminal {
         first: Option<String>,
         line: TypedLine,
     ) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&master, true)?;
         Ok(Self {
             master: Watched::new(master)?,
             screen,
@@ -136,7 +135,7 @@ impl Terminal {
         // An earlier Enter may start a program that reads lines, before these keys arrive.
         let mut waiting = self.keys.iter();
         let reads_lines = waiting.any(|(keys, _)| keys.contains(&b'\r'))
-            || termios::tcgetattr(self.master.get_ref())
+            || termios::tcgetattr(&self.master)
                 .is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON));
         let checked = self.line.after(&keys, reads_lines).map(|line| {
             self.line = line;
@@ -156,18 +155,19 @@ impl Terminal {
 /// A terminal that has hung up stays ready for ever, though a call on it may still have to wait.
 /// `async_io` would go round and round.
 async fn when_ready(
-    master: &Watched<OwnedFd>,
+    master: &Watched,
     interest: Interest,
-    mut call: impl FnMut(&OwnedFd) -> rustix::io::Result<usize>,
+    mut call: impl FnMut(&Watched) -> rustix::io::Result<usize>,
 ) -> io::Result<usize> {
     loop {
         tokio::task::coop::consume_budget().await;
-        let mut guard = master.ready(interest).await?;
-        let has_hung_up = guard.ready().is_read_closed() || guard.ready().is_write_closed();
-        match guard.try_io(|master| Ok(call(master.get_ref())?)) {
-            Ok(outcome) => return outcome,
-            Err(_) if has_hung_up => return Err(io::ErrorKind::BrokenPipe.into()),
-            Err(_) => {}
+        let ready = master.ready(interest).await?;
+        match master.try_io(interest, || Ok(call(master)?)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            outcome => return outcome,
+        }
+        if ready.is_read_closed() || ready.is_write_closed() {
+            return Err(io::ErrorKind::BrokenPipe.into());
         }
     }
 }

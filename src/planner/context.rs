@@ -9,11 +9,12 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, Listener, ListenerRole, Mount, Overlay, Source};
+
 use crate::config::file::Config;
 use crate::config::{Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Workspace};
 use crate::git::outermost_repositories;
 use crate::paths::{Resolved, open_parent};
-use crate::plan::{Access, Listener, ListenerRole, Mount, Overlay, Source};
 use crate::wire::{Code, Result};
 
 /// Above the ports that the kernel hands out, and those that dev servers like.

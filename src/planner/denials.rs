@@ -7,13 +7,14 @@ use std::num::NonZeroU16;
 use std::path::Path;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, MountKind};
+
 use super::context::PlanContext;
 use super::hints::Hints;
 use super::planned::Planned;
 use crate::config::allow_command;
 use crate::git::Repository;
 use crate::paths::without_dots;
-use crate::plan::{Access, MountKind};
 use crate::wire::{Denial, DenialKind};
 
 const MAX_DENIALS: usize = 8;

@@ -5,12 +5,13 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use cordon_sandbox::plan::{Access, ListenerRole};
+
 use super::Planned;
 use super::context::PlanContext;
 use super::planned::{QUIET_PROXY, STAND_INS, TRUST_BUNDLE, TRUST_KEYSTORE};
 use crate::config::{Header, NEVER_PASSED, Profile, TOKEN_USER, placeholder};
 use crate::paths::Resolved;
-use crate::plan::{Access, ListenerRole};
 
 /// Each makes some programs trust the authorities in the file that it names.
 const TRUST_VARIABLES: [&str; 11] = [

@@ -3,6 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::{Access, DEVICES, Mount, MountKind};
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
 
@@ -10,7 +11,6 @@ use super::Planned;
 use super::context::PlanContext;
 use crate::config::{Host, HostRule, PathSpec, Target, allow_command, is_public};
 use crate::paths::Resolved;
-use crate::plan::{Access, DEVICES, Mount, MountKind};
 
 #[derive(Serialize)]
 pub struct Explanation {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::Access;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
@@ -9,7 +10,6 @@ use super::context::PlanContext;
 use super::guards::Rule;
 use super::planned::Planned;
 use crate::config::is_reserved;
-use crate::plan::Access;
 
 /// Each method returns the words that follow the path.
 pub struct Hints<'a> {

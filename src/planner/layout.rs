@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::{Access, Inode, MAX_LINKS, Mount, MountKind};
+
 use crate::paths::{Resolved, inode, without_dots};
-use crate::plan::{Access, Inode, MAX_LINKS, Mount, MountKind};
 
 #[derive(Debug, Default)]
 pub struct Layout(BTreeMap<Key, Mount>);

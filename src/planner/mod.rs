@@ -25,6 +25,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 pub use context::{AGENT_STATE, AgentFolder, PlanContext, Purpose, ViewLayers};
+use cordon_sandbox::plan::Plan;
 pub use denials::DenialDetector;
 pub use environment::Environment;
 pub use explain::Explanation;
@@ -36,7 +37,6 @@ pub use planned::{ConfigCopy, HOOK_CHANGES, Planned};
 use tree::Tree;
 
 use crate::config::ExtraSyscall;
-use crate::plan::Plan;
 use crate::wire::{Code, Result};
 
 /// It looks at the file system, and can walk all the roots. So it does not belong on the event

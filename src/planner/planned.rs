@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, Plan};
+
 use super::context::PlanContext;
 use super::dotfiles::Dotfiles;
 use super::guards::Guards;
 use crate::git::Key;
-use crate::plan::{Access, Plan};
 
 /// On the `PATH` just before the stubs that they stand in for.
 pub const STAND_INS: &str = "/run/setup/stand-ins";

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, MountKind, Overlay, Source};
 use nix::unistd::Uid;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -15,7 +16,6 @@ use super::context::ViewLayers;
 use super::{PlanContext, Planned, Purpose, plan};
 use crate::config::{Account, Overrides, Scope, Settings};
 use crate::paths::Resolved;
-use crate::plan::{Access, MountKind, Overlay, Source};
 
 /// The folders of a scratch home. Each holds a file `file`. `Work` is the root, and `Work/app` a
 /// repository.
@@ -273,7 +273,7 @@ fn the_checks_see_what_is_added_last() {
     assert!(plan(&context).is_ok());
     let config = Resolved::new(&machine.home.join(".config"));
     let kind = MountKind::Host(config.inode.unwrap(), Access::Read);
-    context.own_mounts.push(crate::plan::Mount {
+    context.own_mounts.push(cordon_sandbox::plan::Mount {
         path: config.path,
         kind,
     });

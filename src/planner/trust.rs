@@ -3,10 +3,11 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::Access;
+
 use super::context::PlanContext;
 use crate::config::Anchor;
 use crate::paths::Resolved;
-use crate::plan::Access;
 
 /// The roots, and whatever else any profile or flag makes writable.
 #[derive(Clone, PartialEq)]

@@ -2,11 +2,10 @@
 
 use std::sync::LazyLock;
 
+use cordon_sandbox::seccomp::{AUDIT_ARCH, compile, listed};
 use libc::{EPERM, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS};
 use seccompiler::sock_filter;
 use syscalls::Sysno;
-
-use crate::sandbox::seccomp::{AUDIT_ARCH, compile, listed};
 
 const I386: u32 = 0x4000_0003;
 const CHECKED: [Sysno; 6] = [

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::MAX_LINKS;
 use tokio::task::block_in_place;
 
 use super::runs::{Onlooker, ViewRun, Views};
 use super::views::View;
-use crate::plan::MAX_LINKS;
 use crate::planner::Purpose;
 use crate::run::RunSpec;
 use crate::wire::{Code, JobId, Result};

@@ -6,12 +6,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{CacheLayers, Limits, Plan};
 use parking_lot::Mutex;
 
 use super::disk::DiskLimit;
 use crate::blocking::unblock;
 use crate::caches::{CacheLease, Caches};
-use crate::plan::{CacheLayers, Limits, Plan};
 use crate::planner::PlanContext;
 use crate::sandbox::{Launcher, Loopback, Sandbox, Unconfined};
 use crate::wire::{Code, Result};

@@ -4,15 +4,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::channel::Exit;
+use cordon_sandbox::plan::Limits;
 use nix::sys::signal::Signal;
 
 use super::prepare::{RunResources, Running};
 use crate::blocking::{sleep_for, unblock};
 use crate::caches::CacheLease;
 use crate::egress::Traffic;
-use crate::plan::Limits;
 use crate::planner::{DenialDetector, PlanContext};
-use crate::sandbox::{Ending, Exit};
+use crate::sandbox::Ending;
 use crate::store::{Bound, Claim};
 use crate::wire::{ByteSize, Denial, DenialKind, Run, State};
 

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::plan::{CacheLayers, MountKind, Plan};
 use walkdir::WalkDir;
 use walkdir::os::unix::MetadataExt;
 
 use crate::blocking::unblock;
-use crate::plan::{CacheLayers, MountKind, Plan};
 
 const LEAST_INTERVAL: Duration = Duration::from_millis(100);
 /// The pause after a measurement is at least this many times as long as that took.

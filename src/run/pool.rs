@@ -12,6 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::plan::{Inode, Mount, MountKind, Plan};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
@@ -20,7 +21,6 @@ use tokio_util::task::AbortOnDropHandle;
 use super::build::{Blueprint, Built, SandboxSource};
 use crate::blocking::unblock;
 use crate::caches::CacheLease;
-use crate::plan::{Inode, Mount, MountKind, Plan};
 use crate::sandbox::Sandbox;
 use crate::watch::MountTable;
 

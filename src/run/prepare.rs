@@ -5,6 +5,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Once};
 use std::time::Instant;
 
+use cordon_sandbox::Cgroups;
+use cordon_sandbox::channel::SignalTarget;
+use cordon_sandbox::plan::Command;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -16,11 +19,8 @@ use super::safeguards::Safeguards;
 use super::spec::{PlannedRun, SharedMount};
 use crate::caches::CacheLease;
 use crate::egress::{Egress, EgressSpec, Traffic};
-use crate::plan::Command;
 use crate::planner::{DenialDetector, PlanContext, Planned, Purpose};
-use crate::sandbox::{
-    Cgroups, Launcher, Sandbox, SharedOverlays, SignalTarget, StartError, StartOutcome, Unconfined,
-};
+use crate::sandbox::{Launcher, Sandbox, SharedOverlays, StartError, StartOutcome, Unconfined};
 use crate::wire::{Code, Confinement, Context, Result, Run};
 
 /// Gives one process its sandboxes.
@@ -28,7 +28,7 @@ pub struct Runner {
     source: Arc<SandboxSource>,
     pub pool: WarmPool,
     /// The reason, if there are none.
-    pub cgroups: Result<Cgroups>,
+    pub cgroups: cordon_sandbox::Result<Cgroups>,
 }
 
 /// What a run holds besides its sandbox, and gives back when it ends.
@@ -68,7 +68,7 @@ pub struct Running {
 
 impl Runner {
     /// For a process that runs any number of sandboxes. It starts a launcher.
-    pub fn with_launcher(cgroups: Result<Cgroups>) -> Result<Arc<Self>> {
+    pub fn with_launcher(cgroups: cordon_sandbox::Result<Cgroups>) -> Result<Arc<Self>> {
         let launcher = Launcher::start(cgroups.clone().ok())?;
         Ok(Self::new(SandboxSource::Launcher(launcher), cgroups))
     }
@@ -93,11 +93,11 @@ impl Runner {
     pub fn exhausted() -> Arc<Self> {
         Self::new(
             SandboxSource::OwnChild(Mutex::new(None)),
-            Err(Code::Unavailable.because("none is needed")),
+            Err(cordon_sandbox::Error::went_away("none is needed")),
         )
     }
 
-    fn new(source: SandboxSource, cgroups: Result<Cgroups>) -> Arc<Self> {
+    fn new(source: SandboxSource, cgroups: cordon_sandbox::Result<Cgroups>) -> Arc<Self> {
         Arc::new(Self {
             source: Arc::new(source),
             pool: WarmPool::default(),
@@ -172,7 +172,7 @@ impl Runner {
 
         let build = async {
             if is_pooled && let Some(warm) = self.pool.take(&blueprint).await {
-                return Result::Ok((warm, true));
+                return Result::<_>::Ok((warm, true));
             }
             let shared = match &shared_view {
                 Some(view) => self.copy_mounts(view, &context).await?,
@@ -282,7 +282,14 @@ impl Running {
     pub fn status(&self) -> Run {
         let sandbox = Confinement {
             profile: self.resources.context.profile.name.clone(),
-            enforced: self.sandbox.enforced.layers.clone(),
+            enforced: self
+                .sandbox
+                .enforced
+                .layers
+                .iter()
+                .copied()
+                .map(Into::into)
+                .collect(),
             landlock_abi: self.sandbox.enforced.landlock_abi,
         };
         Run {

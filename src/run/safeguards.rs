@@ -5,9 +5,10 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::Access;
+
 use super::git_copies;
 use crate::blocking::unblock;
-use crate::plan::Access;
 use crate::planner::{PlanContext, Planned, Purpose};
 use crate::sandbox::Sandbox;
 use crate::store::Holds;

@@ -4,15 +4,15 @@ use std::ffi::OsString;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Attach, Command, Program};
 use tokio::sync::OnceCell;
 
 use crate::blocking::unblock;
 use crate::egress::{EgressSpec, JobIdentity, Port, Uplink};
 use crate::paths::make_folder;
-use crate::plan::{Attach, Command, Program};
 use crate::planner;
 use crate::planner::{Environment, PlanContext, Planned, Purpose};
-use crate::sandbox::SharedOverlays;
+use crate::sandbox::{SharedOverlays, file_command};
 use crate::wire::files::FileOp;
 use crate::wire::{Code, Result};
 
@@ -218,7 +218,7 @@ impl RunSpec {
         notes.extend_from_slice(&planned.notes);
         let command = match work {
             Work::Program(program) => Command::Program(program.into_program(&context, &planned)),
-            Work::File(operation) => Command::File(operation),
+            Work::File(operation) => file_command(&operation)?,
         };
         let context = Arc::new(context);
         let planned = Arc::new(planned);

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::channel::SignalTarget;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 
@@ -14,7 +15,7 @@ use super::prepare::{Runner, Running};
 use super::safeguards::Safeguards;
 use super::spec::PlannedRun;
 use crate::blocking::sleep_for;
-use crate::sandbox::{Change, Ending, SignalTarget, StartError};
+use crate::sandbox::{Change, Ending, StartError};
 use crate::wire::{Error, Result, Run, State};
 
 /// How long processes get between TERM and KILL.

@@ -1,34 +1,20 @@
-//! From a [`Plan`](crate::plan::Plan) to a confined process.
-//!
-//! ```text
-//! supervisor   holds a `Sandbox`; a server, or `cordon run`                       parent/
-//!   launcher   one thread: makes the cgroup, clones init, cleans up after it      parent/
-//!     init     PID 1: confines itself, starts the command, relays signals, reaps  init/
-//! ```
-//!
-//! `cordon run` is its own launcher. All of the crate's `unsafe` is in [`sys`], but for the one
-//! call of its `vfork`.
+//! Drives [`cordon_sandbox`] from the event loop: starting a sandbox, and talking to its init.
 
-mod cgroup;
 mod channel;
-mod init;
-mod netlink;
-mod parent;
-#[allow(unsafe_code)]
-mod sys;
+mod file_operation;
+mod handle;
+mod launcher;
+mod network;
+mod resets;
+mod shared;
+mod sockets;
+mod watched;
 
-pub use cgroup::Cgroups;
-pub use channel::{Exit, SignalTarget};
-#[cfg(any(test, fuzzing))]
-pub use init::seccomp;
-pub use parent::{
-    Change, Diversion, Ending, Interior, LAUNCHER_ARGUMENT, Launcher, Loopback, Netfilter,
-    NetnsSockets, Network, Resets, Sandbox, SharedOverlays, Sight, StartError, StartOutcome,
-    Unconfined, serve_launcher,
-};
-pub use sys::{Watched, release_free_memory, use_one_heap};
-
-/// In the error of a sandbox that needs an overlay, on a kernel such as linux-hardened.
-pub const OVERLAYS_FORBIDDEN: &str = "this kernel forbids overlays to users";
-/// The first Landlock ABI that governs connecting to a socket by its path.
-pub const SOCKET_ABI: u32 = 9;
+pub use file_operation::file_command;
+pub use handle::{Change, Ending, Sandbox, StartError, StartOutcome, Unconfined};
+pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve_launcher};
+pub use network::{Loopback, Network};
+pub use resets::Resets;
+pub use shared::SharedOverlays;
+pub use sockets::NetnsSockets;
+pub use watched::Watched;

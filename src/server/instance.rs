@@ -3,6 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use cordon_sandbox::Cgroups;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -15,7 +16,6 @@ use crate::egress::{Networks, Verdict};
 use crate::jobs::Jobs;
 use crate::review::View;
 use crate::run::Runner;
-use crate::sandbox::Cgroups;
 use crate::store::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, Store};
 use crate::wire::{JobId, Result};
 
@@ -34,7 +34,7 @@ impl Instance {
     /// It blocks while it opens the state, which is before anything can be waiting for an answer.
     pub fn start(
         settings: Arc<Settings>,
-        cgroups: Result<Cgroups>,
+        cgroups: cordon_sandbox::Result<Cgroups>,
         role: Role,
     ) -> Result<Arc<Self>> {
         let store = Arc::new(Store::open(&settings.account.state_folder)?);

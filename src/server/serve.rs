@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::Cgroups;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -14,7 +15,6 @@ use crate::broker::Caller;
 use crate::config::file::Listen;
 use crate::config::{Overrides, Scope, Settings};
 use crate::mcp::{Server, ToolList, stdio};
-use crate::sandbox::Cgroups;
 use crate::tools::probe;
 use crate::wire::{Code, Context, Result};
 

@@ -9,13 +9,14 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use cordon_sandbox::any_path;
 use serde::{Deserialize, Serialize};
 
 use super::write_atomically;
 use crate::config::file::Config;
 use crate::paths::Resolved;
 use crate::wire::text::{name_for, name_of};
-use crate::wire::{Code, Result, Span, any_path};
+use crate::wire::{Code, Result, Span};
 
 /// A claim lapses when nothing has renewed it for this long, and its config file does not exist.
 const LAPSE: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -33,6 +33,7 @@ use std::{fs, io};
 pub use audit::{AuditId, AuditQuery, NewAudit};
 pub use claims::{Bound, Claim};
 pub use control::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, ServerId};
+use cordon_sandbox::plan::Inode;
 pub use files::{Lock, disk_usage, remove_at, remove_tree, write_atomically};
 pub use holds::Holds;
 pub use jobs::{JobFilter, JobRecord, Visible};
@@ -49,7 +50,6 @@ pub use tokens::{Grant, Token, TokenHash};
 use tokio::sync::Notify;
 pub use writer::Writer;
 
-use crate::plan::Inode;
 use crate::wire::{Code, Context, Error, JobId, Result, Timestamp};
 
 const DATABASE: &str = "cordon.db";

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::Attach;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,6 @@ use super::launch::{JobRequest, Timing};
 use super::{Effect, Tool, launch};
 use crate::broker::Call;
 use crate::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
-use crate::plan::Attach;
 use crate::planner::PlanContext;
 use crate::review::ViewChoice;
 use crate::run::{ProgramSpec, RunSpec};

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::plan::Attach;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
@@ -15,7 +16,6 @@ use crate::config::{Profile, Roots, Settings};
 use crate::egress::JobIdentity;
 use crate::jobs::{Awaited, Extension, Job, NewJob, Task, report_denials};
 use crate::paths::{Resolved, as_meant, unquoted_name};
-use crate::plan::Attach;
 use crate::planner::PlanContext;
 use crate::redact::Redactor;
 use crate::review::{Onlooker, ViewChoice, ViewRun};

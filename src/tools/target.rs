@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::plan::{Access, MountKind, Plan};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
@@ -14,7 +15,6 @@ use crate::blocking::unblock;
 use crate::broker::Call;
 use crate::config::{Account, Roots};
 use crate::paths::{Resolved, as_meant};
-use crate::plan::{Access, MountKind, Plan};
 use crate::planner::{PlanContext, Purpose};
 use crate::review::View;
 use crate::run::{CommandOutput, PlannedRun, RunSpec, ShortRun, Work};

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use cordon_sandbox::plan::Inode;
 use globset::{Glob, GlobSet};
 use nix::sys::inotify::{AddWatchFlags, WatchDescriptor};
 use parking_lot::Mutex;
 
 use super::watcher::{ENTRIES, Watcher, is_absence};
 use crate::paths;
-use crate::plan::Inode;
 
 const MAX_INDEXES: usize = 4;
 /// How long a tree that can't be watched is left alone.

@@ -101,6 +101,18 @@ impl From<io::ErrorKind> for Code {
     }
 }
 
+impl From<cordon_sandbox::Error> for Error {
+    fn from(failure: cordon_sandbox::Error) -> Self {
+        let error = match failure.errno {
+            Some(errno) => Code::from(io::Error::from_raw_os_error(errno).kind())
+                .because(failure.message)
+                .caused_by(Cause::Os(errno)),
+            None => Code::Unavailable.because(failure.message),
+        };
+        failure.remedy.into_iter().fold(error, Self::fix)
+    }
+}
+
 impl Error {
     pub fn from_io(error: &io::Error, step: impl Display) -> Self {
         let cause = error.to_string();

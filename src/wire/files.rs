@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::any_path;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use super::any_path;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileOp {

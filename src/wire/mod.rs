@@ -1,6 +1,5 @@
 //! Plain data that leaves cordon. MCP results and `--json` output are these same types.
 
-pub mod any_path;
 mod audit;
 mod cursor;
 mod error;

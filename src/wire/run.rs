@@ -128,6 +128,18 @@ pub enum Layer {
     Cgroup,
 }
 
+impl From<cordon_sandbox::channel::Layer> for Layer {
+    fn from(layer: cordon_sandbox::channel::Layer) -> Self {
+        use cordon_sandbox::channel::Layer as Enforced;
+        match layer {
+            Enforced::Namespaces => Self::Namespaces,
+            Enforced::Landlock => Self::Landlock,
+            Enforced::Seccomp => Self::Seccomp,
+            Enforced::Cgroup => Self::Cgroup,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Denial {
     pub kind: DenialKind,

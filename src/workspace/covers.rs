@@ -6,6 +6,8 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, Cover, MountKind, Plan};
+use cordon_sandbox::{Interior, Sight};
 use nix::sys::inotify::AddWatchFlags as Kind;
 use tokio_util::sync::CancellationToken;
 
@@ -13,9 +15,7 @@ use super::guarded::{Guarded, Stake};
 use super::watcher::{ENTRIES, Event, Events, Subscription, WRITES};
 use crate::git::UserConfig;
 use crate::paths::{Resolved, without_dots};
-use crate::plan::{Access, Cover, MountKind, Plan};
 use crate::planner::{Guard, PlanContext, Planned};
-use crate::sandbox::{Interior, Sight};
 
 const MAX_NOTES: usize = 20;
 /// Each takes a descriptor.

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::plan::{Access, MountKind, Plan};
 use walkdir::WalkDir;
 
 use super::aside::{Saved, give_owner_rights, move_into};
@@ -20,7 +21,6 @@ use crate::git::{
     Entry, Repository, UserConfig, is_armed, is_work_tree_of, linked_work_tree, read_text, without,
 };
 use crate::paths::{Resolved, open_parent};
-use crate::plan::{Access, MountKind, Plan};
 use crate::wire::text::{listed, printable};
 
 const CONFIGS: [&str; 2] = ["config", "config.worktree"];

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
+use cordon_sandbox::plan::{Access, Cover};
 use rustix::fs::{CWD, Mode, OFlags};
 
 use super::aside::copy_to_state;
@@ -13,7 +14,6 @@ use super::disarm::{hooks_in, set_aside};
 use super::gap::Gap;
 use crate::git::{Entry, MAX_TEXT_BYTES, is_armed, redirects, without};
 use crate::paths::{open_parent, open_plain_file};
-use crate::plan::{Access, Cover};
 use crate::wire::text::listed;
 
 /// A script may save a file and then append to it, as in `sed -i …; echo … >> file`. That takes

@@ -11,13 +11,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use cordon_sandbox::Interior;
+use cordon_sandbox::plan::{Cover, StandIn};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 
 use crate::git::{Ignores, Index, MAX_TEXT_BYTES, Repository};
 use crate::paths::{open_parent, open_plain_file, read_plain_file};
-use crate::plan::{Cover, StandIn};
 use crate::planner::Memo;
-use crate::sandbox::Interior;
 
 /// The kernel stamps files by a clock that can lag by this much.
 pub const CLOCK_TICK: Duration = Duration::from_millis(12);

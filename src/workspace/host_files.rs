@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use cordon_sandbox::plan::{Access, MountKind, Plan};
 use walkdir::WalkDir;
 
 use super::disarm::Disarmer;
@@ -18,7 +19,6 @@ use super::hidden_in_git::CLOCK_TICK;
 use crate::config::Account;
 use crate::git::{Repository, Search, UserConfig, is_harmless};
 use crate::paths::Resolved;
-use crate::plan::{Access, MountKind, Plan};
 use crate::planner::{environment_files, environment_folders};
 
 const MAX_NOTES: usize = 10;

@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use cordon_sandbox::plan::Plan;
 use parking_lot::Mutex;
 
 use super::disarm::Disarmer;
 use super::host_files::{HostFiles, Inputs};
 use crate::config::Settings;
-use crate::plan::Plan;
 use crate::planner::Planned;
 use crate::watch::Tripwire;
 

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{MountKind, Plan};
+
 use super::watcher::{ENTRIES, Event, Subscription};
-use crate::plan::{MountKind, Plan};
 use crate::planner::{Guard, LaterMatches, PlanContext};
 
 pub struct NewMatches {

@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use cordon_sandbox::plan::{Cover, MountKind};
+use cordon_sandbox::{Interior, SOCKET_ABI};
 use nix::sys::inotify::AddWatchFlags as Kind;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -21,9 +23,7 @@ use super::new_matches::{Found, NewMatches};
 use super::sockets;
 use super::watcher::{Events, Subscription};
 use crate::blocking::{sleep_for, unblock};
-use crate::plan::{Cover, MountKind};
 use crate::planner::{PlanContext, Planned};
-use crate::sandbox::{Interior, SOCKET_ABI};
 use crate::wire::{Code, Result};
 
 /// A run that is over by then has no tree searched for it a second time.

@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{io, thread};
 
+use cordon_sandbox::plan::Attach;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use rustix::termios;
@@ -18,7 +19,6 @@ use rustix::termios::{OptionalActions, SpecialCodeIndex, Termios};
 
 use super::Screen;
 use super::questions::{Turn, is_foreground};
-use crate::plan::Attach;
 
 /// A shell tells a running job nothing when it brings it to the foreground.
 const BACKGROUND_CHECK: Duration = Duration::from_millis(100);

@@ -4,11 +4,11 @@ use std::io;
 use std::io::{IsTerminal, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use cordon_sandbox::plan::Attach;
 use rustix::fs::FileType;
 use rustix::stdio;
 
 use super::screen::{Screen, Tee};
-use crate::plan::Attach;
 use crate::run::Excerpt;
 use crate::wire::{Code, Context, Result};
 

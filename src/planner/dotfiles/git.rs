@@ -7,11 +7,12 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::SETUP_FOLDER;
+
 use super::scrub::Scrubber;
 use super::{FileCopy, Reader};
 use crate::git::{Entry, OPTIONAL, expand_path};
 use crate::paths::Resolved;
-use crate::plan::SETUP_FOLDER;
 
 /// Git's own limit.
 const MAX_DEPTH: usize = 10;

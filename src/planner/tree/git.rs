@@ -5,12 +5,12 @@
 
 use std::path::Path;
 
+use cordon_sandbox::plan::{Access, Inode, MountKind, SETUP_FOLDER};
 use rustix::fs::CWD;
 
 use super::{TreeBuilder, entries};
 use crate::git::{Entry, Key, MAX_TEXT_BYTES, Repository, UserConfig, linked_work_tree, read_text};
 use crate::paths::{self, read_plain_file};
-use crate::plan::{Access, Inode, MountKind, SETUP_FOLDER};
 use crate::planner::dotfiles::{Dotfiles, unfollowed_in};
 use crate::planner::guards::Guards;
 use crate::planner::planned::{ConfigCopy, GitSetup, HOOK_CHANGES};

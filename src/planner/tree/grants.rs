@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, MountKind};
 use gix_ignore::glob::wildmatch;
 use gix_ignore::glob::wildmatch::Mode;
 
@@ -12,7 +13,6 @@ use super::{TreeBuilder, entries};
 use crate::config::is_reserved;
 use crate::paths;
 use crate::paths::Resolved;
-use crate::plan::{Access, MountKind};
 use crate::planner::memo::Memo;
 use crate::wire::{Code, Result};
 

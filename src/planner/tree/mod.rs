@@ -15,6 +15,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, Mount, MountKind};
+
 use super::context::{PlanContext, Purpose};
 use super::dotfiles::Dotfiles;
 use super::guards::Guards;
@@ -22,7 +24,6 @@ use super::layout::Layout;
 use super::planned::GitSetup;
 use super::trust::Writable;
 use crate::paths::{Resolved, without_dots};
-use crate::plan::{Access, Mount, MountKind};
 use crate::wire::Result;
 use crate::wire::text::printable;
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::{Access, MountKind};
+
 use super::TreeBuilder;
 use crate::config::Anchor;
 use crate::git::UserConfig;
 use crate::paths::{Resolved, inode};
-use crate::plan::{Access, MountKind};
 use crate::planner::context::{PlanContext, Purpose};
 use crate::planner::guards::{Guard, Guards, Rule};
 use crate::wire::{Code, Result};

@@ -4,10 +4,11 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
+use cordon_sandbox::plan::RESOLVER;
+
 use super::TreeBuilder;
 use crate::config::HostRule;
 use crate::paths::Resolved;
-use crate::plan::RESOLVER;
 use crate::planner::memo::Memo;
 use crate::planner::planned::{TRUST_BUNDLE, TRUST_KEYSTORE};
 use crate::tls::Authority;

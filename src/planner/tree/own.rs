@@ -3,10 +3,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use cordon_sandbox::plan::{Access, Cache, MountKind, Source};
+
 use super::TreeBuilder;
 use crate::config::{Anchor, is_reserved};
 use crate::paths::Resolved;
-use crate::plan::{Access, Cache, MountKind, Source};
 use crate::planner::context::{AGENT_STATE, PlanContext};
 use crate::wire::{Code, Result};
 

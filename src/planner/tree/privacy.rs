@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use cordon_sandbox::plan::{Access, MountKind};
+
 use super::TreeBuilder;
 use crate::config::Settings;
 use crate::config::file::Config;
 use crate::paths::Resolved;
-use crate::plan::{Access, MountKind};
 use crate::wire::{Code, Result};
 
 impl TreeBuilder<'_> {

@@ -6,9 +6,10 @@
 
 use std::path::PathBuf;
 
+use cordon_sandbox::plan::Access;
+
 use super::TreeBuilder;
 use crate::paths::Resolved;
-use crate::plan::Access;
 use crate::planner::context::Purpose;
 use crate::planner::dotfiles::Dotfiles;
 use crate::planner::guards::{Guard, Guards, Rule};

@@ -5,12 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, MountKind, SETUP_FOLDER};
 use nix::unistd::{Uid, User};
 use rustix::fs::CWD;
 
 use super::{TreeBuilder, entries};
 use crate::paths::{Resolved, read_plain_file};
-use crate::plan::{Access, MountKind, SETUP_FOLDER};
 use crate::planner::dotfiles::Dotfiles;
 use crate::planner::memo::Memo;
 use crate::planner::planned::{QUIET_PROXY, STAND_INS};

@@ -4,8 +4,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Access, MountKind};
+
 use super::TreeBuilder;
-use crate::plan::{Access, MountKind};
 use crate::planner::context::{Purpose, ViewLayers};
 use crate::planner::guards::Guards;
 use crate::planner::later::LaterMatches;

@@ -1,9 +1,10 @@
 //! Makes a new branch in the host's repository.
 
+use cordon_sandbox::plan::Access;
+
 use super::super::views::View;
 use super::git::{Git, Place};
 use super::proposal::{Proposal, own_history};
-use crate::plan::Access;
 use crate::wire::{Code, JobId, Result};
 
 impl Git<'_> {

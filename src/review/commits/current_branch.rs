@@ -3,12 +3,12 @@
 //! This moves the branch and the index. The files are the journal's business.
 
 use bstr::ByteSlice;
+use cordon_sandbox::plan::Access;
 
 use super::super::manifest::Advance;
 use super::super::views::View;
 use super::git::{Git, Place};
 use super::proposal::own_history;
-use crate::plan::Access;
 use crate::wire::text::listed;
 use crate::wire::{Code, JobId, Result};
 

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_sandbox::plan::{Access, Overlay, Source};
+
 use super::super::views::View;
 use crate::config::{Roots, Settings};
 use crate::git::Repository;
 use crate::paths::Resolved;
-use crate::plan::{Access, Overlay, Source};
 use crate::planner::{PlanContext, Purpose, ViewLayers};
 use crate::run::{ProgramSpec, RunSpec, Runner, ShortRun};
 use crate::store::remove_tree;
@@ -89,7 +90,7 @@ impl<'a> Git<'a> {
         self.on_host(view, git_dir, Access::Read)?;
         let source = |name: String| {
             fs::create_dir_all(folder.join(&name)).cannot("create a folder for git")?;
-            Source::at(folder.join(name))
+            Result::<_>::Ok(Source::at(folder.join(name))?)
         };
         let mut overlays = Vec::new();
         for layer in view.layers() {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::Access;
+
 use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Git, Place, is_id, lines, text};
 use crate::git::Repository;
-use crate::plan::Access;
 use crate::planner::ViewLayers;
 use crate::wire::{Name, Result};
 

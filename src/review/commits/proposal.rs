@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
+use cordon_sandbox::plan::Access;
 use tokio::task::block_in_place;
 
 use super::super::manifest::History;
@@ -15,7 +16,6 @@ use super::super::views::View;
 use super::git::{Blob, Git, Place, text};
 use super::own_work::{Files, OwnWork};
 use super::transfer::{copy_lfs_objects, transfer};
-use crate::plan::Access;
 use crate::store::StagingDir;
 use crate::wire::text::listed;
 use crate::wire::{Code, JobId, Name, Result};

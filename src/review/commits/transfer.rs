@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::plan::Access;
 use tokio::task::block_in_place;
 
 use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Git, Place, lines, text};
 use crate::git::Repository;
-use crate::plan::Access;
 use crate::wire::{Context, JobId, Name, Result};
 use crate::workspace::snapshot::{Hash, Tree, unless_absent};
 

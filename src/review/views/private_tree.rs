@@ -6,12 +6,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::plan::{MountKind, Source};
+
 use super::super::manifest::History;
 use super::sweep::{SNAPSHOT, SPARE, sweep_now, workspace_folder};
 use super::view::{BASE, Layer, TREE, View};
 use crate::config::{Account, Profile};
 use crate::git::Repository;
-use crate::plan::{MountKind, Source};
 use crate::planner::{self, PlanContext, Purpose, ViewLayers};
 use crate::store::{Lock, StagingDir, remove_tree};
 use crate::wire::{Code, Context, Name, Result};

@@ -5,11 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_sandbox::plan::{Overlay, Source};
+use cordon_sandbox::release_free_memory;
+
 use super::super::manifest::Manifest;
 use crate::config::Profile;
-use crate::plan::{Overlay, Source};
 use crate::planner::ViewLayers;
-use crate::sandbox::release_free_memory;
 use crate::store::{Lock, Store, write_atomically};
 use crate::wire::{Changes, Code, Context, JobId, Name, Result, Review};
 use crate::workspace::snapshot::{Node, Objects, Role, Snapshots, Tree, unless_absent};
@@ -128,7 +129,10 @@ impl View {
         for layer in self.layers() {
             let folders = self.folders_of(&layer);
             if folders[0].exists() {
-                let lower = folders.into_iter().map(Source::at).collect::<Result<_>>()?;
+                let lower = folders
+                    .into_iter()
+                    .map(Source::at)
+                    .collect::<Result<_, _>>()?;
                 overlays.push((layer.host, Overlay { lower, upper: None }));
             }
         }
