@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use tokio::task::block_in_place;
 
 use super::apply::OnChange;
-use super::commits::{Goal, Proposal};
+use super::commits::{Goal, Proposal, own_history};
 use super::listing::LISTED_CHANGES;
-use super::manifest::Advance;
+use super::manifest::{Advance, History};
 use super::runs::Views;
 use super::views::View;
 use crate::wire::{Changes, Code, JobId, Result, Review};
@@ -77,6 +77,7 @@ impl Views {
     ) -> Result<Changes> {
         let git = self.git();
         let advance = Advance {
+            git_dir: own_history(view)?.git_dir.clone(),
             reference: proposal.reference.clone(),
             from: proposal.old_tip.clone(),
             to: proposal.tip.clone(),
@@ -103,16 +104,42 @@ impl Views {
                 "not all other commits are fetched; apply again to retry: {error}"
             ));
         }
+        let linked = view.manifest.linked_histories(&proposal.paths);
+        for inner in Vec::from_iter(linked.into_iter().cloned()) {
+            if let Err(error) = self.advance_submodule(view, job, &inner).await {
+                changes.notes.push(format!(
+                    "the submodule {} stays on its commit, so its files show as uncommitted: {}",
+                    inner.top,
+                    error.summary()
+                ));
+            }
+        }
         changes.reference = Some(proposal.reference);
         changes.notes.extend(proposal.notes);
         Ok(self.conclude(view, job, changes))
     }
 
+    async fn advance_submodule(&self, view: &mut View, job: JobId, inner: &History) -> Result<()> {
+        let advance = self.git().submodule_advance(view, inner).await?;
+        let advance = advance.ok_or_else(|| {
+            Code::Conflict.because("it is not at a commit that the view's build on")
+        })?;
+        self.git().move_branch(view, job, &advance, false).await?;
+        view.manifest.advances.push(advance);
+        block_in_place(|| view.save())
+    }
+
     /// Takes back every apply of the view.
     pub async fn undo(&self, view: &mut View, job: JobId) -> Result<Changes> {
+        let git = self.git();
+        for advance in &view.manifest.advances {
+            git.check_undo(view, advance).await?;
+        }
         let mut changes = block_in_place(|| view.undo(0, LISTED_CHANGES))?;
         while let Some(advance) = view.manifest.advances.pop() {
-            if let Err(error) = self.git().move_branch(view, job, &advance, true).await {
+            if let Err(error) = git.move_branch(view, job, &advance, true).await
+                && git.has_commits(view, &advance).await
+            {
                 changes.notes.push(format!(
                     "the commits stay on {}, so the restored files show as uncommitted: {error}",
                     advance.reference

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -57,7 +57,7 @@ pub struct Record {
     pub ignored: bool,
     /// The deleted file that this one was moved from.
     pub from: Option<Name>,
-    /// Git ignores it, but it is half of a move. So it is applied, and gets into no commit.
+    /// Git ignores it, but it is half of a move. So it is applied. It is committed only if it was tracked.
     pub is_moved_ignored: bool,
     /// It lies in an ignored folder, such as a cache, and lands only since a folder above has moved.
     pub is_carried: bool,
@@ -99,6 +99,8 @@ pub struct History {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Advance {
+    /// That of the workspace's repository, or of a submodule.
+    pub git_dir: Name,
     /// `HEAD`, if that was detached.
     pub reference: String,
     pub from: Option<String>,
@@ -147,6 +149,15 @@ impl Manifest {
 
     pub fn own_history(&self) -> Option<&History> {
         self.histories.iter().find(|it| it.top == Name::default())
+    }
+
+    /// Those with new commits, in or beneath a submodule whose link is among `changed`.
+    pub fn linked_histories<T>(&self, changed: &BTreeMap<PathBuf, T>) -> Vec<&History> {
+        let is_linked = |it: &&History| {
+            let is_changed = it.top.0.ancestors().any(|top| changed.contains_key(top));
+            is_changed && it.kept_in.is_none() && it.head != it.start
+        };
+        self.histories.iter().filter(is_linked).collect()
     }
 
     /// The record at `path`, and those beneath it.

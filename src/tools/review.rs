@@ -227,6 +227,9 @@ pub async fn apply(
     let views = call.broker.views();
     let land = async {
         block_in_place(|| view.require_as_shown(shown.as_deref()))?;
+        if !matches!(landing, Landing::Commits(Goal::NewBranch(_))) {
+            block_in_place(|| view.renew_reverted())?;
+        }
         match landing {
             Landing::Files(paths, on_change) => {
                 let paths: Option<Vec<_>> =
@@ -234,12 +237,8 @@ pub async fn apply(
                 if let (Some(_), Some(ticked)) = (&shown, &paths) {
                     block_in_place(|| view.require_no_more_than(ticked))?;
                 }
-                let everything = [PathBuf::new()];
-                let chosen = paths
-                    .as_deref()
-                    .unwrap_or(&everything)
-                    .iter()
-                    .flat_map(|path| view.pending(path));
+                let chosen = view.choose(paths.as_deref())?;
+                let chosen = chosen.iter().map(PathBuf::as_path);
                 block_in_place(|| refuse_guarded(call, &record, &view, chosen, |_| true))?;
                 views
                     .apply(&mut view, id, paths.as_deref(), on_change)

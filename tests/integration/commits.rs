@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::frozen::{FORMATS, in_format};
-use crate::landing::{branch, go_on, paused, with_lines};
+use crate::landing::{branch, go_on, paused, resume, with_lines};
 use crate::review::{listed, repository};
 use crate::support::{Client, Host, Reply};
 
@@ -66,10 +66,7 @@ fn the_users_uncommitted_work_stays_out_of_the_commits() {
         let status = host.outside("git status -s").stdout;
         let mut client = host.serve();
         let run = client.review("git add -A; git commit -qm theirs; sed -i 20s/20/run/ lines; touch new; git add -A; git commit -qm own");
-        let (landed, tip) = match to_branch {
-            true => (branch(&mut client, &run, "work").ok(), "work"),
-            false => (commits(&mut client, &run).ok(), "HEAD"),
-        };
+        let (landed, tip) = land(&mut client, &run, to_branch);
         assert!(landed["notes"].to_string().contains("left out"), "{landed}");
         host.outside(&format!("git log -2 --format=%s {tip}; git diff --name-only {tip}~ {tip}; git show {tip}:lines | grep '[a-z]'"))
             .succeeds_with("own\nlines\nlines\nnew\nrun");
@@ -245,4 +242,167 @@ fn a_repository_with_sha256_or_a_linked_work_tree_lands_too() {
         ))
         .succeeds_with("run\nhost\nfirst\n?? loose\nloose");
     }
+}
+
+fn land(client: &mut Client, run: &Value, to_branch: bool) -> (Value, &'static str) {
+    match to_branch {
+        true => (branch(client, run, "work").ok(), "work"),
+        false => (commits(client, run).ok(), "HEAD"),
+    }
+}
+
+#[test]
+fn an_edit_between_an_apply_and_a_resume_stays_out_of_the_commits() {
+    for to_branch in [true, false] {
+        for script in ["echo more >> a", "sed -i 10s/10/again/ lines"] {
+            let host = with_lines();
+            let mut client = host.serve();
+            let run = client.review("sed -i 20s/20/run/ lines");
+            client.on_job("job_apply", &run).ok();
+            host.outside("sed -i 1s/1/mine/ lines").succeeds();
+            resume(&mut client, &run, &format!("{script}; git commit -qam run"));
+            let (_, tip) = land(&mut client, &run, to_branch);
+            host.outside(&format!(
+                "git show {tip}:lines | sed -n '1p;20p'; head -1 lines"
+            ))
+            .succeeds_with("1\nrun\nmine");
+        }
+    }
+}
+
+#[test]
+fn a_move_takes_none_of_the_users_work_into_the_commits() {
+    for to_branch in [true, false] {
+        let host = with_lines();
+        host.outside("git mv lines src; git commit -qm in; echo private > src/private; sed -i 1s/1/mine/ src/lines").succeeds();
+        let mut client = host.serve();
+        let run = client.review("mv src one; git add -A; git commit -qm one; mv one two; git add -A; git commit -qm two");
+        let (_, tip) = land(&mut client, &run, to_branch);
+        host.outside(&format!(
+            "git log -p {tip} | grep -c 'mine\\|private'; git show {tip}:two/lines | head -1"
+        ))
+        .succeeds_with("0\n1");
+    }
+}
+
+#[test]
+fn a_merge_keeps_what_the_other_branch_has_changed() {
+    for on_host in [
+        "git merge -q --no-ff --no-commit other",
+        "git show other:a > a",
+    ] {
+        let host = with_lines();
+        host.outside(&format!("set -e; git switch -qc other; echo other > a; git commit -qam other; git switch -q main; {on_host}"))
+            .succeeds();
+        let mut client = host.serve();
+        let run = client.review(
+            "test -e .git/MERGE_HEAD || { git checkout -q a; git merge -q --no-ff --no-commit other; }; \
+             echo run >> lines; git commit -qam merged",
+        );
+        branch(&mut client, &run, "work").ok();
+        host.outside("git merge-base --is-ancestor other work && git show work:a")
+            .succeeds_with("other");
+    }
+}
+
+#[test]
+fn a_tracked_file_that_moves_to_an_ignored_folder_is_on_the_branch() {
+    let host = with_lines();
+    let mut client = host.serve();
+    let run = client.review("mkdir target; mv lines target/; touch target/built");
+    branch(&mut client, &run, "work").ok();
+    host.outside("git diff --name-status main work")
+        .succeeds_with("R100\tlines\ttarget/lines");
+}
+
+#[test]
+fn commits_land_again_after_the_user_has_reverted_them() {
+    let host = repository();
+    let mut client = host.serve();
+    let run =
+        client.review("echo run > a; mkdir new; touch new/file; git add .; git commit -qm run");
+    client.on_job("job_apply", &run).ok();
+    for revert in ["git checkout -q a", "git reset -q --hard HEAD~"] {
+        host.outside(revert).succeeds();
+        commits(&mut client, &run).ok();
+        host.outside("git status -s; git log --format=%s; cat a new/file")
+            .succeeds_with("run\nfirst\nrun");
+    }
+    assert_eq!(client.on_job("job_undo", &run).ok()["notes"], Value::Null);
+    host.outside("git status -s; git log --format=%s")
+        .succeeds_with("first");
+}
+
+#[test]
+fn an_undo_of_commits_waits_for_their_branch() {
+    let host = repository();
+    let mut client = host.serve();
+    let run = client.review("echo run > a; git commit -qam run");
+    commits(&mut client, &run).ok();
+    host.outside("git switch -qc other").succeeds();
+    client
+        .on_job("job_undo", &run)
+        .refused("conflict", "are on main");
+    host.outside("git status -s; git switch -q main")
+        .succeeds_with("");
+    client.on_job("job_undo", &run).ok();
+    host.outside("git status -s; git log --format=%s")
+        .succeeds_with("first");
+}
+
+#[test]
+fn an_undo_leaves_a_sparse_checkout_clean() {
+    let host = repository();
+    host.outside("git sparse-checkout set docs").succeeds();
+    let mut client = host.serve();
+    let run = client.review("git sparse-checkout add src; echo run >> src/b; git commit -qam run");
+    commits(&mut client, &run).ok();
+    client.on_job("job_undo", &run).ok();
+    host.outside("git status -s; git log --format=%s; ls")
+        .succeeds_with("first\na\ndocs");
+}
+
+fn with_submodule() -> Host {
+    let host = repository();
+    host.outside("set -e; git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib; git commit -qm lib")
+        .succeeds();
+    host
+}
+
+const IN_SUBMODULE: &str =
+    "cd lib; echo run >> a; git add -A; git commit -qm inner; cd ..; git commit -qam outer";
+
+#[test]
+fn a_submodule_moves_with_the_commits_and_back() {
+    let host = with_submodule();
+    let mut client = host.serve();
+    let run = client.review(IN_SUBMODULE);
+    commits(&mut client, &run).ok();
+    let state = "git status -s; git -C lib log -1 --format=%s";
+    host.outside(state).succeeds_with("inner");
+    client.on_job("job_undo", &run).ok();
+    host.outside(state).succeeds_with("first");
+}
+
+#[test]
+fn the_users_uncommitted_work_in_a_submodule_does_not_land_unseen() {
+    for (on_host, path) in [
+        ("touch lib/mine", "lib/mine"),
+        ("echo mine >> lib/src/b", "lib/src/b"),
+        ("rm lib/src/b", "lib/src/b"),
+    ] {
+        let host = with_submodule();
+        host.outside(on_host).succeeds();
+        let mut client = host.serve();
+        let run = client.review(IN_SUBMODULE);
+        branch(&mut client, &run, "work").refused("conflict", path);
+        commits(&mut client, &run).refused("conflict", path);
+        client.on_job("job_apply", &run).ok();
+    }
+    let host = with_submodule();
+    host.outside("echo mine >> lib/a").succeeds();
+    let mut client = host.serve();
+    let run = client.review(IN_SUBMODULE);
+    let notes = branch(&mut client, &run, "work").ok()["notes"].to_string();
+    assert!(notes.contains("uncommitted work in: lib/a"), "{notes}");
 }

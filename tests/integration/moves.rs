@@ -194,3 +194,27 @@ fn an_undone_view_is_resumed_with_its_changes() {
         (&json!("2\n"), listed(&run))
     );
 }
+
+#[test]
+fn naming_half_a_move_applies_both() {
+    for half in ["lines", "moved"] {
+        let host = with_lines();
+        let mut client = host.serve();
+        let run = client.review("mv lines moved; touch other");
+        let arguments = json!({ "job_id": run["job_id"], "paths": [half] });
+        assert_eq!(
+            listed(&client.call("job_apply", arguments).ok()),
+            "deleted lines, added moved"
+        );
+    }
+}
+
+#[test]
+fn a_new_ignored_file_keeps_its_folder_and_is_no_conflict() {
+    let host = repository();
+    let mut client = host.serve();
+    let run = client.review("rm -r docs");
+    host.outside("touch docs/new.log").succeeds();
+    client.on_job("job_apply", &run).ok();
+    host.outside("ls docs").succeeds_with("new.log");
+}

@@ -6,5 +6,5 @@ mod merge;
 mod steps;
 mod undo;
 
-pub use merge::merge_text;
+pub use merge::{merge, merge_text};
 pub use steps::OnChange;

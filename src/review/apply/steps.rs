@@ -9,10 +9,11 @@ use super::super::views::View;
 use super::conflict::conflict;
 use super::journal::{self, Step};
 use super::merge::merge;
+use crate::config::Account;
 use crate::wire::name::looks_like;
 use crate::wire::text::listed;
 use crate::wire::{Changes, Context, Name, Result, Review};
-use crate::workspace::snapshot::{Content, Node, Objects, Tree, is_folder, is_git};
+use crate::workspace::snapshot::{Content, IgnoreRules, Node, Objects, Tree, is_folder, is_git};
 
 /// What to do about a file that the host has changed too.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,6 +71,37 @@ impl View {
         only.map_or(inner.clone(), PathBuf::from)
     }
 
+    /// With nothing pending, the diff shows what was applied. So what the user has since put back as
+    /// it was is due again. Nothing is saved.
+    pub fn renew_reverted(&mut self) -> Result<()> {
+        if self.has_tree() || self.manifest.has_pending() || self.require_kept().is_err() {
+            return Ok(());
+        }
+        let host = self.open_workspace()?;
+        for (Name(path), record) in &mut self.manifest.records {
+            let Some([before, _]) = record.applies.first().map(Applied::on_host) else {
+                continue;
+            };
+            if !record.ignored
+                && before != record.outcome()
+                && host.holds(path, before).unwrap_or(false)
+            {
+                (record.base, record.view) =
+                    (record.original().cloned(), record.outcome().cloned());
+                record.applies.clear();
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn open_workspace(&self) -> Result<Tree> {
+        let opened = Tree::open(self.workspace());
+        let opened = opened.cannot(format_args!("open {}", self.workspace().display()));
+        opened.map_err(|error| {
+            error.fix("put the workspace back, or save the changes with `cordon job diff`")
+        })
+    }
+
     /// Fails as an apply of everything would, and changes nothing.
     pub(in crate::review) fn check_apply(&self, on_change: OnChange) -> Result<()> {
         let objects = self.objects().cannot("open cordon's objects")?;
@@ -117,7 +149,7 @@ impl View {
     }
 
     /// The paths that an apply of `paths` takes.
-    pub(in crate::review) fn choose(&self, paths: Option<&[PathBuf]>) -> Result<BTreeSet<PathBuf>> {
+    pub fn choose(&self, paths: Option<&[PathBuf]>) -> Result<BTreeSet<PathBuf>> {
         self.require_kept()?;
         let manifest = &self.manifest;
         let mut wanted = Vec::new();
@@ -125,6 +157,10 @@ impl View {
             manifest.require_change(path)?;
             wanted.extend(self.pending(path).map(Path::to_owned));
         }
+        let moves = manifest.within(Path::new(""));
+        let moved_to: BTreeMap<_, _> = moves
+            .filter_map(|(new, record)| Some((record.from.as_ref()?.0.as_path(), new)))
+            .collect();
         let mut chosen = BTreeSet::new();
         while let Some(path) = wanted.pop() {
             let Some(record) = manifest
@@ -137,6 +173,9 @@ impl View {
             if !chosen.insert(path.clone()) {
                 continue;
             }
+            // Half a move would lose the file, or double it.
+            wanted.extend(record.from.iter().map(|Name(old)| old.clone()));
+            wanted.extend(moved_to.get(path.as_path()).map(|new| new.to_path_buf()));
             // A file needs its folder, and one that takes a folder's place needs that emptied.
             let lacks_folder = |parent: &&Path| {
                 manifest
@@ -166,8 +205,7 @@ impl View {
         let chosen = self.choose(paths)?;
         let mut draft = Draft {
             view: self,
-            host: Tree::open(self.workspace())
-                .cannot(format_args!("open {}", self.workspace().display()))?,
+            host: self.open_workspace()?,
             objects,
             on_change,
             manifest: self.manifest.clone(),
@@ -332,7 +370,8 @@ impl Draft<'_> {
                     || host.node(&child)? == Some(Node::Special);
                 let may_stay = is_known
                     || self.on_change == OnChange::Merge
-                    || manifest.records[path].is_carried;
+                    || manifest.records[path].is_carried
+                    || self.is_ignored(&child)?;
                 if to.is_some() || !may_stay {
                     return Ok(Verdict::Conflict(child));
                 }
@@ -340,6 +379,20 @@ impl Draft<'_> {
             }
         }
         Ok(verdict)
+    }
+
+    /// By the host's rules.
+    fn is_ignored(&self, path: &Path) -> io::Result<bool> {
+        let account = Account::current().map_err(io::Error::other)?;
+        let repository = self.manifest.repository();
+        let locate = |path: &Path| Some(path.to_owned());
+        let mut rules = IgnoreRules::new(
+            self.view.workspace(),
+            repository.as_ref(),
+            &account,
+            &locate,
+        );
+        Ok(rules.ignores(path, self.host.is_folder(path)?))
     }
 
     /// Replaces the step at `path`, which the host has changed. Returns whether both changes can be

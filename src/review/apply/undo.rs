@@ -45,8 +45,7 @@ impl View {
         let _turn = self.take_turn()?;
         let objects = self.objects().cannot("open cordon's objects")?;
         let mut undo = Undo {
-            host: Tree::open(self.workspace())
-                .cannot(format_args!("open {}", self.workspace().display()))?,
+            host: self.open_workspace()?,
             objects: &objects,
             steps: BTreeMap::new(),
             conflicts: Vec::new(),

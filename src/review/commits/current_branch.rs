@@ -8,7 +8,6 @@ use cordon_sandbox::plan::Access;
 use super::super::manifest::Advance;
 use super::super::views::View;
 use super::git::{Git, Place};
-use super::proposal::own_history;
 use crate::wire::text::listed;
 use crate::wire::{Code, JobId, Result};
 
@@ -25,7 +24,7 @@ const CURRENT: &str = "git symbolic-ref --quiet HEAD || echo HEAD";
 impl Git<'_> {
     /// Fails if the user has staged something that `advance` would overwrite.
     pub async fn check_index(self, view: &View, advance: &Advance) -> Result<()> {
-        let host = self.on_host(view, &own_history(view)?.git_dir.0, Access::Write)?;
+        let host = self.on_host(view, &advance.git_dir.0, Access::Write)?;
         let from = advance.from.clone().unwrap_or(host.empty_tree().await?);
         let checked = host
             .text(
@@ -42,6 +41,33 @@ impl Git<'_> {
         })
     }
 
+    /// Fails if the user has left the branch that `advance` has moved. Its commits would stay, and
+    /// their files would be taken from another branch.
+    pub async fn check_undo(self, view: &View, advance: &Advance) -> Result<()> {
+        let Some(branch) = advance.reference.strip_prefix("refs/heads/") else {
+            return Ok(());
+        };
+        let host = self.on_host(view, &advance.git_dir.0, Access::Read)?;
+        if host.text(CURRENT, &[]).await? != advance.reference
+            && host.commit(&advance.reference).await?.as_ref() == Some(&advance.to)
+        {
+            let error =
+                format!("nothing was changed, since the commits are on {branch}, and you are not");
+            return Err(Code::Conflict
+                .because(error)
+                .fix("switch to that branch first"));
+        }
+        Ok(())
+    }
+
+    /// Whether the branch still has the commits that `advance` has put there.
+    pub async fn has_commits(self, view: &View, advance: &Advance) -> bool {
+        match self.on_host(view, &advance.git_dir.0, Access::Read) {
+            Ok(host) => host.is_ancestor(&advance.to, &advance.reference).await,
+            Err(_) => false,
+        }
+    }
+
     /// Moves the current branch and the index, forwards or back. It changes nothing unless the
     /// branch is where that expects it.
     pub async fn move_branch(
@@ -51,18 +77,26 @@ impl Git<'_> {
         advance: &Advance,
         is_undo: bool,
     ) -> Result<()> {
-        let host = self.on_host(view, &own_history(view)?.git_dir.0, Access::Write)?;
+        let host = self.on_host(view, &advance.git_dir.0, Access::Write)?;
         let mut ends = [advance.from.as_deref().unwrap_or_default(), &advance.to];
         if is_undo {
             ends.reverse();
         }
-        let script = format!(
+        let mut script = format!(
             r#"test "$({CURRENT}) $(git rev-parse --verify --quiet HEAD)" = "$2 $3" || {{ echo "$2 has moved" >&2; exit 1; }}
             empty=$(git hash-object -t tree /dev/null)
             git read-tree -m -i "${{3:-$empty}}" "${{4:-$empty}}"
             git update-ref -m "cordon: $1" $(test "$4" || echo -d) "$2" $4 "$3" ||
                 {{ git read-tree -m -i "${{4:-$empty}}" "${{3:-$empty}}"; exit 1; }}"#
         );
+        // In a sparse checkout, a file that has gone again must not look deleted.
+        if is_undo && view.manifest.git_dir.as_ref() == Some(&advance.git_dir) {
+            script += r#"
+            test "$(git config --bool core.sparseCheckout)" = true || exit 0
+            git diff-tree -r -z --name-only "$3" "${4:-$empty}" |
+                xargs -0r git --literal-pathspecs ls-files -z --deleted -- |
+                git update-index -z --skip-worktree --stdin"#;
+        }
         host.text(
             &script,
             &[&job.to_string(), &advance.reference, ends[0], ends[1]],
@@ -73,6 +107,11 @@ impl Git<'_> {
 }
 
 impl Place<'_> {
+    pub(super) async fn is_ancestor(&self, older: &str, newer: &str) -> bool {
+        let script = r#"git merge-base --is-ancestor "$1" "$2""#;
+        self.text(script, &[older, newer]).await.is_ok()
+    }
+
     /// Its full name, and its commit.
     pub(super) async fn current_branch(&self) -> Result<(String, Option<String>)> {
         if let Some(name) = UNFINISHED
@@ -101,9 +140,8 @@ impl Place<'_> {
                 .because(format_args!("nothing was changed, since {cause}"))
                 .fix("make a branch instead, and merge or rebase that")
         };
-        let is_ancestor = r#"git merge-base --is-ancestor "$1" "$2""#;
         if let Some(start) = start
-            && self.text(is_ancestor, &[start, tip]).await.is_err()
+            && !self.is_ancestor(start, tip).await
         {
             return Err(refuse(
                 "the run has rewritten or left the history that it began with".into(),

@@ -9,7 +9,8 @@ mod git;
 mod histories;
 mod own_work;
 mod proposal;
+mod submodules;
 mod transfer;
 
 pub use git::Git;
-pub use proposal::{Goal, Proposal};
+pub use proposal::{Goal, Proposal, own_history};

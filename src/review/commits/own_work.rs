@@ -11,13 +11,13 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Mode;
 use tokio::task::block_in_place;
 
-use super::super::apply::merge_text;
-use super::super::manifest::Record;
+use super::super::apply::{merge, merge_text};
+use super::super::manifest::{Applied, Record};
 use super::super::views::View;
 use super::git::{Blob, Place, text};
 use crate::store::remove_tree;
 use crate::wire::{Context, Name, Result};
-use crate::workspace::snapshot::{Node, Snapshot, Tree, is_folder};
+use crate::workspace::snapshot::{Node, Objects, Snapshot, Tree, is_folder};
 
 /// Some paths, each with what a tree has there.
 pub type Files = BTreeMap<PathBuf, Option<Blob>>;
@@ -31,6 +31,8 @@ pub struct OwnWork<'a> {
     committed: HashMap<PathBuf, Blob>,
     /// The user's version of each file that differed from that commit.
     uncommitted: Files,
+    /// What the other branches have changed that the view's commits merge. None of that is taken out.
+    merged_in: Files,
     merges: HashMap<(PathBuf, Blob), Option<Blob>>,
     /// The files in which the user's work could not be told from the run's.
     pub mixed: BTreeSet<Name>,
@@ -39,12 +41,14 @@ pub struct OwnWork<'a> {
 }
 
 impl<'a> OwnWork<'a> {
-    /// `in_commits` are the paths that the view's commits change.
+    /// `in_commits` are the paths that the view's commits change. `others` are the host's commits
+    /// that they build on, besides `start`.
     pub async fn new(
         view: &'a View,
         place: &'a Place<'a>,
         start: &'a str,
         in_commits: &BTreeSet<PathBuf>,
+        others: &BTreeSet<&str>,
     ) -> Result<Self> {
         let all = place
             .delta(&place.empty_tree().await?, start)
@@ -58,14 +62,23 @@ impl<'a> OwnWork<'a> {
                 .filter_map(|(path, [_, blob])| Some((path, blob?)))
                 .collect(),
             uncommitted: Files::new(),
+            merged_in: Files::new(),
             merges: HashMap::new(),
             mixed: BTreeSet::new(),
             has_removed: false,
         };
+        for other in others {
+            let script = r#"git merge-base "$1" "$2" || git hash-object -t tree /dev/null"#;
+            let fork = place.text(script, &[start, other]).await?;
+            let changes = place.delta(&fork, other).await?.into_iter();
+            this.merged_in
+                .extend(changes.map(|(path, [_, new])| (path, new)));
+        }
         let bases = block_in_place(|| view.base()).cannot("read the view's snapshot")?;
         let snapshot = bases.of(view.workspace());
         let changed = this.changed().map(|(path, record)| {
-            let last = record.applies.last().filter(|_| !record.is_pending());
+            let is_latest = |last: &&Applied| !record.is_pending() && last.view == record.base;
+            let last = record.applies.last().filter(is_latest);
             (path, last.map_or(&record.base, |last| &last.base).as_ref())
         });
         let is_known = |snapshot: &Snapshot, path: &Path| {
@@ -85,12 +98,15 @@ impl<'a> OwnWork<'a> {
         });
         let seen = this.differing(this.blobs(changed.chain(unchanged).collect()).await?);
         // What an earlier apply has left uncommitted is the view's own.
-        let applied = seen.keys().filter_map(|path| {
-            Some((
-                path.as_path(),
-                this.record(path).filter(|it| it.is_applied())?.original(),
-            ))
-        });
+        let objects = view.objects().cannot("open cordon's objects")?;
+        let mut applied = Vec::new();
+        for path in seen.keys() {
+            if let Some(record) = this.record(path).filter(|it| it.is_applied()) {
+                let users = block_in_place(|| without_applies(record, &objects));
+                applied.push((path.as_path(), users.cannot("read the view's snapshot")?));
+            }
+        }
+        let applied = applied.iter().map(|(path, node)| (*path, node.as_ref()));
         let originals = this.blobs(applied.collect()).await?;
         this.uncommitted = this.differing(seen.into_iter().chain(originals).collect());
         Ok(this)
@@ -153,21 +169,28 @@ impl<'a> OwnWork<'a> {
     }
 
     async fn own_share(&mut self, path: &Path, theirs: Option<Blob>) -> Result<Option<Blob>> {
-        let start = self.at_start(path);
+        let origin = self.origin(path, theirs.as_ref()).to_owned();
+        let start = self.at_start(&origin);
         let is_changed = self.record(path).is_some();
         let is_users_link = |blob: &Blob| {
             let mut inner = self.view.manifest.histories.iter();
             blob.is_gitlink()
                 && inner.any(|it| it.top.0 == path && it.start.as_ref() == Some(&blob.id))
         };
-        let own = match (self.uncommitted.get(path).cloned(), &theirs) {
+        let own = match (self.uncommitted.get(&origin).cloned(), &theirs) {
             (_, Some(blob)) if is_users_link(blob) => start,
             (None, _) => return Ok(theirs),
             _ if theirs == start => return Ok(theirs),
+            (Some(users), _) if self.merged_in.contains_key(path) => {
+                if users != self.merged_in[path] {
+                    self.mixed.insert(Name(path.to_owned()));
+                }
+                return Ok(theirs);
+            }
             (Some(users), _) if users == theirs => start,
             // It is what the user had staged.
             (Some(Some(_)), Some(_)) if !is_changed => start,
-            (Some(Some(users)), Some(blob)) => match self.merge(path, &users, blob).await? {
+            (Some(Some(users)), Some(blob)) => match self.merge(&origin, &users, blob).await? {
                 None => {
                     self.mixed.insert(Name(path.to_owned()));
                     return Ok(theirs);
@@ -178,6 +201,27 @@ impl<'a> OwnWork<'a> {
         };
         self.has_removed |= own != theirs;
         Ok(own)
+    }
+
+    /// Where the user has the file that a commit has at `path`, which differs if the run has moved it.
+    fn origin<'p>(&'p self, path: &'p Path, theirs: Option<&Blob>) -> &'p Path {
+        if theirs.is_none()
+            || self.uncommitted.contains_key(path)
+            || self.committed.contains_key(path)
+        {
+            return path;
+        }
+        let moved_from = match self.record(path) {
+            Some(record) => record.from.as_ref().map(|Name(from)| from),
+            // The run has moved it on since that commit.
+            None => {
+                let mut all = self.uncommitted.iter();
+                let same =
+                    all.find(|(old, users)| users.as_ref() == theirs && self.record(old).is_some());
+                same.map(|(old, _)| old)
+            }
+        };
+        moved_from.map_or(path, PathBuf::as_path)
     }
 
     /// Makes the change from `users` to `theirs` in the committed version.
@@ -305,9 +349,11 @@ impl<'a> OwnWork<'a> {
     fn record(&self, path: &Path) -> Option<&'a Record> {
         let record = self.view.manifest.records.get(path)?;
         let is_change = record.is_pending() || record.is_applied();
+        // As with `git mv`, a tracked file stays tracked in an ignored folder.
+        let was_tracked = |Name(from): &Name| self.committed.contains_key(from);
         (is_change
             && !record.ignored
-            && !record.is_moved_ignored
+            && (!record.is_moved_ignored || record.from.as_ref().is_some_and(was_tracked))
             && !self.is_in_inner_repository(path))
         .then_some(record)
     }
@@ -326,4 +372,18 @@ impl<'a> OwnWork<'a> {
                         .contains_key(folder.join(".git").as_path()))
         })
     }
+}
+
+/// The file with all that the user has done to it, before and between the applies, and without those.
+fn without_applies(record: &Record, objects: &Objects) -> io::Result<Option<Node>> {
+    let mut users = record.original().cloned();
+    let next_bases = record.applies.iter().skip(1).map(|next| &next.base);
+    for (applied, next) in record.applies.iter().zip(next_bases.chain([&record.base])) {
+        if applied.view != *next {
+            let sides = [&applied.view, &users, next].map(Option::as_ref);
+            // If the two can't be told apart, all of it counts as the user's.
+            users = merge(objects, sides)?.or_else(|| next.clone());
+        }
+    }
+    Ok(users)
 }

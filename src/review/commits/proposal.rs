@@ -122,6 +122,9 @@ impl Git<'_> {
             }
             *last = to;
         }
+        for inner in view.manifest.linked_histories(&paths) {
+            notes.extend(self.check_submodule(view, inner).await?);
+        }
         Ok(Proposal {
             scratch,
             reference,
@@ -168,7 +171,7 @@ impl Git<'_> {
     }
 }
 
-pub(super) fn own_history(view: &View) -> Result<&History> {
+pub fn own_history(view: &View) -> Result<&History> {
     view.manifest.own_history().ok_or_else(|| {
         let error = format!("{} is no git repository", view.workspace().display());
         Code::InvalidArgument
@@ -203,7 +206,11 @@ impl Place<'_> {
                     .map(|(path, _)| path),
             );
         }
-        let mut work = OwnWork::new(view, self, start_tree, &in_commits).await?;
+        let own = BTreeSet::from_iter(listing.lines().flat_map(|line| line.split(' ').next()));
+        let others = listing
+            .split_whitespace()
+            .filter(|id| !own.contains(id) && Some(*id) != start);
+        let mut work = OwnWork::new(view, self, start_tree, &in_commits, &others.collect()).await?;
         let mut copies = HashMap::<&str, Option<String>>::new();
         for line in listing.lines() {
             let mut ids = line.split(' ');
@@ -260,7 +267,7 @@ impl Place<'_> {
                 Goal::CurrentBranch if work.has_removed => {
                     "the view's commits hold nothing but your own uncommitted changes"
                 }
-                Goal::CurrentBranch => "the view has no commit to put on the current branch",
+                Goal::CurrentBranch => "the view has no commit to put on the current branch; those that it made before an apply and a resume are under refs/cordon/",
             })
         })
     }

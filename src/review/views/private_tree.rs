@@ -224,11 +224,7 @@ impl View {
         let spare = workspace_folder(&self.store, self.workspace()).join(SPARE);
         let _ = fs::rename(staging.path.join(TREE), spare);
         // It tells the user's uncommitted work from the run's, should the commits land later.
-        if self
-            .manifest
-            .own_history()
-            .is_none_or(|it| it.head == it.start)
-        {
+        if self.manifest.histories.iter().all(|it| it.head == it.start) {
             fs::remove_file(self.folder.join(BASE))?;
         }
         Ok(())
