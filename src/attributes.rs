@@ -16,7 +16,7 @@ use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::Name;
+use crate::api::Name;
 
 /// These vouch for the old content, or give it rights.
 const NEVER_COPIED: [&str; 3] = ["security.capability", "security.evm", "security.ima"];

@@ -36,7 +36,7 @@ mod run;
 mod workspace;
 
 mod caches;
-mod egress;
+mod net;
 
 mod store;
 
@@ -57,6 +57,6 @@ mod paths;
 
 mod blocking;
 
-mod wire;
+mod api;
 
 pub use cli::main;

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use cordon_sandbox::plan::{Inode, MAX_LINKS};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 
-use crate::wire::name::{looks_like, unquoted};
-use crate::wire::{Code, Result};
+use crate::api::name::{looks_like, unquoted};
+use crate::api::{Code, Result};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use rcgen::{Issuer, KeyPair};
 
+use crate::api::{Code, Error, Result};
 use crate::config::Document;
 use crate::store::write_atomically;
 use crate::tls::{authority_parameters, server_parameters};
-use crate::wire::{Code, Error, Result};
 
 /// Writes `server.pem` and `server.key` into `folder`. An authority that is there is kept, so
 /// clients still trust it.

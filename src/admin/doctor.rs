@@ -14,13 +14,13 @@ use serde::Serialize;
 
 use super::{Client, selftest};
 use crate::agents::AgentStatus;
+use crate::api::text::name_of;
+use crate::api::{Cause, Error, Layer, Timestamp};
 use crate::broker::Broker;
 use crate::config::VariableName;
 use crate::config::{Account, Proxy, Settings, certificate_expiry};
 use crate::paths::Resolved;
 use crate::server::http::Identity;
-use crate::wire::text::name_of;
-use crate::wire::{Cause, Error, Layer, Timestamp};
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
 const RENEWAL: Duration = Duration::from_secs(30 * 24 * 3600);

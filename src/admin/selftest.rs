@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use cordon_sandbox::plan::{Mount, MountKind, Overlay, Source};
 
+use crate::api::{Code, Context, Result};
 use crate::broker::Broker;
 use crate::config::HostRule;
 use crate::planner::{PlanContext, Purpose};
 use crate::run::{CommandOutput, ProgramSpec, RunSpec, ShortRun};
-use crate::wire::{Code, Context, Result};
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Runs a script in a sandbox that has no project files.

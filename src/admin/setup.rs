@@ -10,11 +10,11 @@ use serde::Serialize;
 use toml_edit::{Array, value};
 
 use super::{certificates, search_path};
+use crate::api::{Code, Context, Result};
 use crate::config::file::{Config, Listen};
 use crate::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
 use crate::operator::edit::{EditedFile, append, parse_toml, table};
 use crate::store::{Grant, Store};
-use crate::wire::{Code, Context, Result};
 
 const DEFAULT_ROOT: &str = "~/Work";
 const FIRST_TOKEN: &str = "default";

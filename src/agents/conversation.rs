@@ -10,12 +10,12 @@ use super::dialogue::Dialogue;
 use super::invocation::Resume;
 use super::login::{LoginFile, LoginLease};
 use super::transcript::{EXIT_TIMEOUT, Transcript};
+use crate::api::{AgentReport, Code, JobId, Result, Run, State};
 use crate::blocking::unblock;
 use crate::config::Profile;
 use crate::jobs::{Arrival, Extension, History, Streams};
 use crate::run::RunSpec;
 use crate::store::StagingDir;
-use crate::wire::{AgentReport, Code, JobId, Result, Run, State};
 
 pub const WAITING_FOR_LOGIN: &str = "waiting for another run that uses the same login";
 

@@ -4,9 +4,9 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::LoginFile;
+use crate::api::{Code, Result};
 use crate::config::{Agent, Api, ApiKey, Profile, Secrets};
 use crate::store::Logins;
-use crate::wire::{Code, Result};
 
 /// The strings in a credential file that are long enough to be tokens.
 const SHORTEST_TOKEN: usize = 20;

@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use crate::api::{Cause, Code, Result};
 use crate::config::output_within;
 use crate::paths::Resolved;
 use crate::planner::PlanContext;
-use crate::wire::{Cause, Code, Result};
 
 /// Anything longer is no stub.
 const SCRIPT_BYTES: u64 = 8 << 10;

@@ -9,12 +9,12 @@ use cordon_sandbox::plan::{Access, ListenerRole, Source};
 use super::dialogue::STATE_EVENTS;
 use super::slash_commands::SlashCommands;
 use super::{Credential, Dialogue, Install, LoginFile, import, state};
+use crate::api::{Code, Context, Result};
 use crate::config::{Agent, InnerPath, OutputFormat, Steering, VariableName};
-use crate::egress::{Relay, Uplink};
+use crate::net::{Relay, Uplink};
 use crate::planner::{AGENT_STATE, AgentFolder, PlanContext};
 use crate::redact::Redactor;
 use crate::run::{ProgramSpec, RunSpec};
-use crate::wire::{Code, Context, Result};
 
 const PLACEHOLDER: &str = "placeholder-cordon-adds-the-real-key";
 const MAX_PROMPT_BYTES: usize = 1 << 20;

@@ -12,11 +12,11 @@ use rustix::fs::CWD;
 use serde_json::Value;
 
 use super::state::create_file;
+use crate::api::{Code, Context, Result};
 use crate::config::{Agent, InnerPath, Login};
-use crate::egress::Subscription;
+use crate::net::Subscription;
 use crate::paths::open_plain_file;
 use crate::store::{LoginLock, Logins};
-use crate::wire::{Code, Context, Result};
 
 const MAX_BYTES: u64 = 256 << 10;
 const SHORTEST_TOKEN: usize = 32;

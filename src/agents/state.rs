@@ -10,8 +10,8 @@ use std::{fs, io};
 use rustix::fs::CWD;
 use walkdir::WalkDir;
 
+use crate::api::{ByteSize, Code, Context, Result};
 use crate::paths::open_plain_file;
-use crate::wire::{ByteSize, Code, Context, Result};
 
 const MAX_BYTES: u64 = 1 << 30;
 

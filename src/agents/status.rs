@@ -13,13 +13,13 @@ use serde::Serialize;
 use super::credential::Credential;
 use super::install::Install;
 use super::invocation::{Invocation, Mode, Request};
+use crate::api::Result;
 use crate::blocking::unblock;
 use crate::config::{Profile, Settings};
 use crate::paths::Resolved;
 use crate::planner::PlanContext;
 use crate::run::{Runner, ShortRun};
 use crate::store::Store;
-use crate::wire::Result;
 
 const VERSION_TIMEOUT: Duration = Duration::from_secs(10);
 

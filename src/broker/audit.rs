@@ -7,11 +7,11 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::{Map, Value};
 
+use crate::api::text::abridged;
+use crate::api::{AuditDetail, Error, Result};
 use crate::jobs::Jobs;
 use crate::redact::{MARGIN_BYTES, Redactor};
 use crate::store::{AuditId, NewAudit};
-use crate::wire::text::abridged;
-use crate::wire::{AuditDetail, Error, Result};
 
 /// How long an answer waits for its record to be completed. After that, the record follows.
 const COMPLETION_TIMEOUT: Duration = Duration::from_millis(500);

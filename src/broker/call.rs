@@ -14,12 +14,12 @@ use tokio_util::sync::CancellationToken;
 use super::audit::{Entry, for_audit, shorten};
 use super::caller::{CallerKind, ToolSpec, switched_off};
 use super::{Broker, Caller, Route};
+use crate::api::text::name_of;
+use crate::api::{AuditDetail, Code, Error, Result, Span};
 use crate::config::{AccessLevel, Profile, Roots, Settings, file};
 use crate::jobs::History;
 use crate::redact::Redacted;
 use crate::store::{AuditId, NewAudit, Visible};
-use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, Code, Error, Result, Span};
 
 /// The other end of a call, whatever the transport.
 pub struct Client {

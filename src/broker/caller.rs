@@ -2,11 +2,11 @@
 
 use tokio_util::sync::CancellationToken;
 
+use crate::api::text::abridged;
+use crate::api::{Code, Error, Result};
 use crate::config::{AccessLevel, Roots, Settings};
 use crate::fleet::Principal;
 use crate::store::Grant;
-use crate::wire::text::abridged;
-use crate::wire::{Code, Error, Result};
 
 const OPERATOR: &str = "cli";
 const CONSOLE: &str = "console";

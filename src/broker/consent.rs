@@ -1,8 +1,8 @@
 //! Where the config says so, a call goes on only if a person agrees to it.
 
 use super::call::{Answer, Call};
-use crate::wire::text::printable;
-use crate::wire::{Cause, Code, Result};
+use crate::api::text::printable;
+use crate::api::{Cause, Code, Result};
 
 impl Call {
     pub fn needs_consent(&self) -> bool {

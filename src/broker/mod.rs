@@ -19,13 +19,13 @@ use tokio::sync::{OnceCell, Semaphore};
 pub use transfers::{Direction, Route, Ticket};
 
 use crate::agents::AgentChecker;
+use crate::api::Confinement;
 use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::review::{Views, ViewsInUse};
 use crate::run::Runner;
 use crate::store::Store;
-use crate::wire::Confinement;
 
 /// File operations are short, so they queue apart from jobs, which may hold their places for hours.
 const PARALLEL_FILE_OPERATIONS: usize = 32;

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use crate::api::{Code, Result};
 use crate::config::file::{Config, Rate};
-use crate::wire::{Code, Result};
 
 const FAILED_LOGINS: Rate = Rate {
     per_second: 0.2,

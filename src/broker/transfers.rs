@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use crate::api::{Context, Result, Timestamp};
 use crate::redact::TOKEN_PREFIX;
 use crate::store::TokenHash;
-use crate::wire::{Context, Result, Timestamp};
 
 const LIFETIME: Duration = Duration::from_secs(600);
 /// Past this, a client's new URL ends its oldest.

@@ -11,8 +11,8 @@ use cordon_sandbox::plan::{Cache, CacheLayers, Inode, Overlay, Source};
 use parking_lot::Mutex;
 
 use super::{Caches, layers, make_folder};
+use crate::api::Timestamp;
 use crate::store::{Claim, remove_tree};
-use crate::wire::Timestamp;
 
 /// The numbers of the places that this process holds, which saves trying their locks.
 static HELD: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());

@@ -23,10 +23,10 @@ use std::{fs, io};
 pub use lease::CacheLease;
 use serde::{Deserialize, Serialize};
 
+use crate::api::text::name_for;
+use crate::api::{Context, Result, Timestamp};
 use crate::paths::Resolved;
 use crate::store::{Claim, Lock, disk_usage, remove_tree};
-use crate::wire::text::name_for;
-use crate::wire::{Context, Result, Timestamp};
 
 const ABOUT: &str = "about.json";
 

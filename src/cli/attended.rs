@@ -11,9 +11,11 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::operator::Operator;
+use super::output::print;
 use super::terminal::Watch;
-use super::{print, small_runtime, terminal};
+use super::{small_runtime, terminal};
 use crate::agents::{LoginFile, LoginLease, WAITING_FOR_LOGIN};
+use crate::api::{Code, Confinement, JobId, Result, Run, Span};
 use crate::config::Settings;
 use crate::planner;
 use crate::review::ViewChoice;
@@ -21,7 +23,6 @@ use crate::run::{Failure, Outcome, RunSpec, Runner, Running, Supervisor};
 use crate::sandbox::StartError;
 use crate::server::Role;
 use crate::tools::add_job;
-use crate::wire::{Code, Confinement, JobId, Result, Run, Span};
 
 pub struct Attended {
     /// It has cloned this run's init.

@@ -3,11 +3,11 @@
 use std::str::FromStr;
 
 use super::absolute;
+use crate::api::text::listed;
+use crate::api::{Code, JobId, Result};
 use crate::broker::Caller;
 use crate::config::Account;
 use crate::store::{JobFilter, Store, Visible};
-use crate::wire::text::listed;
-use crate::wire::{Code, JobId, Result};
 
 #[derive(Clone)]
 pub enum JobName {

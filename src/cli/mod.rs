@@ -1,48 +1,30 @@
-//! The command line. Each subcommand has a file that parses, calls and prints.
+//! The command line: its definition, and what several subcommands share.
 
-mod agent;
-mod allow;
 mod attended;
-mod audit;
-mod cache;
-mod connect;
-mod console;
-mod doctor;
-mod drain;
-mod explain;
-mod install;
-mod job;
+mod commands;
 mod job_name;
-mod request;
-mod uninstall;
-
-mod log;
-mod login;
-mod manuals;
 mod operator;
-mod print;
-
-mod profile;
-mod review;
-mod run;
-mod serve;
+mod output;
 mod session;
-mod setup;
 mod terminal;
-mod token;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
+use commands::{
+    agent, allow, audit, cache, connect, console, doctor, drain, explain, install, job, login,
+    manuals, profile, request, run, serve, setup, token, uninstall,
+};
 use cordon_sandbox::use_one_heap;
+use output::{log, print};
 
+use crate::api::{Context, Result};
 use crate::config::Account;
 use crate::paths::Resolved;
 use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
 use crate::store::Store;
-use crate::wire::{Context, Result};
 
 /// The exit code for a failure of cordon's own, where other codes are the command's.
 const OWN_FAILURE: u8 = 125;

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
+use crate::api::{Context, Result};
 use crate::broker::{Broker, Call, Caller};
 use crate::config::Settings;
 use crate::operator;
 use crate::server::{Instance, Role};
-use crate::wire::{Context, Result};
 use cordon_sandbox::Cgroups;
 use futures_util::future::BoxFuture;
 use serde_json::Value;

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use cordon_sandbox::channel::Exit;
 
 use super::attended::{Attended, UnderReview};
-use super::print;
+use super::output::print;
 use super::terminal::{Screen, Watch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request};
+use crate::api::{JobId, Result, Run, Span};
 use crate::config::{Profile, Settings};
 use crate::planner::PlanContext;
 use crate::run::Runner;
 use crate::store::{StagingDir, Store};
-use crate::wire::{JobId, Result, Run, Span};
 
 pub struct Session<'a> {
     pub settings: &'a Arc<Settings>,

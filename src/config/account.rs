@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{Uid, User};
 
+use crate::api::text::name_for;
+use crate::api::{Code, Result};
 use crate::git::Repository;
 use crate::paths::Resolved;
-use crate::wire::text::name_for;
-use crate::wire::{Code, Result};
 
 #[derive(Clone, Debug)]
 pub struct Account {

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use super::document::nearest;
 use super::{Document, Profile};
-use crate::wire::{Code, Context, Error, Result};
+use crate::api::{Code, Context, Error, Result};
 
 const MAX_DEPTH: usize = 16;
 const BASE: &str = "base";

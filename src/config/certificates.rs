@@ -9,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use x509_parser::extensions::GeneralName;
 
 use super::document::Document;
-use crate::wire::{Code, Error, Result, Timestamp};
+use crate::api::{Code, Error, Result, Timestamp};
 
 /// The host names and addresses that the first certificate in `file` is for.
 pub fn certificate_names(file: &Path) -> Result<Vec<String>> {

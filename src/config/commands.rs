@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::document::Document;
 use super::patterns::Pattern;
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
 
 const DEFAULT: &str = "git,python3,ls,cat,head,tail,grep,rg,which,whoami,hostname,uname,date,pwd,\
                        echo,wc,find,du,df,ps,uptime,free";

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::wire::{Cause, Code, Context, Error, Result};
+use crate::api::{Cause, Code, Context, Error, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 

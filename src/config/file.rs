@@ -11,11 +11,11 @@ use toml::Spanned;
 
 use super::certificates::read_certificates;
 use super::commands::{CommandRule, Commands};
-use super::company::CompanyNetwork;
 use super::hosts::{HostRule, Origin};
+use super::upstream_proxy::UpstreamNetwork;
 use super::{Account, Catalog, Document, Target, VariableName};
+use crate::api::{ByteSize, Context, Result, Span};
 use crate::tls::Trust;
-use crate::wire::{ByteSize, Context, Result, Span};
 
 const SYSTEM_FOLDER: &str = "/etc/cordon";
 const FILE_NAME: &str = "config.toml";
@@ -34,7 +34,7 @@ pub struct Config {
     #[serde(rename = "path")]
     pub search_path: Vec<String>,
     pub http: Http,
-    pub network: CompanyNetwork,
+    pub network: UpstreamNetwork,
     pub tools: BTreeMap<Spanned<String>, Tool>,
     pub commands: Option<BTreeMap<Spanned<String>, CommandRule>>,
     pub agents: BTreeMap<Spanned<String>, AgentSettings>,
@@ -331,6 +331,6 @@ impl FromStr for Listen {
 
 impl<'de> Deserialize<'de> for Listen {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::wire::parse_scalar(deserializer)
+        crate::api::parse_scalar(deserializer)
     }
 }

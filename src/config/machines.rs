@@ -8,7 +8,7 @@ use toml::Spanned;
 
 use super::document::nearest;
 use super::{AccessLevel, Account, Config, Document};
-use crate::wire::{Code, Result, Span};
+use crate::api::{Code, Result, Span};
 
 /// The name of this machine.
 pub const LOCAL: &str = "local";

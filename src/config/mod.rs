@@ -8,7 +8,6 @@ mod agent;
 mod catalog;
 mod certificates;
 mod commands;
-mod company;
 pub mod compat;
 mod credential;
 mod document;
@@ -23,6 +22,7 @@ mod roots;
 mod secrets;
 mod settings;
 mod subprocess;
+mod upstream_proxy;
 mod url_path;
 mod user_setup;
 mod variable;
@@ -39,7 +39,6 @@ pub use certificates::{
 pub use commands::CommandRule;
 #[cfg(any(test, fuzzing))]
 pub use commands::Commands;
-pub use company::{CompanyNetwork, Proxy};
 pub use credential::{Credential, Header, TOKEN_USER, placeholder};
 pub use document::{Document, nearest};
 pub use file::Config;
@@ -53,6 +52,7 @@ pub use roots::{Roots, Workspace, is_reserved};
 pub use secrets::Secrets;
 pub use settings::{Overrides, Scope, Settings};
 pub use subprocess::output_within;
+pub use upstream_proxy::{Proxy, UpstreamNetwork};
 #[cfg(any(test, fuzzing))]
 pub use url_path::PathPattern;
 pub use url_path::PlainPath;

@@ -15,7 +15,7 @@ use super::patterns::{PathSpec, Pattern};
 use super::remote::Remote;
 use super::user_setup::{Installs, UserSettings};
 use super::{Agent, HostRule, VariableName};
-use crate::wire::{ByteSize, Code, Result, Span};
+use crate::api::{ByteSize, Code, Result, Span};
 
 const DEFAULT_MEMORY: ByteSize = ByteSize(4 << 30);
 const DEFAULT_PIDS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
@@ -374,7 +374,7 @@ impl fmt::Display for Cpus {
 
 impl<'de> Deserialize<'de> for Cpus {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        crate::wire::parse_scalar(deserializer)
+        crate::api::parse_scalar(deserializer)
     }
 }
 

@@ -4,9 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::Account;
+use crate::api::{Cause, Code, Error, Result};
 use crate::git::Repository;
 use crate::paths::Resolved;
-use crate::wire::{Cause, Code, Error, Result};
 
 /// Never empty. One that is or holds the home folder leaves out home's dot entries.
 #[derive(Clone, Debug)]

@@ -10,7 +10,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::file::SecretSource;
 use super::subprocess::output_within;
 use super::{Account, Config, Document, VariableName};
-use crate::wire::{Code, Context, Result};
+use crate::api::{Code, Context, Result};
 
 /// Long enough to type a passphrase.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);

@@ -11,7 +11,6 @@ use super::VariableName;
 use super::account::{Account, own_search_path};
 use super::catalog::Catalog;
 use super::commands::Commands;
-use super::company::Proxy;
 use super::compat::{Compat, DropIn};
 use super::document::{Document, nearest};
 use super::file::Config;
@@ -21,10 +20,11 @@ use super::machines::Machines;
 use super::profile::Profile;
 use super::roots::Roots;
 use super::secrets::Secrets;
+use super::upstream_proxy::Proxy;
+use crate::api::{Code, Context, Result};
 use crate::redact::Redactor;
 use crate::tls::Trust;
 use crate::watch::Indexes;
-use crate::wire::{Code, Context, Result};
 
 /// What the command line says, which counts for more than the config.
 #[derive(Clone, Debug, Default)]

@@ -1,6 +1,6 @@
 //! Splits a command line into words as a shell would, and refuses what only a shell could do.
 
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
 
 pub fn split_words(line: &str) -> Result<Vec<String>> {
     let line = line.trim();

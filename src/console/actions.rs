@@ -16,13 +16,13 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::reply::Reply;
+use crate::api::{Code, DenialKind, JobId, RequestId, Result};
 use crate::broker::{Broker, Call, Caller};
 use crate::config::{HostRule, Target};
 use crate::operator::{self, allow, requests};
 use crate::review::{Fingerprint, LISTED_CHANGES, View};
 use crate::store::ControlMessage;
 use crate::tools::{Landing, apply, undo};
-use crate::wire::{Code, DenialKind, JobId, RequestId, Result};
 
 /// Held from finding a request until it is closed, so that a second answer finds none.
 static ANSWERING: Mutex<()> = Mutex::new(());

@@ -7,14 +7,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::reply::Reply;
+use crate::api;
+use crate::api::{Cursor, JobId, Result, Review, Stream};
 use crate::blocking::unblock;
 use crate::broker::Broker;
 use crate::jobs::{History, PAGE_JOBS};
 use crate::operator::requests;
 use crate::review::{Part, View};
 use crate::store::{AuditQuery, JobFilter, Token, Visible};
-use crate::wire;
-use crate::wire::{Cursor, JobId, Result, Review, Stream};
 
 const PAGE_ROWS: usize = 50;
 const PAGE_FILES: usize = 25;
@@ -25,7 +25,7 @@ const OUTPUT_BYTES: usize = 32 << 10;
 pub struct Address {
     /// Text to search for.
     q: Option<String>,
-    state: Option<wire::State>,
+    state: Option<api::State>,
     /// Paging: the last job or record of the page before, and the first file.
     before: Option<JobId>,
     below: Option<i64>,
@@ -73,7 +73,7 @@ pub async fn jobs(State(broker): State<Arc<Broker>>, Query(address): Query<Addre
 pub async fn current(State(broker): State<Arc<Broker>>) -> Reply {
     read(&broker, move |history| {
         let running = JobFilter {
-            state: Some(wire::State::Running),
+            state: Some(api::State::Running),
             ..JobFilter::default()
         };
         let mut to_review = Vec::new();
@@ -84,7 +84,7 @@ pub async fn current(State(broker): State<Arc<Broker>>) -> Reply {
             };
             to_review.extend(history.list(&on_it, 0, 1)?.jobs);
         }
-        to_review.retain(|job| job.state != wire::State::Running);
+        to_review.retain(|job| job.state != api::State::Running);
         to_review.sort_by_key(|job| std::cmp::Reverse(job.started));
         Ok(json!({
             "running": history.list(&running, 0, PAGE_JOBS)?,

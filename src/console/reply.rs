@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::wire::{Code, Error, Result};
+use crate::api::{Code, Error, Result};
 
 pub struct Reply(pub Result<Value>);
 

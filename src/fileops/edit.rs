@@ -11,8 +11,8 @@ use similar::{ChangeTag, TextDiff};
 use super::encoding::{self, Damage, UNSEEN};
 use super::write::Folder;
 use super::{Inherit, read};
-use crate::wire::files::WriteMode;
-use crate::wire::{Code, Result};
+use crate::api::files::WriteMode;
+use crate::api::{Code, Result};
 
 /// After this long, more of the text counts as changed than need be.
 const DIFF_TIMEOUT: Duration = Duration::from_secs(1);

@@ -12,8 +12,8 @@ use encoding_rs::{DecoderResult, Encoding, UTF_8};
 use rustix::fs::OFlags;
 
 use super::open;
-use crate::wire::files::WriteMode;
-use crate::wire::{Code, Context, Error, Result};
+use crate::api::files::WriteMode;
+use crate::api::{Code, Context, Error, Result};
 
 pub const UNSEEN: &str = "\u{fffd}";
 

@@ -8,9 +8,9 @@ use std::path::Path;
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 
 use super::open;
-use crate::wire::files::{Entry, EntryKind, FileTime, Listing};
-use crate::wire::name::shown;
-use crate::wire::{Context, Result};
+use crate::api::files::{Entry, EntryKind, FileTime, Listing};
+use crate::api::name::shown;
+use crate::api::{Context, Result};
 
 const PAGE_ENTRIES: usize = 2000;
 

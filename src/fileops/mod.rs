@@ -21,8 +21,8 @@ pub use read::{PAGE_BYTES, fitting};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
 use serde::Serialize;
 
-use crate::wire::files::{FileAction, FileOp};
-use crate::wire::{Cause, Code, Context, Result};
+use crate::api::files::{FileAction, FileOp};
+use crate::api::{Cause, Code, Context, Result};
 
 /// Gives a new file the attributes of the old one whose place it is to take, and a mode.
 pub type Inherit<'a> = &'a dyn Fn(&File, &File, u32) -> Result<()>;

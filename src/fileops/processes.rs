@@ -10,8 +10,8 @@ use nix::unistd::{SysconfVar, sysconf};
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
-use crate::wire::host::{Process, ProcessList};
-use crate::wire::{Context, Result};
+use crate::api::host::{Process, ProcessList};
+use crate::api::{Context, Result};
 
 const MAX_PROCESSES: usize = 2000;
 const COMMAND_BYTES: u64 = 300;

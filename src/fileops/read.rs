@@ -10,9 +10,9 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use rustix::fs::OFlags;
 
 use super::{encoding, open, require_regular};
+use crate::api::files::{Page, Part, Reading};
+use crate::api::{ByteSize, Code, Context, Result};
 use crate::redact::MARGIN_BYTES;
-use crate::wire::files::{Page, Part, Reading};
-use crate::wire::{ByteSize, Code, Context, Result};
 
 pub const PAGE_BYTES: usize = 256 << 10;
 /// In base64 this stays below the 1 MiB that the Python SDK takes in one event.

@@ -20,11 +20,11 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::open;
 use super::skipped::Rules;
+use crate::api::files::{Match, Matches, Search};
+use crate::api::name::shown;
+use crate::api::{Code, Context, Result};
 use crate::paths::as_meant;
 use crate::redact::{RedactedLines, Redactor};
-use crate::wire::files::{Match, Matches, Search};
-use crate::wire::name::shown;
-use crate::wire::{Code, Context, Result};
 
 /// A page ends at whichever of these comes first.
 const PAGE_MATCHES: usize = 200;

@@ -11,9 +11,9 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{Inherit, open, require_regular};
+use crate::api::files::WriteMode;
+use crate::api::{Code, Context, Result};
 use crate::paths::lock_folder;
-use crate::wire::files::WriteMode;
-use crate::wire::{Code, Context, Result};
 
 /// It takes no lock, which would keep other writes out of the folder for as long as the upload
 /// lasts.
@@ -23,7 +23,7 @@ pub fn receive(path: &Path, data: impl Read, inherit: Inherit<'_>) -> Result<()>
     Folder::open(path, true, inherit)?.store(content, WriteMode::Overwrite, None)
 }
 
-/// Reads what [`FileAction::Receive`](crate::wire::files::FileAction::Receive) is sent. It fails
+/// Reads what [`FileAction::Receive`](crate::api::files::FileAction::Receive) is sent. It fails
 /// if that ends before its empty piece.
 struct Pieces<R> {
     data: R,

@@ -18,8 +18,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{CAPABILITY, Principal};
+use crate::api::{Code, Context, Error, Result};
 use crate::config::{Machine, NEVER_PASSED};
-use crate::wire::{Code, Context, Error, Result};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 /// Time for the far side to end its jobs, after which the command is killed.

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
+use crate::api::{Result, Span};
 use crate::config::{AccessLevel, Machine, Machines};
-use crate::wire::{Result, Span};
 
 /// The experimental client capability that carries a [`Principal`].
 pub const CAPABILITY: &str = "cordon/principal";

@@ -7,8 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
 
+use crate::api::{Denial, HostRequest, Run, State};
 use crate::planner::DenialDetector;
-use crate::wire::{Denial, HostRequest, Run, State};
 
 /// Of a flood of output, only this much is read in each interval.
 const MAX_UNREAD_BYTES: usize = 16 << 10;

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use bstr::ByteSlice;
 
 use super::screen::{FRAME, Screen};
+use crate::api::{Cursor, Run, State, Step, Stream};
 use crate::blocking::unblock;
 use crate::run::Excerpt;
 use crate::store::{Log, OutputReader};
-use crate::wire::{Cursor, Run, State, Step, Stream};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A program that has written nothing for this long has probably answered.

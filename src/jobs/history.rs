@@ -15,11 +15,11 @@ use crate::blocking::{sleep_for, unblock};
 use crate::fileops::{PAGE_BYTES, fitting};
 use crate::redact::{MARGIN_BYTES, Redactor};
 
-use crate::store::{ControlMessage, JobFilter, JobRecord, Log, OutputReader, Store, Visible};
-use crate::wire::{
+use crate::api::{
     Code, Context, Cursor, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State,
     Stream,
 };
+use crate::store::{ControlMessage, JobFilter, JobRecord, Log, OutputReader, Store, Visible};
 
 pub const PAGE_JOBS: usize = 100;
 /// How often another process's job is looked at.

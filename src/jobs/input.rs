@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use crate::wire::{ByteSize, Code, Error, JobId, Result};
+use crate::api::{ByteSize, Code, Error, JobId, Result};
 
 /// So much may wait for a job that does not read.
 const MAX_WAITING_BYTES: usize = 1 << 20;

@@ -13,13 +13,13 @@ use tokio::sync::watch;
 use super::input::{Deliveries, Inbox};
 use super::streams::Streams;
 use super::table::{Handle, Jobs};
+use crate::api::text::name_of;
+use crate::api::{AgentReport, AuditDetail, Denial, DenialKind, JobId, Result, Run, State};
 use crate::blocking::unblock;
-use crate::egress::Traffic;
+use crate::net::Traffic;
 use crate::redact::Redactor;
 use crate::run::{RunSpec, Running, Stop, Supervisor};
 use crate::store::{AuditId, JobRecord, disk_usage};
-use crate::wire::text::name_of;
-use crate::wire::{AgentReport, AuditDetail, Denial, DenialKind, JobId, Result, Run, State};
 
 /// How long a result waits to be stored. After that it is served from memory meanwhile.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);

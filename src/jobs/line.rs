@@ -3,7 +3,7 @@
 //! Unless a program edits its lines itself, the kernel collects each line before the program gets
 //! it, and silently drops what does not fit.
 
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
 
 const MAX_LINE_BYTES: usize = 4095;
 /// Enter, and the keys that hand a line over or throw it away: Ctrl-C, Ctrl-D, Ctrl-U, Ctrl-Z and

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
 
 #[derive(Default)]
 pub struct Slots {

@@ -8,8 +8,8 @@ use tokio::net::unix::pipe;
 
 use super::capture::{Capture, Piece};
 use super::input::{Deliveries, Delivery};
+use crate::api::{AgentReport, Step};
 use crate::run::Controller;
-use crate::wire::{AgentReport, Step};
 
 /// A program that asks and never reads gets no more answers. Any prompt fits, even in JSON.
 const MAX_UNSENT_BYTES: usize = 16 << 20;

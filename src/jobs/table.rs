@@ -12,9 +12,9 @@ use tokio_util::task::TaskTracker;
 
 use super::input::{Inbox, Input, has_ended, takes_none};
 use super::slots::Slots;
+use crate::api::{Code, JobId, Result, Run};
 use crate::run::Controller;
 use crate::store::{ServerId, Store, Writer};
-use crate::wire::{Code, JobId, Result, Run};
 
 const DRAIN_INTERVAL: std::time::Duration = std::time::Duration::from_millis(20);
 

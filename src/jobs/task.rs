@@ -21,10 +21,10 @@ use super::screen::Screen;
 use super::slots::Slot;
 use super::streams::Streams;
 use super::terminal::Terminal;
+use crate::api::{AgentReport, Context, Cursor, Error, Result, Run, State, Step, Stream};
 use crate::redact::Redactor;
 use crate::run::{Event, Excerpt, Failure, Outcome, Pipes, RunSpec, Runner, Running, Stop};
 use crate::store::{Log, OutputWriter};
-use crate::wire::{AgentReport, Context, Cursor, Error, Result, Run, State, Step, Stream};
 
 /// Every process is gone by then, so a pipe stays open only if one was passed to another sandbox.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -280,12 +280,12 @@ mod tests {
     use futures_util::future::BoxFuture;
 
     use super::*;
+    use crate::api::{AuditDetail, JobId, Timestamp};
     use crate::jobs::Jobs;
     use crate::jobs::job::{Extension, NewJob};
     use crate::planner::tests::Machine;
     use crate::run::ProgramSpec;
     use crate::store::{AuditQuery, JobRecord, NewAudit, Store};
-    use crate::wire::{AuditDetail, JobId, Timestamp};
 
     /// Panics before the run is planned, and again when the result is completed.
     struct Bug;

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::outline::Outline;
+use crate::api::json::parse_lossy;
 use crate::tools::is_word_for_nothing;
-use crate::wire::json::parse_lossy;
 
 /// The parts of a message that must arrive exactly as they were sent.
 #[derive(Deserialize)]

@@ -18,13 +18,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::consent::{Consent, Tickets};
 use super::offer::{Changes, Reader, ToolList};
 use super::{compat, progress};
+use crate::api::text::abridged;
+use crate::api::{Code, Result};
 use crate::broker::{Broker, Caller, Client, Route, ToolSpec};
 use crate::config::AccessLevel;
 use crate::fleet::{CAPABILITY, Principal};
 use crate::jobs::History;
 use crate::store::AuditQuery;
-use crate::wire::text::abridged;
-use crate::wire::{Code, Result};
 
 const INSTRUCTIONS: &str = "cordon runs commands and coding agents on a Linux machine, each call in a fresh sandbox. \
      Call status first: it names the roots, the only folders that you can work in. Files in the \

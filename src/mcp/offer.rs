@@ -9,10 +9,10 @@ use tokio::sync::watch;
 
 use super::compat;
 use crate::agents::is_offered;
+use crate::api::Result;
 use crate::broker::Caller;
 use crate::config::Settings;
 use crate::tools::{Effect, Entry, Toolbox, transfer};
-use crate::wire::Result;
 
 pub struct ToolList {
     entries: Vec<Entry>,

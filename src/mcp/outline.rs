@@ -7,7 +7,7 @@ use rmcp::model::ErrorData;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
 
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 /// Once parsed, a value of two bytes takes hundreds.

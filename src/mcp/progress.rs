@@ -9,8 +9,8 @@ use rmcp::service::RequestContext;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, interval_at};
 
+use crate::api::text::printable;
 use crate::redact::Redactor;
-use crate::wire::text::printable;
 
 /// A call that is over by then needs no progress.
 pub const QUICK_CALL: Duration = Duration::from_millis(50);

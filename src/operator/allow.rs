@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use toml_edit::value;
 
 use super::edit::{append, parse_toml, rewrite, table};
+use crate::api::Result;
 use crate::config::HostRule;
 use crate::config::file::Config;
 use crate::store::{ControlMessage, Store};
-use crate::wire::Result;
 
 /// Returns the profile's file, and those of `hosts` that it lacked. By then, running jobs have
 /// them.

@@ -7,10 +7,10 @@ use std::path::Path;
 use bstr::ByteSlice;
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
+use crate::api::{Code, Context, Error, Result};
 use crate::config::Document;
 use crate::paths::{Resolved, lock_folder};
 use crate::store::write_atomically;
-use crate::wire::{Code, Context, Error, Result};
 
 const MARK: &str = "\u{feff}";
 

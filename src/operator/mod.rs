@@ -12,12 +12,12 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
+use crate::api::text::name_of;
+use crate::api::{AuditDetail, Code, Result};
 use crate::broker::{Broker, Call, Caller, Client, ToolSpec};
 use crate::config::AccessLevel;
 use crate::redact::Redacted;
 use crate::store::{NewAudit, Store};
-use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, Code, Result};
 
 /// Takes the same path as a client's call. `name` is what the audit log calls it. The outcome is
 /// not redacted.

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::allow::allow;
+use crate::api::{Code, Context, HostRequest, JobId, RequestId, Result};
 use crate::config::{Config, HostRule, Target};
 use crate::store::{ControlMessage, ServerId, Store};
-use crate::wire::{Code, Context, HostRequest, JobId, RequestId, Result};
 
 /// A job's record follows what its server knows within about this long.
 const RECORD_LAG: Duration = Duration::from_millis(500);

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use cordon_sandbox::plan::{Access, Listener, ListenerRole, Mount, Overlay, Source};
 
+use crate::api::{Code, Result};
 use crate::config::file::Config;
 use crate::config::{Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Workspace};
 use crate::git::outermost_repositories;
 use crate::paths::{Resolved, open_parent};
-use crate::wire::{Code, Result};
 
 /// Above the ports that the kernel hands out, and those that dev servers like.
 const FIRST_SERVICE_PORT: u16 = 61080;

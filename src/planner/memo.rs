@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::wire::Timestamp;
+use crate::api::Timestamp;
 
 const MAX_ENTRIES: usize = 32;
 /// A file can change twice within one tick of its file system's clock, and then keeps its time.

@@ -4,21 +4,16 @@
 //! last of all, and hands it out behind an `Arc`, so that nothing can change it afterwards.
 
 mod context;
-mod denials;
-mod dotfiles;
+mod diagnose;
 mod environment;
-mod explain;
-mod flagged;
 mod guards;
-mod hints;
-mod later;
-mod layout;
 mod memo;
+mod mounts;
 mod planned;
 #[cfg(test)]
 pub mod tests;
-mod tree;
 mod trust;
+mod user_config;
 
 use std::net::Ipv4Addr;
 use std::num::NonZeroU16;
@@ -26,18 +21,18 @@ use std::sync::Arc;
 
 pub use context::{AGENT_STATE, AgentFolder, PlanContext, Purpose, ViewLayers};
 use cordon_sandbox::plan::Plan;
-pub use denials::DenialDetector;
+pub use diagnose::denials::DenialDetector;
+pub use diagnose::explain::Explanation;
 pub use environment::Environment;
-pub use explain::Explanation;
-pub use flagged::{Flags, environment_files, environment_folders};
+pub use guards::flagged::{Flags, environment_files, environment_folders};
+pub use guards::later::LaterMatches;
 pub use guards::{Guard, Guards};
-pub use later::LaterMatches;
 pub use memo::Memo;
+use mounts::Tree;
 pub use planned::{ConfigCopy, HOOK_CHANGES, Planned};
-use tree::Tree;
 
+use crate::api::{Code, Result};
 use crate::config::ExtraSyscall;
-use crate::wire::{Code, Result};
 
 /// It looks at the file system, and can walk all the roots. So it does not belong on the event
 /// loop.
@@ -88,7 +83,7 @@ pub fn plan(context: &PlanContext) -> Result<Planned> {
         git,
         absent_sources,
         notes,
-    } = tree::lay_out(context)?;
+    } = mounts::lay_out(context)?;
     let is_for_program = context.purpose.is_program();
     let plan = Plan {
         mounts,

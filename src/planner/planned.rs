@@ -7,8 +7,8 @@ use std::sync::Arc;
 use cordon_sandbox::plan::{Access, Plan};
 
 use super::context::PlanContext;
-use super::dotfiles::Dotfiles;
 use super::guards::Guards;
+use super::user_config::Dotfiles;
 use crate::git::Key;
 
 /// On the `PATH` just before the stubs that they stand in for.

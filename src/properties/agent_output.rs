@@ -2,8 +2,8 @@
 
 use super::{SEPARATOR, spell};
 use crate::agents::Transcript;
+use crate::api::{Run, State};
 use crate::config::OutputFormat;
-use crate::wire::{Run, State};
 
 const FORMATS: [OutputFormat; 4] = [
     OutputFormat::Claude,

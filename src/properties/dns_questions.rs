@@ -6,7 +6,7 @@ use simple_dns::Packet;
 use simple_dns::rdata::RData;
 
 use super::{SEPARATOR, spell};
-use crate::egress::Names;
+use crate::net::Names;
 
 /// Labels with their lengths, and pointers to elsewhere in the message.
 const LABELS: &[&str] = &[

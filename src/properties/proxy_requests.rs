@@ -8,7 +8,7 @@ use http::{HeaderValue, Request};
 use super::fields;
 use super::host_rules::HOST_WORDS;
 use crate::config::{Host, Origin};
-use crate::egress::{strip_hop_by_hop, target_of, vet};
+use crate::net::{strip_hop_by_hop, target_of, vet};
 
 const METHODS: [&str; 3] = ["CONNECT", "GET", "POST"];
 const SCHEMES: [&str; 5] = ["", "", "http://", "HTTP://", "https://"];

@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::Redactor;
-use crate::wire::text::{KEYWORD, PAGE};
-use crate::wire::{Code, Result};
+use crate::api::text::{KEYWORD, PAGE};
+use crate::api::{Code, Result};
 
 /// A result that may be shown to a client.
 #[derive(Debug)]
@@ -122,7 +122,7 @@ fn to_json(result: &impl Serialize) -> Result<Value> {
 }
 
 /// Without its cause, since serde's errors quote the value.
-fn failure() -> crate::wire::Error {
+fn failure() -> crate::api::Error {
     Code::Internal.because("the result is withheld, because it could not be redacted")
 }
 
@@ -149,7 +149,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::wire::{OutputPage, Run};
+    use crate::api::{OutputPage, Run};
 
     #[derive(Debug, Serialize, Deserialize, JsonSchema)]
     struct Strict {

@@ -9,11 +9,11 @@ use std::path::Path;
 use super::listing::LISTED_CHANGES;
 use super::patch::{LINK_MODE, MAX_TEXT_BYTES, Patch, Side, as_text};
 use super::views::{MAX_READ_BYTES, View};
+use crate::api::text::name_for;
+use crate::api::{Changes, Context, Result};
 use crate::git::read_text;
 use crate::redact::Redactor;
 use crate::store::remove_tree;
-use crate::wire::text::name_for;
-use crate::wire::{Changes, Context, Result};
 use crate::workspace::snapshot::{Node, Objects, unless_absent};
 
 /// Keeps one part of what is written to it, and fails once that is full.

@@ -8,8 +8,8 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::views::View;
+use crate::api::{Change, Changes, Code, Context, JobId, Result};
 use crate::store::Store;
-use crate::wire::{Change, Changes, Code, Context, JobId, Result};
 
 /// Stands for all that an apply, an undo or a discard would do, and each of them changes it. Whoever
 /// has been shown a view passes it back.

@@ -10,7 +10,7 @@ use super::listing::LISTED_CHANGES;
 use super::manifest::{Advance, History};
 use super::runs::Views;
 use super::views::View;
-use crate::wire::{Changes, Code, JobId, Result, Review};
+use crate::api::{Changes, Code, JobId, Result, Review};
 
 impl Views {
     /// Applies the changes at `paths`, or all, and fetches the view's commits under the name of

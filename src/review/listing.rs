@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::manifest::{LeftOut, Manifest, Record};
+use crate::api::text::{abridged, listed};
+use crate::api::{Change, ChangeKind, Changes, Name};
 use crate::config::Account;
 use crate::planner::Flags;
-use crate::wire::text::{abridged, listed};
-use crate::wire::{Change, ChangeKind, Changes, Name};
 use crate::workspace::snapshot::{Node, is_folder};
 
 /// In the result of anything but a run.

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::api::{Code, Name, Result, Review};
 use crate::attributes::Attributes;
 use crate::git::Repository;
-use crate::wire::{Code, Name, Result, Review};
 use crate::workspace::snapshot::{Hash, Node, Stamp};
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use sha2::Sha256;
 use similar::udiff::UnifiedHunkHeader;
 use similar::{Algorithm, ChangeTag};
 
-use crate::wire::name::quoted;
+use crate::api::name::quoted;
 
 const CONTEXT_LINES: usize = 3;
 /// After this long the diff of one file is still right, but no longer the shortest.

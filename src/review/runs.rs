@@ -16,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::commits::Git;
 use super::views::{ScanMode, View, ViewInUse, ViewsInUse};
+use crate::api::{Code, JobId, Result, Review, Run};
 use crate::blocking::unblock;
 use crate::config::Settings;
 use crate::jobs::Extension;
@@ -23,7 +24,6 @@ use crate::paths::Resolved;
 use crate::planner::{self, PlanContext};
 use crate::run::{RunSpec, Runner};
 use crate::store::Store;
-use crate::wire::{Code, JobId, Result, Review, Run};
 use crate::workspace::snapshot::Progress;
 
 /// With the output, this many still fit in what a client shows its model.

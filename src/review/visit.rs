@@ -8,9 +8,9 @@ use tokio::task::block_in_place;
 
 use super::runs::{Onlooker, ViewRun, Views};
 use super::views::View;
+use crate::api::{Code, JobId, Result};
 use crate::planner::Purpose;
 use crate::run::RunSpec;
-use crate::wire::{Code, JobId, Result};
 
 /// Keeps the view's tree in place until it ends.
 pub enum Visit {

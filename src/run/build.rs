@@ -10,11 +10,11 @@ use cordon_sandbox::plan::{CacheLayers, Limits, Plan};
 use parking_lot::Mutex;
 
 use super::disk::DiskLimit;
+use crate::api::{Code, Result};
 use crate::blocking::unblock;
 use crate::caches::{CacheLease, Caches};
 use crate::planner::PlanContext;
 use crate::sandbox::{Launcher, Loopback, Sandbox, Unconfined};
-use crate::wire::{Code, Result};
 
 /// Where a process gets its sandboxes from.
 pub enum SandboxSource {

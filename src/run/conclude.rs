@@ -9,13 +9,13 @@ use cordon_sandbox::plan::Limits;
 use nix::sys::signal::Signal;
 
 use super::prepare::{RunResources, Running};
+use crate::api::{ByteSize, Denial, DenialKind, Run, State};
 use crate::blocking::{sleep_for, unblock};
 use crate::caches::CacheLease;
-use crate::egress::Traffic;
+use crate::net::Traffic;
 use crate::planner::{DenialDetector, PlanContext};
 use crate::sandbox::Ending;
 use crate::store::{Bound, Claim};
-use crate::wire::{ByteSize, Denial, DenialKind, Run, State};
 
 /// How long a caller who wants the run over waits for its downloads to be kept. That then goes on
 /// without them.

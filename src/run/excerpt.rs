@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 
 use tokio::net::unix::pipe;
 
+use crate::api::Run;
 use crate::redact::AnsiStripper;
 use crate::store::OutputReader;
-use crate::wire::Run;
 
 /// Ends the line that stands for the middle.
 const GAP: &str = " bytes left out …]\n";

@@ -6,10 +6,10 @@ use std::path::Path;
 
 use rustix::fs::{CWD, Dir, Mode, OFlags, ResolveFlags};
 
+use crate::api::text::listed;
 use crate::git::{Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout};
 use crate::paths::read_plain_file;
 use crate::planner::{ConfigCopy, HOOK_CHANGES, PlanContext, Planned};
-use crate::wire::text::listed;
 
 /// `setup` is the run's set-up folder. Call it when no process of the run is left. Returns notes.
 pub fn settle(context: &PlanContext, planned: &Planned, setup: &OwnedFd) -> Vec<String> {

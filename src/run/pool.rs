@@ -170,7 +170,7 @@ fn nested_files(plan: &Plan) -> Vec<Option<(i64, i64)>> {
                 | MountKind::Mask { .. }
                 | MountKind::File(_)
                 | MountKind::Redirect(_)
-                | MountKind::Throwaway { .. }
+                | MountKind::TempOverlay { .. }
         ) && mount
             .path
             .parent()

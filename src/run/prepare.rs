@@ -17,11 +17,11 @@ use super::disk::DiskLimit;
 use super::pool::WarmPool;
 use super::safeguards::Safeguards;
 use super::spec::{PlannedRun, SharedMount};
+use crate::api::{Code, Confinement, Context, Result, Run};
 use crate::caches::CacheLease;
-use crate::egress::{Egress, EgressSpec, Traffic};
+use crate::net::{Egress, EgressSpec, Traffic};
 use crate::planner::{DenialDetector, PlanContext, Planned, Purpose};
 use crate::sandbox::{Launcher, Sandbox, SharedOverlays, StartError, StartOutcome, Unconfined};
-use crate::wire::{Code, Confinement, Context, Result, Run};
 
 /// Gives one process its sandboxes.
 pub struct Runner {

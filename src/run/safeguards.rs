@@ -8,11 +8,11 @@ use std::sync::Arc;
 use cordon_sandbox::plan::Access;
 
 use super::git_copies;
+use crate::api::{Context, Result};
 use crate::blocking::unblock;
 use crate::planner::{PlanContext, Planned, Purpose};
 use crate::sandbox::Sandbox;
 use crate::store::Holds;
-use crate::wire::{Context, Result};
 use crate::workspace::{HostWatch, OtherBranch, Upkeep};
 
 pub struct Safeguards {

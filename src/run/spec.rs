@@ -7,14 +7,14 @@ use std::sync::Arc;
 use cordon_sandbox::plan::{Attach, Command, Program};
 use tokio::sync::OnceCell;
 
+use crate::api::files::FileOp;
+use crate::api::{Code, Result};
 use crate::blocking::unblock;
-use crate::egress::{EgressSpec, JobIdentity, Port, Uplink};
+use crate::net::{EgressSpec, JobIdentity, Port, Uplink};
 use crate::paths::make_folder;
 use crate::planner;
 use crate::planner::{Environment, PlanContext, Planned, Purpose};
 use crate::sandbox::{SharedOverlays, file_command};
-use crate::wire::files::FileOp;
-use crate::wire::{Code, Result};
 
 pub struct RunSpec {
     pub context: PlanContext,

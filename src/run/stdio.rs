@@ -16,9 +16,9 @@ use super::excerpt::Excerpt;
 use super::prepare::Runner;
 use super::spec::{PlannedRun, RunSpec};
 use super::supervise::{Failure, Supervisor};
-use crate::egress::Traffic;
-use crate::wire::text::abridged;
-use crate::wire::{Code, Context, Result, Run, State};
+use crate::api::text::abridged;
+use crate::api::{Code, Context, Result, Run, State};
+use crate::net::Traffic;
 
 pub struct Pipes {
     pub stdin: Sender,

@@ -14,9 +14,9 @@ use super::disk::DiskLimit;
 use super::prepare::{Runner, Running};
 use super::safeguards::Safeguards;
 use super::spec::PlannedRun;
+use crate::api::{Error, Result, Run, State};
 use crate::blocking::sleep_for;
 use crate::sandbox::{Change, Ending, StartError};
-use crate::wire::{Error, Result, Run, State};
 
 /// How long processes get between TERM and KILL.
 const GRACE: Duration = Duration::from_secs(2);

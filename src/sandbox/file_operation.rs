@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use cordon_sandbox::Supervisor;
 use cordon_sandbox::plan::Command;
 
+use crate::api::files::FileOp;
+use crate::api::{Context, Result};
 use crate::attributes::Attributes;
 use crate::fileops;
-use crate::wire::files::FileOp;
-use crate::wire::{Context, Result};
 
 pub fn file_command(operation: &FileOp) -> Result<Command> {
     let request = encode(operation).cannot("send the file operation")?;

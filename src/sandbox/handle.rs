@@ -20,8 +20,8 @@ use super::file_operation::{self, Replacement};
 use super::launcher::{Launcher, Lease};
 use super::network::{Loopback, Network};
 use super::watched::Watched;
+use crate::api::{Cause, Code, Context, Error, Result, Usage};
 use crate::blocking::unblock;
-use crate::wire::{Cause, Code, Context, Error, Result, Usage};
 
 /// An init that waits for its plan.
 pub struct Unconfined {

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::channel::AsyncChannel;
 use super::file_operation;
-use crate::wire::{Context, Result};
+use crate::api::{Context, Result};
 
 /// The argument that makes this binary a launcher.
 pub const LAUNCHER_ARGUMENT: &str = "--internal-launcher";

@@ -9,7 +9,7 @@ use cordon_sandbox::plan::Overlay;
 use tokio::sync::Mutex;
 
 use super::handle::{Init, Unconfined};
-use crate::wire::{Context, Result};
+use crate::api::{Context, Result};
 
 pub struct SharedOverlays {
     /// Takes one request at a time.

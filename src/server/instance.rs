@@ -10,14 +10,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::tokens::Logins;
 use super::upkeep::{Role, Upkeep};
+use crate::api::{JobId, Result};
 use crate::broker::Broker;
 use crate::config::Settings;
-use crate::egress::{Networks, Verdict};
 use crate::jobs::Jobs;
+use crate::net::{Networks, Verdict};
 use crate::review::View;
 use crate::run::Runner;
 use crate::store::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, Store};
-use crate::wire::{JobId, Result};
 
 pub struct Instance {
     pub broker: Arc<Broker>,

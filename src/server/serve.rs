@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 use super::http::{Endpoint, Identity};
 use super::instance::Instance;
 use super::upkeep::Role;
+use crate::api::{Code, Context, Result};
 use crate::broker::Caller;
 use crate::config::file::Listen;
 use crate::config::{Overrides, Scope, Settings};
 use crate::mcp::{Server, ToolList, stdio};
 use crate::tools::probe;
-use crate::wire::{Code, Context, Result};
 
 /// How long the last answers get to reach a client at shutdown.
 const FLUSH_TIME: Duration = Duration::from_millis(100);

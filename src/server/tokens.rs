@@ -11,11 +11,11 @@ use secrecy::ExposeSecret;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use crate::api::text::name_of;
+use crate::api::{AuditDetail, Code, Result};
 use crate::blocking::unblock;
 use crate::broker::{Broker, Caller, CallerKind};
 use crate::store::{NewAudit, Store, TokenHash};
-use crate::wire::text::name_of;
-use crate::wire::{AuditDetail, Code, Result};
 
 /// How long a refusal waits for its record.
 const AUDIT_TIMEOUT: Duration = Duration::from_millis(500);

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
+use crate::api::{JobId, Review};
 use crate::blocking::unblock;
 use crate::broker::Broker;
 use crate::store::Holds;
-use crate::wire::{JobId, Review};
 
 /// How often the state is looked at while a job runs. A call looks anyway.
 const STATE_CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -3,24 +3,11 @@
 //! Any number of cordon processes can share it. Every method here can block: a server writes
 //! through its [`Writer`], and reads on the blocking pool.
 
-mod audit;
-mod drain;
-mod oauth;
-mod sign_ins;
-mod writer;
-
-mod claims;
-mod control;
-mod files;
-mod holds;
-mod jobs;
-mod logins;
-mod output;
+mod db;
+mod ipc;
 mod recovery;
 mod retention;
-mod schema;
-mod staging;
-mod tokens;
+mod state_dir;
 mod views;
 
 use std::fs::{DirBuilder, Permissions};
@@ -30,27 +17,27 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fs, io};
 
-pub use audit::{AuditId, AuditQuery, NewAudit};
-pub use claims::{Bound, Claim};
-pub use control::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, ServerId};
 use cordon_sandbox::plan::Inode;
-pub use files::{Lock, disk_usage, remove_at, remove_tree, write_atomically};
-pub use holds::Holds;
-pub use jobs::{JobFilter, JobRecord, Visible};
-pub use logins::{LoginLock, Logins};
-pub use oauth::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
-pub use output::{Log, OutputReader, OutputWriter};
+pub use db::audit::{AuditId, AuditQuery, NewAudit};
+pub use db::jobs::{JobFilter, JobRecord, Visible};
+pub use db::oauth::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
+pub use db::tokens::{Grant, Token, TokenHash};
+pub use db::writer::Writer;
+pub use ipc::control::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, ServerId};
 use parking_lot::Mutex;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, Type, ValueRef};
 use rusqlite::{Connection, ErrorCode, Row, ToSql};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-pub use staging::StagingDir;
-pub use tokens::{Grant, Token, TokenHash};
+pub use state_dir::files::{Lock, disk_usage, remove_at, remove_tree, write_atomically};
+pub use state_dir::holds::Holds;
+pub use state_dir::logins::{LoginLock, Logins};
+pub use state_dir::output::{Log, OutputReader, OutputWriter};
+pub use state_dir::retention_limits::{Bound, Claim};
+pub use state_dir::staging::StagingDir;
 use tokio::sync::Notify;
-pub use writer::Writer;
 
-use crate::wire::{Code, Context, Error, JobId, Result, Timestamp};
+use crate::api::{Code, Context, Error, JobId, Result, Timestamp};
 
 const DATABASE: &str = "cordon.db";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -174,7 +161,7 @@ impl Store {
             }
         }
         let mut connection = connect(folder).map_err(|error| failure(folder, &error))?;
-        if schema::migrate(&mut connection, schema::MIGRATIONS, folder)? == 0 {
+        if db::schema::migrate(&mut connection, db::schema::MIGRATIONS, folder)? == 0 {
             self.adopt_all(&connection)
                 .map_err(|error| failure(folder, &error))?;
         }

@@ -10,7 +10,7 @@ use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 
 use super::{JobRecord, Lock, Store, disk_usage, to_json};
-use crate::wire::{Confinement, Context, JobId, Result, Review, Run, State, Timestamp};
+use crate::api::{Confinement, Context, JobId, Result, Review, Run, State, Timestamp};
 
 /// What is kept of a review job in `views/VIEW/jobs/JOB`, so that its client finds it again.
 #[derive(Default, Serialize, Deserialize)]

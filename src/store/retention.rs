@@ -5,9 +5,9 @@ use std::time::Duration;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::Store;
-use super::claims::{Bound, Claim};
+use super::state_dir::retention_limits::{Bound, Claim};
+use crate::api::{JobId, Result, Review, Timestamp};
 use crate::config::file::Config;
-use crate::wire::{JobId, Result, Review, Timestamp};
 
 /// Rows removed in one transaction, so that calls get their turn in between.
 const BATCH: u32 = 500;

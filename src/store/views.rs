@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Lock, Store, remove_tree, write_atomically};
-use crate::wire::{Context, JobId, Result, Review, Timestamp};
+use crate::api::{Context, JobId, Result, Review, Timestamp};
 
 impl Store {
     pub fn views_folder(&self) -> PathBuf {

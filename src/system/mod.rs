@@ -6,7 +6,7 @@ mod unit;
 pub use privileged::{Action, PrivilegedAction};
 pub use unit::{UnitName, journal_command, parse_status};
 
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
 
 /// In a sandbox, systemctl would take itself for being in a chroot, and as root would go round the
 /// bus.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::unit::plain_name;
 use super::{UnitName, has_systemd};
+use crate::api::text::name_of;
+use crate::api::{Code, Result};
 use crate::config::Document;
-use crate::wire::text::name_of;
-use crate::wire::{Code, Result};
 
 /// Starts each unit in turn. It prints what that has written, unless the unit was not started at
 /// all.

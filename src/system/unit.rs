@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 
-use crate::wire::host::Unit;
-use crate::wire::{Code, Error, Result};
+use crate::api::host::Unit;
+use crate::api::{Code, Error, Result};
 
 const TYPES: [&str; 11] = [
     "service",

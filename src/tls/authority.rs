@@ -10,7 +10,7 @@ use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::CertificateDer;
 
 use super::parameters::{authority_parameters, server_parameters};
-use crate::wire::{Code, Error, Result};
+use crate::api::{Code, Error, Result};
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 

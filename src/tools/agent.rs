@@ -11,11 +11,11 @@ use tokio::task::block_in_place;
 use super::launch::{AgentPart, JobRequest, Timing};
 use super::{Effect, Tool, launch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption, Transcript};
+use crate::api::name::shown;
+use crate::api::{AgentReport, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::planner::PlanContext;
-use crate::wire::name::shown;
-use crate::wire::{AgentReport, Code, JobId, Result, Run, Span};
 
 /// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
 /// workspace. See agent.answer and agent.failed. If state is "running", use job_wait or job_input.

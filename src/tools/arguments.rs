@@ -7,7 +7,7 @@
 use serde_json::Value;
 
 use super::schema::Object;
-use crate::wire::text::KEYWORD;
+use crate::api::text::KEYWORD;
 
 /// As a field's `format`: text of which even the empty one means something.
 pub const VERBATIM: &str = "verbatim";

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::arguments::VERBATIM;
 use super::launch::{JobRequest, Timing};
 use super::{Effect, Tool, launch};
+use crate::api::{Cause, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
 use crate::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
 use crate::planner::PlanContext;
 use crate::review::ViewChoice;
 use crate::run::{ProgramSpec, RunSpec};
-use crate::wire::{Cause, Code, JobId, Result, Run, Span};
 
 const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
 

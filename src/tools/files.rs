@@ -11,15 +11,15 @@ use tokio::task::block_in_place;
 use super::arguments::OCTAL;
 use super::target::{Target, Use};
 use super::{Effect, Tool};
+use crate::api::files::{Entry, FileAction, Listing, WriteMode};
+use crate::api::name::shown;
+use crate::api::text::abridged;
+use crate::api::{Cause, Code, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::planner::Flags;
 use crate::redact::{MARKER, has_marker};
-use crate::wire::files::{Entry, FileAction, Listing, WriteMode};
-use crate::wire::name::shown;
-use crate::wire::text::abridged;
-use crate::wire::{Cause, Code, JobId, Result};
 
 /// How much of what is to be written a person is shown.
 const SHOWN_BYTES: usize = 4000;

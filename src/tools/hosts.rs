@@ -5,13 +5,13 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::api::text::KEYWORD;
+use crate::api::{Code, Result};
 use crate::broker::{Call, Caller};
 use crate::config::{AccessLevel, LOCAL, Machine};
 use crate::fleet::Principal;
 use crate::redact::MARKER;
 use crate::store::Grant;
-use crate::wire::text::KEYWORD;
-use crate::wire::{Code, Result};
 
 /// Longer than any time-out.
 pub const FOR_EVER: u64 = 1_000_000_000;

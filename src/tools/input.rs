@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Effect, Tool};
+use crate::api::{Code, JobId, Result, Run, Span};
 use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::jobs::Input;
-use crate::wire::{Code, JobId, Result, Run, Span};
 
 /// Types into a job that was started with tty, or sends a steerable agent a message. Returns the
 /// output from then on, once that goes quiet or has until. A full-screen program is in screen.

@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Effect, Tool, launch};
+use crate::api::{Cursor, JobId, JobList, OutputPage, Result, Run, Span, State, Stream};
 use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::jobs::{Awaited, PAGE_JOBS, parse_signal, report_denials};
 use crate::paths::{Resolved, as_meant};
 use crate::store::JobFilter;
-use crate::wire::{Cursor, JobId, JobList, OutputPage, Result, Run, Span, State, Stream};
 
 const DEFAULT_PAGE_BYTES: usize = 32 << 10;
 

@@ -10,19 +10,19 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use crate::agents::{Conversation, Dialogue, LoginFile, Transcript};
+use crate::api::text::abridged;
+use crate::api::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::config::{Profile, Roots, Settings};
-use crate::egress::JobIdentity;
 use crate::jobs::{Awaited, Extension, Job, NewJob, Task, report_denials};
+use crate::net::JobIdentity;
 use crate::paths::{Resolved, as_meant, unquoted_name};
 use crate::planner::PlanContext;
 use crate::redact::Redactor;
 use crate::review::{Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
 use crate::store::{JobRecord, StagingDir};
-use crate::wire::text::abridged;
-use crate::wire::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
 
 const SUMMARY_BYTES: usize = 200;
 /// How long a call that waits for nothing else waits for a place.

@@ -35,11 +35,11 @@ pub use status::probe;
 pub use target::{Target, Use};
 pub use tool::{Effect, Entry, Tool};
 
+use crate::api::{Code, Result};
 use crate::config::{AccessLevel, Profile, Settings, nearest};
 use crate::planner;
 use crate::planner::{PlanContext, Purpose};
 use crate::system::{PrivilegedAction, has_systemd};
-use crate::wire::{Code, Result};
 
 /// Each with its name and its default profile.
 fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::target::{Target, Use};
 use super::{Effect, Tool};
+use crate::api::JobId;
+use crate::api::Result;
+use crate::api::files::{FileAction, Page, Part, Reading};
+use crate::api::text::{KEYWORD, PAGE};
 use crate::broker::Call;
 use crate::config::AccessLevel;
-use crate::wire::JobId;
-use crate::wire::Result;
-use crate::wire::files::{FileAction, Page, Part, Reading};
-use crate::wire::text::{KEYWORD, PAGE};
 
 const DEFAULT_LINES: u64 = 2000;
 

@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 
 use super::arguments::VERBATIM;
 use super::{Effect, Tool};
+use crate::api::{Changes, Code, DiffPage, JobId, Result};
 use crate::broker::{Call, CallerKind};
 use crate::config::{AccessLevel, Roots, Settings};
 use crate::fileops::fitting;
@@ -17,7 +18,6 @@ use crate::planner::{Guard, Guards, PlanContext, Purpose};
 use crate::redact::has_marker;
 use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, View};
 use crate::store::JobRecord;
-use crate::wire::{Changes, Code, DiffPage, JobId, Result};
 
 const PAGE_BYTES: usize = 32 << 10;
 /// Long enough for another call, or a run that has just ended, to finish with a view.

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::target::{Target, Use};
 use super::{Effect, Tool};
+use crate::api::JobId;
+use crate::api::files::{FileAction, Match, Matches, Search};
+use crate::api::{Code, Result};
 use crate::broker::Call;
 use crate::config::AccessLevel;
-use crate::wire::JobId;
-use crate::wire::files::{FileAction, Match, Matches, Search};
-use crate::wire::{Code, Result};
 
 const MAX_CONTEXT_LINES: usize = 100;
 /// The matches before a page are held in memory, to find where it begins.

@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::tool::{Effect, Tool};
 use crate::agents::AgentStatus;
+use crate::api::files::{FileAction, FileOp};
+use crate::api::{Code, Confinement, Context, Layer, Result};
 use crate::broker::{Broker, Call};
 use crate::config::{AccessLevel, Roots};
 use crate::planner::PlanContext;
 use crate::run::{RunSpec, ShortRun, Work};
-use crate::wire::files::{FileAction, FileOp};
-use crate::wire::{Code, Confinement, Context, Layer, Result};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 

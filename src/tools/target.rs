@@ -11,6 +11,8 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use super::launch;
+use crate::api::files::{FileAction, FileOp};
+use crate::api::{Code, Context, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
 use crate::config::{Account, Roots};
@@ -18,8 +20,6 @@ use crate::paths::{Resolved, as_meant};
 use crate::planner::{PlanContext, Purpose};
 use crate::review::View;
 use crate::run::{CommandOutput, PlannedRun, RunSpec, ShortRun, Work};
-use crate::wire::files::{FileAction, FileOp};
-use crate::wire::{Code, Context, JobId, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -12,10 +12,10 @@ use serde_json::Value;
 
 use super::schema::Object;
 use super::{arguments, hosts, schema};
+use crate::api::{Code, Result};
 use crate::broker::{Call, ToolSpec};
 use crate::config::AccessLevel;
 use crate::redact::{Redacted, Redactor};
-use crate::wire::{Code, Result};
 
 pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     type Output: Serialize + JsonSchema + 'static;

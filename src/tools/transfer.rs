@@ -17,13 +17,13 @@ use tokio::sync::mpsc;
 use super::files::{Written, notes_on_write, refuse_if_secret};
 use super::target::{Target, Use};
 use super::{Effect, Tool, hosts};
+use crate::api::files::{Entry, EntryKind, FileAction};
+use crate::api::name::shown;
+use crate::api::text::KEYWORD;
+use crate::api::{ByteSize, Code, Context, Error, Result, Timestamp};
 use crate::broker::{Call, Direction, Ticket};
 use crate::config::AccessLevel;
 use crate::redact::{MARKER, StreamRedactor, has_marker};
-use crate::wire::files::{Entry, EntryKind, FileAction};
-use crate::wire::name::shown;
-use crate::wire::text::KEYWORD;
-use crate::wire::{ByteSize, Code, Context, Error, Result, Timestamp};
 
 pub const NAME: &str = "file_transfer";
 pub const ROUTE: &str = "/transfer/";

@@ -88,7 +88,7 @@ impl Covers {
                 MountKind::Mask { .. } => (Cover::Mask(Vec::new()), Stake::File),
                 MountKind::File(content) => (Cover::File(content.clone()), Stake::Nothing),
                 MountKind::Redirect(copy) => (Cover::Link(copy.clone()), Stake::GitConfig),
-                MountKind::Throwaway { .. } => (Cover::ReadOnly, Stake::Hooks),
+                MountKind::TempOverlay { .. } => (Cover::ReadOnly, Stake::Hooks),
                 MountKind::Host(_, Access::Read) if configs.contains(path) => {
                     (Cover::ReadOnly, Stake::GitConfig)
                 }

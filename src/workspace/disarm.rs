@@ -17,11 +17,11 @@ use cordon_sandbox::plan::{Access, MountKind, Plan};
 use walkdir::WalkDir;
 
 use super::aside::{Saved, give_owner_rights, move_into};
+use crate::api::text::{listed, printable};
 use crate::git::{
     Entry, Repository, UserConfig, is_armed, is_work_tree_of, linked_work_tree, read_text, without,
 };
 use crate::paths::{Resolved, open_parent};
-use crate::wire::text::{listed, printable};
 
 const CONFIGS: [&str; 2] = ["config", "config.worktree"];
 /// Git holds the lock on a config for far less than this.

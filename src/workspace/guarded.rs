@@ -12,9 +12,9 @@ use rustix::fs::{CWD, Mode, OFlags};
 use super::aside::copy_to_state;
 use super::disarm::{hooks_in, set_aside};
 use super::gap::Gap;
+use crate::api::text::listed;
 use crate::git::{Entry, MAX_TEXT_BYTES, is_armed, redirects, without};
 use crate::paths::{open_parent, open_plain_file};
-use crate::wire::text::listed;
 
 /// A script may save a file and then append to it, as in `sed -i …; echo … >> file`. That takes
 /// fewer writes than this, and less time.

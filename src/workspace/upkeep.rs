@@ -22,9 +22,9 @@ use super::hidden_in_git::{Needs, by_repository};
 use super::new_matches::{Found, NewMatches};
 use super::sockets;
 use super::watcher::{Events, Subscription};
+use crate::api::{Code, Result};
 use crate::blocking::{sleep_for, unblock};
 use crate::planner::{PlanContext, Planned};
-use crate::wire::{Code, Result};
 
 /// A run that is over by then has no tree searched for it a second time.
 const SEARCH_DELAY: Duration = Duration::from_millis(20);

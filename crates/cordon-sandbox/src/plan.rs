@@ -66,7 +66,7 @@ impl Plan {
             place.push(part);
             let target = match self.covering(&place).map(|mount| &mount.kind) {
                 Some(MountKind::Link(target)) => Some(target.clone()),
-                Some(MountKind::Host(..) | MountKind::Throwaway { .. }) => read_link(&place),
+                Some(MountKind::Host(..) | MountKind::TempOverlay { .. }) => read_link(&place),
                 _ => None,
             };
             if let Some(target) = target.filter(|_| links < MAX_LINKS) {
@@ -182,11 +182,11 @@ pub enum MountKind {
     /// which a mount point would not allow.
     Redirect(#[serde(with = "any_path")] PathBuf),
     /// The host's folder, with what is written going to `changes` in the set-up folder instead.
-    Throwaway { inode: Inode, changes: String },
+    TempOverlay { inode: Inode, changes: String },
     /// The sandbox's own cgroup, read-only, where runtimes look for their limits.
     Cgroup,
     /// A read-only folder that holds nothing but the way down to deeper mounts.
-    Passage,
+    EmptyDir,
     /// Covers a host file or folder with one that can't be opened.
     Mask { folder: bool },
     /// Covers a host file with a read-only one that has this content.
@@ -207,7 +207,7 @@ impl MountKind {
     pub fn access(&self) -> Option<Access> {
         match self {
             Self::Host(_, access) => Some(*access),
-            Self::Redirect(_) | Self::Throwaway { .. } => Some(Access::Read),
+            Self::Redirect(_) | Self::TempOverlay { .. } => Some(Access::Read),
             _ => None,
         }
     }

@@ -7,8 +7,8 @@ use jsonc_parser::cst::{CstInputValue, CstRootNode};
 use serde_json::{Map, Value, json};
 use toml_edit::{Item, Table};
 
+use crate::api::{Code, Error, Result};
 use crate::operator::edit::parse_toml;
-use crate::wire::{Code, Error, Result};
 
 const NAME: &str = "cordon";
 

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use formats::Format;
 use serde_json::{Map, Value, json};
 
+use crate::api::{Code, Result};
 use crate::config::file::SecretSource;
 use crate::config::{Account, Document};
 use crate::config::{Config, VariableName};
 use crate::mcp::bridge::Url;
 use crate::operator::edit::rewrite;
-use crate::wire::{Code, Result};
 
 /// As long as a profile lets a call last by default.
 const TIMEOUT_SECONDS: u64 = 14_400;

@@ -20,9 +20,9 @@ use super::retries::Retries;
 use super::{Break, Dialogue, Heard, Peer, answered, result_of};
 use crate::agents::slash_commands::SlashCommands;
 use crate::agents::transcript::{Findings, subject_of};
+use crate::api::StepKind;
+use crate::api::text::name_of;
 use crate::config::Steering;
-use crate::wire::StepKind;
-use crate::wire::text::name_of;
 
 /// Grok begins a turn of its own for a message that has just missed one. By then it has said so.
 const LATE_TURN_TIMEOUT: Duration = Duration::from_secs(1);

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Break, Dialogue, Heard, Peer, answered, result_of};
 use crate::agents::transcript::Findings;
-use crate::wire::StepKind;
+use crate::api::StepKind;
 
 pub async fn talk(peer: &mut Peer<'_, '_>, task: Dialogue) -> Result<(), Break> {
     let client = json!({ "name": "cordon", "version": env!("CARGO_PKG_VERSION") });

@@ -19,10 +19,10 @@ pub use claude::STATE_EVENTS;
 
 use super::slash_commands::SlashCommands;
 use super::transcript::{EXIT_TIMEOUT, Findings, Lines, Transcript};
+use crate::api::Code;
+use crate::api::json::parse_lossy;
 use crate::config::Steering;
 use crate::jobs::{Arrival, Delivery, Streams};
-use crate::wire::Code;
-use crate::wire::json::parse_lossy;
 
 const METHOD_NOT_FOUND: i32 = -32601;
 

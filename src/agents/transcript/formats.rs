@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::{Findings, MAX_ANSWER_BYTES, without_middle};
+use crate::api::StepKind;
+use crate::api::json::parse_lossy;
 use crate::config::OutputFormat;
-use crate::wire::StepKind;
-use crate::wire::json::parse_lossy;
 
 impl Findings {
     pub(super) fn read(&mut self, format: OutputFormat, line: &str) {

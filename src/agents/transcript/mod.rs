@@ -12,11 +12,11 @@ use nix::sys::signal::Signal;
 
 pub use formats::subject_of;
 
+use crate::api::{AgentReport, Run, State, Step, StepKind};
 use crate::config::OutputFormat;
 use crate::jobs::Streams;
 use crate::redact::Redactor;
 use crate::run::Stop;
-use crate::wire::{AgentReport, Run, State, Step, StepKind};
 
 /// How long an agent that has finished gets to exit by itself.
 pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -21,10 +21,10 @@ pub use streams::Watch;
 use tokio::signal::unix;
 use tokio::signal::unix::SignalKind;
 
+use crate::api::{Context, Result, State};
 use crate::run::{
     Event, Excerpt, Failure, Outcome, RunSpec, Runner, Running, Stop, Supervisor, Work,
 };
-use crate::wire::{Context, Result, State};
 
 const HANDLED: [Signal; 9] = [
     Signal::SIGINT,

@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes};
 
+use crate::api::{Code, HostRequest, Result};
 use crate::blocking::unblock;
-use crate::cli::print;
+use crate::cli::output::print;
 use crate::config::Settings;
-use crate::egress::{Networks, Verdict};
+use crate::net::{Networks, Verdict};
 use crate::operator::allow;
 use crate::store::Store;
-use crate::wire::{Code, HostRequest, Result};
 
 /// Keys that were meant for the run, and the terminal's replies to it, have arrived by then.
 const SETTLING_TIME: Duration = Duration::from_millis(250);

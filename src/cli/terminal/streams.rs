@@ -9,8 +9,8 @@ use rustix::fs::FileType;
 use rustix::stdio;
 
 use super::screen::{Screen, Tee};
+use crate::api::{Code, Context, Result};
 use crate::run::Excerpt;
-use crate::wire::{Code, Context, Result};
 
 /// Which of the command's output cordon gets to see.
 pub enum Watch {

@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::{DropIn, bare, path};
+use crate::api::{ByteSize, Code, Result};
 use crate::config::account::Account;
 use crate::config::commands::{CommandRule, Commands};
 use crate::config::document::Document;
 use crate::config::file::Config;
 use crate::config::roots::Roots;
-use crate::wire::{ByteSize, Code, Result};
 
 const BUILT_IN: &str =
     "commands: { ls: { allowed_flags: [-l, -a, -h] }, cd: , npm run: , npm install: , npm test: ,

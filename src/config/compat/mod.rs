@@ -14,7 +14,7 @@ use super::commands::Commands;
 use super::machines::Machine;
 use super::patterns::Pattern;
 use super::{AccessLevel, Account, Config, Profile};
-use crate::wire::Result;
+use crate::api::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Compat {

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::{DropIn, bare, path};
+use crate::api::{Code, Context, Result};
 use crate::config::account::Account;
 use crate::config::commands::CommandRule;
 use crate::config::document::Document;
 use crate::config::file::{Config, Listen, SecretSource};
 use crate::paths::Resolved;
-use crate::wire::{Code, Context, Result};
 
 pub const COMMANDS: &str = "git python3 ls cat head tail grep which hermes grok whoami hostname \
                             uname date pwd echo wc find du df ps uptime free";

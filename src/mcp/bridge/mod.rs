@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use super::output::Output;
 use super::stdio::{Line, next_line};
-use crate::wire::{Code, Context, Result};
+use crate::api::{Code, Context, Result};
 
 struct Bridge {
     remote: Remote,

@@ -18,12 +18,12 @@ use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::api::text::abridged;
+use crate::api::{Code, Error, Result};
 use crate::config::{Origin, read_certificates};
-use crate::egress::{Dialer, tune};
 use crate::mcp::outline::MAX_MESSAGE_BYTES;
+use crate::net::{Dialer, tune};
 use crate::tls::secure;
-use crate::wire::text::abridged;
-use crate::wire::{Code, Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SESSION_ID: &str = "mcp-session-id";

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use super::native::{NativeTools, return_code, start_error};
 use super::{Listing, adapter, python};
+use crate::api::{Cause, Code, Error, Result};
 use crate::broker::Call;
 use crate::config::Settings;
 use crate::config::compat::Extras;
 use crate::tools::{Entry, start_folder};
-use crate::wire::{Cause, Code, Error, Result};
 
 pub const TOOLS: &[Listing] = &[
     ("execute_command", "system_run", Entry::drop_in::<Execute>),

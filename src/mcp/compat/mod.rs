@@ -11,10 +11,10 @@ mod sympathy;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde_json::{Map, Value, json};
 
+use crate::api::{Cause, Code, Result};
 use crate::config::Settings;
 use crate::config::compat::Compat;
 use crate::tools::{Entry, Toolbox};
-use crate::wire::{Cause, Code, Result};
 
 /// Declares a tool from its arguments, whose doc comment is its description, and the body that
 /// carries it out.
@@ -33,13 +33,13 @@ macro_rules! adapter {
             const LEVEL: $crate::config::AccessLevel = $crate::config::AccessLevel::Exec;
             const EFFECT: $crate::tools::Effect = $crate::tools::Effect::$effect;
 
-            async fn act(self, $call: &mut $crate::broker::Call) -> $crate::wire::Result<$output> {
+            async fn act(self, $call: &mut $crate::broker::Call) -> $crate::api::Result<$output> {
                 let Self { $($field),* } = self;
                 $body
             }
 
             // Its parts are redacted already, and by now some may be keys in a string of JSON.
-            fn redact(output: &$output, _: &$crate::redact::Redactor) -> $crate::wire::Result<$crate::redact::Redacted> {
+            fn redact(output: &$output, _: &$crate::redact::Redactor) -> $crate::api::Result<$crate::redact::Redacted> {
                 $crate::redact::Redacted::reshaped(output)
             }
         }

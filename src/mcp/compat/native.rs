@@ -7,12 +7,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::python;
+use crate::api::files::{Entry, EntryKind, Listing};
+use crate::api::{ByteSize, Cause, Code, Error, Result, Run, State};
 use crate::broker::Call;
 use crate::config::LOCAL;
 use crate::run::Excerpt;
 use crate::tools::{FOR_EVER, Toolbox};
-use crate::wire::files::{Entry, EntryKind, Listing};
-use crate::wire::{ByteSize, Cause, Code, Error, Result, Run, State};
 
 /// For each stream. With both, a result stays below the 1 MiB that the Python SDK takes in one
 /// event.

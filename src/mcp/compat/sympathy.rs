@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::native::{NativeTools, copy, exit_code};
 use super::{Listing, adapter};
+use crate::api::{Cause, Code, Error, State};
 use crate::config::LOCAL;
 use crate::tools::{Entry, list_hosts};
-use crate::wire::{Cause, Code, Error, State};
 
 pub const TOOLS: &[Listing] = &[
     ("vm_exec", "exec", Entry::drop_in::<Exec>),

@@ -1,7 +1,7 @@
 //! The error of an apply or an undo that has met a change of the host's.
 
-use crate::wire::Name;
-use crate::wire::{Code, Error};
+use crate::api::Name;
+use crate::api::{Code, Error};
 const NAMED_CONFLICTS: usize = 30;
 
 pub(super) fn conflict(mut paths: Vec<Name>) -> Error {

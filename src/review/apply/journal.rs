@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 use super::super::manifest::Manifest;
 use super::super::views::View;
 use super::conflict::conflict;
+use crate::api::{Code, Context, Name, Result};
 use crate::attributes::Attributes;
 use crate::store::write_atomically;
-use crate::wire::{Code, Context, Name, Result};
 use crate::workspace::snapshot::{Node, Objects, Tree, is_folder, unless_absent};
 
 const JOURNAL: &str = "journal.json";

@@ -9,10 +9,10 @@ use super::super::views::View;
 use super::conflict::conflict;
 use super::journal::{self, Step};
 use super::merge::merge;
+use crate::api::name::looks_like;
+use crate::api::text::listed;
+use crate::api::{Changes, Context, Name, Result, Review};
 use crate::config::Account;
-use crate::wire::name::looks_like;
-use crate::wire::text::listed;
-use crate::wire::{Changes, Context, Name, Result, Review};
 use crate::workspace::snapshot::{Content, IgnoreRules, Node, Objects, Tree, is_folder, is_git};
 
 /// What to do about a file that the host has changed too.

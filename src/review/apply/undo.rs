@@ -9,8 +9,8 @@ use super::super::views::View;
 use super::conflict::conflict;
 use super::journal::{self, Step};
 use super::merge::{merge, text_of};
-use crate::wire::text::listed;
-use crate::wire::{Changes, Code, Context, Name, Result, Review};
+use crate::api::text::listed;
+use crate::api::{Changes, Code, Context, Name, Result, Review};
 use crate::workspace::snapshot::{Node, Objects, Tree, is_folder};
 
 struct Undo<'a> {

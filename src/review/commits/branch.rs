@@ -5,7 +5,7 @@ use cordon_sandbox::plan::Access;
 use super::super::views::View;
 use super::git::{Git, Place};
 use super::proposal::{Proposal, own_history};
-use crate::wire::{Code, JobId, Result};
+use crate::api::{Code, JobId, Result};
 
 impl Git<'_> {
     pub async fn make_branch(self, view: &View, job: JobId, proposal: &Proposal) -> Result<()> {

@@ -8,8 +8,8 @@ use cordon_sandbox::plan::Access;
 use super::super::manifest::Advance;
 use super::super::views::View;
 use super::git::{Git, Place};
-use crate::wire::text::listed;
-use crate::wire::{Code, JobId, Result};
+use crate::api::text::listed;
+use crate::api::{Code, JobId, Result};
 
 /// Git is in the middle of something while one of these is in its folder.
 const UNFINISHED: [&str; 5] = [

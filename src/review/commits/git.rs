@@ -12,14 +12,14 @@ use std::time::Duration;
 use cordon_sandbox::plan::{Access, Overlay, Source};
 
 use super::super::views::View;
+use crate::api::text::abridged;
+use crate::api::{Code, Context, Result};
 use crate::config::{Roots, Settings};
 use crate::git::Repository;
 use crate::paths::Resolved;
 use crate::planner::{PlanContext, Purpose, ViewLayers};
 use crate::run::{ProgramSpec, RunSpec, Runner, ShortRun};
 use crate::store::remove_tree;
-use crate::wire::text::abridged;
-use crate::wire::{Code, Context, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(300);
 /// Each sandbox takes longer to start than git, so related commands share one.

@@ -8,9 +8,9 @@ use cordon_sandbox::plan::Access;
 use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Git, Place, is_id, lines, text};
+use crate::api::{Name, Result};
 use crate::git::Repository;
 use crate::planner::ViewLayers;
-use crate::wire::{Name, Result};
 
 /// By their full names, with `HEAD`.
 type Refs = BTreeMap<String, String>;

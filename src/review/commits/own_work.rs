@@ -15,8 +15,8 @@ use super::super::apply::{merge, merge_text};
 use super::super::manifest::{Applied, Record};
 use super::super::views::View;
 use super::git::{Blob, Place, text};
+use crate::api::{Context, Name, Result};
 use crate::store::remove_tree;
-use crate::wire::{Context, Name, Result};
 use crate::workspace::snapshot::{Node, Objects, Snapshot, Tree, is_folder};
 
 /// Some paths, each with what a tree has there.

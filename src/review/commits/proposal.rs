@@ -16,9 +16,9 @@ use super::super::views::View;
 use super::git::{Blob, Git, Place, text};
 use super::own_work::{Files, OwnWork};
 use super::transfer::{copy_lfs_objects, transfer};
+use crate::api::text::listed;
+use crate::api::{Code, JobId, Name, Result};
 use crate::store::StagingDir;
-use crate::wire::text::listed;
-use crate::wire::{Code, JobId, Name, Result};
 use crate::workspace::snapshot::{Content, Node};
 
 /// What the host has already.

@@ -8,8 +8,8 @@ use tokio::task::block_in_place;
 use super::super::manifest::{Advance, History};
 use super::super::views::View;
 use super::git::{Blob, Git, lines};
-use crate::wire::text::listed;
-use crate::wire::{Code, Context, Name, Result};
+use crate::api::text::listed;
+use crate::api::{Code, Context, Name, Result};
 use crate::workspace::snapshot::{EMPTY, Hash, Node};
 
 impl Git<'_> {

@@ -10,8 +10,8 @@ use tokio::task::block_in_place;
 use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Git, Place, lines, text};
+use crate::api::{Context, JobId, Name, Result};
 use crate::git::Repository;
-use crate::wire::{Context, JobId, Name, Result};
 use crate::workspace::snapshot::{Hash, Tree, unless_absent};
 
 /// Of the objects that its input names, prints those that the repository has.

@@ -7,9 +7,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::view::View;
+use crate::api::JobId;
 use crate::planner::ViewLayers;
 use crate::run::SharedMount;
-use crate::wire::JobId;
 
 /// It keeps the view locked until the last of its runs has let go.
 pub struct ViewInUse {

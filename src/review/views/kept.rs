@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Mode;
 
 use super::view::View;
+use crate::api::Name;
 use crate::store::remove_tree;
-use crate::wire::Name;
 use crate::workspace::snapshot::{Node, Objects, Snapshot, Tree, is_folder, unless_absent};
 
 impl View {

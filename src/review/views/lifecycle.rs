@@ -8,9 +8,9 @@ use super::migrate;
 use super::scan::ScanMode;
 use super::sweep::sweep;
 use super::view::{BASE, TREE, View};
+use crate::api::{Changes, Code, Context, JobId, Result, Review};
 use crate::config::Account;
 use crate::store::{Lock, Store, remove_tree};
-use crate::wire::{Changes, Code, Context, JobId, Result, Review};
 
 impl View {
     /// Also finishes or rolls back an apply that a crash has cut short.

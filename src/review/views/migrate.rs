@@ -15,11 +15,11 @@ use serde_json::Value;
 use super::super::manifest::{Applied, History, Manifest, Record};
 use super::scan::ScanMode;
 use super::view::{MANIFEST, View};
+use crate::api::{Context, Name, Result, Review};
 use crate::attributes::Attributes;
 use crate::config::Account;
 use crate::git::Repository;
 use crate::store::remove_tree;
-use crate::wire::{Context, Name, Result, Review};
 use crate::workspace::snapshot::{Content, Node, Objects, Stamp, Tree, is_folder, unless_absent};
 
 const MAX_HEADER_BYTES: u64 = 1 << 20;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use super::super::manifest::Record;
 use super::view::View;
-use crate::wire::Name;
+use crate::api::Name;
 use crate::workspace::snapshot::{Content, Hash, Node, Objects, Snapshot, is_folder};
 
 /// Only files up to this size are compared line by line.

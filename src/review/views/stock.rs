@@ -11,11 +11,11 @@ use rustix::fs::CWD;
 use super::super::manifest::{LeftOut, Record};
 use super::scan::{ScanMode, Scanner, Touched};
 use super::view::View;
+use crate::api::text::listed;
+use crate::api::{Context, Name, Result, Review};
 use crate::config::Account;
 use crate::git::{Changes, Entry, MAX_TEXT_BYTES};
 use crate::paths::read_plain_file;
-use crate::wire::text::listed;
-use crate::wire::{Context, Name, Result, Review};
 use crate::workspace::snapshot::{
     EMPTY, IgnoreRules, Kind, Node, Role, Snapshot, Snapshots, Tree, is_folder, unless_absent,
 };

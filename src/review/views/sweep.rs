@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::migrate;
 use super::view::{BASE, load};
+use crate::api::text::name_for;
 use crate::store::{Store, remove_tree};
-use crate::wire::text::name_for;
 use crate::workspace::snapshot::{Hash, Objects, Snapshots, unless_absent};
 
 pub(super) const SNAPSHOT: &str = "snapshot";

@@ -9,10 +9,10 @@ use cordon_sandbox::plan::{Overlay, Source};
 use cordon_sandbox::release_free_memory;
 
 use super::super::manifest::Manifest;
+use crate::api::{Changes, Code, Context, JobId, Name, Result, Review};
 use crate::config::Profile;
 use crate::planner::ViewLayers;
 use crate::store::{Lock, Store, write_atomically};
-use crate::wire::{Changes, Code, Context, JobId, Name, Result, Review};
 use crate::workspace::snapshot::{Node, Objects, Role, Snapshots, Tree, unless_absent};
 
 pub(super) const MANIFEST: &str = "manifest.json";

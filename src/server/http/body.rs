@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
+use crate::api::{Code, Error};
 use crate::mcp::outline::{MAX_MESSAGE_BYTES, Outline};
-use crate::wire::{Code, Error};
 
 /// A body gets this long, and as much more as its bytes earn at the slowest pace.
 const HEAD_START: Duration = Duration::from_secs(10);

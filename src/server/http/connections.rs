@@ -17,8 +17,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use super::Endpoint;
-use crate::egress::tune;
-use crate::wire::{Code, Result};
+use crate::api::{Code, Result};
+use crate::net::tune;
 
 /// When there are more, the oldest is closed. So strangers can't keep a valid client out.
 const MAX_STRANGERS: usize = 512;

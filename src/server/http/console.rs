@@ -18,12 +18,12 @@ use serde_json::json;
 use super::Endpoint;
 use super::connections::Connection;
 use super::guard::{bearer_token, check_names};
+use crate::api::{Code, Context};
 use crate::blocking::unblock;
 use crate::broker::Caller;
 use crate::console::{self, Reply, refusal};
 use crate::operator::record_as;
 use crate::server::oauth;
-use crate::wire::{Code, Context};
 
 pub fn routes(endpoint: &Arc<Endpoint>) -> Router {
     let api = console::api(Arc::clone(&endpoint.broker))

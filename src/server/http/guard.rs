@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::connections::Connection;
 use super::{Endpoint, answer, omarchy, stream};
+use crate::api::{Code, Result};
 use crate::broker::Route;
 use crate::config::compat::Compat;
 use crate::config::{Host, Target};
@@ -22,7 +23,6 @@ use crate::console::refusal;
 use crate::mcp::outline::Outline;
 use crate::mcp::{Exchange, envelope};
 use crate::server::oauth;
-use crate::wire::{Code, Result};
 
 const SESSION_ID: &str = "mcp-session-id";
 

@@ -27,13 +27,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::tokens::Logins;
+use crate::api::{Code, Context, Result};
 use crate::broker::Broker;
 use crate::config::Origin;
 use crate::config::{Host, Settings, Target};
 use crate::mcp::Server;
 use crate::mcp::outline::MAX_MESSAGE_BYTES;
 use crate::store::ServerId;
-use crate::wire::{Code, Context, Result};
 
 /// Many clients don't start a new session when theirs has gone, so one is kept for long.
 const SESSION_IDLE: Duration = Duration::from_secs(24 * 3600);

@@ -8,8 +8,8 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
+use crate::api::{Code, Result};
 use crate::config::{Document, Settings, certificate_names, read_certificates, unusable_for_tls};
-use crate::wire::{Code, Result};
 
 /// The acceptor and the certificate's names, if the config asks for TLS.
 pub fn load(settings: &Settings) -> Result<Option<(TlsAcceptor, Vec<String>)>> {

@@ -17,13 +17,13 @@ use tokio::sync::{mpsc, oneshot};
 use super::Endpoint;
 use super::connections::Connection;
 use super::guard::check_names;
+use crate::api::name::shown;
+use crate::api::{Code, Error, Result};
 use crate::broker::{Answer, Call, Caller, Client, Direction, Ticket, ToolSpec};
 use crate::config::AccessLevel;
 use crate::console::refusal;
 use crate::redact::Redacted;
 use crate::tools::transfer::{self, Download, MAX_BYTES};
-use crate::wire::name::shown;
-use crate::wire::{Code, Error, Result};
 
 pub async fn answer(
     State(endpoint): State<Arc<Endpoint>>,

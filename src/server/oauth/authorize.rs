@@ -13,12 +13,12 @@ use tokio::task::block_in_place;
 
 use super::clients::Metadata;
 use super::token::{digest, is_ours};
+use crate::api::{Code, Result};
 use crate::broker::{Broker, Caller};
 use crate::config::{AccessLevel, Settings};
 use crate::console::{self, Reply};
 use crate::operator::record_as;
 use crate::store::{Approval, Grant, Store};
-use crate::wire::{Code, Result};
 
 /// The length of a SHA-256 in base 64.
 const CHALLENGE_LENGTH: usize = 43;

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::token::error_reply;
+use crate::api::{Code, Context, Result, Timestamp};
 use crate::config::{Host, Origin, Settings};
-use crate::egress::fetch_public;
-use crate::wire::{Code, Context, Result, Timestamp};
+use crate::net::fetch_public;
 
 const MAX_ID_BYTES: usize = 2000;
 const MAX_NAME_CHARACTERS: usize = 60;

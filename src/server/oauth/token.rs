@@ -13,12 +13,12 @@ use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use crate::api::{Code, Result};
 use crate::blocking::unblock;
 use crate::broker::{Broker, Caller};
 use crate::config::file::Http;
 use crate::operator::record_as;
 use crate::store::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
-use crate::wire::{Code, Result};
 
 #[derive(Deserialize)]
 struct Request {

@@ -8,7 +8,7 @@ use rustix::fs::{FileType, Timespec, Timestamps, UTIME_OMIT};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
-use crate::wire::Name;
+use crate::api::Name;
 
 /// A mode has no setuid, setgid or sticky bit.
 #[derive(Clone, Debug, Serialize, Deserialize)]

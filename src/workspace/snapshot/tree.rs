@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Dir, DirEntry, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 
 use super::node::{Content, Hash, Node, Stat};
+use crate::api::Name;
 use crate::attributes::Attributes;
 use crate::store::remove_at;
-use crate::wire::Name;
 
 pub struct Tree(pub File);
 

@@ -130,7 +130,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
         MountKind::Scratch { .. }
         | MountKind::Setup { .. }
-        | MountKind::Throwaway { .. }
+        | MountKind::TempOverlay { .. }
         | MountKind::Private(_)
         | MountKind::Overlay(_)
         | MountKind::Cache(_) => Some(write),
@@ -141,7 +141,7 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
         MountKind::Link(_)
         | MountKind::Redirect(_)
         | MountKind::Copy { .. }
-        | MountKind::Passage
+        | MountKind::EmptyDir
         | MountKind::Pin(_)
         | MountKind::Mask { .. } => None,
     }

@@ -95,7 +95,7 @@ impl Root {
                     outer.kind,
                     MountKind::Scratch { .. }
                         | MountKind::Setup { .. }
-                        | MountKind::Passage
+                        | MountKind::EmptyDir
                         | MountKind::Devices
                 )
             });
@@ -114,7 +114,7 @@ impl Root {
             // Whatever the kernel's error, the caller's path or rights are not at fault.
             let tree = add().cannot(step).map_err(Error::new)?;
             self.passages
-                .extend(tree.filter(|_| mount.kind == MountKind::Passage));
+                .extend(tree.filter(|_| mount.kind == MountKind::EmptyDir));
             enclosing.push(mount);
         }
         Ok(self)
@@ -173,7 +173,7 @@ impl Root {
                 None => return Ok(None),
             },
             MountKind::Scratch { bytes } => (scratch(*bytes)?, true),
-            MountKind::Throwaway { inode, changes } => {
+            MountKind::TempOverlay { inode, changes } => {
                 let setup = self.setup.as_ref().ok_or(Errno::INVAL)?;
                 // Where there can be no overlay, writing fails instead.
                 let tree = throwaway(path, *inode, setup, changes)
@@ -192,7 +192,7 @@ impl Root {
             }
             // It can be several mounts, which `build` has made.
             MountKind::Cgroup => return Ok(None),
-            MountKind::Passage => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
+            MountKind::EmptyDir => (new_filesystem("tmpfs", &[("mode", "755")], INERT)?, true),
             MountKind::Mask { folder } => (self.mask(*folder)?, *folder),
             MountKind::File(content) => (self.file(content)?, false),
             MountKind::Link(_) if on_host => return Err(Errno::EXIST.into()),

@@ -5,14 +5,14 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{ROOM, absolute, fitting, number};
+use crate::api::files::{Entry, EntryKind, FileAction, Listing};
+use crate::api::{Cause, Code, Error, Result};
 use crate::broker::Call;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{NativeTools, content};
 use crate::mcp::compat::python::{self, dumps};
 use crate::paths::Resolved;
 use crate::tools::{Target, Use, VERBATIM};
-use crate::wire::files::{Entry, EntryKind, FileAction, Listing};
-use crate::wire::{Cause, Code, Error, Result};
 
 const MAX_ENTRIES: usize = 100_000;
 

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 use super::native::NativeTools;
 use super::python::dumps;
 use super::{Listing, adapter};
+use crate::api::Result;
 use crate::broker::Call;
 use crate::paths::Resolved;
 use crate::planner::PlanContext;
 use crate::run::{ProgramSpec, RunSpec, ShortRun};
 use crate::tools::Entry;
-use crate::wire::Result;
 
 pub const TOOLS: &[Listing] = &[
     (

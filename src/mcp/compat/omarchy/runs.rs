@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{ROOM, absolute, fitting, number};
+use crate::api::{Code, Error, Result, State};
 use crate::broker::Call;
 use crate::config::compat::OMARCHY_COMMANDS;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{NativeTools, return_code, start_error};
 use crate::mcp::compat::python::{self, dumps};
-use crate::wire::{Code, Error, Result, State};
 
 /// What is kept of the end of an output that does not fit.
 const END_BYTES: usize = 4 << 10;

@@ -6,12 +6,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::{Cmd, enter};
+use crate::api::files::{Entry, EntryKind};
+use crate::api::{Code, Result};
 use crate::config::AccessLevel::{Manage, Observe};
 use crate::config::LOCAL;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{Bytes, copy};
-use crate::wire::files::{Entry, EntryKind};
-use crate::wire::{Code, Result};
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_ENTRIES: usize = 2000;

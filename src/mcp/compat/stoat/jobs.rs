@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use super::files::{absolute, capped, content};
 use super::{Cmd, enter};
+use crate::api::{Code, Result, Run, State};
 use crate::config::AccessLevel;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{Paged, exit_code};
-use crate::wire::{Code, Result, Run, State};
 
 const LEVEL: AccessLevel = AccessLevel::Exec;
 const TAIL_BYTES: usize = 4096;

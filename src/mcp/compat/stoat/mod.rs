@@ -10,12 +10,12 @@ use serde_json::{Value, json};
 
 use super::native::{NativeTools, exit_code};
 use super::{Listing, adapter};
+use crate::api::host::ProcessList;
+use crate::api::{Code, Error, Result, Run, State};
 use crate::broker::Call;
 use crate::config::AccessLevel;
 use crate::config::AccessLevel::{Manage, Observe};
 use crate::tools::{Entry, list_hosts};
-use crate::wire::host::ProcessList;
-use crate::wire::{Code, Error, Result, Run, State};
 
 pub const TOOLS: &[Listing] = &[
     ("read_file", "file_read", Entry::drop_in::<files::Read>),

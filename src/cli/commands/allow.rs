@@ -1,0 +1,113 @@
+//! `cordon allow`.
+
+use std::io;
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::api::text::printable;
+use crate::api::{Code, Context, DenialKind, Result, Run};
+use crate::cli::job_name::JobName;
+use crate::cli::open_store;
+use crate::cli::output::print;
+use crate::config::file::Config;
+use crate::config::{Account, Host, HostRule, Target};
+use crate::jobs::History;
+use crate::operator::allow;
+use crate::operator::record;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// On port 443 unless given
+    #[arg(
+        value_name = "HOST[:PORT]",
+        required_unless_present = "from",
+        conflicts_with = "from"
+    )]
+    hosts: Vec<HostRule>,
+    /// Show what this job was refused, and ask about each host
+    #[arg(long, value_name = "JOB")]
+    from: Option<JobName>,
+    /// The profile to add to (default: the job's, or command)
+    #[arg(long, value_name = "P")]
+    profile: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self, config: Option<&Path>) -> Result<()> {
+        let config = Config::load(config, &Account::current()?)?;
+        let store = open_store()?;
+        let run = self
+            .from
+            .map(|job| History::whole(&store).status(job.find(&store)?))
+            .transpose()?;
+        let profile = self
+            .profile
+            .or(run.as_ref().map(|run| run.sandbox.profile.clone()))
+            .unwrap_or("command".into());
+        let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
+
+        let outcome = allow(&config, &store, &profile, &hosts);
+        record(
+            &store,
+            "allow",
+            &json!({ "profile": profile, "hosts": hosts }),
+            &outcome,
+        );
+        let (file, added) = outcome?;
+        if self.json {
+            print::json(
+                &json!({ "profile": profile, "file": file.to_string_lossy(), "added": added }),
+            );
+            return Ok(());
+        }
+        for host in &hosts {
+            match added.contains(host) {
+                true => print::line(format_args!("added {host} to {}", file.display())),
+                false => print::line(format_args!("the profile {profile} has {host} already")),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A run chooses what it asks for, so each host gets its own question.
+fn choose(run: &Run, profile: &str) -> Result<Vec<HostRule>> {
+    let (hosts, others): (Vec<_>, Vec<_>) = run
+        .denials
+        .iter()
+        .partition(|denial| denial.kind == DenialKind::Network);
+    others.iter().for_each(|denial| print::remark(&denial.hint));
+    if hosts.is_empty() {
+        return Err(Code::NotFound.because("that job was refused no host"));
+    }
+    let mut chosen = Vec::new();
+    for denial in hosts {
+        let Ok(target) = Target::parse(&denial.target, 443) else {
+            continue;
+        };
+        // Another run's server may have been meant, and allowing the host's port would break that.
+        if matches!(target.host, Host::Address(address) if address.is_loopback()) {
+            print::remark(&denial.hint);
+        }
+        let question =
+            format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] ");
+        let mut answer = String::new();
+        let _ = io::stderr().write_all(printable(&question, false).as_bytes());
+        io::stdin()
+            .read_line(&mut answer)
+            .cannot("read the answer")?;
+        if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+            chosen.push(HostRule::Exactly(target));
+        }
+    }
+    if chosen.is_empty() {
+        Err(Code::Declined.because("nothing was added"))
+    } else {
+        Ok(chosen)
+    }
+}

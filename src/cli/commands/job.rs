@@ -1,0 +1,283 @@
+//! `cordon job`: the operator's view of every server's jobs.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::review;
+use crate::api::text::{name_of, printable};
+use crate::api::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
+use crate::cli::job_name::JobName;
+use crate::cli::output::print;
+use crate::cli::small_runtime;
+use crate::config::Account;
+use crate::fileops::{PAGE_BYTES, fitting};
+use crate::jobs::{History, Input, PAGE_JOBS, parse_signal};
+use crate::operator;
+use crate::store::{JobFilter, Store};
+
+/// How long `input` shows a job's output at most.
+const INPUT_WAIT: Duration = Duration::from_secs(5);
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List jobs, newest first
+    List {
+        /// Pass over this many
+        #[arg(long, default_value_t = 0)]
+        offset: usize,
+    },
+    /// Show a job's state, and the start and end of its output
+    Show {
+        /// The job's id, its start, or `last`
+        job: JobName,
+    },
+    /// Wait for a job to end, and show it. Exits with 124 if it is still running
+    Wait {
+        /// The job's id, its start, or `last`
+        job: JobName,
+        /// Give up after this many seconds
+        #[arg(long, value_name = "S")]
+        wait: Option<Span>,
+    },
+    /// Print a job's output. With --json, one page of it
+    Output {
+        /// The job's id, its start, or `last`
+        job: JobName,
+        /// Which of the job's two streams to print
+        #[arg(long, default_value = "stdout", ignore_case = true)]
+        stream: Stream,
+        /// Start at this byte
+        #[arg(long, default_value_t = 0)]
+        offset: u64,
+        /// Go on until the job ends
+        #[arg(long, short, conflicts_with = "json")]
+        follow: bool,
+    },
+    /// Type into a job that has a terminal, or send an agent a message
+    Input {
+        /// The job's id, its start, or `last`
+        job: JobName,
+        /// A line to type, followed by Enter; or - for standard input as it is
+        #[arg(required_unless_present = "eof", allow_hyphen_values = true)]
+        text: Option<String>,
+        /// Then end its input, as Ctrl-D does
+        #[arg(long)]
+        eof: bool,
+    },
+    /// End a job, or send it a signal
+    Kill {
+        /// The job's id, its start, or `last`
+        job: JobName,
+        /// The signal's name, such as INT or KILL
+        #[arg(long, default_value = "TERM")]
+        signal: String,
+    },
+    #[command(flatten)]
+    Review(review::Action),
+}
+
+impl Args {
+    pub fn run(self, config: Option<PathBuf>) -> Result<ExitCode> {
+        let account = Account::current()?;
+        let store = Arc::new(Store::without_database(&account.state_folder)?);
+        let history = History::whole(&store);
+        match self.action {
+            Action::List { offset } if self.json => {
+                print::json(&history.list(&JobFilter::default(), offset, PAGE_JOBS)?)
+            }
+            Action::List { offset } => {
+                let list = history.list(&JobFilter::default(), offset, PAGE_JOBS)?;
+                print::table(
+                    [
+                        "JOB", "STATE", "STARTED", "PROJECT", "CLIENT", "TOOL", "COMMAND",
+                    ],
+                    list.jobs.iter().map(|job| row(job, &account)),
+                );
+                if list.truncated {
+                    print::remark(format_args!(
+                        "there are more; pass --offset {}",
+                        offset + list.jobs.len()
+                    ));
+                }
+            }
+            Action::Show { ref job } => self.show(&history.status(job.find(&store)?)?),
+            Action::Wait { ref job, wait } => {
+                let job = job.find(&store)?;
+                let run =
+                    small_runtime()?.block_on(history.wait(job, wait.map(|Span(wait)| wait)))?;
+                self.show(&run);
+                return Ok(ExitCode::from(if run.state == State::Running {
+                    124
+                } else {
+                    0
+                }));
+            }
+            Action::Output {
+                job,
+                stream,
+                offset,
+                ..
+            } if self.json => {
+                print::json(&history.output(job.find(&store)?, stream, offset, PAGE_BYTES)?)
+            }
+            Action::Output {
+                job,
+                stream,
+                offset,
+                follow,
+            } => copy_output(&history, job.find(&store)?, stream, offset, follow)?,
+            Action::Input {
+                ref job,
+                ref text,
+                eof,
+            } => {
+                let job = job.find(&store)?;
+                let text = match text.as_deref() {
+                    Some("-") => {
+                        std::io::read_to_string(std::io::stdin()).cannot("read standard input")?
+                    }
+                    Some(line) if !line.ends_with('\n') => format!("{line}\n"),
+                    other => other.unwrap_or_default().to_owned(),
+                };
+                // Without its text: this command reads no config, so it can't redact.
+                let arguments =
+                    serde_json::json!({ "job_id": job, "bytes": text.len(), "eof": eof });
+                let outcome = small_runtime()?.block_on(history.send(
+                    job,
+                    Input { text, eof },
+                    None,
+                    INPUT_WAIT,
+                ));
+                operator::record(&store, "job input", &arguments, &outcome);
+                self.show(&outcome?);
+            }
+            Action::Review(action) => action.run(&store, config, self.json)?,
+            Action::Kill {
+                ref job,
+                ref signal,
+            } => {
+                let job = job.find(&store)?;
+                let outcome = small_runtime()?.block_on(history.kill(job, parse_signal(signal)?));
+                let arguments = serde_json::json!({ "job_id": job, "signal": signal });
+                operator::record(&store, "job kill", &arguments, &outcome);
+                self.show(&outcome?)
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn show(&self, run: &Run) {
+        if self.json {
+            return print::json(run);
+        }
+        let id = run.job_id.map(String::from).unwrap_or_default();
+        let profile = &run.sandbox.profile;
+        let seconds = run.duration_ms as f64 / 1000.0;
+        print::line(format_args!(
+            "{id}: {}, {seconds:.1} s, profile {profile}",
+            state(run.state, run.exit_code)
+        ));
+        let answer = run.agent.as_ref().map_or("", |agent| &agent.answer);
+        let steps = run.agent.iter().flat_map(|agent| &agent.steps);
+        let steps: String = steps
+            .map(|step| format!("{}: {}\n", name_of(step.kind), step.text))
+            .collect();
+        for (heading, text) in [
+            if steps.is_empty() {
+                ("stdout", &*run.stdout)
+            } else {
+                ("steps", &*steps)
+            },
+            ("stderr", &run.stderr),
+            ("screen", run.screen.as_deref().unwrap_or_default()),
+            ("answer", answer),
+        ] {
+            if !text.is_empty() {
+                print::line(format_args!("--- {heading}\n{}", text.trim_end()));
+            }
+        }
+        print::aftermath(run);
+    }
+}
+
+fn copy_output(
+    history: &History,
+    job: JobId,
+    stream: Stream,
+    mut offset: u64,
+    follow: bool,
+) -> Result<()> {
+    loop {
+        let (stored, state) = history.raw_output(job, stream)?;
+        while offset < stored.size() {
+            let (start, mut bytes) = stored
+                .read(offset, PAGE_BYTES + 1)
+                .cannot(format_args!("read the output of {job}"))?;
+            bytes.truncate(fitting(&bytes, PAGE_BYTES));
+            if start > offset {
+                print::remark(format_args!(
+                    "{} bytes were dropped here, at the profile's output limit",
+                    start - offset
+                ));
+            }
+            offset = start + bytes.len().max(1) as u64;
+            if std::io::stdout().is_terminal() {
+                bytes = printable(&String::from_utf8_lossy(&bytes), true).into_bytes();
+            }
+            print::bytes(&bytes);
+        }
+        if !follow || state != State::Running {
+            return Ok(());
+        }
+        std::thread::sleep(FOLLOW_INTERVAL);
+    }
+}
+
+fn row(job: &JobSummary, account: &Account) -> [String; 7] {
+    let project = account.project_of(job.cwd.as_ref());
+    let JobSummary {
+        job_id,
+        started,
+        client,
+        tool,
+        command,
+        ..
+    } = job;
+    [
+        job_id.to_string(),
+        state(job.state, job.exit_code)
+            + &job
+                .review
+                .map(|review| format!(", {}", name_of(review)))
+                .unwrap_or_default(),
+        started.to_string(),
+        project
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
+        client.clone(),
+        tool.clone(),
+        command.clone(),
+    ]
+}
+
+fn state(state: State, exit_code: Option<i32>) -> String {
+    match (state, exit_code) {
+        (State::Exited, Some(code)) => format!("exited {code}"),
+        _ => name_of(state),
+    }
+}

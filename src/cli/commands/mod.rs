@@ -1,0 +1,23 @@
+//! Each subcommand has a file that parses, calls and prints.
+
+pub mod agent;
+pub mod allow;
+pub mod audit;
+pub mod cache;
+pub mod connect;
+pub mod console;
+pub mod doctor;
+pub mod drain;
+pub mod explain;
+pub mod install;
+pub mod job;
+pub mod login;
+pub mod manuals;
+pub mod profile;
+pub mod request;
+pub mod review;
+pub mod run;
+pub mod serve;
+pub mod setup;
+pub mod token;
+pub mod uninstall;

@@ -1,0 +1,4 @@
+//! What cordon itself writes to standard output and standard error.
+
+pub mod log;
+pub mod print;

@@ -1,0 +1,226 @@
+//! Ends TLS to a host that has a credential, so that its requests can get the secret.
+//!
+//! The run is shown a certificate of the broker's. The broker then makes a connection of its own,
+//! through the gate, and verifies the real one.
+
+use std::io;
+use std::sync::Arc;
+
+use http::header::{CONNECTION, SET_COOKIE, UPGRADE};
+use http::{HeaderMap, HeaderValue, Request, StatusCode};
+use hyper::client::conn::http1::SendRequest;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+
+use super::mask::Mask;
+use super::relay::Relay;
+use crate::api::{Denial, DenialKind};
+use crate::config::{Origin, Target};
+use crate::net::connections::{LastWork, reset, splice};
+use crate::net::dialer::Payload;
+use crate::net::forward::{self, Background, Body, Reply, Stream, plain};
+use crate::net::rules::gate::{DialError, Gate};
+use crate::tls::Authority;
+
+/// Where a run's connections to other hosts go: through the gate, or to its agent's relay.
+#[derive(Clone)]
+pub struct Exits {
+    pub gate: Arc<Gate>,
+    pub relay: Option<Arc<Relay>>,
+}
+
+impl Exits {
+    /// No other host's TLS is decrypted.
+    pub fn decrypts(&self, target: &Target) -> bool {
+        self.relay_for(target).is_some() || self.gate.credentials.cover(target)
+    }
+
+    fn relay_for(&self, target: &Target) -> Option<&Relay> {
+        self.relay
+            .as_deref()
+            .filter(|relay| relay.name.as_ref() == Some(target))
+    }
+}
+
+/// One connection from inside.
+struct Interception {
+    target: Target,
+    gate: Arc<Gate>,
+    background: Background,
+    /// The connection to the server, while no request is using it.
+    idle: Mutex<Option<SendRequest<Body>>>,
+}
+
+/// Joins `client` to `target`. Unless that has a credential, the bytes pass as they are.
+pub async fn or_pass(client: TcpStream, target: Target, exits: Exits, sending: LastWork) {
+    if exits.decrypts(&target) {
+        drop(sending);
+        // Boxed, or every connection would carry the room for a TLS session.
+        return Box::pin(serve(client, target, exits)).await;
+    }
+    let gate = exits.gate;
+    match gate.dial(&target, Payload::Bytes).await {
+        Ok(server) => return splice(client, server, Some(sending)).await,
+        Err(DialError::Unreachable(cause)) => gate.note_unreachable(&target, cause),
+        Err(DialError::Refused(_)) => {}
+    }
+    reset(client);
+}
+
+pub async fn serve(client: impl Stream, target: Target, exits: Exits) {
+    let gate = Arc::clone(&exits.gate);
+    let accept = async {
+        let config = Authority::of_process()
+            .and_then(|authority| authority.server_for(target.host.to_string()));
+        TlsAcceptor::from(Arc::new(config.map_err(io::Error::other)?))
+            .accept(client)
+            .await
+    };
+    let client = match accept.await {
+        Ok(client) => client,
+        // It only wanted to see whether the port is open.
+        Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
+        Err(error) => {
+            let hint = format!(
+                "{target} has a credential, so cordon answers for it, and the program did not \
+                 complete TLS with cordon ({error}); it must speak HTTP/1.1 over TLS, and trust \
+                 the file in $SSL_CERT_FILE"
+            );
+            return gate.note_refusal(Denial::new(DenialKind::Credential, target, hint));
+        }
+    };
+    if let Some(relay) = exits.relay_for(&target) {
+        return relay.serve(client, &gate).await;
+    }
+    let this = Interception {
+        target,
+        gate,
+        background: Background::default(),
+        idle: Mutex::default(),
+    };
+    forward::serve_http(client, |request| this.answer(request)).await;
+    drop(this.idle);
+    this.background.finish().await;
+}
+
+impl Interception {
+    async fn answer(&self, mut request: Request<Body>) -> Reply {
+        let Self { gate, target, .. } = self;
+        let is_websocket = request
+            .headers()
+            .get(UPGRADE)
+            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        forward::strip_hop_by_hop(request.headers_mut());
+        let sent = match gate.credentials.fill(&mut request, target) {
+            Ok(sent) => sent,
+            Err(denial) => {
+                gate.note_refusal(denial.clone());
+                return plain(StatusCode::FORBIDDEN, denial.hint);
+            }
+        };
+        let has_secret = !sent.is_empty();
+        // Also without one: any reply may repeat a secret that the server has stored.
+        Mask::prepare(request.headers_mut());
+        let client_upgrade = is_websocket.then(|| {
+            upgrade_to_websocket(request.headers_mut());
+            hyper::upgrade::on(&mut request)
+        });
+
+        let mut reply = match self.send(request).await {
+            Ok(reply) => reply,
+            Err(error) => return forward::failure(target, error),
+        };
+
+        let mask = Mask::new(sent.into_iter().chain(gate.credentials.secrets_for(target)));
+        if has_secret {
+            // A session would open more than the credential's paths do.
+            reply.headers_mut().remove(SET_COOKIE);
+        }
+        let mut reply = mask.clone().reply(reply, target, gate);
+        if let Some(client) =
+            client_upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
+        {
+            upgrade_to_websocket(reply.headers_mut());
+            let relay = relay_frames(client, hyper::upgrade::on(&mut reply), mask);
+            self.background.spawn(async { drop(relay.await) });
+        }
+        reply
+    }
+
+    async fn send(&self, mut request: Request<Body>) -> Result<Reply, DialError> {
+        let origin = Origin {
+            tls: true,
+            target: self.target.clone(),
+        };
+        forward::address_to(&mut request, &origin)?;
+        let mut idle = self.idle.lock().take();
+        loop {
+            let is_reused = idle.is_some();
+            let mut sender = match idle.take() {
+                Some(sender) => sender,
+                None => self.connect().await?,
+            };
+            // If this fails, so does the request, and comes back unsent.
+            let _ = sender.ready().await;
+            match sender.try_send_request(request).await {
+                Ok(response) => {
+                    *self.idle.lock() = Some(sender);
+                    return Ok(forward::pass_on(response));
+                }
+                // The server has closed the connection while it was idle.
+                Err(mut error) => match error.take_message().filter(|_| is_reused) {
+                    Some(unsent) => request = unsent,
+                    None => return Err(io::Error::other(error.into_error()).into()),
+                },
+            }
+        }
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>, DialError> {
+        let Self { gate, target, .. } = self;
+        let server = gate.dial(target, Payload::Bytes).await?;
+        let server = gate
+            .dialer
+            .secure(target, server)
+            .await
+            .inspect_err(|error| {
+                let hint = format!(
+                    "{target} gets no request, since TLS to it has failed ({error}); if its \
+                     certificate is from a company's own authority, the operator can set \
+                     `ca_file` under [network] in the config"
+                );
+                gate.note_refusal(Denial::new(DenialKind::Credential, target, hint));
+            })?;
+        Ok(forward::handshake(server, &self.background).await?)
+    }
+}
+
+fn upgrade_to_websocket(headers: &mut HeaderMap) {
+    headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+/// A server's frames carry their payload as it is, so it can be masked like a body.
+async fn relay_frames(client: OnUpgrade, server: OnUpgrade, mut mask: Mask) -> io::Result<()> {
+    let (client, server) = tokio::try_join!(client, server).map_err(io::Error::other)?;
+    let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
+    let (mut from_server, mut to_server) = tokio::io::split(TokioIo::new(server));
+    let outwards = async {
+        tokio::io::copy(&mut from_client, &mut to_server).await?;
+        to_server.shutdown().await
+    };
+    let inwards = async {
+        let mut buffer = vec![0; 16 << 10];
+        while let Ok(length @ 1..) = from_server.read(&mut buffer).await {
+            to_client.write_all(&mask.push(&buffer[..length])).await?;
+            to_client.flush().await?;
+        }
+        to_client.write_all(&mask.finish()).await?;
+        to_client.shutdown().await
+    };
+    tokio::try_join!(outwards, inwards).map(drop)
+}

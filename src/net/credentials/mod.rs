@@ -1,0 +1,9 @@
+//! The requests to which cordon adds a secret that the sandbox never holds.
+
+pub mod git;
+pub mod intercept;
+pub mod mask;
+pub mod providers;
+pub mod relay;
+pub mod subscription;
+pub mod upstream;

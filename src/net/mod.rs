@@ -1,0 +1,45 @@
+//! A sandbox's only ways out and in.
+//!
+//! Each is a socket that listens inside the sandbox, and that is served from outside it.
+//!
+//! ```text
+//! proxy      HTTP and CONNECT, and git's remotes ──┐
+//! divert     plain TCP, by name or by address    ──┼─> gate ──> dialer     match, ask, resolve, vet; connect
+//! ports      the host's listed loopback ports    ──┘
+//!            the ports of services               ────> another sandbox
+//! relay      an agent's API                      ────> dialer
+//! publish    the host's 127.0.0.1                ────> this sandbox
+//! ```
+//!
+//! On the way to a host that has a credential, `intercept` comes before the gate.
+
+mod connections;
+mod credentials;
+mod dialer;
+mod forward;
+mod inbound;
+mod networks;
+mod outbound;
+mod rules;
+mod serving;
+mod tcp;
+mod traffic;
+
+pub use credentials::relay::Relay;
+pub use credentials::subscription::Subscription;
+pub use dialer::Dialer;
+#[cfg(any(test, fuzzing))]
+pub use forward::strip_hop_by_hop;
+pub use inbound::publish::Port;
+pub use networks::{JobIdentity, Networks};
+pub use outbound::fetch::fetch_public;
+#[cfg(any(test, fuzzing))]
+pub use outbound::proxy::target_of;
+#[cfg(any(test, fuzzing))]
+pub use rules::gate::vet;
+#[cfg(any(test, fuzzing))]
+pub use rules::names::Names;
+pub use rules::questions::Verdict;
+pub use serving::{Egress, EgressSpec, Uplink};
+pub use tcp::tune;
+pub use traffic::Traffic;

@@ -1,0 +1,250 @@
+//! The networks of this process's runs: which of them offer services, and which wait for an answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use cordon_sandbox::plan::Access;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::credentials::intercept::Exits;
+use super::credentials::relay::Relay;
+use super::rules::gate::Gate;
+use super::rules::questions::Verdict;
+use crate::api::{HostRequest, JobId, RequestId};
+use crate::blocking::unblock;
+use crate::config::{HostRule, Profile};
+use crate::planner::{PlanContext, Planned};
+use crate::sandbox::NetnsSockets;
+
+/// Each takes two descriptors in every run that can reach it.
+const MAX_SERVICE_PORTS: usize = 64;
+
+#[derive(Default)]
+pub struct Networks {
+    /// The oldest first.
+    members: Mutex<Vec<Arc<Member>>>,
+    /// Fires when a service opens or closes a port, or ends.
+    services_changed: watch::Sender<()>,
+    /// What each profile allowed when the profiles were last read.
+    allowed: Mutex<BTreeMap<String, Vec<HostRule>>>,
+    asked: Notify,
+    has_terminal: AtomicBool,
+}
+
+#[derive(Clone)]
+pub struct JobIdentity {
+    pub id: JobId,
+    pub owner: String,
+    pub is_service: bool,
+}
+
+/// The network of one run.
+pub struct Member {
+    pub gate: Arc<Gate>,
+    pub relay: Option<Arc<Relay>>,
+    pub sockets: NetnsSockets,
+    pub job: Option<JobIdentity>,
+    pub context: Arc<PlanContext>,
+    pub planned: Arc<Planned>,
+}
+
+/// Dropping it takes a run's network out.
+pub struct Membership {
+    networks: &'static Networks,
+    member: Arc<Member>,
+}
+
+/// The kernel sends no word when a program starts to listen. Most do so early, so looks are
+/// frequent at first.
+pub struct Looks(Instant);
+
+impl Networks {
+    pub fn of_process() -> &'static Self {
+        static NETWORKS: LazyLock<Networks> = LazyLock::new(Networks::default);
+        &NETWORKS
+    }
+    pub(super) fn join(&'static self, member: Arc<Member>) -> Membership {
+        self.members.lock().push(Arc::clone(&member));
+        // The run may have been planned before the profiles were last read.
+        self.catch_up(&member);
+        Membership {
+            networks: self,
+            member,
+        }
+    }
+
+    /// Lets each run reach what its profile allows now. What it had before, it keeps.
+    pub fn widen<'a>(&self, profiles: impl IntoIterator<Item = &'a Profile>) {
+        let allowed = |profile: &Profile| (profile.name.clone(), profile.network.allow.clone());
+        *self.allowed.lock() = profiles.into_iter().map(allowed).collect();
+        self.all().iter().for_each(|member| self.catch_up(member));
+    }
+
+    fn catch_up(&self, member: &Member) {
+        if let Some(rules) = self.allowed.lock().get(&member.gate.profile) {
+            member.gate.widen(rules);
+        }
+    }
+
+    pub fn answer(&self, id: RequestId, verdict: Verdict) {
+        self.all()
+            .iter()
+            .for_each(|member| member.gate.answer(id, verdict));
+    }
+
+    /// Says that this process asks its own terminal, so that a run need not be a job to ask.
+    pub fn attend(&self) {
+        self.has_terminal.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn has_terminal(&self) -> bool {
+        self.has_terminal.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn asked(&self) -> &Notify {
+        &self.asked
+    }
+
+    /// The open requests, each with the profile of its run.
+    pub fn requests(&self) -> Vec<(HostRequest, String)> {
+        let of_member = |member: Arc<Member>| {
+            let requests = member.gate.traffic.borrow().requests.clone();
+            requests
+                .into_iter()
+                .map(move |request| (request, member.gate.profile.clone()))
+        };
+        self.all().into_iter().flat_map(of_member).collect()
+    }
+
+    /// Waits for a request to be open.
+    pub async fn next_request(&self) -> (HostRequest, String) {
+        loop {
+            match self.requests().into_iter().next() {
+                Some(request) => return request,
+                None => self.asked.notified().await,
+            }
+        }
+    }
+
+    fn all(&self) -> Vec<Arc<Member>> {
+        self.members.lock().clone()
+    }
+
+    /// The same client's other jobs, the oldest first.
+    pub(super) fn neighbours(&self, of: &Member) -> Vec<Arc<Member>> {
+        let is_neighbour = |other: &&Arc<Member>| match (&of.job, &other.job) {
+            (Some(ours), Some(theirs)) => ours.owner == theirs.owner && ours.id != theirs.id,
+            _ => false,
+        };
+        self.members
+            .lock()
+            .iter()
+            .filter(is_neighbour)
+            .cloned()
+            .collect()
+    }
+
+    /// The services that `user` can reach. Where two have one port, the first counts.
+    pub(super) fn services_for(&self, user: &Member) -> Vec<Arc<Member>> {
+        let mut services = self.neighbours(user);
+        services.retain(|service| user.can_reach(service));
+        services.sort_by_key(|service| service.workspace() != user.workspace());
+        services
+    }
+
+    pub(super) fn watch_services(&self) -> watch::Receiver<()> {
+        self.services_changed.subscribe()
+    }
+
+    pub(super) async fn follow_service(&self, service: Arc<Member>) {
+        let looks = Looks::begin();
+        loop {
+            looks.pause().await;
+            self.look_at_service(&service).await;
+        }
+    }
+
+    pub(super) async fn look_at_service(&self, service: &Arc<Member>) {
+        let ports: BTreeSet<_> = service
+            .listening()
+            .await
+            .into_iter()
+            .take(MAX_SERVICE_PORTS)
+            .collect();
+        let has_changed = service.gate.traffic.send_if_modified(|traffic| {
+            std::mem::replace(&mut traffic.listening, ports) != traffic.listening
+        });
+        if has_changed {
+            self.services_changed.send_replace(());
+        }
+    }
+}
+
+impl Member {
+    pub fn exits(&self) -> Exits {
+        Exits {
+            gate: Arc::clone(&self.gate),
+            relay: self.relay.clone(),
+        }
+    }
+
+    pub fn is_service(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.is_service)
+    }
+
+    /// The ports on which its programs listen now.
+    pub async fn listening(self: &Arc<Self>) -> BTreeSet<u16> {
+        let this = Arc::clone(self);
+        unblock(move || this.sockets.listening()).await
+    }
+
+    /// The ports that it offers as a service.
+    pub fn service_ports(&self) -> BTreeSet<u16> {
+        self.gate.traffic.borrow().listening.clone()
+    }
+
+    /// A run that can write where a service works could already change what that runs.
+    pub fn can_reach(&self, service: &Self) -> bool {
+        let writes = match self.workspace() == service.workspace() {
+            true => self.view().is_some() || self.planned.writes_workspace(&self.context),
+            false => self.planned.plan.access(service.workspace()) == Some(Access::Write),
+        };
+        service.is_service() && self.view() == service.view() && writes
+    }
+
+    pub fn workspace(&self) -> &PathBuf {
+        &self.context.workspace.path
+    }
+
+    pub fn view(&self) -> Option<&PathBuf> {
+        self.context.view.as_ref().map(|view| &view.folder)
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let Self { networks, member } = self;
+        networks
+            .members
+            .lock()
+            .retain(|other| !Arc::ptr_eq(other, member));
+        if member.is_service() {
+            networks.services_changed.send_replace(());
+        }
+    }
+}
+
+impl Looks {
+    pub fn begin() -> Self {
+        Self(Instant::now())
+    }
+
+    pub async fn pause(&self) {
+        let is_early = self.0.elapsed() < Duration::from_secs(30);
+        tokio::time::sleep(Duration::from_millis(if is_early { 20 } else { 200 })).await;
+    }
+}

@@ -1,0 +1,6 @@
+//! The ways out: the HTTP proxy, plain TCP, and what is refused.
+
+pub mod divert;
+pub mod fetch;
+pub mod proxy;
+pub mod refusals;

@@ -1,0 +1,68 @@
+//! What a run's result and audit record say of its network.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::api::{Denial, HostRequest, Run};
+
+/// How many hosts of each kind are remembered. A run can name any number.
+pub const MAX_REMEMBERED: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Traffic {
+    pub reached: BTreeSet<String>,
+    pub refused: BTreeMap<String, Denial>,
+    /// Why an allowed host could not be reached, for clients that saw only their connection close.
+    pub unreachable: BTreeMap<String, String>,
+    /// Why no connection can be diverted, if that has failed.
+    pub netfilter_trouble: Option<String>,
+    pub published: BTreeSet<u16>,
+    /// The ports of a service.
+    pub listening: BTreeSet<u16>,
+    pub requests: Vec<HostRequest>,
+    /// The ports that cordon holds in the sandbox, each with what to tell a run that wants it.
+    pub held: BTreeMap<u16, Denial>,
+}
+
+impl Traffic {
+    /// Its denials take the place of any that were only guessed from the run's output.
+    pub fn show_in(&self, run: &mut Run) {
+        run.denials
+            .retain(|denial| !self.refused.contains_key(&denial.target));
+        run.denials.splice(..0, self.refused.values().cloned());
+        run.published = self.published.iter().copied().collect();
+        run.listening = self.listening.iter().copied().collect();
+        run.requests.clone_from(&self.requests);
+        let note = |(target, cause)| format!("{target} is allowed, but can't be reached: {cause}");
+        run.notes.extend(self.unreachable.iter().map(note));
+    }
+
+    /// The denials for the held ports that, by its `output`, the run has tried to listen on.
+    pub fn wanted_ports(&self, output: &str) -> Vec<Denial> {
+        if self.held.is_empty() {
+            return Vec::new();
+        }
+        let output = output.to_ascii_lowercase();
+        if ![
+            "eaddrinuse",
+            "already in use",
+            "is in use",
+            "address in use",
+        ]
+        .iter()
+        .any(|phrase| output.contains(phrase))
+        {
+            return Vec::new();
+        }
+        let is_named = |port: u16| {
+            let mut numbers = output.split(|character: char| !character.is_ascii_digit());
+            numbers.any(|number| number.parse() == Ok(port))
+        };
+        // Some programs do not say which port it was.
+        let names_none = !self.held.keys().any(|port| is_named(*port));
+        let wanted = self
+            .held
+            .iter()
+            .filter(|(port, _)| names_none || is_named(**port));
+        wanted.map(|(_, denial)| denial.clone()).collect()
+    }
+}

@@ -1,0 +1,5 @@
+//! Explains what a plan allows, and why it has denied something.
+
+pub mod denials;
+pub mod explain;
+pub mod hints;

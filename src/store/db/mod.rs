@@ -1,0 +1,9 @@
+//! The tables of the database, and the thread that writes them.
+
+pub mod audit;
+pub mod jobs;
+pub mod oauth;
+pub mod schema;
+pub mod sign_ins;
+pub mod tokens;
+pub mod writer;
