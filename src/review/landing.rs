@@ -11,6 +11,7 @@ use super::manifest::{Advance, History};
 use super::runs::Views;
 use super::views::View;
 use crate::api::{Changes, Code, JobId, Result, Review};
+use crate::workspace::snapshot::is_folder;
 
 impl Views {
     /// Applies the changes at `paths`, or all, and fetches the view's commits under the name of
@@ -135,6 +136,11 @@ impl Views {
         for advance in &view.manifest.advances {
             git.check_undo(view, advance).await?;
         }
+        let records = view.manifest.within(Path::new(""));
+        let added = records.filter(|(_, it)| {
+            it.is_applied() && it.original().is_none() && !is_folder(it.outcome())
+        });
+        let added = Vec::from_iter(added.map(|(path, _)| path.to_owned()));
         let mut changes = block_in_place(|| view.undo(0, LISTED_CHANGES))?;
         while let Some(advance) = view.manifest.advances.pop() {
             if let Err(error) = git.move_branch(view, job, &advance, true).await
@@ -146,6 +152,11 @@ impl Views {
                 ));
             }
             block_in_place(|| view.save())?;
+        }
+        if let Err(error) = git.restore_sparseness(view, &added).await {
+            changes
+                .notes
+                .push(format!("run `git sparse-checkout reapply`, since {error}"));
         }
         Ok(changes)
     }

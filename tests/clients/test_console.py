@@ -197,7 +197,7 @@ def test_review_from_the_first_look_to_the_undo(machine, server, page):
         review("sed -i 20s/20/view/ lines")
         outside(machine, "sed -i 1s/1/host/ lines")
         press(page, "Apply all")
-        says(page, "may have: lines")
+        says(page, "the host has changed: lines")
         press(page, "Merge all")
         says(page, "Merged lines")
         assert outside(machine, "grep '[a-z]' lines") == "host\nview"

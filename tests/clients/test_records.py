@@ -203,6 +203,6 @@ def test_an_apply_onto_a_full_disk_changes_nothing(machine):
         client.call("job_apply", job_id=job, paths=["a"])
         assert (inside / "a").read_text() == "new\n"
 
-        # The kernel makes no overlay of a folder that has a mount in it.
-        assert "mounted inside" in client.refused("unavailable", "exec", script="touch ran", review=True)
+        # A view also holds what is mounted inside the workspace.
+        assert client.call("exec", script="touch ran; cat project/a", review=True)["stdout"] == "new\n"
         assert client.call("exec", script="ls")["stdout"] == "project\n"

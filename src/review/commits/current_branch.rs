@@ -2,6 +2,8 @@
 //!
 //! This moves the branch and the index. The files are the journal's business.
 
+use std::path::PathBuf;
+
 use bstr::ByteSlice;
 use cordon_sandbox::plan::Access;
 
@@ -9,7 +11,7 @@ use super::super::manifest::Advance;
 use super::super::views::View;
 use super::git::{Git, Place};
 use crate::api::text::listed;
-use crate::api::{Code, JobId, Result};
+use crate::api::{Code, JobId, Name, Result};
 
 /// Git is in the middle of something while one of these is in its folder.
 const UNFINISHED: [&str; 5] = [
@@ -68,6 +70,26 @@ impl Git<'_> {
         }
     }
 
+    /// In a sparse checkout, the files that an undo has removed again must not look deleted.
+    pub async fn restore_sparseness(self, view: &View, removed: &[PathBuf]) -> Result<()> {
+        let Some(Name(git_dir)) = &view.manifest.git_dir else {
+            return Ok(());
+        };
+        if removed.is_empty() || !git_dir.join("info/sparse-checkout").exists() {
+            return Ok(());
+        }
+        let script = r#"test "$(git config --bool core.sparseCheckout)" = true || exit 0
+            xargs -0 git --literal-pathspecs ls-files -z --deleted -- | git update-index -z --skip-worktree --stdin"#;
+        let list = bstr::join(
+            "\0",
+            removed
+                .iter()
+                .map(|path| path.as_os_str().as_encoded_bytes()),
+        );
+        let host = self.on_host(view, git_dir, Access::Write)?;
+        host.run(script, &[], &list).await.map(drop)
+    }
+
     /// Moves the current branch and the index, forwards or back. It changes nothing unless the
     /// branch is where that expects it.
     pub async fn move_branch(
@@ -82,21 +104,13 @@ impl Git<'_> {
         if is_undo {
             ends.reverse();
         }
-        let mut script = format!(
+        let script = format!(
             r#"test "$({CURRENT}) $(git rev-parse --verify --quiet HEAD)" = "$2 $3" || {{ echo "$2 has moved" >&2; exit 1; }}
             empty=$(git hash-object -t tree /dev/null)
             git read-tree -m -i "${{3:-$empty}}" "${{4:-$empty}}"
             git update-ref -m "cordon: $1" $(test "$4" || echo -d) "$2" $4 "$3" ||
                 {{ git read-tree -m -i "${{4:-$empty}}" "${{3:-$empty}}"; exit 1; }}"#
         );
-        // In a sparse checkout, a file that has gone again must not look deleted.
-        if is_undo && view.manifest.git_dir.as_ref() == Some(&advance.git_dir) {
-            script += r#"
-            test "$(git config --bool core.sparseCheckout)" = true || exit 0
-            git diff-tree -r -z --name-only "$3" "${4:-$empty}" |
-                xargs -0r git --literal-pathspecs ls-files -z --deleted -- |
-                git update-index -z --skip-worktree --stdin"#;
-        }
         host.text(
             &script,
             &[&job.to_string(), &advance.reference, ends[0], ends[1]],
