@@ -111,11 +111,12 @@ fn a_run_cannot_end_a_projects_status() {
     ] {
         assert_fails(&run(&mut client, ".", script), "busy");
     }
-    let made = run(
+    run(
         &mut client,
-        "",
-        "git init -q; rm -rf app/vendor/lib/.git/*; chmod 0 app/vendor",
+        ".",
+        "rm -rf app/vendor/lib/.git/*; chmod 0 app/vendor",
     );
+    let made = run(&mut client, "", "git init -q");
     assert!(
         made["notes"]
             .to_string()

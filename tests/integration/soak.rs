@@ -24,10 +24,11 @@ use crate::support::{
 };
 
 const CLIENTS: u8 = 6;
-/// Enough to start the server's threads and to bring the database to its first checkpoint.
-const WARM_UP_CALLS: usize = 300;
-/// The database's cache, and what the allocator keeps.
-const MEMORY_SLACK_KIB: u64 = 6 << 10;
+/// Enough to start the server's threads, and to fill the database's caches.
+const WARM_UP_CALLS: usize = 800;
+const ROUNDS: u8 = 9;
+/// In the median round. A new peak raises what the allocator keeps now and then, and a leak always.
+const MOST_BYTES_A_CALL: u64 = 2500;
 
 thread_local! {
     /// How many launchers had been replaced when this client began its current piece of work.
@@ -355,7 +356,10 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
         .to_owned();
     let mut command = host.cordon(["serve", "--root", &host.root, "--http", "127.0.0.1:0"]);
     // Each thread keeps some memory, and by default there is one for each core.
-    let server = HttpServer::start(&host, command.env("TOKIO_WORKER_THREADS", "2"), &token);
+    command.env("TOKIO_WORKER_THREADS", "2");
+    // Each thread's cache of freed blocks takes thousands of calls to fill, and would look like a leak.
+    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    let server = HttpServer::start(&host, &mut command, &token);
     let launchers = server.process.children().into();
     let soak = Soak {
         host,
@@ -380,19 +384,27 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
 
     soak.run(0, WARM_UP_CALLS);
     let before = soak.holdings();
-    let memory_before = memory();
-    soak.run(CLIENTS, calls);
-    let after = soak.holdings();
-    let memory_after = memory();
+    let mut memories = vec![memory()];
+    let calls_a_round = calls / usize::from(ROUNDS);
+    for round in 1..=ROUNDS {
+        soak.run(round * CLIENTS, calls_a_round);
+        assert_eq!(soak.holdings(), before);
+        memories.push(memory());
+    }
 
     let tally = soak.tally.lock().unwrap();
-    println!("{tally:?}\n{before:?}, {memory_before} KiB\n{after:?}, {memory_after} KiB");
+    println!("{tally:?}\n{before:?}\nKiB after each round: {memories:?}");
     assert!(
         tally.keys().filter(|what| **what != "victim").count() == 11,
         "{tally:?}"
     );
-    assert_eq!(before, after);
-    assert!(memory_after < memory_before + MEMORY_SLACK_KIB);
+    let mut growths = Vec::from_iter(
+        memories
+            .windows(2)
+            .map(|pair| pair[1].saturating_sub(pair[0])),
+    );
+    growths.sort();
+    assert!(growths[growths.len() / 2] * 1024 < MOST_BYTES_A_CALL * calls_a_round as u64);
     assert!(
         !host
             .cli(["audit", "--json"])

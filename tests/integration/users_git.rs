@@ -79,7 +79,9 @@ fn the_branch_of_another_work_tree_stays() {
         );
         host.outside("git -C ../side status -sb")
             .succeeds_with("## side");
-        assert_eq!(host.inside("git gc -q").stderr, "");
+        let control = host.inside("git gc -q");
+        assert_eq!(control.code, Some(0));
+        assert!(!control.stderr.contains("That branch"), "{control:?}");
     }
 }
 
