@@ -11,6 +11,7 @@ chown tester /mnt /mnt/Work
 as_tester() { setpriv --reuid tester --regid tester --init-groups env -i HOME=/mnt PATH=/usr/bin:/bin "$@"; }
 used() { sync -f /mnt; btrfs filesystem df --raw /mnt | sed -n 's/^Data.*used=//p'; }
 
+# shellcheck disable=SC2016 # The inner shell expands it.
 as_tester sh -ec 'git init -q /mnt/Work/app; cd /mnt/Work/app; mkdir out; echo out > .gitignore
     for n in 1 2 3 4 5 6 7 8; do head -c 1000001 /dev/urandom > file$n; done; head -c 51000000 /dev/urandom > out/bulk'
 cd /mnt/Work/app

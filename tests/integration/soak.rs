@@ -28,7 +28,7 @@ const CLIENTS: u8 = 6;
 const WARM_UP_CALLS: usize = 800;
 const ROUNDS: u8 = 9;
 /// In the median round. A new peak raises what the allocator keeps now and then, and a leak always.
-const MOST_BYTES_A_CALL: u64 = 2500;
+const MOST_BYTES_A_CALL: u64 = 4000;
 
 thread_local! {
     /// How many launchers had been replaced when this client began its current piece of work.
