@@ -163,8 +163,8 @@ fn a_lock_that_the_run_has_left_on_the_config_is_set_aside() {
 #[test]
 fn a_config_that_the_repository_includes_is_read_only() {
     for (named, file) in [
-        ("../shared.ini", "shared.ini"),
-        ("~/Work/project/src/shared.ini", "src/shared.ini"),
+        ("../common.ini", "common.ini"),
+        ("~/Work/project/src/common.ini", "src/common.ini"),
         ("../first.ini", "second.ini"),
     ] {
         let host = repository();

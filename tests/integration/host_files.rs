@@ -24,7 +24,7 @@ const OBEYED: [(&str, &str); 11] = [
         "git config core.hooksPath tools/_; mkdir -p tools/_",
         "tools/pre-commit",
     ),
-    ("git config include.path ../shared.ini", "shared.ini"),
+    ("git config include.path ../common.ini", "common.ini"),
     (
         "git config --global 'includeIf.gitdir:~/.path' ~/Work/project/mine.ini",
         "mine.ini",
