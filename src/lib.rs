@@ -35,7 +35,6 @@ mod run;
 
 mod workspace;
 
-mod caches;
 mod net;
 
 mod store;
@@ -43,18 +42,8 @@ mod store;
 mod sandbox;
 
 mod fileops;
-mod planner;
-
-mod config;
-
-mod git;
-mod redact;
-mod tls;
-mod watch;
 
 mod attributes;
-mod paths;
-
 mod blocking;
 
 mod api;

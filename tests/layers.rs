@@ -66,7 +66,14 @@ fn project_file(name: &str) -> std::path::PathBuf {
 
 /// Each module of the product, with what it imports.
 fn imports() -> BTreeMap<Module, BTreeSet<Module>> {
-    let source = project_file("src");
+    ["src", "crates/cordon-policy/src"]
+        .into_iter()
+        .flat_map(imports_in)
+        .collect()
+}
+
+fn imports_in(source: &str) -> BTreeMap<Module, BTreeSet<Module>> {
+    let source = project_file(source);
     let mut all = BTreeMap::new();
     for entry in walkdir::WalkDir::new(&source) {
         let file = entry.unwrap().into_path();
@@ -81,7 +88,7 @@ fn imports() -> BTreeMap<Module, BTreeSet<Module>> {
             .collect();
         if module
             .iter()
-            .any(|part| ["lib", "main", "properties", "tests"].contains(&part.as_str()))
+            .any(|part| ["lib", "main", "properties", "tests", "fixture"].contains(&part.as_str()))
         {
             continue;
         }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use cordon_policy::config::Document;
+use cordon_policy::tls::{authority_parameters, server_parameters};
 use rcgen::{Issuer, KeyPair};
 
 use crate::api::{Code, Error, Result};
-use crate::config::Document;
 use crate::store::write_atomically;
-use crate::tls::{authority_parameters, server_parameters};
 
 /// Writes `server.pem` and `server.key` into `folder`. An authority that is there is kept, so
 /// clients still trust it.

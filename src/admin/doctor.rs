@@ -8,6 +8,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use cordon_policy::config::VariableName;
+use cordon_policy::config::{Account, Proxy, Settings, certificate_expiry};
+use cordon_policy::paths::Resolved;
 use cordon_sandbox::OVERLAYS_FORBIDDEN;
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;
@@ -17,9 +20,6 @@ use crate::agents::AgentStatus;
 use crate::api::text::name_of;
 use crate::api::{Cause, Error, Layer, Timestamp};
 use crate::broker::Broker;
-use crate::config::VariableName;
-use crate::config::{Account, Proxy, Settings, certificate_expiry};
-use crate::paths::Resolved;
 use crate::server::http::Identity;
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
@@ -253,7 +253,9 @@ pub fn certificates(settings: &Settings) -> Vec<Check> {
     let files = [(certificate.clone(), setup.clone())]
         .into_iter()
         .chain(authority.map(|file| (file.clone(), replace(&file))));
-    let check = |(file, fix): (std::path::PathBuf, String)| match certificate_expiry(&file) {
+    let check = |(file, fix): (std::path::PathBuf, String)| match certificate_expiry(&file)
+        .map(|seconds| Timestamp(seconds * 1000))
+    {
         Ok(end) if end > Timestamp::after(RENEWAL) => Check::ok(
             name,
             format_args!("{} is valid until {end}", file.display()),

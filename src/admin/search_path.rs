@@ -6,11 +6,11 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::{Account, Anchor, Settings, own_search_path};
+use cordon_policy::paths::Resolved;
 use nix::unistd::{AccessFlags, access};
 
 use super::doctor::{Check, Status};
-use crate::config::{Account, Anchor, Settings, own_search_path};
-use crate::paths::Resolved;
 
 /// What systemd gives a service.
 const SERVICE_PATH: [&str; 4] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"];

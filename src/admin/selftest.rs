@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::HostRule;
+use cordon_policy::planner::{PlanContext, Purpose};
 use cordon_sandbox::plan::{Mount, MountKind, Overlay, Source};
 
 use crate::api::{Code, Context, Result};
 use crate::broker::Broker;
-use crate::config::HostRule;
-use crate::planner::{PlanContext, Purpose};
 use crate::run::{CommandOutput, ProgramSpec, RunSpec, ShortRun};
 const TIMEOUT: Duration = Duration::from_secs(30);
 

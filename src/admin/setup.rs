@@ -5,14 +5,14 @@ use std::fs;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::file::{Config, Listen};
+use cordon_policy::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
 use secrecy::ExposeSecret;
 use serde::Serialize;
 use toml_edit::{Array, value};
 
 use super::{certificates, search_path};
 use crate::api::{Code, Context, Result};
-use crate::config::file::{Config, Listen};
-use crate::config::{AccessLevel, Account, Document, Host, Roots, certificate_names};
 use crate::operator::edit::{EditedFile, append, parse_toml, table};
 use crate::store::{Grant, Store};
 

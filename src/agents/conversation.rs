@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use cordon_policy::config::Profile;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, timeout_at};
@@ -12,7 +13,6 @@ use super::login::{LoginFile, LoginLease};
 use super::transcript::{EXIT_TIMEOUT, Transcript};
 use crate::api::{AgentReport, Code, JobId, Result, Run, State};
 use crate::blocking::unblock;
-use crate::config::Profile;
 use crate::jobs::{Arrival, Extension, History, Streams};
 use crate::run::RunSpec;
 use crate::store::StagingDir;

@@ -1,11 +1,11 @@
 //! Which of an agent's credentials is to be used.
 
+use cordon_policy::config::{Agent, Api, ApiKey, Profile, Secrets};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::LoginFile;
 use crate::api::{Code, Result};
-use crate::config::{Agent, Api, ApiKey, Profile, Secrets};
 use crate::store::Logins;
 
 /// The strings in a credential file that are long enough to be tokens.

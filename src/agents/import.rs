@@ -5,14 +5,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use cordon_policy::config::AgentState;
+use cordon_policy::paths::{Resolved, open_plain_file};
+use cordon_policy::planner::PlanContext;
+use cordon_policy::redact::Redactor;
 use rustix::fs::CWD;
 use serde_json::Value;
 
 use super::state::{create_file, is_executable};
-use crate::config::AgentState;
-use crate::paths::{Resolved, open_plain_file};
-use crate::planner::PlanContext;
-use crate::redact::Redactor;
 
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_FILES: usize = 20_000;

@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use cordon_policy::config::output_within;
+use cordon_policy::paths::Resolved;
+use cordon_policy::planner::PlanContext;
+
 use crate::api::{Cause, Code, Result};
-use crate::config::output_within;
-use crate::paths::Resolved;
-use crate::planner::PlanContext;
 
 /// Anything longer is no stub.
 const SCRIPT_BYTES: u64 = 8 << 10;

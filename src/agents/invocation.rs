@@ -4,16 +4,16 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::config::{Agent, InnerPath, OutputFormat, Steering, VariableName};
+use cordon_policy::planner::{AGENT_STATE, AgentFolder, PlanContext};
+use cordon_policy::redact::Redactor;
 use cordon_sandbox::plan::{Access, ListenerRole, Source};
 
 use super::dialogue::STATE_EVENTS;
 use super::slash_commands::SlashCommands;
 use super::{Credential, Dialogue, Install, LoginFile, import, state};
 use crate::api::{Code, Context, Result};
-use crate::config::{Agent, InnerPath, OutputFormat, Steering, VariableName};
 use crate::net::{Relay, Uplink};
-use crate::planner::{AGENT_STATE, AgentFolder, PlanContext};
-use crate::redact::Redactor;
 use crate::run::{ProgramSpec, RunSpec};
 
 const PLACEHOLDER: &str = "placeholder-cordon-adds-the-real-key";

@@ -8,14 +8,14 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::{Agent, InnerPath, Login};
+use cordon_policy::paths::open_plain_file;
 use rustix::fs::CWD;
 use serde_json::Value;
 
 use super::state::create_file;
 use crate::api::{Code, Context, Result};
-use crate::config::{Agent, InnerPath, Login};
 use crate::net::Subscription;
-use crate::paths::open_plain_file;
 use crate::store::{LoginLock, Logins};
 
 const MAX_BYTES: u64 = 256 << 10;

@@ -1,7 +1,7 @@
 //! Keeps an agent from taking a task such as `/login is broken` for one of its slash commands, in
 //! which case the model would never see it.
 
-use crate::config::Agent;
+use cordon_policy::config::Agent;
 
 /// Agents look past white space for the slash, so it takes a word to hide it.
 const LEAD_IN: &str = "Prompt: ";

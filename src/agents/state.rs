@@ -7,11 +7,11 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::{fs, io};
 
+use cordon_policy::paths::open_plain_file;
 use rustix::fs::CWD;
 use walkdir::WalkDir;
 
 use crate::api::{ByteSize, Code, Context, Result};
-use crate::paths::open_plain_file;
 
 const MAX_BYTES: u64 = 1 << 30;
 

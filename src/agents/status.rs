@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cordon_policy::config::{Profile, Settings};
+use cordon_policy::paths::Resolved;
+use cordon_policy::planner::PlanContext;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
@@ -15,9 +18,6 @@ use super::install::Install;
 use super::invocation::{Invocation, Mode, Request};
 use crate::api::Result;
 use crate::blocking::unblock;
-use crate::config::{Profile, Settings};
-use crate::paths::Resolved;
-use crate::planner::PlanContext;
 use crate::run::{Runner, ShortRun};
 use crate::store::Store;
 

@@ -1,7 +1,6 @@
 //! [`Run`], the one result of everything that runs.
 
-use std::fmt::Display;
-
+use cordon_policy::api::Denial;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -138,37 +137,6 @@ impl From<cordon_sandbox::channel::Layer> for Layer {
             Enforced::Cgroup => Self::Cgroup,
         }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Denial {
-    pub kind: DenialKind,
-    pub target: String,
-    pub hint: String,
-}
-
-impl Denial {
-    pub fn new(kind: DenialKind, target: impl Display, hint: impl Display) -> Self {
-        Self {
-            kind,
-            target: target.to_string(),
-            hint: hint.to_string(),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum DenialKind {
-    Network,
-    Limit,
-    Rename,
-    Read,
-    Write,
-    Publish,
-    Git,
-    Syscall,
-    Credential,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

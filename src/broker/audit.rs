@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use cordon_policy::redact::{MARGIN_BYTES, Redactor};
 use futures_util::future::BoxFuture;
 use serde_json::{Map, Value};
 
 use crate::api::text::abridged;
-use crate::api::{AuditDetail, Error, Result};
+use crate::api::{AuditDetail, Result};
 use crate::jobs::Jobs;
-use crate::redact::{MARGIN_BYTES, Redactor};
-use crate::store::{AuditId, NewAudit};
+use crate::store::{AuditId, CallRecord, NewAudit};
 
 /// How long an answer waits for its record to be completed. After that, the record follows.
 const COMPLETION_TIMEOUT: Duration = Duration::from_millis(500);
@@ -19,45 +18,36 @@ const COMPLETION_TIMEOUT: Duration = Duration::from_millis(500);
 const ATTEMPTS: usize = 30;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The record of a call that is under way.
+/// What is left to do for a call's record.
 pub enum Entry {
-    Stored(AuditId),
+    Complete(CallRecord),
     /// A way out does not wait for its record.
     Queued(BoxFuture<'static, Result<AuditId>>, NewAudit),
 }
 
-impl Entry {
-    pub async fn open(jobs: &Jobs, record: NewAudit, is_way_out: bool) -> Result<Self> {
-        let server = jobs.server;
-        let own = record.clone();
-        let opened = jobs
-            .writer
-            .submit(move |store| store.open_audit(server, &own));
-        if is_way_out {
-            return Ok(Self::Queued(opened.boxed(), record));
-        }
-        let refusal = |error: Error| {
-            error.code.because(format_args!(
-                "nothing was done, because the call can't be audited: {error}"
-            ))
-        };
-        opened.await.map(Self::Stored).map_err(refusal)
-    }
+/// Hands the record in at once.
+pub fn open(jobs: &Jobs, record: NewAudit) -> impl Future<Output = Result<AuditId>> + use<> {
+    let server = jobs.server;
+    jobs.writer
+        .submit(move |store| store.open_audit(server, &record))
+}
 
+impl Entry {
     pub async fn complete(self, jobs: &Arc<Jobs>, detail: AuditDetail) {
         let own = Arc::clone(jobs);
         let write = jobs.tasks.spawn(async move {
             let opened = match self {
-                Self::Stored(id) => Ok(id),
-                Self::Queued(opened, record) => opened.await.map_err(|_| record),
+                Self::Complete(record) => record,
+                Self::Queued(opened, record) => opened
+                    .await
+                    .map_or(CallRecord::Unwritten(record), CallRecord::Stored),
             };
             for _ in 0..ATTEMPTS {
                 let opened = opened.clone();
                 let detail = detail.clone();
-                let stored = own.writer.submit(move |store| match opened {
-                    Ok(id) => store.close_audit(id, &detail),
-                    Err(record) => store.add_audit(&record, &detail),
-                });
+                let stored = own
+                    .writer
+                    .submit(move |store| store.close_audit(&opened, &detail));
                 let Err(error) = stored.await else { return };
                 tracing::error!("{error}");
                 if own

@@ -5,21 +5,20 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::{AccessLevel, Profile, Roots, Settings, file};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::audit::{Entry, for_audit, shorten};
+use super::audit::{self, Entry, for_audit, shorten};
 use super::caller::{CallerKind, ToolSpec, switched_off};
 use super::{Broker, Caller, Route};
 use crate::api::text::name_of;
-use crate::api::{AuditDetail, Code, Error, Result, Span};
-use crate::config::{AccessLevel, Profile, Roots, Settings, file};
+use crate::api::{AuditDetail, Code, Error, Redacted, Result, Span};
 use crate::jobs::History;
-use crate::redact::Redacted;
-use crate::store::{AuditId, NewAudit, Visible};
+use crate::store::{CallRecord, NewAudit, Visible};
 
 /// The other end of a call, whatever the transport.
 pub struct Client {
@@ -46,7 +45,7 @@ pub enum Answer {
     Later,
 }
 
-/// A call that has been recorded and admitted.
+/// A call that has been admitted.
 pub struct Call {
     pub broker: Arc<Broker>,
     pub settings: Arc<Settings>,
@@ -57,7 +56,7 @@ pub struct Call {
     /// What its audit record is to say.
     pub detail: AuditDetail,
     /// The call's record, unless a job has taken that over to complete it when it ends.
-    pub audit: Option<AuditId>,
+    pub audit: Option<CallRecord>,
     /// The tool that the person has agreed to.
     pub(super) confirmed: Option<String>,
 }
@@ -107,10 +106,15 @@ impl Broker {
                 Map::new().into()
             },
         };
-        let entry = Entry::open(&self.jobs, record, tool.is_way_out).await?;
-        let audit = match entry {
-            Entry::Stored(id) => Some(id),
-            Entry::Queued(..) => None,
+        let (queued, audit) = match tool.is_way_out {
+            true => (
+                Some(Entry::Queued(
+                    audit::open(&self.jobs, record.clone()).boxed(),
+                    record,
+                )),
+                None,
+            ),
+            false => (None, Some(CallRecord::Unwritten(record))),
         };
 
         let mut call = Call {
@@ -123,6 +127,9 @@ impl Broker {
             audit,
             confirmed: None,
         };
+        if !tool.is_recorded_with_job {
+            call.record().await?;
+        }
         let mut outcome = without_panic(async {
             within_rate?;
             call.admit(&arguments).await?;
@@ -133,7 +140,7 @@ impl Broker {
         if let Err(error) = &mut outcome {
             error.message = shorten(&error.message, &redactor);
         }
-        if call.audit == audit {
+        if let Some(entry) = queued.or(call.audit.map(Entry::Complete)) {
             let mut detail = call.detail;
             if detail.outcome.is_empty() {
                 detail.outcome = outcome
@@ -150,6 +157,21 @@ impl Broker {
 impl Call {
     pub fn tool(&self) -> &ToolSpec {
         &self.tool
+    }
+
+    /// Makes sure that its record is stored. That comes before it acts, or waits for anything.
+    pub async fn record(&mut self) -> Result<()> {
+        if let Some(CallRecord::Unwritten(record)) = &self.audit {
+            let opened = audit::open(&self.broker.jobs, record.clone()).await;
+            self.audit = Some(CallRecord::Stored(opened.map_err(Self::unaudited)?));
+        }
+        Ok(())
+    }
+
+    pub fn unaudited(cause: Error) -> Error {
+        cause.code.because(format_args!(
+            "nothing was done, because the call can't be audited: {cause}"
+        ))
     }
 
     /// The jobs that this caller may see.

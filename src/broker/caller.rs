@@ -1,10 +1,10 @@
 //! Who is calling, and what that client may do.
 
+use cordon_policy::config::{AccessLevel, Roots, Settings};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::text::abridged;
 use crate::api::{Code, Error, Result};
-use crate::config::{AccessLevel, Roots, Settings};
 use crate::fleet::Principal;
 use crate::store::Grant;
 
@@ -155,6 +155,8 @@ pub struct ToolSpec {
     pub alias: Option<String>,
     /// Whether it ends work or frees space. Such a call acts first, and is recorded afterwards.
     pub is_way_out: bool,
+    /// Whether its record can wait for that of its job, and go in with the same commit.
+    pub is_recorded_with_job: bool,
     /// The tools that it can do the work of. It can be used only while one of them is enabled.
     pub stands_for: Vec<String>,
 }
@@ -167,6 +169,7 @@ impl ToolSpec {
             profile: profile.map(String::from),
             alias: None,
             is_way_out: false,
+            is_recorded_with_job: false,
             stands_for: Vec::new(),
         }
     }

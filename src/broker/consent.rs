@@ -14,6 +14,7 @@ impl Call {
         if !self.needs_consent() {
             return Ok(());
         }
+        self.record().await?;
         let name = self.tool.name.clone();
         let timeout = self.tool_settings().confirm_timeout;
         let profile = self

@@ -15,12 +15,12 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 pub use call::{Answer, Call, Client};
 pub use caller::{Caller, CallerKind, ToolSpec};
+use cordon_policy::config::Settings;
 use tokio::sync::{OnceCell, Semaphore};
 pub use transfers::{Direction, Route, Ticket};
 
 use crate::agents::AgentChecker;
 use crate::api::Confinement;
-use crate::config::Settings;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
 use crate::review::{Views, ViewsInUse};

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::time::Instant;
 
+use cordon_policy::config::file::{Config, Rate};
 use parking_lot::Mutex;
 
 use crate::api::{Code, Result};
-use crate::config::file::{Config, Rate};
 
 const FAILED_LOGINS: Rate = Rate {
     per_second: 0.2,

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cordon_policy::redact::TOKEN_PREFIX;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,6 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::api::{Context, Result, Timestamp};
-use crate::redact::TOKEN_PREFIX;
 use crate::store::TokenHash;
 
 const LIFETIME: Duration = Duration::from_secs(600);

@@ -5,6 +5,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_policy::config::Settings;
+use cordon_policy::planner;
 use cordon_sandbox::channel::Exit;
 use futures_util::FutureExt;
 use serde_json::json;
@@ -16,8 +18,6 @@ use super::terminal::Watch;
 use super::{small_runtime, terminal};
 use crate::agents::{LoginFile, LoginLease, WAITING_FOR_LOGIN};
 use crate::api::{Code, Confinement, JobId, Result, Run, Span};
-use crate::config::Settings;
-use crate::planner;
 use crate::review::ViewChoice;
 use crate::run::{Failure, Outcome, RunSpec, Runner, Running, Supervisor};
 use crate::sandbox::StartError;

@@ -2,11 +2,12 @@
 
 use std::str::FromStr;
 
+use cordon_policy::config::Account;
+
 use super::absolute;
 use crate::api::text::listed;
 use crate::api::{Code, JobId, Result};
 use crate::broker::Caller;
-use crate::config::Account;
 use crate::store::{JobFilter, Store, Visible};
 
 #[derive(Clone)]
@@ -50,7 +51,7 @@ impl JobName {
                     .fix("give more of the id")),
             },
             Self::Last => {
-                let here = crate::paths::Resolved::new(&absolute(".")?).path;
+                let here = cordon_policy::paths::Resolved::new(&absolute(".")?).path;
                 let project = Account::current()?.project_of(&here);
                 let own = Visible {
                     owner: Some(Caller::operator().owner),

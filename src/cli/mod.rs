@@ -17,12 +17,12 @@ use commands::{
     agent, allow, audit, cache, connect, console, doctor, drain, explain, install, job, login,
     manuals, profile, request, run, serve, setup, token, uninstall,
 };
+use cordon_policy::config::Account;
+use cordon_policy::paths::Resolved;
 use cordon_sandbox::use_one_heap;
 use output::{log, print};
 
 use crate::api::{Context, Result};
-use crate::config::Account;
-use crate::paths::Resolved;
 use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
 use crate::store::Store;
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use crate::api::{Context, Result};
 use crate::broker::{Broker, Call, Caller};
-use crate::config::Settings;
 use crate::operator;
 use crate::server::{Instance, Role};
+use cordon_policy::config::Settings;
 use cordon_sandbox::Cgroups;
 use futures_util::future::BoxFuture;
 use serde_json::Value;

@@ -4,6 +4,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use cordon_policy::config::{Profile, Settings};
+use cordon_policy::planner::PlanContext;
 use cordon_sandbox::channel::Exit;
 
 use super::attended::{Attended, UnderReview};
@@ -11,8 +13,6 @@ use super::output::print;
 use super::terminal::{Screen, Watch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request};
 use crate::api::{JobId, Result, Run, Span};
-use crate::config::{Profile, Settings};
-use crate::planner::PlanContext;
 use crate::run::Runner;
 use crate::store::{StagingDir, Store};
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use cordon_policy::config::{HostRule, Target};
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -18,7 +19,6 @@ use tokio::task::block_in_place;
 use super::reply::Reply;
 use crate::api::{Code, DenialKind, JobId, RequestId, Result};
 use crate::broker::{Broker, Call, Caller};
-use crate::config::{HostRule, Target};
 use crate::operator::{self, allow, requests};
 use crate::review::{Fingerprint, LISTED_CHANGES, View};
 use crate::store::ControlMessage;

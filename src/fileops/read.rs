@@ -6,13 +6,13 @@ use std::io::{BufReader, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use bstr::ByteSlice;
+use cordon_policy::redact::MARGIN_BYTES;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use rustix::fs::OFlags;
 
 use super::{encoding, open, require_regular};
 use crate::api::files::{Page, Part, Reading};
 use crate::api::{ByteSize, Code, Context, Result};
-use crate::redact::MARGIN_BYTES;
 
 pub const PAGE_BYTES: usize = 256 << 10;
 /// In base64 this stays below the 1 MiB that the Python SDK takes in one event.

@@ -8,6 +8,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::paths::as_meant;
+use cordon_policy::redact::{RedactedLines, Redactor};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use grep_matcher::{LineTerminator, Matcher};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
@@ -23,8 +25,6 @@ use super::skipped::Rules;
 use crate::api::files::{Match, Matches, Search};
 use crate::api::name::shown;
 use crate::api::{Code, Context, Result};
-use crate::paths::as_meant;
-use crate::redact::{RedactedLines, Redactor};
 
 /// A page ends at whichever of these comes first.
 const PAGE_MATCHES: usize = 200;

@@ -4,9 +4,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use cordon_policy::git::{IgnoreFile, Index, Repository};
 use rustix::fs::CWD;
-
-use crate::git::{IgnoreFile, Index, Repository};
 
 /// Files for searches alone. They go before git's, and the last before the first.
 const SEARCH_FILES: [&str; 2] = [".ignore", ".rgignore"];

@@ -7,13 +7,13 @@ use std::io::Read;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
+use cordon_policy::paths::lock_folder;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{Inherit, open, require_regular};
 use crate::api::files::WriteMode;
 use crate::api::{Code, Context, Result};
-use crate::paths::lock_folder;
 
 /// It takes no lock, which would keep other writes out of the folder for as long as the upload
 /// lasts.

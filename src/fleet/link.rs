@@ -3,6 +3,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
+use cordon_policy::config::{Machine, NEVER_PASSED};
 use rmcp::model::{
     CallToolRequest, CallToolRequestParams, CallToolResult, ClientConfig, ClientRequest,
     Implementation, PingRequest, ProgressNotificationParam, ProtocolVersion, ServerResult,
@@ -19,7 +20,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{CAPABILITY, Principal};
 use crate::api::{Code, Context, Error, Result};
-use crate::config::{Machine, NEVER_PASSED};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
 /// Time for the far side to end its jobs, after which the command is killed.

@@ -8,6 +8,7 @@ mod link;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use cordon_policy::config::{AccessLevel, Machine, Machines};
 pub use link::Link;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,6 @@ use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use crate::api::{Result, Span};
-use crate::config::{AccessLevel, Machine, Machines};
 
 /// The experimental client capability that carries a [`Principal`].
 pub const CAPABILITY: &str = "cordon/principal";

@@ -5,10 +5,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::redact::{AnsiStripper, Redactor, StreamRedactor};
 use tokio::net::unix::pipe;
 
 use crate::blocking::sleep_for;
-use crate::redact::{AnsiStripper, Redactor, StreamRedactor};
 use crate::run::{Excerpt, read_chunk};
 use crate::store::OutputWriter;
 

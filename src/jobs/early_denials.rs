@@ -4,11 +4,11 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use cordon_policy::planner::DenialDetector;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
 
 use crate::api::{Denial, HostRequest, Run, State};
-use crate::planner::DenialDetector;
 
 /// Of a flood of output, only this much is read in each interval.
 const MAX_UNREAD_BYTES: usize = 16 << 10;

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::redact::{MARGIN_BYTES, Redactor};
 use nix::sys::signal::Signal;
 use tokio::sync::watch;
 
@@ -13,7 +14,6 @@ use super::screen::Screen;
 use super::table::{Handle, Jobs};
 use crate::blocking::{sleep_for, unblock};
 use crate::fileops::{PAGE_BYTES, fitting};
-use crate::redact::{MARGIN_BYTES, Redactor};
 
 use crate::api::{
     Code, Context, Cursor, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State,

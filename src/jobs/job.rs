@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_policy::redact::Redactor;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::watch;
@@ -14,12 +15,13 @@ use super::input::{Deliveries, Inbox};
 use super::streams::Streams;
 use super::table::{Handle, Jobs};
 use crate::api::text::name_of;
-use crate::api::{AgentReport, AuditDetail, Denial, DenialKind, JobId, Result, Run, State};
+use crate::api::{
+    AgentReport, AuditDetail, Denial, DenialKind, JobId, Redacted, Result, Run, State,
+};
 use crate::blocking::unblock;
 use crate::net::Traffic;
-use crate::redact::Redactor;
 use crate::run::{RunSpec, Running, Stop, Supervisor};
-use crate::store::{AuditId, JobRecord, disk_usage};
+use crate::store::{AuditId, CallRecord, JobRecord, Store, disk_usage};
 
 /// How long a result waits to be stored. After that it is served from memory meanwhile.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -61,7 +63,7 @@ pub trait Extension: Send {
 pub struct NewJob {
     pub record: JobRecord,
     /// The record of its call, which the job completes.
-    pub audit: AuditId,
+    pub audit: CallRecord,
     pub detail: AuditDetail,
     pub timeout: Option<Duration>,
     pub redactor: Arc<Redactor>,
@@ -84,7 +86,7 @@ pub struct Job {
 pub struct Record {
     pub id: JobId,
     pub(super) jobs: Arc<Jobs>,
-    audit: AuditId,
+    pub audit: AuditId,
     detail: AuditDetail,
     redactor: Arc<Redactor>,
     status: watch::Sender<Run>,
@@ -130,10 +132,22 @@ impl Job {
             },
         );
         let stored = detail.clone();
-        let added = jobs
-            .writer
-            .submit(move |store| store.add_job(&record, audit, &stored))
-            .await;
+        let add = move |store: &Store| {
+            Ok((
+                store.add_job(&record, &audit, &stored)?,
+                store.fresh_job_id(),
+            ))
+        };
+        let audit = match jobs.writer.submit(add).await {
+            Ok((audit, next_id)) => {
+                jobs.fresh_ids.lock().extend(next_id);
+                audit
+            }
+            Err(error) => {
+                remove(jobs, id, extensions).await;
+                return Err(error);
+            }
+        };
 
         let record = Record {
             id,
@@ -146,33 +160,21 @@ impl Job {
             report_stored: Instant::now(),
             is_attended,
         };
-        let job = Self {
+        Ok(Self {
             supervisor,
             record,
             extensions,
             deliveries: Some(deliveries),
-        };
-        match added {
-            Ok(()) => Ok(job),
-            Err(error) => {
-                job.abandon().await;
-                Err(error)
-            }
-        }
+        })
     }
 
     /// Removes a job whose run was refused. Its call reports why.
     pub async fn abandon(self) {
-        let Record { id, jobs, .. } = self.record;
-        for extension in self.extensions {
-            extension.abandon().await;
-        }
-        // If this fails too, the record shows as interrupted once the server has gone.
-        let _ = jobs.writer.submit(move |store| store.remove_job(id)).await;
-        jobs.remove(id);
+        remove(&self.record.jobs, self.record.id, self.extensions).await;
     }
 
     pub async fn finish(self, mut run: Run, api_trouble: Option<&str>) -> Run {
+        let has_only_output = self.extensions.is_empty();
         for extension in self.extensions {
             if AssertUnwindSafe(extension.finish(&mut run, api_trouble))
                 .catch_unwind()
@@ -185,8 +187,17 @@ impl Job {
                 );
             }
         }
-        self.record.complete(run).await
+        self.record.complete(run, has_only_output).await
     }
+}
+
+async fn remove(jobs: &Jobs, id: JobId, extensions: Vec<Box<dyn Extension>>) {
+    for extension in extensions {
+        extension.abandon().await;
+    }
+    // If this fails too, the record shows as interrupted once the server has gone.
+    let _ = jobs.writer.submit(move |store| store.remove_job(id)).await;
+    jobs.remove(id);
 }
 
 impl Record {
@@ -236,7 +247,7 @@ impl Record {
         if has_begun || self.report_stored.elapsed() > REPORT_INTERVAL {
             self.report_stored = Instant::now();
             self.publish(run);
-        } else if let Ok(run) = self.redactor.copy(&run) {
+        } else if let Ok(run) = Redacted::copy(&self.redactor, &run) {
             self.status.send_replace(run);
         }
     }
@@ -263,8 +274,10 @@ impl Record {
     }
 
     fn publish(&mut self, run: Run) {
-        let (Ok(run), Ok(detail)) = (self.redactor.copy(&run), self.redactor.copy(&self.detail))
-        else {
+        let (Ok(run), Ok(detail)) = (
+            Redacted::copy(&self.redactor, &run),
+            Redacted::copy(&self.redactor, &self.detail),
+        ) else {
             return;
         };
         self.status.send_replace(run.clone());
@@ -287,7 +300,7 @@ impl Record {
     }
 
     /// Stores the result before anyone sees it, unless the database is locked or the disk is full.
-    async fn complete(self, run: Run) -> Run {
+    async fn complete(self, run: Run, has_only_output: bool) -> Run {
         let Self {
             id, jobs, audit, ..
         } = &self;
@@ -296,10 +309,16 @@ impl Record {
             outcome: name_of(run.state),
             job_id: run.job_id,
             exit_code: run.exit_code,
-            ..self.redactor.copy(&self.detail).unwrap_or_default()
+            ..Redacted::copy(&self.redactor, &self.detail).unwrap_or_default()
         };
         let folder = jobs.store.job_folder(*id);
-        let bytes = unblock(move || disk_usage(&folder)).await;
+        // A result that is not cut short shows all that is stored, which saves measuring that.
+        let bytes = match &run.cursor {
+            Some(end) if has_only_output && !run.truncated && run.screen.is_none() => {
+                end.stdout + end.stderr
+            }
+            _ => unblock(move || disk_usage(&folder)).await,
+        };
         let store = || {
             let id = *id;
             let audit = *audit;
@@ -350,7 +369,7 @@ impl Record {
             job_id: Some(self.id),
             ..run
         };
-        self.redactor.copy(&run).unwrap_or_else(|error| Run {
+        Redacted::copy(&self.redactor, &run).unwrap_or_else(|error| Run {
             job_id: run.job_id,
             state: run.state,
             exit_code: run.exit_code,

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
+use cordon_policy::redact::{Redactor, StreamRedactor};
 use cordon_sandbox::plan::TERMINAL_SIZE;
-
-use crate::redact::{Redactor, StreamRedactor};
 
 /// How often it is stored while output goes on.
 pub const FRAME: Duration = Duration::from_millis(100);

@@ -32,6 +32,8 @@ pub struct Jobs {
     /// How much finished jobs have stored, all together.
     pub stored_bytes: watch::Sender<u64>,
     running: Mutex<HashMap<JobId, Handle>>,
+    /// Ids that no stored job has, looked up ahead.
+    pub(super) fresh_ids: Mutex<Vec<JobId>>,
     /// How many `cordon drain` commands wait for this process.
     drains: AtomicUsize,
 }
@@ -58,10 +60,20 @@ impl Jobs {
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             added: Notify::new(),
+            fresh_ids: Mutex::default(),
             stored_bytes: watch::Sender::new(0),
             running: Mutex::default(),
             drains: AtomicUsize::new(0),
         }))
+    }
+
+    /// An id that no stored job has.
+    pub async fn fresh_id(&self) -> Result<JobId> {
+        if let Some(id) = self.fresh_ids.lock().pop() {
+            return Ok(id);
+        }
+        let store = Arc::clone(&self.store);
+        crate::blocking::unblock(move || store.fresh_job_id()).await
     }
 
     pub fn get(&self, id: JobId) -> Option<Handle> {

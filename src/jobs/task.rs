@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::redact::Redactor;
 use futures_util::FutureExt;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -22,7 +23,6 @@ use super::slots::Slot;
 use super::streams::Streams;
 use super::terminal::Terminal;
 use crate::api::{AgentReport, Context, Cursor, Error, Result, Run, State, Step, Stream};
-use crate::redact::Redactor;
 use crate::run::{Event, Excerpt, Failure, Outcome, Pipes, RunSpec, Runner, Running, Stop};
 use crate::store::{Log, OutputWriter};
 
@@ -41,6 +41,8 @@ pub struct Task {
     pub progress: mpsc::Sender<String>,
     /// Fires when its caller has gone without the job's id, or has lost its token.
     pub cancelled: CancellationToken,
+    /// Whether its caller waits for the result, so that nobody has the job's id at first.
+    pub is_awaited: bool,
 }
 
 /// Tells the call that the job is under way, or why it was refused. It is empty once it has.
@@ -121,6 +123,7 @@ impl Job {
             mut stdin,
             redactor,
             progress,
+            is_awaited,
             ..
         } = task;
         let Self {
@@ -174,7 +177,9 @@ impl Job {
             .transpose()
             .cannot("read the command's terminal")?;
         let has_terminal = terminal.is_some();
-        record.update(&running);
+        if !is_awaited {
+            record.update(&running);
+        }
         accept();
 
         let capture = |stream| {
@@ -231,7 +236,9 @@ impl Job {
                 tokio::join!(talk, err.run(stderr, note_errors));
             });
             let observe = |running: &Running, event| {
-                if let Event::Traffic = event {
+                if matches!(event, Event::Traffic)
+                    || (is_awaited && matches!(event, Event::Lasting))
+                {
                     record.lock().update(running);
                 }
             };
@@ -283,9 +290,9 @@ mod tests {
     use crate::api::{AuditDetail, JobId, Timestamp};
     use crate::jobs::Jobs;
     use crate::jobs::job::{Extension, NewJob};
-    use crate::planner::tests::Machine;
     use crate::run::ProgramSpec;
-    use crate::store::{AuditQuery, JobRecord, NewAudit, Store};
+    use crate::store::{AuditQuery, CallRecord, JobRecord, NewAudit, Store};
+    use cordon_policy::planner::fixture::Machine;
 
     /// Panics before the run is planned, and again when the result is completed.
     struct Bug;
@@ -333,7 +340,7 @@ mod tests {
         let redactor = Arc::clone(&context.settings.redactor);
         let new = NewJob {
             record,
-            audit: store.open_audit(control.id, &call).unwrap(),
+            audit: CallRecord::Unwritten(call),
             detail: AuditDetail::default(),
             timeout: None,
             redactor: Arc::clone(&redactor),
@@ -354,6 +361,7 @@ mod tests {
             redactor,
             progress,
             cancelled: CancellationToken::new(),
+            is_awaited: false,
         };
         job.spawn(task, None).await.unwrap().unwrap();
         jobs.tasks.close();

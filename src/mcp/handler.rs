@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cordon_policy::config::AccessLevel;
 use futures_util::FutureExt;
 use rmcp::model::{
     CacheScope, CallToolRequestParams, CallToolResponse, CallToolResult, ClientCapabilities,
@@ -19,9 +20,8 @@ use super::consent::{Consent, Tickets};
 use super::offer::{Changes, Reader, ToolList};
 use super::{compat, progress};
 use crate::api::text::abridged;
-use crate::api::{Code, Result};
+use crate::api::{Code, Redacted, Result};
 use crate::broker::{Broker, Caller, Client, Route, ToolSpec};
-use crate::config::AccessLevel;
 use crate::fleet::{CAPABILITY, Principal};
 use crate::jobs::History;
 use crate::store::AuditQuery;
@@ -284,9 +284,8 @@ impl ServerHandler for Server {
                             .store
                             .audit(AuditQuery::Latest { owner: &owner }, AUDIT_RECORDS)
                     };
-                    call.settings
-                        .redactor
-                        .result(&call.history()?.read(latest).await?)
+                    let records = call.history()?.read(latest).await?;
+                    Redacted::of(&call.settings.redactor, &records)
                 }
                 .boxed()
             },

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
+use cordon_policy::config::Settings;
 use rmcp::model::ToolAnnotations;
 use serde_json::json;
 use tokio::sync::watch;
@@ -11,7 +12,6 @@ use super::compat;
 use crate::agents::is_offered;
 use crate::api::Result;
 use crate::broker::Caller;
-use crate::config::Settings;
 use crate::tools::{Effect, Entry, Toolbox, transfer};
 
 pub struct ToolList {

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use cordon_policy::redact::Redactor;
 use rmcp::RoleServer;
 use rmcp::model::ProgressNotificationParam;
 use rmcp::service::RequestContext;
@@ -10,7 +11,6 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, interval_at};
 
 use crate::api::text::printable;
-use crate::redact::Redactor;
 
 /// A call that is over by then needs no progress.
 pub const QUICK_CALL: Duration = Duration::from_millis(50);

@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::{Host, Proxy, Target, UpstreamNetwork};
+use cordon_policy::tls::Trust;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
-
-use crate::config::{Host, Proxy, Target, UpstreamNetwork};
-use crate::tls::{self, Trust};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Behind a proxy, questions about outside names often get no answer at all.
@@ -87,7 +86,7 @@ impl Dialer {
         target: &Target,
         stream: TcpStream,
     ) -> io::Result<TlsStream<TcpStream>> {
-        let handshake = tls::secure(target.host.to_string(), stream, self.trust.store());
+        let handshake = super::tls::secure(target.host.to_string(), stream, self.trust.store());
         timeout(CONNECT_TIMEOUT, handshake).await?
     }
 }

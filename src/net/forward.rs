@@ -6,6 +6,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use cordon_policy::config::{Origin, Target};
 use http::header::{CONNECTION, CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -18,7 +19,6 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
 
 use super::rules::gate::DialError;
-use crate::config::{Origin, Target};
 
 pub type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 pub type Reply = Response<Body>;

@@ -23,6 +23,7 @@ mod outbound;
 mod rules;
 mod serving;
 mod tcp;
+mod tls;
 mod traffic;
 
 pub use credentials::relay::Relay;
@@ -42,4 +43,5 @@ pub use rules::names::Names;
 pub use rules::questions::Verdict;
 pub use serving::{Egress, EgressSpec, Uplink};
 pub use tcp::tune;
+pub use tls::secure;
 pub use traffic::Traffic;

@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use cordon_policy::config::{HostRule, Profile};
+use cordon_policy::planner::{PlanContext, Planned};
 use cordon_sandbox::plan::Access;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -16,8 +18,6 @@ use super::rules::gate::Gate;
 use super::rules::questions::Verdict;
 use crate::api::{HostRequest, JobId, RequestId};
 use crate::blocking::unblock;
-use crate::config::{HostRule, Profile};
-use crate::planner::{PlanContext, Planned};
 use crate::sandbox::NetnsSockets;
 
 /// Each takes two descriptors in every run that can reach it.

@@ -5,6 +5,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use cordon_policy::config::HostRule;
+use cordon_policy::planner::{PlanContext, Planned};
 use cordon_sandbox::plan::{Listener, ListenerRole};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -25,8 +27,6 @@ use super::rules::gate::Gate;
 use super::rules::health::Health;
 use super::rules::names::Names;
 use super::traffic::Traffic;
-use crate::config::HostRule;
-use crate::planner::{PlanContext, Planned};
 use crate::sandbox::{Loopback, Network};
 
 /// How an agent reaches its model.

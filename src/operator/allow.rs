@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
+use cordon_policy::config::HostRule;
+use cordon_policy::config::file::Config;
 use toml_edit::value;
 
 use super::edit::{append, parse_toml, rewrite, table};
 use crate::api::Result;
-use crate::config::HostRule;
-use crate::config::file::Config;
 use crate::store::{ControlMessage, Store};
 
 /// Returns the profile's file, and those of `hosts` that it lacked. By then, running jobs have

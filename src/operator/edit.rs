@@ -5,11 +5,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use bstr::ByteSlice;
+use cordon_policy::config::Document;
+use cordon_policy::paths::{Resolved, lock_folder};
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use crate::api::{Code, Context, Error, Result};
-use crate::config::Document;
-use crate::paths::{Resolved, lock_folder};
 use crate::store::write_atomically;
 
 const MARK: &str = "\u{feff}";

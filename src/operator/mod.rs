@@ -7,16 +7,15 @@ pub mod requests;
 use std::sync::Arc;
 
 pub use allow::allow;
+use cordon_policy::config::AccessLevel;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
 use crate::api::text::name_of;
-use crate::api::{AuditDetail, Code, Result};
+use crate::api::{AuditDetail, Code, Redacted, Result};
 use crate::broker::{Broker, Call, Caller, Client, ToolSpec};
-use crate::config::AccessLevel;
-use crate::redact::Redacted;
 use crate::store::{NewAudit, Store};
 
 /// Takes the same path as a client's call. `name` is what the audit log calls it. The outcome is

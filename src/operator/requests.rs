@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use cordon_policy::config::{Config, HostRule, Target};
 use serde::Serialize;
 
 use super::allow::allow;
 use crate::api::{Code, Context, HostRequest, JobId, RequestId, Result};
-use crate::config::{Config, HostRule, Target};
 use crate::store::{ControlMessage, ServerId, Store};
 
 /// A job's record follows what its server knows within about this long.

@@ -1,9 +1,10 @@
 //! Reading an agent's output.
 
+use cordon_policy::config::OutputFormat;
+
 use super::{SEPARATOR, spell};
 use crate::agents::Transcript;
 use crate::api::{Run, State};
-use crate::config::OutputFormat;
 
 const FORMATS: [OutputFormat; 4] = [
     OutputFormat::Claude,
@@ -48,7 +49,7 @@ pub fn agent_output(input: &[u8]) -> bool {
             let mut transcript = Transcript::new(
                 format,
                 Default::default(),
-                crate::redact::Redactor::new([]).into(),
+                cordon_policy::redact::Redactor::new([]).into(),
             );
             output.chunks(size).for_each(|chunk| transcript.push(chunk));
             let steps = transcript.take_steps();

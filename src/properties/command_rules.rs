@@ -1,7 +1,8 @@
 //! Splitting a command line, and system_run's rules.
 
+use cordon_policy::config::{CommandRule, Commands, split_words};
+
 use super::fields;
-use crate::config::{CommandRule, Commands, split_words};
 
 const WORDS: &[&str] = &[
     " ", " ", " ", " -l", " -a", " -R", " -n", " --color", " --exec", "l", "R", "5", "=", "-", "'",

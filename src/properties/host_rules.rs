@@ -1,7 +1,8 @@
 //! The network allow-list.
 
+use cordon_policy::config::{HostRule, Target};
+
 use super::fields;
-use crate::config::{HostRule, Target};
 
 pub const HOST_WORDS: &[&str] = &[
     "example.com",

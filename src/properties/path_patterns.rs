@@ -1,9 +1,9 @@
 //! The paths of a credential.
 
+use cordon_policy::config::{PathPattern, PlainPath};
 use percent_encoding::percent_decode;
 
 use super::fields;
-use crate::config::{PathPattern, PlainPath};
 
 const FOLDERS: &[&str] = &["/me", "/app", "/@me"];
 const PIECES: &[&str] = &[

@@ -2,12 +2,12 @@
 
 use std::net::SocketAddr;
 
+use cordon_policy::config::{Host, Origin};
 use futures_util::FutureExt;
 use http::{HeaderValue, Request};
 
 use super::fields;
 use super::host_rules::HOST_WORDS;
-use crate::config::{Host, Origin};
 use crate::net::{strip_hop_by_hop, target_of, vet};
 
 const METHODS: [&str; 3] = ["CONNECT", "GET", "POST"];

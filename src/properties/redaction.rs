@@ -2,8 +2,9 @@
 
 use std::sync::LazyLock;
 
+use cordon_policy::redact::{AnsiStripper, Redactor, StreamRedactor, bytes_examined};
+
 use super::{SEPARATOR, spell};
-use crate::redact::{AnsiStripper, Redactor, StreamRedactor, bytes_examined};
 
 /// They overlap themselves and each other.
 const SECRETS: [&str; 3] = ["hunter2 \"two\"", "abcabc", "bcxy"];

@@ -6,13 +6,14 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use cordon_policy::git::read_text;
+use cordon_policy::redact::Redactor;
+
 use super::listing::LISTED_CHANGES;
 use super::patch::{LINK_MODE, MAX_TEXT_BYTES, Patch, Side, as_text};
 use super::views::{MAX_READ_BYTES, View};
 use crate::api::text::name_for;
 use crate::api::{Changes, Context, Result};
-use crate::git::read_text;
-use crate::redact::Redactor;
 use crate::store::remove_tree;
 use crate::workspace::snapshot::{Node, Objects, unless_absent};
 

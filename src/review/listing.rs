@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use cordon_policy::config::Account;
+use cordon_policy::planner::Flags;
+
 use super::manifest::{LeftOut, Manifest, Record};
 use crate::api::text::{abridged, listed};
 use crate::api::{Change, ChangeKind, Changes, Name};
-use crate::config::Account;
-use crate::planner::Flags;
 use crate::workspace::snapshot::{Node, is_folder};
 
 /// In the result of anything but a run.

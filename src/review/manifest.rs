@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::git::Repository;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Code, Name, Result, Review};
 use crate::attributes::Attributes;
-use crate::git::Repository;
 use crate::workspace::snapshot::{Hash, Node, Stamp};
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -3,13 +3,13 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::planner::Purpose;
 use cordon_sandbox::plan::MAX_LINKS;
 use tokio::task::block_in_place;
 
 use super::runs::{Onlooker, ViewRun, Views};
 use super::views::View;
 use crate::api::{Code, JobId, Result};
-use crate::planner::Purpose;
 use crate::run::RunSpec;
 
 /// Keeps the view's tree in place until it ends.

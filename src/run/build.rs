@@ -1,131 +1,162 @@
 //! From a plan to a confined sandbox that waits for its command. Warm ones and new ones are built
 //! alike.
 
-use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use cordon_sandbox::plan::{CacheLayers, Limits, Plan};
+use cordon_policy::planner::{PlanContext, Planned};
+use cordon_sandbox::plan::{Limits, Plan};
 use parking_lot::Mutex;
 
-use super::disk::DiskLimit;
+use super::shared_view::SharedView;
 use crate::api::{Code, Result};
 use crate::blocking::unblock;
-use crate::caches::{CacheLease, Caches};
-use crate::planner::PlanContext;
-use crate::sandbox::{Launcher, Loopback, Sandbox, Unconfined};
+use crate::sandbox::{IdleKeeper, Launcher, Loopback, Sandbox, Unconfined};
+use crate::workspace::caches::{CacheMounts, Destination, Layer, LayerSpec};
 
-/// Where a process gets its sandboxes from.
-pub enum SandboxSource {
+pub struct Builder {
+    pub source: Source,
+    /// Each lasts for as long as a run or a warm sandbox has it.
+    layers: Mutex<Vec<Weak<Layer>>>,
+}
+
+/// Where a process gets its inits and keepers from.
+pub enum Source {
     Launcher(Launcher),
-    /// `cordon run` has cloned one init before it started a thread, and needs no other.
-    OwnChild(Mutex<Option<Unconfined>>),
+    /// `cordon run` has cloned these before it started a thread, and needs no others.
+    OwnChildren(Mutex<Option<Unconfined>>, Mutex<Option<Box<IdleKeeper>>>),
 }
 
 /// All that a sandbox is built from.
 #[derive(Clone, PartialEq)]
-pub struct Blueprint {
+pub struct SandboxSpec {
     pub plan: Arc<Plan>,
-    /// Whose caches it gets. A plan without caches is the same for any workspace.
-    cache_owner: Option<CacheOwner>,
+    /// A plan without caches is the same for any workspace.
+    pub caches: Option<(LayerSpec, Destination)>,
 }
 
-#[derive(Clone, PartialEq)]
-struct CacheOwner {
-    state_folder: PathBuf,
-    workspace: PathBuf,
-    view: Option<PathBuf>,
-}
-
-pub struct Built {
+/// A confined sandbox that waits for its command, with what it holds.
+pub struct IdleSandbox {
     pub sandbox: Sandbox,
-    /// Taken when its network is served.
-    pub loopback: Option<Loopback>,
-    pub lease: Option<CacheLease>,
-    pub disk: Option<DiskLimit>,
+    pub loopback: Loopback,
+    pub layer: Option<Arc<Layer>>,
+    /// Where its writes to the caches land on the disk.
+    pub written: Vec<PathBuf>,
+    /// The caches' folders that it lacks, since they were empty.
+    pub left_out: Vec<PathBuf>,
     pub notes: Vec<String>,
 }
 
-impl SandboxSource {
-    pub fn next_init(&self, limits: &Limits) -> Result<Unconfined> {
-        match self {
-            Self::Launcher(launcher) => Unconfined::from_launcher(launcher, limits),
-            Self::OwnChild(child) => child
+impl SandboxSpec {
+    pub fn new(context: &PlanContext, planned: &Planned) -> Self {
+        let destination = || match &context.view {
+            Some(view) => Destination::View(view.folder.clone()),
+            None if planned.writes_workspace(context) => Destination::Layer,
+            None => Destination::Nowhere,
+        };
+        Self {
+            plan: Arc::clone(&planned.plan),
+            caches: LayerSpec::of(context, &planned.plan).map(|layer| (layer, destination())),
+        }
+    }
+}
+
+impl Builder {
+    pub fn new(source: Source) -> Self {
+        Self {
+            source,
+            layers: Mutex::default(),
+        }
+    }
+
+    /// Those of `streams` that are files can be opened again inside.
+    pub async fn build(
+        self: &Arc<Self>,
+        spec: &SandboxSpec,
+        view: Option<Arc<SharedView>>,
+        streams: &[BorrowedFd<'_>],
+    ) -> Result<IdleSandbox> {
+        // First, so that init can start on what no plan affects.
+        let init = self.next_init(&spec.plan.limits)?;
+        let this = Arc::clone(self);
+        let own = spec.clone();
+        let (caches, of_view) = unblock(move || {
+            let caches = own
+                .caches
+                .map(|(layer, destination)| this.mount_caches(layer, &destination));
+            (
+                caches.transpose(),
+                view.map(|view| view.copies(&own.plan, || this.next_keeper())),
+            )
+        })
+        .await;
+        let mut notes = Vec::new();
+        // A run can do without its caches.
+        let caches =
+            caches.inspect_err(|error| notes.push(format!("this run has no caches: {error}")));
+        let (layer, mounts) = caches.unwrap_or_default().unzip();
+        let CacheMounts {
+            folders,
+            mut shared,
+            written,
+            left_out,
+        } = mounts.unwrap_or_default();
+        shared.extend(of_view.transpose()?.into_iter().flatten());
+
+        let (sandbox, loopback) = init.confine(&spec.plan, folders, shared, streams).await?;
+        let trouble = layer.as_ref().and_then(|layer| layer.trouble.as_ref());
+        let trouble = trouble.or(sandbox.enforced.cache_trouble.as_ref());
+        notes.extend(trouble.map(|cause| format!("a cache lacks its earlier downloads: {cause}")));
+        Ok(IdleSandbox {
+            sandbox,
+            loopback,
+            layer,
+            written,
+            left_out,
+            notes,
+        })
+    }
+
+    fn mount_caches(
+        &self,
+        spec: LayerSpec,
+        destination: &Destination,
+    ) -> Result<(Arc<Layer>, CacheMounts)> {
+        let held = Vec::from_iter(self.layers.lock().iter().filter_map(Weak::upgrade));
+        let is_usable = |layer: &Arc<Layer>| layer.spec == spec && layer.is_whole();
+        let layer = match held.into_iter().find(is_usable) {
+            Some(layer) => layer,
+            None => {
+                let layer = Arc::new(Layer::open(spec, || self.next_keeper())?);
+                let mut layers = self.layers.lock();
+                layers.retain(|other| other.strong_count() > 0);
+                layers.push(Arc::downgrade(&layer));
+                layer
+            }
+        };
+        let mounts = layer.mounts_for(destination)?;
+        Ok((layer, mounts))
+    }
+
+    fn next_init(&self, limits: &Limits) -> Result<Unconfined> {
+        match &self.source {
+            Source::Launcher(launcher) => Unconfined::from_launcher(launcher, limits),
+            Source::OwnChildren(init, _) => init
                 .lock()
                 .take()
                 .ok_or_else(|| Code::Internal.because("this process has no further sandbox")),
         }
     }
-}
 
-impl Blueprint {
-    pub fn new(context: &PlanContext, plan: &Arc<Plan>) -> Self {
-        let cache_owner = plan.caches().next().map(|_| CacheOwner {
-            state_folder: context.account().state_folder.clone(),
-            workspace: context.workspace.path.clone(),
-            view: context.view.as_ref().map(|view| view.folder.clone()),
-        });
-        Self {
-            plan: Arc::clone(plan),
-            cache_owner,
+    fn next_keeper(&self) -> Result<IdleKeeper> {
+        match &self.source {
+            Source::Launcher(launcher) => IdleKeeper::from_launcher(launcher),
+            Source::OwnChildren(_, keeper) => keeper
+                .lock()
+                .take()
+                .map(|keeper| *keeper)
+                .ok_or_else(|| Code::Unavailable.because("no keeper could be started")),
         }
-    }
-
-    /// `shared` are overlays of the plan's that are mounted already. Those of `streams` that are
-    /// files can be opened again inside.
-    pub async fn build(
-        &self,
-        source: &SandboxSource,
-        shared: Vec<(PathBuf, OwnedFd)>,
-        streams: &[BorrowedFd<'_>],
-    ) -> Result<Built> {
-        // First, so that init can start on what no plan affects.
-        let init = source.next_init(&self.plan.limits)?;
-        let this = self.clone();
-        let (lease, layers, disk, mut notes) = unblock(move || {
-            let mut notes = Vec::new();
-            let (lease, layers) = this.lease_caches(&mut notes).unzip();
-            let layers = layers.unwrap_or_default();
-            let disk = DiskLimit::new(&this.plan, &layers);
-            (lease, layers, disk, notes)
-        })
-        .await;
-        let (sandbox, loopback) = init.confine(&self.plan, layers, shared, streams).await?;
-        notes.extend(
-            sandbox
-                .enforced
-                .cache_trouble
-                .iter()
-                .map(|cause| format!("a cache lacks its earlier downloads: {cause}")),
-        );
-        Ok(Built {
-            sandbox,
-            loopback: Some(loopback),
-            lease,
-            disk,
-            notes,
-        })
-    }
-
-    /// A run can do without its caches, so a failure is only a note.
-    fn lease_caches(&self, notes: &mut Vec<String>) -> Option<(CacheLease, CacheLayers)> {
-        let CacheOwner {
-            state_folder,
-            workspace,
-            view,
-        } = self.cache_owner.as_ref()?;
-        let lease = || {
-            let mut lease = Caches::new(state_folder).lease(workspace, view.as_deref())?;
-            let layers = lease.layers(self.plan.caches())?;
-            io::Result::Ok((lease, layers))
-        };
-        let note = |error: &io::Error| {
-            notes.push(format!(
-                "this run has no caches, as {} can't be used: {error}",
-                state_folder.display()
-            ))
-        };
-        lease().inspect_err(note).ok()
     }
 }

@@ -2,24 +2,18 @@
 //! ran into.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use cordon_policy::planner::{DenialDetector, PlanContext};
 use cordon_sandbox::channel::Exit;
 use cordon_sandbox::plan::Limits;
 use nix::sys::signal::Signal;
 
-use super::prepare::{RunResources, Running};
+use super::running::Running;
 use crate::api::{ByteSize, Denial, DenialKind, Run, State};
-use crate::blocking::{sleep_for, unblock};
-use crate::caches::CacheLease;
+use crate::blocking::unblock;
 use crate::net::Traffic;
-use crate::planner::{DenialDetector, PlanContext};
 use crate::sandbox::Ending;
-use crate::store::{Bound, Claim};
-
-/// How long a caller who wants the run over waits for its downloads to be kept. That then goes on
-/// without them.
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::workspace::caches::Destination;
 
 /// How a run went, but for its output.
 pub struct Outcome {
@@ -44,14 +38,12 @@ impl Outcome {
 }
 
 impl Running {
-    /// `stop` is why the supervisor has ended it, if it has. `stop_requested` returns when the
-    /// caller wants it over.
+    /// `stop` is why the supervisor has ended it, if it has.
     pub(super) async fn conclude(
         mut self,
         ending: &Ending,
         stop: Option<(State, Signal)>,
         mut outgrew_disk: bool,
-        stop_requested: impl Future<Output = ()>,
     ) -> Outcome {
         let mut run = Run {
             duration_ms: self.began.elapsed().as_millis() as u64,
@@ -60,7 +52,7 @@ impl Running {
         };
         set_state(&mut run, ending, stop);
         if ending.left_processes && stop.is_none() {
-            let advice = if self.is_clients {
+            let advice = if self.run.job.is_some() && !self.run.context.takes_flags {
                 "; to keep a server for later calls, start it by exec with `service: true`"
             } else {
                 ""
@@ -69,7 +61,7 @@ impl Running {
                 "the command left processes running, and they were killed{advice}"
             ));
         }
-        let plan = Arc::clone(&self.resources.planned.plan);
+        let plan = Arc::clone(&self.run.planned.plan);
         if plan.has_overlay() {
             // The kernel lets only one overlay at a time use a view.
             self.sandbox.destroy().await;
@@ -78,26 +70,12 @@ impl Running {
             // A quick run can end between two measurements.
             outgrew_disk = outgrew_disk || disk.is_outgrown().await;
         }
-        run.denials = limit_denials(ending, outgrew_disk, &plan.limits, &self.resources.context);
+        run.denials = limit_denials(ending, outgrew_disk, &plan.limits, &self.run.context);
 
-        let safeguards = self.resources.safeguards.take();
-        let lease = self.lease.take();
-        let setup_folder = self.sandbox.setup_folder.take();
-        if safeguards.is_some() || lease.is_some() {
-            let (notes, written) = unblock(|| {
-                (
-                    safeguards.map(|safeguards| safeguards.end(setup_folder)),
-                    lease.and_then(CacheLease::end),
-                )
-            })
-            .await;
-            run.notes.splice(..0, notes.into_iter().flatten());
-            if let Some(lease) = written {
-                run.notes.extend(
-                    self.keep_downloads(lease, outgrew_disk, stop_requested)
-                        .await,
-                );
-            }
+        if let Some(safeguards) = self.safeguards.take() {
+            let setup_folder = self.sandbox.setup_folder.take();
+            run.notes
+                .splice(..0, unblock(|| safeguards.end(setup_folder)).await);
         }
 
         let detector = self.denial_detector();
@@ -105,9 +83,22 @@ impl Running {
         let traffic = self.egress.stop().await;
         traffic.show_in(&mut run);
 
-        let resources = self.resources;
-        if let Some(blueprint) = resources.next_warm {
-            resources.runner.warm_up(self.sandbox, blueprint);
+        let has_written_caches =
+            self.layer.is_some() && matches!(self.spec.caches, Some((_, Destination::Layer)));
+        if self.is_pooled {
+            self.runner.pool.replace(
+                self.sandbox,
+                self.layer,
+                self.spec,
+                Arc::clone(&self.runner.builder),
+            );
+        } else {
+            drop((self.sandbox, self.layer));
+        }
+        if has_written_caches {
+            self.runner
+                .bound_caches(self.run.context, self.began.elapsed())
+                .await;
         }
 
         Outcome {
@@ -116,40 +107,6 @@ impl Running {
             traffic,
             api_trouble,
             detector,
-        }
-    }
-
-    /// Before the result is out, so that the caller's next run has them. Returns a note if they may
-    /// be lost.
-    async fn keep_downloads(
-        &self,
-        lease: CacheLease,
-        is_too_much: bool,
-        stop_requested: impl Future<Output = ()>,
-    ) -> Option<String> {
-        let RunResources {
-            runner,
-            context,
-            planned,
-            ..
-        } = &self.resources;
-        // A run that can't write its workspace must not reach later runs through a cache either.
-        let limit = (planned.writes_workspace(context) && !is_too_much)
-            .then(|| Claim::new(Bound::CacheBytes, &context.settings.config));
-        // Warm sandboxes pin the layers, which could then not be merged. And an upper layer must
-        // not move while mounted.
-        runner.pool.clear();
-        self.sandbox.destroy().await;
-        let give_up = async {
-            stop_requested.await;
-            sleep_for(runner.outlasts_runs().then_some(SETTLE_TIMEOUT)).await;
-        };
-        tokio::select! {
-            biased;
-            kept = unblock(move || lease.settle(limit.as_ref())) => {
-                kept.err().map(|error| format!("what it wrote to the caches may not be kept: {error}"))
-            }
-            () = give_up => Some("what it wrote to the caches is still being stored".into()),
         }
     }
 }

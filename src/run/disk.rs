@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cordon_sandbox::plan::{CacheLayers, MountKind, Plan};
+use cordon_sandbox::plan::{MountKind, Plan};
 use walkdir::WalkDir;
 use walkdir::os::unix::MetadataExt;
 
@@ -22,7 +22,7 @@ pub struct DiskLimit {
     limit_bytes: u64,
     /// The upper layers of the run's view and caches.
     folders: Arc<[PathBuf]>,
-    /// What they held before: a view that is resumed is not empty.
+    /// What they held before: the caches and a resumed view are not empty.
     used_before: u64,
     free_before: u64,
 }
@@ -34,16 +34,13 @@ struct Measurement {
 
 impl DiskLimit {
     /// `None` if the plan sets no such limit. Call it before the command starts.
-    pub fn new(plan: &Plan, caches: &CacheLayers) -> Option<Self> {
+    pub fn new(plan: &Plan, caches: &[PathBuf]) -> Option<Self> {
         let limit_bytes = plan.limits.disk_bytes?;
         let of_view = plan.mounts.iter().filter_map(|mount| match &mount.kind {
-            MountKind::Overlay(layers) => Some(layers),
+            MountKind::Overlay(layers) => Some(&layers.upper.as_ref()?.0.path),
             _ => None,
         });
-        let uppers = of_view
-            .chain(caches.values())
-            .filter_map(|layers| layers.upper.as_ref());
-        let folders: Arc<[_]> = uppers.map(|(upper, _)| upper.path.clone()).collect();
+        let folders: Arc<[_]> = of_view.chain(caches).cloned().collect();
         Some(Self {
             limit_bytes,
             used_before: measure(&folders).bytes,

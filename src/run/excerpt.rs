@@ -3,10 +3,10 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use cordon_policy::redact::AnsiStripper;
 use tokio::net::unix::pipe;
 
 use crate::api::Run;
-use crate::redact::AnsiStripper;
 use crate::store::OutputReader;
 
 /// Ends the line that stands for the middle.

@@ -4,12 +4,12 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+use cordon_policy::git::{Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout};
+use cordon_policy::paths::read_plain_file;
+use cordon_policy::planner::{ConfigCopy, HOOK_CHANGES, PlanContext, Planned};
 use rustix::fs::{CWD, Dir, Mode, OFlags, ResolveFlags};
 
 use crate::api::text::listed;
-use crate::git::{Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout};
-use crate::paths::read_plain_file;
-use crate::planner::{ConfigCopy, HOOK_CHANGES, PlanContext, Planned};
 
 /// `setup` is the run's set-up folder. Call it when no process of the run is left. Returns notes.
 pub fn settle(context: &PlanContext, planned: &Planned, setup: &OwnedFd) -> Vec<String> {

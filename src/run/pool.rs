@@ -1,28 +1,25 @@
 //! Warm sandboxes: built ahead, so that the next call like the last has only its command to start.
 //!
-//! Every call is still planned afresh. It gets a warm sandbox only if that was built from the very
-//! same plan, which names each host file by its inode, and if nothing that a plan leaves out has
-//! changed either.
+//! A call gets a warm sandbox only if that was built from the very same plan, which names each host
+//! file by its inode, and if nothing that a plan leaves out has changed either.
 
 use std::ffi::OsString;
-
 use std::io;
-
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::host::MountTable;
 use cordon_sandbox::plan::{Inode, Mount, MountKind, Plan};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::build::{Blueprint, Built, SandboxSource};
+use super::build::{Builder, IdleSandbox, SandboxSpec};
 use crate::blocking::unblock;
-use crate::caches::CacheLease;
 use crate::sandbox::Sandbox;
-use crate::watch::MountTable;
+use crate::workspace::caches::{Layer, is_empty};
 
 const MAX_WARM: usize = 16;
 /// A warm sandbox keeps the host's file systems busy, so it does not wait for ever.
@@ -38,11 +35,13 @@ pub struct WarmPool {
 }
 
 struct PoolEntry {
-    blueprint: Blueprint,
+    spec: SandboxSpec,
     expires: Instant,
     wanted: Arc<Notify>,
-    building: AbortOnDropHandle<Option<(Built, HostState)>>,
+    building: AbortOnDropHandle<Option<WarmSandbox>>,
 }
+
+pub(super) struct WarmSandbox(IdleSandbox, HostState);
 
 /// What a plan leaves out, as it was before a sandbox was built.
 struct HostState {
@@ -66,51 +65,47 @@ impl WarmPool {
     /// for.
     ///
     /// It may have been killed while it waited, which only starting its command tells for sure.
-    pub async fn take(&self, blueprint: &Blueprint) -> Option<Built> {
+    pub(super) async fn take(&self, spec: &SandboxSpec) -> Option<WarmSandbox> {
         loop {
             let entry = {
                 let mut entries = self.entries.lock();
-                let position = entries
-                    .iter()
-                    .position(|entry| entry.blueprint == *blueprint)?;
+                let position = entries.iter().position(|entry| entry.spec == *spec)?;
                 entries.remove(position)
             };
             entry.wanted.notify_one();
-            let Ok(Some((built, then))) = entry.building.await else {
-                continue;
-            };
-            let if_fresh = move || {
-                let is_fresh = then.is_current(&entry.blueprint.plan)
-                    && built.lease.as_ref().is_none_or(CacheLease::is_current);
-                is_fresh.then_some(built)
-            };
-            if let Some(built) = unblock(if_fresh).await {
-                return Some(built);
+            if let Ok(Some(warm)) = entry.building.await {
+                return Some(warm);
             }
         }
     }
 
-    /// Takes a used sandbox down, and builds another like it.
-    pub fn replace(&self, used: Sandbox, blueprint: Blueprint, source: Arc<SandboxSource>) {
+    /// Takes a used sandbox down, and builds another like it. Its `layer` stays mounted for that.
+    pub(super) fn replace(
+        &self,
+        used: Sandbox,
+        layer: Option<Arc<Layer>>,
+        spec: SandboxSpec,
+        builder: Arc<Builder>,
+    ) {
         let wanted = Arc::new(Notify::new());
         let hurry = Arc::clone(&wanted);
-        let own = blueprint.clone();
+        let own = spec.clone();
         let building = AbortOnDropHandle::new(tokio::spawn(async move {
             let _ = timeout(HEAD_START, hurry.notified()).await;
             drop(used);
             let plan = Arc::clone(&own.plan);
             let state = unblock(move || HostState::now(&plan)).await.ok()?;
-            let built = own.build(&source, Vec::new(), &[]).await.ok()?;
-            // One that could not lease its caches is dropped: the call may fare better.
-            let lacks_caches = built.lease.is_none() && own.plan.caches().next().is_some();
-            (!lacks_caches).then_some((built, state))
+            let idle = builder.build(&own, None, &[]).await.ok()?;
+            drop(layer);
+            // One that lacks its caches is dropped: the call may fare better.
+            (idle.layer.is_some() == own.caches.is_some()).then_some(WarmSandbox(idle, state))
         }));
         let mut entries = self.entries.lock();
         if entries.len() == MAX_WARM {
             entries.remove(0);
         }
         entries.push(PoolEntry {
-            blueprint,
+            spec,
             expires: Instant::now() + LIFETIME,
             wanted,
             building,
@@ -143,6 +138,20 @@ impl WarmPool {
                 .lock()
                 .retain(|entry| entry.expires > Instant::now());
         }
+    }
+}
+
+impl WarmSandbox {
+    /// It blocks.
+    pub fn if_current(self, plan: &Plan) -> Option<IdleSandbox> {
+        let Self(idle, then) = self;
+        let is_current = then.is_current(plan)
+            && idle.left_out.iter().all(|folder| is_empty(folder))
+            && idle
+                .layer
+                .iter()
+                .all(|layer| layer.is_whole() && layer.refresh().is_ok());
+        is_current.then_some(idle)
     }
 }
 

@@ -5,12 +5,11 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_policy::planner::{PlanContext, Planned, Purpose};
 use cordon_sandbox::plan::Access;
 
 use super::git_copies;
 use crate::api::{Context, Result};
-use crate::blocking::unblock;
-use crate::planner::{PlanContext, Planned, Purpose};
 use crate::sandbox::Sandbox;
 use crate::store::Holds;
 use crate::workspace::{HostWatch, OtherBranch, Upkeep};
@@ -25,19 +24,11 @@ pub struct Safeguards {
 }
 
 impl Safeguards {
-    /// Only a program of the caller's choosing has any.
-    pub async fn begin(context: &Arc<PlanContext>, planned: &Arc<Planned>) -> Result<Option<Self>> {
+    /// Only a program of the caller's choosing has any. It blocks.
+    pub fn begin(context: &Arc<PlanContext>, planned: &Arc<Planned>) -> Result<Option<Self>> {
         if context.purpose != Purpose::Program {
             return Ok(None);
         }
-        let context = Arc::clone(context);
-        let planned = Arc::clone(planned);
-        unblock(move || Self::begin_here(context, planned))
-            .await
-            .map(Some)
-    }
-
-    fn begin_here(context: Arc<PlanContext>, planned: Arc<Planned>) -> Result<Self> {
         let mut holds = Holds::new(context.account());
         let is_writable = |root: &&PathBuf| planned.plan.access(root) == Some(Access::Write);
         for root in planned.guards.must_stay_plain.iter().filter(is_writable) {
@@ -45,30 +36,32 @@ impl Safeguards {
             holds.keep_plain(root).cannot(step)?;
         }
         let repository = context.workspace.repository.as_ref();
-        Ok(Self {
+        Ok(Some(Self {
             other_branches: repository
                 .map(|it| OtherBranch::all(it, &planned.plan))
                 .unwrap_or_default(),
-            watch: HostWatch::begin(&planned, &context.settings),
+            watch: HostWatch::begin(planned, context.account()),
             upkeep: None,
             holds,
-            context,
-            planned,
-        })
+            context: Arc::clone(context),
+            planned: Arc::clone(planned),
+        }))
     }
 
-    /// Begins to keep up the guards of `sandbox`, whose command is about to start.
-    pub async fn enter(&mut self, sandbox: &mut Sandbox) -> Result<()> {
+    /// Begins to keep up the guards of `sandbox`, whose command is about to start. It blocks.
+    pub fn enter(&mut self, sandbox: &mut Sandbox) -> Result<()> {
         let Some(interior) = sandbox.interior.take() else {
             return Ok(());
         };
-        let context = Arc::clone(&self.context);
-        let planned = Arc::clone(&self.planned);
         let abi = sandbox.enforced.landlock_abi;
         let disarmer = self.watch.as_ref().map(HostWatch::disarmer);
-        self.upkeep = Some(
-            unblock(move || Upkeep::begin(&context, &planned, interior, abi, disarmer)).await?,
-        );
+        self.upkeep = Some(Upkeep::begin(
+            &self.context,
+            &self.planned,
+            interior,
+            abi,
+            disarmer,
+        )?);
         Ok(())
     }
 

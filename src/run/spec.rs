@@ -4,17 +4,17 @@ use std::ffi::OsString;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use cordon_policy::paths::make_folder;
+use cordon_policy::planner;
+use cordon_policy::planner::{Environment, PlanContext, Planned, Purpose};
 use cordon_sandbox::plan::{Attach, Command, Program};
-use tokio::sync::OnceCell;
 
+use super::shared_view::SharedView;
 use crate::api::files::FileOp;
 use crate::api::{Code, Result};
 use crate::blocking::unblock;
 use crate::net::{EgressSpec, JobIdentity, Port, Uplink};
-use crate::paths::make_folder;
-use crate::planner;
-use crate::planner::{Environment, PlanContext, Planned, Purpose};
-use crate::sandbox::{SharedOverlays, file_command};
+use crate::sandbox::file_command;
 
 pub struct RunSpec {
     pub context: PlanContext,
@@ -22,7 +22,7 @@ pub struct RunSpec {
     /// If the run is a job.
     pub job: Option<JobIdentity>,
     /// If it shares its view with a service.
-    pub shared_view: Option<Arc<SharedMount>>,
+    pub shared_view: Option<Arc<SharedView>>,
     /// An agent's way to its model.
     pub uplink: Option<Uplink>,
     /// The published ports that must be free on the host. For any other that is taken, the run gets
@@ -31,9 +31,6 @@ pub struct RunSpec {
     /// What the caller is to be told with the result.
     pub notes: Vec<String>,
 }
-
-/// The first run on a shared view mounts it.
-pub type SharedMount = OnceCell<SharedOverlays>;
 
 pub enum Work {
     Program(ProgramSpec),
@@ -58,12 +55,20 @@ pub struct ProgramSpec {
 
 /// A run whose plan has passed the planner's checks. Nothing changes that plan from here on.
 pub struct PlannedRun {
-    pub context: Arc<PlanContext>,
-    pub planned: Arc<Planned>,
+    pub(super) run: EgressSpec,
     pub(super) command: Command,
-    pub(super) egress: EgressSpec,
-    pub(super) shared_view: Option<Arc<SharedMount>>,
+    pub(super) shared_view: Option<Arc<SharedView>>,
     pub(super) notes: Vec<String>,
+}
+
+impl PlannedRun {
+    pub fn context(&self) -> &Arc<PlanContext> {
+        &self.run.context
+    }
+
+    pub fn planned(&self) -> &Arc<Planned> {
+        &self.run.planned
+    }
 }
 
 impl ProgramSpec {
@@ -146,29 +151,28 @@ impl RunSpec {
 
     /// Call it when the run has nothing more to wait for: a plan covers only what exists when it is
     /// made.
-    pub async fn plan(self) -> Result<PlannedRun> {
-        unblock(|| self.plan_here()).await
-    }
-
-    fn plan_here(self) -> Result<PlannedRun> {
-        let Self {
-            mut context,
-            work,
-            job,
-            shared_view,
-            uplink,
-            required_ports,
-            mut notes,
-        } = self;
-        context.refresh_workspace()?;
+    pub async fn plan(mut self) -> Result<PlannedRun> {
         if let Work::Program(ProgramSpec {
             trusted_path_only: true,
             ..
-        }) = work
+        }) = self.work
         {
-            context.has_installs = false;
+            self.context.has_installs = false;
         }
+        // Whether a port is free has to be tried each time.
+        if self.context.profile.network.publish.is_empty()
+            && self.context.has_fresh_workspace()
+            && let Some(planned) = planner::remembered_plan(&self.context)
+            && planned.git.missing_hooks.is_empty()
+        {
+            return self.with_plan(planned, Vec::new());
+        }
+        unblock(|| self.plan_afresh()).await
+    }
 
+    fn plan_afresh(mut self) -> Result<PlannedRun> {
+        let context = &mut self.context;
+        context.refresh_workspace()?;
         let mut ports = Vec::new();
         if context.purpose == Purpose::Program {
             ports = Port::of_profile(
@@ -182,19 +186,20 @@ impl RunSpec {
             .filter(|port| port.was_taken)
             .map(|port| port.address)
             .collect();
-        if let Some(port) = required_ports.iter().find(|port| {
+        let is_taken = |port: &&NonZeroU16| {
             context
                 .taken_ports
                 .iter()
                 .any(|taken| taken.port() == port.get())
-        }) {
+        };
+        if let Some(port) = self.required_ports.iter().find(is_taken) {
             let error = Code::Busy.because(format_args!(
                 "port {port} can't be published: it is in use on the host"
             ));
             return Err(error.fix("stop what has it, or publish another"));
         }
 
-        let mut planned = planner::plan(&context)?;
+        let mut planned = planner::plan(context)?;
         // With the folder there, the run's hooks are told from those that the user adds meanwhile.
         if !planned.git.missing_hooks.is_empty() {
             planned
@@ -202,8 +207,21 @@ impl RunSpec {
                 .missing_hooks
                 .iter()
                 .for_each(|folder| drop(make_folder(folder)));
-            planned = planner::plan(&context)?;
+            planned = planner::plan(context)?;
         }
+        self.with_plan(planned, ports)
+    }
+
+    fn with_plan(self, planned: Arc<Planned>, published: Vec<Port>) -> Result<PlannedRun> {
+        let Self {
+            context,
+            work,
+            job,
+            shared_view,
+            uplink,
+            mut notes,
+            ..
+        } = self;
         // Its caller has found that it needs no view, but the host has changed since.
         if context.profile.demands_review()
             && context.purpose == Purpose::Program
@@ -220,20 +238,16 @@ impl RunSpec {
             Work::Program(program) => Command::Program(program.into_program(&context, &planned)),
             Work::File(operation) => file_command(&operation)?,
         };
-        let context = Arc::new(context);
-        let planned = Arc::new(planned);
-        let egress = EgressSpec {
-            context: Arc::clone(&context),
-            planned: Arc::clone(&planned),
+        let run = EgressSpec {
+            context: Arc::new(context),
+            planned,
             job,
             uplink,
-            published: ports,
+            published,
         };
         Ok(PlannedRun {
-            context,
-            planned,
+            run,
             command,
-            egress,
             shared_view,
             notes,
         })

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe::{Receiver, Sender};
 
 use super::excerpt::Excerpt;
-use super::prepare::Runner;
+use super::runner::Runner;
 use super::spec::{PlannedRun, RunSpec};
 use super::supervise::{Failure, Supervisor};
 use crate::api::text::abridged;

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cordon_sandbox::channel::SignalTarget;
+use futures_util::FutureExt;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 
 use super::conclude::Outcome;
 use super::disk::DiskLimit;
-use super::prepare::{Runner, Running};
+use super::runner::Runner;
+use super::running::Running;
 use super::safeguards::Safeguards;
 use super::spec::PlannedRun;
 use crate::api::{Error, Result, Run, State};
@@ -22,6 +24,9 @@ use crate::sandbox::{Change, Ending, StartError};
 const GRACE: Duration = Duration::from_secs(2);
 /// How long init gets to do the killing, which lets it report the usage.
 const KILL_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// A command that ends within this time is only recorded as ended.
+const BRIEF: Duration = Duration::from_millis(20);
 
 /// A reason to end a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +68,8 @@ pub enum Event {
     Suspended,
     /// What its result says of its network has changed.
     Traffic,
+    /// It has run for [`BRIEF`], and goes on.
+    Lasting,
 }
 
 /// Why a command has not run.
@@ -151,28 +158,21 @@ impl Supervisor {
         } else {
             &streams
         };
-        let mut prepared = self.set_up(runner.prepare(run, reopenable)).await?;
-        let started = tokio::select! {
+        let began = self.began;
+        let (mut running, command) = self
+            .set_up(Running::new(runner, run, reopenable, began))
+            .await?;
+        tokio::select! {
             biased;
-            started = prepared.start(streams) => Ok(started.map_err(Failure::Start)?),
-            stop = self.stop_before_start() => Err(stop),
-        };
-        let terminal = match started {
-            Ok(terminal) => terminal,
-            Err(stop) => {
-                // Init has not answered, but may have started the command. So the run is concluded
-                // like any other.
-                prepared.built.sandbox.destroy().await;
-                self.stopping = Some(stop);
-                None
-            }
-        };
-        let stop = self
-            .stopping
-            .unwrap_or(Stop::new(State::Killed, Signal::SIGKILL));
-        prepared
-            .into_running(self.began, terminal)
-            .ok_or(Failure::Stopped(stop))
+            started = running.start(command, streams) => started.map_err(Failure::Start)?,
+            stop = self.stop_before_start() => self.stopping = Some(stop),
+        }
+        if self.stopping.is_some() {
+            // Init has not answered, but may have started the command. So the run is concluded
+            // like any other.
+            running.sandbox.destroy().await;
+        }
+        Ok(running)
     }
 
     /// Waits for the command to end, or for a reason to end it. No process of the run is left
@@ -193,18 +193,8 @@ impl Supervisor {
                 }
             },
         };
-        let stop = self.stopping;
-        let stop_requested = async {
-            while stop.is_none() && !matches!(self.requests.recv().await, Some(Request::Stop(_))) {}
-        };
-        running
-            .conclude(
-                &ending,
-                stop.map(|stop| (stop.state, stop.signal)),
-                outgrew_disk,
-                stop_requested,
-            )
-            .await
+        let stop = self.stopping.map(|stop| (stop.state, stop.signal));
+        running.conclude(&ending, stop, outgrew_disk).await
     }
 
     async fn watch(
@@ -219,7 +209,8 @@ impl Supervisor {
         let needs_api = self.needs_api;
         let mut api_lost = pin!(running.egress.api_health().lost());
         let mut disk_outgrown = pin!(DiskLimit::outgrown(running.disk.as_ref()));
-        let mut breached = pin!(Safeguards::attend(running.resources.safeguards.as_ref()));
+        let mut breached = pin!(Safeguards::attend(running.safeguards.as_ref()));
+        let mut lasting = pin!(tokio::time::sleep(BRIEF).fuse());
         let mut traffic = running.egress.watch_traffic();
         loop {
             tokio::select! {
@@ -239,6 +230,7 @@ impl Supervisor {
                 }
                 () = &mut breached => return Err(Stop::new(State::Killed, Signal::SIGKILL)),
                 () = &mut api_lost, if needs_api => return Err(Stop::new(State::Killed, Signal::SIGTERM)),
+                () = &mut lasting => observe(running, Event::Lasting),
                 Ok(()) = traffic.changed() => observe(running, Event::Traffic),
             }
         }

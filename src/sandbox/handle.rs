@@ -10,7 +10,8 @@ use std::time::Duration;
 use cordon_sandbox::channel::{
     Channel, Enforced, Event, Exit, InitRequest, SetUp, SharedPath, SignalTarget,
 };
-use cordon_sandbox::plan::{CacheLayers, Command, Limits, Plan};
+use cordon_sandbox::launcher::Request;
+use cordon_sandbox::plan::{CacheFolders, Command, Limits, Plan};
 use cordon_sandbox::{Cgroup, Cgroups, Child, Interior};
 use nix::sys::signal::Signal;
 use tokio::io::Interest;
@@ -30,14 +31,14 @@ pub struct Unconfined {
 }
 
 /// Dropping it ends the sandbox, and removes its cgroup.
-enum Owner {
+pub(super) enum Owner {
     Launcher { _lease: Lease },
     ThisProcess(Child),
 }
 
 /// An init that has taken its first request.
-pub(super) struct Init {
-    pub channel: AsyncChannel,
+struct Init {
+    channel: AsyncChannel,
     /// So that a signal can never reach another process that has got init's number.
     pidfd: OwnedFd,
     cgroup: Option<Cgroup>,
@@ -109,7 +110,7 @@ impl StartError {
 
 impl Unconfined {
     pub fn from_launcher(launcher: &Launcher, limits: &Limits) -> Result<Self> {
-        let (stream, lease) = launcher.launch(limits)?;
+        let (stream, lease) = launcher.launch(|id| Request::Launch(id, *limits))?;
         Ok(Self {
             stream,
             owner: Owner::Launcher { _lease: lease },
@@ -132,7 +133,7 @@ impl Unconfined {
     pub async fn confine(
         self,
         plan: &Plan,
-        caches: CacheLayers,
+        caches: Vec<CacheFolders>,
         shared: Vec<(PathBuf, OwnedFd)>,
         streams: &[BorrowedFd<'_>],
     ) -> Result<(Sandbox, Loopback)> {
@@ -179,7 +180,7 @@ impl Unconfined {
         Ok((sandbox, Loopback { listeners, network }))
     }
 
-    pub(super) async fn send_first(
+    async fn send_first(
         self,
         request: &InitRequest,
         descriptors: &[BorrowedFd<'_>],
@@ -202,11 +203,11 @@ impl Unconfined {
 
 impl Init {
     /// Why `received` is not the event that was due.
-    pub fn failure(&self, received: Received) -> Error {
+    fn failure(&self, received: Received) -> Error {
         failure(received, self.cgroup.as_ref())
     }
 
-    pub async fn destroy(&self) {
+    async fn destroy(&self) {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, rustix::process::Signal::KILL);
         if let Ok(init) = self.pidfd.try_clone().and_then(Watched::new) {
             // A process that hangs in the kernel, as on a dead network disk, dies only when that

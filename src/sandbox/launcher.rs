@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cordon_sandbox::Cgroups;
 use cordon_sandbox::launcher::{Request, Settings};
-use cordon_sandbox::plan::Limits;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{mpsc, oneshot};
 
@@ -55,15 +54,17 @@ impl Launcher {
         })
     }
 
-    /// Returns the supervisor's end of the new sandbox's channel.
-    pub(super) fn launch(&self, limits: &Limits) -> Result<(UnixStream, Lease)> {
+    /// Returns the supervisor's end of the new process's channel.
+    pub(super) fn launch(
+        &self,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Result<(UnixStream, Lease)> {
         let (ours, theirs) = UnixStream::pair().cannot("make a channel to the sandbox")?;
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         // If this is never delivered, `theirs` closes and the sandbox fails to start.
-        let _ = self.messages.send(LauncherMessage::Send(
-            Request::Launch(id, *limits),
-            Some(theirs),
-        ));
+        let _ = self
+            .messages
+            .send(LauncherMessage::Send(request(id), Some(theirs)));
         Ok((
             ours,
             Lease {

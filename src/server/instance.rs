@@ -3,6 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use cordon_policy::config::Settings;
 use cordon_sandbox::Cgroups;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
@@ -12,7 +13,6 @@ use super::tokens::Logins;
 use super::upkeep::{Role, Upkeep};
 use crate::api::{JobId, Result};
 use crate::broker::Broker;
-use crate::config::Settings;
 use crate::jobs::Jobs;
 use crate::net::{Networks, Verdict};
 use crate::review::View;

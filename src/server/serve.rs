@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::file::Listen;
+use cordon_policy::config::{Overrides, Scope, Settings};
 use cordon_sandbox::Cgroups;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
@@ -13,8 +15,6 @@ use super::instance::Instance;
 use super::upkeep::Role;
 use crate::api::{Code, Context, Result};
 use crate::broker::Caller;
-use crate::config::file::Listen;
-use crate::config::{Overrides, Scope, Settings};
 use crate::mcp::{Server, ToolList, stdio};
 use crate::tools::probe;
 
@@ -67,7 +67,7 @@ impl Serve {
 
     fn load(&self) -> Result<(Arc<Settings>, ToolList)> {
         let settings = Settings::load(&self.overrides, Scope::Everything)?;
-        settings.indexes.enable();
+        cordon_policy::host::start_remembering();
         let offer = ToolList::new(&settings)?;
         Ok((settings, offer))
     }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use cordon_policy::config::file::Config;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::Store;
 use super::state_dir::retention_limits::{Bound, Claim};
 use crate::api::{JobId, Result, Review, Timestamp};
-use crate::config::file::Config;
 
 /// Rows removed in one transaction, so that calls get their turn in between.
 const BATCH: u32 = 500;

@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use cordon_policy::config::Document;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,6 @@ use super::unit::plain_name;
 use super::{UnitName, has_systemd};
 use crate::api::text::name_of;
 use crate::api::{Code, Result};
-use crate::config::Document;
 
 /// Starts each unit in turn. It prints what that has written, unless the unit was not started at
 /// all.

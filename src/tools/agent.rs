@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_policy::config::AccessLevel;
+use cordon_policy::planner::PlanContext;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::block_in_place;
@@ -14,8 +16,6 @@ use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption, 
 use crate::api::name::shown;
 use crate::api::{AgentReport, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
-use crate::config::AccessLevel;
-use crate::planner::PlanContext;
 
 /// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
 /// workspace. See agent.answer and agent.failed. If state is "running", use job_wait or job_input.

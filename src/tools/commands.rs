@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
+use cordon_policy::planner::PlanContext;
 use cordon_sandbox::plan::Attach;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,8 +15,6 @@ use super::launch::{JobRequest, Timing};
 use super::{Effect, Tool, launch};
 use crate::api::{Cause, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
-use crate::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
-use crate::planner::PlanContext;
 use crate::review::ViewChoice;
 use crate::run::{ProgramSpec, RunSpec};
 
@@ -57,6 +57,7 @@ pub struct Exec {
 
 impl Tool for Exec {
     type Output = Run;
+    const IS_RECORDED_WITH_JOB: bool = true;
     const WAITS: bool = true;
     const LEVEL: AccessLevel = AccessLevel::Exec;
     const EFFECT: Effect = Effect::Runs;
@@ -108,6 +109,7 @@ impl Tool for Exec {
         }
         let mut view = None;
         if let Some(id) = resume {
+            call.record().await?;
             let record = call
                 .history()?
                 .read(move |history| history.own_record(id))

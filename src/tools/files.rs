@@ -4,6 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cordon_policy::config::AccessLevel;
+use cordon_policy::planner::Flags;
+use cordon_policy::redact::{MARKER, has_marker};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
@@ -17,9 +20,6 @@ use crate::api::text::abridged;
 use crate::api::{Cause, Code, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
-use crate::config::AccessLevel;
-use crate::planner::Flags;
-use crate::redact::{MARKER, has_marker};
 
 /// How much of what is to be written a person is shown.
 const SHOWN_BYTES: usize = 4000;

@@ -1,5 +1,7 @@
 //! Passes a call to another host, once it has been admitted here.
 
+use cordon_policy::config::{AccessLevel, LOCAL, Machine};
+use cordon_policy::redact::MARKER;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -8,9 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::api::text::KEYWORD;
 use crate::api::{Code, Result};
 use crate::broker::{Call, Caller};
-use crate::config::{AccessLevel, LOCAL, Machine};
 use crate::fleet::Principal;
-use crate::redact::MARKER;
 use crate::store::Grant;
 
 /// Longer than any time-out.

@@ -1,12 +1,12 @@
 //! `job_input`.
 
+use cordon_policy::config::AccessLevel;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Effect, Tool};
 use crate::api::{Code, JobId, Result, Run, Span};
 use crate::broker::Call;
-use crate::config::AccessLevel;
 use crate::jobs::Input;
 
 /// Types into a job that was started with tty, or sends a steerable agent a message. Returns the

@@ -2,15 +2,15 @@
 
 use std::num::NonZeroUsize;
 
+use cordon_policy::config::AccessLevel;
+use cordon_policy::paths::{Resolved, as_meant};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Effect, Tool, launch};
 use crate::api::{Cursor, JobId, JobList, OutputPage, Result, Run, Span, State, Stream};
 use crate::broker::Call;
-use crate::config::AccessLevel;
 use crate::jobs::{Awaited, PAGE_JOBS, parse_signal, report_denials};
-use crate::paths::{Resolved, as_meant};
 use crate::store::JobFilter;
 
 const DEFAULT_PAGE_BYTES: usize = 32 << 10;

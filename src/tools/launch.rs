@@ -5,6 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_policy::config::{Profile, Roots, Settings};
+use cordon_policy::paths::{Resolved, as_meant, unquoted_name};
+use cordon_policy::planner::{self, PlanContext};
+use cordon_policy::redact::Redactor;
 use cordon_sandbox::plan::Attach;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
@@ -14,15 +18,11 @@ use crate::api::text::abridged;
 use crate::api::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
-use crate::config::{Profile, Roots, Settings};
 use crate::jobs::{Awaited, Extension, Job, NewJob, Task, report_denials};
 use crate::net::JobIdentity;
-use crate::paths::{Resolved, as_meant, unquoted_name};
-use crate::planner::PlanContext;
-use crate::redact::Redactor;
 use crate::review::{Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
-use crate::store::{JobRecord, StagingDir};
+use crate::store::{CallRecord, JobRecord, StagingDir};
 
 const SUMMARY_BYTES: usize = 200;
 /// How long a call that waits for nothing else waits for a place.
@@ -88,9 +88,15 @@ pub async fn locate(
     let has_cwd = is_given(cwd);
     let cwd = absolute(&settings, &roots, cwd.unwrap_or_default())?;
     let Some(id) = resumed else {
-        let context =
-            unblock(move || PlanContext::in_folder(&settings, profile, roots, &as_meant(&cwd)))
-                .await?;
+        let context = match planner::remembered_workspace(&roots, &cwd) {
+            Some(workspace) => {
+                PlanContext::in_workspace(&settings, profile, roots, &cwd, workspace)
+            }
+            None => {
+                unblock(move || PlanContext::in_folder(&settings, profile, roots, &as_meant(&cwd)))
+                    .await?
+            }
+        };
         let context = PlanContext { has_cwd, ..context };
         let viewing = call
             .unless_cancelled(ViewChoice::unless_resumed(review, &context))
@@ -167,6 +173,9 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
         .unwrap_or(call.wait_time(None))
         .max(LEAST_WAIT_FOR_A_PLACE);
     call.broker.jobs.admit()?;
+    if call.broker.jobs.slots.running() >= limit {
+        call.record().await?;
+    }
     let slot = call
         .unless_cancelled(call.broker.jobs.slots.acquire(limit, wait))
         .await??;
@@ -176,6 +185,12 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
             .as_ref()
             .map_or(&call.settings.redactor, |agent| &agent.redactor),
     );
+    let is_awaited = agent.is_none()
+        && !spec.is_service()
+        && !spec.has_own_terminal()
+        && timing
+            .wait
+            .is_none_or(|wait| wait >= LEAST_WAIT_FOR_A_PLACE);
     let job = add_job(call, &mut spec, &summary, viewing, timeout, agent).await?;
 
     let id = job.record.id;
@@ -193,6 +208,7 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
             redactor,
             progress,
             cancelled: cancelled.clone(),
+            is_awaited,
         },
         Some(slot),
     );
@@ -259,13 +275,16 @@ pub async fn add_job(
     timeout: Option<Duration>,
     agent: Option<AgentPart>,
 ) -> Result<Job> {
+    // Making a view is work, and can take long.
+    if !matches!(viewing, ViewChoice::None) {
+        call.record().await?;
+    }
     let audit = call
         .audit
+        .clone()
         .ok_or_else(|| Code::Internal.because("a job's call has no record"))?;
-    let id = call
-        .history()?
-        .read(|history| history.store.fresh_job_id())
-        .await?;
+    let is_unwritten = matches!(audit, CallRecord::Unwritten(_));
+    let id = call.broker.jobs.fresh_id().await?;
     let view_run = call
         .broker
         .views()
@@ -342,7 +361,16 @@ pub async fn add_job(
         takes_input: is_steerable || spec.has_own_terminal(),
         is_attended: caller.kind == CallerKind::Operator,
     };
-    Job::add(&call.broker.jobs, new).await
+    let job = Job::add(&call.broker.jobs, new).await;
+    let job = job.map_err(|error| {
+        if is_unwritten {
+            Call::unaudited(error)
+        } else {
+            error
+        }
+    })?;
+    call.audit = Some(CallRecord::Stored(job.record.audit));
+    Ok(job)
 }
 
 /// Returns the result when the job has ended, or `None` if `wait` passes or it `is_ready` first.

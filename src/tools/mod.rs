@@ -35,10 +35,11 @@ pub use status::probe;
 pub use target::{Target, Use};
 pub use tool::{Effect, Entry, Tool};
 
+use cordon_policy::config::{AccessLevel, Profile, Settings, nearest};
+use cordon_policy::planner;
+use cordon_policy::planner::{PlanContext, Purpose};
+
 use crate::api::{Code, Result};
-use crate::config::{AccessLevel, Profile, Settings, nearest};
-use crate::planner;
-use crate::planner::{PlanContext, Purpose};
 use crate::system::{PrivilegedAction, has_systemd};
 
 /// Each with its name and its default profile.

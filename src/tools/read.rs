@@ -3,6 +3,7 @@
 use std::num::{NonZeroU64, NonZeroUsize};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cordon_policy::config::AccessLevel;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,6 @@ use crate::api::Result;
 use crate::api::files::{FileAction, Page, Part, Reading};
 use crate::api::text::{KEYWORD, PAGE};
 use crate::broker::Call;
-use crate::config::AccessLevel;
 
 const DEFAULT_LINES: u64 = 2000;
 

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_policy::config::{AccessLevel, Roots, Settings};
+use cordon_policy::planner::{Guard, Guards, PlanContext, Purpose};
+use cordon_policy::redact::has_marker;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::task::block_in_place;
@@ -12,10 +15,7 @@ use super::arguments::VERBATIM;
 use super::{Effect, Tool};
 use crate::api::{Changes, Code, DiffPage, JobId, Result};
 use crate::broker::{Call, CallerKind};
-use crate::config::{AccessLevel, Roots, Settings};
 use crate::fileops::fitting;
-use crate::planner::{Guard, Guards, PlanContext, Purpose};
-use crate::redact::has_marker;
 use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, View};
 use crate::store::JobRecord;
 

@@ -1,5 +1,6 @@
 //! `file_search`.
 
+use cordon_policy::config::AccessLevel;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,6 @@ use crate::api::JobId;
 use crate::api::files::{FileAction, Match, Matches, Search};
 use crate::api::{Code, Result};
 use crate::broker::Call;
-use crate::config::AccessLevel;
 
 const MAX_CONTEXT_LINES: usize = 100;
 /// The matches before a page are held in memory, to find where it begins.

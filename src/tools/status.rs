@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use cordon_policy::config::{AccessLevel, Roots};
+use cordon_policy::planner::PlanContext;
 use procfs_core::{FromRead, Meminfo};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,8 +15,6 @@ use crate::agents::AgentStatus;
 use crate::api::files::{FileAction, FileOp};
 use crate::api::{Code, Confinement, Context, Layer, Result};
 use crate::broker::{Broker, Call};
-use crate::config::{AccessLevel, Roots};
-use crate::planner::PlanContext;
 use crate::run::{RunSpec, ShortRun, Work};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -5,6 +5,9 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Duration;
 
+use cordon_policy::config::AccessLevel;
+use cordon_policy::planner::{PlanContext, Purpose};
+use cordon_policy::redact::{AnsiStripper, MARGIN_BYTES, Redactor};
 use nix::unistd::User;
 use procfs_core::{FromRead, process};
 use schemars::JsonSchema;
@@ -20,10 +23,7 @@ use crate::api::text::name_of;
 use crate::api::{Code, Result, Run};
 use crate::blocking::unblock;
 use crate::broker::Call;
-use crate::config::AccessLevel;
 use crate::fileops::PAGE_BYTES;
-use crate::planner::{PlanContext, Purpose};
-use crate::redact::{AnsiStripper, MARGIN_BYTES, Redactor};
 use crate::run::{CommandOutput, ProgramSpec, RunSpec, ShortRun, Work};
 use crate::system;
 use crate::system::{Action, PrivilegedAction, UnitName};
@@ -52,10 +52,10 @@ impl Tool for Processes {
             },
         );
         let run = RunSpec::new(context, Work::File(operation)).plan().await?;
-        if run.planned.plan.access(proc).is_none() {
+        if run.planned().plan.access(proc).is_none() {
             let error = format!(
                 "the profile {} does not show the host's processes",
-                run.context.profile.name
+                run.context().profile.name
             );
             return Err(Code::NotAllowed
                 .because(error)

@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::{Account, Roots};
+use cordon_policy::paths::{Resolved, as_meant};
+use cordon_policy::planner::{PlanContext, Purpose};
 use cordon_sandbox::plan::{Access, MountKind, Plan};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
@@ -15,9 +18,6 @@ use crate::api::files::{FileAction, FileOp};
 use crate::api::{Code, Context, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
-use crate::config::{Account, Roots};
-use crate::paths::{Resolved, as_meant};
-use crate::planner::{PlanContext, Purpose};
 use crate::review::View;
 use crate::run::{CommandOutput, PlannedRun, RunSpec, ShortRun, Work};
 
@@ -202,7 +202,7 @@ impl Target {
 
     async fn plan(&self, call: &Call, spec: RunSpec) -> Result<PlannedRun> {
         let run = call.unless_cancelled(spec.plan()).await??;
-        self.check(&run.planned.plan).map(|()| run)
+        self.check(&run.planned().plan).map(|()| run)
     }
 
     fn check(&self, plan: &Plan) -> Result<()> {

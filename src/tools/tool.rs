@@ -3,6 +3,8 @@
 
 use std::sync::LazyLock;
 
+use cordon_policy::config::AccessLevel;
+use cordon_policy::redact::Redactor;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use schemars::JsonSchema;
@@ -12,10 +14,8 @@ use serde_json::Value;
 
 use super::schema::Object;
 use super::{arguments, hosts, schema};
-use crate::api::{Code, Result};
+use crate::api::{Code, Redacted, Result};
 use crate::broker::{Call, ToolSpec};
-use crate::config::AccessLevel;
-use crate::redact::{Redacted, Redactor};
 
 pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     type Output: Serialize + JsonSchema + 'static;
@@ -25,13 +25,15 @@ pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const WAITS: bool = false;
     /// Whether it must work even when its call can't be recorded first.
     const IS_WAY_OUT: bool = false;
+    /// Whether it does nothing before its job is recorded, unless it has called [`Call::record`].
+    const IS_RECORDED_WITH_JOB: bool = false;
     /// The tools that it can do the work of. Their settings hold for it too.
     const STANDS_FOR: &[&str] = &[];
 
     fn act(self, call: &mut Call) -> impl Future<Output = Result<Self::Output>> + Send;
 
     fn redact(output: &Self::Output, redactor: &Redactor) -> Result<Redacted> {
-        redactor.result(output)
+        Redacted::of(redactor, output)
     }
 }
 
@@ -74,6 +76,7 @@ impl Entry {
         Self {
             spec: ToolSpec {
                 is_way_out: T::IS_WAY_OUT,
+                is_recorded_with_job: T::IS_RECORDED_WITH_JOB,
                 stands_for: T::STANDS_FOR.iter().copied().map(String::from).collect(),
                 ..ToolSpec::new(name, T::LEVEL, profile)
             },
@@ -83,7 +86,7 @@ impl Entry {
             effect: T::EFFECT,
             preface: String::new(),
             act_here: act::<T>,
-            redact_result_of_host: Redactor::result_of_host::<T::Output>,
+            redact_result_of_host: Redacted::of_host::<T::Output>,
             describe: describe::<T>,
             input_schema: LazyLock::new(|| schema::input::<T>().0),
         }
@@ -94,6 +97,7 @@ impl Entry {
         Self {
             spec: ToolSpec {
                 alias: Some(name.to_owned()),
+                is_recorded_with_job: false,
                 ..own.spec.clone()
             },
             travels: false,
@@ -136,6 +140,7 @@ impl Entry {
                         })?;
                 let machine = hosts::admit(call, host.as_deref())?;
                 if !machine.is_local() {
+                    call.record().await?;
                     let result = hosts::forward(call, &machine, arguments, waits).await?;
                     return Ok(redact_result_of_host(&call.settings.redactor, result));
                 }

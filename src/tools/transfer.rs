@@ -7,6 +7,8 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
+use cordon_policy::config::AccessLevel;
+use cordon_policy::redact::{MARKER, StreamRedactor, has_marker};
 use futures_util::{Stream, StreamExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,8 +24,6 @@ use crate::api::name::shown;
 use crate::api::text::KEYWORD;
 use crate::api::{ByteSize, Code, Context, Error, Result, Timestamp};
 use crate::broker::{Call, Direction, Ticket};
-use crate::config::AccessLevel;
-use crate::redact::{MARKER, StreamRedactor, has_marker};
 
 pub const NAME: &str = "file_transfer";
 pub const ROUTE: &str = "/transfer/";

@@ -6,10 +6,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use cordon_policy::git::MAX_TEXT_BYTES;
+use cordon_policy::host;
+use cordon_policy::paths::{open_parent, read_plain_file};
 use rustix::fs::{CWD, Mode, OFlags, RenameFlags};
-
-use crate::git::MAX_TEXT_BYTES;
-use crate::paths::{open_parent, read_plain_file};
 
 /// What was at a path, well enough to put it back.
 #[derive(Clone, PartialEq)]
@@ -26,14 +26,14 @@ pub enum Saved {
 
 impl Saved {
     pub fn of(path: &Path) -> Option<Self> {
-        let found = path.symlink_metadata().ok()?;
+        let found = host::entry(path).ok()?;
         let file = |content| Self::File {
             content,
             mode: found.mode() & 0o777,
         };
         let saved = match found.file_type() {
             kind if kind.is_dir() => Ok(Self::Folder),
-            kind if kind.is_symlink() => fs::read_link(path).map(Self::Link),
+            kind if kind.is_symlink() => host::read_link(path).map(Self::Link),
             kind if kind.is_file() => read_plain_file(CWD, path, MAX_TEXT_BYTES).map(file),
             _ => Err(io::ErrorKind::InvalidInput.into()),
         };

@@ -6,16 +6,16 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::git::UserConfig;
+use cordon_policy::host::watcher::{ENTRIES, Event, Events, Subscription, WRITES};
+use cordon_policy::paths::{Resolved, without_dots};
+use cordon_policy::planner::{Guard, PlanContext, Planned};
 use cordon_sandbox::plan::{Access, Cover, MountKind, Plan};
 use cordon_sandbox::{Interior, Sight};
 use nix::sys::inotify::AddWatchFlags as Kind;
 use tokio_util::sync::CancellationToken;
 
 use super::guarded::{Guarded, Stake};
-use super::watcher::{ENTRIES, Event, Events, Subscription, WRITES};
-use crate::git::UserConfig;
-use crate::paths::{Resolved, without_dots};
-use crate::planner::{Guard, PlanContext, Planned};
 
 const MAX_NOTES: usize = 20;
 /// Each takes a descriptor.

@@ -13,15 +13,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::git::{
+    Entry, Repository, UserConfig, is_armed, is_work_tree_of, linked_work_tree, read_text, without,
+};
+use cordon_policy::host;
+use cordon_policy::paths::{Resolved, open_parent};
 use cordon_sandbox::plan::{Access, MountKind, Plan};
-use walkdir::WalkDir;
 
 use super::aside::{Saved, give_owner_rights, move_into};
 use crate::api::text::{listed, printable};
-use crate::git::{
-    Entry, Repository, UserConfig, is_armed, is_work_tree_of, linked_work_tree, read_text, without,
-};
-use crate::paths::{Resolved, open_parent};
 
 const CONFIGS: [&str; 2] = ["config", "config.worktree"];
 /// Git holds the lock on a config for far less than this.
@@ -278,14 +278,13 @@ pub fn hooks_in(hooks: &Path) -> Vec<PathBuf> {
     if let Ok((folder, _)) = open_parent(&hooks.join("any")) {
         give_owner_rights(&folder);
     }
-    let entries = WalkDir::new(hooks)
-        .follow_root_links(false)
-        .into_iter()
-        .flatten();
-    let files = entries.filter(|entry| {
-        !entry.file_type().is_dir() && !entry.file_name().as_bytes().ends_with(b".sample")
-    });
-    files.map(walkdir::DirEntry::into_path).collect()
+    match host::entry(hooks) {
+        Ok(found) if found.is_dir() => host::files_beneath(hooks)
+            .filter(|file| !file.as_os_str().as_bytes().ends_with(b".sample"))
+            .collect(),
+        Ok(_) => vec![hooks.to_owned()],
+        Err(_) => Vec::new(),
+    }
 }
 
 /// As in a work tree that git has added, or is about to.
@@ -336,5 +335,5 @@ fn stays(path: &Path, error: &io::Error) -> String {
 }
 
 fn inode(folder: &Path) -> u64 {
-    folder.symlink_metadata().map_or(0, |found| found.ino())
+    host::entry(folder).map_or(0, |found| found.ino())
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::git::{Changes, Entry, MAX_TEXT_BYTES, Repository, linked_work_tree, read_text};
+use cordon_policy::host::watcher::Event;
+use cordon_policy::paths::{Resolved, read_plain_file};
+use cordon_policy::planner::{ConfigCopy, Planned};
 use cordon_sandbox::Interior;
 use cordon_sandbox::plan::SETUP_FOLDER;
 use nix::sys::inotify::AddWatchFlags as Kind;
 
 use super::disarm::Disarmer;
-use super::watcher::Event;
-use crate::git::{Changes, Entry, MAX_TEXT_BYTES, Repository, linked_work_tree, read_text};
-use crate::paths::{Resolved, read_plain_file};
-use crate::planner::{ConfigCopy, Planned};
 
 pub struct GitFolders {
     disarmer: Arc<Disarmer>,

@@ -6,6 +6,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
+use cordon_policy::git::{Entry, MAX_TEXT_BYTES, is_armed, redirects, without};
+use cordon_policy::paths::{open_parent, open_plain_file};
 use cordon_sandbox::plan::{Access, Cover};
 use rustix::fs::{CWD, Mode, OFlags};
 
@@ -13,8 +15,6 @@ use super::aside::copy_to_state;
 use super::disarm::{hooks_in, set_aside};
 use super::gap::Gap;
 use crate::api::text::listed;
-use crate::git::{Entry, MAX_TEXT_BYTES, is_armed, redirects, without};
-use crate::paths::{open_parent, open_plain_file};
 
 /// A script may save a file and then append to it, as in `sed -i …; echo … >> file`. That takes
 /// fewer writes than this, and less time.

@@ -11,13 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use cordon_policy::git::{Ignores, Index, MAX_TEXT_BYTES, Repository};
+use cordon_policy::host::Memo;
+use cordon_policy::paths::{open_parent, open_plain_file, read_plain_file};
 use cordon_sandbox::Interior;
 use cordon_sandbox::plan::{Cover, StandIn};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
-
-use crate::git::{Ignores, Index, MAX_TEXT_BYTES, Repository};
-use crate::paths::{open_parent, open_plain_file, read_plain_file};
-use crate::planner::Memo;
 
 /// The kernel stamps files by a clock that can lag by this much.
 pub const CLOCK_TICK: Duration = Duration::from_millis(12);
@@ -158,11 +157,8 @@ impl Records {
         // The index of a large repository takes longer to read than a sandbox to start.
         static KNOWN: Memo<(PathBuf, Vec<PathBuf>), Option<Arc<Records>>> = Memo::new();
         let read = || Self::read(Index::read(CWD, index), hidden).map(Arc::new);
-        let known = KNOWN.get((index.to_owned(), hidden.to_vec()), |inputs| {
-            inputs.add(index);
-            read().ok()
-        });
-        Option::clone(&known).map_or_else(read, Ok)
+        let (known, _) = KNOWN.get((index.to_owned(), hidden.to_vec()), || read().ok());
+        known.map_or_else(read, Ok)
     }
 
     fn read(index: io::Result<Index>, hidden: &[PathBuf]) -> io::Result<Self> {

@@ -11,15 +11,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use cordon_policy::config::Account;
+use cordon_policy::git::{Repository, Search, UserConfig, is_harmless};
+use cordon_policy::host::{self, Basis, Memo};
+use cordon_policy::paths::Resolved;
+use cordon_policy::planner::{Planned, environment_files};
 use cordon_sandbox::plan::{Access, MountKind, Plan};
-use walkdir::WalkDir;
 
 use super::disarm::Disarmer;
 use super::hidden_in_git::CLOCK_TICK;
-use crate::config::Account;
-use crate::git::{Repository, Search, UserConfig, is_harmless};
-use crate::paths::Resolved;
-use crate::planner::{environment_files, environment_folders};
 
 const MAX_NOTES: usize = 10;
 /// A config can name any folder for its hooks.
@@ -27,14 +27,12 @@ const MAX_FILES_IN_A_FOLDER: usize = 1000;
 
 /// The files that the host obeys, as they were at one moment.
 #[derive(Clone)]
-pub struct HostFiles {
+struct HostFiles {
     plan: Arc<Plan>,
     plain_roots: Vec<PathBuf>,
     git_config: Arc<UserConfig>,
-    /// Every path that git obeys or might, whether or not a run can write it.
-    named: BTreeSet<PathBuf>,
     search: Search,
-    pub disarmer: Arc<Disarmer>,
+    disarmer: Arc<Disarmer>,
     /// The tops of the repositories whose files are in `before`.
     known: HashSet<PathBuf>,
     before: BTreeMap<PathBuf, (Reader, Vec<Stamp>)>,
@@ -50,17 +48,45 @@ enum Reader {
 /// A file's inode, size and time of change.
 type Stamp = (u64, u64, i64, i64);
 
-/// All that must change for [`HostFiles`] to change.
-#[derive(PartialEq)]
-pub struct Inputs {
-    /// The content of each, or a folder's entries.
-    pub files: BTreeSet<PathBuf>,
-    /// Only the folders in each, and whether it is a repository.
-    pub folders: BTreeSet<PathBuf>,
+/// Compares those files before and after one run.
+pub struct HostWatch {
+    began: SystemTime,
+    before: Arc<HostFiles>,
+    basis: Basis,
+}
+
+impl HostWatch {
+    /// `None` if the run can write nothing of the host's.
+    pub fn begin(planned: &Planned, account: &Account) -> Option<Self> {
+        type Key = (Arc<Plan>, Vec<PathBuf>);
+        static KNOWN: Memo<Key, Arc<HostFiles>> = Memo::new();
+
+        let plan = Some(&planned.plan).filter(|plan| plan.writes_host())?;
+        let roots = &planned.guards.plain_roots;
+        let look = || HostFiles::now(plan, roots, account).into();
+        let (before, basis) = KNOWN.get((Arc::clone(plan), roots.clone()), look);
+        Some(Self {
+            began: SystemTime::now(),
+            before,
+            basis,
+        })
+    }
+
+    pub fn disarmer(&self) -> Arc<Disarmer> {
+        Arc::clone(&self.before.disarmer)
+    }
+
+    /// Disarms what has appeared or changed since, and returns notes.
+    pub fn settle(self) -> Vec<String> {
+        if self.basis.holds() {
+            return Vec::new();
+        }
+        Arc::unwrap_or_clone(self.before).settle(self.began)
+    }
 }
 
 impl HostFiles {
-    pub fn now(plan: &Arc<Plan>, plain_roots: &[PathBuf], account: &Account) -> Self {
+    fn now(plan: &Arc<Plan>, plain_roots: &[PathBuf], account: &Account) -> Self {
         let is_writable = |path: &Path| plan.access(path) == Some(Access::Write);
         let mut search = Search::default();
         let mut repositories = Vec::new();
@@ -75,7 +101,6 @@ impl HostFiles {
             plan: Arc::clone(plan),
             plain_roots: plain_roots.to_vec(),
             git_config: UserConfig::read(&account.home.path, account.config_home()).into(),
-            named: BTreeSet::new(),
             search,
             disarmer: Disarmer::new(plan, &repositories, &account.home.path).into(),
             known: HashSet::new(),
@@ -90,37 +115,6 @@ impl HostFiles {
         watch
     }
 
-    pub fn inputs(&self) -> Inputs {
-        let mut files = self.named.clone();
-        let mut folders = BTreeSet::new();
-        self.search.add_inputs(&mut files, &mut folders);
-        for folder in self.disarmer.git_folders() {
-            files.extend(
-                [
-                    "config",
-                    "config.lock",
-                    "config.worktree",
-                    "commondir",
-                    "hooks",
-                ]
-                .map(|name| folder.join(name)),
-            );
-        }
-        files.extend(
-            self.plain_roots
-                .iter()
-                .flat_map(|root| environment_folders(root)),
-        );
-        files.extend(
-            self.before
-                .keys()
-                .flat_map(|path| entries(path))
-                .map(walkdir::DirEntry::into_path),
-        );
-        files.extend(self.before.keys().cloned());
-        Inputs { files, folders }
-    }
-
     /// What the host obeys and the run can change. A repository that an earlier call has had is not
     /// read again.
     fn obeyed(&mut self, repositories: Vec<Repository>) -> Vec<(PathBuf, Reader)> {
@@ -128,12 +122,10 @@ impl HostFiles {
             .iter()
             .filter(|repository| self.known.insert(repository.top.clone()));
         let each = new.map(|repository| self.git_config.obeyed_in(repository));
-        let mut of_git = BTreeSet::new();
-        for obeyed in each.chain([self.git_config.obeyed_everywhere()]) {
-            of_git.extend(obeyed.paths);
-            self.named.extend(obeyed.passed_over);
-        }
-        self.named.extend(of_git.iter().cloned());
+        let of_git: BTreeSet<_> = each
+            .flatten()
+            .chain(self.git_config.obeyed_everywhere())
+            .collect();
         let writable_roots = self
             .plain_roots
             .iter()
@@ -149,7 +141,7 @@ impl HostFiles {
     }
 
     /// Disarms what has appeared or changed since. Returns notes on that, and on what stays.
-    pub fn settle(mut self, began: SystemTime) -> Vec<String> {
+    fn settle(mut self, began: SystemTime) -> Vec<String> {
         let repositories = self
             .search
             .again(&|path| self.plan.access(path) == Some(Access::Write));
@@ -242,27 +234,16 @@ fn is_disarmed(path: &Path, is_new: bool) -> bool {
 
 /// Those of the files at `path` or beneath it, and of what the links among them lead to.
 fn stamps(path: &Path) -> Vec<Stamp> {
+    let beneath = host::files_beneath(path).take(MAX_FILES_IN_A_FOLDER);
+    let beneath = beneath.filter(|file| !file.as_os_str().as_bytes().ends_with(b".sample"));
     let mut stamps = Vec::new();
-    for entry in entries(path).filter(|entry| !entry.file_type().is_dir()) {
-        let target = entry
-            .path_is_symlink()
-            .then(|| entry.path().metadata().ok())
-            .flatten();
-        let both = entry
-            .path()
-            .symlink_metadata()
-            .into_iter()
-            .chain(target.filter(|target| !target.is_dir()));
-        stamps.extend(both.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())));
+    for file in [path.to_owned()].into_iter().chain(beneath) {
+        host::depend_on_content(&file);
+        let entry = host::entry(&file).ok();
+        let link = entry.as_ref().filter(|entry| entry.is_symlink());
+        let target = link.and_then(|_| host::target(&file).ok());
+        let both = entry.into_iter().chain(target).filter(|it| !it.is_dir());
+        stamps.extend(both.map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec())));
     }
     stamps
-}
-
-fn entries(path: &Path) -> impl Iterator<Item = walkdir::DirEntry> + use<> {
-    let all = WalkDir::new(path)
-        .sort_by_file_name()
-        .into_iter()
-        .flatten()
-        .take(MAX_FILES_IN_A_FOLDER);
-    all.filter(|entry| entry.depth() == 0 || !entry.file_name().as_bytes().ends_with(b".sample"))
 }

@@ -5,6 +5,7 @@
 //! [`HostWatch`] takes out what a run has left for git on the host to run, and reports the rest.
 
 mod aside;
+pub mod caches;
 mod covers;
 mod disarm;
 mod gap;
@@ -12,14 +13,12 @@ mod git_folders;
 mod guarded;
 mod hidden_in_git;
 mod host_files;
-mod host_watch;
 mod new_matches;
 mod other_branches;
 pub mod snapshot;
 mod sockets;
 mod upkeep;
-mod watcher;
 
-pub use host_watch::HostWatch;
+pub use host_files::HostWatch;
 pub use other_branches::OtherBranch;
 pub use upkeep::Upkeep;

@@ -4,10 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::host::watcher::{ENTRIES, Event, Subscription};
+use cordon_policy::planner::{Guard, LaterMatches, PlanContext};
 use cordon_sandbox::plan::{MountKind, Plan};
-
-use super::watcher::{ENTRIES, Event, Subscription};
-use crate::planner::{Guard, LaterMatches, PlanContext};
 
 pub struct NewMatches {
     rules: LaterMatches,

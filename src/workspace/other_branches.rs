@@ -6,10 +6,10 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use cordon_policy::git::{Repository, linked_work_tree, read_text};
 use cordon_sandbox::plan::{Access, Plan};
 
 use super::snapshot::Tree;
-use crate::git::{Repository, linked_work_tree, read_text};
 
 pub struct OtherBranch {
     top: PathBuf,

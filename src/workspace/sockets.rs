@@ -10,9 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bstr::ByteSlice;
+use cordon_policy::paths::Resolved;
 use parking_lot::Mutex;
-
-use crate::paths::Resolved;
 
 /// The columns of `/proc/net/unix` before the path.
 const COLUMNS: usize = 7;

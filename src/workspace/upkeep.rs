@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use cordon_policy::host::watcher::{Events, Subscription};
+use cordon_policy::planner::{PlanContext, Planned};
 use cordon_sandbox::plan::{Cover, MountKind};
 use cordon_sandbox::{Interior, SOCKET_ABI};
 use nix::sys::inotify::AddWatchFlags as Kind;
@@ -21,10 +23,8 @@ use super::git_folders::{Findings, GitFolders};
 use super::hidden_in_git::{Needs, by_repository};
 use super::new_matches::{Found, NewMatches};
 use super::sockets;
-use super::watcher::{Events, Subscription};
 use crate::api::{Code, Result};
 use crate::blocking::{sleep_for, unblock};
-use crate::planner::{PlanContext, Planned};
 
 /// A run that is over by then has no tree searched for it a second time.
 const SEARCH_DELAY: Duration = Duration::from_millis(20);

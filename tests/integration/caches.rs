@@ -1,8 +1,10 @@
 //! Downloads last from run to run, for one workspace, and never reach the host's own caches.
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::support::{Host, eventually};
+use crate::warm::warm_up;
 
 const LIST: &str = "cd ~/.cache/pip && echo $(find . -type f | sort | xargs -r cat)";
 
@@ -44,33 +46,157 @@ fn a_run_sees_the_hosts_downloads_and_those_of_its_own_workspace() {
 }
 
 #[test]
-fn parallel_runs_keep_apart_until_they_end_and_nothing_is_lost() {
-    let host = Host::new();
-    let mut client = host.serve();
-    client.exec("echo 0 > ~/.cache/pip/0");
-    let long = client.background(&format!(
-        "echo 9 > ~/.cache/pip/9; touch ready; until test -e go; do sleep 0.02; done; {LIST}"
-    ));
-    eventually("it has started", || host.exists("ready"));
-    let calls = [1, 2, 3, 4].map(|n| {
-        client.begin(
-            "exec",
-            json!({ "script": format!("cd ~/.cache/pip; mkdir -p d; echo {n} > d/{n}"), "cwd": "project" }),
-        )
-    });
-    calls
-        .into_iter()
-        .for_each(|call| assert_eq!(client.finish(call).ok()["exit_code"], 0));
-    assert_eq!(client.exec(LIST)["stdout"], "0 1 2 3 4\n");
+fn parallel_runs_of_any_process_share_their_downloads_at_once() {
+    for host_has_one in [true, false] {
+        let host = Host::new();
+        if host_has_one {
+            host.write("~/.cache/pip/empty", "");
+        }
+        let mut first = host.serve();
+        let mut second = host.serve();
+        // Each looks for the other's file before that is there, and an overlay remembers that.
+        let wait = |own: u8, other: u8| {
+            format!(
+                "cd ~/.cache/pip; cat {other}; touch ~/Work/project/ready{own}; until test -e ~/Work/project/go; do sleep 0.02; done; \
+                echo {own} > {own}; until test -s {other}; do sleep 0.02; done; {LIST}"
+            )
+        };
+        let jobs = [
+            first.background(&wait(1, 2)),
+            second.background(&wait(2, 1)),
+        ];
+        eventually("both have started", || {
+            host.exists("ready1") && host.exists("ready2")
+        });
+        host.cli(["cache", "clear"]).succeeds();
+        host.inside("echo 0 > ~/.cache/pip/0").succeeds();
+        host.cli(["cache", "clear"]).fails_with("a run is using");
+        host.write("go", "");
+        for (client, job) in [&mut first, &mut second].into_iter().zip(jobs) {
+            let run = client.call("job_wait", json!({ "job_id": job })).ok();
+            assert_eq!(run["stdout"], "0 1 2\n", "{run}");
+        }
+    }
+}
 
-    host.write("go", "");
-    assert_eq!(
-        client.call("job_wait", json!({ "job_id": long })).ok()["stdout"],
-        "0 9\n"
+#[test]
+fn an_overlay_is_mounted_once_and_outlasts_the_process_that_mounted_it() {
+    let host = Host::new();
+    host.write("~/.cache/pip/host", "");
+    // Each mount of an overlay has a device number of its own.
+    let device = "stat -c %d ~/.cache/pip";
+    let mut first = host.serve();
+    first.background("sleep 60");
+    let mounted = first.exec(device)["stdout"].clone();
+    let mut second = host.serve();
+    second.background("sleep 60");
+    assert_eq!(second.exec(device)["stdout"], mounted);
+
+    first.server.signal(Signal::SIGKILL);
+    drop(first);
+    assert_eq!(host.inside(device).stdout, mounted);
+    host.inside("echo 1 > ~/.cache/pip/host").succeeds();
+    assert_eq!(second.exec(LIST)["stdout"], "1\n");
+    assert_ne!(
+        host.run(["--cwd", "..", "sh", "-c", device]).stdout,
+        mounted,
+        "the control"
     );
-    assert_eq!(client.exec(LIST)["stdout"], "0 9 1 2 3 4\n");
+}
+
+#[test]
+fn a_kept_overlay_shows_what_the_host_has_changed_since() {
+    let host = Host::new();
+    host.write("~/.cache/pip/d/a", "old\n");
+    let mut client = host.serve();
     client.background("sleep 60");
-    host.cli(["cache", "clear"]).fails_with("a run is using");
+    let look = format!("test -e ~/.cache/pip/d/b; {LIST}");
+    for (change, seen) in [
+        ("true", "old\n"),
+        ("echo new > a; mv a pip/d/a", "new\n"),
+        ("echo added > pip/d/b", "new added\n"),
+        ("rm -r pip/d; mkdir pip/d; echo again > pip/d/a", "again\n"),
+        ("rm -r pip; mkdir pip; echo whole > pip/a", "whole\n"),
+    ] {
+        host.outside(&format!("cd ~/.cache; {change}")).succeeds();
+        assert_eq!(client.exec(&look)["stdout"], seen, "{change}");
+    }
+    // What marked a removal must not show once there is no overlay.
+    client.exec("cd ~/.cache/pip; rm a; touch own");
+    host.outside("rm -r ~/.cache/pip").succeeds();
+    assert_eq!(client.exec("ls ~/.cache/pip")["stdout"], "own\n");
+}
+
+#[test]
+fn profiles_that_hide_different_things_share_no_downloads() {
+    let host = Host::new();
+    host.write(".env", "secret\n");
+    host.profile(
+        "hiding",
+        "extends = 'command'\nfiles.hide = ['$workspace/.env']",
+    );
+    host.profile("other", "extends = 'command'");
+    host.inside("cp .env ~/.cache/pip/copy").succeeds();
+    host.run(["--profile", "other", "sh", "-c", LIST])
+        .succeeds_with("secret");
+    host.run(["--profile", "hiding", "sh", "-c", LIST])
+        .succeeds_with("");
+}
+
+#[test]
+fn a_run_that_cannot_write_sees_the_latest_downloads_and_keeps_none() {
+    for host_has_one in [true, false] {
+        let host = Host::new();
+        if host_has_one {
+            host.write("~/.cache/pip/empty", "");
+        }
+        host.config("tools.exec.profile = 'readonly'");
+        let mut client = host.serve();
+        let script = format!("echo 9 >> ~/.cache/pip/9; {LIST}");
+        assert_eq!(warm_up(&mut client, &script).0["stdout"], "9\n");
+        host.inside("echo 0 > ~/.cache/pip/0").succeeds();
+        let run = client.exec(&script);
+        assert_eq!(
+            [&run["stdout"], &run["notes"]],
+            [&json!("0 9\n"), &json!(null)]
+        );
+        host.inside(LIST).succeeds_with("0");
+    }
+}
+
+#[test]
+fn a_stack_of_an_earlier_release_is_kept_whole_once_that_has_let_go() {
+    let host = Host::new();
+    host.inside("touch ~/.cache/pip/new").succeeds();
+    let caches = "~/.local/state/cordon/caches";
+    let script = format!(
+        "cd {caches}; s=kept/$(ls workspaces); p='~%2F.cache%2Fpip'; mkdir -p $s/0/$p $s/2/$p $s/10/$p $s/11/$p
+        echo a > $s/0/$p/a; echo old > $s/0/$p/b; echo superseded > $s/2/$p/x
+        echo b > $s/10/$p/b; touch $s/10/squashed; echo c > $s/11/$p/c; echo $PWD/$s/11"
+    );
+    let top = host.outside(&script).stdout;
+    let pin = std::fs::File::open(top.trim()).unwrap();
+    pin.lock_shared().unwrap();
+    host.inside(LIST).succeeds_with("");
+    assert!(std::path::Path::new(top.trim()).exists());
+
+    pin.unlock().unwrap();
+    host.inside(&format!("{LIST}; ls new"))
+        .succeeds_with("a b c\nnew");
+    host.outside(&format!("ls {caches}"))
+        .succeeds_with("workspaces");
+}
+
+#[test]
+fn a_server_keeps_the_caches_within_their_bound() {
+    let host = Host::new();
+    host.config("cache.max_bytes = '250K'");
+    let mut client = host.serve();
+    client.exec("head -c 100000 /dev/zero > ~/.cache/pip/a");
+    let listed = || host.cli(["cache", "list", "--json"]).json()["caches"].clone();
+    assert_eq!(listed()[0]["bytes"], 100_000);
+    client.exec("head -c 200000 /dev/zero > ~/.cache/pip/b");
+    eventually("it is dropped", || listed() == json!([]));
 }
 
 #[test]
@@ -86,7 +212,6 @@ fn only_a_run_that_can_write_the_workspace_adds_to_its_cache() {
         "echo 1 > ~/.cache/pip/1",
     ])
     .succeeds();
-    host.outside("$CORDON run -- sh -c 'echo 3 > ~/.cache/pip/3; touch ready; sleep 60' & until test -e ready; do sleep 0.02; done; kill -9 $!").succeeds();
     let view = client.review("echo 2 > ~/.cache/pip/2");
     assert_eq!(
         client
@@ -177,7 +302,6 @@ fn no_download_is_lost_while_runs_overlap_without_a_pause() {
     host.write("~/.cache/pip/of-the-host", "");
     host.inside("touch ~/.cache/pip/first").succeeds();
     host.inside("rm ~/.cache/pip/of-the-host").succeeds();
-    // It pins the oldest layers throughout.
     let mut keeper = host.serve();
     keeper.background("sleep 600");
     std::thread::scope(|scope| {
@@ -199,6 +323,4 @@ fn no_download_is_lost_while_runs_overlap_without_a_pause() {
     for _ in 0..2 {
         host.inside(check).succeeds_with("d first 100");
     }
-    host.outside("ls ~/.local/state/cordon/caches/kept/* | wc -l")
-        .succeeds_with("2");
 }

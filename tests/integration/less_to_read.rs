@@ -49,7 +49,7 @@ fn a_progress_bar_does_not_crowd_out_the_error() {
     let mut client = host.serve();
     let bar = r"seq 9000 | tr '\n' '\r'; echo";
     let id = client.background(&format!(
-        "{bar}; echo the error; {bar}; echo over >&2; sleep 60"
+        "{bar}; echo the error; {bar}; echo over; sleep 60"
     ));
     let running = client
         .call("job_wait", json!({ "job_id": id, "until": "over" }))
@@ -57,7 +57,7 @@ fn a_progress_bar_does_not_crowd_out_the_error() {
     for run in [client.on_job("job_kill", &running).ok(), running] {
         assert_eq!(
             run["stdout"].as_str().unwrap().replace('\r', ""),
-            "9000\nthe error\n9000\n"
+            "9000\nthe error\n9000\nover\n"
         );
         assert_eq!(run["truncated"], true);
     }

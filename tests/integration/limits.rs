@@ -149,7 +149,7 @@ fn a_job_that_exceeds_a_limit_is_stopped_alone() {
 }
 
 #[test]
-fn a_run_that_outgrows_disk_is_ended_and_its_downloads_are_dropped() {
+fn a_run_that_outgrows_disk_is_ended() {
     let host = crate::review::repository();
     host.profile("command", "extends = 'command'\nlimits.disk = '1M'");
     let mut client = host.serve();
@@ -200,7 +200,10 @@ fn a_run_that_outgrows_disk_is_ended_and_its_downloads_are_dropped() {
         &(write("big", 3_000_000) + "; sleep 40"),
     ])
     .fails_with("limit denial");
-    assert_eq!(client.exec("ls ~/.cache/pip")["stdout"], "");
+    // What earlier runs have downloaded does not count.
+    let after = client.exec("ls ~/.cache/pip; sleep 0.3");
+    assert_eq!(after["stdout"], "big\nquick\n");
+    assert_eq!(after["denials"], serde_json::Value::Null);
 
     // The controls: the real workspace does not count, nor a hole, nor what a view held before.
     assert_eq!(

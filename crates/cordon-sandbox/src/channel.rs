@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use socket2::SockRef;
 
 use super::cgroup::Cgroup;
-use crate::plan::{CacheLayers, Command, Overlay, Plan};
+use crate::plan::{CacheFolders, Command, Plan};
 use crate::{Error, any_path};
 
 /// The kernel's own limit for one message.
@@ -30,8 +30,6 @@ pub enum InitRequest {
     /// The cgroup has its limits by now. Comes with the shared mounts, and then with any streams
     /// that the command may open again.
     Confine(SetUp),
-    /// Instead of all the others: makes this init a keeper.
-    Keep(Vec<Overlay>),
     /// Comes with standard input, output and error.
     Run(Command),
     Signal(i32, SignalTarget),
@@ -42,7 +40,8 @@ pub enum InitRequest {
 #[derive(Serialize, Deserialize)]
 pub struct SetUp {
     pub plan: Plan,
-    pub caches: CacheLayers,
+    /// For each of the plan's caches, in their order. Without any, it has no caches.
+    pub caches: Vec<CacheFolders>,
     pub shared: Vec<SharedPath>,
 }
 
@@ -82,8 +81,6 @@ pub enum Event {
     Born(Option<Cgroup>),
     /// Comes with the plan's listening sockets, its set-up folder, the way in, and these parts.
     Confined(Enforced, Vec<NetworkPart>),
-    /// A keeper's answer to a request for copies of its mounts. Comes with them.
-    Mounts,
     /// The answer to a request for sockets. Comes with them.
     Sockets,
     /// Comes with the master side of the terminal, if the command has one.

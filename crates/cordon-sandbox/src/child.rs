@@ -65,6 +65,20 @@ impl Child {
         Ok(child)
     }
 
+    /// Clones a [keeper](crate::Keeper) from this process, which must have one thread.
+    pub fn keeper(channel: &Channel) -> Result<Self> {
+        let user = namespaces::User::current();
+        let keeper = || init::keeper::main(channel, user);
+        let pid = sys::clone(namespaces::AT_CLONE, None, channel.as_fd(), keeper);
+        Ok(Self {
+            init: Some(
+                pid.cannot("create a user namespace")
+                    .map_err(namespaces::explain)?,
+            ),
+            cgroup: None,
+        })
+    }
+
     /// Returns when every process and mount of the sandbox has gone.
     fn destroy(&mut self) {
         self.kill();

@@ -13,6 +13,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::{Channel, Event};
+use crate::keeper::Report;
 use crate::plan::Limits;
 use crate::seccomp::Filter;
 use crate::{Builtin, Cgroups, Child};
@@ -29,6 +30,8 @@ pub struct Settings {
 pub enum Request {
     /// Comes with init's end of the sandbox's channel.
     Launch(u64, Limits),
+    /// Comes with the keeper's end of its channel.
+    Keep(u64),
     /// The supervisor is done with this sandbox, its cgroup's counters included.
     Release(u64),
 }
@@ -81,6 +84,13 @@ pub fn serve(builtin: Builtin) -> io::Result<()> {
                 ) {
                     Ok(child) => drop(leased.insert(id, child)),
                     Err(error) => drop(channel.send(&Event::Failed(error), &[])),
+                }
+            }
+            Some(Ok((Request::Keep(id), mut descriptors))) => {
+                let channel = Channel(descriptors.pop().ok_or(io::ErrorKind::InvalidData)?.into());
+                match Child::keeper(&channel) {
+                    Ok(child) => drop(leased.insert(id, child)),
+                    Err(error) => drop(channel.send(&Report::Err(error), &[])),
                 }
             }
             Some(Ok((Request::Release(id), _))) => match leased.remove(&id) {

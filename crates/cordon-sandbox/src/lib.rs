@@ -4,6 +4,7 @@
 //! supervisor   the caller: sends a plan and a command, and reads events          channel
 //!   launcher   one thread: makes the cgroup, clones init, cleans up after it     launcher, Child
 //!     init     PID 1: confines itself, starts the command, relays signals, reaps init/
+//!     keeper   holds overlays that several sandboxes share                       keeper
 //! ```
 //!
 //! A supervisor with one thread and no secrets can be its own launcher, as `examples/confine.rs`
@@ -19,6 +20,7 @@ mod child;
 mod error;
 mod init;
 mod interior;
+mod keeper;
 pub mod launcher;
 mod netfilter;
 mod netlink;
@@ -32,6 +34,7 @@ pub use child::Child;
 pub use error::{Error, Result};
 pub use init::seccomp;
 pub use interior::{Interior, Sight};
+pub use keeper::{Holding, Keeper, KeptMount};
 pub use netfilter::{Diversion, Netfilter};
 pub use sys::{release_free_memory, use_one_heap};
 

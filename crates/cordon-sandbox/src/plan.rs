@@ -2,7 +2,6 @@
 //!
 //! The two travel separately, so a sandbox can be built before its command is known.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::Metadata;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
@@ -165,8 +164,7 @@ pub enum MountKind {
     Overlay(Overlay),
     /// What an overlay has at this path, mounted on itself so that it can't be moved.
     Pin(Access),
-    /// What a package manager downloads. Its folders are leased when the sandbox is built; see
-    /// [`CacheLayers`].
+    /// What a package manager downloads. Its folders come with the plan, as [`CacheFolders`].
     Cache(Cache),
     /// A socket of the host's that may be connected to.
     Socket(Inode),
@@ -298,8 +296,24 @@ pub struct Cache {
     pub holds_programs: bool,
 }
 
-/// The folders in cordon's state that hold each of a plan's caches, by its name.
-pub type CacheLayers = BTreeMap<String, Overlay>;
+/// The folders in cordon's state that a sandbox gets for one of its plan's caches.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CacheFolders {
+    /// What earlier runs have written. It is left out if a keeper has mounted it, or if it would
+    /// only show that it is empty.
+    pub kept: Option<Source>,
+    pub writes: CacheWrites,
+}
+
+/// Where a run's writes to a cache go.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CacheWrites {
+    Kept,
+    /// Into the first folder, which is laid over what is kept. The second is for the kernel.
+    Aside(Source, Source),
+    /// Into a scratch folder that is laid over what is kept.
+    Nowhere,
+}
 
 /// What the sandbox is held to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,13 +6,13 @@ mod formats;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::file::SecretSource;
+use cordon_policy::config::{Account, Document};
+use cordon_policy::config::{Config, VariableName};
 use formats::Format;
 use serde_json::{Map, Value, json};
 
 use crate::api::{Code, Result};
-use crate::config::file::SecretSource;
-use crate::config::{Account, Document};
-use crate::config::{Config, VariableName};
 use crate::mcp::bridge::Url;
 use crate::operator::edit::rewrite;
 

@@ -12,6 +12,7 @@ use agent_client_protocol_schema::v1::{
     ResumeSessionRequest, SelectedPermissionOutcome, SessionId, SessionNotification, SessionUpdate,
     StopReason, ToolCall, ToolCallStatus, ToolKind,
 };
+use cordon_policy::config::Steering;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -22,7 +23,6 @@ use crate::agents::slash_commands::SlashCommands;
 use crate::agents::transcript::{Findings, subject_of};
 use crate::api::StepKind;
 use crate::api::text::name_of;
-use crate::config::Steering;
 
 /// Grok begins a turn of its own for a message that has just missed one. By then it has said so.
 const LATE_TURN_TIMEOUT: Duration = Duration::from_secs(1);

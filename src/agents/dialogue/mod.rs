@@ -12,6 +12,7 @@ mod retries;
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
+use cordon_policy::config::Steering;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -21,7 +22,6 @@ use super::slash_commands::SlashCommands;
 use super::transcript::{EXIT_TIMEOUT, Findings, Lines, Transcript};
 use crate::api::Code;
 use crate::api::json::parse_lossy;
-use crate::config::Steering;
 use crate::jobs::{Arrival, Delivery, Streams};
 
 const METHOD_NOT_FOUND: i32 = -32601;

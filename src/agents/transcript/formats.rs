@@ -1,11 +1,11 @@
 //! What one line of each agent's output says.
 
+use cordon_policy::config::OutputFormat;
 use serde_json::Value;
 
 use super::{Findings, MAX_ANSWER_BYTES, without_middle};
 use crate::api::StepKind;
 use crate::api::json::parse_lossy;
-use crate::config::OutputFormat;
 
 impl Findings {
     pub(super) fn read(&mut self, format: OutputFormat, line: &str) {

@@ -8,14 +8,14 @@ mod formats;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::OutputFormat;
+use cordon_policy::redact::Redactor;
 use nix::sys::signal::Signal;
 
 pub use formats::subject_of;
 
 use crate::api::{AgentReport, Run, State, Step, StepKind};
-use crate::config::OutputFormat;
 use crate::jobs::Streams;
-use crate::redact::Redactor;
 use crate::run::Stop;
 
 /// How long an agent that has finished gets to exit by itself.

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_policy::config::{AccessLevel, HostRule, Overrides, Scope, Settings};
 use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
@@ -15,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::run::{TIMED_OUT, exit_code};
 use crate::agents::{Mode, Request, Resumption};
-use crate::api::{Code, Context, Result, Run, Span, State};
+use crate::api::{Code, Context, Redacted, Result, Run, Span, State};
 use crate::broker::{Answer, Broker, Caller, Client, ToolSpec};
 use crate::cli::job_name::JobName;
 use crate::cli::open_store;
@@ -24,7 +25,6 @@ use crate::cli::output::{log, print};
 use crate::cli::session::Session;
 use crate::cli::terminal::{Asker, Turn};
 use crate::cli::{OWN_FAILURE, absolute};
-use crate::config::{AccessLevel, HostRule, Overrides, Scope, Settings};
 use crate::jobs::History;
 use crate::run::Runner;
 use crate::server::Role;
@@ -214,7 +214,7 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     let mut call = std::pin::pin!(broker.call(client, tool, arguments, |call, _| {
         async {
             let run = prompt_agent(call, prompt).await?;
-            call.settings.redactor.result(&run)
+            Redacted::of(&call.settings.redactor, &run)
         }
         .boxed()
     }));

@@ -4,6 +4,8 @@ use std::io;
 use std::io::Write;
 use std::path::Path;
 
+use cordon_policy::config::file::Config;
+use cordon_policy::config::{Account, Host, HostRule, Target};
 use serde_json::json;
 
 use crate::api::text::printable;
@@ -11,8 +13,6 @@ use crate::api::{Code, Context, DenialKind, Result, Run};
 use crate::cli::job_name::JobName;
 use crate::cli::open_store;
 use crate::cli::output::print;
-use crate::config::file::Config;
-use crate::config::{Account, Host, HostRule, Target};
 use crate::jobs::History;
 use crate::operator::allow;
 use crate::operator::record;

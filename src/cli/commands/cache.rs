@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
+use cordon_policy::config::Account;
+use cordon_policy::paths::Resolved;
 use serde_json::json;
 
 use crate::api::{Code, Result};
-use crate::caches::{CacheSummary, Caches};
 use crate::cli::output::print;
 use crate::cli::{absolute, open_store};
-use crate::config::Account;
-use crate::paths::Resolved;
 use crate::store::ControlMessage;
+use crate::workspace::caches::{CacheSummary, Caches};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::{Account, Config};
+
 use crate::api::{Code, Result};
 use crate::cli::{absolute, small_runtime};
-use crate::config::{Account, Config};
 use crate::mcp::bridge;
 use crate::mcp::bridge::{Remote, Url};
 use crate::net::Dialer;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_policy::config::{Account, Config, Overrides, Scope, Settings};
 use cordon_sandbox::Cgroups;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -11,7 +12,6 @@ use crate::api::{Context, Result};
 use crate::cli::open_store;
 use crate::cli::operator::Operator;
 use crate::cli::output::print;
-use crate::config::{Account, Config, Overrides, Scope, Settings};
 use crate::operator::record;
 use crate::server::Role;
 use crate::server::http::Endpoint;

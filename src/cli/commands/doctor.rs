@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_policy::config::file::Config;
+use cordon_policy::config::{Account, Overrides, Scope, Settings};
 use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
@@ -14,8 +16,6 @@ use crate::api::Result;
 use crate::api::text::name_of;
 use crate::cli::operator::Operator;
 use crate::cli::output::print;
-use crate::config::file::Config;
-use crate::config::{Account, Overrides, Scope, Settings};
 use crate::server::Role;
 use crate::tools::Toolbox;
 

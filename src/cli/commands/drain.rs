@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
+use cordon_policy::config::Account;
 use serde_json::json;
 
 use crate::api::{Result, Span};
 use crate::cli::output::print;
-use crate::config::Account;
 use crate::store::Store;
 
 #[derive(clap::Args)]

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cordon_policy::config::{Overrides, Scope, Settings, Target};
+use cordon_policy::planner::{Explanation, PlanContext};
 use cordon_sandbox::plan::Access;
 
 use crate::api::Result;
 use crate::cli::absolute;
 use crate::cli::output::print;
-use crate::config::{Overrides, Scope, Settings, Target};
-use crate::planner::{Explanation, PlanContext};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 0 if it is allowed, 1 if it is denied, and 2 for an error.")]
@@ -71,7 +71,7 @@ impl Args {
         )?;
         let of_path = |path, access| {
             let path = settings.account.absolute(path, &context.workspace.cwd);
-            crate::planner::plan(&context)
+            cordon_policy::planner::plan(&context)
                 .map(|planned| context.explain_path(&planned, &path, access))
         };
         let (verb, explanation) = match &self.question {

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::file::Config;
+use cordon_policy::config::{Account, Roots, read_certificates};
 use serde_json::json;
 
 use crate::admin::{Client, ClientTransport, needed_variables};
@@ -9,8 +11,6 @@ use crate::api::text::name_of;
 use crate::api::{Code, Context, Result};
 use crate::cli::absolute;
 use crate::cli::output::print;
-use crate::config::file::Config;
-use crate::config::{Account, Roots, read_certificates};
 use crate::mcp::bridge::Url;
 
 const CA_ELSEWHERE: &str = "/path/to/ca.pem";

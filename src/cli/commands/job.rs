@@ -6,13 +6,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::Account;
+
 use super::review;
 use crate::api::text::{name_of, printable};
 use crate::api::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
 use crate::cli::job_name::JobName;
 use crate::cli::output::print;
 use crate::cli::small_runtime;
-use crate::config::Account;
 use crate::fileops::{PAGE_BYTES, fitting};
 use crate::jobs::{History, Input, PAGE_JOBS, parse_signal};
 use crate::operator;

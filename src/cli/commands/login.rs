@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cordon_policy::config::{Overrides, Scope, Settings};
 use cordon_sandbox::channel::Exit;
 
 use crate::agents::{LoginFile, Mode, Request, find_token};
@@ -12,7 +13,6 @@ use crate::api::{Code, Context, Result};
 use crate::cli::output::print;
 use crate::cli::session::{Finished, Session};
 use crate::cli::{open_store, small_runtime};
-use crate::config::{Overrides, Scope, Settings};
 use crate::run::Runner;
 
 #[derive(clap::Args)]

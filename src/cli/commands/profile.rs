@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::file::Config;
+use cordon_policy::config::{Account, Catalog, Profile};
 use serde_json::json;
 
 use crate::api::{Code, Result};
 use crate::cli::output::print;
-use crate::config::file::Config;
-use crate::config::{Account, Catalog, Profile};
 
 #[derive(clap::Args)]
 pub struct Args {

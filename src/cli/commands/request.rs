@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use cordon_policy::config::{Account, Config};
 use serde_json::json;
 
 use crate::api::{RequestId, Result};
 use crate::cli::open_store;
 use crate::cli::output::print;
-use crate::config::{Account, Config};
 use crate::operator::record;
 use crate::operator::requests;
 use crate::operator::requests::OpenRequest;

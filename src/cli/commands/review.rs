@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use cordon_policy::config::{Account, Overrides, Scope, Settings};
 use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
@@ -15,7 +16,6 @@ use crate::api::{Changes, Context, JobId, Result, Span};
 use crate::cli::job_name::JobName;
 use crate::cli::operator::Operator;
 use crate::cli::output::print;
-use crate::config::{Account, Overrides, Scope, Settings};
 use crate::jobs::History;
 use crate::operator::record;
 use crate::review::{LISTED_CHANGES, View};

@@ -3,12 +3,13 @@
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
+use cordon_policy::config::compat::Compat;
+use cordon_policy::config::file::Listen;
+use cordon_policy::config::{AccessLevel, HostRule, Overrides, Settings};
+
 use crate::api::Result;
 use crate::cli::absolute;
 use crate::cli::output::{log, print};
-use crate::config::compat::Compat;
-use crate::config::file::Listen;
-use crate::config::{AccessLevel, HostRule, Overrides, Settings};
 use crate::server::{Serve, Transport};
 
 #[derive(clap::Args)]

@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::Account;
+use cordon_policy::config::file::Listen;
+
 use crate::admin::{Prepared, Setup};
 use crate::api::Result;
 use crate::cli::absolute;
 use crate::cli::output::print;
-use crate::config::Account;
-use crate::config::file::Listen;
 
 #[derive(clap::Args)]
 pub struct Args {

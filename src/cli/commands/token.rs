@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use cordon_policy::config::file::Config;
+use cordon_policy::config::{AccessLevel, Account, Machines, Roots};
 use secrecy::ExposeSecret;
 use serde_json::json;
 
@@ -9,8 +11,6 @@ use crate::api::{Code, Result, Span, Timestamp};
 use crate::broker::Caller;
 use crate::cli::output::print;
 use crate::cli::{absolute, open_store};
-use crate::config::file::Config;
-use crate::config::{AccessLevel, Account, Machines, Roots};
 use crate::operator::record;
 use crate::store::{Grant, Token};
 use crate::tools::Toolbox;

@@ -1,12 +1,12 @@
 //! `cordon uninstall`.
 
+use cordon_policy::config::Account;
 use serde_json::json;
 
 use super::install::settings_file;
 use crate::admin::Client;
 use crate::api::Result;
 use crate::cli::output::print;
-use crate::config::Account;
 
 #[derive(clap::Args)]
 pub struct Args {

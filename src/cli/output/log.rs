@@ -4,6 +4,8 @@ use std::io;
 use std::io::Write;
 use std::sync::Arc;
 
+use cordon_policy::config::compat::Compat;
+use cordon_policy::redact::Redactor;
 use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::Layer;
@@ -12,8 +14,6 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::api::text::printable;
-use crate::config::compat::Compat;
-use crate::redact::Redactor;
 
 static REDACTOR: Mutex<Option<Arc<Redactor>>> = Mutex::new(None);
 

@@ -100,7 +100,7 @@ pub async fn run(
             Event::Suspended if was_asked_to_suspend.take() || relay.get().is_some() => {
                 suspend(running, relay.get())
             }
-            Event::Suspended => {}
+            Event::Suspended | Event::Lasting => {}
             Event::Traffic => on_change(running),
         };
         let (outcome, captured) =

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::Settings;
 use nix::poll::{PollFd, PollFlags, poll};
 use parking_lot::Mutex;
 use rustix::stdio::{stderr, stdin, stdout};
@@ -15,7 +16,6 @@ use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes
 use crate::api::{Code, HostRequest, Result};
 use crate::blocking::unblock;
 use crate::cli::output::print;
-use crate::config::Settings;
 use crate::net::{Networks, Verdict};
 use crate::operator::allow;
 use crate::store::Store;

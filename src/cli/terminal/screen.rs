@@ -7,10 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use cordon_policy::redact::AnsiStripper;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
-
-use crate::redact::AnsiStripper;
 
 const KEPT_BYTES: usize = 64 << 10;
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use cordon_policy::config::{Origin, read_certificates};
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
@@ -20,10 +21,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::text::abridged;
 use crate::api::{Code, Error, Result};
-use crate::config::{Origin, read_certificates};
 use crate::mcp::outline::MAX_MESSAGE_BYTES;
+use crate::net::secure;
 use crate::net::{Dialer, tune};
-use crate::tls::secure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SESSION_ID: &str = "mcp-session-id";

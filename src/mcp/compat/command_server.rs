@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
+use cordon_policy::config::Settings;
+use cordon_policy::config::compat::Extras;
 use serde_json::{Value, json};
 
 use super::native::{NativeTools, return_code, start_error};
 use super::{Listing, adapter, python};
 use crate::api::{Cause, Code, Error, Result};
 use crate::broker::Call;
-use crate::config::Settings;
-use crate::config::compat::Extras;
 use crate::tools::{Entry, start_folder};
 
 pub const TOOLS: &[Listing] = &[

@@ -8,12 +8,12 @@ mod python;
 mod stoat;
 mod sympathy;
 
+use cordon_policy::config::Settings;
+use cordon_policy::config::compat::Compat;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde_json::{Map, Value, json};
 
 use crate::api::{Cause, Code, Result};
-use crate::config::Settings;
-use crate::config::compat::Compat;
 use crate::tools::{Entry, Toolbox};
 
 /// Declares a tool from its arguments, whose doc comment is its description, and the body that
@@ -30,7 +30,7 @@ macro_rules! adapter {
         impl $crate::tools::Tool for $name {
             type Output = $output;
             // That of the tool that it stands on counts instead.
-            const LEVEL: $crate::config::AccessLevel = $crate::config::AccessLevel::Exec;
+            const LEVEL: cordon_policy::config::AccessLevel = cordon_policy::config::AccessLevel::Exec;
             const EFFECT: $crate::tools::Effect = $crate::tools::Effect::$effect;
 
             async fn act(self, $call: &mut $crate::broker::Call) -> $crate::api::Result<$output> {
@@ -39,8 +39,8 @@ macro_rules! adapter {
             }
 
             // Its parts are redacted already, and by now some may be keys in a string of JSON.
-            fn redact(output: &$output, _: &$crate::redact::Redactor) -> $crate::api::Result<$crate::redact::Redacted> {
-                $crate::redact::Redacted::reshaped(output)
+            fn redact(output: &$output, _: &cordon_policy::redact::Redactor) -> $crate::api::Result<$crate::api::Redacted> {
+                $crate::api::Redacted::reshaped(output)
             }
         }
     };

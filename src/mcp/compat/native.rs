@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cordon_policy::config::LOCAL;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -10,7 +11,6 @@ use super::python;
 use crate::api::files::{Entry, EntryKind, Listing};
 use crate::api::{ByteSize, Cause, Code, Error, Result, Run, State};
 use crate::broker::Call;
-use crate::config::LOCAL;
 use crate::run::Excerpt;
 use crate::tools::{FOR_EVER, Toolbox};
 

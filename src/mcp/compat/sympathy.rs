@@ -1,12 +1,12 @@
 //! Sympathy-MCP's tools for work inside a machine. Each returns a string, and a failure's begins
 //! with `ERROR`.
 
+use cordon_policy::config::LOCAL;
 use serde_json::{Value, json};
 
 use super::native::{NativeTools, copy, exit_code};
 use super::{Listing, adapter};
 use crate::api::{Cause, Code, Error, State};
-use crate::config::LOCAL;
 use crate::tools::{Entry, list_hosts};
 
 pub const TOOLS: &[Listing] = &[

@@ -6,6 +6,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cordon_policy::config::{GIT_ROUTE, Remote, TOKEN_USER, VariableName};
+use cordon_policy::planner::PlanContext;
 use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
@@ -13,10 +15,8 @@ use secrecy::{ExposeSecret, SecretString};
 use super::mask::Mask;
 use super::upstream;
 use crate::api::{Denial, DenialKind};
-use crate::config::{GIT_ROUTE, Remote, TOKEN_USER, VariableName};
 use crate::net::forward::{self, Background, Body, Reply, plain};
 use crate::net::rules::gate::Gate;
-use crate::planner::PlanContext;
 
 const OPERATIONS: [(Method, &str); 4] = [
     (Method::GET, "/info/refs?service=git-upload-pack"),

@@ -6,6 +6,8 @@
 use std::io;
 use std::sync::Arc;
 
+use cordon_policy::config::{Origin, Target};
+use cordon_policy::tls::Authority;
 use http::header::{CONNECTION, SET_COOKIE, UPGRADE};
 use http::{HeaderMap, HeaderValue, Request, StatusCode};
 use hyper::client::conn::http1::SendRequest;
@@ -19,12 +21,10 @@ use tokio_rustls::TlsAcceptor;
 use super::mask::Mask;
 use super::relay::Relay;
 use crate::api::{Denial, DenialKind};
-use crate::config::{Origin, Target};
 use crate::net::connections::{LastWork, reset, splice};
 use crate::net::dialer::Payload;
 use crate::net::forward::{self, Background, Body, Reply, Stream, plain};
 use crate::net::rules::gate::{DialError, Gate};
-use crate::tls::Authority;
 
 /// Where a run's connections to other hosts go: through the gate, or to its agent's relay.
 #[derive(Clone)]

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use cordon_policy::config::Target;
 use http::header::{
     ACCEPT_ENCODING, CONTENT_ENCODING, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
 };
@@ -16,7 +17,6 @@ use hyper::body::{Body as _, Frame};
 use memchr::memmem;
 
 use crate::api::{Denial, DenialKind};
-use crate::config::Target;
 use crate::net::forward::{Body, Reply, plain};
 use crate::net::rules::gate::Gate;
 

@@ -6,13 +6,13 @@
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use cordon_policy::config::Provider;
 use http::header::CONTENT_TYPE;
 use http::{Request, request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use crate::api::Timestamp;
-use crate::config::Provider;
 
 const PLACEHOLDER: &str = "placeholder-cordon-adds-the-real-token";
 /// Placeholders last until then, so that no agent tries to refresh them.
@@ -25,33 +25,6 @@ pub struct LoginData {
     pub file: Value,
     /// The keys that lead to the object with the tokens.
     place: Vec<String>,
-}
-
-impl Provider {
-    pub(in crate::net) fn api_host(self) -> &'static str {
-        match self {
-            Self::Chatgpt => "chatgpt.com",
-            Self::Xai => "cli-chat-proxy.grok.com",
-            Self::Nous => "inference-api.nousresearch.com",
-        }
-    }
-
-    /// The host and the path.
-    pub(in crate::net) fn token_endpoint(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Chatgpt => ("auth.openai.com", "/oauth/token"),
-            Self::Xai => ("auth.x.ai", "/oauth2/token"),
-            Self::Nous => ("portal.nousresearch.com", "/api/oauth/token"),
-        }
-    }
-
-    fn access_key(self) -> &'static str {
-        if self == Self::Xai {
-            "key"
-        } else {
-            "access_token"
-        }
-    }
 }
 
 impl LoginData {

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cordon_policy::config::{Origin, Target};
 use http::header::{AUTHORIZATION, RETRY_AFTER, UPGRADE};
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
@@ -13,7 +14,6 @@ use super::mask::Mask;
 use super::subscription::{Failure, Subscription};
 use super::upstream;
 use crate::api::{Code, Result};
-use crate::config::{Origin, Target};
 use crate::net::forward;
 use crate::net::forward::{Background, Body, Reply, Stream, plain};
 use crate::net::rules::gate::Gate;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
+use cordon_policy::config::{Host, Origin, Provider, Target};
 use http::header::AUTHORIZATION;
 use http::{HeaderValue, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
@@ -19,7 +20,6 @@ use super::providers::LoginData;
 use super::upstream;
 use crate::api::{Code, Error, Result};
 use crate::blocking::unblock;
-use crate::config::{Host, Origin, Provider, Target};
 use crate::net::forward::{self, Background, Body, Reply};
 use crate::net::rules::gate::Gate;
 use crate::store::Logins;

@@ -2,11 +2,11 @@
 
 use std::io;
 
+use cordon_policy::config::Origin;
 use http::Request;
 use http::header::SET_COOKIE;
 
 use super::mask::Mask;
-use crate::config::Origin;
 use crate::net::forward;
 use crate::net::forward::{Background, Body, Reply};
 use crate::net::rules::gate::Gate;

@@ -5,12 +5,12 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use cordon_policy::config::HostRule;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::api::{Denial, DenialKind, JobId};
-use crate::config::HostRule;
 use crate::net::connections::{Connections, LastWork, reset, splice};
 use crate::net::credentials::intercept::{self, Exits};
 use crate::net::networks::{Member, Networks};

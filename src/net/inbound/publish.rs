@@ -12,10 +12,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use cordon_policy::config::Profile;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::api::{Denial, DenialKind};
-use crate::config::Profile;
 use crate::net::connections::{Connections, splice};
 use crate::net::networks::{Looks, Member};
 

@@ -7,6 +7,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use cordon_policy::config::HostRule;
 use cordon_sandbox::{Diversion, Netfilter};
 use rustix::net::sockopt;
 use tokio::net::{TcpStream, UdpSocket};
@@ -14,7 +15,6 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::blocking::unblock;
-use crate::config::HostRule;
 use crate::net::connections::{Connections, LastWork, reset};
 use crate::net::credentials::intercept::{self, Exits};
 use crate::net::networks::Member;

@@ -4,11 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use cordon_policy::config::{Origin, Settings, is_public};
 use http::header::ACCEPT;
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 
-use crate::config::{Origin, Settings, is_public};
 use crate::net::dialer::{Dialer, Payload};
 use crate::net::forward::{self, Background};
 

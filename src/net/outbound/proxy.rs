@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use cordon_policy::config::{GIT_ROUTE, Origin, Target};
 use http::header::PROXY_AUTHORIZATION;
 use http::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -10,7 +11,6 @@ use secrecy::ExposeSecret;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::config::{GIT_ROUTE, Origin, Target};
 use crate::net::connections::splice;
 use crate::net::credentials::git::Remotes;
 use crate::net::credentials::intercept;

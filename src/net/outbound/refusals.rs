@@ -5,11 +5,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::Target;
 use cordon_sandbox::plan::OWN_ADDRESS;
 use tokio::time::{Instant, sleep_until};
 
 use crate::api::{Denial, DenialKind};
-use crate::config::Target;
 use crate::net::connections::LastWork;
 use crate::net::networks::{Member, Networks};
 use crate::net::rules::names::Names;

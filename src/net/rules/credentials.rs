@@ -2,15 +2,15 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bstr::ByteSlice;
+use cordon_policy::config::{
+    Credential, PlainPath, Profile, Secrets, TOKEN_USER, Target, VariableName, placeholder,
+};
 use http::header::HOST;
 use http::{HeaderMap, HeaderValue, Method, Request};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::api::text::abridged;
 use crate::api::{Denial, DenialKind};
-use crate::config::{
-    Credential, PlainPath, Profile, Secrets, TOKEN_USER, Target, VariableName, placeholder,
-};
 
 /// Some servers let these change the method, the path or the host.
 const OVERRIDES: [&str; 9] = [

@@ -5,6 +5,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use cordon_policy::config::{Host, HostRule, Target, allow_command, is_public};
+use cordon_policy::planner::PlanContext;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
@@ -13,10 +15,8 @@ use super::credentials::Credentials;
 use super::health::{Finding, Health};
 use super::questions::{ANSWER_TIMEOUT, MAX_OPEN, Question, Questions, Verdict};
 use crate::api::{Denial, DenialKind, RequestId};
-use crate::config::{Host, HostRule, Target, allow_command, is_public};
 use crate::net::dialer::{Dialer, Payload};
 use crate::net::traffic::{MAX_REMEMBERED, Traffic};
-use crate::planner::PlanContext;
 
 pub struct Gate {
     pub profile: String,
@@ -291,7 +291,7 @@ pub async fn vet(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::planner::tests::Machine;
+    use cordon_policy::planner::fixture::Machine;
 
     #[tokio::test(start_paused = true)]
     async fn a_question_that_nobody_answers_expires_after_five_minutes() {

@@ -5,12 +5,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use cordon_policy::config::{Host, HostRule, Target};
 use cordon_sandbox::plan::OWN_ADDRESS;
 use parking_lot::Mutex;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
-
-use crate::config::{Host, HostRule, Target};
 
 const MAX_NAMES: usize = 8192;
 /// An address stands for its name for as long as the run lasts.

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use cordon_policy::config::Target;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::api::{HostRequest, RequestId};
-use crate::config::Target;
 
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 pub const MAX_OPEN: usize = 16;

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::Account;
+
 use super::super::manifest::{Applied, Manifest};
 use super::super::views::View;
 use super::conflict::conflict;
@@ -12,7 +14,6 @@ use super::merge::merge;
 use crate::api::name::looks_like;
 use crate::api::text::listed;
 use crate::api::{Changes, Context, Name, Result, Review};
-use crate::config::Account;
 use crate::workspace::snapshot::{Content, IgnoreRules, Node, Objects, Tree, is_folder, is_git};
 
 /// What to do about a file that the host has changed too.

@@ -9,15 +9,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::config::{Roots, Settings};
+use cordon_policy::git::Repository;
+use cordon_policy::paths::Resolved;
+use cordon_policy::planner::{PlanContext, Purpose, ViewLayers};
 use cordon_sandbox::plan::{Access, Overlay, Source};
 
 use super::super::views::View;
 use crate::api::text::abridged;
 use crate::api::{Code, Context, Result};
-use crate::config::{Roots, Settings};
-use crate::git::Repository;
-use crate::paths::Resolved;
-use crate::planner::{PlanContext, Purpose, ViewLayers};
 use crate::run::{ProgramSpec, RunSpec, Runner, ShortRun};
 use crate::store::remove_tree;
 

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
+use cordon_policy::git::Repository;
+use cordon_policy::planner::ViewLayers;
 use cordon_sandbox::plan::Access;
 
 use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Git, Place, is_id, lines, text};
 use crate::api::{Name, Result};
-use crate::git::Repository;
-use crate::planner::ViewLayers;
 
 /// By their full names, with `HEAD`.
 type Refs = BTreeMap<String, String>;

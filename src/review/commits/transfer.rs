@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
+use cordon_policy::git::Repository;
 use cordon_sandbox::plan::Access;
 use tokio::task::block_in_place;
 
@@ -11,7 +12,6 @@ use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Git, Place, lines, text};
 use crate::api::{Context, JobId, Name, Result};
-use crate::git::Repository;
 use crate::workspace::snapshot::{Hash, Tree, unless_absent};
 
 /// Of the objects that its input names, prints those that the repository has.

@@ -4,19 +4,20 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use cordon_policy::planner::ViewLayers;
 use parking_lot::Mutex;
 
 use super::view::View;
 use crate::api::JobId;
-use crate::planner::ViewLayers;
-use crate::run::SharedMount;
+use crate::blocking::unblock;
+use crate::run::SharedView;
 
 /// It keeps the view locked until the last of its runs has let go.
 pub struct ViewInUse {
     pub(in crate::review) view: View,
     pub(in crate::review) layers: ViewLayers,
     /// If it is shared.
-    pub(in crate::review) mount: Option<Arc<SharedMount>>,
+    pub(in crate::review) mount: Option<Arc<SharedView>>,
 }
 
 /// The views that this process's services are on.
@@ -55,8 +56,8 @@ impl ViewInUse {
     pub(in crate::review) async fn leave(self: Arc<Self>) -> Option<View> {
         let Self { view, mount, .. } = Arc::into_inner(self)?;
         // The next run mounts an overlay of its own.
-        if let Some(overlays) = mount.as_ref().and_then(|mount| mount.get()) {
-            overlays.unmount().await;
+        if let Some(mount) = mount {
+            unblock(move || mount.unmount()).await;
         }
         Some(view)
     }

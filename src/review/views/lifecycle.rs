@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::config::Account;
+
 use super::migrate;
 use super::scan::ScanMode;
 use super::sweep::sweep;
 use super::view::{BASE, TREE, View};
 use crate::api::{Changes, Code, Context, JobId, Result, Review};
-use crate::config::Account;
 use crate::store::{Lock, Store, remove_tree};
 
 impl View {

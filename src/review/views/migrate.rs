@@ -8,6 +8,8 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
+use cordon_policy::config::Account;
+use cordon_policy::git::Repository;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -17,8 +19,6 @@ use super::scan::ScanMode;
 use super::view::{MANIFEST, View};
 use crate::api::{Context, Name, Result, Review};
 use crate::attributes::Attributes;
-use crate::config::Account;
-use crate::git::Repository;
 use crate::store::remove_tree;
 use crate::workspace::snapshot::{Content, Node, Objects, Stamp, Tree, is_folder, unless_absent};
 

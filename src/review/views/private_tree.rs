@@ -6,15 +6,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use cordon_policy::config::{Account, Profile};
+use cordon_policy::git::Repository;
+use cordon_policy::planner::{self, PlanContext, Purpose, ViewLayers};
 use cordon_sandbox::plan::{MountKind, Source};
 
 use super::super::manifest::History;
 use super::sweep::{SNAPSHOT, SPARE, sweep_now, workspace_folder};
 use super::view::{BASE, Layer, TREE, View};
 use crate::api::{Code, Context, Name, Result};
-use crate::config::{Account, Profile};
-use crate::git::Repository;
-use crate::planner::{self, PlanContext, Purpose, ViewLayers};
 use crate::store::{Lock, StagingDir, remove_tree};
 use crate::workspace::snapshot::{
     Camera, Checkout, EMPTY, IgnoreRules, Objects, Progress, Snapshot, Snapshots, Tree, await_tick,

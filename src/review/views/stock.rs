@@ -6,6 +6,9 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use cordon_policy::config::Account;
+use cordon_policy::git::{Changes, Entry, MAX_TEXT_BYTES};
+use cordon_policy::paths::read_plain_file;
 use rustix::fs::CWD;
 
 use super::super::manifest::{LeftOut, Record};
@@ -13,9 +16,6 @@ use super::scan::{ScanMode, Scanner, Touched};
 use super::view::View;
 use crate::api::text::listed;
 use crate::api::{Context, Name, Result, Review};
-use crate::config::Account;
-use crate::git::{Changes, Entry, MAX_TEXT_BYTES};
-use crate::paths::read_plain_file;
 use crate::workspace::snapshot::{
     EMPTY, IgnoreRules, Kind, Node, Role, Snapshot, Snapshots, Tree, is_folder, unless_absent,
 };

@@ -5,13 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::config::Profile;
+use cordon_policy::planner::ViewLayers;
 use cordon_sandbox::plan::{Overlay, Source};
 use cordon_sandbox::release_free_memory;
 
 use super::super::manifest::Manifest;
 use crate::api::{Changes, Code, Context, JobId, Name, Result, Review};
-use crate::config::Profile;
-use crate::planner::ViewLayers;
 use crate::store::{Lock, Store, write_atomically};
 use crate::workspace::snapshot::{Node, Objects, Role, Snapshots, Tree, unless_absent};
 

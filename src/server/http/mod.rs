@@ -18,6 +18,8 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use axum::Router;
+use cordon_policy::config::Origin;
+use cordon_policy::config::{Host, Settings, Target};
 use http::HeaderMap;
 use http::header::HOST;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
@@ -29,8 +31,6 @@ use tokio_util::sync::CancellationToken;
 use super::tokens::Logins;
 use crate::api::{Code, Context, Result};
 use crate::broker::Broker;
-use crate::config::Origin;
-use crate::config::{Host, Settings, Target};
 use crate::mcp::Server;
 use crate::mcp::outline::MAX_MESSAGE_BYTES;
 use crate::store::ServerId;

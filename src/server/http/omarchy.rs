@@ -1,12 +1,11 @@
 //! What omarchy-mcp's own clients send and expect, where that is not MCP.
 
 use axum::response::{IntoResponse, Response};
+use cordon_policy::config::{Host, Target};
 use http::header::{ACCEPT, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::{Value, json};
-
-use crate::config::{Host, Target};
 
 const VERSION: &str = "mcp-protocol-version";
 

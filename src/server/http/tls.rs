@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use cordon_policy::config::{
+    Document, Settings, certificate_names, read_certificates, unusable_for_tls,
+};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::WebPkiClientVerifier;
@@ -9,7 +12,6 @@ use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 use crate::api::{Code, Result};
-use crate::config::{Document, Settings, certificate_names, read_certificates, unusable_for_tls};
 
 /// The acceptor and the certificate's names, if the config asks for TLS.
 pub fn load(settings: &Settings) -> Result<Option<(TlsAcceptor, Vec<String>)>> {

@@ -6,6 +6,7 @@ use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
+use cordon_policy::config::AccessLevel;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::header::{self, CONTENT_TYPE};
@@ -18,11 +19,9 @@ use super::Endpoint;
 use super::connections::Connection;
 use super::guard::check_names;
 use crate::api::name::shown;
-use crate::api::{Code, Error, Result};
+use crate::api::{Code, Error, Redacted, Result};
 use crate::broker::{Answer, Call, Caller, Client, Direction, Ticket, ToolSpec};
-use crate::config::AccessLevel;
 use crate::console::refusal;
-use crate::redact::Redacted;
 use crate::tools::transfer::{self, Download, MAX_BYTES};
 
 pub async fn answer(
@@ -145,7 +144,7 @@ async fn upload(
             };
             let written =
                 transfer::upload(call, &ticket, body.into_data_stream().map_err(broke_off)).await?;
-            call.settings.redactor.result(&written)
+            Redacted::of(&call.settings.redactor, &written)
         }
         .boxed()
     });

@@ -6,13 +6,13 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use cordon_policy::config::{Host, Origin, Settings};
 use http::{StatusCode, Uri};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::token::error_reply;
 use crate::api::{Code, Context, Result, Timestamp};
-use crate::config::{Host, Origin, Settings};
 use crate::net::fetch_public;
 
 const MAX_ID_BYTES: usize = 2000;

@@ -15,11 +15,11 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use cordon_policy::config::file::Http;
 use http::StatusCode;
 use serde_json::{Value, json};
 
 use crate::broker::Broker;
-use crate::config::file::Http;
 
 const RESOURCE_METADATA: &str = "/.well-known/oauth-protected-resource";
 const MAX_REQUEST_BYTES: usize = 16 << 10;

@@ -8,6 +8,7 @@ use axum::body::Bytes;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use cordon_policy::config::file::Http;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
@@ -16,7 +17,6 @@ use sha2::{Digest, Sha256};
 use crate::api::{Code, Result};
 use crate::blocking::unblock;
 use crate::broker::{Broker, Caller};
-use crate::config::file::Http;
 use crate::operator::record_as;
 use crate::store::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
 

@@ -26,6 +26,14 @@ pub struct NewAudit {
     pub arguments: Value,
 }
 
+/// The record of a call that is under way.
+#[derive(Clone)]
+pub enum CallRecord {
+    /// It goes in with the call's job, in one commit.
+    Unwritten(NewAudit),
+    Stored(AuditId),
+}
+
 #[derive(Clone, Copy)]
 pub enum AuditQuery<'a> {
     /// The latest records of one owner.
@@ -49,43 +57,57 @@ pub enum AuditQuery<'a> {
 
 impl Store {
     pub fn open_audit(&self, server: ServerId, new: &NewAudit) -> Result<AuditId> {
-        let id = self.insert_audit(Some(server), new, &AuditDetail::running())?;
-        if id.row % CALLS_A_CHECKPOINT == 0 {
-            self.checkpoint_due.notify_one();
-        }
-        Ok(id)
+        self.with(|db| self.insert_audit(db, Some(server), new, &AuditDetail::running()))
     }
 
-    /// Records something that is over already.
+    /// Completes a record, or records something that is over already.
+    pub fn close_audit(&self, record: &CallRecord, detail: &AuditDetail) -> Result<()> {
+        self.with(|db| self.write_audit(db, record, None, detail))
+            .map(drop)
+    }
+
     pub fn add_audit(&self, new: &NewAudit, detail: &AuditDetail) -> Result<()> {
-        self.insert_audit(None, new, detail).map(drop)
+        self.with(|db| self.insert_audit(db, None, new, detail))
+            .map(drop)
     }
 
-    pub fn close_audit(&self, id: AuditId, detail: &AuditDetail) -> Result<()> {
-        self.with(|db| update(db, id, None, detail))
+    pub(in crate::store) fn write_audit(
+        &self,
+        db: &Connection,
+        record: &CallRecord,
+        server: Option<ServerId>,
+        detail: &AuditDetail,
+    ) -> rusqlite::Result<AuditId> {
+        match record {
+            CallRecord::Unwritten(new) => self.insert_audit(db, server, new, detail),
+            CallRecord::Stored(id) => update(db, *id, server, detail).map(|()| *id),
+        }
     }
 
     fn insert_audit(
         &self,
+        db: &Connection,
         server: Option<ServerId>,
         new: &NewAudit,
         detail: &AuditDetail,
-    ) -> Result<AuditId> {
+    ) -> rusqlite::Result<AuditId> {
         let time = Timestamp::now();
-        self.with(|db| {
-            let values = params![
-                time,
-                new.owner,
-                new.client,
-                new.tool,
-                to_json(&new.arguments)?,
-                server,
-                to_json(detail)?
-            ];
-            db.prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?
-                .insert(values)
-                .map(|row| AuditId { row, time })
-        })
+        let values = params![
+            time,
+            new.owner,
+            new.client,
+            new.tool,
+            to_json(&new.arguments)?,
+            server,
+            to_json(detail)?
+        ];
+        let row = db
+            .prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?
+            .insert(values)?;
+        if row % CALLS_A_CHECKPOINT == 0 {
+            self.checkpoint_due.notify_one();
+        }
+        Ok(AuditId { row, time })
     }
 
     /// At most `limit` records, oldest first.

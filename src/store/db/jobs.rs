@@ -7,7 +7,7 @@ use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 use super::audit;
 use crate::api::{AuditDetail, Code, Context, JobId, Result, Run, State, Timestamp};
 use crate::store::ipc::control::ServerId;
-use crate::store::{AuditId, Store, json_column, to_json};
+use crate::store::{AuditId, CallRecord, Store, json_column, to_json};
 
 #[derive(Debug)]
 pub struct JobRecord {
@@ -98,7 +98,12 @@ impl Store {
     }
 
     /// Records a job that is about to start, and ties its call's audit record to it.
-    pub fn add_job(&self, job: &JobRecord, audit: AuditId, detail: &AuditDetail) -> Result<()> {
+    pub fn add_job(
+        &self,
+        job: &JobRecord,
+        audit: &CallRecord,
+        detail: &AuditDetail,
+    ) -> Result<AuditId> {
         if let Some(view) = job.view {
             self.save_origin(job, view)?;
         }
@@ -122,8 +127,8 @@ impl Store {
                        started, run)
                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
             transaction.prepare_cached(sql)?.execute(values)?;
-            audit::update(&transaction, audit, job.server, detail)?;
-            transaction.commit()
+            let audit = self.write_audit(&transaction, audit, job.server, detail)?;
+            transaction.commit().map(|()| audit)
         })
     }
 

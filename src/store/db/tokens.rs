@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use cordon_policy::config::AccessLevel;
+use cordon_policy::redact::TOKEN_PREFIX;
 use rusqlite::params;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
@@ -9,8 +11,6 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::api::{Code, Context, Result, Timestamp};
-use crate::config::AccessLevel;
-use crate::redact::TOKEN_PREFIX;
 use crate::store::ipc::control::ControlMessage;
 use crate::store::{Store, json_column, to_json};
 

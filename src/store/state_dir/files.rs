@@ -9,13 +9,13 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cordon_policy::paths::Resolved;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 use rustix::io::Errno;
 use walkdir::WalkDir;
 
 use crate::api::{Context, Result};
 use crate::attributes::Attributes;
-use crate::paths::Resolved;
 
 /// The sole use of a folder or file, among all cordon processes. It ends with its process at the
 /// latest.
@@ -47,7 +47,7 @@ impl Lock {
     /// Whether what it is on has not been moved away from `path`.
     pub fn is_at(&self, path: &Path) -> bool {
         let own = self.0.metadata().ok();
-        own.is_some_and(|own| crate::paths::inode(path) == Some((&own).into()))
+        own.is_some_and(|own| cordon_policy::paths::inode(path) == Some((&own).into()))
     }
 
     /// `None` if someone else has it.

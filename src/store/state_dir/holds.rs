@@ -11,7 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::config::Account;
+use cordon_policy::config::Account;
 
 /// What one run holds. Dropping it takes back whatever no other run needs.
 pub struct Holds {

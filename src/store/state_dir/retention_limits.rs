@@ -9,13 +9,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use cordon_policy::config::file::Config;
+use cordon_policy::paths::Resolved;
 use cordon_sandbox::any_path;
 use serde::{Deserialize, Serialize};
 
 use crate::api::text::{name_for, name_of};
 use crate::api::{Code, Result, Span};
-use crate::config::file::Config;
-use crate::paths::Resolved;
 use crate::store::write_atomically;
 
 /// A claim lapses when nothing has renewed it for this long, and its config file does not exist.

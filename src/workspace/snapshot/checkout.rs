@@ -8,12 +8,12 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cordon_policy::git::{FileStat, Index};
 use rustix::fs::{AtFlags, Mode};
 
 use super::node::{Node, Stamp, Stat, is_folder};
 use super::tree::Tree;
 use super::{Entry, Kind, Objects, Progress, Snapshot, bulk};
-use crate::git::{FileStat, Index};
 
 pub struct Checkout<'a> {
     pub host: &'a Tree,

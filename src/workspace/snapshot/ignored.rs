@@ -7,11 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use cordon_policy::config::Account;
+use cordon_policy::git::{IgnoreFile, Index, MAX_TEXT_BYTES, Repository, UserConfig, read_text};
+use cordon_policy::paths::{read_plain_file, without_dots};
 use rustix::fs::CWD;
-
-use crate::config::Account;
-use crate::git::{IgnoreFile, Index, MAX_TEXT_BYTES, Repository, UserConfig, read_text};
-use crate::paths::{read_plain_file, without_dots};
 
 /// Where the file with this absolute path really is, if anywhere.
 type Locate<'a> = &'a dyn Fn(&Path) -> Option<PathBuf>;

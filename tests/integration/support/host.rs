@@ -217,6 +217,7 @@ impl Host {
             .env("PATH", format!("{}/.local/bin:{PATH}", self.home));
         command
             .env("CORDON", binary())
+            .env("CORDON_CHECK_PLANS", "1")
             .current_dir(&self.project)
             .stdin(Stdio::null())
             .process_group(0);

@@ -6,7 +6,7 @@ mod capabilities;
 #[allow(unsafe_code)]
 mod command;
 pub mod covers;
-mod keeper;
+pub mod keeper;
 mod landlock;
 mod mounts;
 pub mod namespaces;
@@ -90,13 +90,12 @@ fn serve(
     // What no plan affects is done while the supervisor is still making one.
     namespaces::enter(user)?;
     let root = Root::with_devices()?;
-    let confined = match channel.receive().cannot("reach the supervisor")? {
-        (InitRequest::Confine(set_up), descriptors) => confine(root, set_up, descriptors, cgroup)?,
-        (InitRequest::Keep(overlays), _) => {
-            return keeper::serve(channel, root, &overlays).and(Err(out_of_turn()));
-        }
-        _ => return Err(out_of_turn()),
+    let (InitRequest::Confine(set_up), descriptors) =
+        channel.receive().cannot("reach the supervisor")?
+    else {
+        return Err(out_of_turn());
     };
+    let confined = confine(root, set_up, descriptors, cgroup)?;
     report(
         Event::Confined(confined.enforced, confined.parts),
         &confined.descriptors,
@@ -163,11 +162,12 @@ fn confine(
         .map(|SharedPath(path)| path)
         .zip(&mut descriptors)
         .collect();
+    root.caches = caches.into_iter();
     let streams = descriptors.collect();
 
     // Each mount gets its Landlock rule as it is made, by the same descriptor.
     let mut rules = landlock::Rules::new(streams)?;
-    let mut root = root.build(&plan, &caches, cgroup, |kind, tree| rules.allow(kind, tree))?;
+    let mut root = root.build(&plan, cgroup, |kind, tree| rules.allow(kind, tree))?;
     let cache_trouble = root.cache_trouble.take();
     let setup = root.setup.take();
     // Opened before the pivot: the host's /proc and the cgroup's files can't be reached afterwards.

@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 
 use super::sys;
 use crate::OVERLAYS_FORBIDDEN;
+use crate::keeper::KeptMount;
 use crate::plan::{Access, Inode, Overlay, Source};
 
 pub const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
@@ -57,6 +58,10 @@ pub fn new_filesystem(
     options: &[(&str, &str)],
     attributes: u64,
 ) -> io::Result<OwnedFd> {
+    mount(kind, options, attributes).map(|mount| mount.tree)
+}
+
+fn mount(kind: &str, options: &[(&str, &str)], attributes: u64) -> io::Result<KeptMount> {
     let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in [("source", kind)].iter().chain(options) {
         match *value {
@@ -66,11 +71,8 @@ pub fn new_filesystem(
     }
     rustix::mount::fsconfig_create(&context)?;
     let attributes = MountAttrFlags::from_bits_retain(attributes as u32);
-    Ok(rustix::mount::fsmount(
-        context,
-        FsMountFlags::FSMOUNT_CLOEXEC,
-        attributes,
-    )?)
+    let tree = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+    Ok(KeptMount { tree, context })
 }
 
 pub fn move_mount(tree: &OwnedFd, target: OwnedFd) -> io::Result<()> {
@@ -78,26 +80,40 @@ pub fn move_mount(tree: &OwnedFd, target: OwnedFd) -> io::Result<()> {
     Ok(rustix::mount::move_mount(tree, "", target, "", flags)?)
 }
 
-pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
+pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<KeptMount> {
+    let lower = lower
+        .iter()
+        .map(open_source)
+        .collect::<io::Result<Vec<_>>>()?;
+    let upper = upper.as_ref().map(|(upper, work)| open_upper(upper, work));
+    lay(&lower, upper.transpose()?)
+}
+
+pub fn open_source(Source { path, inode }: &Source) -> io::Result<OwnedFd> {
+    open_planned(path, *inode).map(OwnedFd::from)
+}
+
+pub fn open_upper(upper: &Source, work: &Source) -> io::Result<[OwnedFd; 2]> {
+    Ok([open_source(upper)?, open_source(work)?])
+}
+
+/// Makes an upper layer `name` in the mounted `scratch`, and the kernel's folder beside it.
+pub fn scratch_upper(scratch: &OwnedFd, name: &str) -> io::Result<[OwnedFd; 2]> {
+    let new_folder = |name: &str| {
+        rustix::fs::mkdirat(scratch, name, Mode::from(0o755))?;
+        open_without_links(scratch, Path::new(name))
+    };
+    Ok([new_folder(name)?, new_folder(&format!("{name}.work"))?])
+}
+
+/// An overlay of folders that are open.
+pub fn lay(lower: &[OwnedFd], upper: Option<[OwnedFd; 2]>) -> io::Result<KeptMount> {
     // Layers are named by their descriptors, from here, because an option can't be longer than 255
     // bytes.
     rustix::process::chdir("/proc/self/fd")?;
-    let mut held = Vec::new();
-    let mut name = |Source { path, inode }: &Source| {
-        let folder = open_planned(path, *inode)?;
-        let name = folder.as_raw_fd().to_string();
-        held.push(folder);
-        io::Result::Ok(name)
-    };
-    let lower = lower
-        .iter()
-        .map(&mut name)
-        .collect::<io::Result<Vec<_>>>()?
-        .join(":");
-    let upper = upper
-        .as_ref()
-        .map(|(upper, work)| io::Result::Ok((name(upper)?, name(work)?)))
-        .transpose()?;
+    let name = |folder: &OwnedFd| folder.as_raw_fd().to_string();
+    let lower = Vec::from_iter(lower.iter().map(name)).join(":");
+    let names = upper.as_ref().map(|folders| folders.each_ref().map(name));
 
     // Without `userxattr`, an unprivileged overlay could not mark a folder as replaced. With an
     // index, which some kernels default to, a layer would be busy until the last sandbox that had
@@ -107,7 +123,7 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
         ("userxattr", ""),
         ("index", "off"),
     ];
-    if let Some((upper, work)) = &upper {
+    if let Some([upper, work]) = &names {
         // Without `volatile`, the end of each run would sync the whole disk.
         options.extend([
             ("upperdir", upper.as_str()),
@@ -115,7 +131,7 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
             ("volatile", ""),
         ]);
     }
-    let tree = new_filesystem("overlay", &options, INERT).map_err(|error| {
+    let mounted = mount("overlay", &options, INERT).map_err(|error| {
         // Init has every capability in its namespace, so only the kernel's policy can say this.
         if error.raw_os_error() == Some(libc::EPERM) {
             return io::Error::other(OVERLAYS_FORBIDDEN);
@@ -129,44 +145,17 @@ pub fn overlay(Overlay { lower, upper }: &Overlay) -> io::Result<OwnedFd> {
     });
     // The kernel leaves these with mode 000, which would stop the user's own `rm -r`, `du` and
     // backups.
-    if let Some((_, work)) = &upper {
+    if let Some([_, work]) = &upper {
         for made in [
             "work",
             "work/incompat",
             "work/incompat/volatile",
             "work/incompat/volatile/dirty",
         ] {
-            let _ = rustix::fs::chmod(format!("{work}/{made}"), Mode::RWXU);
+            let _ = rustix::fs::chmodat(work, made, Mode::RWXU, AtFlags::empty());
         }
     }
-    tree
-}
-
-/// Lays a new folder `changes` in the mounted `scratch` over the host's folder.
-pub fn throwaway(
-    path: &Path,
-    planned: Inode,
-    scratch: &OwnedFd,
-    changes: &str,
-) -> io::Result<OwnedFd> {
-    let new_folder = |name: &str| {
-        rustix::fs::mkdirat(scratch, name, Mode::from(0o755))?;
-        open_without_links(scratch, Path::new(name))
-    };
-    let lower = open_planned(path, planned)?;
-    let upper = new_folder(changes)?;
-    let work = new_folder(&format!("{changes}.work"))?;
-    let [lower_name, upper_name, work_name] =
-        [lower.as_raw_fd(), upper.as_raw_fd(), work.as_raw_fd()]
-            .map(|fd| format!("/proc/self/fd/{fd}"));
-    let options = [
-        ("lowerdir", lower_name.as_str()),
-        ("upperdir", &upper_name),
-        ("workdir", &work_name),
-        ("userxattr", ""),
-        ("index", "off"),
-    ];
-    new_filesystem("overlay", &options, INERT)
+    mounted
 }
 
 /// The path is opened anew because a descriptor from another mount namespace can't be mounted.

@@ -12,11 +12,6 @@ use crate::error::{Context, Error, Result};
 /// A process can't enter a new PID namespace by itself, and needs the user namespace to make one.
 pub const AT_CLONE: CloneFlags = CloneFlags::CLONE_NEWUSER.union(CloneFlags::CLONE_NEWPID);
 
-/// Init makes these itself, which keeps the slow ones off the launcher's one thread.
-const IN_INIT: CloneFlags = CloneFlags::CLONE_NEWNS
-    .union(CloneFlags::CLONE_NEWIPC)
-    .union(CloneFlags::CLONE_NEWUTS);
-
 /// The caller's ids. They must be read before the clone: an unmapped process is `nobody`.
 #[derive(Clone, Copy)]
 pub struct User(Uid, Gid);
@@ -27,8 +22,16 @@ impl User {
     }
 }
 
-/// Maps the caller to itself and no one else, then leaves the host's mount, IPC and UTS namespaces.
-pub fn enter(User(uid, gid): User) -> Result<()> {
+/// Init makes these itself, which keeps the slow ones off the launcher's one thread.
+pub fn enter(user: User) -> Result<()> {
+    enter_for_mounts(user)?;
+    unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS)
+        .cannot("create the sandbox's namespaces")
+        .map_err(explain)
+}
+
+/// Maps the caller to itself and no one else, then leaves the host's mount namespace.
+pub fn enter_for_mounts(User(uid, gid): User) -> Result<()> {
     let map = || {
         // The kernel takes a group map from an unprivileged process only once setgroups is denied.
         fs::write("/proc/self/setgroups", "deny")?;
@@ -38,7 +41,7 @@ pub fn enter(User(uid, gid): User) -> Result<()> {
     map()
         .cannot("map the user into a user namespace")
         .map_err(explain)?;
-    unshare(IN_INIT)
+    unshare(CloneFlags::CLONE_NEWNS)
         .cannot("create the sandbox's namespaces")
         .map_err(explain)
 }

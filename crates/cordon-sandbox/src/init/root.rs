@@ -17,14 +17,14 @@ use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
 
 use super::mounts::{
-    INERT, clone_tree, host_tree, move_mount, new_filesystem, open_without_links, overlay,
-    throwaway,
+    INERT, clone_tree, host_tree, lay, move_mount, new_filesystem, open_source, open_upper,
+    open_without_links, overlay, scratch_upper,
 };
 use super::sys;
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
 use crate::plan::{
-    Access, Cache, CacheLayers, DEVICES, Mount, MountKind, Overlay, Plan, SETUP_FOLDER, Source,
+    Access, Cache, CacheFolders, CacheWrites, DEVICES, Mount, MountKind, Plan, SETUP_FOLDER, Source,
 };
 
 /// Devices work on a read-only mount. It keeps root from changing the mode of the host's nodes.
@@ -53,6 +53,8 @@ pub struct Root {
     pub cache_trouble: Option<String>,
     /// The plan's overlays that a keeper has mounted already, by their paths.
     pub shared: BTreeMap<PathBuf, OwnedFd>,
+    /// For the caches that are still to be mounted.
+    pub caches: std::vec::IntoIter<CacheFolders>,
 }
 
 impl Root {
@@ -71,7 +73,6 @@ impl Root {
     pub fn build(
         mut self,
         plan: &Plan,
-        caches: &CacheLayers,
         cgroup: Option<&Cgroup>,
         mut mounted: impl FnMut(&MountKind, &OwnedFd) -> io::Result<()>,
     ) -> Result<Self> {
@@ -89,23 +90,14 @@ impl Root {
         let mut enclosing: Vec<&Mount> = Vec::new();
         for mount in &plan.mounts {
             enclosing.retain(|outer| mount.path.starts_with(&outer.path));
-            // A mount point that is made inside a host folder, or through a link, would stay there.
-            let on_host = enclosing.last().is_some_and(|outer| {
-                !matches!(
-                    outer.kind,
-                    MountKind::Scratch { .. }
-                        | MountKind::Setup { .. }
-                        | MountKind::EmptyDir
-                        | MountKind::Devices
-                )
-            });
+            let outer = enclosing.last().map(|outer| &outer.kind);
             let mut add = || {
                 if mount.kind == MountKind::Cgroup {
                     for (name, folder) in &cgroup_folders {
                         mounted(&mount.kind, &self.cgroup(folder, &mount.path.join(name))?)?;
                     }
                 }
-                let tree = self.add(mount, caches, on_host)?;
+                let tree = self.add(mount, outer)?;
                 tree.iter()
                     .try_for_each(|tree| mounted(&mount.kind, tree))?;
                 io::Result::Ok(tree)
@@ -120,7 +112,7 @@ impl Root {
         Ok(self)
     }
 
-    fn create() -> io::Result<Self> {
+    pub fn create() -> io::Result<Self> {
         // From here on no mount event travels between the host and the sandbox, either way.
         rustix::mount::mount_change(
             "/",
@@ -140,15 +132,19 @@ impl Root {
             setup: None,
             cache_trouble: None,
             shared: BTreeMap::new(),
+            caches: Default::default(),
         })
     }
 
     fn add(
         &mut self,
         Mount { path, kind }: &Mount,
-        caches: &CacheLayers,
-        on_host: bool,
+        outer: Option<&MountKind>,
     ) -> io::Result<Option<OwnedFd>> {
+        // A mount point that is made inside a host folder, or through a link, would stay there.
+        let on_host = outer.is_some_and(|outer| {
+            !outer.is_scratch() && !matches!(outer, MountKind::EmptyDir | MountKind::Devices)
+        });
         let (tree, folder) = match kind {
             MountKind::Host(inode, access) => (host_tree(path, *inode, *access)?, inode.folder),
             MountKind::Socket(inode) => (host_tree(path, *inode, Access::Read)?, false),
@@ -157,7 +153,7 @@ impl Root {
             }
             MountKind::Overlay(layers) => match self.shared.remove(path) {
                 Some(tree) => (tree, true),
-                None => (overlay(layers)?, true),
+                None => (overlay(layers)?.tree, true),
             },
             MountKind::Pin(access) => {
                 let read_only = if *access == Access::Read {
@@ -168,15 +164,24 @@ impl Root {
                 let itself = open_without_links(&self.top, relative(path))?;
                 (clone_tree(itself, INERT | read_only)?, true)
             }
-            MountKind::Cache(cache) => match self.cache(cache, caches.get(&cache.name))? {
-                Some(tree) => (tree, true),
-                None => return Ok(None),
-            },
+            MountKind::Cache(cache) => {
+                match self.cache(path, cache, outer.is_some_and(MountKind::is_scratch))? {
+                    Some(tree) => (tree, true),
+                    None => return Ok(None),
+                }
+            }
             MountKind::Scratch { bytes } => (scratch(*bytes)?, true),
             MountKind::TempOverlay { inode, changes } => {
-                let setup = self.setup.as_ref().ok_or(Errno::INVAL)?;
+                let lower = open_source(&Source {
+                    path: path.clone(),
+                    inode: *inode,
+                })?;
+                let laid = self
+                    .upper_in_setup(changes)
+                    .and_then(|upper| lay(&[lower], Some(upper)));
                 // Where there can be no overlay, writing fails instead.
-                let tree = throwaway(path, *inode, setup, changes)
+                let tree = laid
+                    .map(|laid| laid.tree)
                     .or_else(|_| host_tree(path, *inode, Access::Read))?;
                 (tree, true)
             }
@@ -225,23 +230,70 @@ impl Root {
         Ok(Some(tree))
     }
 
-    /// Without `layers`, the supervisor could lease no folders, and tells the caller so.
-    fn cache(&mut self, cache: &Cache, layers: Option<&Overlay>) -> io::Result<Option<OwnedFd>> {
-        if let Some(layers) = layers.filter(|layers| !layers.lower.is_empty()) {
-            match overlay(layers) {
-                Ok(tree) => return Ok(Some(tree)),
-                Err(error) => drop(self.cache_trouble.get_or_insert(error.to_string())),
+    fn cache(
+        &mut self,
+        path: &Path,
+        cache: &Cache,
+        is_in_scratch: bool,
+    ) -> io::Result<Option<OwnedFd>> {
+        let writable = |folder: &Source| host_tree(&folder.path, folder.inode, Access::Write);
+        let shared = self.shared.remove(path);
+        // Without an overlay, a run can do without the host's downloads, but not without its
+        // programs.
+        let programs = cache
+            .host_copy
+            .as_ref()
+            .filter(|_| cache.holds_programs && shared.is_none());
+        let (None, Some(CacheFolders { kept, writes })) = (programs, self.caches.next()) else {
+            return programs
+                .map(|host| host_tree(&host.path, host.inode, Access::Read))
+                .transpose();
+        };
+        let kept = shared
+            .map(Ok)
+            .or_else(|| kept.as_ref().map(writable))
+            .transpose()?;
+
+        if let Some(kept) = kept {
+            let upper = match &writes {
+                CacheWrites::Kept => return Ok(Some(kept)),
+                CacheWrites::Aside(upper, work) => open_upper(upper, work)?,
+                CacheWrites::Nowhere => {
+                    self.upper_in_setup(&format!("cache-{}", self.caches.len()))?
+                }
+            };
+            // Only what is attached can be a layer. It stays beneath whatever is mounted next.
+            sys::set_mount_attributes(kept.as_fd(), MOUNT_ATTR_RDONLY, false)?;
+            self.attach_in_place(&kept, path)?;
+            match lay(&[kept.try_clone()?], Some(upper)) {
+                Ok(laid) => return Ok(Some(laid.tree)),
+                Err(error) => _ = self.cache_trouble.get_or_insert(error.to_string()),
+            }
+            if cache.holds_programs {
+                return clone_tree(kept, INERT | MOUNT_ATTR_RDONLY).map(Some);
             }
         }
-        // Without an overlay, one layer must do.
-        let programs = cache.host_copy.as_ref().filter(|_| cache.holds_programs);
-        let upper = layers.and_then(|layers| layers.upper.as_ref());
-        match (programs, upper) {
-            (Some(host), _) => host_tree(&host.path, host.inode, Access::Read).map(Some),
-            (None, Some((upper, _))) => {
-                host_tree(&upper.path, upper.inode, Access::Write).map(Some)
+        match &writes {
+            CacheWrites::Aside(upper, _) => writable(upper).map(Some),
+            _ if is_in_scratch && self.cache_trouble.is_none() => {
+                self.make(path, true).map(|()| None)
             }
-            (None, None) => Ok(None),
+            _ => {
+                let [upper, _] = self.upper_in_setup(&format!("empty-{}", self.caches.len()))?;
+                clone_tree(upper, INERT).map(Some)
+            }
+        }
+    }
+
+    fn upper_in_setup(&self, name: &str) -> io::Result<[OwnedFd; 2]> {
+        scratch_upper(self.setup.as_ref().ok_or(Errno::INVAL)?, name)
+    }
+
+    /// On the folder at `path`, which is made only if it is not there.
+    fn attach_in_place(&self, tree: &OwnedFd, path: &Path) -> io::Result<()> {
+        match open_without_links(&self.top, relative(path)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => self.attach(tree, path, true),
+            target => move_mount(tree, target?),
         }
     }
 

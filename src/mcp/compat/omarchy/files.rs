@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use cordon_policy::paths::Resolved;
 use serde_json::{Value, json};
 
 use super::{ROOM, absolute, fitting, number};
@@ -11,7 +12,6 @@ use crate::broker::Call;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{NativeTools, content};
 use crate::mcp::compat::python::{self, dumps};
-use crate::paths::Resolved;
 use crate::tools::{Target, Use, VERBATIM};
 
 const MAX_ENTRIES: usize = 100_000;

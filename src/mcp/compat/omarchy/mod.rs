@@ -6,6 +6,8 @@ mod runs;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cordon_policy::paths::Resolved;
+use cordon_policy::planner::PlanContext;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde_json::{Value, json};
 
@@ -14,8 +16,6 @@ use super::python::dumps;
 use super::{Listing, adapter};
 use crate::api::Result;
 use crate::broker::Call;
-use crate::paths::Resolved;
-use crate::planner::PlanContext;
 use crate::run::{ProgramSpec, RunSpec, ShortRun};
 use crate::tools::Entry;
 

@@ -1,11 +1,11 @@
 //! omarchy-mcp's tools that start a program: the four agents, and `system_run`.
 
+use cordon_policy::config::compat::OMARCHY_COMMANDS;
 use serde_json::{Value, json};
 
 use super::{ROOM, absolute, fitting, number};
 use crate::api::{Code, Error, Result, State};
 use crate::broker::Call;
-use crate::config::compat::OMARCHY_COMMANDS;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{NativeTools, return_code, start_error};
 use crate::mcp::compat::python::{self, dumps};

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use cordon_policy::config::AccessLevel::{Manage, Observe};
+use cordon_policy::config::LOCAL;
 use serde_json::{Value, json};
 
 use super::{Cmd, enter};
 use crate::api::files::{Entry, EntryKind};
 use crate::api::{Code, Result};
-use crate::config::AccessLevel::{Manage, Observe};
-use crate::config::LOCAL;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{Bytes, copy};
 

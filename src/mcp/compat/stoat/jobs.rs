@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use cordon_policy::config::AccessLevel;
 use serde_json::{Value, json};
 
 use super::files::{absolute, capped, content};
 use super::{Cmd, enter};
 use crate::api::{Code, Result, Run, State};
-use crate::config::AccessLevel;
 use crate::mcp::compat::adapter;
 use crate::mcp::compat::native::{Paged, exit_code};
 

@@ -3,6 +3,8 @@
 mod files;
 mod jobs;
 
+use cordon_policy::config::AccessLevel;
+use cordon_policy::config::AccessLevel::{Manage, Observe};
 use rmcp::model::{CallToolResult, ContentBlock};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -13,8 +15,6 @@ use super::{Listing, adapter};
 use crate::api::host::ProcessList;
 use crate::api::{Code, Error, Result, Run, State};
 use crate::broker::Call;
-use crate::config::AccessLevel;
-use crate::config::AccessLevel::{Manage, Observe};
 use crate::tools::{Entry, list_hosts};
 
 pub const TOOLS: &[Listing] = &[
