@@ -12,7 +12,7 @@ use cordon_policy::config::VariableName;
 use cordon_policy::config::{Account, Proxy, Settings, certificate_expiry};
 use cordon_policy::paths::Resolved;
 use cordon_sandbox::OVERLAYS_FORBIDDEN;
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access as Permission, access};
 use serde::Serialize;
 
 use super::{Client, selftest};
@@ -422,7 +422,7 @@ fn find_program(command: &str) -> Option<std::path::PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
     let mut candidates =
         std::env::split_paths(&path).map(|folder| Resolved::new(&folder.join(command)).path);
-    candidates.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
+    candidates.find(|file| file.is_file() && access(file, Permission::EXEC_OK).is_ok())
 }
 
 fn quoted(path: &Path) -> String {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use cordon_policy::config::{Account, Anchor, Settings, own_search_path};
 use cordon_policy::paths::Resolved;
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access as Permission, access};
 
 use super::doctor::{Check, Status};
 
@@ -121,7 +121,7 @@ fn programs(folders: &[PathBuf]) -> BTreeMap<OsString, PathBuf> {
     let mut found = BTreeMap::new();
     for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
         let path = entry.path();
-        if path.is_file() && access(&path, AccessFlags::X_OK).is_ok() {
+        if path.is_file() && access(&path, Permission::EXEC_OK).is_ok() {
             found.entry(entry.file_name()).or_insert(path);
         }
     }

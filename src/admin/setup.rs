@@ -230,10 +230,12 @@ fn note_on_roots(before: &Config, roots: &[PathBuf], account: &Account) -> Optio
 }
 
 fn hostname() -> Option<String> {
-    nix::unistd::gethostname()
-        .ok()?
-        .into_string()
+    let system = rustix::system::uname();
+    system
+        .nodename()
+        .to_str()
         .ok()
+        .map(str::to_owned)
         .filter(|name| name.parse::<Host>().is_ok())
 }
 

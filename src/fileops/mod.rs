@@ -17,8 +17,9 @@ use std::io;
 use std::io::Write;
 use std::path::Path;
 
+use cordon_sandbox::open_no_follow;
 pub use read::{PAGE_BYTES, fitting};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, OFlags};
 use serde::Serialize;
 
 use crate::api::files::{FileAction, FileOp};
@@ -68,12 +69,7 @@ fn answer(mut output: impl Write, result: Result<impl Serialize>) -> io::Result<
 
 /// Opens `path` unless a link is on the way. `NONBLOCK` keeps a FIFO from stalling the open.
 fn open(path: &Path, flags: OFlags) -> io::Result<File> {
-    let flags = if flags.contains(OFlags::PATH) {
-        flags
-    } else {
-        flags | OFlags::NONBLOCK | OFlags::NOCTTY
-    };
-    Ok(rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?.into())
+    open_no_follow(CWD, path, flags)
 }
 
 fn require_regular(file: &File, path: &Path) -> Result<std::fs::Metadata> {

@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use nix::unistd::{SysconfVar, sysconf};
 use procfs_core::FromRead;
 use procfs_core::process::Stat;
 
@@ -19,10 +18,7 @@ const COMMAND_BYTES: u64 = 300;
 /// The arguments of any cordon and its descendants are left out, since they can hold another
 /// client's prompt.
 pub fn list(proc: &Path, broker: u32) -> Result<ProcessList> {
-    let uptime = nix::sys::sysinfo::sysinfo()
-        .cannot("read the uptime")?
-        .uptime()
-        .as_secs();
+    let uptime = rustix::system::sysinfo().uptime.unsigned_abs();
     let entries = fs::read_dir(proc).cannot("list the processes")?.flatten();
     // A process can end at any moment, and is then passed over.
     let all = entries
@@ -62,8 +58,8 @@ pub fn list(proc: &Path, broker: u32) -> Result<ProcessList> {
 /// With only its name for a command.
 fn describe(proc: &Path, pid: u32, uptime: u64) -> Option<Process> {
     let stat = Stat::from_file(proc.join(format!("{pid}/stat"))).ok()?;
-    let ticks = sysconf(SysconfVar::CLK_TCK).ok()?? as u64;
-    let page = sysconf(SysconfVar::PAGE_SIZE).ok()?? as u64;
+    let ticks = rustix::param::clock_ticks_per_second();
+    let page = rustix::param::page_size() as u64;
     Some(Process {
         pid,
         ppid: stat.ppid as u32,

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit};
+use rustix::process::{Resource, getrlimit};
 use tokio::io::AsyncWriteExt;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -38,7 +38,7 @@ pub struct LastWork {
 impl Connections {
     pub fn new() -> Self {
         // Each takes two descriptors, and half of them are left for everything else.
-        let room = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(open_files, _)| open_files / 4);
+        let room = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
         Self {
             places: Arc::new(Semaphore::new(room.clamp(256, MAX_CONNECTIONS) as usize)),
             run_ended: CancellationToken::new(),

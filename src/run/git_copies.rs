@@ -7,7 +7,8 @@ use std::path::Path;
 use cordon_policy::git::{Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout};
 use cordon_policy::paths::read_plain_file;
 use cordon_policy::planner::{ConfigCopy, HOOK_CHANGES, PlanContext, Planned};
-use rustix::fs::{CWD, Dir, Mode, OFlags, ResolveFlags};
+use cordon_sandbox::open_no_follow;
+use rustix::fs::{CWD, Dir, OFlags};
 
 use crate::api::text::listed;
 
@@ -131,16 +132,9 @@ fn move_sparse_keys(
 }
 
 fn names_in(setup: BorrowedFd<'_>, folder: &str) -> Vec<String> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let folder = rustix::fs::openat2(
-        setup,
-        Path::new(folder),
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    );
+    let folder = open_no_follow(setup, Path::new(folder), OFlags::RDONLY | OFlags::DIRECTORY);
     let entries = folder
-        .and_then(Dir::new)
+        .and_then(|folder| Ok(Dir::new(folder)?))
         .into_iter()
         .flatten()
         .map_while(Result::ok);

@@ -3,7 +3,7 @@
 //! A call gets a warm sandbox only if that was built from the very same plan, which names each host
 //! file by its inode, and if nothing that a plan leaves out has changed either.
 
-use std::ffi::OsString;
+use std::ffi::CString;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -46,7 +46,7 @@ pub(super) struct WarmSandbox(IdleSandbox, HostState);
 /// What a plan leaves out, as it was before a sandbox was built.
 struct HostState {
     mount_table: MountTable,
-    hostname: Option<OsString>,
+    hostname: CString,
     /// The times of change of the files that are mounted within a tree of the host's. Removing one
     /// detaches its mount, even if another link then brings the inode back, or a new file gets its
     /// number.
@@ -159,14 +159,14 @@ impl HostState {
     fn now(plan: &Plan) -> io::Result<Self> {
         Ok(Self {
             mount_table: MountTable::now()?,
-            hostname: nix::unistd::gethostname().ok(),
+            hostname: rustix::system::uname().nodename().to_owned(),
             nested_files: nested_files(plan),
         })
     }
 
     fn is_current(&self, plan: &Plan) -> bool {
         self.mount_table.is_current()
-            && self.hostname == nix::unistd::gethostname().ok()
+            && *self.hostname == *rustix::system::uname().nodename()
             && self.nested_files == nested_files(plan)
     }
 }

@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use cordon_policy::planner::{PlanContext, Purpose};
 use cordon_sandbox::Cgroups;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
 
 use super::build::{Builder, Source};
 use super::pool::WarmPool;
 use crate::api::{Code, Result};
-use crate::sandbox::{IdleKeeper, Launcher, Unconfined};
+use crate::sandbox::{IdleKeeper, Launcher, Unconfined, raise_open_files};
 
 pub struct Runner {
     pub(super) builder: Arc<Builder>,
@@ -37,8 +36,7 @@ impl Runner {
         let init = Unconfined::as_child(cgroups.as_ref().ok())?;
         let keeper = IdleKeeper::as_child().ok().map(Box::new);
         // For the run's connections. Init has been cloned, so the command keeps the old limit.
-        let _ = getrlimit(Resource::RLIMIT_NOFILE)
-            .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+        let _ = raise_open_files();
         // What an earlier `cordon run` left when it was killed.
         cgroups.iter().for_each(Cgroups::sweep);
         Ok(Self::new(

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cordon_sandbox::Cgroups;
 use cordon_sandbox::launcher::{Request, Settings};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{mpsc, oneshot};
 
 use super::channel::AsyncChannel;
@@ -38,9 +38,7 @@ pub struct Lease {
 impl Launcher {
     /// Also raises this process's limit on open files: each running sandbox takes several.
     pub fn start(cgroups: Option<Cgroups>) -> Result<Self> {
-        let (open_files, most) =
-            getrlimit(Resource::RLIMIT_NOFILE).cannot("read the limit on open files")?;
-        setrlimit(Resource::RLIMIT_NOFILE, most, most).cannot("raise the limit on open files")?;
+        let open_files = raise_open_files().cannot("raise the limit on open files")?;
         let settings = Settings {
             cgroups,
             open_files,
@@ -156,6 +154,19 @@ async fn relay_messages(
             }
         }
     }
+}
+
+/// Raises this process's limit to the most that it may have. Returns what that was.
+pub fn raise_open_files() -> io::Result<u64> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    )?;
+    Ok(current.unwrap_or(u64::MAX))
 }
 
 pub fn serve_launcher() -> io::Result<()> {

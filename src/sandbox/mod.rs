@@ -13,7 +13,7 @@ mod watched;
 pub use file_operation::file_command;
 pub use handle::{Change, Ending, Sandbox, StartError, StartOutcome, Unconfined};
 pub use keeper::{IdleKeeper, OwnedKeeper};
-pub use launcher::{LAUNCHER_ARGUMENT, Launcher, serve_launcher};
+pub use launcher::{LAUNCHER_ARGUMENT, Launcher, raise_open_files, serve_launcher};
 pub use network::{Loopback, Network};
 pub use resets::Resets;
 pub use sockets::NetnsSockets;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::tool::{Effect, Tool};
 use crate::agents::AgentStatus;
 use crate::api::files::{FileAction, FileOp};
-use crate::api::{Code, Confinement, Context, Layer, Result};
+use crate::api::{Code, Confinement, Layer, Result};
 use crate::broker::{Broker, Call};
 use crate::run::{RunSpec, ShortRun, Work};
 
@@ -83,13 +83,13 @@ impl Tool for Status {
             .flat_map(Roots::iter)
             .map(|root| &root.path)
             .partition(|root| root.is_dir());
-        let machine = nix::sys::sysinfo::sysinfo().cannot("read the machine's load")?;
+        let machine = rustix::system::sysinfo();
         let first = present
             .first()
             .map_or(call.settings.roots.first(), |root| root.as_path());
         let disk = first
             .ancestors()
-            .find_map(|place| nix::sys::statvfs::statvfs(place).ok());
+            .find_map(|place| rustix::fs::statvfs(place).ok());
         let disk = disk.ok_or_else(|| Code::Unavailable.because("can't read the free space"))?;
         let probe = probe(&call.broker).await;
         let mut problems: Vec<_> = missing
@@ -104,21 +104,24 @@ impl Tool for Status {
         });
         Ok(Report {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            hostname: nix::unistd::gethostname()
-                .cannot("read the host name")?
+            hostname: rustix::system::uname()
+                .nodename()
                 .to_string_lossy()
                 .into_owned(),
-            uptime_s: machine.uptime().as_secs(),
-            load: <[f64; 3]>::from(machine.load_average())
-                .map(|load| (load * 100.0).round() / 100.0)
+            uptime_s: machine.uptime.unsigned_abs(),
+            // The kernel gives them in 65,536ths.
+            load: machine
+                .loads
+                .map(|load| (load as f64 / 655.36).round() / 100.0)
                 .into(),
             memory: Capacity {
-                total_bytes: machine.ram_total(),
-                available_bytes: available_memory().unwrap_or(machine.ram_unused()),
+                total_bytes: machine.totalram * u64::from(machine.mem_unit),
+                available_bytes: available_memory()
+                    .unwrap_or(machine.freeram * u64::from(machine.mem_unit)),
             },
             disk: Capacity {
-                total_bytes: disk.blocks() * disk.fragment_size(),
-                available_bytes: disk.blocks_available() * disk.fragment_size(),
+                total_bytes: disk.f_blocks * disk.f_frsize,
+                available_bytes: disk.f_bavail * disk.f_frsize,
             },
             roots: present
                 .iter()

@@ -7,9 +7,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use cordon_policy::git::{Entry, MAX_TEXT_BYTES, is_armed, redirects, without};
-use cordon_policy::paths::{open_parent, open_plain_file};
+use cordon_policy::paths::open_plain_file;
+use cordon_sandbox::open_no_follow;
 use cordon_sandbox::plan::{Access, Cover};
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{CWD, OFlags};
 
 use super::aside::copy_to_state;
 use super::disarm::{hooks_in, set_aside};
@@ -231,9 +232,7 @@ fn read_whole(file: &File) -> io::Result<Vec<u8>> {
 }
 
 fn open_for_repair(path: &Path) -> io::Result<File> {
-    let (folder, name) = open_parent(path)?;
-    let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::openat(folder, name, flags, Mode::empty())?);
+    let file = open_no_follow(rustix::fs::CWD, path, OFlags::RDWR)?;
     // Through another name, it could be any of the user's files.
     match file.metadata()?.nlink() {
         1 => Ok(file),

@@ -6,6 +6,7 @@ mod arguments;
 mod asking;
 mod attributes;
 mod bounds;
+mod budgets;
 mod caches;
 mod commits;
 mod confinement;

@@ -214,6 +214,26 @@ fn half_applied_views_are_finished_or_taken_back() {
 }
 
 #[test]
+fn the_state_is_not_migrated_under_an_older_server() {
+    for Released { host, .. } in Released::each() {
+        let fifo = host.path(&format!("{STATE}/servers/1"));
+        host.outside(&format!("mkdir -p {STATE}/servers; mkfifo {fifo}"))
+            .succeeds();
+        let older = std::fs::File::options()
+            .read(true)
+            .write(true)
+            .open(fifo)
+            .unwrap();
+        host.cli(["job", "list"]).fails_with("cordon drain --all");
+        drop(older);
+        // Another test's child may have a copy of that for a moment.
+        crate::support::eventually("it is migrated", || {
+            host.cli(["job", "list"]).stdout.contains("j-")
+        });
+    }
+}
+
+#[test]
 fn a_conversation_goes_on_with_its_login() {
     for released in Released::each() {
         let prompt = "cat ~/.mine/notes; grep -c made-up ~/.mine/auth.json";

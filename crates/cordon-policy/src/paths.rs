@@ -7,8 +7,9 @@ use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use cordon_sandbox::open_no_follow;
 use cordon_sandbox::plan::{Inode, MAX_LINKS};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::api::name::{looks_like, unquoted};
 use crate::api::{Code, Result};
@@ -148,14 +149,7 @@ pub fn without_dots(path: &Path) -> PathBuf {
 /// Opens a regular file to read it. It follows no link and can't block, whoever has made `path`.
 pub fn open_plain_file(folder: impl AsFd, path: &Path) -> io::Result<File> {
     host::depend_on_content(path);
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::openat2(
-        folder,
-        path,
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?);
+    let file = open_no_follow(folder, path, OFlags::RDONLY)?;
     if file.metadata()?.is_file() {
         Ok(file)
     } else {
@@ -197,9 +191,10 @@ pub fn open_parent(path: &Path) -> io::Result<(File, &OsStr)> {
         .parent()
         .zip(path.file_name())
         .ok_or(io::ErrorKind::InvalidInput)?;
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let folder = rustix::fs::openat2(CWD, parent, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
-    Ok((folder.into(), name))
+    Ok((
+        open_no_follow(CWD, parent, OFlags::PATH | OFlags::DIRECTORY)?,
+        name,
+    ))
 }
 
 pub fn make_folder(path: &Path) -> io::Result<()> {

@@ -8,12 +8,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::plan::Overlay;
+use crate::readable;
 
 /// A keeper answers at once, unless it is stopped or a disk hangs.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -150,19 +150,19 @@ impl Keeper {
     }
 
     pub fn is_alive(&self) -> bool {
-        !self.has_ended_within(PollTimeout::ZERO)
+        !self.has_ended_within(Duration::ZERO)
     }
 
     /// Returns when its own mounts have gone.
     pub fn end(self) {
         let _ = rustix::process::pidfd_send_signal(&self.pidfd, rustix::process::Signal::KILL);
-        self.has_ended_within(PATIENCE.try_into().unwrap_or(PollTimeout::MAX));
+        self.has_ended_within(PATIENCE);
     }
 
-    fn has_ended_within(&self, timeout: PollTimeout) -> bool {
-        poll(
-            &mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)],
-            timeout,
-        ) == Ok(1)
+    fn has_ended_within(&self, timeout: Duration) -> bool {
+        matches!(
+            readable([Some(self.pidfd.as_fd())], Some(timeout)),
+            Ok([true])
+        )
     }
 }

@@ -7,7 +7,6 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::AsFd;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::channel::{Channel, Event};
 use crate::keeper::Report;
 use crate::plan::Limits;
+use crate::readable;
 use crate::seccomp::Filter;
 use crate::{Builtin, Cgroups, Child};
 
@@ -47,7 +47,7 @@ pub fn serve(builtin: Builtin) -> io::Result<()> {
     ])
     .thread_block()?;
     let exits = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC)?;
-    nix::sys::prctl::set_name(c"cordon-launcher")?;
+    rustix::thread::set_name(c"cordon-launcher")?;
     let server = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (
         Settings {
@@ -65,10 +65,7 @@ pub fn serve(builtin: Builtin) -> io::Result<()> {
     // Taking a sandbox down takes the kernel milliseconds, in which the next can be launched.
     let mut dying = Vec::new();
     loop {
-        let mut sources =
-            [server.as_fd(), exits.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        poll(&mut sources, PollTimeout::NONE)?;
-        let [requested, exited] = sources.map(|source| source.any() != Some(false));
+        let [requested, exited] = readable([Some(server.as_fd()), Some(exits.as_fd())], None)?;
         if exited {
             exits.read_signal()?;
         }

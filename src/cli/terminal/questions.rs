@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cordon_policy::config::Settings;
-use nix::poll::{PollFd, PollFlags, poll};
+use cordon_sandbox::readable;
 use parking_lot::Mutex;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes};
@@ -22,7 +22,7 @@ use crate::store::Store;
 
 /// Keys that were meant for the run, and the terminal's replies to it, have arrived by then.
 const SETTLING_TIME: Duration = Duration::from_millis(250);
-const CHECK_INTERVAL_MS: u8 = 50;
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// Ends any escape sequence that the run has begun, and any style that could hide the question.
 const PLAIN_TEXT: &str = "\x18\x1b\\\x1b[0m\x1b(B\x0f\x1b[?7h\x1b[?25h";
 
@@ -68,7 +68,7 @@ impl Asker {
     fn settle(&self, request: &HostRequest, profile: &str) {
         // A job in the background would be stopped if it read, or changed the terminal.
         while !is_foreground(&self.input) && is_open(request) {
-            std::thread::sleep(Duration::from_millis(CHECK_INTERVAL_MS.into()));
+            std::thread::sleep(CHECK_INTERVAL);
         }
         let _turn = self.turn.lock();
         let answer = self.ask(request, profile).unwrap_or_default();
@@ -109,11 +109,7 @@ impl Asker {
     /// Gives up if the request expires or is answered elsewhere, or the run ends.
     fn read_line(&self, request: &HostRequest) -> io::Result<String> {
         while is_open(request) {
-            if poll(
-                &mut [PollFd::new(self.input.as_fd(), PollFlags::POLLIN)],
-                CHECK_INTERVAL_MS,
-            ) == Ok(1)
-            {
+            if readable([Some(self.input.as_fd())], Some(CHECK_INTERVAL))? == [true] {
                 let mut line = [0; 4096];
                 let length = (&self.input).read(&mut line)?;
                 return Ok(String::from_utf8_lossy(&line[..length]).into_owned());

@@ -12,8 +12,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use cordon_sandbox::plan::Attach;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use cordon_sandbox::readable;
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::termios;
 use rustix::termios::{OptionalActions, SpecialCodeIndex, Termios};
 
@@ -150,12 +151,11 @@ impl Shared {
                 self.refresh();
             }
             let mut sources = [
-                PollFd::new(input.as_fd(), PollFlags::POLLIN),
-                PollFd::new(self.master.as_fd(), PollFlags::empty()),
+                PollFd::new(&input, PollFlags::IN),
+                PollFd::new(&self.master, PollFlags::empty()),
             ];
-            let _ = poll(&mut sources, PollTimeout::NONE);
-            let [typed, sandbox_gone] =
-                sources.map(|source| source.revents().unwrap_or(PollFlags::POLLERR));
+            let _ = poll(&mut sources, None);
+            let [typed, sandbox_gone] = sources.map(|source| source.revents());
             if !sandbox_gone.is_empty() {
                 return Ok(());
             }
@@ -164,11 +164,7 @@ impl Shared {
             }
             let turn = self.turn.lock();
             // A question may have taken what was typed.
-            if poll(
-                &mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)],
-                PollTimeout::ZERO,
-            ) == Ok(0)
-            {
+            if readable([Some(input.as_fd())], Some(std::time::Duration::ZERO))? == [false] {
                 continue;
             }
             let length = input.read(&mut buffer)?;
@@ -179,7 +175,7 @@ impl Shared {
                 ])?,
                 length => (&self.master).write_all(&buffer[..length])?,
             }
-            if typed.contains(PollFlags::POLLHUP) {
+            if typed.contains(PollFlags::HUP) {
                 return Ok(());
             }
         }

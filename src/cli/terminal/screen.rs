@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use cordon_policy::redact::AnsiStripper;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
 
 const KEPT_BYTES: usize = 64 << 10;
 
@@ -74,10 +74,7 @@ fn write_patiently(mut stream: &File, mut bytes: &[u8]) -> io::Result<()> {
                     io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
                 ) =>
             {
-                let _ = poll(
-                    &mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)],
-                    PollTimeout::NONE,
-                );
+                let _ = poll(&mut [PollFd::new(&stream.as_fd(), PollFlags::OUT)], None);
             }
             Err(error) => return Err(error),
         }

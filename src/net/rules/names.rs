@@ -135,5 +135,8 @@ fn name_in(question: &Question<'_>) -> Option<Host> {
 /// Programs look up the machine's own name to find an address to listen on.
 fn is_this_machine(name: &str) -> bool {
     name.ends_with(".localhost")
-        || nix::unistd::gethostname().is_ok_and(|own| own.eq_ignore_ascii_case(name))
+        || rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .eq_ignore_ascii_case(name)
 }

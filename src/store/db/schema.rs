@@ -90,13 +90,16 @@ pub const MIGRATIONS: &[&str] = &[
 ",
 ];
 
+pub fn version(connection: &Connection, folder: &Path) -> Result<u32> {
+    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0));
+    version.map_err(|error| crate::store::failure(folder, &error))
+}
+
 /// Applies the migrations that the database lacks: all of them, or none. Returns the version that
 /// it had.
 pub fn migrate(connection: &mut Connection, migrations: &[&str], folder: &Path) -> Result<u32> {
     let failure = |error| crate::store::failure(folder, &error);
-    let version: u32 = connection
-        .pragma_query_value(None, "user_version", |row| row.get(0))
-        .map_err(failure)?;
+    let version = version(connection, folder)?;
     let Some(missing) = migrations.get(version as usize..) else {
         let error = format!(
             "the state in {} has format {version}, from a newer cordon",

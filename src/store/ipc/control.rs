@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use nix::sys::stat::Mode;
+use rustix::fs::{CWD, Mode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader, Lines};
@@ -130,7 +130,7 @@ impl Store {
     fn make_fifo(&self, id: ServerId) -> io::Result<File> {
         // Under its real name it must never be seen without a reader.
         let temporary = self.fifo(id).with_extension("new");
-        nix::unistd::mkfifo(&temporary, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        rustix::fs::mkfifoat(CWD, &temporary, Mode::RUSR | Mode::WUSR)?;
         let fifo = File::options().read(true).write(true).open(&temporary)?;
         fs::rename(temporary, self.fifo(id)).map(|()| fifo)
     }

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use rustix::fs::{FileType, Timespec, Timestamps, UTIME_OMIT};
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use sha2::{Digest, Sha256};
 
@@ -205,14 +206,14 @@ impl From<rustix::fs::Stat> for Stat {
 /// No file that is changed from now on gets an earlier time. The clock moves in steps of some
 /// milliseconds.
 pub fn file_clock() -> Moment {
-    let now = nix::time::clock_gettime(nix::time::ClockId::CLOCK_REALTIME_COARSE);
-    now.map_or((0, 0), |now| (now.tv_sec(), now.tv_nsec()))
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    (now.tv_sec, now.tv_nsec)
 }
 
 /// Returns when every stamp that has been taken so far is settled.
 pub fn await_tick() {
-    let exact = nix::time::clock_gettime(nix::time::ClockId::CLOCK_REALTIME);
-    let exact = exact.map_or((0, 0), |now| (now.tv_sec(), now.tv_nsec()));
+    let exact = clock_gettime(ClockId::Realtime);
+    let exact = (exact.tv_sec, exact.tv_nsec);
     // Bounded, in case the clock is set back meanwhile.
     for _ in 0..100 {
         if file_clock() > exact {

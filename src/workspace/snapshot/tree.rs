@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use cordon_sandbox::open_no_follow;
 use rustix::fs::{AtFlags, CWD, Dir, DirEntry, FileType, Mode, OFlags, RenameFlags, ResolveFlags};
 
 use super::node::{Content, Hash, Node, Stat};
@@ -17,10 +18,7 @@ pub struct Tree(pub File);
 
 impl Tree {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder =
-            rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
-        Ok(Self(folder.into()))
+        open_no_follow(CWD, path, OFlags::RDONLY | OFlags::DIRECTORY).map(Self)
     }
 
     /// For a folder of cordon's own.

@@ -25,7 +25,7 @@ pub struct Host {
 }
 
 /// `CORDON_TEST_BINARY` and `CORDON_TEST_PROBE` let the built tests run where there is no compiler.
-fn binary() -> PathBuf {
+pub fn binary() -> PathBuf {
     std::env::var_os("CORDON_TEST_BINARY")
         .map_or(env!("CARGO_BIN_EXE_cordon").into(), PathBuf::from)
 }

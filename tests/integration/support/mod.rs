@@ -9,7 +9,7 @@ mod web;
 
 use std::time::{Duration, Instant};
 
-pub use host::{Host, Outcome, has_cgroup};
+pub use host::{Host, Outcome, binary, has_cgroup};
 pub use http::{HttpServer, Response};
 pub use mcp::{Client, Reply, modern_meta};
 pub use process::{Process, children_of, status_of};

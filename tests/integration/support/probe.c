@@ -109,6 +109,31 @@ static int interrupt_at(long countdown, const char *script, char **command) {
     return (WIFSIGNALED(status) ? puts("killed") : printf("exited %d\n", WEXITSTATUS(status))) < 0;
 }
 
+/* Runs a command, and counts the system calls of all that it starts in `file`: 512 numbers for the command's own
+   threads, and 512 for other processes. */
+static int count_calls(const char *file, char **command) {
+    enum { CALLS = 512 };
+    int counts_file = open(file, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), status;
+    if (ftruncate(counts_file, 2 * CALLS * sizeof(long)) < 0) return report(-1);
+    long *counts = mmap(NULL, 2 * CALLS * sizeof(long), PROT_READ | PROT_WRITE, MAP_SHARED, counts_file, 0);
+    pid_t child = fork(), thread;
+    if (child == 0) ptrace(PTRACE_TRACEME, 0, 0, 0), execv(command[0], command), _exit(127);
+    waitpid(child, &status, 0);
+    long follow = PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
+    ptrace(PTRACE_SETOPTIONS, child, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL | follow);
+    ptrace(PTRACE_SYSCALL, child, 0, 0);
+    while ((thread = waitpid(-1, &status, __WALL)) > 0 && (thread != child || WIFSTOPPED(status))) {
+        if (!WIFSTOPPED(status)) continue;
+        struct __ptrace_syscall_info call = {0};
+        ptrace(PTRACE_GET_SYSCALL_INFO, thread, sizeof call, &call);
+        if (call.op == PTRACE_SYSCALL_INFO_ENTRY && call.entry.nr < CALLS)
+            counts[call.entry.nr + (syscall(SYS_tgkill, child, thread, 0) == 0 ? 0 : CALLS)]++;
+        int signal = WSTOPSIG(status) & 0x7f;
+        ptrace(PTRACE_SYSCALL, thread, 0, signal == SIGTRAP || signal == SIGSTOP ? 0 : signal);
+    }
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
+}
+
 static int enter_namespaces(int more) {
     unsigned uid = geteuid(), gid = getegid();
     if (unshare(CLONE_NEWUSER | CLONE_NEWNS | more) < 0) return -1;
@@ -152,6 +177,7 @@ int main(int argc, char **argv) {
     if (IS("talk")) return talk(argc > 3 ? argv[3] : "127.0.0.1", argv[2]);
     if (IS("serve")) return greet(listen_on(address_of("127.0.0.1", number)), argc > 3 ? argv[3] : "served");
     if (IS("with-network")) return with_network(argv[2], argv + 3);
+    if (IS("count-calls")) return count_calls(argv[2], argv + 3);
     if (IS("kill-at")) return interrupt_at(number, NULL, argv + 3);
     if (IS("run-at")) return interrupt_at(number, argv[3], argv + 4);
     if (IS("leave-descriptors")) return leave_descriptors(number, argv + 3);

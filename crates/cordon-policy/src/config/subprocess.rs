@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use cordon_sandbox::readable;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
@@ -47,27 +47,15 @@ fn read_until_exit(child: &mut Child, timeout: Duration) -> io::Result<Vec<u8>> 
     let mut pipe = child.stdout.take();
     let mut output = Vec::new();
     while output.len() <= MAX_OUTPUT_BYTES {
-        let sources = [exit.as_fd()]
-            .into_iter()
-            .chain(pipe.as_ref().map(AsFd::as_fd));
-        let mut sources: Vec<_> = sources
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .collect();
-        let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()))
-            .map_err(io::Error::other)?;
-        match poll(&mut sources, left) {
-            Ok(0) => {
-                return Err(io::Error::other(format!(
-                    "it gave no answer within {} s",
-                    timeout.as_secs()
-                )));
-            }
-            Err(nix::errno::Errno::EINTR) => continue,
-            other => other?,
+        let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+            let error = format!("it gave no answer within {} s", timeout.as_secs());
+            return Err(io::Error::other(error));
         };
-        let has_output = sources
-            .get(1)
-            .is_some_and(|source| source.any() != Some(false));
+        let sources = [Some(exit.as_fd()), pipe.as_ref().map(AsFd::as_fd)];
+        let [has_exited, has_output] = readable(sources, Some(left))?;
+        if !has_exited && !has_output {
+            continue;
+        }
         let Some(reader) = pipe.as_mut().filter(|_| has_output) else {
             return Ok(output);
         };

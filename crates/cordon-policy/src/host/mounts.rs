@@ -3,11 +3,10 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs_core::{FromRead, MountEntry};
+use rustix::event::{PollFd, PollFlags, poll};
 
 /// Only this kernel changes these. Others can change NFS, FUSE, 9p or virtiofs without an event.
 const LOCAL: [&str; 12] = [
@@ -25,8 +24,8 @@ impl MountTable {
 
     /// It says no only once for each change.
     pub fn is_current(&self) -> bool {
-        let mut table = [PollFd::new(self.0.as_fd(), PollFlags::POLLPRI)];
-        poll(&mut table, PollTimeout::ZERO) == Ok(0)
+        let mut table = [PollFd::new(&self.0, PollFlags::PRI)];
+        poll(&mut table, Some(&Default::default())) == Ok(0)
     }
 
     /// The mount points beneath which files can change without an event.

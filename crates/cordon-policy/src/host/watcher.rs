@@ -5,14 +5,14 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use cordon_sandbox::readable;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
 
 /// An entry comes or goes.
 pub const ENTRIES: AddWatchFlags = AddWatchFlags::IN_CREATE
@@ -52,7 +52,7 @@ pub struct Subscription {
 struct Watcher {
     inotify: Inotify,
     /// Wakes the thread for events that another has read.
-    nudge: EventFd,
+    nudge: OwnedFd,
     max_watches: usize,
     table: Mutex<Table>,
 }
@@ -149,7 +149,7 @@ impl Subscription {
     pub fn take(&self) -> Events {
         let mut table = self.watcher.table.lock();
         if self.watcher.read_into(&mut table) {
-            let _ = self.watcher.nudge.write(1);
+            let _ = rustix::io::write(&self.watcher.nudge, &1_u64.to_ne_bytes());
         }
         let own = table.subscribers.get_mut(&self.id);
         own.map(|own| std::mem::take(&mut own.events))
@@ -186,7 +186,7 @@ impl Watcher {
         let limit = std::fs::read_to_string("/proc/sys/fs/inotify/max_user_watches")?;
         let watcher = &*Box::leak(Box::new(Self {
             inotify: Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?,
-            nudge: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            nudge: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             max_watches: limit.trim().parse().unwrap_or(0) / SHARE,
             table: Mutex::default(),
         }));
@@ -198,10 +198,8 @@ impl Watcher {
 
     fn run(&self) {
         loop {
-            let mut sources = [self.inotify.as_fd(), self.nudge.as_fd()]
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut sources, PollTimeout::NONE);
-            let _ = self.nudge.read();
+            let _ = readable([Some(self.inotify.as_fd()), Some(self.nudge.as_fd())], None);
+            let _ = rustix::io::read(&self.nudge, &mut [0; 8]);
             let mut table = self.table.lock();
             self.read_into(&mut table);
             let waiting = table

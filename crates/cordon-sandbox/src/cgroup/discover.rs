@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access as Permission, access};
 
 use super::{Cgroups, Folders, set, systemd};
 use crate::error::{Context, Error, Result};
@@ -104,5 +104,5 @@ fn folder_in(table: &str, controller: &str) -> Result<PathBuf> {
 }
 
 fn is_writable(folder: &Path) -> bool {
-    access(folder, AccessFlags::W_OK).is_ok()
+    access(folder, Permission::WRITE_OK).is_ok()
 }

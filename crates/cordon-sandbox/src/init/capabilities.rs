@@ -3,8 +3,8 @@
 use std::io;
 
 use caps::CapSet;
-use nix::sys::prctl;
 use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::CapabilitySet;
 
 use crate::error::{Context, Result};
@@ -23,10 +23,10 @@ pub fn drop_all() -> Result<()> {
     caps::clear(None, CapSet::Permitted)
         .map_err(io::Error::other)
         .cannot("drop capabilities")?;
-    prctl::set_no_new_privs().cannot("set no_new_privs")
+    rustix::thread::set_no_new_privs(true).cannot("set no_new_privs")
 }
 
 /// The command has init's uid. This keeps it out of init's memory, environment and descriptors.
 pub fn make_untraceable() -> Result<()> {
-    prctl::set_dumpable(false).cannot("make init untraceable")
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).cannot("make init untraceable")
 }

@@ -43,7 +43,7 @@ impl Starter {
     }
 
     pub fn spawn(mut self, program: Program, mut streams: [OwnedFd; 3]) -> Result<Spawned> {
-        unistd::chdir(&program.cwd).cannot(format_args!(
+        rustix::process::chdir(&program.cwd).cannot(format_args!(
             "enter {} in the sandbox",
             program.cwd.display()
         ))?;
@@ -85,15 +85,15 @@ fn prepare(
     terminal: Option<&OwnedFd>,
     domain: Option<RulesetCreated>,
 ) -> io::Result<()> {
-    unistd::dup2_stdin(stdin)?;
-    unistd::dup2_stdout(stdout)?;
-    unistd::dup2_stderr(stderr)?;
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(stdout)?;
+    rustix::stdio::dup2_stderr(stderr)?;
     // In a group of its own, it can be signalled as a terminal would, without init.
     rustix::process::setpgid(None, None)?;
     if let Some(terminal) = terminal {
         // A background process that takes the terminal is stopped, unless it blocks this signal.
         SigSet::from(Signal::SIGTTOU).thread_block()?;
-        unistd::tcsetpgrp(terminal, unistd::getpid())?;
+        rustix::termios::tcsetpgrp(terminal, rustix::process::getpid())?;
     }
     domain
         .map(RulesetCreated::restrict_self)

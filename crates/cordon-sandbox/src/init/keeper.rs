@@ -13,14 +13,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-
 use super::mounts::{INERT, clone_tree, overlay};
 use super::namespaces::{self, User};
 use super::root::Root;
 use crate::channel::Channel;
 use crate::error::{Context, Error, Result};
 use crate::keeper::{Held, Keep, KeptMount, Report};
+use crate::readable;
 
 pub fn main(owner: &Channel, user: User) {
     if let Err(error) = serve(owner, user) {
@@ -63,11 +62,8 @@ fn serve(owner: &Channel, user: User) -> Result<()> {
 
     let listener = descriptors.next().map(UnixListener::from);
     loop {
-        let sources = [owner.as_fd()]
-            .into_iter()
-            .chain(listener.as_ref().map(AsFd::as_fd));
-        let mut sources = Vec::from_iter(sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        poll(&mut sources, PollTimeout::NONE).cannot("wait for a request")?;
+        let sources = [Some(owner.as_fd()), listener.as_ref().map(AsFd::as_fd)];
+        let [is_asked, has_visitor] = readable(sources, None).cannot("wait for a request")?;
         let copies = mounts.iter().map(|mount| clone_tree(&mount.tree, INERT));
         let copies = || {
             copies
@@ -75,7 +71,7 @@ fn serve(owner: &Channel, user: User) -> Result<()> {
                 .cannot("copy a mount")
         };
 
-        if sources[0].any() != Some(false) {
+        if is_asked {
             if owner.receive::<()>().is_err() {
                 return Ok(());
             }
@@ -83,7 +79,9 @@ fn serve(owner: &Channel, user: User) -> Result<()> {
             owner
                 .send(&(), &Vec::from_iter(copies.iter().map(AsFd::as_fd)))
                 .cannot("reach the keeper's owner")?;
-        } else if let Some(Ok((other, _))) = listener.as_ref().map(UnixListener::accept) {
+        } else if has_visitor
+            && let Some(Ok((other, _))) = listener.as_ref().map(UnixListener::accept)
+        {
             let copies = copies()?;
             let pairs = copies
                 .iter()

@@ -23,13 +23,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use command::Starter;
 pub use mounts::open_without_links;
 use namespaces::User;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd;
 use root::Root;
 pub use root::relative;
-use rustix::process::PidfdFlags;
+use rustix::process::{PidfdFlags, Resource, Rlimit, getrlimit, setrlimit};
 use sockets::SocketSource;
 
 use super::cgroup::Cgroup;
@@ -246,14 +244,14 @@ fn confine(
 /// Sheds the parent's terminal, streams and signal settings. Returns a pidfd for this process.
 fn leave_parent() -> io::Result<OwnedFd> {
     // A second tie beside the channel, which init does not watch during built-in work.
-    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     // With no controlling terminal, nothing inside can open the caller's as /dev/tty.
-    unistd::setsid()?;
+    rustix::process::setsid()?;
     // The parent's streams may be its MCP connection or its log.
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    unistd::dup2_stdin(&null)?;
-    unistd::dup2_stdout(&null)?;
-    unistd::dup2_stderr(&null)?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
     // The kernel drops any signal from inside for which PID 1 has the default action.
     sys::reset_signal_actions();
     // Blocked, so that an exit waits to be read from the signalfd.
@@ -265,17 +263,24 @@ fn leave_parent() -> io::Result<OwnedFd> {
 }
 
 /// Stands in for a missing cgroup. The kernel counts per user namespace, but exempts root.
-fn limit_processes(pids: u32) -> nix::Result<()> {
-    let limit = getrlimit(Resource::RLIMIT_NPROC)?
-        .1
-        .min(u64::from(pids) + 1);
-    setrlimit(Resource::RLIMIT_NPROC, limit, limit)
+fn limit_processes(pids: u32) -> io::Result<()> {
+    let most = getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX);
+    let limit = Some(most.min(u64::from(pids) + 1));
+    Ok(setrlimit(
+        Resource::Nproc,
+        Rlimit {
+            current: limit,
+            maximum: limit,
+        },
+    )?)
 }
 
-fn limit_open_files(soft: u64) -> nix::Result<()> {
-    setrlimit(
-        Resource::RLIMIT_NOFILE,
-        soft,
-        getrlimit(Resource::RLIMIT_NOFILE)?.1,
-    )
+fn limit_open_files(soft: u64) -> io::Result<()> {
+    Ok(setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(soft),
+            ..getrlimit(Resource::Nofile)
+        },
+    )?)
 }

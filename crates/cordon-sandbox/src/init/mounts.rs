@@ -6,27 +6,20 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags};
 
 use super::sys;
-use crate::OVERLAYS_FORBIDDEN;
 use crate::keeper::KeptMount;
 use crate::plan::{Access, Inode, Overlay, Source};
+use crate::{OVERLAYS_FORBIDDEN, open_no_follow};
 
 pub const INERT: u64 = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV;
 
 /// A link on the way is an error. One at the end is opened itself, so that it can be mounted or
 /// mounted on.
 pub fn open_without_links(folder: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat2(
-        folder,
-        path,
-        flags,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    )?)
+    open_no_follow(folder, path, OFlags::PATH | OFlags::NOFOLLOW).map(OwnedFd::from)
 }
 
 pub fn host_tree(path: &Path, planned: Inode, access: Access) -> io::Result<OwnedFd> {

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::signalfd::SignalFd;
@@ -15,6 +14,7 @@ use rustix::process::WaitOptions;
 use super::sockets::SocketSource;
 use crate::channel::{Channel, Event, Exit, InitRequest, SignalTarget};
 use crate::error::{Context, Result};
+use crate::readable;
 
 const EVERYONE: Pid = Pid::from_raw(-1);
 /// A script often ends just after it has sent TERM to its server, which is then not left behind.
@@ -38,18 +38,9 @@ pub fn attend(
     let mut waits_for_everyone = command.is_service;
     let mut exit = None;
     loop {
-        let sources = [channel.as_fd(), children.as_fd()]
-            .into_iter()
-            .chain(sockets.iter().map(|sockets| sockets.0.as_fd()));
-        let mut sources: Vec<_> = sources
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .collect();
-        poll(&mut sources, PollTimeout::NONE)?;
-        let [ordered, child_changed, knocked] = [0, 1, 2].map(|index| {
-            sources
-                .get(index)
-                .is_some_and(|source| source.any() != Some(false))
-        });
+        let source = sockets.as_ref().map(|sockets| sockets.0.as_fd());
+        let sources = [Some(channel.as_fd()), Some(children.as_fd()), source];
+        let [ordered, child_changed, knocked] = readable(sources, None)?;
 
         // Once the supervisor has closed that channel, it would poll as ready for ever.
         sockets.take_if(|sockets| knocked && sockets.answer().is_err());

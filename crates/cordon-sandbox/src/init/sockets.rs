@@ -5,10 +5,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::channel::{Channel, Event};
+use crate::readable;
 
 pub struct SocketSource(pub Channel);
 
@@ -22,10 +22,8 @@ impl SocketSource {
     /// Answers requests until there is something to read on `channel`, or the supervisor has gone.
     pub fn answer_until(&self, channel: &Channel) -> io::Result<()> {
         loop {
-            let mut sources =
-                [channel, &self.0].map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN));
-            poll(&mut sources, PollTimeout::NONE)?;
-            if sources[0].any() != Some(false) || self.answer().is_err() {
+            let [ordered, knocked] = readable([channel, &self.0].map(|it| Some(it.as_fd())), None)?;
+            if ordered || (knocked && self.answer().is_err()) {
                 return Ok(());
             }
         }

@@ -15,7 +15,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags};
+use cordon_sandbox::open_no_follow;
+use rustix::fs::{AtFlags, OFlags};
 
 use self::values::{is_network_address, is_ref_name, is_refspec_of, is_word};
 use super::entries::{Entry, Key, rewrite};
@@ -79,10 +80,8 @@ impl Changes {
         let (folder, name) = open_parent(path)?;
         let lock_name = format!("{}.lock", name.display());
         let lock = lock::take(folder.as_fd(), &lock_name)?;
-        let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let carried = rustix::fs::openat(&folder, name, flags, Mode::empty())
-            .map_err(io::Error::from)
-            .and_then(|file| self.apply(&file.into(), &lock, place));
+        let file = open_no_follow(&folder, Path::new(name), OFlags::RDWR);
+        let carried = file.and_then(|file| self.apply(&file, &lock, place));
         rustix::fs::unlinkat(&folder, lock_name, AtFlags::empty())?;
         carried
     }

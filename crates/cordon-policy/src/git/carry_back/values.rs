@@ -72,7 +72,8 @@ fn is_this_machine(host: &str) -> bool {
     // The resolver takes `127.1` and `0x7f000001` for addresses too.
     let is_number =
         |label: &str| label.starts_with("0x") || label.bytes().all(|byte| byte.is_ascii_digit());
-    let own_name = nix::unistd::gethostname().unwrap_or_default();
+    let system = rustix::system::uname();
+    let own_name = system.nodename().to_string_lossy();
     host.split('.').all(is_number)
         || host.split('.').any(|label| label == "localhost")
         || own_name.eq_ignore_ascii_case(&host)

@@ -4,7 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use cordon_sandbox::plan::{Access, DEVICES, Mount, MountKind};
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access as Permission, access};
 use serde::Serialize;
 
 use crate::config::{Host, HostRule, PathSpec, Target, allow_command, is_public};
@@ -263,9 +263,9 @@ fn is_refused_by_mode(path: &Path, writing: bool) -> bool {
     access(
         existing,
         if writing {
-            AccessFlags::W_OK
+            Permission::WRITE_OK
         } else {
-            AccessFlags::R_OK
+            Permission::READ_OK
         },
-    ) == Err(nix::errno::Errno::EACCES)
+    ) == Err(rustix::io::Errno::ACCESS)
 }

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use cordon_sandbox::plan::Access;
-use nix::errno::Errno;
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access as Permission, access};
+use rustix::io::Errno;
 
 use crate::config::is_reserved;
 use crate::planner::context::PlanContext;
@@ -88,7 +88,7 @@ impl Hints<'_> {
         // What is to be created can't be granted, but its folder can.
         let folder = path.parent().unwrap_or(path);
         let is_in_view = self.planned.plan.access(folder).is_some();
-        if is_in_view && access(folder, AccessFlags::W_OK) == Err(Errno::EACCES) {
+        if is_in_view && access(folder, Permission::WRITE_OK) == Err(Errno::ACCESS) {
             return "cordon's user can't write there on the host either, so use the workspace or \
                     $HOME"
                 .into();

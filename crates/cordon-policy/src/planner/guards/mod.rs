@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use globset::Glob;
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access as Permission, access};
 
 use super::context::PlanContext;
 use super::guards::flagged::environment_files;
@@ -328,7 +328,7 @@ impl Search<'_> {
         };
         // Its owner can give the permissions back.
         let could_enter = found.uid() == self.context.account().uid.as_raw()
-            || access(folder, AccessFlags::X_OK).is_ok();
+            || access(folder, Permission::EXEC_OK).is_ok();
         let target = Resolved::new(folder);
         if could_enter
             && self
