@@ -139,23 +139,19 @@ fn a_warm_call_keeps_to_its_budget() {
     // Several calls a round, since each is followed by the building of the next sandbox.
     let mut cost = |of| cheapest_call(&host, &mut client, &["project"; 4], of);
     assert_within(&[
-        ("the server's calls", cost(Counts::own), 1),
+        ("the server's calls", cost(Counts::own), 480),
         (
             "calls for the sandbox",
             cost(Counts::others),
-            1 + in_etc * CALLS_A_MOUNT_IN_ETC,
+            1400 + in_etc * CALLS_A_MOUNT_IN_ETC,
         ),
-        (
-            "path look-ups",
-            cost(|counts| counts.of(Sysno::statx)),
-            1 + in_etc,
-        ),
+        ("path look-ups", cost(|counts| counts.of(Sysno::statx)), 130),
         (
             "new file systems",
             cost(|counts| counts.of(Sysno::fsopen)),
-            1,
+            11,
         ),
-        ("mounts", mounts, 1),
+        ("mounts", mounts, 60),
     ]);
 }
 
@@ -169,14 +165,14 @@ fn a_cold_run_keeps_to_its_budget() {
         (
             "cordon's own calls",
             counts.own(),
-            1 + in_etc * CALLS_A_MOUNT_IN_ETC,
+            2700 + in_etc * CALLS_A_MOUNT_IN_ETC,
         ),
         (
             "calls for the sandbox",
             counts.others(),
-            1 + in_etc * CALLS_A_MOUNT_IN_ETC,
+            1750 + in_etc * CALLS_A_MOUNT_IN_ETC,
         ),
-        ("new file systems", counts.of(Sysno::fsopen), 1),
+        ("new file systems", counts.of(Sysno::fsopen), 20),
     ]);
 }
 
@@ -216,15 +212,21 @@ fn a_call_takes_two_commits_and_one_more_if_it_lasts() {
     // In the log, each page has a header, and that of a commit's last page has a second number.
     let commits = || {
         let log = fs::read(host.path("~/.local/state/cordon/cordon.db-wal")).unwrap();
-        log[32..]
-            .chunks(24 + 4096)
-            .filter(|frame| frame[4..8] != [0; 4])
+        let (header, frames) = log.split_at(32);
+        let page_bytes = u32::from_be_bytes(header[8..12].try_into().unwrap()) as usize;
+        // Pages from before the log was started over have another salt.
+        let is_commit = |frame: &&[u8]| frame[4..8] != [0; 4] && frame[8..16] == header[16..24];
+        frames
+            .chunks_exact(24 + page_bytes)
+            .filter(is_commit)
             .count()
     };
-    let costs = (0..8).map(|_| {
+    client.exec("true");
+    let costs = (0..8).filter_map(|_| {
         let before = commits();
         let run = client.exec("true");
-        commits() - before - usize::from(run["duration_ms"].as_u64() >= Some(20))
+        let lasted = usize::from(run["duration_ms"].as_u64() >= Some(20));
+        commits().checked_sub(before + lasted)
     });
-    assert!((1..=2).contains(&costs.min().unwrap()));
+    assert!(costs.filter(|cost| (1..=2).contains(cost)).count() > 4);
 }

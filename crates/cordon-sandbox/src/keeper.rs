@@ -101,10 +101,9 @@ impl Keeper {
         let channel = Channel(stream);
         let ask = || {
             channel.0.set_read_timeout(Some(PATIENCE))?;
-            channel.send(
-                &Keep { overlays },
-                &Vec::from_iter(descriptors.iter().map(AsFd::as_fd)),
-            )?;
+            let descriptors = Vec::from_iter(descriptors.iter().map(AsFd::as_fd));
+            // If it has gone already, its report says why.
+            let _ = channel.send(&Keep { overlays }, &descriptors);
             channel.receive::<Report>()
         };
         let (report, mut contexts) = ask().cannot("start a keeper")?;

@@ -11,7 +11,6 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::thread::JoinHandle;
 
 use cordon_policy::planner::PlanContext;
 use cordon_sandbox::plan::{Cache, CacheFolders, CacheWrites, MountKind, Overlay, Plan, Source};
@@ -26,6 +25,9 @@ use crate::store::{Lock, remove_tree};
 
 /// Ends the name of a keeper's socket. A keeper serves only its own version.
 const SOCKET: &str = concat!(env!("CARGO_PKG_VERSION"), ".socket");
+
+/// How much of what earlier keepers have left can wait to be removed.
+const MAX_LEFT: usize = 256;
 
 /// Which layer a run gets, and which caches in it.
 #[derive(Clone, PartialEq)]
@@ -58,8 +60,6 @@ pub struct Layer {
     keeper: Option<OwnedKeeper>,
     /// Why a cache lacks the host's copy, if one does.
     pub trouble: Option<String>,
-    /// Removes what earlier keepers have left, while the run goes on.
-    sweep: Option<JoinHandle<()>>,
     in_use: Lock,
 }
 
@@ -152,11 +152,7 @@ impl Layer {
             }
             uppers.push(upper);
         }
-        let has_left = !left.is_empty();
-        let sweep = move || left.iter().for_each(|entry| drop(remove_tree(entry)));
-        let sweep = has_left
-            .then(|| std::thread::Builder::new().spawn(sweep))
-            .transpose()?;
+        sweep(left)?;
         Ok((
             Self {
                 spec,
@@ -164,7 +160,6 @@ impl Layer {
                 uppers,
                 keeper: None,
                 trouble: None,
-                sweep,
                 in_use,
             },
             layer,
@@ -270,8 +265,18 @@ impl Layer {
 impl Drop for Layer {
     fn drop(&mut self) {
         mark_as_used(&self.folder);
-        let _ = self.sweep.take().map(JoinHandle::join);
     }
+}
+
+/// Removes what earlier keepers have `left`. Each folder takes the disk a moment, so that is done
+/// while the run goes on. What a short run does not get to stays for the next.
+fn sweep(mut left: Vec<PathBuf>) -> io::Result<()> {
+    let remove = |left: Vec<PathBuf>| left.iter().for_each(|entry| drop(remove_tree(entry)));
+    remove(left.split_off(left.len().min(MAX_LEFT)));
+    if !left.is_empty() {
+        std::thread::Builder::new().spawn(move || remove(left))?;
+    }
+    Ok(())
 }
 
 /// Copies of all that the keepers with a socket in `folder` hold.

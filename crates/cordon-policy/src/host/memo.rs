@@ -190,7 +190,8 @@ mod tests {
         assert!(basis.holds());
         fs::write(&file, "").unwrap();
         assert!(!basis.holds());
-        assert!(!record(|| host::exists(Path::new("/proc/self"))).1.holds());
+        let holds = |path: &str| record(|| host::exists(Path::new(path))).1.holds();
+        assert!(holds("/sys/devices/system/cpu") && !holds("/proc/self"));
     }
 
     proptest! {

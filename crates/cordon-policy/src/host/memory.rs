@@ -3,7 +3,7 @@
 //! A stale answer would be a hole in a guard. So a path is watched before it is read, and wherever
 //! inotify could miss a change, a function here returns `None`.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, FileType};
 use std::io;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use cordon_sandbox::plan::MAX_LINKS;
+use cordon_sandbox::plan::{Inode, MAX_LINKS};
 use globset::{Glob, GlobSet};
 use nix::sys::inotify::AddWatchFlags as Kind;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -27,6 +27,8 @@ const CONTENT: Kind = Kind::IN_MODIFY
     .union(Kind::IN_ATTRIB);
 /// Most paths need no watch of their own.
 const PATHS_A_WATCH: usize = 8;
+/// Each costs every call a few look-ups.
+const MAX_POLLED: usize = 16;
 /// How long a full memory keeps what it has, before it makes room for what is read by then.
 const FULL_TIME: Duration = Duration::from_secs(300);
 
@@ -56,7 +58,9 @@ pub struct Memory {
     pub generation: u64,
     events: Subscription,
     mounts: MountTable,
-    unwatchable: HashSet<PathBuf>,
+    unwatchable: HashMap<PathBuf, String>,
+    /// What has been found in sysfs. That has no events, but a look there never blocks.
+    polled: Vec<(PathBuf, Option<Inode>)>,
     /// By paths that hold no links. The folder above each has a place too, and is watched.
     places: BTreeMap<OsString, Place>,
     full_since: Option<Instant>,
@@ -125,6 +129,7 @@ impl Memory {
             events: Subscription::new(wake)?,
             unwatchable: mounts.unwatchable()?,
             mounts,
+            polled: Vec::new(),
             places: BTreeMap::new(),
             full_since: None,
         })
@@ -147,6 +152,7 @@ impl Memory {
         events.list.iter().for_each(|event| this.take_in(event));
         if events.are_some_lost
             || !this.mounts.is_current()
+            || this.polled.iter().any(|(path, then)| inode(path) != *then)
             || this
                 .full_since
                 .is_some_and(|time| time.elapsed() > FULL_TIME)
@@ -260,12 +266,18 @@ impl Memory {
     /// `path` holds no links, but may be one.
     fn place(&mut self, path: &Path) -> Option<&mut Place> {
         if !self.places.contains_key(path.as_os_str()) {
-            if self.unwatchable.contains(path) {
-                return None;
-            }
             self.has_room()?;
-            if let Some(folder) = path.parent() {
-                self.watched_folder(folder)?;
+            match (self.unwatchable_at(path), path.parent()) {
+                (None, Some(folder)) => _ = self.watched_folder(folder)?,
+                (None, None) => {}
+                (Some("sysfs"), _) if self.polled.len() < MAX_POLLED => {
+                    let found = inode(path);
+                    // A look at it is one at the folders above it too.
+                    self.polled
+                        .retain(|(above, _)| found.is_none() || !path.starts_with(above));
+                    self.polled.push((path.to_owned(), found));
+                }
+                (Some(_), _) => return None,
             }
             let link = fs::read_link(path).ok();
             self.places.insert(
@@ -289,7 +301,8 @@ impl Memory {
     }
 
     fn watch(&mut self, path: &Path, events: Kind) -> Option<()> {
-        self.has_room()?;
+        self.has_room()
+            .filter(|()| self.unwatchable_at(path).is_none())?;
         match self.events.watch_any(path, events) {
             // One inode has one watch. It has been renamed, or has several names.
             Ok(Some(former)) if former != path && self.places.contains_key(former.as_os_str()) => {
@@ -305,6 +318,13 @@ impl Memory {
         }
     }
 
+    fn unwatchable_at(&self, path: &Path) -> Option<&str> {
+        let kind = path
+            .ancestors()
+            .find_map(|above| self.unwatchable.get(above));
+        kind.map(String::as_str)
+    }
+
     fn has_room(&mut self) -> Option<()> {
         let (watches, most) = self.events.share();
         if watches < most && self.places.len() < most * PATHS_A_WATCH {
@@ -313,4 +333,8 @@ impl Memory {
         self.full_since.get_or_insert_with(Instant::now);
         None
     }
+}
+
+fn inode(path: &Path) -> Option<Inode> {
+    fs::symlink_metadata(path).ok().as_ref().map(Inode::from)
 }

@@ -1,6 +1,6 @@
 //! The host's mounts. No inotify event tells of a change to them.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
@@ -28,15 +28,15 @@ impl MountTable {
         poll(&mut table, Some(&Default::default())) == Ok(0)
     }
 
-    /// The mount points beneath which files can change without an event.
-    pub(super) fn unwatchable(&self) -> io::Result<HashSet<PathBuf>> {
+    /// The mount points beneath which files can change without an event, each with its type.
+    pub(super) fn unwatchable(&self) -> io::Result<HashMap<PathBuf, String>> {
         let all = Vec::<MountEntry>::from_read(&self.0).map_err(io::Error::other)?;
         let others = all
             .into_iter()
             .filter(|mount| !LOCAL.contains(&mount.fs_vfstype.as_str()));
         // procfs-core undoes the kernel's other escapes, but not this one.
         Ok(others
-            .map(|mount| mount.fs_file.replace(r"\040", " ").into())
+            .map(|mount| (mount.fs_file.replace(r"\040", " ").into(), mount.fs_vfstype))
             .collect())
     }
 }

@@ -29,10 +29,10 @@ pub fn main(owner: &Channel, user: User) {
 
 fn serve(owner: &Channel, user: User) -> Result<()> {
     let pidfd = super::leave_parent().cannot("start a keeper")?;
-    let (Keep { overlays }, descriptors) = owner.receive().cannot("reach the keeper's owner")?;
-    let mut descriptors = descriptors.into_iter();
     namespaces::enter_for_mounts(user)?;
     let root = Root::create().cannot("create the keeper's root")?;
+    let (Keep { overlays }, descriptors) = owner.receive().cannot("reach the keeper's owner")?;
+    let mut descriptors = descriptors.into_iter();
 
     let mut held = Vec::new();
     let mut failures = Vec::new();

@@ -88,12 +88,14 @@ fn serve(
     // What no plan affects is done while the supervisor is still making one.
     namespaces::enter(user)?;
     let root = Root::with_devices()?;
+    let routes = network::enter()?;
+    seccomp::Filter::get(false)?;
     let (InitRequest::Confine(set_up), descriptors) =
         channel.receive().cannot("reach the supervisor")?
     else {
         return Err(out_of_turn());
     };
-    let confined = confine(root, set_up, descriptors, cgroup)?;
+    let confined = confine(root, routes, set_up, descriptors, cgroup)?;
     report(
         Event::Confined(confined.enforced, confined.parts),
         &confined.descriptors,
@@ -146,6 +148,7 @@ fn serve(
 /// Shuts this process in.
 fn confine(
     mut root: Root,
+    routes: socket2::Socket,
     SetUp {
         plan,
         caches,
@@ -185,7 +188,7 @@ fn confine(
 
     // Before the cgroup is joined, so that the kernel's memory for the network does not count
     // against the run.
-    let mut network = network::enter(&plan, process)?;
+    let mut network = network::set_up(&plan, routes, process)?;
     let cgroup_layer = match membership {
         Some(membership) => membership.take().map(|()| Some(Layer::Cgroup))?,
         None => limit_processes(plan.limits.pids)

@@ -45,8 +45,8 @@ impl OwnProcess {
     }
 }
 
-/// Takes init off the host's network.
-pub fn enter(plan: &Plan, process: OwnProcess) -> Result<Network> {
+/// Takes init off the host's network. Returns a socket for changing the routes of its own.
+pub fn enter() -> Result<Socket> {
     let create = || -> io::Result<Socket> {
         unshare(CloneFlags::CLONE_NEWNET)?;
         let routes = netlink(libc::NETLINK_ROUTE)?;
@@ -54,9 +54,12 @@ pub fn enter(plan: &Plan, process: OwnProcess) -> Result<Network> {
         sys::bring_up_loopback(routes.as_fd())?;
         Ok(routes)
     };
-    let routes = create()
+    create()
         .cannot("create the sandbox's network")
-        .map_err(namespaces::explain)?;
+        .map_err(namespaces::explain)
+}
+
+pub fn set_up(plan: &Plan, routes: Socket, process: OwnProcess) -> Result<Network> {
     let listen = |Listener { address, .. }: &Listener| {
         let bind = || {
             let listener = TcpListener::bind(address)?;
