@@ -107,7 +107,7 @@ fn rows() -> BTreeMap<String, usize> {
     let page = fs::read_to_string(project_file("docs/architecture.md")).unwrap();
     let table = page
         .lines()
-        .skip_while(|line| *line != "| `src/` | Job |")
+        .skip_while(|line| *line != "| Module | Job |")
         .skip(2);
     let mut rows = BTreeMap::new();
     for (row, line) in table.take_while(|line| line.starts_with('|')).enumerate() {

@@ -49,9 +49,12 @@ pub struct IdleSandbox {
 }
 
 impl SandboxSpec {
-    pub fn new(context: &PlanContext, planned: &Planned) -> Self {
+    pub fn new(context: &PlanContext, planned: &Planned, is_view_shared: bool) -> Self {
         let destination = || match &context.view {
-            Some(view) => Destination::View(view.folder.clone()),
+            Some(view) => Destination::View {
+                folder: view.folder.clone(),
+                is_shared: is_view_shared,
+            },
             None if planned.writes_workspace(context) => Destination::Layer,
             None => Destination::Nowhere,
         };
@@ -84,7 +87,7 @@ impl Builder {
         let (caches, of_view) = unblock(move || {
             let caches = own
                 .caches
-                .map(|(layer, destination)| this.mount_caches(layer, &destination));
+                .map(|(layer, destination)| this.mount_caches(layer, &own.plan, &destination));
             (
                 caches.transpose(),
                 view.map(|view| view.copies(&own.plan, || this.next_keeper())),
@@ -101,12 +104,12 @@ impl Builder {
             mut shared,
             written,
             left_out,
+            trouble,
         } = mounts.unwrap_or_default();
         shared.extend(of_view.transpose()?.into_iter().flatten());
 
         let (sandbox, loopback) = init.confine(&spec.plan, folders, shared, streams).await?;
-        let trouble = layer.as_ref().and_then(|layer| layer.trouble.as_ref());
-        let trouble = trouble.or(sandbox.enforced.cache_trouble.as_ref());
+        let trouble = trouble.as_ref().or(sandbox.enforced.cache_trouble.as_ref());
         notes.extend(trouble.map(|cause| format!("a cache lacks its earlier downloads: {cause}")));
         Ok(IdleSandbox {
             sandbox,
@@ -121,11 +124,12 @@ impl Builder {
     fn mount_caches(
         &self,
         spec: LayerSpec,
+        plan: &Plan,
         destination: &Destination,
     ) -> Result<(Arc<Layer>, CacheMounts)> {
         let held = Vec::from_iter(self.layers.lock().iter().filter_map(Weak::upgrade));
-        let is_usable = |layer: &Arc<Layer>| layer.spec == spec && layer.is_whole();
-        let layer = match held.into_iter().find(is_usable) {
+        let is_usable = |layer: &Arc<Layer>| layer.spec == spec && layer.refresh();
+        let layer = match held.into_iter().rfind(is_usable) {
             Some(layer) => layer,
             None => {
                 let layer = Arc::new(Layer::open(spec, || self.next_keeper())?);
@@ -135,7 +139,7 @@ impl Builder {
                 layer
             }
         };
-        let mounts = layer.mounts_for(destination)?;
+        let mounts = layer.mounts_for(plan, destination)?;
         Ok((layer, mounts))
     }
 

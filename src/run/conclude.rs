@@ -178,7 +178,7 @@ fn limit_denials(
     if let Some(bytes) = limits.disk_bytes.filter(|_| outgrew_disk) {
         let how = how("disk", format!("\"{}\"", twice(bytes)));
         let hint = format!(
-            "the run added more than {} to its view and caches; {how}",
+            "its view and its workspace's caches grew by more than {} while it ran; {how}",
             ByteSize(bytes)
         );
         denials.push(Denial::new(DenialKind::Limit, "disk", hint));

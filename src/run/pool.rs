@@ -147,10 +147,7 @@ impl WarmSandbox {
         let Self(idle, then) = self;
         let is_current = then.is_current(plan)
             && idle.left_out.iter().all(|folder| is_empty(folder))
-            && idle
-                .layer
-                .iter()
-                .all(|layer| layer.is_whole() && layer.refresh().is_ok());
+            && idle.layer.iter().all(|layer| layer.refresh());
         is_current.then_some(idle)
     }
 }

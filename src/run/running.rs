@@ -59,7 +59,7 @@ impl Running {
             mut notes,
         } = run;
         runner.admit_limits(&run.context)?;
-        let spec = SandboxSpec::new(&run.context, &run.planned);
+        let spec = SandboxSpec::new(&run.context, &run.planned, shared_view.is_some());
         let is_frequent = !matches!(run.context.purpose, Purpose::Helper | Purpose::HostTool)
             && run.uplink.is_none();
         let is_pooled = runner.outlasts_runs() && is_frequent && WarmPool::suits(&spec.plan);

@@ -128,6 +128,68 @@ fn a_kept_overlay_shows_what_the_host_has_changed_since() {
 }
 
 #[test]
+fn a_program_that_the_host_upgrades_is_new_while_another_run_has_the_old_one_open() {
+    let host = Host::new();
+    host.write("~/.local/lib/python/tool/module", "old\n");
+    let mut client = host.serve();
+    client.background(
+        "cd ~/.local/lib/python/tool; exec 3< module; touch ~/Work/project/ready; sleep 60",
+    );
+    eventually("it has started", || host.exists("ready"));
+    let read = "cat ~/.local/lib/python/tool/module";
+    assert_eq!(warm_up(&mut client, read).0["stdout"], "old\n");
+
+    host.outside("cd ~/.local/lib/python; rm -r tool; mkdir tool; echo new > tool/module")
+        .succeeds();
+    assert_eq!(client.exec(read)["stdout"], "new\n");
+    host.inside(read).succeeds_with("new");
+}
+
+#[test]
+fn a_secret_in_a_folder_that_another_run_keeps_outdated_never_shows() {
+    let host = Host::new();
+    host.profile(
+        "command",
+        "extends = 'command'\n[settings.files]\n'~/.cache/pip/*/token' = { format = 'withheld' }",
+    );
+    host.write("~/.cache/pip/d/other", "");
+    let mut client = host.serve();
+    let first = client.background("cd ~/.cache/pip/d; touch ~/Work/project/ready; sleep 60");
+    eventually("it has started", || host.exists("ready"));
+    host.outside("cd ~/.cache/pip; rm -r d; mkdir d; echo secret > d/token; echo plain > d/other")
+        .succeeds();
+
+    let read = "cat ~/.cache/pip/d/token ~/.cache/pip/d/other";
+    let second = client.begin_paused(&host, "true", read);
+    client.call("job_kill", json!({ "job_id": first })).ok();
+    eventually("the control: a new run sees the folder", || {
+        client.exec(read)["stdout"] == "plain\n"
+    });
+    let run = client.resume(&host, second);
+    assert_eq!(run["stdout"], "", "{run}");
+    assert!(
+        run["notes"].to_string().contains("another run is using"),
+        "{run}"
+    );
+}
+
+#[test]
+fn a_run_that_joins_a_view_leaves_its_services_caches_working() {
+    let host = crate::review::repository();
+    host.write("~/.cache/pip/file", "host\n");
+    let mut client = host.serve();
+    let script = "until test -e go; do sleep 0.02; done; echo own >> ~/.cache/pip/file; cat ~/.cache/pip/file";
+    let service =
+        json!({ "script": script, "cwd": "project", "review": true, "service": true, "wait": 0 });
+    let id = client.call("exec", service).ok()["job_id"].clone();
+    client
+        .call("exec", json!({ "script": "touch go", "resume": id }))
+        .ok();
+    let run = client.call("job_wait", json!({ "job_id": id })).ok();
+    assert_eq!(run["stdout"], "host\nown\n", "{run}");
+}
+
+#[test]
 fn profiles_that_hide_different_things_share_no_downloads() {
     let host = Host::new();
     host.write(".env", "secret\n");
@@ -181,6 +243,12 @@ fn a_stack_of_an_earlier_release_is_kept_whole_once_that_has_let_go() {
     assert!(std::path::Path::new(top.trim()).exists());
 
     pin.unlock().unwrap();
+    host.profile(
+        "hiding",
+        "extends = 'command'\nfiles.hide = ['$workspace/.env']",
+    );
+    host.run(["--profile", "hiding", "sh", "-c", LIST])
+        .succeeds_with("a b c");
     host.inside(&format!("{LIST}; ls new"))
         .succeeds_with("a b c\nnew");
     host.outside(&format!("ls {caches}"))

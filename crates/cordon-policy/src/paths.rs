@@ -149,7 +149,7 @@ pub fn without_dots(path: &Path) -> PathBuf {
 /// Opens a regular file to read it. It follows no link and can't block, whoever has made `path`.
 pub fn open_plain_file(folder: impl AsFd, path: &Path) -> io::Result<File> {
     host::depend_on_content(path);
-    let file = open_no_follow(folder, path, OFlags::RDONLY)?;
+    let file = host::vetted(open_no_follow(folder, path, OFlags::RDONLY))?;
     if file.metadata()?.is_file() {
         Ok(file)
     } else {

@@ -1,33 +1,29 @@
 //! One process's hold on the layer that a workspace's runs write.
 //!
-//! A cache that the host has too is an overlay of the two. It is mounted once, by the
-//! [keeper](cordon_sandbox::Keeper) of whichever process comes first, and each run gets a copy of
-//! that mount. Any other cache is a plain folder.
+//! A cache that the host has too is an [overlay](super::overlays) of the two, of which each run gets
+//! a copy. Any other cache is a plain folder.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::collections::BTreeSet;
+use std::fs;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use cordon_policy::planner::PlanContext;
-use cordon_sandbox::plan::{Cache, CacheFolders, CacheWrites, MountKind, Overlay, Plan, Source};
-use cordon_sandbox::{Holding, KeptMount};
+use cordon_sandbox::open_no_follow;
+use cordon_sandbox::plan::{Cache, CacheFolders, CacheWrites, MountKind, Plan, Source};
+use rustix::fs::OFlags;
 use walkdir::WalkDir;
 
-use super::{Caches, OVERLAID, UPPER, entries, make_folder, mark_as_used, migrate, random_name};
+use super::overlays::{Overlays, Stack, sweep};
+use super::{
+    Caches, INHERITED, UPPER, entries, is_opaque, made, make_folder, mark_as_used, random_name,
+};
 use crate::api::text::name_for;
 use crate::api::{Context, Result};
-use crate::sandbox::{IdleKeeper, OwnedKeeper};
+use crate::sandbox::IdleKeeper;
 use crate::store::{Lock, remove_tree};
-
-/// Ends the name of a keeper's socket. A keeper serves only its own version.
-const SOCKET: &str = concat!(env!("CARGO_PKG_VERSION"), ".socket");
-
-/// How much of what earlier keepers have left can wait to be removed.
-const MAX_LEFT: usize = 256;
 
 /// Which layer a run gets, and which caches in it.
 #[derive(Clone, PartialEq)]
@@ -45,8 +41,11 @@ pub struct LayerSpec {
 #[derive(Clone, PartialEq)]
 pub enum Destination {
     Layer,
-    /// The folder of its view.
-    View(PathBuf),
+    /// The folder of its view, and whether other runs can be on that.
+    View {
+        folder: PathBuf,
+        is_shared: bool,
+    },
     /// A run that can't write its workspace must not reach later runs through a cache either.
     Nowhere,
 }
@@ -55,11 +54,10 @@ pub struct Layer {
     pub spec: LayerSpec,
     /// The workspace's.
     folder: PathBuf,
-    /// One for each cache.
-    uppers: Vec<Source>,
-    keeper: Option<OwnedKeeper>,
-    /// Why a cache lacks the host's copy, if one does.
-    pub trouble: Option<String>,
+    /// For each cache: the folder that runs write, and those beneath it.
+    stacks: Vec<(Source, Vec<Source>)>,
+    overlays: Option<Overlays>,
+    trouble: Option<String>,
     in_use: Lock,
 }
 
@@ -72,6 +70,8 @@ pub struct CacheMounts {
     pub written: Vec<PathBuf>,
     /// The folders that are left out for being empty.
     pub left_out: Vec<PathBuf>,
+    /// Why a cache lacks what is beneath the layer, if one does.
+    pub trouble: Option<String>,
 }
 
 impl LayerSpec {
@@ -104,19 +104,21 @@ impl Layer {
         let caches = Caches::new(&spec.state_folder);
         let _turn = caches.take_turn().cannot(&step)?;
         let (mut this, layer) = Self::hold(spec, &caches).cannot(&step)?;
-        if this
-            .spec
-            .caches
-            .iter()
-            .any(|(_, cache)| cache.host_copy.is_some())
-        {
-            // Without a keeper, the run still has the layer.
-            this.keeper = this
-                .start_keeper(&layer, keeper)
-                .inspect_err(|error| this.trouble = Some(error.message.clone()))
-                .ok();
-            let failure = this.keeper.iter().flat_map(|it| &it.keeper.failures).next();
-            this.trouble = this.trouble.take().or(failure.map(ToString::to_string));
+        let all = this.spec.caches.iter().zip(&this.stacks);
+        let stacks = all.map(|((_, cache), (upper, lower))| Stack {
+            cache,
+            upper,
+            lower,
+        });
+        let stacks = Vec::from_iter(stacks.filter(|stack| !stack.lower.is_empty()));
+        if !stacks.is_empty() {
+            // Without overlays, the run still has the layer.
+            let overlays = keeper()
+                .and_then(|keeper| Overlays::start(&layer.join("keepers"), &stacks, keeper));
+            this.trouble = overlays
+                .as_ref()
+                .map_or_else(|error| Some(error.message.clone()), Overlays::failure);
+            this.overlays = overlays.ok();
         }
         Ok(this)
     }
@@ -131,102 +133,81 @@ impl Layer {
         let layer = folder.join(name_for(Path::new(&rules)));
         let mut left = Vec::new();
         if Lock::try_take(&folder)?.is_some() {
-            migrate::claim(&folder, &layer)?;
             left.extend(entries(&layer.join("keepers")));
         }
         let in_use = Lock::share(&folder)?;
         mark_as_used(&folder);
 
-        let marks = layer.join(OVERLAID);
+        let marks = layer.join("overlaid");
         let overlaid = BTreeSet::from_iter(entries(&marks));
-        let mut uppers = Vec::new();
+        let inherited = folder.join(INHERITED).join(UPPER);
+        let has_inherited = inherited.exists();
+        let mut stacks = Vec::new();
         for (_, cache) in &spec.caches {
-            let upper = made(&layer.join(UPPER).join(folder_name(cache)))?;
-            let mark = marks.join(folder_name(cache));
-            match (cache.host_copy.is_some(), overlaid.contains(&mark)) {
-                (true, false) => make_folder(&marks).and_then(|()| fs::write(mark, ""))?,
-                (false, true) => {
+            let name = folder_name(cache);
+            let upper = made(&layer.join(UPPER).join(&name))?;
+            let older = has_inherited.then(|| Source::at(inherited.join(&name)).ok());
+            let lower = Vec::from_iter(older.flatten().into_iter().chain(cache.host_copy.clone()));
+            let mark = marks.join(name);
+            match (lower.is_empty(), overlaid.contains(&mark)) {
+                (false, false) => make_folder(&marks).and_then(|()| fs::write(mark, ""))?,
+                (true, true) => {
                     remove_whiteouts(&upper.path).and_then(|()| fs::remove_file(mark))?
                 }
                 _ => {}
             }
-            uppers.push(upper);
+            stacks.push((upper, lower));
         }
         sweep(left)?;
-        Ok((
-            Self {
-                spec,
-                folder,
-                uppers,
-                keeper: None,
-                trouble: None,
-                in_use,
-            },
-            layer,
-        ))
-    }
-
-    fn start_keeper(
-        &self,
-        layer: &Path,
-        keeper: impl FnOnce() -> Result<IdleKeeper>,
-    ) -> Result<OwnedKeeper> {
-        let keeper = keeper()?;
-        let keepers = layer.join("keepers");
-        let prepare = || {
-            make_folder(&keepers)?;
-            // A socket's path can't be longer than 107 bytes.
-            let handle = File::open(&keepers)?;
-            let short = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
-            let mut mounted = mounts_of_keepers(&short)?;
-            let mut holdings = Vec::new();
-            for ((_, cache), upper) in self.spec.caches.iter().zip(&self.uppers) {
-                let Some(host) = &cache.host_copy else {
-                    continue;
-                };
-                let name = mount_name(cache, host);
-                let holding = match mounted.remove(&name) {
-                    Some(mount) => Holding::Shared(mount),
-                    // A volatile overlay never takes the same work folder twice.
-                    None => Holding::New(Overlay {
-                        lower: vec![host.clone()],
-                        upper: Some((upper.clone(), made(&keepers.join(random_name()?))?)),
-                    }),
-                };
-                holdings.push((name, holding));
-            }
-            let listener = UnixListener::bind(short.join(format!("{}-{SOCKET}", random_name()?)))?;
-            io::Result::Ok((holdings, listener))
+        let this = Self {
+            spec,
+            folder,
+            stacks,
+            overlays: None,
+            trouble: None,
+            in_use,
         };
-        let (holdings, listener) = prepare().cannot("share the workspace's caches")?;
-        keeper.hold(holdings, Some(listener))
+        Ok((this, layer))
     }
 
-    /// Whether nobody has removed its folders or ended its keeper.
-    pub fn is_whole(&self) -> bool {
-        self.in_use.is_at(&self.folder) && self.keeper.iter().all(|it| it.keeper.is_alive())
+    /// Has it show what the host has now. If it can't, a new one must be opened. It blocks.
+    pub fn refresh(&self) -> bool {
+        self.in_use.is_at(&self.folder) && self.overlays.iter().all(Overlays::refresh)
     }
 
-    /// Has its overlays show what the host has now.
-    pub fn refresh(&self) -> Result<()> {
-        Ok(self.keeper.iter().try_for_each(|it| it.keeper.refresh())?)
-    }
+    /// It must be new or refreshed since `plan` was made. It blocks.
+    pub fn mounts_for(&self, plan: &Plan, destination: &Destination) -> Result<CacheMounts> {
+        const STEP: &str = "prepare the view's caches";
 
-    /// It blocks.
-    pub fn mounts_for(&self, destination: &Destination) -> Result<CacheMounts> {
-        // Init covers the files in them that hold a secret, and must find each.
-        self.refresh()?;
-        let copies = self.keeper.as_ref().map(|it| it.keeper.copies());
+        let copies = self.overlays.as_ref().map(Overlays::copies);
         let mut copies = copies.transpose()?.unwrap_or_default();
-        if let Destination::View(view) = destination {
-            remove_tree(&view.join("caches/work")).cannot("prepare the view's caches")?;
+        if let Destination::View {
+            folder,
+            is_shared: false,
+        } = destination
+        {
+            remove_tree(&folder.join("caches/work")).cannot(STEP)?;
         }
-        let mut mounts = CacheMounts::default();
-        for ((place, cache), upper) in self.spec.caches.iter().zip(&self.uppers) {
-            let copy = cache
-                .host_copy
-                .as_ref()
-                .and_then(|host| copies.remove(mount_name(cache, host).as_str()));
+        let mut mounts = CacheMounts {
+            trouble: self.trouble.clone(),
+            ..CacheMounts::default()
+        };
+        for ((place, cache), (upper, lower)) in self.spec.caches.iter().zip(&self.stacks) {
+            let mut copy = copies.remove(cache.name.as_str());
+            let own = [upper].into_iter().chain(
+                lower
+                    .iter()
+                    .filter(|it| Some(*it) != cache.host_copy.as_ref()),
+            );
+            if copy
+                .take_if(|copy| lacks_a_secret(plan, place, copy, &Vec::from_iter(own)))
+                .is_some()
+            {
+                mounts.trouble = Some(format!(
+                    "the host has replaced a part of {} that another run is using",
+                    cache.name
+                ));
+            }
             let is_left_out =
                 copy.is_none() && *destination != Destination::Layer && is_empty(&upper.path);
             mounts
@@ -237,18 +218,16 @@ impl Layer {
                     mounts.written.push(upper.path.clone());
                     CacheWrites::Kept
                 }
-                Destination::View(view) => {
-                    let own = |part| {
-                        made(&view.join("caches").join(part).join(folder_name(cache)))
-                            .cannot("prepare the view's caches")
-                    };
-                    let upper = own(UPPER)?;
+                Destination::View { folder, .. } => {
+                    let upper =
+                        made(&folder.join("caches/upper").join(folder_name(cache))).cannot(STEP)?;
                     mounts.written.push(upper.path.clone());
+                    let new_work = || made(&folder.join("caches/work").join(random_name()?));
                     // Without an overlay, it needs no work folder.
                     let work = if is_left_out {
                         upper.clone()
                     } else {
-                        own("work")?
+                        new_work().cannot(STEP)?
                     };
                     CacheWrites::Aside(upper, work)
                 }
@@ -268,64 +247,30 @@ impl Drop for Layer {
     }
 }
 
-/// Removes what earlier keepers have `left`. Each folder takes the disk a moment, so that is done
-/// while the run goes on. What a short run does not get to stays for the next.
-fn sweep(mut left: Vec<PathBuf>) -> io::Result<()> {
-    let remove = |left: Vec<PathBuf>| left.iter().for_each(|entry| drop(remove_tree(entry)));
-    remove(left.split_off(left.len().min(MAX_LEFT)));
-    if !left.is_empty() {
-        std::thread::Builder::new().spawn(move || remove(left))?;
-    }
-    Ok(())
-}
-
-/// Copies of all that the keepers with a socket in `folder` hold.
-fn mounts_of_keepers(folder: &Path) -> io::Result<HashMap<String, KeptMount>> {
-    let mut mounts = HashMap::new();
-    for socket in
-        entries(folder).filter(|entry| entry.extension().is_some_and(|end| end == "socket"))
-    {
-        let is_own_version = socket.to_string_lossy().ends_with(&format!("-{SOCKET}"));
-        let found = match is_own_version {
-            true => KeptMount::of_keeper(&socket),
-            false => std::os::unix::net::UnixStream::connect(&socket).and(Err(io::Error::other(
-                "another version of cordon is using them",
-            ))),
-        };
-        match found {
-            Ok(found) => mounts.extend(found),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::Other | io::ErrorKind::WouldBlock
-                ) =>
-            {
-                return Err(error);
-            }
-            // That keeper has ended.
-            Err(_) => drop(fs::remove_file(socket)),
-        }
-    }
-    Ok(mounts)
-}
-
-/// When the host replaces its folder, an overlay of the old one is of no more use.
-fn mount_name(cache: &Cache, host: &Source) -> String {
-    format!("{} {} {}", cache.name, host.inode.device, host.inode.number)
+/// Whether `overlay`, which goes to `place`, lacks a file of the host's that `plan` covers, though
+/// no run has removed that in `layers`. Init could not cover it, and a later remount would show it.
+fn lacks_a_secret(plan: &Plan, place: &Path, overlay: &OwnedFd, layers: &[&Source]) -> bool {
+    let inner = plan
+        .mounts
+        .iter()
+        .filter_map(|mount| mount.path.strip_prefix(place).ok());
+    inner
+        .filter(|path| !path.as_os_str().is_empty())
+        .any(|path| {
+            let replaces = |entry: PathBuf| {
+                entry
+                    .symlink_metadata()
+                    .is_ok_and(|found| !found.is_dir() || is_opaque(&entry))
+            };
+            let is_removed =
+                |layer: &&Source| path.ancestors().any(|step| replaces(layer.path.join(step)));
+            open_no_follow(overlay, path, OFlags::PATH | OFlags::NOFOLLOW).is_err()
+                && !layers.iter().any(is_removed)
+        })
 }
 
 fn folder_name(cache: &Cache) -> String {
     cache.name.replace('%', "%25").replace('/', "%2F")
-}
-
-fn made(folder: &Path) -> io::Result<Source> {
-    let found = folder
-        .symlink_metadata()
-        .or_else(|_| make_folder(folder).and_then(|()| folder.symlink_metadata()))?;
-    Ok(Source {
-        path: folder.to_owned(),
-        inode: (&found).into(),
-    })
 }
 
 pub fn is_empty(folder: &Path) -> bool {

@@ -1,4 +1,5 @@
 //! Brings over the caches of state formats 1 to 3, in which each run added a layer to a stack.
+//! All profiles shared that, so it becomes one layer that lies beneath those of all.
 //!
 //! ```text
 //! caches/kept/HASH/about.json
@@ -11,14 +12,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::{ABOUT, OVERLAID, UPPER, entries, make_folder};
+use super::{ABOUT, INHERITED, UPPER, entries, is_opaque, make_folder};
 use crate::store::{Lock, remove_tree};
 
-/// All profiles shared a stack. It goes to the first that needs a layer.
-const UNCLAIMED: &str = "unclaimed";
 /// A layer that holds this file stands in for all those between itself and the bottom one.
 const SQUASHED: &str = "squashed";
-const OPAQUE: &str = "user.overlay.opaque";
 
 /// Leaves what an older process is using for a later call. It needs the caches' turn, which those
 /// take too.
@@ -55,7 +53,7 @@ fn flatten(stack: &Path, mut layers: Vec<PathBuf>, folder: &Path) -> io::Result<
             remove_tree(&superseded)?;
         }
     }
-    let upper = folder.join(UNCLAIMED).join(UPPER);
+    let upper = folder.join(INHERITED).join(UPPER);
     make_folder(&upper)?;
     if !folder.join(ABOUT).exists() {
         let _ = fs::copy(stack.join(ABOUT), folder.join(ABOUT));
@@ -65,26 +63,6 @@ fn flatten(stack: &Path, mut layers: Vec<PathBuf>, folder: &Path) -> io::Result<
     }
     let _ = fs::remove_file(upper.join(SQUASHED));
     remove_tree(stack)
-}
-
-/// Puts a workspace's unclaimed layer beneath what `layer` has. Nobody may be using `folder`.
-pub fn claim(folder: &Path, layer: &Path) -> io::Result<()> {
-    let unclaimed = folder.join(UNCLAIMED);
-    let older = unclaimed.join(UPPER);
-    if !older.exists() {
-        return Ok(());
-    }
-    let marks = layer.join(OVERLAID);
-    make_folder(&marks)?;
-    for cache in entries(&older) {
-        fs::write(marks.join(cache.file_name().unwrap_or_default()), "")?;
-    }
-    let upper = layer.join(UPPER);
-    if upper.exists() {
-        merge(&upper, &older)?;
-    }
-    fs::rename(older, upper)?;
-    remove_tree(&unclaimed)
 }
 
 /// Moves what `newer` holds into `older`, and removes it. The two together show the same at every
@@ -123,12 +101,6 @@ fn open_up(folder: &Path) -> io::Result<()> {
         mode if mode & 0o700 == 0o700 => Ok(()),
         mode => fs::set_permissions(folder, Permissions::from_mode(mode | 0o700)),
     }
-}
-
-/// Whether the folder replaces those beneath it, instead of being merged with them.
-fn is_opaque(folder: &Path) -> bool {
-    let mut value = [0];
-    rustix::fs::lgetxattr(folder, OPAQUE, &mut value).is_ok() && value == *b"y"
 }
 
 fn number(layer: &Path) -> Option<u64> {

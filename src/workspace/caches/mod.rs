@@ -5,6 +5,7 @@
 //! caches/workspaces/HASH/LAYER/upper/CACHE/ what runs have written
 //! caches/workspaces/HASH/LAYER/overlaid/    a file for each cache that has been an overlay
 //! caches/workspaces/HASH/LAYER/keepers/     the keepers' sockets, and the kernel's folders
+//! caches/workspaces/HASH/inherited/upper/   read-only, beneath every layer
 //! ```
 //!
 //! A process that uses a workspace's caches has a shared lock on that folder. Whoever adds or
@@ -12,6 +13,7 @@
 
 mod layer;
 mod migrate;
+mod overlays;
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
@@ -20,6 +22,7 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use cordon_policy::paths::Resolved;
+use cordon_sandbox::plan::Source;
 pub use layer::{CacheMounts, Destination, Layer, LayerSpec, is_empty};
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
@@ -30,7 +33,7 @@ use crate::store::{Claim, Lock, remove_tree};
 
 const ABOUT: &str = "about.json";
 const UPPER: &str = "upper";
-const OVERLAID: &str = "overlaid";
+const INHERITED: &str = "inherited";
 /// So few entries are measured after every run.
 const FEW_ENTRIES: u32 = 1000;
 /// More are measured after a run that has taken this long for each, which is some fifty times what
@@ -273,4 +276,20 @@ fn random_name() -> io::Result<String> {
 /// The state folder may not exist yet, and must be private.
 fn make_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+fn made(folder: &Path) -> io::Result<Source> {
+    let found = folder
+        .symlink_metadata()
+        .or_else(|_| make_folder(folder).and_then(|()| folder.symlink_metadata()))?;
+    Ok(Source {
+        path: folder.to_owned(),
+        inode: (&found).into(),
+    })
+}
+
+/// Whether the folder replaces those beneath it, instead of being merged with them.
+fn is_opaque(folder: &Path) -> bool {
+    let mut value = [0];
+    rustix::fs::lgetxattr(folder, "user.overlay.opaque", &mut value).is_ok() && value == *b"y"
 }

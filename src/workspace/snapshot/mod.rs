@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 pub use checkout::Checkout;
 pub use ignored::IgnoreRules;
-pub use node::{Content, Hash, Node, Stamp, Stat, await_tick, is_folder};
+pub use node::{Content, Hash, Moment, Node, Stamp, Stat, await_tick, file_clock, is_folder};
 pub use objects::Objects;
 pub use progress::Progress;
 use serde::{Deserialize, Serialize};

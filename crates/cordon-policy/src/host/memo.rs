@@ -190,6 +190,9 @@ mod tests {
         assert!(basis.holds());
         fs::write(&file, "").unwrap();
         assert!(!basis.holds());
+        let short_of_descriptors =
+            || host::vetted::<()>(Err(std::io::Error::from_raw_os_error(libc::EMFILE)));
+        assert!(!record(short_of_descriptors).1.holds());
         let holds = |path: &str| record(|| host::exists(Path::new(path))).1.holds();
         assert!(holds("/sys/devices/system/cpu") && !holds("/proc/self"));
     }

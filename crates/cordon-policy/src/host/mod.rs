@@ -30,13 +30,13 @@ pub use mounts::MountTable;
 /// What is at `path`, be it a link. Its size and times count as unread: see [`depend_on_content`].
 pub fn entry(path: &Path) -> io::Result<Metadata> {
     note(|memory, marks| memory.find(path, End::Entry, marks));
-    fs::symlink_metadata(path)
+    vetted(fs::symlink_metadata(path))
 }
 
 /// The same for what `path` leads to.
 pub fn target(path: &Path) -> io::Result<Metadata> {
     note(|memory, marks| memory.find(path, End::Target, marks));
-    fs::metadata(path)
+    vetted(fs::metadata(path))
 }
 
 pub fn exists(path: &Path) -> bool {
@@ -57,7 +57,7 @@ pub fn is_link(path: &Path) -> bool {
 
 pub fn read_link(path: &Path) -> io::Result<PathBuf> {
     note(|memory, marks| memory.find(path, End::Entry, marks));
-    fs::read_link(path)
+    vetted(fs::read_link(path))
 }
 
 /// Call it before reading the content, size or times of the file that `path` leads to.
@@ -67,13 +67,33 @@ pub fn depend_on_content(path: &Path) {
 
 pub fn open(path: &Path, options: &fs::OpenOptions) -> io::Result<fs::File> {
     depend_on_content(path);
-    options.open(path)
+    vetted(options.open(path))
+}
+
+/// Passes on the outcome of a read. What is made despite a passing error, such as a lack of
+/// descriptors, must not be kept.
+pub fn vetted<T>(outcome: io::Result<T>) -> io::Result<T> {
+    use libc::{EACCES, EINVAL, EISDIR, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR};
+
+    let lasts = |number| {
+        matches!(
+            number,
+            EACCES | EINVAL | EISDIR | ELOOP | ENAMETOOLONG | ENOENT | ENOTDIR
+        )
+    };
+    if outcome
+        .as_ref()
+        .is_err_and(|error| !error.raw_os_error().is_some_and(lasts))
+    {
+        note(|_, _| None::<()>);
+    }
+    outcome
 }
 
 /// Only for a file that no run can have written.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     depend_on_content(path);
-    fs::read(path)
+    vetted(fs::read(path))
 }
 
 /// The folders in `folder`, and the other entries that have one of `names`, sorted by name.
@@ -83,8 +103,8 @@ pub fn list(folder: &Path, names: &Names) -> io::Result<Entries> {
         return Ok(Arc::clone(known));
     }
     let mut entries: Vec<(OsString, FileType)> = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
+    for entry in vetted(fs::read_dir(folder))? {
+        let entry = vetted(entry)?;
         let name = entry.file_name();
         // One that has gone meanwhile has no type.
         let kind = entry.file_type().ok();
