@@ -57,42 +57,51 @@ pub fn load() {
     );
 }
 
-/// Builds serde_json and what it needs, from the crates that cordon's own build has fetched, and
-/// runs a test.
+/// An install, a build and a test suite, from the crates that cordon's own build has fetched.
 pub fn build() {
     let machine = Machine::new("build");
     let rust = format!("{}/rust", tools());
     let top = env!("CARGO_MANIFEST_DIR");
     let cargo_home = std::env::var("CARGO_HOME").unwrap();
+    let manifest =
+        |needs: &str| format!("[package]\nname = 'app'\nedition = '2021'\n[dependencies]\n{needs}");
     machine.write(
-        "Work/project/Cargo.toml",
-        "[package]\nname = 'app'\nedition = '2024'\n[dependencies]\nserde_json = '1'\n",
+        "Work/project/small/Cargo.toml",
+        &manifest("serde_json = '1'"),
     );
     machine.write(
-        "Work/project/src/lib.rs",
-        "#[test] fn works() { assert_eq!(serde_json::json!([1]).to_string(), \"[1]\") }",
+        "Work/project/large/Cargo.toml",
+        &manifest("rustls = '0.23'\ntokio = '1'\nrustix = '1'"),
     );
-    machine.shell(&format!("cp {top}/Cargo.lock .; mkdir -p ~/.cargo/registry; cp -r {cargo_home}/registry/index {cargo_home}/registry/cache ~/.cargo/registry"));
-    let script = format!("rm -rf target; PATH={rust}/bin:$PATH cargo test --offline --lib");
-    race(
-        15,
-        &mut [
-            ("outside", 1, &mut || {
-                run(&mut machine.command(&["/bin/sh", "-c", &script]))
-            }),
-            ("inside", 1, &mut || {
-                run(&mut machine.command(&[
-                    &cordon(),
-                    "run",
-                    "--read",
-                    &rust,
-                    "/bin/sh",
-                    "-c",
-                    &script,
-                ]))
-            }),
-        ],
-    );
+    // Each is a program of its own.
+    let test = "//! ```\n//! assert_eq!(serde_json::json!([1]).to_string(), \"[1]\");\n//! ```\n";
+    machine.write("Work/project/small/src/lib.rs", &test.repeat(25));
+    machine.write("Work/project/large/src/lib.rs", "");
+    machine.shell(&format!("cp {top}/Cargo.lock small; cp {top}/Cargo.lock large; mkdir -p ~/.cargo/registry; cp -r {cargo_home}/registry/index {cargo_home}/registry/cache ~/.cargo/registry"));
+    for (work, script) in [
+        (
+            "install",
+            "cd large; cargo tree --offline; rm -r ~/.cargo/registry/src",
+        ),
+        ("build", "cd small; rm -rf target; cargo build --offline"),
+        ("test suite", "cd small; cargo test --offline --doc"),
+    ] {
+        let script = format!("PATH={rust}/bin:$PATH; {script}");
+        let shell = ["/bin/sh", "-ec", &script];
+        let cordon = cordon();
+        let confined = [&[&cordon, "run", "--read", &rust], &shell[..]].concat();
+        race(
+            9,
+            &mut [
+                (&format!("{work}, outside"), 1, &mut || {
+                    run(&mut machine.command(&shell))
+                }),
+                (&format!("{work}, inside"), 1, &mut || {
+                    run(&mut machine.command(&confined))
+                }),
+            ],
+        );
+    }
 }
 
 pub fn bulk() {

@@ -87,12 +87,10 @@ impl LoginFile {
             lease.turn.set_on_loan(Some(&copy))?;
             return Ok(Some(lease));
         };
-        // An earlier release has lent the file itself, and that copy may have the only good token.
+        // Without a `provider`, the file itself was lent, and that copy may have the only good token.
         if self.logins.is_lent(&self.agent) {
             self.take_turn(waiting).await?;
         }
-        // Hermes kept a second copy in the conversations of that time.
-        let _ = fs::remove_file(state.join("shared/nous_auth.json"));
         give(subscription.placeholders()?).map(|()| None)
     }
 

@@ -5,6 +5,7 @@
 
 mod db;
 mod ipc;
+mod migration;
 mod recovery;
 mod retention;
 mod state_dir;
@@ -161,31 +162,13 @@ impl Store {
             }
         }
         let mut connection = connect(folder).map_err(|error| failure(folder, &error))?;
-        self.refuse_under_older_servers(&connection)?;
+        self.prepare_migration(&connection)?;
         if db::schema::migrate(&mut connection, db::schema::MIGRATIONS, folder)? == 0 {
             self.adopt_all(&connection)
                 .map_err(|error| failure(folder, &error))?;
         }
         let file = Inode::from(&folder.join(DATABASE).metadata().cannot(step)?);
         Ok(Database { connection, file })
-    }
-
-    /// An older process would go on writing the state in its own format. One of this release has
-    /// migrated the state before it announces itself.
-    fn refuse_under_older_servers(&self, connection: &Connection) -> Result<()> {
-        let version = db::schema::version(connection, &self.folder)? as usize;
-        let is_alive = |server| Some(server) != self.own_server() && !self.is_dead(server);
-        if !(1..db::schema::MIGRATIONS.len()).contains(&version) || !self.announced().any(is_alive)
-        {
-            return Ok(());
-        }
-        let error = format!(
-            "an earlier release of cordon is still running on the state in {}",
-            self.folder.display()
-        );
-        Err(Code::Busy
-            .because(error)
-            .fix("end it, or let it finish its jobs with `cordon drain --all`"))
     }
 
     /// Holds the job's output, and whatever else goes when the job does.

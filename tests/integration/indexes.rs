@@ -21,7 +21,10 @@ fn is_opened(path: &str, work: impl FnOnce()) -> bool {
 fn learned(host: &Host, folder: &str) -> Client {
     let folder = host.path(folder);
     let mut client = None;
-    let first_call = || drop(client.insert(host.serve()).exec("true"));
+    let mut serve = host.cordon(["serve", "--root", &host.root]);
+    // That check walks.
+    serve.env_remove("CORDON_CHECK_PLANS");
+    let first_call = || drop(client.insert(Client::start(&mut serve)).exec("true"));
     assert!(is_opened(&folder, first_call), "the control");
     let mut client = client.unwrap();
     eventually("it needs no walk", || {
@@ -95,6 +98,19 @@ fn a_change_to_what_git_obeys_is_reported_without_a_look_at_every_repository() {
         let run = client.exec(script);
         assert!(run["notes"].to_string().contains(file), "{script}: {run}");
     }
+}
+
+#[test]
+fn a_tree_too_deep_to_remember_is_walked() {
+    let host = repository();
+    host.profile("command", GLOBS);
+    let deep = ["folder"; 200].join("/");
+    host.write(&format!("{deep}/plain"), "plain\n");
+    let mut client = host.serve();
+    let read = format!("cat {deep}/plain {deep}/.env");
+    client.exec(&read);
+    host.write(&format!("{deep}/.env"), "secret\n");
+    assert_eq!(client.exec(&read)["stdout"], "plain\n");
 }
 
 #[test]

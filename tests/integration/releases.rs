@@ -224,12 +224,16 @@ fn the_state_is_not_migrated_under_an_older_server() {
             .write(true)
             .open(fifo)
             .unwrap();
+        let login = format!("{STATE}/jobs/j-00000001/agent/shared/nous_auth.json");
+        host.write(&login, "made-up");
         host.cli(["job", "list"]).fails_with("cordon drain --all");
+        assert!(host.exists(&login));
         drop(older);
         // Another test's child may have a copy of that for a moment.
         crate::support::eventually("it is migrated", || {
             host.cli(["job", "list"]).stdout.contains("j-")
         });
+        assert!(!host.exists(&login));
     }
 }
 

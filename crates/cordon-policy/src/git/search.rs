@@ -12,6 +12,9 @@ use super::repository::Repository;
 use crate::host;
 use crate::paths::Resolved;
 
+/// Judging a folder takes a look at each above it. One with a longer path is simply searched.
+const MAX_JUDGED_BYTES: usize = 1024;
+
 /// A file's inode and time of change.
 type Stamp = (u64, i64, i64);
 
@@ -113,7 +116,9 @@ impl Search {
                 .flatten()
             {
                 let is_passed_over = repository.is_some_and(|repository| {
-                    repository.common == path || self.ignores.matches(repository, &path, true)
+                    let is_judged = path.as_os_str().len() < MAX_JUDGED_BYTES;
+                    repository.common == path
+                        || (is_judged && self.ignores.matches(repository, &path, true))
                 });
                 if !is_passed_over && may_enter(&path) {
                     pending.push((path, enclosing));

@@ -63,8 +63,9 @@ pub fn unrecorded<T>(work: impl FnOnce() -> T) -> T {
     value
 }
 
+/// Whether what this thread is making can still be kept.
 pub fn is_recording() -> bool {
-    RECORDING.with_borrow(Option::is_some)
+    RECORDING.with_borrow(|recording| recording.as_ref().is_some_and(|it| !it.has_blind_spot))
 }
 
 fn with_recording<T>(own: Option<Recording>, work: impl FnOnce() -> T) -> (T, Option<Recording>) {
@@ -79,8 +80,15 @@ fn with_recording<T>(own: Option<Recording>, work: impl FnOnce() -> T) -> (T, Op
     (work(), RECORDING.take())
 }
 
-/// If this thread is recording, has `watch` add the marks of a read that is about to be made.
-pub(super) fn note<T>(watch: impl FnOnce(&mut Memory, &mut Vec<Mark>) -> Option<T>) -> Option<T> {
+/// If that is of any use, has `watch` add the marks of a read that is about to be made.
+pub(super) fn note<T>(watch: impl FnOnce(&mut Memory, &mut Vec<Mark>) -> Option<T>) {
+    is_recording().then(|| note_always(watch));
+}
+
+/// The same if this thread is recording at all.
+pub(super) fn note_always<T>(
+    watch: impl FnOnce(&mut Memory, &mut Vec<Mark>) -> Option<T>,
+) -> Option<T> {
     RECORDING.with_borrow_mut(|recording| {
         let recording = recording.as_mut()?;
         let watched =

@@ -29,6 +29,8 @@ const CONTENT: Kind = Kind::IN_MODIFY
 const PATHS_A_WATCH: usize = 8;
 /// Each costs every call a few look-ups.
 const MAX_POLLED: usize = 16;
+/// A run can nest folders so deeply that keeping track of them would take minutes.
+const MAX_PATH_BYTES: usize = 1024;
 /// How long a full memory keeps what it has, before it makes room for what is read by then.
 const FULL_TIME: Duration = Duration::from_secs(300);
 
@@ -196,15 +198,19 @@ impl Memory {
             marks.push(Arc::downgrade(&place.mark));
             return Some(path.to_owned());
         }
-        let mut real = PathBuf::new();
+        (path.is_absolute() && path.as_os_str().len() <= MAX_PATH_BYTES).then_some(())?;
+        // A walk has just been in the folder above.
+        let is_known = |folder: &&Path| {
+            self.places
+                .get(folder.as_os_str())
+                .is_some_and(|it| it.link.is_none())
+        };
+        let (mut real, rest) = match path.parent().filter(is_known).zip(path.file_name()) {
+            Some((folder, name)) => (folder.to_owned(), Path::new(name)),
+            None => (PathBuf::new(), path),
+        };
+        let mut pending: Vec<_> = rest.iter().rev().map(OsString::from).collect();
         let mut links = 0;
-        let mut pending: Vec<_> = path
-            .is_absolute()
-            .then_some(path)?
-            .iter()
-            .rev()
-            .map(OsString::from)
-            .collect();
         while let Some(name) = pending.pop() {
             match name.as_encoded_bytes() {
                 b"." => {}

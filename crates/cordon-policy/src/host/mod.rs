@@ -21,8 +21,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memo::note;
 pub use memo::{Basis, Memo, is_recording, record, unrecorded};
+use memo::{note, note_always};
 use memory::{End, Entries};
 pub use memory::{Names, start_remembering};
 pub use mounts::MountTable;
@@ -98,7 +98,8 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 /// The folders in `folder`, and the other entries that have one of `names`, sorted by name.
 pub fn list(folder: &Path, names: &Names) -> io::Result<Entries> {
-    let slot = note(|memory, marks| memory.listing(folder, names, marks));
+    // A listing is worth keeping even if what is made from it is not.
+    let slot = note_always(|memory, marks| memory.listing(folder, names, marks));
     if let Some(known) = slot.as_ref().and_then(|slot| slot.get()) {
         return Ok(Arc::clone(known));
     }
