@@ -116,8 +116,9 @@ fn assert_within(costs: &[(&str, u64, u64)]) {
     );
 }
 
-/// The cheapest of some calls. Others can include a prune, or the end of the call before.
-fn cheapest_call(host: &Host, client: &mut Client, cwds: &[&str], cost: fn(&Counts) -> u64) -> u64 {
+/// Starts a server with `flags`, and returns what each of some rounds of calls has cost.
+fn rounds(host: &Host, flags: &[&str], cwds: &[&str]) -> Vec<Counts> {
+    let mut client = Client::start(&mut counted(host, &[&["serve"], flags].concat()));
     let round = |_| {
         let before = Counts::read(host);
         for cwd in cwds {
@@ -126,26 +127,43 @@ fn cheapest_call(host: &Host, client: &mut Client, cwds: &[&str], cost: fn(&Coun
                 .ok();
             assert_eq!(run["exit_code"], 0);
         }
-        cost(&Counts::read(host).since(&before)) / cwds.len() as u64
+        Counts::read(host).since(&before)
     };
-    (0..6).map(round).min().unwrap()
+    let rounds = (0..6).map(round).collect();
+    // A signal would end the tracer, and leave the launcher no time to clean up.
+    drop(client.server.0.stdin.take());
+    assert_eq!(client.server.exit_code(), Some(0));
+    rounds
+}
+
+/// Before Landlock's ABI 9, cordon looks for the host's sockets, and machines differ in how many
+/// they have.
+fn calls_for_sockets(host: &Host) -> u64 {
+    let abi = host.run(["--json", "true"]).json()["sandbox"]["landlock_abi"].as_u64();
+    if abi >= Some(9) { 0 } else { 2000 }
 }
 
 #[test]
 fn a_warm_call_keeps_to_its_budget() {
     let host = lived_in();
     let (mounts, in_etc) = mounts(&host);
-    let mut client = Client::start(&mut counted(&host, &["serve", "--root", &host.root]));
-    // Several calls a round, since each is followed by the building of the next sandbox.
-    let mut cost = |of| cheapest_call(&host, &mut client, &["project"; 4], of);
+    let for_sockets = calls_for_sockets(&host);
+    // Several calls a round, since each is followed by the building of the next sandbox. The
+    // cheapest round counts: others can include the first plan, or a prune.
+    let rounds = rounds(&host, &["--root", &host.root], &["project"; 4]);
+    let cost = |of: fn(&Counts) -> u64| rounds.iter().map(of).min().unwrap() / 4;
     assert_within(&[
-        ("the server's calls", cost(Counts::own), 480),
+        ("the server's calls", cost(Counts::own), 480 + for_sockets),
         (
             "calls for the sandbox",
             cost(Counts::others),
             1400 + in_etc * CALLS_A_MOUNT_IN_ETC,
         ),
-        ("path look-ups", cost(|counts| counts.of(Sysno::statx)), 130),
+        (
+            "path look-ups",
+            cost(|counts| counts.of(Sysno::statx)),
+            130 + for_sockets,
+        ),
         (
             "new file systems",
             cost(|counts| counts.of(Sysno::fsopen)),
@@ -165,7 +183,7 @@ fn a_cold_run_keeps_to_its_budget() {
         (
             "cordon's own calls",
             counts.own(),
-            2700 + in_etc * CALLS_A_MOUNT_IN_ETC,
+            2700 + calls_for_sockets(&host) + in_etc * CALLS_A_MOUNT_IN_ETC,
         ),
         (
             "calls for the sandbox",
@@ -188,20 +206,13 @@ fn many_roots_under_a_workspace_rule_are_walked_only_once() {
     )
     .succeeds();
     let roots = ["a", "b", "c", "d", "e", "f"].map(|name| host.path(&format!("~/{name}")));
-    let flags = roots.iter().flat_map(|root| ["--root", root]);
-    let mut client = Client::start(&mut counted(
-        &host,
-        &Vec::from_iter(["serve"].into_iter().chain(flags)),
-    ));
-    let roots = roots.each_ref().map(String::as_str);
-    cheapest_call(&host, &mut client, &roots[..1], Counts::own);
-    let first = Counts::read(&host).of(Sysno::getdents64);
-    assert!(first > 600, "the control: {first}");
-    // A run that lasts has its own workspace searched, for what comes to match a rule.
-    let later = cheapest_call(&host, &mut client, &roots, |counts| {
-        counts.of(Sysno::getdents64)
-    });
-    assert!(later < 300, "{later}");
+    let flags = Vec::from_iter(roots.iter().flat_map(|root| ["--root", root]));
+    let rounds = rounds(&host, &flags, &roots.each_ref().map(String::as_str));
+    let listings = rounds.iter().map(|round| round.of(Sysno::getdents64));
+    // A walk of the roots takes over 600. A run that lasts has its own workspace searched again, for
+    // what comes to match a rule.
+    let later = listings.min().unwrap() / 6;
+    assert!((1..300).contains(&later), "{later}");
 }
 
 #[test]

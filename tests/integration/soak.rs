@@ -48,7 +48,8 @@ struct Soak {
 
 #[derive(Debug, PartialEq)]
 struct Holdings {
-    descriptors: usize,
+    /// What each leads to, without its number.
+    descriptors: Vec<String>,
     processes: usize,
     cgroups: usize,
     running_jobs: Value,
@@ -310,16 +311,27 @@ impl Soak {
             .count()
     }
 
+    fn descriptors(&self) -> Vec<String> {
+        let links = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        let targets = links.flatten().flat_map(|link| fs::read_link(link.path()));
+        let mut names = Vec::from_iter(
+            targets.map(|target| target.to_string_lossy().replace(char::is_numeric, "")),
+        );
+        names.sort();
+        names
+    }
+
     /// What the server holds once it has come to rest. A reload has it drop its warm sandboxes.
-    fn holdings(&self) -> Holdings {
+    ///
+    /// Work in the background can have a file open for a moment, so it looks again until there are at most
+    /// `descriptors`. A leak would stay.
+    fn holdings(&self, descriptors: usize) -> Holdings {
         let look = || {
             self.server.process.signal(Signal::SIGHUP);
             let running_jobs = self.call(None, "status", json!({})).unwrap()["running_jobs"].take();
             std::thread::sleep(Duration::from_millis(300));
             Holdings {
-                descriptors: fs::read_dir(format!("/proc/{}/fd", self.pid()))
-                    .unwrap()
-                    .count(),
+                descriptors: self.descriptors(),
                 processes: children_of(self.pid())
                     .into_iter()
                     .map(|launcher| 1 + children_of(launcher).len())
@@ -332,12 +344,17 @@ impl Soak {
         let mut before = look();
         loop {
             let now = look();
-            if now == before && now.processes == 1 && now.cgroups == 0 && now.running_jobs == 0 {
+            if now == before
+                && now.descriptors.len() <= descriptors
+                && now.processes == 1
+                && now.cgroups == 0
+                && now.running_jobs == 0
+            {
                 return now;
             }
             assert!(
                 began.elapsed() < TIMEOUT,
-                "it does not come to rest: {now:?}"
+                "it does not come to rest with {descriptors} descriptors: {now:?}"
             );
             before = now;
         }
@@ -383,12 +400,12 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
     soak.call(None, "job_kill", json!({ "job_id": job["job_id"] }));
 
     soak.run(0, WARM_UP_CALLS);
-    let before = soak.holdings();
+    let before = soak.holdings(usize::MAX);
     let mut memories = vec![memory()];
     let calls_a_round = calls / usize::from(ROUNDS);
     for round in 1..=ROUNDS {
         soak.run(round * CLIENTS, calls_a_round);
-        assert_eq!(soak.holdings(), before);
+        soak.holdings(before.descriptors.len());
         memories.push(memory());
     }
 

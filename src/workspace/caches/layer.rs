@@ -172,7 +172,12 @@ impl Layer {
 
     /// Has it show what the host has now. If it can't, a new one must be opened. It blocks.
     pub fn refresh(&self) -> bool {
-        self.in_use.is_at(&self.folder) && self.overlays.iter().all(Overlays::refresh)
+        // What kept its keeper from starting may be over.
+        let is_ready = self
+            .overlays
+            .as_ref()
+            .map_or(self.trouble.is_none(), Overlays::refresh);
+        is_ready && self.in_use.is_at(&self.folder)
     }
 
     /// It must be new or refreshed since `plan` was made. It blocks.
