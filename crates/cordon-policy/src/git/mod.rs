@@ -10,6 +10,7 @@ mod entries;
 mod ignore;
 mod index;
 mod lock;
+mod reftable;
 mod repository;
 mod search;
 
@@ -27,6 +28,7 @@ pub use entries::{Entry, Key};
 pub use gix_index::entry::Stat as FileStat;
 pub use ignore::{IgnoreFile, Ignores};
 pub use index::Index;
+pub use reftable::Reftable;
 pub use repository::{Repository, is_work_tree_of, linked_work_tree};
 pub use search::{Search, outermost_repositories};
 
