@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -18,9 +18,11 @@ use serde::Serialize;
 use super::{Client, selftest};
 use crate::agents::AgentStatus;
 use crate::api::text::name_of;
-use crate::api::{Cause, Error, Layer, Timestamp};
+use crate::api::{Cause, Error, Layer, Name, Timestamp};
 use crate::broker::Broker;
+use crate::review::{refusal_of, unfit_workspaces};
 use crate::server::http::Identity;
+use crate::store::Store;
 
 const NAMESPACES: [&str; 7] = ["user", "mnt", "pid", "ipc", "uts", "cgroup", "net"];
 const RENEWAL: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -83,6 +85,52 @@ impl Check {
             format_args!("${{EDITOR:-vi}} +{line} {}", quoted(file)),
         )
     }
+}
+
+pub fn checkpoints(settings: &Settings, store: &Store) -> Vec<Check> {
+    let file = settings.config.document.path.display();
+    let warn = |cause: String, fix: String| Check::bad(Status::Warn, "checkpoints", cause, fix);
+    let roots = settings
+        .roots
+        .iter()
+        .filter(|_| !settings.config.roots.is_empty());
+    let refused = roots.filter_map(|root| {
+        Some((
+            root.path.clone(),
+            refusal_of(&root.path, &settings.account)?
+                .summary()
+                .to_owned(),
+        ))
+    });
+    let mut without = BTreeMap::from_iter(
+        unfit_workspaces(store)
+            .into_iter()
+            .map(|(Name(folder), cause)| (folder, cause)),
+    );
+    without.extend(refused);
+    let check = |(folder, cause): (PathBuf, String)| {
+        let fix = match refusal_of(&folder, &settings.account) {
+            Some(_) => {
+                format!("work in a project's folder, and set `roots = [\"~/Work\"]` in {file}")
+            }
+            None => format!(
+                "have git ignore its large files, free some space, or set `max_bytes` under [checkpoints] in {file}"
+            ),
+        };
+        warn(
+            format!("{} gets none, since {cause}", folder.display()),
+            fix,
+        )
+    };
+    let mut checks = Vec::from_iter(without.into_iter().map(check));
+    if checks.is_empty() {
+        let limits = settings.config.checkpoints;
+        checks.push(Check::ok(
+            "checkpoints",
+            format_args!("up to {} are kept", limits.max_bytes),
+        ));
+    }
+    checks
 }
 
 pub async fn sandbox(broker: &Broker) -> Vec<Check> {

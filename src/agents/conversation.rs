@@ -97,6 +97,10 @@ impl Conversation {
 }
 
 impl Extension for Conversation {
+    fn has_files(&self) -> bool {
+        true
+    }
+
     fn before_plan<'a>(
         &'a mut self,
         spec: &'a mut RunSpec,

@@ -1,4 +1,4 @@
-//! The names of jobs and requests: a letter, a dash and eight hexadecimal digits.
+//! The names of jobs, requests and checkpoints: a prefix, a dash and eight hexadecimal digits.
 
 use std::fmt;
 use std::str::FromStr;
@@ -51,6 +51,7 @@ id!(
     JobId, "j-", "job"
 );
 id!(RequestId, "r-", "request");
+id!(CheckpointId, "cp-", "checkpoint");
 
 fn parse(text: &str, prefix: &str, noun: &str) -> Result<u32, String> {
     text.trim()

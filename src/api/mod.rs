@@ -16,7 +16,7 @@ pub use audit::{AuditDetail, AuditRecord};
 pub use cordon_policy::api::name::Name;
 pub use cordon_policy::api::*;
 pub use cursor::Cursor;
-pub use id::{JobId, RequestId};
+pub use id::{CheckpointId, JobId, RequestId};
 pub use job::*;
 pub use redacted::Redacted;
 pub use review::*;

@@ -1,9 +1,10 @@
-//! What a review run changed, and what became of it.
+//! What a run changed, and what became of it.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::text::{PAGE, printable};
+use super::{CheckpointId, JobId, Timestamp};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -59,6 +60,9 @@ pub struct Changes {
     /// Where the commits that were made inside now are.
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
+    /// The workspace as it was before this undo. The operator can restore it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<CheckpointId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
@@ -94,4 +98,17 @@ pub struct DiffPage {
     /// The offset of the next page. Absent on the last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_offset: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct CheckpointSummary {
+    pub id: CheckpointId,
+    pub time: Timestamp,
+    /// `None` for one that was taken before a file tool, an undo or a restore.
+    pub job_id: Option<JobId>,
+    /// The number of the agent's request to its model. 0 is before the job.
+    pub step: u32,
+    /// The job's command or prompt, or what else it was taken before.
+    pub before: String,
+    pub workspace: String,
 }

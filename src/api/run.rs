@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::text::KEYWORD;
-use super::{Change, Cursor, JobId, RequestId, Review};
+use super::{Change, Changes, CheckpointId, Cursor, JobId, RequestId, Review};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
@@ -53,13 +53,16 @@ pub struct Run {
     /// job_apply.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub review: Option<Review>,
-    /// How the view differed from the workspace when this run ended.
+    /// The workspace as it was before, if this run has changed it. job_undo takes that back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<CheckpointId>,
+    /// What has changed in the workspace during this run, or how its view differs from that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changes: Option<Vec<Change>>,
     /// How many changes the list leaves out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub more_changes: Option<usize>,
-    /// How many changed files git ignores. They are applied only when named.
+    /// How many further changed files git ignores. From a view, they are applied only when named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ignored_changes: Option<usize>,
     /// The ignored files and folders that hold those changes, 20 at most.
@@ -68,6 +71,13 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn set_changes(&mut self, listed: Changes) {
+        self.changes = Some(listed.changes);
+        self.more_changes = listed.more_changes;
+        self.ignored_changes = listed.ignored_changes;
+        self.ignored_paths = listed.ignored_paths;
+    }
+
     /// Adds those of `denials` whose target has none yet.
     pub fn add_denials(&mut self, denials: impl IntoIterator<Item = Denial>) {
         for denial in denials {

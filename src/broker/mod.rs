@@ -23,7 +23,7 @@ use crate::agents::AgentChecker;
 use crate::api::Confinement;
 use crate::fleet::Fleet;
 use crate::jobs::Jobs;
-use crate::review::{Views, ViewsInUse};
+use crate::review::{Checkpoints, Views, ViewsInUse};
 use crate::run::Runner;
 use crate::store::Store;
 
@@ -40,6 +40,7 @@ pub struct Broker {
     pub agents: AgentChecker,
     pub file_slots: Semaphore,
     pub transfers: transfers::Transfers,
+    pub checkpoints: Arc<Checkpoints>,
     views_in_use: Arc<ViewsInUse>,
     /// What a sandbox has enforced on this machine, once one has been tried.
     pub confinement: OnceCell<Confinement>,
@@ -51,6 +52,7 @@ impl Broker {
             settings: ArcSwap::new(settings),
             rates: rate::Rates::default(),
             agents: AgentChecker::new(Arc::clone(&jobs.store), Arc::clone(&runner)),
+            checkpoints: Checkpoints::new(Arc::clone(&jobs.store)).into(),
             jobs,
             runner,
             fleet: Fleet::default(),

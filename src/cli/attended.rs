@@ -1,9 +1,10 @@
 //! A run that the operator attends at a shell: `cordon run`, an interactive agent, or a login.
 //!
-//! It is a job, and audited, only under review. Its output is never stored.
+//! It is a job, and audited, only under review or with checkpoints. Its output is never stored.
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cordon_policy::config::Settings;
 use cordon_policy::planner;
@@ -35,12 +36,23 @@ pub struct Attended {
 }
 
 /// What makes an attended run a job.
-pub struct UnderReview {
+pub struct AsJob {
     /// What the audit log calls the command.
     pub name: &'static str,
     pub summary: String,
-    /// The view to go on with.
-    pub resumed: Option<JobId>,
+    pub viewing: Viewing,
+}
+
+pub enum Viewing {
+    Chosen(ViewChoice),
+    /// A view that is still to be opened.
+    Resumed(JobId),
+}
+
+impl Viewing {
+    pub fn is_review(&self) -> bool {
+        !matches!(self, Self::Chosen(ViewChoice::None))
+    }
 }
 
 impl Attended {
@@ -77,17 +89,19 @@ impl Attended {
     pub fn run_as_job(
         mut self,
         settings: Arc<Settings>,
-        review: UnderReview,
+        as_job: AsJob,
     ) -> Result<(Run, Exit), StartError> {
         let operator = Operator::start(settings, self.runner.cgroups.clone(), Role::JobCommand)?;
         let timeout = self.timeout.and_then(Span::unless_zero);
         let mut spec = self.spec;
-        let arguments = json!({ "command": review.summary, "review": true });
-        let (mut job, spec) = operator.call(review.name, arguments, |call| {
+        let arguments = json!({ "command": as_job.summary, "review": as_job.viewing.is_review() });
+        let (mut job, spec) = operator.call(as_job.name, arguments, |call| {
             async move {
-                let viewing = match review.resumed {
-                    Some(view) => ViewChoice::Again(call.broker.views().open(view).await?.into()),
-                    None => ViewChoice::New,
+                let viewing = match as_job.viewing {
+                    Viewing::Resumed(view) => {
+                        ViewChoice::Again(call.broker.views().open(view).await?.into())
+                    }
+                    Viewing::Chosen(choice) => choice,
                 };
                 let (progress, mut steps) = mpsc::channel::<String>(1);
                 let unheard = std::mem::replace(&mut call.client.progress, progress);
@@ -99,7 +113,7 @@ impl Attended {
                     }
                     has_shown
                 });
-                let job = add_job(call, &mut spec, &review.summary, viewing, timeout, None).await;
+                let job = add_job(call, &mut spec, &as_job.summary, viewing, timeout, None).await;
                 call.client.progress = unheard;
                 if shown.await.is_ok_and(|has_shown| has_shown) {
                     print::step("");
@@ -114,10 +128,19 @@ impl Attended {
         self.spec = spec;
 
         operator.block_on(async {
-            match self
-                .attend(&mut job.supervisor, |running| job.record.update(running))
-                .await
-            {
+            let has_shown = AtomicBool::new(false);
+            let show = |step: &str| {
+                has_shown.store(true, Ordering::Relaxed);
+                print::step(step);
+            };
+            let prepared = job.prepare(&mut self.spec, &show).await;
+            has_shown.into_inner().then(|| print::step(""));
+            let attend = async {
+                prepared?;
+                self.attend(&mut job.supervisor, |running| job.record.update(running))
+                    .await
+            };
+            match attend.await {
                 Ok(outcome) => {
                     job.record.note_hosts(outcome.traffic);
                     Ok((job.finish(outcome.run, None).await, outcome.exit))

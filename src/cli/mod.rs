@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    agent, allow, audit, cache, connect, console, doctor, drain, explain, install, job, login,
-    manuals, profile, request, run, serve, setup, token, uninstall,
+    agent, allow, audit, cache, checkpoint, connect, console, doctor, drain, explain, install, job,
+    login, manuals, profile, request, run, serve, setup, token, uninstall,
 };
 use cordon_policy::config::Account;
 use cordon_policy::paths::Resolved;
@@ -65,8 +65,10 @@ enum Command {
     Doctor(doctor::Args),
     /// Add, list and revoke bearer tokens
     Token(token::Args),
-    /// List, follow and end jobs; show and apply what review runs changed
+    /// List, follow and end jobs; show, apply and undo what they changed
     Job(job::Args),
+    /// List the earlier states of a workspace, and go back to one
+    Checkpoint(checkpoint::Args),
     /// List, show and check sandbox profiles
     Profile(profile::Args),
     /// Let a profile reach a host
@@ -125,6 +127,7 @@ pub fn main() -> ExitCode {
                 .run(config)
                 .unwrap_or_else(|error| print::failure(&error, 1));
         }
+        Command::Checkpoint(args) => args.run(config),
         Command::Serve(args) => args.run(config),
         Command::Setup(args) => args.run(config),
         Command::Console(args) => args.run(config),

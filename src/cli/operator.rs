@@ -1,13 +1,14 @@
 //! A broker for one command of the operator's. Its calls take the same path as a client's, and are
 //! audited.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::api::{Context, Result};
 use crate::broker::{Broker, Call, Caller};
 use crate::operator;
 use crate::server::{Instance, Role};
-use cordon_policy::config::Settings;
+use cordon_policy::config::{Account, Overrides, Scope, Settings};
 use cordon_sandbox::Cgroups;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -31,6 +32,25 @@ impl Operator {
             instance,
             runtime: Some(runtime),
         })
+    }
+
+    /// For a command on what runs have changed there. That can be looked at after the folder has gone.
+    pub fn in_workspace(
+        workspace: PathBuf,
+        config: Option<PathBuf>,
+        with_secrets: bool,
+    ) -> Result<Self> {
+        let root = match workspace.is_dir() {
+            true => workspace,
+            false => Account::current()?.home.path,
+        };
+        let overrides = Overrides {
+            config,
+            roots: vec![root],
+            ..Overrides::default()
+        };
+        let settings = Settings::load(&overrides, Scope::WhatWorks { with_secrets })?;
+        Self::start(settings, Cgroups::discover(), Role::OtherCommand)
     }
 
     pub fn instance(&self) -> &Arc<Instance> {

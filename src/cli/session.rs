@@ -1,5 +1,5 @@
-//! An agent on the caller's own terminal, for an interactive session or a login. It is a job only
-//! under review.
+//! An agent on the caller's own terminal, for an interactive session or a login. A session is a job,
+//! unless it has neither a view nor checkpoints.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,13 +8,14 @@ use cordon_policy::config::{Profile, Settings};
 use cordon_policy::planner::PlanContext;
 use cordon_sandbox::channel::Exit;
 
-use super::attended::{Attended, UnderReview};
+use super::attended::{AsJob, Attended, Viewing};
 use super::output::print;
 use super::terminal::{Screen, Watch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request};
 use crate::api::{JobId, Result, Run, Span};
+use crate::review::ViewChoice;
 use crate::run::Runner;
-use crate::store::{StagingDir, Store};
+use crate::store::{CheckpointRecord, StagingDir, Store};
 
 pub struct Session<'a> {
     pub settings: &'a Arc<Settings>,
@@ -25,6 +26,8 @@ pub struct Session<'a> {
     pub review: bool,
     /// The view to go on with.
     pub view: Option<JobId>,
+    /// The checkpoint at which a new view is to start.
+    pub from: Option<CheckpointRecord>,
 }
 
 pub struct Finished {
@@ -74,13 +77,21 @@ impl Session<'_> {
             timeout: self.timeout,
             login,
         };
-        let outcome = if self.review || self.view.is_some() || attended.must_be_reviewed()? {
-            let review = UnderReview {
+        let viewing = match (self.view, self.from.clone()) {
+            (Some(view), _) => Viewing::Resumed(view),
+            (_, Some(record)) => Viewing::Chosen(ViewChoice::From(record.into())),
+            _ if self.review || attended.must_be_reviewed()? => Viewing::Chosen(ViewChoice::New),
+            _ => Viewing::Chosen(ViewChoice::None),
+        };
+        let has_checkpoints =
+            !matches!(request.mode, Mode::Login) && profile.checkpoint != Some(false);
+        let outcome = if has_checkpoints || viewing.is_review() {
+            let job = AsJob {
                 name: "agent",
                 summary: profile.name.clone(),
-                resumed: self.view,
+                viewing,
             };
-            attended.run_as_job(Arc::clone(settings), review)
+            attended.run_as_job(Arc::clone(settings), job)
         } else {
             attended.run()
         };

@@ -17,12 +17,12 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::reply::Reply;
-use crate::api::{Code, DenialKind, JobId, RequestId, Result};
+use crate::api::{CheckpointId, Code, DenialKind, JobId, RequestId, Result};
 use crate::broker::{Broker, Call, Caller};
 use crate::operator::{self, allow, requests};
 use crate::review::{Fingerprint, LISTED_CHANGES, View};
 use crate::store::ControlMessage;
-use crate::tools::{Landing, apply, undo};
+use crate::tools::{Landing, Selection, apply, restore, undo};
 
 /// Held from finding a request until it is closed, so that a second answer finds none.
 static ANSWERING: Mutex<()> = Mutex::new(());
@@ -55,7 +55,18 @@ enum Action {
         branch: Option<String>,
     },
     #[serde(rename = "job undo")]
-    Undo { job_id: JobId, shown: Fingerprint },
+    Undo {
+        job_id: JobId,
+        shown: Fingerprint,
+        #[serde(default)]
+        paths: Vec<String>,
+    },
+    #[serde(rename = "checkpoint restore")]
+    Restore {
+        id: CheckpointId,
+        shown: Fingerprint,
+        paths: Vec<String>,
+    },
     #[serde(rename = "job discard")]
     Discard { job_id: JobId, shown: Fingerprint },
     #[serde(rename = "token revoke")]
@@ -144,7 +155,14 @@ impl Action {
                 )
                 .await?
             )),
-            Self::Undo { job_id, shown } => Ok(json!(undo(call, job_id, Some(shown)).await?)),
+            Self::Undo {
+                job_id,
+                shown,
+                paths,
+            } => Ok(json!(undo(call, job_id, as_shown(shown, paths)).await?)),
+            Self::Restore { id, shown, paths } => {
+                Ok(json!(restore(call, id, as_shown(shown, paths))?))
+            }
             Self::Discard { job_id, shown } => block_in_place(|| {
                 Ok(json!(View::discard(
                     store,
@@ -157,5 +175,13 @@ impl Action {
                 block_in_place(|| store.revoke_token(&name, Some(&owner)).map(Value::from))
             }
         }
+    }
+}
+
+fn as_shown(shown: Fingerprint, paths: Vec<String>) -> Selection {
+    Selection {
+        paths,
+        is_dry_run: false,
+        shown: Some(shown),
     }
 }

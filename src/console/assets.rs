@@ -10,9 +10,14 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("access.js", SCRIPT, include_str!("assets/access.js")),
     ("api.js", SCRIPT, include_str!("assets/api.js")),
+    (
+        "checkpoints.js",
+        SCRIPT,
+        include_str!("assets/checkpoints.js"),
+    ),
     ("dom.js", SCRIPT, include_str!("assets/dom.js")),
     ("grant.js", SCRIPT, include_str!("assets/grant.js")),
     ("jobs.js", SCRIPT, include_str!("assets/jobs.js")),
@@ -40,6 +45,9 @@ pub fn pages() -> Router {
         "/",
         "/jobs/{job}",
         "/jobs/{job}/review",
+        "/jobs/{job}/changes",
+        "/checkpoints",
+        "/checkpoints/{id}",
         "/requests",
         "/access",
         "/audit",

@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 
 use super::reply::Reply;
 use crate::api;
-use crate::api::{Cursor, JobId, Result, Review, Stream};
+use crate::api::{CheckpointId, Cursor, JobId, Name, Result, Review, Stream};
 use crate::blocking::unblock;
 use crate::broker::Broker;
 use crate::jobs::{History, PAGE_JOBS};
 use crate::operator::requests;
-use crate::review::{Part, View};
+use crate::review::{Comparison, Part, View};
 use crate::store::{AuditQuery, JobFilter, Token, Visible};
+use crate::tools::{Viewer, find_checkpoint};
 
 const PAGE_ROWS: usize = 50;
 const PAGE_FILES: usize = 25;
@@ -35,6 +36,23 @@ pub struct Address {
     stderr: Option<u64>,
     file: Option<String>,
     line: Option<usize>,
+    workspace: Option<String>,
+    older: Option<CheckpointId>,
+}
+
+impl Address {
+    fn part(&self) -> Part<'_> {
+        match &self.file {
+            Some(path) => Part::File {
+                path,
+                line: self.line.unwrap_or(0),
+            },
+            None => Part::Files {
+                offset: self.offset.unwrap_or(0),
+                count: PAGE_FILES,
+            },
+        }
+    }
 }
 
 async fn read(
@@ -121,6 +139,7 @@ pub async fn job(
             "command": record.command,
             "cwd": record.cwd.to_string_lossy(),
             "started": record.started,
+            "has_changes": history.store.checkpoint_of(id)?.is_some_and(|it| it.is_before_change()),
             "stdout": output(Stream::Stdout, address.stdout)?,
             "stderr": output(Stream::Stderr, address.stderr)?,
         }))
@@ -139,24 +158,75 @@ pub async fn review(
             .read(move |history| history.view(id))
             .await?;
         broker.views().settle(view).await;
-        unblock(move || {
-            let part = match &address.file {
-                Some(path) => Part::File {
-                    path,
-                    line: address.line.unwrap_or(0),
-                },
-                None => Part::Files {
-                    offset: address.offset.unwrap_or(0),
-                    count: PAGE_FILES,
-                },
-            };
-            let mut sheet = json!(View::sheet(&store, view, part)?);
-            sheet["page_size"] = PAGE_FILES.into();
-            Ok(sheet)
-        })
-        .await
+        unblock(move || Ok(paged(&View::sheet(&store, view, address.part())?))).await
     };
     Reply::to_the_end(sheet).await
+}
+
+/// What a plain job has changed.
+pub async fn changes(
+    State(broker): State<Arc<Broker>>,
+    Path(id): Path<JobId>,
+    Query(address): Query<Address>,
+) -> Reply {
+    Reply::to_the_end(unblock(move || {
+        let job = History::whole(broker.store()).record(id)?;
+        let comparison = Viewer::operator(&broker).compare_job(&job)?;
+        sheet_of(&comparison, &address, job.run.state == api::State::Running)
+    }))
+    .await
+}
+
+pub async fn checkpoints(
+    State(broker): State<Arc<Broker>>,
+    Query(address): Query<Address>,
+) -> Reply {
+    read(&broker, move |history| {
+        let workspace = address.workspace.map(|text| Name::from(text).0);
+        let most = PAGE_ROWS as u32 + 1;
+        let records = history
+            .store
+            .checkpoints(workspace.as_deref(), address.older, most)?;
+        let page = Vec::from_iter(
+            records
+                .iter()
+                .take(PAGE_ROWS)
+                .map(|record| record.summary()),
+        );
+        Ok(json!({ "checkpoints": page, "truncated": records.len() > PAGE_ROWS }))
+    })
+    .await
+}
+
+/// What has changed since a checkpoint.
+pub async fn checkpoint(
+    State(broker): State<Arc<Broker>>,
+    Path(id): Path<CheckpointId>,
+    Query(address): Query<Address>,
+) -> Reply {
+    Reply::to_the_end(unblock(move || {
+        let record = find_checkpoint(broker.store(), id)?;
+        let mut sheet = sheet_of(
+            &Viewer::operator(&broker).compare(&record, None)?,
+            &address,
+            false,
+        )?;
+        sheet["checkpoint"] = json!(record.summary());
+        Ok(sheet)
+    }))
+    .await
+}
+
+fn sheet_of(comparison: &Comparison, address: &Address, is_running: bool) -> Result<Value> {
+    let mut sheet = paged(&comparison.view.sheet_of(address.part(), is_running)?);
+    sheet["notes"] = json!(comparison.notes);
+    Ok(sheet)
+}
+
+fn paged(sheet: &impl serde::Serialize) -> Value {
+    let mut sheet = json!(sheet);
+    sheet["page_size"] = PAGE_FILES.into();
+    sheet
 }
 
 pub async fn tokens(State(broker): State<Arc<Broker>>) -> Reply {

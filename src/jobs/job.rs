@@ -20,8 +20,8 @@ use crate::api::{
 };
 use crate::blocking::unblock;
 use crate::net::Traffic;
-use crate::run::{RunSpec, Running, Stop, Supervisor};
-use crate::store::{AuditId, CallRecord, JobRecord, Store, disk_usage};
+use crate::run::{Failure, RunSpec, Running, Stop, Supervisor};
+use crate::store::{AuditId, CallRecord, CheckpointRecord, JobRecord, Store, disk_usage};
 
 /// How long a result waits to be stored. After that it is served from memory meanwhile.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -30,7 +30,8 @@ const STORE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_EARLY_DENIALS: usize = 8;
 
-/// What a capability adds to a job: an agent its conversation, review its view.
+/// What a capability adds to a job: an agent its conversation, review its view, a checkpoint the
+/// state before it.
 pub trait Extension: Send {
     /// Called before the run is planned. It calls `waiting` with a reason if it has to wait for
     /// long.
@@ -45,6 +46,16 @@ pub trait Extension: Send {
     /// May read the command's output as it comes, and talk with it.
     fn attend<'a>(&'a mut self, _streams: &'a mut Streams<'_>) -> BoxFuture<'a, ()> {
         std::future::ready(()).boxed()
+    }
+
+    /// Whether [`Self::before_plan`] counts towards the job's time-out.
+    fn is_timed(&self) -> bool {
+        true
+    }
+
+    /// Whether it keeps files in the job's folder.
+    fn has_files(&self) -> bool {
+        false
     }
 
     /// Adds to the result, when no process of the run is left.
@@ -65,6 +76,8 @@ pub struct NewJob {
     /// The record of its call, which the job completes.
     pub audit: CallRecord,
     pub detail: AuditDetail,
+    /// The state of its workspace, if that is known already.
+    pub checkpoint: Option<CheckpointRecord>,
     pub timeout: Option<Duration>,
     pub redactor: Arc<Redactor>,
     pub extensions: Vec<Box<dyn Extension>>,
@@ -104,6 +117,7 @@ impl Job {
             record,
             audit,
             detail,
+            checkpoint,
             timeout,
             redactor,
             extensions,
@@ -134,7 +148,7 @@ impl Job {
         let stored = detail.clone();
         let add = move |store: &Store| {
             Ok((
-                store.add_job(&record, &audit, &stored)?,
+                store.add_job(&record, &audit, &stored, checkpoint.as_ref())?,
                 store.fresh_job_id(),
             ))
         };
@@ -168,13 +182,30 @@ impl Job {
         })
     }
 
+    /// Lets its extensions do what must come before the plan.
+    pub async fn prepare(
+        &mut self,
+        spec: &mut RunSpec,
+        waiting: &(dyn Fn(&str) + Sync),
+    ) -> Result<(), Failure> {
+        for extension in &mut self.extensions {
+            let is_timed = extension.is_timed();
+            let step = extension.before_plan(spec, waiting);
+            match is_timed {
+                true => self.supervisor.set_up(step).await?,
+                false => self.supervisor.set_up_untimed(step).await?,
+            }
+        }
+        Ok(())
+    }
+
     /// Removes a job whose run was refused. Its call reports why.
     pub async fn abandon(self) {
         remove(&self.record.jobs, self.record.id, self.extensions).await;
     }
 
     pub async fn finish(self, mut run: Run, api_trouble: Option<&str>) -> Run {
-        let has_only_output = self.extensions.is_empty();
+        let has_only_output = !self.extensions.iter().any(|it| it.has_files());
         for extension in self.extensions {
             if AssertUnwindSafe(extension.finish(&mut run, api_trouble))
                 .catch_unwind()

@@ -126,18 +126,10 @@ impl Job {
             is_awaited,
             ..
         } = task;
-        let Self {
-            supervisor,
-            record,
-            extensions,
-            deliveries,
-        } = self;
-        let mut deliveries = deliveries.take();
-        let folder = record.jobs.store.job_folder(record.id);
         let accept = || drop(acceptance.lock().take().map(|accept| accept.send(Ok(()))));
         let report = |step: &str| drop(progress.try_send(step.to_owned()));
         let output_limit = spec.context.profile.limits.output_bytes();
-        supervisor.needs_api = true;
+        self.supervisor.needs_api = true;
         // Before the command starts, so that a refusal leaves nothing half done.
         let typed = stdin.as_deref().filter(|_| spec.has_own_terminal());
         let line = TypedLine::default().after(typed.unwrap_or_default().as_bytes(), true)?;
@@ -146,11 +138,15 @@ impl Job {
             report(reason);
             accept();
         };
-        for extension in extensions.iter_mut() {
-            supervisor
-                .set_up(extension.before_plan(&mut spec, &waiting))
-                .await?;
-        }
+        self.prepare(&mut spec, &waiting).await?;
+        let Self {
+            supervisor,
+            record,
+            extensions,
+            deliveries,
+        } = self;
+        let mut deliveries = deliveries.take();
+        let folder = record.jobs.store.job_folder(record.id);
         let is_merged = spec.merges_output();
         let planned = supervisor.set_up(spec.plan()).await?;
         let Pipes {
@@ -342,6 +338,7 @@ mod tests {
             record,
             audit: CallRecord::Unwritten(call),
             detail: AuditDetail::default(),
+            checkpoint: None,
             timeout: None,
             redactor: Arc::clone(&redactor),
             extensions: vec![Box::new(Bug)],

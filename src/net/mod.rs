@@ -36,6 +36,7 @@ pub use networks::{JobIdentity, Networks};
 pub use outbound::fetch::fetch_public;
 #[cfg(any(test, fuzzing))]
 pub use outbound::proxy::target_of;
+pub use rules::gate::BeforeRequest;
 #[cfg(any(test, fuzzing))]
 pub use rules::gate::vet;
 #[cfg(any(test, fuzzing))]

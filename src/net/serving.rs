@@ -23,7 +23,7 @@ use super::networks::{JobIdentity, Member, Membership, Networks};
 use super::outbound::divert::Diverter;
 use super::outbound::proxy;
 use super::outbound::refusals::Refusals;
-use super::rules::gate::Gate;
+use super::rules::gate::{BeforeRequest, Gate};
 use super::rules::health::Health;
 use super::rules::names::Names;
 use super::traffic::Traffic;
@@ -43,6 +43,7 @@ pub struct EgressSpec {
     pub planned: Arc<Planned>,
     pub job: Option<JobIdentity>,
     pub uplink: Option<Uplink>,
+    pub before_request: Option<BeforeRequest>,
     pub published: Vec<Port>,
 }
 
@@ -69,7 +70,8 @@ impl Egress {
         };
         // A question about a run that is no job can be answered only on its terminal.
         let can_ask = spec.job.is_some() || networks.has_terminal();
-        let gate = Gate::new(&spec.context, api_hosts, can_ask.then(|| networks.asked()));
+        let mut gate = Gate::new(&spec.context, api_hosts, can_ask.then(|| networks.asked()));
+        gate.before_request = spec.before_request.clone();
         let mut this = Self {
             gate: Arc::new(gate),
             relay: relay.clone(),

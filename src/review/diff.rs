@@ -132,7 +132,7 @@ impl View {
                 Ok(window.bytes)
             }
         };
-        read().cannot(format_args!("make the diff of {}", self.id))
+        read().cannot("make the diff")
     }
 
     /// If the content `is_same` on both sides, it is not read.

@@ -58,24 +58,28 @@ impl View {
     /// It takes no lock, so that looking never keeps a run from starting.
     pub fn sheet(store: &Arc<Store>, id: JobId, part: Part<'_>) -> Result<Sheet> {
         let (view, is_snapshot) = Self::peek_now(store, id)?;
-        let mut summary = view.changes(Path::new(""), usize::MAX);
+        view.sheet_of(part, is_snapshot)
+    }
+
+    pub fn sheet_of(&self, part: Part<'_>, is_snapshot: bool) -> Result<Sheet> {
+        let mut summary = self.changes(Path::new(""), usize::MAX);
         let mut changes = std::mem::take(&mut summary.changes);
         changes.sort_by_key(|change| !change.runs_on_host);
         let total = changes.len();
         let files = match part {
             Part::Files { offset, count } => {
                 let page = changes.into_iter().skip(offset).take(count);
-                page.map(|change| view.file_patch(change, 0, LINES_IN_A_LIST))
+                page.map(|change| self.file_patch(change, 0, LINES_IN_A_LIST))
                     .collect::<io::Result<_>>()
             }
             Part::File { path, line } => {
                 let named = changes.into_iter().filter(|change| change.path == path);
                 named
-                    .map(|change| view.file_patch(change, line, LINES_OF_A_FILE))
+                    .map(|change| self.file_patch(change, line, LINES_OF_A_FILE))
                     .collect()
             }
         };
-        let applied = view
+        let applied = self
             .manifest
             .within(Path::new(""))
             .filter(|(_, record)| record.is_applied())
@@ -89,11 +93,11 @@ impl View {
         Ok(Sheet {
             is_snapshot,
             summary,
-            fingerprint: view.fingerprint()?,
-            has_commits: view.manifest.unfetched,
-            applied: view.manifest.list(applied, NAMED_APPLIED),
+            fingerprint: self.fingerprint()?,
+            has_commits: self.manifest.unfetched,
+            applied: self.manifest.list(applied, NAMED_APPLIED),
             total,
-            files: files.cannot(format_args!("make the diff of {id}"))?,
+            files: files.cannot("make the diff")?,
         })
     }
 

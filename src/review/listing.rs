@@ -12,6 +12,7 @@ use crate::workspace::snapshot::{Node, is_folder};
 
 /// In the result of anything but a run.
 pub const LISTED_CHANGES: usize = 500;
+pub const DRY_RUN: &str = "this is a dry run: nothing was changed";
 const NAMED_IGNORED: usize = 20;
 
 impl Manifest {

@@ -1,5 +1,5 @@
-//! Review mode: runs work on a frozen copy of the workspace, and their changes are applied only on
-//! request.
+//! What runs have changed, and what becomes of it. Under review, they work on a frozen copy of the
+//! workspace, and their changes are applied only on request. Otherwise they have [`checkpoints`].
 //!
 //! ```text
 //! views/JOB/
@@ -17,6 +17,7 @@
 //! ```
 
 mod apply;
+mod checkpoints;
 mod commits;
 mod diff;
 mod diff_page;
@@ -29,8 +30,12 @@ mod views;
 mod visit;
 
 pub use apply::OnChange;
+pub use checkpoints::{
+    Checkpoints, Comparison, JobCheckpoint, Reach, Rewind, missing_checkpoint, recover_undos,
+    refusal_of, unfit_workspaces,
+};
 pub use commits::Goal;
 pub use diff_page::{Fingerprint, Part};
-pub use listing::LISTED_CHANGES;
+pub use listing::{DRY_RUN, LISTED_CHANGES};
 pub use runs::{Onlooker, ViewChoice, ViewRun, Views};
 pub use views::{View, ViewsInUse, sweep};

@@ -17,14 +17,15 @@ use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::checkpoints::root_of;
 use super::commits::Git;
 use super::views::{ScanMode, View, ViewInUse, ViewsInUse};
 use crate::api::{Code, JobId, Result, Review, Run};
 use crate::blocking::unblock;
 use crate::jobs::Extension;
 use crate::run::{RunSpec, Runner};
-use crate::store::Store;
-use crate::workspace::snapshot::Progress;
+use crate::store::{CheckpointRecord, Store};
+use crate::workspace::snapshot::{Hash, Progress};
 
 /// With the output, this many still fit in what a client shows its model.
 const CHANGES_IN_A_RUN: usize = 100;
@@ -43,6 +44,8 @@ pub struct Views {
 pub enum ViewChoice {
     None,
     New,
+    /// A new one that starts at a checkpoint, and not at the workspace as it is.
+    From(Box<CheckpointRecord>),
     Again(Box<View>),
     /// One that a service is on.
     Shared(Arc<ViewInUse>),
@@ -63,10 +66,11 @@ pub struct ViewRun {
 }
 
 impl ViewChoice {
-    /// That of a view which exists.
+    /// That of a view or checkpoint which exists.
     pub fn workspace(&self) -> Option<&Path> {
         match self {
             Self::None | Self::New => None,
+            Self::From(record) => Some(&record.workspace),
             Self::Again(view) => Some(view.workspace()),
             Self::Shared(in_use) => Some(in_use.view.workspace()),
         }
@@ -124,7 +128,11 @@ impl Views {
         spec: &mut RunSpec,
         onlooker: Onlooker,
     ) -> Result<Option<ViewRun>> {
-        let is_first = matches!(viewing, ViewChoice::New);
+        let is_first = matches!(viewing, ViewChoice::New | ViewChoice::From(_));
+        let start = match &viewing {
+            ViewChoice::From(record) => Some(root_of(&record.root)?),
+            _ => None,
+        };
         if matches!(viewing, ViewChoice::None) {
             return Ok(None);
         }
@@ -138,7 +146,7 @@ impl Views {
                         View::create(&self.store, job, &spec.context.workspace.path)
                     })?,
                 };
-                let ready = self.provide_tree(&mut view, spec, onlooker).await;
+                let ready = self.provide_tree(&mut view, spec, start, onlooker).await;
                 match ready.and_then(|()| block_in_place(|| view.begin_run(&spec.context.profile)))
                 {
                     Ok(layers) => self.in_use.begin(view, layers, spec.is_service()),
@@ -165,11 +173,12 @@ impl Views {
         }
     }
 
-    /// A view with nothing pending starts from the workspace as it is now.
+    /// A view with nothing pending starts from the workspace as it is now, or from the state at `start`.
     async fn provide_tree(
         &self,
         view: &mut View,
         spec: &mut RunSpec,
+        start: Option<Hash>,
         onlooker: Onlooker,
     ) -> Result<()> {
         view.require_kept()?;
@@ -179,7 +188,7 @@ impl Views {
         }
         let progress = Arc::<Progress>::default();
         let reporter = AbortOnDropHandle::new(tokio::spawn(onlooker.follow(Arc::clone(&progress))));
-        let tree = block_in_place(|| view.make_tree(&spec.context, &progress))?;
+        let tree = block_in_place(|| view.make_tree(&spec.context, start, &progress))?;
         drop(reporter);
         let histories = self
             .git()
@@ -304,10 +313,7 @@ impl Extension for ViewRun {
             match outcome {
                 Ok(listed) => {
                     run.review = Some(listed.review);
-                    run.changes = Some(listed.changes);
-                    run.more_changes = listed.more_changes;
-                    run.ignored_changes = listed.ignored_changes;
-                    run.ignored_paths = listed.ignored_paths;
+                    run.set_changes(listed);
                 }
                 Err(error) => {
                     run.review = Some(Review::Pending);

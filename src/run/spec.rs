@@ -13,7 +13,7 @@ use super::shared_view::SharedView;
 use crate::api::files::FileOp;
 use crate::api::{Code, Result};
 use crate::blocking::unblock;
-use crate::net::{EgressSpec, JobIdentity, Port, Uplink};
+use crate::net::{BeforeRequest, EgressSpec, JobIdentity, Port, Uplink};
 use crate::sandbox::file_command;
 
 pub struct RunSpec {
@@ -25,6 +25,7 @@ pub struct RunSpec {
     pub shared_view: Option<Arc<SharedView>>,
     /// An agent's way to its model.
     pub uplink: Option<Uplink>,
+    pub before_request: Option<BeforeRequest>,
     /// The published ports that must be free on the host. For any other that is taken, the run gets
     /// a denial.
     pub required_ports: Vec<NonZeroU16>,
@@ -120,6 +121,7 @@ impl RunSpec {
             job: None,
             shared_view: None,
             uplink: None,
+            before_request: None,
             required_ports: Vec::new(),
             notes: Vec::new(),
         }
@@ -219,6 +221,7 @@ impl RunSpec {
             job,
             shared_view,
             uplink,
+            before_request,
             mut notes,
             ..
         } = self;
@@ -243,6 +246,7 @@ impl RunSpec {
             planned,
             job,
             uplink,
+            before_request,
             published,
         };
         Ok(PlannedRun {

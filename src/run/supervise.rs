@@ -145,6 +145,18 @@ impl Supervisor {
         }
     }
 
+    /// The same for a step whose time is not the run's.
+    pub async fn set_up_untimed<T>(
+        &mut self,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T, Failure> {
+        let (began, deadline) = (Instant::now(), self.deadline.take());
+        let outcome = self.set_up(step).await;
+        self.deadline = deadline.map(|deadline| deadline + began.elapsed());
+        self.began += began.elapsed();
+        outcome
+    }
+
     /// Gets the run its sandbox, and starts its command on `streams`.
     pub async fn start(
         &mut self,

@@ -15,7 +15,7 @@ use crate::api::{JobId, Result};
 use crate::broker::Broker;
 use crate::jobs::Jobs;
 use crate::net::{Networks, Verdict};
-use crate::review::View;
+use crate::review::{View, recover_undos};
 use crate::run::Runner;
 use crate::store::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, Store};
 
@@ -39,6 +39,7 @@ impl Instance {
     ) -> Result<Arc<Self>> {
         let store = Arc::new(Store::open(&settings.account.state_folder)?);
         View::recover_all(&store);
+        recover_undos(&store);
         let control = store.announce()?;
         let broker = Broker::new(
             settings,

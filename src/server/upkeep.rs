@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use crate::api::{JobId, Review};
+use crate::api::{JobId, Review, Span};
 use crate::blocking::unblock;
 use crate::broker::Broker;
 use crate::store::Holds;
@@ -49,7 +49,7 @@ impl Upkeep {
         tokio::spawn(async move {
             tokio::join!(
                 this.watch_state(),
-                this.keep_checkpointed(),
+                this.keep_log_flushed(),
                 this.broker.runner.pool.expire()
             )
         });
@@ -89,8 +89,11 @@ impl Upkeep {
         loop {
             let before = *stored.borrow();
             self.prune().await;
-            let limits = self.broker.settings().config.jobs;
-            let keep = limits.keep.unless_zero().unwrap_or(Duration::MAX);
+            let settings = self.broker.settings();
+            let limits = settings.config.jobs;
+            let ages = [limits.keep, settings.config.checkpoints.keep].map(Span::unless_zero);
+            let keep = ages.into_iter().flatten().min().unwrap_or(Duration::MAX);
+            drop(settings);
             // Pruning reads every record, so it waits until there is a sixteenth of the allowance
             // to gain.
             let has_grown = async {
@@ -130,7 +133,7 @@ impl Upkeep {
             this.claim_retention();
             Holds::sweep(&settings.account.state_folder);
             let pending = this.broker.store().prune(&settings.config);
-            crate::review::sweep(this.broker.store());
+            crate::review::sweep(this.broker.store(), Some(&settings.config));
             pending
         });
         pruned
@@ -139,12 +142,12 @@ impl Upkeep {
             .unwrap_or_default()
     }
 
-    /// A checkpoint syncs the disk, and no write should wait for that.
-    async fn keep_checkpointed(&self) {
+    /// That syncs the disk, and no write should wait for that.
+    async fn keep_log_flushed(&self) {
         loop {
-            self.broker.store().checkpoint_due.notified().await;
+            self.broker.store().flush_due.notified().await;
             let store = Arc::clone(self.broker.store());
-            if let Err(error) = unblock(move || store.checkpoint()).await {
+            if let Err(error) = unblock(move || store.flush_log()).await {
                 tracing::warn!("{error}");
             }
         }

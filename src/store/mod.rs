@@ -20,6 +20,7 @@ use std::{fs, io};
 
 use cordon_sandbox::plan::Inode;
 pub use db::audit::{AuditId, AuditQuery, CallRecord, NewAudit};
+pub use db::checkpoints::CheckpointRecord;
 pub use db::jobs::{JobFilter, JobRecord, Visible};
 pub use db::oauth::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
 pub use db::tokens::{Grant, Token, TokenHash};
@@ -38,7 +39,7 @@ pub use state_dir::retention_limits::{Bound, Claim};
 pub use state_dir::staging::StagingDir;
 use tokio::sync::Notify;
 
-use crate::api::{Code, Context, Error, JobId, Result, Timestamp};
+use crate::api::{CheckpointId, Code, Context, Error, JobId, Result, Timestamp};
 
 const DATABASE: &str = "cordon.db";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -56,8 +57,8 @@ pub struct Store {
     latest: Mutex<Option<Inode>>,
     /// Set in a server, which must announce itself again if the folder is deleted.
     announcer: OnceLock<Announcer>,
-    /// Fires when enough calls have been recorded for a checkpoint.
-    pub checkpoint_due: Notify,
+    /// Fires when enough calls have been recorded to flush the log.
+    pub flush_due: Notify,
 }
 
 struct Announcer {
@@ -91,7 +92,7 @@ impl Store {
             maintenance: Mutex::new(None),
             latest: Mutex::new(None),
             announcer: OnceLock::new(),
-            checkpoint_due: Notify::new(),
+            flush_due: Notify::new(),
         })
     }
 
@@ -182,7 +183,7 @@ impl Store {
     }
 
     /// Moves the write-ahead log into the database, beside whatever else goes on.
-    pub fn checkpoint(&self) -> Result<()> {
+    pub fn flush_log(&self) -> Result<()> {
         // The second pass takes what was written during the first, so that the log can start over.
         let passes = "PRAGMA wal_checkpoint(PASSIVE); PRAGMA wal_checkpoint(PASSIVE)";
         self.on(&self.maintenance, |db| db.execute_batch(passes))
@@ -196,6 +197,8 @@ fn make_folders(folder: &Path) -> io::Result<()> {
         "logins",
         "objects",
         "servers",
+        "stamps",
+        "undos",
         "views",
         "workspaces",
     ] {
@@ -266,4 +269,4 @@ macro_rules! stored_as_number {
         }
     )*};
 }
-stored_as_number!(JobId, Timestamp, ServerId);
+stored_as_number!(CheckpointId, JobId, Timestamp, ServerId);

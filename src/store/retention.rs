@@ -27,10 +27,21 @@ impl Store {
             Bound::JobBytes,
             Bound::AuditAge,
             Bound::CacheBytes,
+            Bound::CheckpointAge,
+            Bound::CheckpointBytes,
         ];
         bounds
             .into_iter()
             .try_for_each(|bound| Claim::new(bound, config).register(&self.folder))
+    }
+
+    /// The time of the oldest checkpoint that some config keeps, and the most bytes.
+    pub fn checkpoint_bounds(&self, config: &Config) -> (Timestamp, u64) {
+        let widest = |bound| Claim::new(bound, config).widest(&self.folder);
+        (
+            oldest(widest(Bound::CheckpointAge)),
+            widest(Bound::CheckpointBytes),
+        )
     }
 
     /// Returns the views that are kept only because they are pending.

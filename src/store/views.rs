@@ -1,4 +1,4 @@
-//! Where the views of review runs are kept, and what retention needs to know of them.
+//! Where views and snapshots are kept, and what retention needs to know of them.
 
 use std::fs;
 use std::path::PathBuf;
@@ -20,6 +20,16 @@ impl Store {
     /// What makes the next view of each workspace quick.
     pub fn workspaces_folder(&self) -> PathBuf {
         self.folder.join("workspaces")
+    }
+
+    /// What makes a new process's first checkpoint of each workspace quick.
+    pub fn stamps_folder(&self) -> PathBuf {
+        self.folder.join("stamps")
+    }
+
+    /// The journals of the undos and restores that are under way.
+    pub fn undos_folder(&self) -> PathBuf {
+        self.folder.join("undos")
     }
 
     pub fn view_folder(&self, view: JobId) -> PathBuf {

@@ -16,6 +16,8 @@ use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption, 
 use crate::api::name::shown;
 use crate::api::{AgentReport, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
+use crate::review::ViewChoice;
+use crate::store::CheckpointRecord;
 
 /// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
 /// workspace. See agent.answer and agent.failed. If state is "running", use job_wait or job_input.
@@ -67,6 +69,7 @@ impl Tool for Execute {
                 model,
                 resume,
                 review,
+                from: None,
                 extra_args: Vec::new(),
                 timing,
             },
@@ -82,7 +85,8 @@ pub struct Prompt {
     pub model: Option<String>,
     pub resume: Option<JobId>,
     pub review: bool,
-    /// From the operator, never from an MCP client.
+    /// This and the next are from the operator, never from an MCP client.
+    pub from: Option<CheckpointRecord>,
     pub extra_args: Vec<OsString>,
     pub timing: Timing,
 }
@@ -94,6 +98,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         model,
         resume,
         review,
+        from,
         extra_args,
         timing,
     } = prompt;
@@ -128,6 +133,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         earlier.view,
     )
     .await?;
+    let viewing = from.map_or(viewing, |record| ViewChoice::From(record.into()));
     let cwd = &context.workspace.cwd;
     if let Some(earlier) = earlier
         .cwd

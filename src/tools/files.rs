@@ -17,7 +17,7 @@ use super::{Effect, Tool};
 use crate::api::files::{Entry, FileAction, Listing, WriteMode};
 use crate::api::name::shown;
 use crate::api::text::abridged;
-use crate::api::{Cause, Code, JobId, Result};
+use crate::api::{Cause, CheckpointId, Code, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
 
@@ -112,6 +112,9 @@ enum Encoding {
 pub struct Written {
     pub path: String,
     pub bytes: usize,
+    /// The workspace as it was before. The operator can restore it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<CheckpointId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
 }
@@ -180,6 +183,7 @@ impl Tool for Write {
         Ok(Written {
             path: shown(&target.path),
             bytes,
+            checkpoint: target.checkpoint(),
             notes,
         })
     }
@@ -202,6 +206,9 @@ pub struct Edit {
 #[derive(Serialize, JsonSchema)]
 pub struct Edited {
     replacements: usize,
+    /// The workspace as it was before. The operator can restore it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    checkpoint: Option<CheckpointId>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     notes: Vec<String>,
 }
@@ -243,6 +250,7 @@ impl Tool for Edit {
             .await?;
         Ok(Edited {
             replacements,
+            checkpoint: target.checkpoint(),
             notes: notes_on_write(call, &target, adds_marker).await,
         })
     }
@@ -276,7 +284,7 @@ pub async fn notes_on_write(call: &Call, target: &Target, adds_marker: bool) -> 
             .unwrap_or(Path::new("/"));
         Flags::new(root, &settings.account).runs_on_host(path.strip_prefix(root).unwrap_or(&path))
     });
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(target.note_on_checkpoint());
     if is_flagged.await && !target.is_in_view() {
         notes.push(format!(
             "a program on the host may run or obey {} without being asked",

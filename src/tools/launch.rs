@@ -13,6 +13,7 @@ use cordon_sandbox::plan::Attach;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
+use super::checkpoints::{checkpoint_record, wants_checkpoint};
 use crate::agents::{Conversation, Dialogue, LoginFile, Transcript};
 use crate::api::text::abridged;
 use crate::api::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
@@ -20,9 +21,9 @@ use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::jobs::{Awaited, Extension, Job, NewJob, Task, report_denials};
 use crate::net::JobIdentity;
-use crate::review::{Onlooker, ViewChoice, ViewRun};
+use crate::review::{JobCheckpoint, Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
-use crate::store::{CallRecord, JobRecord, StagingDir};
+use crate::store::{CallRecord, CheckpointRecord, JobRecord, StagingDir};
 
 const SUMMARY_BYTES: usize = 200;
 /// How long a call that waits for nothing else waits for a place.
@@ -347,8 +348,25 @@ pub async fn add_job(
             ..Run::default()
         },
     };
+    let mut checkpoint = None;
+    if view.is_none() && wants_checkpoint(&spec.context) {
+        let record = CheckpointRecord {
+            job: Some(id),
+            ended: None,
+            is_service: spec.is_service(),
+            ..checkpoint_record(call, &spec.context, record.command.clone())
+        };
+        let (checkpoints, writer) = (
+            Arc::clone(&call.broker.checkpoints),
+            call.broker.jobs.writer.clone(),
+        );
+        let extension = JobCheckpoint::new(checkpoints, writer, record, &spec.context);
+        checkpoint = extension.known();
+        extensions.push(Box::new(extension));
+    }
     let new = NewJob {
         record,
+        checkpoint,
         audit,
         detail: AuditDetail {
             profile: Some(profile),

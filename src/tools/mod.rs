@@ -5,6 +5,7 @@
 
 mod agent;
 mod arguments;
+mod checkpoints;
 mod commands;
 mod files;
 mod hosts;
@@ -27,6 +28,7 @@ use std::sync::Arc;
 pub use agent::{Prompt, prompt_agent};
 pub use arguments::VERBATIM;
 pub use arguments::is_word_for_nothing;
+pub use checkpoints::{Selection, Viewer, find_checkpoint, restore};
 pub use commands::start_folder;
 pub use hosts::{FOR_EVER, list_hosts};
 pub use launch::{Timing, add_job};

@@ -1,4 +1,4 @@
-//! The tools that deal with what a review run changed. `cordon job` calls their bodies too.
+//! The tools that deal with what a run changed. `cordon job` calls their bodies too.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,8 +12,9 @@ use serde::Deserialize;
 use tokio::task::block_in_place;
 
 use super::arguments::VERBATIM;
+use super::checkpoints::{Selection, Viewer, undo_job};
 use super::{Effect, Tool};
-use crate::api::{Changes, Code, DiffPage, JobId, Result};
+use crate::api::{Changes, Code, DiffPage, JobId, Result, State};
 use crate::broker::{Call, CallerKind};
 use crate::fileops::fitting;
 use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, View};
@@ -23,8 +24,7 @@ const PAGE_BYTES: usize = 32 << 10;
 /// Long enough for another call, or a run that has just ended, to finish with a view.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Shows what a review run changed on its view, as a diff, also while it runs. Use it before
-/// job_apply.
+/// Shows what a job changed, as a diff, also while it runs. Use it before job_apply or job_undo.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Diff {
@@ -130,11 +130,18 @@ impl Tool for Apply {
     }
 }
 
-/// Takes every job_apply of a view back, if that was a mistake. Later edits stay.
+/// Takes back what a job changed, git's branches and index too, or every job_apply of a review run.
+/// Later edits stay.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Undo {
     job_id: JobId,
+    /// Only these, relative to the workspace.
+    #[schemars(length(min = 1))]
+    paths: Option<Vec<String>>,
+    /// Only say what would change.
+    #[serde(default)]
+    dry_run: bool,
 }
 
 impl Tool for Undo {
@@ -143,7 +150,16 @@ impl Tool for Undo {
     const EFFECT: Effect = Effect::Changes;
 
     async fn act(self, call: &mut Call) -> Result<Changes> {
-        undo(call, self.job_id, None).await
+        if self.paths.as_ref().is_some_and(Vec::is_empty) {
+            let error = Code::InvalidArgument.because("`paths` is empty");
+            return Err(error.fix("leave it out to take everything back"));
+        }
+        let selection = Selection {
+            paths: self.paths.unwrap_or_default(),
+            is_dry_run: self.dry_run,
+            shown: None,
+        };
+        undo(call, self.job_id, selection).await
     }
 }
 
@@ -184,19 +200,31 @@ pub async fn diff_page(
         .history()?
         .read(move |history| history.record(id))
         .await?;
-    let view = record.require_view()?;
-    call.broker.views().settle(view).await;
+    if let Some(view) = record.view {
+        call.broker.views().settle(view).await;
+    }
     block_in_place(|| {
-        let (view, is_live) = View::peek_now(call.broker.store(), view)?;
+        let (comparison, peeked);
+        let (view, is_live, notes) = match record.view {
+            Some(view) => {
+                peeked = View::peek_now(call.broker.store(), view)?;
+                (&peeked.0, peeked.1, &[][..])
+            }
+            None => {
+                comparison = Viewer::of(call)?.compare_job(&record)?;
+                (
+                    &comparison.view,
+                    record.run.state == State::Running,
+                    &comparison.notes[..],
+                )
+            }
+        };
         let path = view.inner_path(path.unwrap_or_default());
-        refuse_guarded(
-            call,
-            &record,
-            &view,
-            view.shown_of_host(&path),
-            Guard::hides,
-        )?;
-        let mut changes = view.changes_for_diff(&path, is_live)?;
+        if record.view.is_some() {
+            refuse_guarded(call, &record, view, view.shown_of_host(&path), Guard::hides)?;
+        }
+        let mut changes = view.changes_for_diff(&path, is_live && record.view.is_some())?;
+        changes.notes.extend_from_slice(notes);
         if offset > 0 {
             changes.changes.clear();
             changes.more_changes = None;
@@ -267,14 +295,24 @@ pub async fn apply(
     landed
 }
 
-pub async fn undo(call: &Call, id: JobId, shown: Option<Fingerprint>) -> Result<Changes> {
+pub async fn undo(call: &Call, id: JobId, selection: Selection) -> Result<Changes> {
+    let record = call
+        .history()?
+        .read(move |history| history.own_record(id))
+        .await?;
+    if record.view.is_none() {
+        return block_in_place(|| undo_job(call, &record, selection));
+    }
     let (_, mut view) = view_to_write(call, id).await?;
-    if shown.is_some() {
-        block_in_place(|| view.require_as_shown(shown.as_deref()))?;
+    if let Some(shown) = &selection.shown {
+        block_in_place(|| view.require_as_shown(Some(shown)))?;
         // A page offers no undo that can't be taken back.
         view.require_kept()?;
     }
-    let undone = call.broker.views().undo(&mut view, id).await;
+    let undone = match selection.paths.is_empty() && !selection.is_dry_run {
+        true => call.broker.views().undo(&mut view, id).await,
+        false => block_in_place(|| view.undo_part(&selection.paths, selection.is_dry_run)),
+    };
     block_in_place(|| drop(view));
     undone
 }

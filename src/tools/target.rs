@@ -3,7 +3,7 @@
 //! The sandbox decides what can be reached. The checks here only make the refusals clearer.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cordon_policy::config::{Account, Roots};
@@ -13,9 +13,10 @@ use cordon_sandbox::plan::{Access, MountKind, Plan};
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
+use super::checkpoints::{before_write, wants_checkpoint};
 use super::launch;
 use crate::api::files::{FileAction, FileOp};
-use crate::api::{Code, Context, JobId, Result};
+use crate::api::{CheckpointId, Code, Context, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
 use crate::review::View;
@@ -33,6 +34,8 @@ pub struct Target {
     context: PlanContext,
     /// The view that it is in, if any.
     view: Option<JobId>,
+    /// The checkpoint before its write, or the note that says why there is none.
+    checkpoint: OnceLock<Result<CheckpointId, String>>,
 }
 
 /// What a tool does with its path.
@@ -105,6 +108,7 @@ impl Target {
                     given,
                     context,
                     view: None,
+                    checkpoint: OnceLock::new(),
                 });
             };
             let record = if usage == Use::Write {
@@ -129,6 +133,7 @@ impl Target {
                 given,
                 context,
                 view: Some(view.id),
+                checkpoint: OnceLock::new(),
             })
         })
         .await?;
@@ -146,13 +151,24 @@ impl Target {
         let _slot = call
             .unless_cancelled(call.broker.file_slots.acquire())
             .await?;
+        let writes = matches!(action, FileAction::Write { .. } | FileAction::Edit { .. });
         let mut spec = self.spec(action);
         let views = call.broker.views();
         let visit = match self.view {
             Some(id) => Some(views.visit(id, &mut spec, launch::onlooker(call)).await?),
             None => None,
         };
-        let outcome = async { operate(call, self.plan(call, spec).await?, &self.path).await }.await;
+        let outcome = async {
+            let run = self.plan(call, spec).await?;
+            if writes {
+                self.take_checkpoint(call, &run).await;
+            }
+            operate(call, run, &self.path).await
+        };
+        let outcome = outcome.await;
+        if outcome.is_err() {
+            self.withdraw_checkpoint(call);
+        }
         if let Some(visit) = visit {
             visit.end().await;
         }
@@ -170,7 +186,11 @@ impl Target {
         let _slot = call
             .unless_cancelled(call.broker.transfers.slots.acquire())
             .await?;
+        let writes = matches!(action, FileAction::Receive);
         let run = self.plan(call, self.spec(action)).await?;
+        if writes {
+            self.take_checkpoint(call, &run).await;
+        }
         let connect = || {
             let (outside, inside) = std::os::unix::net::UnixStream::pair()?;
             outside.set_nonblocking(true)?;
@@ -187,6 +207,34 @@ impl Target {
         // A cancel only closes the channel. The operation then cleans up, and ends by itself.
         let (output, pumped) = tokio::join!(operation, call.unless_cancelled(pump(outside)));
         Ok((answer_in(&output?, &self.path), pumped.flatten()))
+    }
+
+    pub fn checkpoint(&self) -> Option<CheckpointId> {
+        self.checkpoint.get()?.clone().ok()
+    }
+
+    pub fn note_on_checkpoint(&self) -> Option<String> {
+        self.checkpoint.get()?.clone().err()
+    }
+
+    async fn take_checkpoint(&self, call: &Call, run: &PlannedRun) {
+        if self.view.is_none() && wants_checkpoint(&self.context) {
+            let _ = self
+                .checkpoint
+                .set(before_write(call, run, &self.path).await);
+        }
+    }
+
+    /// A write that fails changes nothing, and needs no place in the list.
+    fn withdraw_checkpoint(&self, call: &Call) {
+        if let Some(id) = self.checkpoint() {
+            drop(
+                call.broker
+                    .jobs
+                    .writer
+                    .submit(move |store| store.remove_checkpoints(&[id])),
+            );
+        }
     }
 
     pub fn is_in_view(&self) -> bool {

@@ -252,6 +252,7 @@ pub async fn upload(
     Ok(Written {
         path: shown(&target.path),
         bytes,
+        checkpoint: target.checkpoint(),
         notes: notes_on_write(call, &target, adds_marker).await,
     })
 }

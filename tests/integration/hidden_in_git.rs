@@ -70,8 +70,8 @@ fn a_run_that_does_not_write_the_repository_leaves_its_index_as_it_is() {
 fn the_users_git_sees_their_own_edit_of_a_hidden_file_during_a_run() {
     let host = repository(":");
     let mut client = host.serve();
-    // The new index can come before the stand-in that fits it.
-    let after = "until test -z \"$(git status -s 2>&1)\"; do sleep 0.05; done; echo two > a; git commit -qam run";
+    // The new index can come before the stand-in that fits it. Git must not rewrite it meanwhile.
+    let after = "until test -z \"$(git --no-optional-locks status -s 2>&1)\"; do sleep 0.05; done; echo two > a; git commit -qam run";
     let call = client.begin_paused(&host, "true", after);
     host.outside("git ls-files -v | grep -v ^H; echo a longer line > .env; git commit -qam mine")
         .succeeds_with("");

@@ -8,6 +8,7 @@ mod attributes;
 mod bounds;
 mod budgets;
 mod caches;
+mod checkpoints;
 mod commits;
 mod confinement;
 mod connect;

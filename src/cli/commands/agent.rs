@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::run::{TIMED_OUT, exit_code};
 use crate::agents::{Mode, Request, Resumption};
-use crate::api::{Code, Context, Redacted, Result, Run, Span, State};
+use crate::api::{CheckpointId, Code, Context, Redacted, Result, Run, Span, State};
 use crate::broker::{Answer, Broker, Caller, Client, ToolSpec};
 use crate::cli::job_name::JobName;
 use crate::cli::open_store;
@@ -28,7 +28,7 @@ use crate::cli::{OWN_FAILURE, absolute};
 use crate::jobs::History;
 use crate::run::Runner;
 use crate::server::Role;
-use crate::tools::{Prompt, Timing, prompt_agent};
+use crate::tools::{Prompt, Timing, find_checkpoint, prompt_agent};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,6 +55,9 @@ pub struct Args {
     /// Work on a frozen copy, and leave the changes to `cordon job diff` and `apply`
     #[arg(long)]
     review: bool,
+    /// The same, on a copy of the workspace as it was at this checkpoint
+    #[arg(long, value_name = "CHECKPOINT", conflicts_with = "resume")]
+    from: Option<CheckpointId>,
     /// Print the result as JSON
     #[arg(long, requires = "prompt")]
     json: bool,
@@ -101,10 +104,15 @@ impl Args {
             .transpose()?
             .flatten()
             .map(|job| job.cwd);
+        let from = self
+            .from
+            .map(|id| find_checkpoint(&store, id))
+            .transpose()?;
         let cwd = self
             .cwd
             .clone()
             .or(earlier_cwd)
+            .or(from.as_ref().map(|record| record.workspace.clone()))
             .map_or_else(|| absolute("."), Ok)?;
         let overrides = Overrides {
             config,
@@ -140,6 +148,7 @@ impl Args {
                 timeout: self.timeout,
                 review: self.review,
                 view,
+                from,
             };
             let finished = session.run(runner, &request)?;
             print::aftermath(&finished.run);
@@ -163,6 +172,7 @@ impl Args {
             model,
             resume: resumed,
             review,
+            from,
             extra_args,
             timing: Timing {
                 ends_at_prompt: false,

@@ -106,6 +106,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
             call.broker.agents.check_all(&call.settings).map(Ok).boxed()
         })?;
         checks.extend(doctor::agents(agents, &settings));
+        checks.extend(doctor::checkpoints(&settings, operator.broker().store()));
         Result::<_>::Ok(checks)
     };
     let state = account.state_folder.to_string_lossy();

@@ -46,6 +46,7 @@ impl Args {
             timeout: None,
             review: false,
             view: None,
+            from: None,
         };
         let Finished {
             run,

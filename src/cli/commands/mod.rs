@@ -4,6 +4,7 @@ pub mod agent;
 pub mod allow;
 pub mod audit;
 pub mod cache;
+pub mod checkpoint;
 pub mod connect;
 pub mod console;
 pub mod doctor;

@@ -1,33 +1,28 @@
 //! `cordon job diff`, `apply`, `undo` and `discard`.
 
-use std::io;
-use std::io::{BufRead, IsTerminal, Write};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use cordon_policy::config::{Account, Overrides, Scope, Settings};
-use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
+use tokio::task::block_in_place;
 
-use crate::api::text::{name_of, printable};
-use crate::api::{Changes, Context, JobId, Result, Span};
+use crate::api::text::name_of;
+use crate::api::{Changes, JobId, Result, Span};
 use crate::cli::job_name::JobName;
 use crate::cli::operator::Operator;
-use crate::cli::output::print;
+use crate::cli::output::{diff, print};
 use crate::jobs::History;
 use crate::operator::record;
-use crate::review::{LISTED_CHANGES, View};
-use crate::server::Role;
+use crate::review::{DRY_RUN, LISTED_CHANGES, View};
 use crate::store::Store;
-use crate::tools::{Landing, apply, diff_page, undo};
+use crate::tools::{Landing, Selection, Viewer, apply, diff_page, undo};
 
 #[derive(clap::Subcommand)]
 pub enum Action {
-    /// Show what a review run changed, as a patch. With --json, one page of it
+    /// Show what a job changed, as a patch. With --json, one page of it
     Diff {
-        /// Any job that has run on the view: its id, the start of that, or `last`
+        /// The job, or any that has run on its view: its id, the start of that, or `last`
         job: JobName,
         /// Only this file or folder, relative to the workspace
         path: Option<String>,
@@ -51,10 +46,15 @@ pub enum Action {
         #[arg(long, conflicts_with_all = ["branch", "paths"])]
         commits: bool,
     },
-    /// Take back every apply of a view
+    /// Take back what a job changed, or every apply of a review run
     Undo {
-        /// Any job that has run on the view: its id, the start of that, or `last`
+        /// The job, or any that has run on its view: its id, the start of that, or `last`
         job: JobName,
+        /// Only these files or folders, relative to the workspace
+        paths: Vec<String>,
+        /// Only say what would change
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Drop the changes of review runs
     Discard {
@@ -69,21 +69,15 @@ pub enum Action {
 
 impl Action {
     pub fn run(self, store: &Arc<Store>, config: Option<PathBuf>, as_json: bool) -> Result<()> {
-        // Changes can be looked at after their workspace has gone.
         let start = |job, with_secrets| {
-            let workspace = View::workspace_of(store, History::whole(store).view(job)?)?;
-            let root = if workspace.is_dir() {
-                workspace
-            } else {
-                Account::current()?.home.path
+            let record = History::whole(store).record(job)?;
+            let workspace = match record.view {
+                Some(view) => View::workspace_of(store, view)?,
+                None => store
+                    .checkpoint_of(job)?
+                    .map_or(record.cwd, |it| it.workspace),
             };
-            let overrides = Overrides {
-                config,
-                roots: vec![root],
-                ..Overrides::default()
-            };
-            let settings = Settings::load(&overrides, Scope::WhatWorks { with_secrets })?;
-            Operator::start(settings, Cgroups::discover(), Role::OtherCommand)
+            Operator::in_workspace(workspace, config, with_secrets)
         };
         let (job, changes) = match self {
             Self::Diff { job, path, offset } if as_json => {
@@ -96,9 +90,24 @@ impl Action {
                 return Ok(());
             }
             Self::Diff { job, path, .. } => {
-                return without_broker(store, "job diff", job.find(store)?, |view| {
-                    diff(store, view, path)
-                });
+                let (job, path) = (job.find(store)?, path.unwrap_or_default());
+                let plain = store.job(job).ok().flatten().filter(|it| it.view.is_none());
+                let Some(record) = plain else {
+                    return without_broker(store, "job diff", job, |view| {
+                        let (view, is_live) = View::peek_now(store, view)?;
+                        let path = view.inner_path(&path);
+                        let changes = view.changes_for_diff(&path, is_live)?;
+                        diff::show(view, |view| view, &path, &changes)
+                    });
+                };
+                let comparison =
+                    start(job, false)?.call("job diff", json!({ "job_id": job }), |call| {
+                        async move { block_in_place(|| Viewer::of(call)?.compare_job(&record)) }
+                            .boxed()
+                    })?;
+                let path = comparison.view.inner_path(&path);
+                let changes = comparison.changes_for_diff(&path)?;
+                return diff::show(comparison, |it| &it.view, &path, &changes);
             }
             Self::Apply {
                 job,
@@ -122,13 +131,23 @@ impl Action {
                     })?,
                 )
             }
-            Self::Undo { job } => {
+            Self::Undo {
+                job,
+                paths,
+                dry_run,
+            } => {
                 let job = job.find(store)?;
-                let arguments = json!({ "job_id": job });
+                let arguments = json!({ "job_id": job, "paths": paths, "dry_run": dry_run });
+                let selection = Selection {
+                    paths,
+                    is_dry_run: dry_run,
+                    shown: None,
+                };
                 (
                     job,
-                    start(job, false)?
-                        .call("job undo", arguments, |call| undo(call, job, None).boxed())?,
+                    start(job, false)?.call("job undo", arguments, |call| {
+                        undo(call, job, selection).boxed()
+                    })?,
                 )
             }
             Self::Discard { jobs, older_than } => {
@@ -142,7 +161,7 @@ impl Action {
     }
 }
 
-fn report(job: JobId, changes: &Changes, as_json: bool) {
+pub(super) fn report(name: impl std::fmt::Display, changes: &Changes, as_json: bool) {
     if as_json {
         return print::json(changes);
     }
@@ -157,7 +176,14 @@ fn report(job: JobId, changes: &Changes, as_json: bool) {
         .iter()
         .for_each(|name| print::line(format_args!("the commits are in {name}")));
     changes.notes.iter().for_each(print::remark);
-    print::line(format_args!("{job}: {}", name_of(changes.review)));
+    if let Some(id) = changes.checkpoint {
+        print::remark(format_args!(
+            "to take this back: cordon checkpoint restore {id}"
+        ));
+    }
+    if !changes.notes.iter().any(|note| note == DRY_RUN) {
+        print::line(format_args!("{name}: {}", name_of(changes.review)));
+    }
 }
 
 /// For what must work on a full disk: it needs no database, and is recorded afterwards.
@@ -190,78 +216,4 @@ fn discard(store: &Arc<Store>, jobs: &[JobId], as_json: bool) -> Result<()> {
         print::remark("no view is that old");
     }
     outcome
-}
-
-/// Anything but a terminal gets the patch as it is.
-fn diff(store: &Arc<Store>, view: JobId, path: Option<String>) -> Result<()> {
-    let (view, is_live) = View::peek_now(store, view)?;
-    let path = view.inner_path(&path.unwrap_or_default());
-    let changes = view.changes_for_diff(&path, is_live)?;
-    changes.notes.iter().for_each(print::remark);
-    let shown = if io::stdout().is_terminal() {
-        let mut patch = Vec::new();
-        let written = view.write_diff(&path, None, &mut patch);
-        // A person can leave the pager open for long.
-        drop(view);
-        written.and_then(|()| page(&changes, &patch))
-    } else {
-        view.write_diff(&path, None, io::BufWriter::new(io::stdout().lock()))
-    };
-    match shown {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        other => other.cannot("show the diff"),
-    }
-}
-
-fn page(changes: &Changes, patch: &[u8]) -> io::Result<()> {
-    let name = std::env::var("PAGER")
-        .unwrap_or_else(|_| "command -v less >/dev/null && exec less || exec cat".into());
-    let mut pager = Command::new("/bin/sh");
-    pager
-        .args(["-c", if name.trim().is_empty() { "cat" } else { &name }])
-        .stdin(Stdio::piped());
-    let mut pager = pager
-        .env(
-            "LESS",
-            std::env::var_os("LESS").unwrap_or_else(|| "FRX".into()),
-        )
-        .spawn()?;
-    let written = pager.stdin.take().map_or(Ok(()), |input| {
-        colour(changes, patch, io::BufWriter::new(input))
-    });
-    pager.wait().and(written)
-}
-
-fn colour(changes: &Changes, patch: &[u8], mut out: impl Write) -> io::Result<()> {
-    let lines = print::change_lines(&changes.changes, changes.more_changes);
-    lines
-        .chain(changes.not_applied())
-        .try_for_each(|line| writeln!(out, "{line}"))?;
-    let plain = std::env::var_os("NO_COLOR").is_some_and(|set| !set.is_empty());
-    let mut in_hunk = false;
-    let mut in_binary = false;
-    for line in BufRead::split(patch, b'\n') {
-        let line = printable(String::from_utf8_lossy(&line?).trim_end_matches('\r'), true);
-        if line.starts_with("diff --git ") {
-            in_hunk = false;
-            writeln!(out)?;
-        } else if in_binary {
-            continue;
-        }
-        in_hunk |= line.starts_with("@@");
-        in_binary = line.starts_with("literal ");
-        let style = match line.bytes().next() {
-            _ if !in_hunk => "1",
-            Some(b'+') => "32",
-            Some(b'-') => "31",
-            Some(b'@') => "36",
-            _ => "0",
-        };
-        if plain {
-            writeln!(out, "{line}")
-        } else {
-            writeln!(out, "\x1b[{style}m{line}\x1b[m")
-        }?;
-    }
-    out.flush()
 }

@@ -1,5 +1,5 @@
-//! `cordon run`: one program in one sandbox. It is its own launcher, and without review it keeps no
-//! record.
+//! `cordon run`: one program in one sandbox. It is its own launcher, and without review or a
+//! checkpoint it keeps no record.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -16,13 +16,13 @@ use cordon_sandbox::plan::Access;
 use serde_json::json;
 
 use crate::api::{ByteSize, Code, Context, JobId, Result, Run, Span, State};
-use crate::cli::attended::{Attended, UnderReview};
+use crate::cli::attended::{AsJob, Attended, Viewing};
 use crate::cli::job_name::JobName;
 use crate::cli::output::print;
 use crate::cli::terminal::Watch;
 use crate::cli::{OWN_FAILURE, absolute, open_store};
 use crate::jobs::History;
-use crate::review::View;
+use crate::review::{View, ViewChoice};
 use crate::run::{ProgramSpec, RunSpec, Runner};
 use crate::sandbox::StartError;
 
@@ -73,6 +73,9 @@ pub struct Args {
     /// Work on a frozen copy, and leave the changes to `cordon job diff` and `apply`
     #[arg(long)]
     review: bool,
+    /// Save the workspace first, so that `cordon job undo` can take the changes back
+    #[arg(long, conflicts_with_all = ["review", "resume"])]
+    checkpoint: bool,
     /// Go on with that job's view
     #[arg(long, value_name = "JOB")]
     resume: Option<JobName>,
@@ -165,7 +168,12 @@ impl Args {
             timeout: self.timeout,
             login: None,
         };
-        if !self.review && resumed.is_none() && !attended.must_be_reviewed()? {
+        let viewing = match resumed {
+            Some((view, _)) => Viewing::Resumed(view),
+            None if self.review || attended.must_be_reviewed()? => Viewing::Chosen(ViewChoice::New),
+            None => Viewing::Chosen(ViewChoice::None),
+        };
+        if !viewing.is_review() && attended.spec.context.profile.checkpoint != Some(true) {
             return attended.run();
         }
         let words: Vec<_> = self
@@ -176,15 +184,16 @@ impl Args {
         let summary = shlex::try_join(words.iter().map(AsRef::as_ref)).unwrap_or_default();
         attended.run_as_job(
             Settings::load(&overrides, Scope::Everything)?,
-            UnderReview {
+            AsJob {
                 name: "run",
                 summary,
-                resumed: resumed.map(|(view, _)| view),
+                viewing,
             },
         )
     }
 
     fn adjust(&self, profile: &mut Profile) -> Result<()> {
+        profile.checkpoint = self.checkpoint.then_some(true).or(profile.checkpoint);
         let limits = &mut profile.limits;
         limits.memory = self.memory.or(limits.memory);
         limits.pids = self.pids.or(limits.pids);

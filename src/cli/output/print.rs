@@ -114,6 +114,15 @@ pub fn aftermath(run: &Run) {
             )),
             other => remark(format_args!("the changes of {id} are {}", name_of(other))),
         }
+    } else if let (Some(id), Some(changes)) = (run.job_id, &run.changes) {
+        change_lines(changes, run.more_changes).for_each(remark);
+        if let Some(count) = run.ignored_changes {
+            let paths = printable(&run.ignored_paths.join(", "), false);
+            remark(format_args!("and {count} that git ignores: {paths}"));
+        }
+        remark(format_args!(
+            "see it with `cordon job diff {id}`; take it back with `cordon job undo {id}`"
+        ));
     }
 }
 

@@ -78,10 +78,11 @@ export function jobsPage() {
 
 /** @param {string} job_id */
 export const jobPage = (job_id) => [
-  live(`jobs/${job_id}?${query}`, (/** @type {Origin & {run: Run, stdout: Output, stderr: Output}} */ job) => {
+  live(`jobs/${job_id}?${query}`, (/** @type {Origin & {run: Run, has_changes: boolean, stdout: Output, stderr: Output}} */ job) => {
     const { run } = job;
     const end = async () => (await confirmed(`End ${job_id}? What it has not finished is lost.`, "End job")) && act({ action: "job kill", job_id }, `${job_id} has ended.`);
-    const review = run.review && h("a", { href: `/console/jobs/${job_id}/review` }, "Review changes");
+    const changes = job.has_changes && h("a", { href: `/console/jobs/${job_id}/changes` }, "Changes and undo");
+    const review = run.review ? h("a", { href: `/console/jobs/${job_id}/review` }, "Review changes") : changes;
     const state = h("span", { className: "grow" }, stateBadge(run), " ", run.review && badge(run.review));
     const requests = (run.requests ?? []).map((request) => requestRow({ ...job, ...request, job_id, profile: run.sandbox.profile }));
     const steps = (run.agent?.steps ?? []).map(({ kind, text }) => h("li", { className: "row" }, badge(kind), h("code", { className: "grow" }, text)));

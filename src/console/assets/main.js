@@ -2,6 +2,7 @@
 
 import { accessPage, auditPage } from "./access.js";
 import { complain, events, hasSignIn, live, signIn } from "./api.js";
+import { changesPage, checkpointPage, timeLinePage } from "./checkpoints.js";
 import { byId, h } from "./dom.js";
 import { grantPage } from "./grant.js";
 import { jobPage, jobsPage, requestsPage } from "./jobs.js";
@@ -12,6 +13,9 @@ const PAGES = [
   [/^\/console\/?$/, "Jobs", jobsPage],
   [/^\/console\/jobs\/([\w-]+)$/, "Job", jobPage],
   [/^\/console\/jobs\/([\w-]+)\/review$/, "Review", reviewPage],
+  [/^\/console\/jobs\/([\w-]+)\/changes$/, "Changes of", changesPage],
+  [/^\/console\/checkpoints$/, "Checkpoints", timeLinePage],
+  [/^\/console\/checkpoints\/([\w-]+)$/, "Changes since", checkpointPage],
   [/^\/console\/requests$/, "Requests", requestsPage],
   [/^\/console\/access$/, "Access", accessPage],
   [/^\/console\/audit$/, "Audit log", auditPage],
@@ -34,7 +38,7 @@ function show() {
   const job = path.exec(location.pathname)?.[1] ?? "";
   const title = `${name} ${job}`.trim();
   byId("page").replaceChildren(h("h1", {}, title), ...draw(job));
-  document.querySelector(`nav a[href="${job ? "/console" : location.pathname}"]`)?.setAttribute("aria-current", "page");
+  document.querySelector(`nav a[href="${location.pathname.replace(/\/jobs\/.*|\/cp-.*/, "")}"]`)?.setAttribute("aria-current", "page");
   live("requests", (/** @type {unknown[]} */ { length }) => {
     document.title = `${length ? `(${length}) ` : ""}${title} · cordon`;
     Object.assign(byId("waiting"), { hidden: !length, textContent: length });

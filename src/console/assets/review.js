@@ -66,7 +66,7 @@ export function reviewPage(job_id) {
 }
 
 /** @param {string} text */
-const warning = (text) => h("p", { className: "warning" }, text);
+export const warning = (text) => h("p", { className: "warning" }, text);
 
 /** @param {Sheet} sheet */
 const isOpen = ({ review }) => review === "pending" || review === "undone";
@@ -141,7 +141,7 @@ function toolbar(sheet, { seen, chosen }, isSettled, run) {
 }
 
 /** @param {FilePatch} file @param {HTMLElement} checkbox @param {boolean} isKept */
-function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, isKept) {
+export function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, isKept) {
   const lines = patch ? patch.replace(/\n$/, "").split("\n") : [];
   const firstHunk = skipped_lines ? 0 : lines.findIndex((line) => line.startsWith("@@"));
   /** @param {string} line @param {number} index */
@@ -164,7 +164,7 @@ function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, mo
 }
 
 /** @param {Sheet} sheet */
-function pager({ total, page_size }) {
+export function pager({ total, page_size }) {
   if (query.has("file")) return h("p", {}, pageLink("All files", { file: null, line: null }));
   const offset = Number(query.get("offset"));
   const end = Math.min(offset + page_size, total);

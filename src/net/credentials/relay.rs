@@ -125,9 +125,12 @@ impl Relay {
         if matches!(self.key, Key::Subscription(_)) {
             gate.health.trust_address();
         }
-        let attempt = gate.health.begin();
         // Agents also probe paths that say little about the key, either way.
         let is_work = request.method() == Method::POST;
+        if let Some(before_request) = gate.before_request.as_ref().filter(|_| is_work) {
+            before_request().await;
+        }
+        let attempt = gate.health.begin();
         forward::strip_hop_by_hop(request.headers_mut());
         request.headers_mut().remove(AUTHORIZATION);
 

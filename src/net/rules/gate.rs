@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cordon_policy::config::{Host, HostRule, Target, allow_command, is_public};
 use cordon_policy::planner::PlanContext;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
@@ -32,9 +33,12 @@ pub struct Gate {
     pub credentials: Credentials,
     pub dialer: Dialer,
     pub health: Health,
-
+    pub before_request: Option<BeforeRequest>,
     pub traffic: watch::Sender<Traffic>,
 }
+
+/// Each request of an agent to its model waits for it.
+pub type BeforeRequest = Arc<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -64,6 +68,7 @@ impl Gate {
             credentials: Credentials::new(profile, &settings.secrets),
             dialer: Dialer::new(settings.config.network.clone(), Arc::clone(&settings.trust)),
             health: Health::default(),
+            before_request: None,
 
             traffic: watch::Sender::default(),
         }

@@ -4,7 +4,7 @@ use crate::api::Name;
 use crate::api::{Code, Error};
 const NAMED_CONFLICTS: usize = 30;
 
-pub(super) fn conflict(mut paths: Vec<Name>) -> Error {
+pub fn conflict(mut paths: Vec<Name>) -> Error {
     paths.sort();
     let mut named: Vec<_> = paths
         .iter()

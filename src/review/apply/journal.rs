@@ -1,8 +1,8 @@
 //! Changes the workspace wholly or not at all, through a crash or a full disk.
 //!
 //! All that takes room is done first, in a staging folder at the top of the workspace. Then the
-//! journal is written, old entries are renamed into that folder and new ones out of it, and saving
-//! the manifest commits. So rolling back needs nothing but renames.
+//! journal is written, and old entries are renamed into that folder and new ones out of it. So rolling
+//! back needs nothing but renames. Its owner commits, by storing the transaction's number.
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -14,10 +14,8 @@ use rustix::fs::{AtFlags, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::super::manifest::Manifest;
-use super::super::views::View;
 use super::conflict::conflict;
-use crate::api::{Code, Context, Name, Result};
+use crate::api::{Code, Context, Error, Name, Result};
 use crate::attributes::Attributes;
 use crate::store::write_atomically;
 use crate::workspace::snapshot::{Node, Objects, Tree, is_folder, unless_absent};
@@ -44,11 +42,20 @@ pub struct Step {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Journal {
-    /// The manifest's count of transactions, once this one is committed.
-    number: u64,
+pub struct Transaction {
+    /// Its owner's count of transactions, once this one is committed.
+    pub number: u64,
     /// Each folder comes before what is in it.
-    steps: Vec<Step>,
+    pub steps: Vec<Step>,
+}
+
+pub struct Journal {
+    /// Where it is kept, in cordon's state.
+    pub folder: PathBuf,
+    /// The folder that it changes.
+    pub workspace: PathBuf,
+    /// The name of the staging folder in there.
+    pub staging: PathBuf,
 }
 
 struct WorkDirs {
@@ -57,50 +64,24 @@ struct WorkDirs {
     syncs_each: bool,
 }
 
-impl View {
-    pub(in crate::review) fn has_journal(&self) -> bool {
+impl Journal {
+    /// Whether a transaction is under way, or was cut short.
+    pub fn exists(&self) -> bool {
         self.folder.join(MARKER).exists()
     }
 
-    /// Deals with an apply or undo that a crash has cut short.
-    pub(in crate::review) fn finish_transaction(&self) -> Result<()> {
-        if self.has_journal() {
-            let _turn = self.take_turn()?;
-            for leftover in settle(self)? {
-                tracing::warn!(
-                    "an apply of {} has been taken back, but {leftover}",
-                    self.id
-                );
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Takes the steps, and saves the manifest that `outcome` makes of them.
-pub fn transact(
-    view: &mut View,
-    objects: &Objects,
-    steps: Vec<Step>,
-    outcome: impl FnOnce(&[Step]) -> Manifest,
-) -> Result<Vec<Step>> {
-    let mut journal = Journal {
-        number: view.manifest.transactions + 1,
-        steps,
-    };
-    let attempt = || {
+    /// Takes the steps. Whatever comes of it, [`Self::settle`] must follow.
+    pub fn carry_out(&self, objects: &Objects, transaction: &mut Transaction) -> Result<()> {
         // First, so that a crash can't leave a staging folder that nobody knows of.
-        write_atomically(&view.folder.join(MARKER), "", 0o600)?;
-        let place = WorkDirs::create(view, journal.steps.len())
+        write_atomically(&self.folder.join(MARKER), "", 0o600)?;
+        let place = WorkDirs::create(self, transaction.steps.len())
             .cannot("make a staging folder in the workspace")?;
-        for (index, step) in journal.steps.iter_mut().enumerate() {
+        for (index, step) in transaction.steps.iter_mut().enumerate() {
             place.stage(objects, index, step)?;
         }
+        let steps = &transaction.steps;
         // The journal must never name a file that a power cut can still take away.
-        let replaced = journal
-            .steps
-            .iter()
-            .filter_map(|step| step.from.as_ref()?.hash());
+        let replaced = steps.iter().filter_map(|step| step.from.as_ref()?.hash());
         let replaced: Vec<_> = replaced
             .filter(|hash| objects.file(*hash).is_ok())
             .collect();
@@ -109,116 +90,86 @@ pub fn transact(
             .and_then(|()| place.sync([&place.staging, &place.host]))
             .cannot("sync the staged files")?;
         let text =
-            serde_json::to_string(&journal).map_err(|error| Code::Internal.because(error))?;
-        write_atomically(&view.folder.join(JOURNAL), &text, 0o600)?;
+            serde_json::to_string(transaction).map_err(|error| Code::Internal.because(error))?;
+        write_atomically(&self.folder.join(JOURNAL), &text, 0o600)?;
 
         // Up to here the workspace is as it was. From here, the journal says how to get it back.
-        let set_aside = place.swap(&journal.steps)?;
-        place
-            .sync_parents(&journal.steps)
-            .cannot("sync the workspace")?;
+        let set_aside = place.swap(steps)?;
+        place.sync_parents(steps).cannot("sync the workspace")?;
         // A program that had one of them open writes to it still, and that would be lost with the
         // staging folder.
         for (index, stamp) in set_aside {
-            let path = &journal.steps[index].path;
-            if place
-                .staging
-                .node(&old_name(index))
-                .cannot(format_args!("check {path}"))?
-                != stamp
-            {
+            let path = &steps[index].path;
+            let now = place.staging.node(&old_name(index));
+            if now.cannot(format_args!("check {path}"))? != stamp {
                 return Err(conflict(vec![path.clone()]));
             }
         }
-        // This is the commit: the journal's number is in the manifest, or it is not.
-        view.manifest = Manifest {
-            transactions: journal.number,
-            ..outcome(&journal.steps)
-        };
-        view.save()
-    };
-    let attempted = attempt();
-    // The manifest on disk says whether it has happened.
-    view.reload()?;
-    let settled = settle(view);
-    match attempted {
-        Err(error) if view.manifest.transactions != journal.number => Err(match settled {
-            Ok(leftovers) if !leftovers.is_empty() => Code::Conflict
-                .because(format_args!(
-                    "the host wrote to the workspace meanwhile, so this was taken back, but {}",
-                    leftovers.join("; ")
-                ))
-                .fix("look at those paths, and try again when they are as they were"),
-            Ok(_) if error.code == Code::Conflict => error,
-            Ok(_) => error
-                .code
-                .because(format_args!("nothing was changed: {error}")),
-            Err(worse) => worse
-                .code
-                .because(format_args!("the workspace is changed in part: {worse}")),
-        }),
-        _ => {
-            if let Err(error) = settled {
-                tracing::warn!("{error}");
+        Ok(())
+    }
+
+    /// Rolls a transaction back unless its number is the `committed` one, and clears up after it.
+    /// Says what could not be put back.
+    pub fn settle(&self, committed: u64) -> Result<Vec<String>> {
+        let mut leftovers = Vec::new();
+        let mut settle = || -> io::Result<()> {
+            let text = unless_absent(fs::read(self.folder.join(JOURNAL)))?;
+            let transaction: Option<Transaction> =
+                text.map(|text| serde_json::from_slice(&text)).transpose()?;
+            let steps = transaction.as_ref().map_or(0, |it| it.steps.len());
+            let place = unless_absent(WorkDirs::open(self, steps))?;
+            if let Some(Transaction { number, steps }) = transaction {
+                if let Some(place) = place.as_ref().filter(|_| number != committed) {
+                    leftovers = place.roll_back(&steps)?;
+                    place.sync_parents(&steps)?;
+                }
+                // Gone for good before the staging folder is cleared, or a later roll-back would
+                // miss the old files.
+                fs::remove_file(self.folder.join(JOURNAL))?;
+                File::open(&self.folder)?.sync_all()?;
             }
-            Ok(journal.steps)
-        }
+            place.map_or(Ok(()), |place| place.clear(&self.staging))
+        };
+        settle().cannot(format_args!(
+            "put the workspace in order, and its earlier files are in {}",
+            self.workspace.join(&self.staging).display()
+        ))?;
+        unless_absent(fs::remove_file(self.folder.join(MARKER)))
+            .map(|_| leftovers)
+            .cannot("complete the journal")
     }
 }
 
-/// Rolls a transaction back unless it is committed, and clears up after it. Says what could not be
-/// put back.
-fn settle(view: &View) -> Result<Vec<String>> {
-    let mut leftovers = Vec::new();
-    let mut settle = || -> io::Result<()> {
-        let journal = unless_absent(fs::read(view.folder.join(JOURNAL)))?;
-        let journal: Option<Journal> = journal
-            .map(|text| serde_json::from_slice(&text))
-            .transpose()?;
-        let place = unless_absent(WorkDirs::open(
-            view,
-            journal.as_ref().map_or(0, |journal| journal.steps.len()),
-        ))?;
-        if let Some(journal) = journal {
-            if let Some(place) = place
-                .as_ref()
-                .filter(|_| journal.number != view.manifest.transactions)
-            {
-                leftovers = place.roll_back(&journal.steps)?;
-                place.sync_parents(&journal.steps)?;
-            }
-            // Gone for good before the staging folder is cleared, or a later roll-back would miss
-            // the old files.
-            fs::remove_file(view.folder.join(JOURNAL))?;
-            File::open(&view.folder)?.sync_all()?;
-        }
-        place.map_or(Ok(()), |place| place.clear(&staging_name(view)))
-    };
-    let staging = view.workspace().join(staging_name(view));
-    settle().cannot(format_args!(
-        "put the workspace in order, and its earlier files are in {}",
-        staging.display()
-    ))?;
-    view.publish_state()?;
-    unless_absent(fs::remove_file(view.folder.join(MARKER)))
-        .map(|_| leftovers)
-        .cannot("complete the journal")
+/// What to say of a transaction that has failed with `error`, and has then been `settled`.
+pub fn rolled_back(error: Error, settled: Result<Vec<String>>) -> Error {
+    match settled {
+        Ok(leftovers) if !leftovers.is_empty() => Code::Conflict
+            .because(format_args!(
+                "the host wrote to the workspace meanwhile, so this was taken back, but {}",
+                leftovers.join("; ")
+            ))
+            .fix("look at those paths, and try again when they are as they were"),
+        Ok(_) if error.code == Code::Conflict => error,
+        Ok(_) => error
+            .code
+            .because(format_args!("nothing was changed: {error}")),
+        Err(worse) => worse
+            .code
+            .because(format_args!("the workspace is changed in part: {worse}")),
+    }
 }
 
 impl WorkDirs {
-    fn create(view: &View, steps: usize) -> io::Result<Self> {
-        rustix::fs::mkdirat(
-            Tree::open(view.workspace())?.0,
-            staging_name(view),
-            Mode::RWXU,
-        )?;
-        Self::open(view, steps)
+    fn create(journal: &Journal, steps: usize) -> io::Result<Self> {
+        let Tree(workspace) = Tree::open(&journal.workspace)?;
+        rustix::fs::mkdirat(workspace, &journal.staging, Mode::RWXU)?;
+        Self::open(journal, steps)
     }
 
-    fn open(view: &View, steps: usize) -> io::Result<Self> {
-        let host = Tree::open(view.workspace())?;
+    fn open(journal: &Journal, steps: usize) -> io::Result<Self> {
+        let host = Tree::open(&journal.workspace)?;
         Ok(Self {
-            staging: host.folder(&staging_name(view))?,
+            staging: host.folder(&journal.staging)?,
             host,
             syncs_each: steps <= MOST_SINGLE_SYNCS,
         })
@@ -457,10 +408,6 @@ fn set_folder_mode(tree: &Tree, path: &Path, mode: u32) -> io::Result<()> {
 fn set_mode(file: &File, mode: u32) -> io::Result<()> {
     let special = file.metadata()?.permissions().mode() & 0o7000;
     file.set_permissions(Permissions::from_mode(special | mode))
-}
-
-fn staging_name(view: &View) -> PathBuf {
-    format!(".cordon-{}", view.id).into()
 }
 
 fn new_name(index: usize) -> PathBuf {

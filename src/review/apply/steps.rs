@@ -9,7 +9,7 @@ use cordon_policy::config::Account;
 use super::super::manifest::{Applied, Manifest};
 use super::super::views::View;
 use super::conflict::conflict;
-use super::journal::{self, Step};
+use super::journal::Step;
 use super::merge::merge;
 use crate::api::name::looks_like;
 use crate::api::text::listed;
@@ -125,7 +125,7 @@ impl View {
             stranded,
             ..
         } = self.draft(paths, on_change, &objects)?;
-        let steps = journal::transact(self, &objects, steps.into_values().collect(), |steps| {
+        let steps = self.transact(&objects, steps.into_values().collect(), |steps| {
             for step in steps {
                 manifest.note(step, merged.contains(&step.path.0));
             }

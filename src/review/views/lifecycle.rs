@@ -143,7 +143,7 @@ impl View {
         if loaded.is_ok() {
             let _ = view.save();
         }
-        sweep(store);
+        sweep(store, None);
         Ok(changes)
     }
 

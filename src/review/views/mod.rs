@@ -14,5 +14,5 @@ mod view;
 pub use in_use::{ViewInUse, ViewsInUse};
 pub use scan::ScanMode;
 pub use stock::MAX_READ_BYTES;
-pub use sweep::sweep;
-pub use view::View;
+pub use sweep::{sweep, sweep_now};
+pub use view::{View, take_turn};

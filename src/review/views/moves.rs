@@ -41,7 +41,7 @@ struct Finder<'a> {
 }
 
 impl View {
-    pub(super) fn find_moves(&mut self, base: &Snapshot) -> io::Result<()> {
+    pub(in crate::review) fn find_moves(&mut self, base: &Snapshot) -> io::Result<()> {
         let halves =
             |pick: fn(&Record) -> [&Option<Node>; 2]| {
                 Vec::from_iter(self.manifest.records.iter().filter_map(

@@ -17,7 +17,8 @@ use super::view::{BASE, Layer, TREE, View};
 use crate::api::{Code, Context, Name, Result};
 use crate::store::{Lock, StagingDir, remove_tree};
 use crate::workspace::snapshot::{
-    Camera, Checkout, EMPTY, IgnoreRules, Objects, Progress, Snapshot, Snapshots, Tree, await_tick,
+    Camera, Checkout, EMPTY, Hash, IgnoreRules, Objects, Progress, Snapshot, Snapshots, Stored,
+    Tree, Usage, await_tick,
 };
 
 /// A lock on the index that is older is that of a commit which waits for its message, or is stale.
@@ -55,6 +56,7 @@ impl View {
     pub(in crate::review) fn make_tree(
         &mut self,
         context: &PlanContext,
+        start: Option<Hash>,
         progress: &Progress,
     ) -> Result<NewTree> {
         let planned = planner::plan(context)?;
@@ -76,7 +78,7 @@ impl View {
         let staging = self.store.staging_dir()?;
         let tree = staging.path.join(TREE);
         let built = self.objects().and_then(|objects| {
-            let built = self.build(&tree, context.account(), &objects, progress, &hidden)?;
+            let built = self.build(&tree, context.account(), &objects, progress, &hidden, start)?;
             Ok((built, objects))
         });
         match built {
@@ -89,7 +91,7 @@ impl View {
             Err(error) => {
                 // The disk may be full, and half a copy is of no use.
                 drop(staging);
-                sweep_now(&self.store);
+                sweep_now(&self.store, None);
                 let step = format_args!("copy {} for review", self.workspace().display());
                 match error.kind() {
                     io::ErrorKind::ResourceBusy => Err(Code::Busy.because(error).fix("try again")),
@@ -109,6 +111,7 @@ impl View {
         objects: &Objects,
         progress: &Progress,
         hidden: &[PathBuf],
+        start: Option<Hash>,
     ) -> io::Result<(Snapshots, Vec<Repository>)> {
         let own = workspace_folder(&self.store, self.workspace());
         fs::create_dir_all(&own)?;
@@ -137,6 +140,13 @@ impl View {
             hidden,
             folders,
         };
+        if let Some(root) = start {
+            let (taken, repositories) = builder.load(root)?;
+            return Ok((
+                builder.check_out(&taken, &tree.join(BASE), &repositories)?,
+                repositories,
+            ));
+        }
         let attempt = |earlier| {
             let (taken, repositories) = builder.take_when_still(earlier)?;
             let base = builder.check_out(&taken, &tree.join(BASE), &repositories)?;
@@ -286,25 +296,51 @@ impl Builder<'_> {
                 .hidden
                 .iter()
                 .flat_map(|path| path.strip_prefix(&layer.host));
+            let hidden = &hidden.map(OsString::from).collect();
             let camera = Camera {
                 host,
-                objects: self.objects,
-                progress: self.progress,
-                earlier: earlier.of(&layer.host).unwrap_or(&EMPTY),
-                hidden: hidden.map(OsString::from).collect(),
+                usage: Usage::View { hidden },
                 git_folder: own
                     .as_ref()
                     .and_then(|it| it.common.strip_prefix(&layer.host).ok()),
             };
-            taken
-                .0
-                .push((layer.host.clone().into(), camera.take(&mut rules)?));
+            let earlier = earlier.of(&layer.host).unwrap_or(&EMPTY);
+            let snapshot = camera.take(&mut rules, earlier, self.objects, self.progress)?;
+            taken.0.push((layer.host.clone().into(), snapshot));
         }
+        let repositories = self.repositories_in(&taken, &rules);
+        Ok((taken, repositories))
+    }
+
+    /// The state of a checkpoint, over the bulk that the workspace has now.
+    fn load(&self, root: Hash) -> io::Result<(Snapshots, Vec<Repository>)> {
+        let stored = Stored::all(self.objects, root)?;
+        let mut taken = Snapshots::default();
+        for folders in &self.folders {
+            let host = &folders.layer.host;
+            let own = stored.iter().find(|it| it.folder == *host);
+            let own = own.ok_or_else(|| io::Error::other("the checkpoint lacks its git folder"))?;
+            let hidden = self.hidden.iter().flat_map(|path| path.strip_prefix(host));
+            let snapshot = own
+                .to_snapshot()?
+                .for_view(hidden.map(OsString::from).collect());
+            self.checkout(folders, &snapshot).link_bulk()?;
+            taken.0.push((host.clone().into(), snapshot));
+        }
+        let own = self.view.manifest.repository();
+        let locate = |path: &Path| Some(path.to_owned());
+        let rules = IgnoreRules::new(self.view.workspace(), own.as_ref(), self.account, &locate);
+        let repositories = self.repositories_in(&taken, &rules);
+        Ok((taken, repositories))
+    }
+
+    /// The workspace's own comes first.
+    fn repositories_in(&self, taken: &Snapshots, rules: &IgnoreRules<'_>) -> Vec<Repository> {
+        let own = self.view.manifest.repository();
         let tops = taken.0[0].1.work_trees();
         let found = tops.filter_map(|top| rules.repository_at(top));
         let inner = found.filter(|it| Some(it) != own.as_ref() && self.layer_of(&it.own).is_some());
-        let repositories = own.clone().into_iter().chain(inner).collect();
-        Ok((taken, repositories))
+        own.clone().into_iter().chain(inner).collect()
     }
 
     fn check_out(

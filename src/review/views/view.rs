@@ -52,6 +52,20 @@ impl View {
         Ok(view)
     }
 
+    /// Changes that are in the workspace already, and whose content is among the objects. It serves
+    /// only to show them.
+    pub(in crate::review) fn of_changes(
+        store: &Arc<Store>,
+        job: JobId,
+        manifest: Manifest,
+    ) -> Self {
+        let mut view = Self::unread(store, job, None);
+        view.folder = store.job_folder(job);
+        view.layers_folder = view.folder.clone();
+        view.manifest = manifest;
+        view
+    }
+
     /// Its manifest is still to be read.
     pub(super) fn lock(store: &Arc<Store>, id: JobId) -> Result<Self> {
         let step = format_args!("open the view of {id}");
@@ -273,9 +287,8 @@ impl View {
         self.store.set_review(self.id, self.manifest.state())
     }
 
-    /// Applies and undos happen one at a time, since several views can have one workspace.
     pub(in crate::review) fn take_turn(&self) -> Result<Lock> {
-        Lock::take(&self.store.views_folder()).cannot("lock the views")
+        take_turn(&self.store)
     }
 }
 
@@ -286,6 +299,11 @@ impl Drop for View {
             release_free_memory();
         }
     }
+}
+
+/// Applies and undos happen one at a time, since several can be meant for one workspace.
+pub fn take_turn(store: &Store) -> Result<Lock> {
+    Lock::take(&store.views_folder()).cannot("lock the views")
 }
 
 pub(super) fn load(folder: &Path) -> io::Result<Manifest> {

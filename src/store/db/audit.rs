@@ -105,7 +105,7 @@ impl Store {
             .prepare_cached("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?
             .insert(values)?;
         if row % CALLS_A_CHECKPOINT == 0 {
-            self.checkpoint_due.notify_one();
+            self.flush_due.notify_one();
         }
         Ok(AuditId { row, time })
     }

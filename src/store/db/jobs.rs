@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 
-use super::audit;
+use super::{audit, checkpoints};
 use crate::api::{AuditDetail, Code, Context, JobId, Result, Run, State, Timestamp};
 use crate::store::ipc::control::ServerId;
-use crate::store::{AuditId, CallRecord, Store, json_column, to_json};
+use crate::store::{AuditId, CallRecord, CheckpointRecord, Store, json_column, to_json};
 
 #[derive(Debug)]
 pub struct JobRecord {
@@ -103,6 +103,7 @@ impl Store {
         job: &JobRecord,
         audit: &CallRecord,
         detail: &AuditDetail,
+        checkpoint: Option<&CheckpointRecord>,
     ) -> Result<AuditId> {
         if let Some(view) = job.view {
             self.save_origin(job, view)?;
@@ -127,6 +128,9 @@ impl Store {
                        started, run)
                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
             transaction.prepare_cached(sql)?.execute(values)?;
+            if let Some(checkpoint) = checkpoint {
+                checkpoints::insert(&transaction, checkpoint)?;
+            }
             let audit = self.write_audit(&transaction, audit, job.server, detail)?;
             transaction.commit().map(|()| audit)
         })
@@ -162,6 +166,7 @@ impl Store {
     ) -> Result<()> {
         self.with(|db| {
             let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            checkpoints::end(&transaction, id, run.checkpoint.is_none())?;
             let run = to_json(run)?;
             let values = params![Timestamp::now(), bytes as i64 + run.len() as i64, run, id];
             transaction
@@ -196,6 +201,7 @@ impl Store {
         let folder = self.job_folder(id);
         crate::store::remove_tree(&folder).cannot(format_args!("remove {}", folder.display()))?;
         self.with(|db| {
+            checkpoints::remove_unended(db, id)?;
             db.prepare_cached("DELETE FROM jobs WHERE id = ?")?
                 .execute([id])
                 .map(drop)
@@ -308,6 +314,7 @@ impl Store {
                 .query_map([server], |row| row.get(0))?
                 .collect::<Result<_, _>>()?;
             for id in unfinished {
+                checkpoints::end(&transaction, id, false)?;
                 let sql = "UPDATE jobs SET server = NULL, ended = ?, bytes = ?, run = \
                            json_set(run, '$.state', 'interrupted') WHERE id = ?";
                 transaction.execute(

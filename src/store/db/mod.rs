@@ -1,6 +1,7 @@
 //! The tables of the database, and the thread that writes them.
 
 pub mod audit;
+pub mod checkpoints;
 pub mod jobs;
 pub mod oauth;
 pub mod schema;

@@ -86,7 +86,22 @@ pub const MIGRATIONS: &[&str] = &[
     CREATE INDEX oauth_by_token ON oauth (token);
 ",
     "
-    -- Format 4 has the same tables. Its views rest on objects/, which no earlier release knows.
+    -- The views of format 4 rest on objects/, which no earlier release knows. So do these.
+    CREATE TABLE checkpoints (
+        id         INTEGER PRIMARY KEY AUTOINCREMENT,
+        workspace  TEXT NOT NULL,
+        time       INTEGER NOT NULL,
+        ended      INTEGER,             -- NULL while the job that it comes before is running
+        job        INTEGER,
+        step       INTEGER NOT NULL,    -- the agent's request to its model; 0 is before the job
+        owner      TEXT NOT NULL,
+        profile    TEXT NOT NULL,
+        summary    TEXT NOT NULL,
+        is_service INTEGER NOT NULL,
+        root       TEXT NOT NULL,       -- the hash of the state's root listing
+        after      TEXT                 -- the same for the state when the job had ended
+    ) STRICT;
+    CREATE INDEX checkpoints_by_job ON checkpoints (job) WHERE job IS NOT NULL;
 ",
 ];
 

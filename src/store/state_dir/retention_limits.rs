@@ -28,6 +28,8 @@ pub enum Bound {
     JobBytes,
     AuditAge,
     CacheBytes,
+    CheckpointAge,
+    CheckpointBytes,
 }
 
 /// One config's value for one bound.
@@ -55,6 +57,8 @@ impl Claim {
             Bound::JobBytes => config.jobs.max_bytes.0,
             Bound::AuditAge => age(config.audit.keep),
             Bound::CacheBytes => config.cache.max_bytes.0,
+            Bound::CheckpointAge => age(config.checkpoints.keep),
+            Bound::CheckpointBytes => config.checkpoints.max_bytes.0,
         };
         Self {
             bound,

@@ -1,15 +1,22 @@
 //! What a folder held at one moment: each path's kind, mode and content hash.
 //!
-//! Content lies in the [`Objects`] that all snapshots share. **Bulk** is left out: git's objects,
-//! and large folders and files that git ignores. So is the content of a hidden file.
+//! Content lies in the [`Objects`] that all snapshots share. **Bulk** is left out: large folders and
+//! files that git ignores, and for a view git's objects. So is the content of a hidden file.
+//!
+//! A view checks one out. For checkpoints, a [`Tracker`] keeps one up to date, and each state that
+//! it has seen can be read back as a [`Stored`].
 
 mod bulk;
 mod checkout;
+mod events;
 mod ignored;
+mod layer;
 mod node;
 mod objects;
 mod progress;
+mod stored;
 mod take;
+mod tracker;
 mod tree;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,7 +30,9 @@ pub use node::{Content, Hash, Moment, Node, Stamp, Stat, await_tick, file_clock,
 pub use objects::Objects;
 pub use progress::Progress;
 use serde::{Deserialize, Serialize};
-pub use take::Camera;
+pub use stored::{Differences, Item, Marks, Stored};
+pub use take::{Camera, Usage};
+pub use tracker::{Judge, State, Subject, Tracker};
 pub use tree::{Tree, is_git, unless_absent};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -48,14 +57,20 @@ pub struct Entry {
     pub stamp: Stamp,
     /// Whether any later change must have given the file another stamp.
     pub is_settled: bool,
+    /// Then it can be written without an event in its folder.
+    pub has_other_names: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
     Node(Node),
     Bulk,
-    /// Hidden by the profile, or not readable.
+    /// By the profile.
     Hidden {
+        is_folder: bool,
+    },
+    /// It can't be read. For a view, that counts as hidden.
+    Closed {
         is_folder: bool,
     },
 }
@@ -69,16 +84,49 @@ pub enum Role {
     Git,
 }
 
+impl Entry {
+    fn is_unread(&self) -> bool {
+        matches!(&self.kind, Kind::Node(node) if node.is_file() && node.hash().is_none())
+    }
+
+    /// Whether `later` is a file that need not be read, since it is still this one.
+    fn vouches_for(&self, later: &Self) -> bool {
+        self.is_settled
+            && self.stamp == later.stamp
+            && later.is_unread()
+            && self.kind.hash().is_some()
+    }
+}
+
+impl Kind {
+    pub fn node(&self) -> Option<&Node> {
+        match self {
+            Self::Node(node) => Some(node),
+            Self::Bulk | Self::Hidden { .. } | Self::Closed { .. } => None,
+        }
+    }
+
+    pub fn hash(&self) -> Option<Hash> {
+        self.node()?.hash()
+    }
+
+    /// `None` for bulk.
+    fn is_folder(&self) -> Option<bool> {
+        match self {
+            Self::Node(node) => Some(is_folder(Some(node))),
+            Self::Bulk => None,
+            Self::Hidden { is_folder } | Self::Closed { is_folder } => Some(*is_folder),
+        }
+    }
+}
+
 impl Snapshot {
     pub fn get(&self, path: &Path) -> Option<&Entry> {
         self.entries.get(path.as_os_str())
     }
 
     pub fn node(&self, path: &Path) -> Option<&Node> {
-        match &self.get(path)?.kind {
-            Kind::Node(node) => Some(node),
-            Kind::Bulk | Kind::Hidden { .. } => None,
-        }
+        self.get(path)?.kind.node()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Path, &Entry)> {
@@ -87,10 +135,7 @@ impl Snapshot {
     }
 
     pub fn hashes(&self) -> impl Iterator<Item = Hash> {
-        self.entries.values().filter_map(|entry| match &entry.kind {
-            Kind::Node(node) => node.hash(),
-            _ => None,
-        })
+        self.entries.values().filter_map(|entry| entry.kind.hash())
     }
 
     /// The folders that hold a `.git`.
@@ -111,12 +156,8 @@ impl Snapshots {
         postcard::from_bytes(&std::fs::read(file)?).map_err(io::Error::other)
     }
 
-    /// It is whole after a crash, but may be lost in a power cut.
     pub fn save(&self, file: &Path) -> io::Result<()> {
-        let draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
-        let bytes = postcard::to_stdvec(self).map_err(io::Error::other)?;
-        draft.as_file().write_all(&bytes)?;
-        Ok(draft.persist(file).map(drop)?)
+        save(self, file)
     }
 
     pub fn of(&self, folder: &Path) -> Option<&Snapshot> {
@@ -137,4 +178,12 @@ impl Snapshots {
                 .map(|path| Path::new(folder).join(path))
         })
     }
+}
+
+/// It is whole after a crash, but may be lost in a power cut.
+fn save(snapshots: &impl Serialize, file: &Path) -> io::Result<()> {
+    let draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
+    let bytes = postcard::to_stdvec(snapshots).map_err(io::Error::other)?;
+    draft.as_file().write_all(&bytes)?;
+    Ok(draft.persist(file).map(drop)?)
 }

@@ -64,6 +64,8 @@ pub struct Stat {
     pub stamp: Stamp,
     /// Most of it is holes, which take no room but must be read.
     pub is_sparse: bool,
+    /// It is a file with further hard links.
+    pub has_other_names: bool,
     /// In an overlay's upper layer, this marks a removal.
     pub is_whiteout: bool,
 }
@@ -198,6 +200,7 @@ impl From<rustix::fs::Stat> for Stat {
                 changed: (stat.st_ctime as i64, stat.st_ctime_nsec as i64),
             },
             is_sparse: size > 1 << 20 && stat.st_blocks as u64 * 512 < size / 2,
+            has_other_names: kind == FileType::RegularFile && stat.st_nlink > 1,
             is_whiteout: kind == FileType::CharacterDevice && stat.st_rdev == 0,
         }
     }

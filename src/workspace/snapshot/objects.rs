@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use super::node::{Content, Hash, Node};
 use super::tree::{Tree, unless_absent};
 
+const REMOVALS: &str = "removals";
+
 /// While one is open, no object is removed. So keep it until what you have added is recorded.
 pub struct Objects {
     folder: PathBuf,
@@ -38,8 +40,14 @@ impl Objects {
         if top.0.try_lock().is_err() {
             return Ok(false);
         }
+        // First, so that a job which starts meanwhile either waits for the lock, or is seen by
+        // `needed`.
+        announce_removal(folder)?;
         let needed = needed()?;
         for (shard, _) in top.entries()? {
+            if shard == REMOVALS {
+                continue;
+            }
             let is_needed = |name: &PathBuf| {
                 let hash = name
                     .file_name()
@@ -78,6 +86,53 @@ impl Objects {
         Ok(hash)
     }
 
+    /// The same for what is in memory, and often there already.
+    pub fn add_bytes(&self, bytes: &[u8]) -> io::Result<Hash> {
+        let hash = Hash::of(bytes)?;
+        match self.has(hash, bytes.len() as u64) {
+            true => Ok(hash),
+            false => self.add(bytes),
+        }
+    }
+
+    /// A power cut leaves an object short, so the size says much, and costs little.
+    pub fn has(&self, hash: Hash, size: u64) -> bool {
+        self.path(hash).metadata().is_ok_and(|it| it.len() == size)
+    }
+
+    /// A missing or damaged object is `InvalidData`.
+    pub fn read(&self, hash: Hash) -> io::Result<Vec<u8>> {
+        let bytes = unless_absent(fs::read(self.path(hash)))?;
+        let is_intact = |bytes: &Vec<u8>| Hash::of(&bytes[..]).is_ok_and(|found| found == hash);
+        bytes.filter(is_intact).ok_or_else(|| self.discard(hash))
+    }
+
+    /// Removes a damaged object, so that the next snapshot that needs it stores it anew.
+    fn discard(&self, hash: Hash) -> io::Error {
+        let _ = fs::remove_file(self.path(hash));
+        let _ = announce_removal(&self.folder);
+        let cause = "cordon's copy is damaged, perhaps by a power cut";
+        io::Error::new(io::ErrorKind::InvalidData, cause)
+    }
+
+    /// How many bytes can be added and still leave the disk some room.
+    pub fn room(folder: &Path) -> u64 {
+        rustix::fs::statvfs(folder).map_or(u64::MAX, |disk| {
+            let [free, all] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize);
+            free.saturating_sub((all / 10).min(2 << 30))
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The folder to watch in order to learn that objects have been removed.
+    pub(super) fn removals(&self) -> io::Result<PathBuf> {
+        let folder = self.folder.join(REMOVALS);
+        fs::create_dir_all(&folder).map(|()| folder)
+    }
+
     /// What `tree` has at `path`. If that is a file, its content is added.
     pub fn keep(&self, tree: &Tree, path: &Path) -> io::Result<Option<Node>> {
         match tree.node(path)? {
@@ -109,8 +164,7 @@ impl Objects {
                 return Ok(());
             }
         }
-        let cause = "cordon's copy is damaged, perhaps by a power cut";
-        Err(io::Error::new(io::ErrorKind::InvalidData, cause))
+        Err(self.discard(hash))
     }
 
     /// Makes a file of `tree`, in a folder that is there.
@@ -135,7 +189,19 @@ impl Objects {
     }
 
     fn path(&self, hash: Hash) -> PathBuf {
-        let name = hash.to_string();
-        self.folder.join(&name[..2]).join(name)
+        Self::path_in(&self.folder, hash)
     }
+
+    pub(super) fn path_in(folder: &Path, hash: Hash) -> PathBuf {
+        let name = hash.to_string();
+        folder.join(&name[..2]).join(name)
+    }
+}
+
+/// By an event alone, so it needs no space.
+fn announce_removal(objects: &Path) -> io::Result<()> {
+    let folder = unless_absent(File::open(objects.join(REMOVALS)))?;
+    folder.map_or(Ok(()), |it| {
+        it.set_permissions(fs::Permissions::from_mode(0o700))
+    })
 }

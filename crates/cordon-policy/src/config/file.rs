@@ -44,6 +44,7 @@ pub struct Config {
     pub jobs: Jobs,
     pub audit: Audit,
     pub cache: Caches,
+    pub checkpoints: Checkpoints,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -134,6 +135,14 @@ pub struct Audit {
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Caches {
+    /// For all workspaces together.
+    pub max_bytes: ByteSize,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Checkpoints {
+    pub keep: Span,
     /// For all workspaces together.
     pub max_bytes: ByteSize,
 }
@@ -299,6 +308,15 @@ impl Default for Caches {
     fn default() -> Self {
         Self {
             max_bytes: ByteSize(20 << 30),
+        }
+    }
+}
+
+impl Default for Checkpoints {
+    fn default() -> Self {
+        Self {
+            keep: Span::seconds(14 * 24 * 3600),
+            max_bytes: ByteSize(10 << 30),
         }
     }
 }

@@ -36,6 +36,9 @@ pub struct Profile {
     /// Every run works on a view, whatever the caller asks for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub review: Option<bool>,
+    /// Whether the workspace is saved before a run that can write it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<bool>,
     pub files: Files,
     pub settings: UserSettings,
     pub installs: Installs,
@@ -235,6 +238,7 @@ impl Profile {
             description,
             extends: _,
             review,
+            checkpoint,
             files,
             settings,
             installs,
@@ -257,6 +261,7 @@ impl Profile {
         }
         self.name = name;
         self.review = review.or(self.review);
+        self.checkpoint = checkpoint.or(self.checkpoint);
         self.files.read.extend(files.read);
         self.files.write.extend(files.write);
         self.files.protect.extend(files.protect);

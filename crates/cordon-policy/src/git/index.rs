@@ -1,5 +1,7 @@
-//! Reads a repository's index. cordon writes only the private one of a view.
+//! Reads a repository's index. cordon writes only the private one of a view, and one that an undo
+//! has merged.
 
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -8,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
-use bstr::ByteSlice;
+use bstr::{BStr, BString, ByteSlice};
 use gix_index::entry::{Flags, Mode, Stat};
 use gix_index::hash::{Kind, ObjectId};
 use gix_index::{State, decode, write};
@@ -37,7 +39,15 @@ pub struct Recorded<'a> {
 impl Index {
     /// `path` starts at `folder`, and must hold no links.
     pub fn read(folder: impl AsFd, path: &Path) -> io::Result<Self> {
-        let read = |path: &Path| decode(&read_whole(&open_plain_file(&folder, path)?)?);
+        Self::read_with(path, |path| read_whole(&open_plain_file(&folder, path)?))
+    }
+
+    /// The same, with the files' content from `content`.
+    pub fn read_with(
+        path: &Path,
+        content: impl Fn(&Path) -> io::Result<Vec<u8>>,
+    ) -> io::Result<Self> {
+        let read = |path: &Path| decode(&content(path)?);
         let state = read(path)?;
         let Some(link) = state.link() else {
             return Ok(Self(state));
@@ -107,7 +117,46 @@ impl Index {
         }
     }
 
-    pub fn write(self, file: File) -> io::Result<()> {
+    /// Whether both stage the same. Git also rewrites an index only to renew its files' times.
+    pub fn stages_the_same(one: Option<&Self>, other: Option<&Self>) -> bool {
+        staged(one) == staged(other)
+    }
+
+    /// Takes back what was staged between `before` and `after`, for each path that it still has as
+    /// `after` does.
+    pub fn take_back(&mut self, before: Option<&Self>, after: Option<&Self>) {
+        let (old, new, now) = (staged(before), staged(after), staged(Some(self)));
+        let is_due =
+            |path: &&&BStr| old.get(*path) != new.get(*path) && now.get(*path) == new.get(*path);
+        let due: HashSet<BString> = old
+            .keys()
+            .chain(new.keys())
+            .filter(is_due)
+            .map(|&it| it.into())
+            .collect();
+        self.0.remove_entries(|_, path, _| due.contains(path));
+        for Self(state) in before.into_iter() {
+            for entry in state
+                .entries()
+                .iter()
+                .filter(|it| due.contains(it.path(state)))
+            {
+                let path = entry.path(state);
+                // Without times, git compares the content.
+                self.0.dangerously_push_entry(
+                    Stat::default(),
+                    entry.id,
+                    entry.flags,
+                    entry.mode,
+                    path,
+                );
+            }
+        }
+        self.0.sort_entries();
+        self.0.remove_tree();
+    }
+
+    pub fn write(self, file: impl io::Write) -> io::Result<()> {
         let extensions = write::Extensions::Given {
             tree_cache: true,
             untracked_cache: false,
@@ -138,6 +187,20 @@ impl Index {
         });
         files.filter(move |file| file.path.starts_with(path) && stays_inside(file.path))
     }
+}
+
+/// What each path has in each of its stages.
+fn staged(index: Option<&Index>) -> HashMap<&BStr, Vec<(ObjectId, Mode, Flags)>> {
+    let meant =
+        Flags::STAGE_MASK | Flags::INTENT_TO_ADD | Flags::SKIP_WORKTREE | Flags::ASSUME_VALID;
+    let mut paths = HashMap::<_, Vec<_>>::new();
+    for Index(state) in index.into_iter() {
+        for entry in state.entries() {
+            let stages = paths.entry(entry.path(state)).or_default();
+            stages.push((entry.id, entry.mode, entry.flags & meant));
+        }
+    }
+    paths
 }
 
 /// A run can write an index that names any path.

@@ -29,7 +29,7 @@ impl MountTable {
     }
 
     /// The mount points beneath which files can change without an event, each with its type.
-    pub(super) fn unwatchable(&self) -> io::Result<HashMap<PathBuf, String>> {
+    pub fn unwatchable(&self) -> io::Result<HashMap<PathBuf, String>> {
         let all = Vec::<MountEntry>::from_read(&self.0).map_err(io::Error::other)?;
         let others = all
             .into_iter()

@@ -115,6 +115,15 @@ impl Subscription {
         }
     }
 
+    /// The same for a subscriber that can do without. It leaves half of the watches to the others.
+    pub fn watch_if_room(&self, folder: &Path, events: AddWatchFlags) -> io::Result<()> {
+        let (own, most) = self.share();
+        if own >= most || self.watcher.table.lock().holders.len() >= self.watcher.max_watches {
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        self.watch(folder, events)
+    }
+
     /// Returns the path by which it has known that file so far. Events now name it by `path`.
     pub(super) fn watch_any(
         &self,

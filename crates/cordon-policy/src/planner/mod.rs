@@ -29,7 +29,7 @@ pub use diagnose::explain::Explanation;
 pub use environment::Environment;
 pub use guards::flagged::{Flags, environment_files};
 pub use guards::later::LaterMatches;
-pub use guards::{Guard, Guards};
+pub use guards::{Guard, Guards, Rule};
 use mounts::Tree;
 pub use planned::{ConfigCopy, HOOK_CHANGES, Planned};
 pub use remembered::{plan, remembered_plan, remembered_workspace};

@@ -62,6 +62,16 @@ impl LaterMatches {
         Some(Guard { target, rule })
     }
 
+    /// Those of `rules` that can match something in `folder`.
+    pub fn reaching(&self, rules: &[Pattern], folder: &Path) -> Vec<Pattern> {
+        let meets = |start: &PathBuf| start.starts_with(folder) || folder.starts_with(start);
+        let can_match = |pattern: &&Pattern| match pattern.start.anchor {
+            Anchor::Workspace | Anchor::Roots => true,
+            Anchor::Top | Anchor::Home => self.context.expand(&pattern.start).iter().any(meets),
+        };
+        rules.iter().filter(can_match).cloned().collect()
+    }
+
     fn rule_for(&self, path: &Path) -> Option<Rule> {
         let files = &self.context.profile.files;
         let find =
@@ -71,7 +81,7 @@ impl LaterMatches {
             .or_else(|| find(&files.protect).map(Rule::Protect))
     }
 
-    fn matches(&self, pattern: &Pattern, path: &Path) -> bool {
+    pub fn matches(&self, pattern: &Pattern, path: &Path) -> bool {
         let fits = |start: &Path| {
             path.strip_prefix(start)
                 .is_ok_and(|rest| match pattern.depth() {
