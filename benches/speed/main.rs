@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod checkpoints;
 mod client;
 mod files;
 mod latency;
@@ -15,12 +16,14 @@ mod report;
 mod scale;
 mod snapshots;
 
-const SECTIONS: [(&str, fn()); 18] = [
+const SECTIONS: [(&str, fn()); 20] = [
     ("cold", latency::cold),
     ("calls", latency::calls), // tools
     ("home", latency::home),
     ("remote", latency::remote), // sshd, and so root
     ("snapshots", snapshots::all),
+    ("checkpoints", checkpoints::all),
+    ("many", checkpoints::many),
     ("guards", projects::guards),
     ("repositories", projects::repositories),
     ("views", projects::views),

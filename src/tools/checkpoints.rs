@@ -207,7 +207,9 @@ pub(super) fn undo_job(call: &Call, job: &JobRecord, selection: Selection) -> Re
         .unwrap_or(Timestamp::now());
     let mut others = store.checkpoints_beside(&record, end)?;
     // Whoever has written a file meanwhile knows of it.
-    others.retain(|it| it.is_before_change() && !it.is_service && (it.job.is_some() || it.owner != record.owner));
+    others.retain(|it| {
+        it.is_before_change() && !it.is_service && (it.job.is_some() || it.owner != record.owner)
+    });
     let mut notes = Vec::from_iter(note);
     if !others.is_empty() && until.as_ref() != Some(&record.root) {
         // Another client's job is not to be named.

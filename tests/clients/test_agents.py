@@ -73,6 +73,10 @@ def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model
         resumed = client.call(f"{agent}_execute", prompt="second-prompt", resume=run["job_id"], model=named, wait=100)
         assert (resumed["agent"]["answer"], resumed["agent"]["session_id"]) == (ANSWER, report["session_id"]), resumed
         assert (machine.project / "proof.txt").read_text() == "again\n"
+        listed = json.loads(machine.cordon("checkpoint", "list", "--json"))["checkpoints"]
+        assert any(one["job_id"] == resumed["job_id"] and one["step"] > 0 for one in listed), listed
+        undone = client.call("job_undo", job_id=resumed["job_id"], dry_run=True)
+        assert [change["path"] for change in undone["changes"]] == ["proof.txt"]
         assert any(body["model"] == sent and "--first-prompt" in json.dumps(body) for body in model.requests)
 
         model.requests.clear()

@@ -209,6 +209,30 @@ def test_review_from_the_first_look_to_the_undo(machine, server, page):
         expect(page.get_by_text("The view is gone")).to_be_visible()
 
 
+def test_a_job_is_undone_in_part_and_a_checkpoint_is_restored_from_the_time_line(machine, server, page):
+    outside(machine, "git init -qb main && seq 20 > lines && echo old > other && git add . && git commit -qm first")
+    with server.connect() as client:
+        job = client.call("exec", script="echo run >> lines; rm other", cwd="project")["job_id"]
+    page.goto(f"{server.console}/jobs/{job}")
+    page.get_by_role("link", name="Changes and undo").click()
+    expect(page.locator(".added")).to_contain_text("run")
+    look(page, "changes")
+    page.get_by_label("other").check()
+    press(page, "Undo 1 chosen", confirm="Undo")
+    says(page, "Taken back")
+    assert outside(machine, "git status --short") == "M lines"
+
+    page.get_by_role("link", name="Checkpoints").click()
+    expect(page.get_by_role("link", name=f"undo of {job}")).to_be_visible()
+    look(page, "checkpoints")
+    page.get_by_role("link", name="echo run >> lines; rm other").click()
+    expect(page.get_by_text("1 changed")).to_be_visible()
+    press(page, "Restore all", confirm="Restore")
+    says(page, "Taken back")
+    assert outside(machine, "git status --short") == ""
+    assert actions(machine) == ["job undo", "checkpoint restore"]
+
+
 def test_a_token_is_revoked_and_the_audit_log_has_it(machine, server, page):
     token = machine.cordon("token", "add", "laptop", "--tool", "file_read", "--root", machine.project)
     page.get_by_role("link", name="Access").click()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::super::apply::Revert;
 use super::changes::{is_removed_bulk, note_on_removed};
-use super::rewind::Rewind;
+use super::request::Rewind;
 use crate::api::Name;
 use crate::api::text::listed;
 use crate::workspace::snapshot::{

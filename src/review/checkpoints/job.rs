@@ -251,7 +251,11 @@ impl Open {
             return Ok(());
         }
         let others = store.checkpoints_beside(&record, Timestamp::now())?;
-        if !changes.changes.is_empty() && others.iter().any(|other| other.is_before_change() && !other.is_service) {
+        if !changes.changes.is_empty()
+            && others
+                .iter()
+                .any(|other| other.is_before_change() && !other.is_service)
+        {
             run.notes.push(
                 "other calls could write the workspace meanwhile, so some changes may be theirs"
                     .into(),

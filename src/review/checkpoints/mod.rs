@@ -17,6 +17,7 @@ mod job;
 mod journals;
 mod opened;
 mod reach;
+mod request;
 mod rewind;
 mod taking;
 
@@ -24,5 +25,5 @@ pub use changes::{Comparison, root_of};
 pub use job::{JobCheckpoint, missing_checkpoint};
 pub use journals::recover_undos;
 pub use reach::Reach;
-pub use rewind::Rewind;
+pub use request::Rewind;
 pub use taking::{Checkpoints, refusal_of, unfit_workspaces};

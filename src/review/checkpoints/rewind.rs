@@ -3,7 +3,7 @@
 //! Both take back what differs between two states. For a restore, the second is the present one.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use cordon_policy::planner;
 
@@ -16,23 +16,10 @@ use super::files::{Draft, Remarks};
 use super::journals::{recover_undos, transact};
 use super::opened::Opened;
 use super::reach::Reach;
+use super::request::Rewind;
 use super::taking::Checkpoints;
 use crate::api::{Changes, Code, Context, Name, Result, Review};
-use crate::store::CheckpointRecord;
 use crate::workspace::snapshot::{Hash, Judge, Kind, Node, Objects, Progress, Role, Stored};
-
-pub struct Rewind<'a> {
-    /// The state to go back to.
-    pub record: &'a CheckpointRecord,
-    /// The last state whose changes are taken back. `None`: the present one.
-    pub until: Option<&'a str>,
-    pub reach: Reach,
-    /// They start at the workspace. Without any, all of it is meant, with git's own state.
-    pub paths: Vec<PathBuf>,
-    pub is_dry_run: bool,
-    /// For the checkpoint that is taken first, but for its `root`.
-    pub first: CheckpointRecord,
-}
 
 impl Checkpoints {
     /// It can block.
@@ -131,10 +118,6 @@ impl Checkpoints {
 }
 
 impl Rewind<'_> {
-    pub(super) fn is_chosen(&self, path: &Path) -> bool {
-        self.paths.is_empty() || self.paths.iter().any(|chosen| path.starts_with(chosen))
-    }
-
     fn require_named(&self, remarks: &Remarks) -> Result<()> {
         let Some(idle) = self.paths.iter().find(|it| !remarks.named.contains(*it)) else {
             return Ok(());

@@ -25,7 +25,7 @@ const MAX_IDLE: usize = 4;
 /// A workspace that does not fit takes at most this part of the time in further attempts.
 const RETRY_FACTOR: u32 = 20;
 /// What a look at one path takes, times the factor by which a job must be longer than all of them.
-const UNNOTICED_PER_PATH: Duration = Duration::from_micros(80);
+const UNNOTICED_PER_PATH: Duration = Duration::from_micros(20);
 const UNFIT: &str = "unfit";
 
 pub struct Checkpoints {
@@ -118,6 +118,10 @@ impl Checkpoints {
             .symmetric_difference(&reach.hidden)
             .for_each(|path| tracker.judge_anew(path));
         hidden.clone_from(&reach.hidden);
+        // The list has it, and so does each job that is under way.
+        if Arc::strong_count(&followed) == 2 {
+            tracker.note_no_runs();
+        }
         *plan = Weak::new();
 
         let began = Instant::now();
@@ -150,7 +154,7 @@ impl Checkpoints {
         duration: Duration,
     ) -> Result<Taken> {
         let tracker = &mut followed.inner.lock().tracker;
-        if affords_walk(tracker, duration) {
+        if affords_check(tracker, duration) {
             tracker.distrust_events();
         }
         self.take(tracker, reach, Judge::Like(earlier), &Progress::default())
@@ -252,13 +256,13 @@ impl Followed {
         self.inner.try_lock().is_some_and(|mut inner| {
             let now = inner.tracker.at_once(Judge::Like(earlier));
             now.is_some_and(|now| now.root == earlier.root)
-                && !affords_walk(&inner.tracker, duration)
+                && !affords_check(&inner.tracker, duration)
         })
     }
 }
 
-/// A walk finds what has no event, such as a write through a hard link deep in bulk.
-fn affords_walk(tracker: &Tracker, duration: Duration) -> bool {
+/// A check of every stamp finds what has no event, such as a write through a hard link deep in bulk.
+fn affords_check(tracker: &Tracker, duration: Duration) -> bool {
     duration > Duration::from_secs(1).max(UNNOTICED_PER_PATH * tracker.paths() as u32)
 }
 

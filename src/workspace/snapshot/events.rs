@@ -18,8 +18,10 @@ pub struct News {
     /// Then anything may have changed.
     pub is_incomplete: bool,
     pub are_objects_removed: bool,
+    /// A write through a new hard link has no event at the file's old name.
+    pub may_have_linked: bool,
     /// The names that have come since.
-    arrivals: HashSet<PathBuf>,
+    pub arrivals: HashSet<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
@@ -40,16 +42,13 @@ pub struct Watch {
 
 impl News {
     pub fn is_empty(&self) -> bool {
-        self.paths.is_empty() && !self.is_incomplete && !self.are_objects_removed
+        self.paths.is_empty()
+            && !(self.is_incomplete || self.are_objects_removed || self.may_have_linked)
     }
 
     pub fn add(&mut self, path: PathBuf, touch: Touch) {
         let known = self.paths.entry(path).or_insert(touch);
         *known = touch.max(*known);
-    }
-
-    pub fn has_arrived(&self, path: &Path) -> bool {
-        self.arrivals.contains(path)
     }
 }
 
@@ -101,12 +100,11 @@ impl Watch {
                 is_whole &= !event.kind.intersects(SELF);
                 continue;
             }
-            // A write through a new hard link has no event at the file's old name. So a name that
-            // has come and gone, or a folder that was not yet watched, may have changed any file.
+            // A link may have come and gone, or be in a folder that was not yet watched.
             let is_removed = event.kind.intersects(Kind::IN_DELETE | Kind::IN_MOVED_TO);
-            news.is_incomplete |= is_removed && news.arrivals.contains(&event.path);
+            news.may_have_linked |= is_removed && news.arrivals.contains(&event.path);
             if event.is_arrival() {
-                news.is_incomplete |= event.kind.contains(Kind::IN_ISDIR);
+                news.may_have_linked |= event.kind.contains(Kind::IN_ISDIR);
                 news.arrivals.insert(event.path.clone());
             }
             moved_out += i32::from(event.kind.contains(Kind::IN_MOVED_FROM));
@@ -117,7 +115,7 @@ impl Watch {
             };
             news.add(event.path, touch);
         }
-        news.is_incomplete |= moved_out > 0;
+        news.may_have_linked |= moved_out > 0;
         is_whole
     }
 }

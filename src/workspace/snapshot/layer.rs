@@ -10,7 +10,9 @@ use std::path::{Path, PathBuf};
 use super::events::Touch;
 use super::stored::{self, Item};
 use super::take::{Above, Entries, is_large};
-use super::{Content, Entry, Hash, Kind, Node, Objects, Role, Snapshot, Tree, is_folder, is_git};
+use super::{
+    Content, Entry, Hash, Kind, Node, Objects, Progress, Role, Snapshot, Tree, is_folder, is_git,
+};
 
 /// Its other paths start at `folder`.
 #[derive(Default)]
@@ -37,27 +39,64 @@ impl Layer {
     }
 
     /// Goes on from an `earlier` snapshot, as far as its content is still there.
-    pub fn new(folder: PathBuf, mut earlier: Snapshot, objects: &Objects) -> Self {
-        for entry in earlier.entries.values_mut() {
-            if let Some(hash) = entry.kind.hash()
-                && !objects.has(hash, entry.stamp.size)
+    pub fn new(folder: PathBuf, mut earlier: Snapshot, objects: &Objects) -> io::Result<Self> {
+        let mut all = Vec::from_iter(earlier.entries.values_mut());
+        Progress::default().for_each(&mut all, |entry| {
+            if entry
+                .kind
+                .hash()
+                .is_some_and(|hash| !objects.has(hash, entry.stamp.size))
             {
+                // No file has that stamp.
                 entry.stamp.inode = 0;
             }
-        }
+            Ok(())
+        })?;
         let entries = || earlier.entries.iter();
         let folders = entries().filter(|(_, entry)| is_folder(entry.kind.node()));
         let linked = earlier
             .iter()
             .filter(|(path, entry)| is_linked(path, entry));
-        Self {
+        Ok(Self {
             folder,
             bytes: entries().map(|(_, entry)| size_of(entry)).sum(),
             stale: folders.map(|(path, _)| path.clone()).collect(),
             linked: linked.map(|(path, _)| path.to_owned()).collect(),
             snapshot: earlier,
             ..Self::default()
-        }
+        })
+    }
+
+    /// The absolute paths of the files whose stamps no longer vouch for them.
+    pub fn outdated_files(&self) -> io::Result<Vec<PathBuf>> {
+        let host = Tree::open(&self.folder)?;
+        let is_file = |(_, entry): &(_, &Entry)| entry.kind.hash().is_some();
+        let files = Vec::from_iter(self.snapshot.iter().filter(is_file));
+        // Neighbours share the look-up of their folder.
+        let runs = files.chunk_by(|(one, _), (other, _)| one.parent() == other.parent());
+        let mut runs = Vec::from_iter(runs.map(|run| (run, Vec::new())));
+        Progress::default().for_each(&mut runs, |(run, outdated)| {
+            let folder = run[0].0.parent().and_then(|path| host.folder(path).ok());
+            for (path, entry) in *run {
+                let stat = folder
+                    .as_ref()
+                    .zip(path.file_name())
+                    .and_then(|(it, name)| it.stat_entry(name).ok());
+                if !entry.is_settled || stat.is_none_or(|stat| stat.stamp != entry.stamp) {
+                    outdated.push(self.folder.join(path));
+                }
+            }
+            Ok(())
+        })?;
+        Ok(runs
+            .into_iter()
+            .flat_map(|(_, outdated)| outdated)
+            .collect())
+    }
+
+    pub fn is_in_bulk(&self, absolute: &Path) -> bool {
+        let inner = absolute.strip_prefix(&self.folder);
+        inner.is_ok_and(|path| self.start_for(path) != path)
     }
 
     /// Where a walk must start to take in a change at `path`: in a folder that it has listed.
@@ -135,9 +174,15 @@ impl Layer {
     /// has changed what is ignored or left out.
     pub fn replace(&mut self, starts: &[PathBuf], mut entries: Entries) -> bool {
         entries.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
-        let is_gone = |path: &&OsString| entries.binary_search_by(|(it, _)| it.cmp(path)).is_err();
         let known = starts.iter().flat_map(|start| self.within(start));
-        let gone = Vec::from_iter(known.map(|(path, _)| path).filter(is_gone).cloned());
+        let mut gone = Vec::from_iter(known.map(|(path, _)| path));
+        gone.sort();
+        let mut found = entries.iter().map(|(path, _)| path).peekable();
+        gone.retain(|path| {
+            while found.next_if(|new| new < path).is_some() {}
+            found.peek() != Some(path)
+        });
+        let gone = Vec::from_iter(gone.into_iter().cloned());
         for path in gone {
             let old = self.snapshot.entries.remove(&path);
             self.note_change(Path::new(&path), old.as_ref(), None);

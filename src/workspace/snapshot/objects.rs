@@ -9,6 +9,8 @@ use std::io::{self, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::AtFlags;
+
 use super::node::{Content, Hash, Node};
 use super::tree::{Tree, unless_absent};
 
@@ -17,17 +19,15 @@ const REMOVALS: &str = "removals";
 /// While one is open, no object is removed. So keep it until what you have added is recorded.
 pub struct Objects {
     folder: PathBuf,
-    _lock: File,
+    /// The folder, with a shared lock on it.
+    top: File,
 }
 
 impl Objects {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         let lock = File::open(&folder)?;
         lock.lock_shared()?;
-        Ok(Self {
-            folder,
-            _lock: lock,
-        })
+        Ok(Self { folder, top: lock })
     }
 
     /// Removes all but the objects that `needed` returns, unless someone is using them. Returns
@@ -97,7 +97,9 @@ impl Objects {
 
     /// A power cut leaves an object short, so the size says much, and costs little.
     pub fn has(&self, hash: Hash, size: u64) -> bool {
-        self.path(hash).metadata().is_ok_and(|it| it.len() == size)
+        let path = Self::path_in(Path::new(""), hash);
+        rustix::fs::statat(&self.top, path, AtFlags::empty())
+            .is_ok_and(|it| it.st_size as u64 == size)
     }
 
     /// A missing or damaged object is `InvalidData`.

@@ -124,9 +124,17 @@ impl Tracker {
         }
     }
 
-    /// Has the next look walk the whole workspace.
+    /// Has the next look check the stamp of every file.
     pub fn distrust_events(&mut self) {
-        self.news.is_incomplete = true;
+        self.news.may_have_linked = true;
+    }
+
+    /// Says that no run has caused the events so far. The user's hard links are not looked for, or
+    /// each `git status` of an editor would cost a check of every file.
+    pub fn note_no_runs(&mut self) {
+        self.read_events();
+        self.news.may_have_linked = false;
+        self.news.arrivals.clear();
     }
 
     pub fn paths(&self) -> usize {
@@ -175,7 +183,7 @@ impl Tracker {
             self.layers[0].to_judge.insert(PathBuf::new());
         }
         if self.news.are_objects_removed {
-            self.check_objects(subject.objects, is_first);
+            self.check_objects(subject.objects, is_first)?;
         }
         for layer in &self.layers {
             for path in &layer.linked {
@@ -217,18 +225,19 @@ impl Tracker {
         self.watch.take_if(|watch| !watch.read_into(&mut self.news));
     }
 
-    fn check_objects(&mut self, objects: &Objects, is_first: bool) {
+    fn check_objects(&mut self, objects: &Objects, is_first: bool) -> io::Result<()> {
         let saved = is_first.then(|| Snapshots::load(&self.stamps).ok());
         let mut saved = HashMap::<_, _>::from_iter(saved.flatten().unwrap_or_default().0);
         for layer in &mut self.layers {
             let own = std::mem::take(&mut layer.snapshot);
             let earlier = saved.remove(layer.folder.as_os_str()).unwrap_or(own);
             let to_judge = std::mem::take(&mut layer.to_judge);
-            *layer = Layer::new(layer.folder.clone(), earlier, objects);
+            *layer = Layer::new(layer.folder.clone(), earlier, objects)?;
             layer.to_judge = to_judge;
         }
         self.news.are_objects_removed = false;
         self.news.is_incomplete = true;
+        Ok(())
     }
 
     /// Takes in the news. Paths stay as they are judged in `judged`, or else in the layers themselves.
@@ -238,9 +247,17 @@ impl Tracker {
         judge: Judge,
         judged: Option<&[Snapshot]>,
     ) -> io::Result<()> {
-        let news = std::mem::take(&mut self.news);
+        let mut news = std::mem::take(&mut self.news);
         if news.is_empty() {
             return Ok(());
+        }
+        let is_in_bulk = |path: &PathBuf| self.layers.iter().any(|layer| layer.is_in_bulk(path));
+        if !news.is_incomplete && (news.may_have_linked || news.arrivals.iter().any(is_in_bulk)) {
+            for layer in &self.layers {
+                for path in layer.outdated_files()? {
+                    news.paths.entry(path).or_insert(Touch::Suspected);
+                }
+            }
         }
         let workspace = self.layers[0].folder.clone();
         let locate = |path: &Path| Some(path.to_owned());
@@ -280,10 +297,7 @@ impl Tracker {
             Some((path.strip_prefix(&folder).ok()?.to_owned(), *touch))
         };
         let touched = BTreeMap::from_iter(news.paths.iter().filter_map(inner));
-        // A name that comes within bulk may be a hard link too.
-        let is_unseen =
-            |path: &PathBuf| layer.start_for(path) != path && news.has_arrived(&folder.join(path));
-        let is_incomplete = news.is_incomplete || touched.keys().any(is_unseen);
+        let is_incomplete = news.is_incomplete;
         let starts = touched.keys().map(|path| layer.start_for(path).to_owned());
         let starts = BTreeSet::from_iter(starts.chain(is_incomplete.then(PathBuf::new)));
         let mut starts = Vec::from_iter(starts);
@@ -323,7 +337,7 @@ impl Tracker {
             is_linked(path.as_ref(), entry) && !layer.linked.contains(Path::new(path))
         };
         // Its other name may be here too.
-        self.news.is_incomplete |= !is_incomplete && entries.iter().any(is_new_link);
+        self.news.may_have_linked |= !is_incomplete && entries.iter().any(is_new_link);
         layer.reuse_hashes(&mut entries, &touched);
         self.watch.take_if(|_| !is_watched.get());
         Ok(Found {

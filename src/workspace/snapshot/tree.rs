@@ -103,6 +103,11 @@ impl Tree {
         Ok(stat.map(Stat::from))
     }
 
+    /// For what is directly in this folder.
+    pub fn stat_entry(&self, name: &OsStr) -> io::Result<Stat> {
+        Ok(rustix::fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW)?.into())
+    }
+
     pub fn is_folder(&self, path: &Path) -> io::Result<bool> {
         Ok(self.stat(path)?.is_some_and(|stat| stat.is_folder()))
     }
@@ -135,9 +140,7 @@ impl Tree {
             if child.as_os_str().len() >= libc::PATH_MAX as usize {
                 return Err(io::ErrorKind::InvalidFilename.into());
             }
-            let stat = rustix::fs::statat(&folder.0, &name, AtFlags::SYMLINK_NOFOLLOW);
-            let stat = unless_absent(stat.map_err(io::Error::from))?;
-            listed.extend(stat.map(|stat| (child, stat.into())));
+            listed.extend(unless_absent(folder.stat_entry(&name))?.map(|stat| (child, stat)));
         }
         Ok(listed)
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Account;
 use crate::git::{Repository, Search, UserConfig};
-use crate::host;
+use crate::host::{self, Memo};
 use crate::paths::Resolved;
 
 /// In lower case. A name stands for all that is beneath it too, and `*` for any text.
@@ -79,7 +79,14 @@ impl Flags {
 
     /// Also knows the nested repositories, whose config can name a file anywhere in the workspace.
     pub fn with_nested(mut self) -> Self {
-        for repository in Search::default().around(&self.workspace, &|_| true) {
+        // The search takes longer than most runs.
+        static NESTED: Memo<PathBuf, Vec<Repository>> = Memo::new();
+        let search = || {
+            Search::default()
+                .around(&self.workspace, &|_| true)
+                .to_vec()
+        };
+        for repository in &NESTED.get(self.workspace.clone(), search).0 {
             self.add_obeyed(self.git_config.obeyed_in(repository));
         }
         self

@@ -1,0 +1,25 @@
+//! What an undo or a restore is asked to do.
+
+use std::path::{Path, PathBuf};
+
+use super::reach::Reach;
+use crate::store::CheckpointRecord;
+
+pub struct Rewind<'a> {
+    /// The state to go back to.
+    pub record: &'a CheckpointRecord,
+    /// The last state whose changes are taken back. `None`: the present one.
+    pub until: Option<&'a str>,
+    pub reach: Reach,
+    /// They start at the workspace. Without any, all of it is meant, with git's own state.
+    pub paths: Vec<PathBuf>,
+    pub is_dry_run: bool,
+    /// For the checkpoint that is taken first, but for its `root`.
+    pub first: CheckpointRecord,
+}
+
+impl Rewind<'_> {
+    pub(super) fn is_chosen(&self, path: &Path) -> bool {
+        self.paths.is_empty() || self.paths.iter().any(|chosen| path.starts_with(chosen))
+    }
+}
