@@ -12,8 +12,9 @@ import { fileCard, pager, warning } from "./review.js";
 /** @param {Checkpoint} checkpoint */
 function row({ id, time, job_id, step, before, workspace }) {
   const link = h("a", { className: "line", href: `/console/checkpoints/${id}` }, h("code", {}, oneLine(before) || id));
-  const facts = [`${id} · ${when(time)} · `, pageLink(oneLine(workspace), { workspace, older: null }), job_id && [" · ", h("a", { href: `/console/jobs/${job_id}` }, job_id)]];
-  return keyed(id, h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts)), badge(step ? `at request ${step}` : "before")));
+  const facts = [`${id} · ${when(time)} · `, pageLink(oneLine(workspace), { workspace, older: null })];
+  const job = job_id && [" · ", h("a", { href: `/console/jobs/${job_id}` }, job_id)];
+  return keyed(id, h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts, job)), badge(step ? `at request ${step}` : "before")));
 }
 
 export const timeLinePage = () => [
