@@ -263,7 +263,8 @@ impl Followed {
 
 /// A check of every stamp finds what has no event, such as a write through a hard link deep in bulk.
 fn affords_check(tracker: &Tracker, duration: Duration) -> bool {
-    duration > Duration::from_secs(1).max(UNNOTICED_PER_PATH * tracker.paths() as u32)
+    duration > UNNOTICED_PER_PATH * tracker.paths() as u32
+        && (tracker.has_bulk() || duration > Duration::from_secs(1))
 }
 
 /// Why `workspace` can have no checkpoint at all, if so.

@@ -21,6 +21,8 @@ pub struct Layer {
     pub snapshot: Snapshot,
     /// The size of all its files.
     pub bytes: u64,
+    /// How many of its paths are bulk.
+    pub bulk: usize,
     /// The files with further hard links. No event vouches for these.
     pub linked: BTreeSet<PathBuf>,
     /// Where git's rules, or the size of an ignored folder, may now say something else.
@@ -38,33 +40,18 @@ impl Layer {
         }
     }
 
-    /// Goes on from an `earlier` snapshot, as far as its content is still there.
-    pub fn new(folder: PathBuf, mut earlier: Snapshot, objects: &Objects) -> io::Result<Self> {
-        let mut all = Vec::from_iter(earlier.entries.values_mut());
-        Progress::default().for_each(&mut all, |entry| {
-            if entry
-                .kind
-                .hash()
-                .is_some_and(|hash| !objects.has(hash, entry.stamp.size))
-            {
-                // No file has that stamp.
-                entry.stamp.inode = 0;
-            }
-            Ok(())
-        })?;
+    /// Goes on from an `earlier` snapshot, whose listings may be lost.
+    pub fn adopt(&mut self, earlier: Snapshot) {
         let entries = || earlier.entries.iter();
         let folders = entries().filter(|(_, entry)| is_folder(entry.kind.node()));
         let linked = earlier
             .iter()
             .filter(|(path, entry)| is_linked(path, entry));
-        Ok(Self {
-            folder,
-            bytes: entries().map(|(_, entry)| size_of(entry)).sum(),
-            stale: folders.map(|(path, _)| path.clone()).collect(),
-            linked: linked.map(|(path, _)| path.to_owned()).collect(),
-            snapshot: earlier,
-            ..Self::default()
-        })
+        self.bytes = entries().map(|(_, entry)| size_of(entry)).sum();
+        self.bulk = entries().filter(|(_, it)| it.kind == Kind::Bulk).count();
+        self.stale = folders.map(|(path, _)| path.clone()).collect();
+        self.linked = linked.map(|(path, _)| path.to_owned()).collect();
+        self.snapshot = earlier;
     }
 
     /// The absolute paths of the files whose stamps no longer vouch for them.
@@ -206,6 +193,8 @@ impl Layer {
 
     fn note_change(&mut self, path: &Path, old: Option<&Entry>, new: Option<&Entry>) {
         self.bytes = self.bytes + new.map_or(0, size_of) - old.map_or(0, size_of);
+        let is_bulk = |entry: Option<&Entry>| entry.is_some_and(|it| it.kind == Kind::Bulk);
+        self.bulk = self.bulk + usize::from(is_bulk(new)) - usize::from(is_bulk(old));
         match new.is_some_and(|it| is_linked(path, it)) {
             true => self.linked.insert(path.to_owned()),
             false => self.linked.remove(path),
@@ -226,7 +215,7 @@ impl Layer {
             self.to_judge.insert(parent.to_owned());
         } else if is_in_git && path.ends_with("info/exclude") {
             self.to_judge.insert(PathBuf::new());
-        } else if new.is_some_and(|it| it.kind == Kind::Bulk) {
+        } else if is_bulk(new) {
             self.to_judge.insert(path.to_owned());
         }
     }
@@ -298,6 +287,21 @@ impl Layer {
             .get_key_value(top.as_os_str())
             .into_iter()
             .chain(inner)
+    }
+}
+
+impl Snapshot {
+    /// Has each file be read again whose content is no longer among the `objects`.
+    pub(super) fn distrust_lost(&mut self, objects: &Objects) -> io::Result<()> {
+        let mut all = Vec::from_iter(self.entries.values_mut());
+        Progress::default().for_each(&mut all, |entry| {
+            let is_lost = |hash| !objects.has(hash, entry.stamp.size);
+            if entry.kind.hash().is_some_and(is_lost) {
+                // No file has that stamp.
+                entry.stamp.inode = 0;
+            }
+            Ok(())
+        })
     }
 }
 

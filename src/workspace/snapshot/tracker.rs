@@ -5,9 +5,10 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::{io, thread};
 
 use cordon_policy::config::Account;
 use cordon_policy::git::Repository;
@@ -71,6 +72,7 @@ pub struct Subject<'a> {
 struct Found {
     host: Tree,
     starts: Vec<PathBuf>,
+    touched: BTreeMap<PathBuf, Touch>,
     entries: Entries,
 }
 
@@ -141,6 +143,10 @@ impl Tracker {
         self.layers.iter().map(|it| it.snapshot.entries.len()).sum()
     }
 
+    pub fn has_bulk(&self) -> bool {
+        self.layers.iter().any(|layer| layer.bulk > 0)
+    }
+
     /// Also returns how many bytes it has read. A workspace beyond `max_bytes` is `FileTooLarge`,
     /// and one beyond the disk's room `StorageFull`.
     pub fn take(&mut self, subject: &Subject<'_>, judge: Judge) -> io::Result<(State, u64)> {
@@ -170,7 +176,6 @@ impl Tracker {
 
     fn look(&mut self, subject: &Subject<'_>, judge: Judge) -> io::Result<()> {
         self.read_events();
-        let is_first = self.paths() == 0;
         if self.watch.is_none() {
             let folders = self.layers.iter().map(|layer| &*layer.folder);
             let removals = subject.objects.removals()?;
@@ -183,7 +188,7 @@ impl Tracker {
             self.layers[0].to_judge.insert(PathBuf::new());
         }
         if self.news.are_objects_removed {
-            self.check_objects(subject.objects, is_first)?;
+            self.check_objects(subject.objects)?;
         }
         for layer in &self.layers {
             for path in &layer.linked {
@@ -225,15 +230,11 @@ impl Tracker {
         self.watch.take_if(|watch| !watch.read_into(&mut self.news));
     }
 
-    fn check_objects(&mut self, objects: &Objects, is_first: bool) -> io::Result<()> {
-        let saved = is_first.then(|| Snapshots::load(&self.stamps).ok());
-        let mut saved = HashMap::<_, _>::from_iter(saved.flatten().unwrap_or_default().0);
+    fn check_objects(&mut self, objects: &Objects) -> io::Result<()> {
         for layer in &mut self.layers {
-            let own = std::mem::take(&mut layer.snapshot);
-            let earlier = saved.remove(layer.folder.as_os_str()).unwrap_or(own);
-            let to_judge = std::mem::take(&mut layer.to_judge);
-            *layer = Layer::new(layer.folder.clone(), earlier, objects)?;
-            layer.to_judge = to_judge;
+            let mut own = std::mem::take(&mut layer.snapshot);
+            own.distrust_lost(objects)?;
+            layer.adopt(own);
         }
         self.news.are_objects_removed = false;
         self.news.is_incomplete = true;
@@ -262,15 +263,31 @@ impl Tracker {
         let workspace = self.layers[0].folder.clone();
         let locate = |path: &Path| Some(path.to_owned());
         let mut rules = IgnoreRules::new(&workspace, subject.repository, subject.account, &locate);
+        // The first walk takes as long as the loading of the last process's stamps, and needs none.
+        let stamps = (self.paths() == 0).then(|| self.stamps.clone());
         let mut all = Vec::new();
-        for number in 0..self.layers.len() {
-            let judged = judged.map(|all| all.get(number).unwrap_or(&EMPTY));
-            all.push(self.walk(number, subject, &news, judged, &mut rules)?);
+        let objects = subject.objects;
+        let saved = thread::scope(|scope| {
+            let load = |file| thread::Builder::new().spawn_scoped(scope, || load(file, objects));
+            let loading = stamps.map(load).transpose()?;
+            for number in 0..self.layers.len() {
+                let judged = judged.map(|all| all.get(number).unwrap_or(&EMPTY));
+                all.push(self.walk(number, subject, &news, judged, &mut rules)?);
+            }
+            let saved = loading.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            saved.transpose()
+        })?;
+        for (folder, earlier) in saved.unwrap_or_default().0 {
+            if let Some(layer) = self.layers.iter_mut().find(|it| it.folder == folder) {
+                layer.adopt(earlier);
+            }
+        }
+        for (layer, found) in self.layers.iter().zip(&mut all) {
+            layer.reuse_hashes(&mut found.entries, &found.touched);
         }
         self.make_fit(subject, judge, &mut all)?;
         let mut is_judged_anew = false;
         for (layer, mut found) in self.layers.iter_mut().zip(all) {
-            let objects = subject.objects;
             objects.read_unread(&found.host, &mut found.entries, subject.progress)?;
             is_judged_anew |= layer.replace(&found.starts, found.entries);
         }
@@ -338,11 +355,11 @@ impl Tracker {
         };
         // Its other name may be here too.
         self.news.may_have_linked |= !is_incomplete && entries.iter().any(is_new_link);
-        layer.reuse_hashes(&mut entries, &touched);
         self.watch.take_if(|_| !is_watched.get());
         Ok(Found {
             host,
             starts,
+            touched,
             entries,
         })
     }
@@ -403,4 +420,13 @@ impl Tracker {
             self.unsaved_bytes = 0;
         }
     }
+}
+
+/// What [`Tracker::save_stamps`] has left, as far as its content is still there.
+fn load(file: PathBuf, objects: &Objects) -> io::Result<Snapshots> {
+    let mut saved = Snapshots::load(&file).unwrap_or_default();
+    for (_, snapshot) in &mut saved.0 {
+        snapshot.distrust_lost(objects)?;
+    }
+    Ok(saved)
 }

@@ -29,7 +29,7 @@ fn also_one_that_keeps_the_size_and_time_or_goes_through_another_name() {
         ),
         ("ln docs/d other; echo x >> other", "docs/d"),
         (
-            "cd node_modules/lib/deep; ln ../../../docs/d other; echo x >> other; rm other; sleep 1.1",
+            "cd node_modules/lib/deep; ln ../../../docs/d other; echo x >> other; rm other",
             "docs/d",
         ),
         (
