@@ -232,7 +232,7 @@ impl Manifest {
             return Ok(());
         }
         let name = Name(path.to_owned());
-        let error = Code::NotFound.because(format_args!("the view has no change at {name}"));
+        let error = Code::NotFound.because(format_args!("there is no change at {name}"));
         Err(error.fix("name paths as `changes` and `ignored_paths` have them"))
     }
 

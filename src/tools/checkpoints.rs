@@ -206,10 +206,7 @@ pub(super) fn undo_job(call: &Call, job: &JobRecord, selection: Selection) -> Re
         .filter(|_| until.is_some())
         .unwrap_or(Timestamp::now());
     let mut others = store.checkpoints_beside(&record, end)?;
-    // Whoever has written a file meanwhile knows of it.
-    others.retain(|it| {
-        it.is_before_change() && !it.is_service && (it.job.is_some() || it.owner != record.owner)
-    });
+    others.retain(|it| it.is_before_change() && !it.is_service);
     let mut notes = Vec::from_iter(note);
     if !others.is_empty() && until.as_ref() != Some(&record.root) {
         // Another client's job is not to be named.
@@ -222,12 +219,15 @@ pub(super) fn undo_job(call: &Call, job: &JobRecord, selection: Selection) -> Re
             "{} could write the workspace during {id}, so some changes may not be that job's",
             names.as_deref().unwrap_or("other calls")
         );
-        if !is_operator(call) && selection.paths.is_empty() && !selection.is_dry_run {
-            return Err(Code::Conflict
-                .because(cause)
-                .fix("see job_diff, and name its own in `paths`"));
+        let fix = "see job_diff, and name its own in `paths`";
+        match (
+            is_operator(call) || !selection.paths.is_empty(),
+            selection.is_dry_run,
+        ) {
+            (true, _) => notes.push(cause),
+            (false, true) => notes.push(format!("{cause}; {fix}")),
+            (false, false) => return Err(Code::Conflict.because(cause).fix(fix)),
         }
-        notes.push(cause);
     }
     let reach = Viewer::of(call)?.reach_of(&record)?;
     let mut changes = rewind(

@@ -8,11 +8,11 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::review::report;
-use crate::api::{CheckpointId, CheckpointSummary, Context, Result};
+use crate::api::{CheckpointId, CheckpointSummary, Code, Context, Result};
 use crate::cli::operator::Operator;
 use crate::cli::output::{diff, print};
 use crate::cli::{absolute, open_store};
-use crate::store::Store;
+use crate::store::{CheckpointRecord, Store};
 use crate::tools::{Selection, Viewer, find_checkpoint, restore};
 
 #[derive(clap::Args)]
@@ -84,29 +84,44 @@ impl Args {
                     is_dry_run: dry_run,
                     shown: None,
                 };
-                let operator =
-                    Operator::in_workspace(find_checkpoint(&store, id)?.workspace, config, false)?;
+                let workspace = find_checkpoint(&store, id)?.workspace;
+                // The ids of all workspaces look alike, so a slip would rewind another project.
+                let (here, own) = checkpoints_here(&store, 1)?;
+                let is_workspace = !own.is_empty() || here.join(".git").exists();
+                if is_workspace && !here.starts_with(&workspace) && !workspace.starts_with(&here) {
+                    let error = format!("{id} is a checkpoint of {}", workspace.display());
+                    return Err(Code::InvalidArgument
+                        .because(error)
+                        .fix("restore it from there"));
+                }
+                let operator = Operator::in_workspace(workspace, config, false)?;
                 let changes = operator.call("checkpoint restore", arguments, |call| {
                     async move { restore(call, id, selection) }.boxed()
                 })?;
-                report(format_args!("what came after {id}"), &changes, self.json);
+                report(format_args!("all changes since {id}"), &changes, self.json);
                 Ok(())
             }
         }
     }
 }
 
-fn list(store: &Store, as_json: bool) -> Result<()> {
+/// The project that the caller is in, and its latest checkpoints.
+fn checkpoints_here(store: &Store, most: u32) -> Result<(PathBuf, Vec<CheckpointRecord>)> {
     let here = Resolved::new(&absolute(".")?).path;
     let project = cordon_policy::config::Account::current()?.project_of(&here);
     // Without a repository, a workspace can be any folder above.
     let mut records = Vec::new();
     for folder in project.ancestors() {
-        records = store.checkpoints(Some(folder), None, u32::MAX)?;
+        records = store.checkpoints(Some(folder), None, most)?;
         if !records.is_empty() || folder.join(".git").exists() {
             break;
         }
     }
+    Ok((project, records))
+}
+
+fn list(store: &Store, as_json: bool) -> Result<()> {
+    let (project, records) = checkpoints_here(store, u32::MAX)?;
     let checkpoints = Vec::from_iter(records.iter().map(|record| record.summary()));
     if as_json {
         print::json(&json!({ "checkpoints": checkpoints }));

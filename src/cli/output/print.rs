@@ -118,7 +118,7 @@ pub fn aftermath(run: &Run) {
         change_lines(changes, run.more_changes).for_each(remark);
         if let Some(count) = run.ignored_changes {
             let paths = printable(&run.ignored_paths.join(", "), false);
-            remark(format_args!("and {count} that git ignores: {paths}"));
+            remark(format_args!("{count} changed that git ignores: {paths}"));
         }
         remark(format_args!(
             "see it with `cordon job diff {id}`; take it back with `cordon job undo {id}`"

@@ -6,6 +6,7 @@ const NAMED_CONFLICTS: usize = 30;
 
 pub fn conflict(mut paths: Vec<Name>) -> Error {
     paths.sort();
+    paths.dedup();
     let mut named: Vec<_> = paths
         .iter()
         .take(NAMED_CONFLICTS)

@@ -9,6 +9,7 @@ use cordon_policy::planner::Flags;
 
 use super::super::manifest::{Manifest, Record};
 use super::super::views::View;
+use super::git::changed_refs;
 use super::reach::Reach;
 use super::taking::Checkpoints;
 use crate::api::text::listed;
@@ -82,7 +83,14 @@ impl Comparison {
         let mut flags = None;
         let (mut bulk, mut repositories) = (Vec::new(), Vec::new());
         let records = &mut self.view.manifest.records;
+        let mut refs = Vec::new();
         for (before, after) in before.iter().zip(&after) {
+            let is_workspace = before.folder == self.view.manifest.workspace.0;
+            let git_folder = Path::new(if is_workspace { ".git" } else { "" });
+            if before.get(git_folder)? != after.get(git_folder)? {
+                // Whatever a run has left there must not cost the list of files.
+                refs.extend(changed_refs([before, after], git_folder).unwrap_or_default());
+            }
             for (path, [old, new]) in before.differences(after, Path::new(""))? {
                 let role = old
                     .as_ref()
@@ -148,6 +156,9 @@ impl Comparison {
                 listed(&repositories)
             ));
         }
+        if !refs.is_empty() {
+            self.notes.push(format!("in git: {}", listed(&refs)));
+        }
         self.notes.extend(note_on_removed(&bulk));
         self.view.find_moves(&EMPTY)
     }
@@ -200,7 +211,7 @@ pub(super) fn is_removed_bulk([old, new]: [&Option<Item>; 2]) -> bool {
 pub(super) fn note_on_removed(bulk: &[Name]) -> Option<String> {
     let note = || {
         format!(
-            "removed, and too large for a checkpoint to bring back: {}",
+            "removed, wholly or in part, and too large for a checkpoint to bring back: {}",
             listed(bulk)
         )
     };

@@ -5,7 +5,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::super::apply::Revert;
+use super::arrivals::Arrivals;
 use super::changes::{is_removed_bulk, note_on_removed};
+use super::git::WorkTree;
 use super::request::Rewind;
 use crate::api::Name;
 use crate::api::text::listed;
@@ -22,8 +24,14 @@ pub struct Draft<'a> {
     pub(super) before: &'a Stored<'a>,
     pub(super) after: &'a Stored<'a>,
     pub(super) now: &'a Stored<'a>,
-    /// Whether all that git would run in `before` is the user's own.
-    pub(super) is_calm: bool,
+    pub(super) setting: &'a Setting,
+}
+
+/// What holds in all folders of the workspace.
+pub struct Setting {
+    /// Whether all that git would run in the checkpoint is the user's own.
+    pub is_calm: bool,
+    pub others: Vec<WorkTree>,
 }
 
 /// What the caller is to be told, besides the changes.
@@ -33,9 +41,13 @@ pub struct Remarks {
     pub named: BTreeSet<PathBuf>,
     pub(super) on_git: Vec<String>,
     pub(super) guarded: Vec<Name>,
+    /// What a program is at work on. Then nothing may change.
+    pub in_use: Vec<Name>,
+    pub(super) changed_since: Vec<Name>,
     removed_bulk: Vec<Name>,
     left_out: Vec<Name>,
-    changed_since: Vec<Name>,
+    arrived: Vec<Name>,
+    work_trees: Vec<Name>,
 }
 
 impl<'a> Draft<'a> {
@@ -43,7 +55,7 @@ impl<'a> Draft<'a> {
         rewind: &'a Rewind<'a>,
         objects: &'a Objects,
         [before, after, now]: [&'a Stored<'a>; 3],
-        is_calm: bool,
+        setting: &'a Setting,
         remarks: &mut Remarks,
     ) -> io::Result<Self> {
         let mut this = Self {
@@ -53,10 +65,12 @@ impl<'a> Draft<'a> {
             before,
             after,
             now,
-            is_calm,
+            setting,
         };
         let mut in_git = Differences::new();
-        for (path, items) in this.differences()? {
+        let differences = this.differences()?;
+        let arrivals = Arrivals::new(rewind.record.time, &differences)?;
+        for (path, items) in differences {
             // The git folder of a linked work tree stands for its `.git`.
             let inner = if this.is_workspace() {
                 &*path
@@ -69,18 +83,25 @@ impl<'a> Draft<'a> {
             let named = rewind
                 .paths
                 .iter()
-                .filter(|chosen| inner.starts_with(chosen));
+                .filter(|chosen| Rewind::holds(chosen, inner));
             remarks.named.extend(named.cloned());
             let is_pointer =
                 is_git(&path) && !items.iter().flatten().any(|it| is_folder(it.node()));
-            if is_removed_bulk(items.each_ref()) {
+            if let Some(top) = this.others_work_tree(&path) {
+                remarks.work_trees.push(Name(top));
+            } else if is_removed_bulk(items.each_ref()) {
                 remarks.removed_bulk.push(Name(path));
             } else if items.iter().flatten().any(|it| it.role == Role::Git) && !is_pointer {
                 in_git.insert(path, items);
+            } else if let [None, Some(new)] = &items
+                && arrivals.has(&this.revert.host, &path, new)?
+            {
+                remarks.arrived.push(Name(this.outermost_new(&path)?));
             } else {
                 this.take_back_file(&path, &items, remarks)?;
             }
         }
+        this.keep_databases_whole(remarks)?;
         this.take_back_git(in_git, remarks)?;
         this.keep_guards(remarks)?;
         this.revert.fit_folders()?;
@@ -98,6 +119,34 @@ impl<'a> Draft<'a> {
 
     pub(super) fn is_workspace(&self) -> bool {
         self.before.folder == self.rewind.record.workspace
+    }
+
+    /// Tools rewrite their caches and outputs, and nobody can put those back by hand. So a clash
+    /// there stops nothing.
+    pub(super) fn is_output(&self, path: &Path) -> io::Result<bool> {
+        Ok(
+            self.role_of(path.parent().unwrap_or(path))? == Role::Ignored
+                || (!self.before.has(path)? && self.role_of(path)? == Role::Ignored),
+        )
+    }
+
+    /// The one that holds `path`, unless the caller has named that work tree or something in it.
+    fn others_work_tree(&self, path: &Path) -> Option<PathBuf> {
+        let tops = self.setting.others.iter().map(|it| &it.top);
+        let mut tops = tops.filter_map(|top| top.strip_prefix(&self.before.folder).ok());
+        let is_named = |top: &Path| self.rewind.paths.iter().any(|it| it.starts_with(top));
+        let top = tops.find(|top| path.starts_with(top) && !is_named(top))?;
+        Some(top.to_owned())
+    }
+
+    fn outermost_new(&self, path: &Path) -> io::Result<PathBuf> {
+        let mut outermost = path;
+        while let Some(parent) = outermost.parent()
+            && !self.before.has(parent)?
+        {
+            outermost = parent;
+        }
+        Ok(outermost.to_owned())
     }
 
     /// Of what the run has closed, only the present is known.
@@ -138,14 +187,11 @@ impl<'a> Draft<'a> {
                 self.take_back(path, &[old.clone(), None])?;
             }
         } else if !self.take_back(path, items)? {
-            // Tools rewrite their caches and outputs, and nobody can put those back by hand.
-            let is_in_ignored = self.role_of(path.parent().unwrap_or(path))? == Role::Ignored;
-            let is_output = old.is_none() && self.role_of(path)? == Role::Ignored;
             let is_only_mode = items
                 .iter()
                 .all(|it| is_folder(it.as_ref().and_then(Item::node)))
                 && self.revert.host.is_folder(path)?;
-            match is_in_ignored || is_output || is_only_mode {
+            match self.is_output(path)? || is_only_mode {
                 true => remarks.changed_since.push(Name(path.to_owned())),
                 false => self.revert.conflicts.push(Name(path.to_owned())),
             }
@@ -188,10 +234,20 @@ impl Remarks {
             (self.changed_since, "it has been changed again"),
             (self.guarded, "the job's profile can't write it"),
             (self.left_out, "no checkpoint can hold what is there now"),
+            (
+                self.arrived,
+                "it was moved there from what no checkpoint holds",
+            ),
+            (
+                self.work_trees,
+                "that work tree has committed or switched meanwhile",
+            ),
         ];
         let lists = lists.into_iter().filter(|(names, _)| !names.is_empty());
-        let left = lists
-            .map(|(names, reason)| format!("not taken back, since {reason}: {}", listed(&names)));
+        let left = lists.map(|(mut names, reason)| {
+            names.dedup();
+            format!("not taken back, since {reason}: {}", listed(&names))
+        });
         let notes = self.on_git.into_iter().chain(left);
         notes.chain(note_on_removed(&self.removed_bulk)).collect()
     }

@@ -10,7 +10,9 @@
 //! git/           its steps for git's own
 //! ```
 
+mod arrivals;
 mod changes;
+mod databases;
 mod files;
 mod git;
 mod job;

@@ -110,9 +110,12 @@ impl Reach {
         path.ancestors().any(|place| self.leaves_out(place))
     }
 
-    pub(super) fn is_guarded(&self, path: &Path) -> bool {
+    pub(super) fn is_ruled_at(&self, path: &Path) -> bool {
         path.ancestors().any(|place| self.is_ruled(place))
-            || self.planned.guards.covering(path).is_some()
+    }
+
+    pub(super) fn is_guarded(&self, path: &Path) -> bool {
+        self.is_ruled_at(path) || self.planned.guards.covering(path).is_some()
     }
 
     /// Whether a change there is to be shown and taken back.

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::databases::database_of;
 use super::reach::Reach;
 use crate::store::CheckpointRecord;
 
@@ -20,6 +21,10 @@ pub struct Rewind<'a> {
 
 impl Rewind<'_> {
     pub(super) fn is_chosen(&self, path: &Path) -> bool {
-        self.paths.is_empty() || self.paths.iter().any(|chosen| path.starts_with(chosen))
+        self.paths.is_empty() || self.paths.iter().any(|chosen| Self::holds(chosen, path))
+    }
+
+    pub(super) fn holds(chosen: &Path, path: &Path) -> bool {
+        path.starts_with(chosen) || database_of(path) == chosen
     }
 }

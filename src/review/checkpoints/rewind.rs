@@ -12,12 +12,14 @@ use super::super::listing::{DRY_RUN, LISTED_CHANGES};
 use super::super::manifest::Manifest;
 use super::super::views::take_turn;
 use super::changes::{folders_of, root_of};
-use super::files::{Draft, Remarks};
+use super::files::{Draft, Remarks, Setting};
+use super::git::WorkTree;
 use super::journals::{recover_undos, transact};
 use super::opened::Opened;
 use super::reach::Reach;
 use super::request::Rewind;
 use super::taking::Checkpoints;
+use crate::api::text::listed;
 use crate::api::{Changes, Code, Context, Name, Result, Review};
 use crate::workspace::snapshot::{Hash, Judge, Kind, Node, Objects, Progress, Role, Stored};
 
@@ -55,6 +57,15 @@ impl Checkpoints {
                 .is_empty();
         let read = |root| Stored::all(objects, root).cannot("read the checkpoint");
         let [befores, afters, nows] = [read(before)?, read(until.unwrap_or(now))?, read(now)?];
+        // The git folder of a linked work tree comes last.
+        let last = nows.len() - 1;
+        let common = Path::new(if last == 0 { ".git" } else { "" });
+        let states = [&befores[last], &afters[last], &nows[last]];
+        let others = WorkTree::of_others(&record.workspace, states, common);
+        let setting = Setting {
+            is_calm,
+            others: others.cannot("read the checkpoint")?,
+        };
         let mut remarks = Remarks::default();
         let mut drafts = Vec::new();
         for ((before, after), now) in befores.iter().zip(&afters).zip(&nows) {
@@ -62,12 +73,19 @@ impl Checkpoints {
                 &rewind,
                 objects,
                 [before, after, now],
-                is_calm,
+                &setting,
                 &mut remarks,
             );
             drafts.push(draft.cannot(format_args!("check {}", before.folder.display()))?);
         }
         rewind.require_named(&remarks)?;
+        if !remarks.in_use.is_empty() {
+            let names = listed(&remarks.in_use);
+            let error = format!("nothing was changed, because a program is at work on {names}");
+            return Err(Code::Busy
+                .because(error)
+                .fix("end that program, or name the other paths"));
+        }
         let conflicts = Vec::from_iter(drafts.iter().flat_map(|it| it.revert.conflicts.clone()));
         if !conflicts.is_empty() {
             let fix = "put those back as the job left them, or name the other paths";

@@ -94,7 +94,8 @@ impl Tree {
         parent.map_or(Ok(()), |(parent, name)| remove_at(&parent.0, name))
     }
 
-    fn find(&self, path: &Path) -> io::Result<Option<File>> {
+    /// The descriptor is good only for its metadata.
+    pub fn find(&self, path: &Path) -> io::Result<Option<File>> {
         unless_absent(self.open_inside(path, OFlags::PATH | OFlags::NOFOLLOW, 0))
     }
 

@@ -146,3 +146,120 @@ fn a_forged_ref_leads_to_no_other_file_and_the_users_own_hook_stays() {
     host.outside("ls .git/hooks | grep -v sample; git config core.fsmonitor")
         .succeeds_with("pre-commit\n./mine");
 }
+
+#[test]
+fn a_result_names_the_refs_that_have_changed() {
+    let host = lived_in();
+    let script = "git branch -qD topic; git commit -qm run; git stash clear; git tag v2";
+    assert_noted(
+        &change(&mut host.serve(), script),
+        "in git: refs/heads/main moved, refs/heads/topic deleted, refs/stash deleted, refs/tags/v2 added",
+    );
+}
+
+#[test]
+fn it_is_a_conflict_if_the_user_has_moved_on_from_where_the_job_left_git() {
+    let set_up = "set -e; git stash -qu; git checkout -q topic; echo t > docs/d; echo f > f; git add .; git commit -qm topic; \
+        git checkout -q main; echo m > docs/d; git commit -qam main";
+    let commit = "git commit -q --allow-empty -m more";
+    for (first, job, user, clash) in [
+        (
+            ":",
+            "git rm -q run.sh; git commit -qm run",
+            "git checkout -q topic",
+            "HEAD",
+        ),
+        (":", "git checkout -q topic", commit, "HEAD"),
+        (
+            ":",
+            "git checkout -q topic",
+            "git checkout -q main; git merge -q -X ours -m m topic",
+            "HEAD",
+        ),
+        (":", commit, "! git rebase -q topic", "HEAD"),
+        (
+            "! git merge -q topic",
+            "git merge --abort",
+            "git checkout -qb other",
+            "HEAD",
+        ),
+        (
+            ":",
+            "git branch -f topic topic^",
+            "git checkout -q topic",
+            "refs/heads/topic",
+        ),
+        (
+            ":",
+            "git branch side topic",
+            "! git rebase -q main side",
+            "refs/heads/side",
+        ),
+    ] {
+        let host = lived_in();
+        host.outside(&format!("{set_up}; {first}")).succeeds();
+        let mut client = host.serve();
+        let run = change(&mut client, job);
+        host.outside(user).succeeds();
+        let before = state(&host);
+        client
+            .on_job("job_undo", &run)
+            .refused("conflict", &format!(".git/{clash}"));
+        assert_eq!(state(&host), before, "{job}; {user}");
+    }
+}
+
+#[test]
+fn a_work_tree_inside_the_workspace_keeps_its_commits_and_what_is_staged() {
+    let host = lived_in();
+    host.outside("git worktree add -q data/other topic")
+        .succeeds();
+    let mut client = host.serve();
+    let call = client.begin_paused(&host, "touch run; git worktree add -q new", "true");
+    host.outside("cd data/other; touch mine; git add mine; git commit -qm mine")
+        .succeeds();
+    let run = client.resume(&host, call);
+    host.outside("cd new; touch staged; git add staged")
+        .succeeds();
+    client
+        .on_job("job_undo", &run)
+        .refused("conflict", ".git/worktrees/new");
+    host.outside("git -C new rm -qf staged").succeeds();
+    assert_noted(&undo(&mut client, &run), "data/other");
+    assert!(!host.exists("run") && !host.exists("new"));
+    host.outside("cd data/other; git log -1 --format=%s; git status -s")
+        .succeeds_with("mine");
+}
+
+#[test]
+fn a_repository_that_the_job_has_made_goes_and_a_remote_that_it_has_removed_comes_back() {
+    let host = lived_in();
+    host.outside("git update-ref refs/remotes/fork/main HEAD")
+        .succeeds();
+    let before = state(&host);
+    let run = change(
+        &mut host.serve(),
+        "git update-ref -d refs/remotes/origin/main",
+    );
+    undo(&mut host.serve(), &run);
+    assert_eq!(state(&host), before);
+
+    host.outside("rm -rf .git").succeeds();
+    let mut client = host.serve();
+    let run = change(&mut client, "git init -q; git add .; git commit -qm run");
+    undo(&mut client, &run);
+    assert!(!host.exists(".git") && host.exists("src/a"));
+}
+
+#[test]
+fn an_undo_waits_for_the_users_git_but_not_for_a_lock_that_the_job_has_left() {
+    let host = lived_in();
+    let mut client = host.serve();
+    let run = change(&mut client, "git commit -qam run; touch .git/index.lock");
+    host.outside("sleep 0.05; touch .git/refs/heads/main.lock")
+        .succeeds();
+    client.on_job("job_undo", &run).refused("busy", "main.lock");
+    host.outside("rm .git/refs/heads/main.lock").succeeds();
+    undo(&mut client, &run);
+    host.outside("git log -1 --format=%s").succeeds_with("one");
+}

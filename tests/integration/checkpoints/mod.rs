@@ -1,5 +1,6 @@
 //! Whatever a call changes in its workspace can be seen, and taken back.
 
+mod databases;
 mod faults;
 mod files;
 mod git;

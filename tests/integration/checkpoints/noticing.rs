@@ -145,3 +145,28 @@ fn removed_bulk_is_named_by_the_result_and_by_the_undo() {
         assert_noted(&undo(&mut client, &run), "to bring back: node_modules");
     }
 }
+
+#[test]
+fn what_a_run_has_moved_out_of_bulk_stays() {
+    let host = lived_in();
+    let mut client = host.serve();
+    for (script, kept, file) in [
+        ("mv node_modules/lib/deep/1 one", "one", "one"),
+        (
+            "mv node_modules nm; touch nm/lib/deep/1",
+            "nm",
+            "nm/lib/deep/1",
+        ),
+    ] {
+        host.outside(&format!("{BULK}; sleep 0.05")).succeeds();
+        let others = "mv docs/d d; mv run.sh renamed; cp -p src/a copy; mv link moved";
+        let run = change(&mut client, &format!("{script}; {others}"));
+        let undone = undo(&mut client, &run);
+        assert_noted(&undone, &format!("no checkpoint holds: {kept}\""));
+        assert_eq!(host.read(file), "of-the-bulk\n");
+        host.outside(
+            "ls docs/d run.sh link > /dev/null && ! ls d renamed copy moved 2> /dev/null | grep .",
+        )
+        .succeeds();
+    }
+}

@@ -104,3 +104,36 @@ fn a_call_in_the_folder_of_the_projects_stores_none_of_them() {
     assert_eq!(host.read("~/Work/notes"), "the-notes");
     assert!(host.exists("src/a") && !is_stored(&host, "uncommitted"));
 }
+
+#[test]
+fn a_clients_own_write_during_its_job_is_not_lost() {
+    let host = lived_in();
+    let mut client = host.serve();
+    let call = client.begin_paused(&host, "touch run", "true");
+    let write = json!({ "path": "project/written", "content": "" });
+    client.call("file_write", write).ok();
+    let run = client.resume(&host, call);
+    assert_noted(
+        &undo_with(&mut client, &run, json!({ "dry_run": true })).ok(),
+        "`paths`",
+    );
+    client
+        .on_job("job_undo", &run)
+        .refused("conflict", "`paths`");
+}
+
+#[test]
+fn another_projects_checkpoint_is_not_restored_from_here() {
+    let host = lived_in();
+    host.outside("git init -q ../other").succeeds();
+    let run = change(&mut host.serve(), "touch new");
+    let restore = ["checkpoint", "restore", run["checkpoint"].as_str().unwrap()];
+    let mut elsewhere = host.command(crate::support::binary());
+    elsewhere
+        .current_dir(host.path("~/Work/other"))
+        .args(restore);
+    let outcome = crate::support::Outcome::of(&mut elsewhere);
+    assert!(outcome.stderr.contains("Work/project") && host.exists("new"));
+    host.cli(restore).succeeds();
+    assert!(!host.exists("new"));
+}

@@ -34,6 +34,9 @@ impl Draft<'_> {
         let mut withheld = Vec::new();
         for (path, from, to) in changing {
             let absolute = self.before.folder.join(&path);
+            if to.is_none() && self.is_in_new_repository(&path)? && !reach.is_ruled_at(&absolute) {
+                continue;
+            }
             if !reach.is_whole && reach.is_guarded(&absolute) {
                 remarks.guarded.push(Name(path.clone()));
                 self.revert.steps.remove(&path);
@@ -45,7 +48,9 @@ impl Draft<'_> {
             // If no run can write it, it was the user who has changed it.
             let is_users = !reach.may_change(&absolute);
             let is_sample = path.as_os_str().as_bytes().ends_with(b".sample");
-            if !is_users && (self.is_calm || to.is_none() || is_folder(to.as_ref()) || is_sample) {
+            if !is_users
+                && (self.setting.is_calm || to.is_none() || is_folder(to.as_ref()) || is_sample)
+            {
                 continue;
             }
             let is_kept = match obeyed {
@@ -64,6 +69,11 @@ impl Draft<'_> {
             ));
         }
         Ok(())
+    }
+
+    /// Its hooks and config were not guarded during the job, and go with the rest of it.
+    fn is_in_new_repository(&self, path: &Path) -> io::Result<bool> {
+        Ok(path.starts_with(".git") && !self.before.has(Path::new(".git"))?)
     }
 
     fn obeyed(&self, path: &Path) -> io::Result<Option<Obeyed>> {

@@ -6,21 +6,22 @@
 mod guards;
 mod refs;
 mod tips;
+mod work_trees;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use cordon_policy::git::Index;
-use cordon_policy::paths::without_dots;
 
 use self::refs::Refs;
+pub use self::refs::changed_refs;
+pub use self::work_trees::WorkTree;
 use super::files::{Draft, Remarks, opened};
 use crate::api::Name;
 use crate::workspace::snapshot::{
-    Content, Differences, Item, Node, Role, Stored, is_folder, unless_absent,
+    Content, Differences, Item, Node, Role, Stat, Stored, is_folder, unless_absent,
 };
 
 /// What in a git folder has a rule of its own.
@@ -97,6 +98,12 @@ impl Draft<'_> {
     ) -> io::Result<()> {
         let mut stores = BTreeSet::new();
         let steps_before = self.count_changes();
+        let linked = self.now.children(&common.join("worktrees"))?;
+        for folder in linked.iter().map(PathBuf::as_path).chain([common]) {
+            if self.is_ours(folder)? && self.before.has(folder)? {
+                self.check_position(folder)?;
+            }
+        }
         for (folder, differences) in folders {
             let is_ours = self.is_ours(&folder)?;
             if !self.before.has(&folder)? {
@@ -139,6 +146,25 @@ impl Draft<'_> {
                 old.map_or(Ok(()), |_| self.put_back_object(&path))?;
             }
         }
+        self.heed_locks(common, remarks)
+    }
+
+    /// A lock from before the job's end is one that a killed git has left.
+    fn heed_locks(&self, common: &Path, remarks: &mut Remarks) -> io::Result<()> {
+        let ended = self.rewind.record.ended.map_or(0, |time| time.0);
+        for (path, step) in &self.revert.steps {
+            if step.from != step.to
+                && path.starts_with(common)
+                && !path.starts_with(common.join("objects"))
+            {
+                let lock = path.with_added_extension("lock");
+                let is_new =
+                    |it: Stat| it.stamp.modified.0 * 1000 + it.stamp.modified.1 / 1_000_000 > ended;
+                if self.revert.host.stat(&lock)?.is_some_and(is_new) {
+                    remarks.in_use.push(Name(lock));
+                }
+            }
+        }
         Ok(())
     }
 
@@ -147,9 +173,13 @@ impl Draft<'_> {
         if !self.now.has(folder)? {
             return Ok(());
         }
-        if Refs::read(self.after, folder)? != Refs::read(self.now, folder)?
-            && !self.after.leaves_out(folder)?
-        {
+        let [index, config, hooks] = ["index", "config", "hooks"].map(|name| folder.join(name));
+        let [old, new] = [self.after, self.now].map(|it| read_index(it, &index).ok().flatten());
+        let is_untouched = Refs::read(self.after, folder)? == Refs::read(self.now, folder)?
+            && Index::stages_the_same(old.as_ref(), new.as_ref())
+            && self.after.get(&config)? == self.now.get(&config)?
+            && self.after.get(&hooks)? == self.now.get(&hooks)?;
+        if !is_untouched && !self.after.leaves_out(folder)? {
             self.revert.conflicts.push(Name(folder.to_owned()));
         }
         for (path, item) in self.now.within(folder)? {
@@ -220,10 +250,7 @@ impl Draft<'_> {
     }
 
     fn take_back_index(&mut self, path: &Path) -> io::Result<()> {
-        let read = |state: &Stored<'_>| {
-            let content = |file: &Path| state.content(file)?.ok_or(io::ErrorKind::NotFound.into());
-            unless_absent(Index::read_with(path, content))
-        };
+        let read = |state| read_index(state, path);
         let is_untouched = self.after.get(path)? == self.now.get(path)?;
         let (before, after, now) = match (read(self.before), read(self.after), read(self.now)) {
             (Ok(before), Ok(after), Ok(now)) => (before, after, now),
@@ -288,22 +315,11 @@ impl Draft<'_> {
             .get(path)?
             .map_or_else(|| self.after.get(path), |item| Ok(Some(item)))
     }
+}
 
-    /// Whether the work tree of this git folder lies in the workspace.
-    fn is_ours(&self, folder: &Path) -> io::Result<bool> {
-        let Some(linked) = folder.ancestors().find(|place| common_of(place) != *place) else {
-            return Ok(self.is_workspace());
-        };
-        let pointer = linked.join("gitdir");
-        for state in [self.before, self.after, self.now] {
-            if let Some(text) = state.content(&pointer)? {
-                let named = OsStr::from_bytes(text.trim_ascii_end());
-                let top = without_dots(&state.folder.join(linked).join(named));
-                return Ok(top.starts_with(&self.rewind.record.workspace));
-            }
-        }
-        Ok(false)
-    }
+fn read_index(state: &Stored<'_>, path: &Path) -> io::Result<Option<Index>> {
+    let content = |file: &Path| state.content(file)?.ok_or(io::ErrorKind::NotFound.into());
+    unless_absent(Index::read_with(path, content))
 }
 
 /// The git folder with the objects and the shared refs.

@@ -1,7 +1,7 @@
 //! The refs of one git folder, in either of git's formats: reading them from a state, and the steps
 //! that change them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +14,7 @@ use super::super::files::Draft;
 use crate::workspace::snapshot::{Stored, is_folder};
 
 pub const STASH: &[u8] = b"refs/stash";
+pub const REMOTES: &[u8] = b"refs/remotes/";
 const TABLES: &str = "reftable/tables.list";
 
 /// What each ref is to become. `None` removes it.
@@ -82,6 +83,26 @@ impl Refs {
     pub fn branch(&self) -> Option<&[u8]> {
         self.values.get(&b"HEAD"[..])?.strip_prefix(b"ref: ")
     }
+}
+
+/// Each with what has become of it. Those that an undo never moves are left out.
+pub fn changed_refs(states: [&Stored<'_>; 2], folder: &Path) -> io::Result<Vec<String>> {
+    let (before, after) = (
+        Refs::read(states[0], folder)?,
+        Refs::read(states[1], folder)?,
+    );
+    let describe = |name: &Vec<u8>| {
+        let change = match (before.values.get(name), after.values.get(name)) {
+            _ if name.starts_with(REMOTES) || name.starts_with(b"refs/cordon/") => return None,
+            (None, _) => "added",
+            (_, None) => "deleted",
+            (old, new) if old != new || (name == STASH && before.stash != after.stash) => "moved",
+            _ => return None,
+        };
+        Some(format!("{} {change}", name.as_bstr()))
+    };
+    let names = BTreeSet::from_iter(before.values.keys().chain(after.values.keys()));
+    Ok(names.into_iter().filter_map(describe).collect())
 }
 
 impl Draft<'_> {

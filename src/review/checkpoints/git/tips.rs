@@ -10,11 +10,10 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 
 use super::super::files::{Draft, Remarks};
-use super::refs::{Refs, STASH, Updates};
+use super::refs::{REMOTES, Refs, STASH, Updates};
+use super::work_trees::branch_in_use;
 use crate::api::Name;
 use crate::api::text::listed;
-
-const REMOTES: &[u8] = b"refs/remotes/";
 
 /// What has become of one repository's refs, each by its name.
 #[derive(Default)]
@@ -47,14 +46,17 @@ impl Draft<'_> {
         {
             let now = Refs::read(self.now, &folder)?;
             let head = now.values.get(&b"HEAD"[..]);
+            let branch = branch_in_use(self.now, &folder)?;
             if !self.is_ours(&folder)? {
-                in_use.extend(now.branch().map(<[u8]>::to_vec));
+                in_use.extend(branch);
             } else if !self.before.has(&folder)? {
                 outcome
                     .displaced
                     .extend(head.map(|id| (b"HEAD".to_vec(), id.clone())));
-            } else if head != Refs::read(self.after, &folder)?.values.get(&b"HEAD"[..]) {
-                heads.extend(now.branch().map(<[u8]>::to_vec));
+            } else if branch != branch_in_use(self.after, &folder)?
+                && branch != branch_in_use(self.before, &folder)?
+            {
+                heads.extend(branch);
             }
         }
         // The shared folder comes last, since it gets the tips of all.
@@ -69,10 +71,7 @@ impl Draft<'_> {
             ];
             let mut updates = self.updates(folder, &states, &now, &in_use, &mut outcome)?;
             // The user has switched to it since.
-            for name in heads
-                .iter()
-                .filter(|name| updates.get(*name) == Some(&None))
-            {
+            for name in heads.iter().filter(|name| updates.contains_key(*name)) {
                 self.revert
                     .conflicts
                     .push(Name(folder.join(name.to_os_str_lossy())));
@@ -102,7 +101,11 @@ impl Draft<'_> {
     ) -> io::Result<Updates> {
         let is_ours = self.is_ours(folder)?;
         // `git fetch --prune` removes a few. All go only with the repository or the remote.
-        let has_lost_remotes = !after.values.keys().any(|name| name.starts_with(REMOTES));
+        let has_lost_remote = |name: &[u8]| {
+            let remote = name.split_inclusive(|byte| *byte == b'/').take(3);
+            let remote = Vec::from_iter(remote).concat();
+            !after.values.keys().any(|it| it.starts_with(&remote))
+        };
         let mut updates = Updates::new();
         for name in BTreeSet::from_iter(before.values.keys().chain(after.values.keys())) {
             let [old, new, present] = [before, after, now].map(|refs| refs.values.get(name));
@@ -111,7 +114,7 @@ impl Draft<'_> {
             }
             let is_others = match &name[..] {
                 b"HEAD" => !is_ours && present.is_some(),
-                _ if name.starts_with(REMOTES) => present.is_some() || !has_lost_remotes,
+                _ if name.starts_with(REMOTES) => present.is_some() || !has_lost_remote(name),
                 _ => {
                     (name.starts_with(b"refs/cordon/") || in_use.contains(name))
                         && present.is_some()
