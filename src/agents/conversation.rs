@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::dialogue::Dialogue;
 use super::invocation::Resume;
 use super::login::{LoginFile, LoginLease};
+use super::state::find_session;
 use super::transcript::{EXIT_TIMEOUT, Transcript};
 use crate::api::{AgentReport, Code, JobId, Result, Run, State};
 use crate::blocking::unblock;
@@ -17,7 +18,7 @@ use crate::jobs::{Arrival, Extension, History, Streams};
 use crate::run::RunSpec;
 use crate::store::StagingDir;
 
-pub const WAITING_FOR_LOGIN: &str = "waiting for another run that uses the same login";
+const WAITING_FOR_LOGIN: &str = "waiting for another run that uses the same login";
 
 pub struct Conversation {
     /// Until the job exists, whose folder it then moves into.
@@ -59,10 +60,16 @@ impl Resumption {
             )));
         }
         let AgentReport {
-            session_id: session,
-            model,
-            ..
+            session_id, model, ..
         } = record.run.agent.unwrap_or_default();
+        // An interactive session does not say which it is.
+        let pattern = profile
+            .agent()?
+            .state
+            .as_ref()
+            .and_then(|it| it.session.as_ref());
+        let pattern = pattern.filter(|_| is_conversation);
+        let session = session_id.or_else(|| find_session(&state, pattern?));
         let conversation = is_conversation.then_some(Resume {
             session,
             model,

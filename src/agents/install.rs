@@ -6,12 +6,12 @@ use std::ffi::OsString;
 use std::fs;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use cordon_policy::config::output_within;
+use cordon_policy::host::is_program;
 use cordon_policy::paths::Resolved;
 use cordon_policy::planner::PlanContext;
 
@@ -88,18 +88,9 @@ impl Install {
 
 impl Search<'_> {
     fn by_name(&self, name: &str) -> Option<PathBuf> {
-        self.on_path(name).or_else(|| self.ask_mise(name))
-    }
-
-    fn on_path(&self, name: &str) -> Option<PathBuf> {
-        let folders = self
-            .context
-            .search_path()
-            .into_iter()
-            .filter(|folder| self.context.is_trusted_folder(folder));
-        folders
-            .map(|folder| folder.join(name))
-            .find(|path| is_program(path))
+        self.context
+            .trusted_program(name)
+            .or_else(|| self.ask_mise(name))
     }
 
     /// mise reads the config of the folder that it starts in, so it starts in `/`.
@@ -107,7 +98,7 @@ impl Search<'_> {
         let is_for_mise = |name: &str| name.starts_with("MISE_") || name.starts_with("XDG_");
         let variables =
             std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_for_mise));
-        let mut mise = Command::new(self.on_path("mise")?);
+        let mut mise = Command::new(self.context.trusted_program("mise")?);
         mise.env_clear()
             .envs(variables)
             .env("HOME", &self.context.account().home.path)
@@ -346,11 +337,6 @@ fn editable_sources(venv: &Path) -> Vec<PathBuf> {
         (origin["dir_info"]["editable"] == true).then(|| path.into())
     };
     entries.filter_map(source).collect()
-}
-
-fn is_program(path: &Path) -> bool {
-    path.metadata()
-        .is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
 }
 
 /// The start of a script, after its `#!`.

@@ -1,5 +1,6 @@
 //! Puts together one run of an agent: its install, state, credential and arguments.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,8 +12,9 @@ use cordon_sandbox::plan::{Access, ListenerRole, Source};
 
 use super::dialogue::STATE_EVENTS;
 use super::slash_commands::SlashCommands;
+use super::transcript::Transcript;
 use super::{Credential, Dialogue, Install, LoginFile, import, state};
-use crate::api::{Code, Context, Result};
+use crate::api::{AgentReport, Code, Context, Result};
 use crate::net::{Relay, Uplink};
 use crate::run::{ProgramSpec, RunSpec};
 
@@ -79,6 +81,13 @@ impl<'a> Request<'a> {
             .or_else(|| self.resume.as_ref()?.model.as_deref())
     }
 
+    fn resume_args<'b>(&self, agent: &'b Agent) -> &'b [String] {
+        match (self.mode, &agent.interactive_resume_args[..]) {
+            (Mode::Interactive, own @ [_, ..]) => own,
+            _ => &agent.resume_args,
+        }
+    }
+
     /// The operator's own arguments are meant for `args`, so such a run does without steering.
     fn uses_steer_args(&self, agent: &Agent) -> bool {
         let can = agent.steer.is_some() && !agent.steer_args.is_empty();
@@ -105,7 +114,34 @@ impl<'a> Request<'a> {
                 .filter(|_| is_whole || agent.model_args.is_empty())
                 .map(String::from),
             session: session().filter(|_| is_whole || agent.resume_args.is_empty()),
+            resumes_latest: self.resume.is_some()
+                && session().is_none()
+                && agent.resume_args.is_empty(),
         })
+    }
+
+    /// What follows the agent's output, with all that is known before it starts.
+    pub fn transcript(
+        &self,
+        agent: &Agent,
+        dialogue: Option<&Dialogue>,
+        redactor: &Arc<Redactor>,
+    ) -> Transcript {
+        let mut so_far = AgentReport {
+            model: self.model().map(String::from),
+            ..AgentReport::default()
+        };
+        // A person may begin other sessions, so theirs is looked for only when it is resumed.
+        if self.mode == Mode::Interactive {
+            return Transcript::new(OutputFormat::Text, so_far, Arc::clone(redactor));
+        }
+        // So that it can be resumed again, even if it is ended before it has said anything.
+        so_far.session_id = self
+            .resume
+            .as_ref()
+            .and_then(|resume| resume.session.clone());
+        so_far.steerable = Some(dialogue.is_some_and(|dialogue| dialogue.steering.is_some()));
+        Transcript::new(agent.output, so_far, Arc::clone(redactor))
     }
 
     /// Refuses what the agent can't be given, before any work is done.
@@ -125,14 +161,12 @@ impl<'a> Request<'a> {
             _ => {}
         }
         if let Some(resume) = &self.resume {
-            if agent.resume_args.is_empty() && !has_protocol {
+            let args = self.resume_args(agent);
+            if args.is_empty() && !has_protocol {
                 return refuse("can't resume a conversation");
             }
-            let needs_session = has_protocol
-                || agent
-                    .resume_args
-                    .iter()
-                    .any(|arg| arg.contains("{session}"));
+            let needs_session = (has_protocol && agent.output != OutputFormat::Acp)
+                || args.iter().any(|arg| arg.contains("{session}"));
             if resume.session.is_none() && needs_session {
                 return refuse("did not get as far as starting a conversation in that job");
             }
@@ -213,7 +247,10 @@ impl Invocation {
         match (request.mode, &agent.login) {
             _ if uses_steer_args => this.add_args(&agent.steer_args, None),
             (Mode::Unattended(_), _) => this.add_args(&agent.args, None),
-            (Mode::Interactive, _) => this.add_args(&agent.interactive_args, None),
+            (Mode::Interactive, _) => {
+                let cwd = this.quoted_cwd();
+                this.add_args(&agent.interactive_args, Some(("{cwd}", &cwd)))
+            }
             (Mode::Version, _) => this.program.argv.push("--version".into()),
             (Mode::Login, Some(login)) => {
                 this.add_args(&login.args, None);
@@ -281,7 +318,7 @@ impl Builder {
         self.program.argv.extend_from_slice(request.extra_args);
         if let Some(Resume { session, .. }) = &request.resume {
             self.add_args(
-                &agent.resume_args,
+                request.resume_args(agent),
                 session.as_deref().map(|session| ("{session}", session)),
             );
         }
@@ -331,7 +368,7 @@ impl Builder {
             (None, Mode::Login | Mode::Version) => {}
             (None, _) => self.notes = import::import(settings, &self.context, redactor, state),
         }
-        seed(state, &settings.seed)
+        self.seed(state, &settings.seed)
     }
 
     fn connect(&mut self, credential: Credential<'_>, state: &Path) -> Result<()> {
@@ -357,7 +394,7 @@ impl Builder {
                     .for_each(|name| self.set_variable(name, &url));
                 self.add_args(&api.args, Some(("{url}", &url)));
                 self.add_args(&key.args, None);
-                seed(state, &api.seed)?;
+                self.seed(state, &api.seed)?;
 
                 let context = &self.context;
                 let real = api.upstream_of(key);
@@ -397,14 +434,17 @@ impl Builder {
         self.context.has_named_relay = relay.name.is_some();
         self.uplink = Some(Uplink::Relay(relay.into()));
     }
-}
 
-fn seed<'a>(
-    state: &Path,
-    files: impl IntoIterator<Item = (&'a InnerPath, &'a String)>,
-) -> Result<()> {
-    files.into_iter().try_for_each(|(name, content)| {
-        state::create_file(&state.join(&name.0), content.as_bytes(), false)
-            .cannot(format_args!("create the agent's {name}"))
-    })
+    /// As a string of JSON, which means the same in TOML.
+    fn quoted_cwd(&self) -> String {
+        serde_json::json!(self.context.workspace.cwd.to_string_lossy()).to_string()
+    }
+
+    fn seed(&self, state: &Path, files: &BTreeMap<InnerPath, String>) -> Result<()> {
+        files.iter().try_for_each(|(name, content)| {
+            let content = content.replace("{cwd}", &self.quoted_cwd());
+            state::create_file(&state.join(&name.0), content.as_bytes(), false)
+                .cannot(format_args!("create the agent's {name}"))
+        })
+    }
 }

@@ -13,11 +13,11 @@ mod state;
 mod status;
 mod transcript;
 
-pub use conversation::{Conversation, Resumption, WAITING_FOR_LOGIN};
+pub use conversation::{Conversation, Resumption};
 pub use credential::Credential;
 pub use dialogue::Dialogue;
 pub use install::Install;
 pub use invocation::{Invocation, Mode, Request};
-pub use login::{LoginFile, LoginLease, find_token};
+pub use login::{LoginFile, find_token};
 pub use status::{AgentChecker, AgentStatus, is_offered};
 pub use transcript::Transcript;

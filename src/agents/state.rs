@@ -7,6 +7,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::{fs, io};
 
+use cordon_policy::config::SessionPattern;
 use cordon_policy::paths::open_plain_file;
 use rustix::fs::CWD;
 use walkdir::WalkDir;
@@ -14,6 +15,8 @@ use walkdir::WalkDir;
 use crate::api::{ByteSize, Code, Context, Result};
 
 const MAX_BYTES: u64 = 1 << 30;
+const MAX_SESSION_BYTES: usize = 128;
+const SEARCHED_BYTES: u64 = 4096;
 
 /// Copies an earlier job's state, so that each job has its own and can be resumed any number of
 /// times.
@@ -52,6 +55,30 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The id in the newest file that has one.
+pub fn find_session(state: &Path, pattern: &SessionPattern) -> Option<String> {
+    let entries = WalkDir::new(state).into_iter().flatten();
+    let mut files = Vec::from_iter(entries.filter(|entry| entry.file_type().is_file()));
+    files.sort_by_cached_key(|file| file.metadata().ok().and_then(|it| it.modified().ok()));
+    files.iter().rev().find_map(|file| {
+        let name = file.path().strip_prefix(state).ok()?.to_str()?;
+        let mut text = format!("{name}\n").into_bytes();
+        let content = open_plain_file(CWD, file.path()).ok()?;
+        content.take(SEARCHED_BYTES).read_to_end(&mut text).ok()?;
+        let text = String::from_utf8_lossy(&text);
+        pattern
+            .find(&text)
+            .filter(|id| is_session_id(id))
+            .map(String::from)
+    })
+}
+
+/// It comes from the sandbox, and may be an argument when the conversation is resumed.
+pub fn is_session_id(id: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    (1..=MAX_SESSION_BYTES).contains(&id.len()) && !id.starts_with('-') && id.bytes().all(is_plain)
 }
 
 pub fn is_executable(file: &File) -> bool {

@@ -30,6 +30,9 @@ pub struct AgentStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     pub credentials: bool,
+    /// In and out, since midnight UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_today: Option<u64>,
     /// What keeps it from running, and how to fix that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
@@ -85,12 +88,17 @@ impl AgentChecker {
 
     async fn check(&self, settings: Arc<Settings>, profile: Arc<Profile>) -> AgentStatus {
         let logins = self.store.logins();
-        let (found, credential) = unblock(move || {
+        let store = Arc::clone(&self.store);
+        let (found, credential, tokens_today) = unblock(move || {
             let found = PlanContext::without_data(&settings, &profile)
                 .and_then(|context| Ok((Install::locate(&context)?, context)));
             (
                 found,
                 Credential::find(&profile, &settings.secrets, &logins).map(drop),
+                store
+                    .tokens_today(&profile.name)
+                    .ok()
+                    .filter(|tokens| *tokens > 0),
             )
         })
         .await;
@@ -108,6 +116,7 @@ impl AgentChecker {
             available,
             version,
             credentials: credential.is_ok(),
+            tokens_today,
             problem,
         }
     }

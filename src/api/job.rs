@@ -23,6 +23,12 @@ pub struct JobSummary {
     pub duration_ms: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub review: Option<super::Review>,
+    /// In and out, of an agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
+    /// What it waits for the operator to allow.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<super::HostRequest>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]

@@ -173,6 +173,15 @@ pub struct AgentReport {
     pub steerable: Option<bool>,
 }
 
+impl AgentReport {
+    pub fn tokens(&self) -> Option<u64> {
+        Some(
+            self.input_tokens?
+                .saturating_add(self.output_tokens.unwrap_or(0)),
+        )
+    }
+}
+
 /// One thing that an agent has said or done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Step {

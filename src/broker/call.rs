@@ -18,7 +18,7 @@ use super::{Broker, Caller, Route};
 use crate::api::text::name_of;
 use crate::api::{AuditDetail, Code, Error, Redacted, Result, Span};
 use crate::jobs::History;
-use crate::store::{CallRecord, NewAudit, Visible};
+use crate::store::{AuditId, CallRecord, NewAudit, Visible};
 
 /// The other end of a call, whatever the transport.
 pub struct Client {
@@ -166,6 +166,12 @@ impl Call {
             self.audit = Some(CallRecord::Stored(opened.map_err(Self::unaudited)?));
         }
         Ok(())
+    }
+
+    /// Goes on with a call that another process has recorded, and has had confirmed.
+    pub fn take_over(&mut self, audit: AuditId) {
+        self.audit = Some(CallRecord::Stored(audit));
+        self.confirmed = Some(self.tool.name.clone());
     }
 
     pub fn unaudited(cause: Error) -> Error {

@@ -1,6 +1,7 @@
 //! Who is calling, and what that client may do.
 
 use cordon_policy::config::{AccessLevel, Roots, Settings};
+use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::text::abridged;
@@ -13,20 +14,21 @@ const CONSOLE: &str = "console";
 const STDIO: &str = "stdio";
 const ENVIRONMENT: &str = "environment";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CallerKind {
     /// Whoever runs cordon's own commands, or uses its console. They see every job.
     Operator,
     Client,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Caller {
     pub kind: CallerKind,
     /// Whom its jobs and records belong to.
     pub owner: String,
     pub name: String,
     pub grant: Grant,
+    #[serde(skip)]
     pub revoked: CancellationToken,
 }
 

@@ -1,8 +1,8 @@
 //! A run that the operator attends at a shell: `cordon run`, an interactive agent, or a login.
 //!
-//! It is a job, and audited, only under review or with checkpoints. Its output is never stored.
+//! A command is a job, and audited, only under review or with checkpoints. An agent always is.
+//! Its output is never stored.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,13 +17,12 @@ use super::operator::Operator;
 use super::output::print;
 use super::terminal::Watch;
 use super::{small_runtime, terminal};
-use crate::agents::{LoginFile, LoginLease, WAITING_FOR_LOGIN};
 use crate::api::{Code, Confinement, JobId, Result, Run, Span};
 use crate::review::ViewChoice;
 use crate::run::{Failure, Outcome, RunSpec, Runner, Running, Supervisor};
 use crate::sandbox::StartError;
 use crate::server::Role;
-use crate::tools::add_job;
+use crate::tools::{AgentPart, add_job};
 
 pub struct Attended {
     /// It has cloned this run's init.
@@ -31,8 +30,6 @@ pub struct Attended {
     pub spec: RunSpec,
     pub watch: Watch,
     pub timeout: Option<Span>,
-    /// An agent's login, and the folder that it is lent to.
-    pub login: Option<(LoginFile, PathBuf)>,
 }
 
 /// What makes an attended run a job.
@@ -41,6 +38,7 @@ pub struct AsJob {
     pub name: &'static str,
     pub summary: String,
     pub viewing: Viewing,
+    pub agent: Option<AgentPart>,
 }
 
 pub enum Viewing {
@@ -113,7 +111,15 @@ impl Attended {
                     }
                     has_shown
                 });
-                let job = add_job(call, &mut spec, &as_job.summary, viewing, timeout, None).await;
+                let job = add_job(
+                    call,
+                    &mut spec,
+                    &as_job.summary,
+                    viewing,
+                    timeout,
+                    as_job.agent,
+                )
+                .await;
                 call.client.progress = unheard;
                 if shown.await.is_ok_and(|has_shown| has_shown) {
                     print::step("");
@@ -142,7 +148,7 @@ impl Attended {
             };
             match attend.await {
                 Ok(outcome) => {
-                    job.record.note_hosts(outcome.traffic);
+                    job.record.note_traffic(outcome.traffic);
                     Ok((job.finish(outcome.run, None).await, outcome.exit))
                 }
                 Err(Failure::Stopped(stop)) => {
@@ -165,20 +171,6 @@ impl Attended {
         supervisor: &mut Supervisor,
         on_change: impl FnMut(&Running),
     ) -> Result<Outcome, Failure> {
-        let lease = match self.login {
-            Some((login, folder)) => {
-                supervisor
-                    .set_up(login.lend(&folder, || print::remark(WAITING_FOR_LOGIN)))
-                    .await?
-            }
-            None => None,
-        };
-        let outcome =
-            terminal::run(&self.runner, self.spec, self.watch, supervisor, on_change).await;
-        let note = lease.and_then(LoginLease::settle);
-        outcome.map(|mut outcome| {
-            outcome.run.notes.extend(note);
-            outcome
-        })
+        terminal::run(&self.runner, self.spec, self.watch, supervisor, on_change).await
     }
 }

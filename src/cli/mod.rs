@@ -24,7 +24,9 @@ use output::{log, print};
 
 use crate::api::{Context, Result};
 use crate::sandbox::{LAUNCHER_ARGUMENT, serve_launcher};
+use crate::server::serve_detached;
 use crate::store::Store;
+use crate::tools::DETACHED_ARGUMENT;
 
 /// The exit code for a failure of cordon's own, where other codes are the command's.
 const OWN_FAILURE: u8 = 125;
@@ -101,6 +103,13 @@ pub fn main() -> ExitCode {
     }
 
     use_one_heap();
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|it| it == DETACHED_ARGUMENT)
+    {
+        let served = serve_detached(std::env::args_os().len() > 2);
+        return ExitCode::from(u8::from(served.is_err()));
+    }
     let Cli { config, command } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {

@@ -1,6 +1,6 @@
-//! An agent on the caller's own terminal, for an interactive session or a login. A session is a job,
-//! unless it has neither a view nor checkpoints.
+//! An agent on the caller's own terminal, for an interactive session or a login.
 
+use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,95 +12,113 @@ use super::attended::{AsJob, Attended, Viewing};
 use super::output::print;
 use super::terminal::{Screen, Watch};
 use crate::agents::{Credential, Install, Invocation, Mode, Request};
-use crate::api::{JobId, Result, Run, Span};
+use crate::api::{Result, Run, Span};
 use crate::review::ViewChoice;
 use crate::run::Runner;
-use crate::store::{CheckpointRecord, StagingDir, Store};
+use crate::store::{StagingDir, Store};
+use crate::tools::AgentPart;
 
 pub struct Session<'a> {
+    /// It has cloned the run's init.
+    pub runner: Arc<Runner>,
     pub settings: &'a Arc<Settings>,
     pub store: &'a Store,
     pub profile: Arc<Profile>,
     pub cwd: &'a Path,
-    pub timeout: Option<Span>,
-    pub review: bool,
-    /// The view to go on with.
-    pub view: Option<JobId>,
-    /// The checkpoint at which a new view is to start.
-    pub from: Option<CheckpointRecord>,
 }
 
-pub struct Finished {
+pub struct LoggedIn {
     pub run: Run,
     pub exit: Exit,
     pub state: StagingDir,
-    /// The last of what a login printed, without escape sequences.
+    /// The last of what it printed, without escape sequences.
     pub screen: String,
 }
 
 impl Session<'_> {
-    pub fn run(self, runner: Arc<Runner>, request: &Request<'_>) -> Result<Finished> {
-        let Self {
-            settings,
-            store,
-            profile,
-            ..
-        } = &self;
-        request.check(&profile.name, profile.agent()?)?;
-        let context = PlanContext::in_folder(
-            settings,
-            Arc::clone(profile),
-            settings.roots.clone(),
-            self.cwd,
-        )?;
-        let install = Install::locate(&context)?;
-        let screen = Screen::default();
-        let (credential, watch) = match request.mode {
-            Mode::Login => (Credential::NotNeeded, Watch::Output(screen.clone())),
-            _ => (
-                Credential::find(profile, &settings.secrets, &store.logins())?,
-                Watch::Nothing,
-            ),
-        };
-        let state = store.staging_dir()?;
+    /// It is a job, so it can be resumed.
+    pub fn converse(
+        self,
+        request: &Request<'_>,
+        mut viewing: Viewing,
+        timeout: Option<Span>,
+        max_tokens: Option<NonZeroU64>,
+    ) -> Result<(Run, Exit)> {
+        let (invocation, state) = self.invoke(request)?;
         let Invocation {
-            mut spec, login, ..
-        } = Invocation::new(context, install, credential, request, &state.path)?;
-        // Now, since they are of no use after the session.
-        spec.notes.drain(..).for_each(print::remark);
-
-        let login = login.map(|login| (login, state.path.clone()));
+            spec,
+            login,
+            redactor,
+            ..
+        } = invocation;
         let attended = Attended {
-            runner,
+            runner: self.runner,
+            spec,
+            watch: Watch::Nothing,
+            timeout,
+        };
+        if !viewing.is_review() && attended.must_be_reviewed()? {
+            viewing = Viewing::Chosen(ViewChoice::New);
+        }
+        let agent = AgentPart {
+            state,
+            login,
+            dialogue: None,
+            transcript: request.transcript(self.profile.agent()?, None, &redactor),
+            redactor,
+            max_tokens,
+        };
+        let job = AsJob {
+            name: "agent",
+            summary: self.profile.name.clone(),
+            viewing,
+            agent: Some(agent),
+        };
+        let outcome = attended.run_as_job(Arc::clone(self.settings), job);
+        outcome.map_err(|error| error.explain(&self.profile.name))
+    }
+
+    pub fn log_in(self) -> Result<LoggedIn> {
+        let (Invocation { spec, .. }, state) = self.invoke(&Request::plain(Mode::Login))?;
+        let screen = Screen::default();
+        let watch = Watch::Output(screen.clone());
+        let attended = Attended {
+            runner: self.runner,
             spec,
             watch,
-            timeout: self.timeout,
-            login,
+            timeout: None,
         };
-        let viewing = match (self.view, self.from.clone()) {
-            (Some(view), _) => Viewing::Resumed(view),
-            (_, Some(record)) => Viewing::Chosen(ViewChoice::From(record.into())),
-            _ if self.review || attended.must_be_reviewed()? => Viewing::Chosen(ViewChoice::New),
-            _ => Viewing::Chosen(ViewChoice::None),
-        };
-        let has_checkpoints =
-            !matches!(request.mode, Mode::Login) && profile.checkpoint != Some(false);
-        let outcome = if has_checkpoints || viewing.is_review() {
-            let job = AsJob {
-                name: "agent",
-                summary: profile.name.clone(),
-                viewing,
-            };
-            attended.run_as_job(Arc::clone(settings), job)
-        } else {
-            attended.run()
-        };
-        let (run, exit) = outcome.map_err(|error| error.explain(&profile.name))?;
-        Ok(Finished {
+        let (run, exit) = attended
+            .run()
+            .map_err(|error| error.explain(&self.profile.name))?;
+        Ok(LoggedIn {
             run,
             exit,
             state,
             screen: screen.text(),
         })
+    }
+
+    fn invoke(&self, request: &Request<'_>) -> Result<(Invocation, StagingDir)> {
+        let Self {
+            settings,
+            store,
+            profile,
+            cwd,
+            ..
+        } = self;
+        request.check(&profile.name, profile.agent()?)?;
+        let roots = settings.roots.clone();
+        let context = PlanContext::in_folder(settings, Arc::clone(profile), roots, cwd)?;
+        let install = Install::locate(&context)?;
+        let credential = match request.mode {
+            Mode::Login => Credential::NotNeeded,
+            _ => Credential::find(profile, &settings.secrets, &store.logins())?,
+        };
+        let state = store.staging_dir()?;
+        let mut invocation = Invocation::new(context, install, credential, request, &state.path)?;
+        // Now, since they are of no use after the session.
+        invocation.spec.notes.drain(..).for_each(print::remark);
+        Ok((invocation, state))
     }
 }

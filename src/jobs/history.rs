@@ -16,14 +16,15 @@ use crate::blocking::{sleep_for, unblock};
 use crate::fileops::{PAGE_BYTES, fitting};
 
 use crate::api::{
-    Code, Context, Cursor, JobId, JobList, JobSummary, OutputPage, Result, Review, Run, State,
-    Stream,
+    AgentReport, Code, Context, Cursor, JobId, JobList, JobSummary, OutputPage, Result, Review,
+    Run, State, Stream,
 };
 use crate::store::{ControlMessage, JobFilter, JobRecord, Log, OutputReader, Store, Visible};
 
 pub const PAGE_JOBS: usize = 100;
 /// How often another process's job is looked at.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const REQUEST_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Long enough for TERM, the grace period and KILL.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// Other signals need not end the job, so they get only a moment.
@@ -124,10 +125,12 @@ impl History {
 
     /// Returns when the job has ended or `timeout` has passed. The job is not affected.
     pub async fn wait(&self, id: JobId, timeout: Option<Duration>) -> Result<Run> {
-        self.wait_for(id, Awaited::End, None, timeout).await
+        self.wait_with(id, std::future::pending(), None, timeout)
+            .await
     }
 
-    /// Also returns when the output has what is `awaited`. Only the output after `since` counts.
+    /// Also returns when the output has what is `awaited`, or the job has a new request for the
+    /// operator. Only the output after `since` counts.
     pub async fn wait_for(
         &self,
         id: JobId,
@@ -139,7 +142,41 @@ impl History {
             .await?;
         let folder = self.store.job_folder(id);
         let output = following::follow(folder, awaited, since.unwrap_or_default(), None);
-        self.wait_with(id, output, since, timeout).await
+        let event = async {
+            tokio::select! { outcome = output => outcome, () = self.new_request(id) => Ok(()) }
+        };
+        self.wait_with(id, event, since, timeout).await
+    }
+
+    async fn new_request(&self, id: JobId) {
+        let Some(jobs) = &self.jobs else {
+            return std::future::pending().await;
+        };
+        if let Some(mut job) = jobs.get(id)
+            && job.status.wait_for(|run| jobs.has_news(run)).await.is_ok()
+        {
+            return;
+        }
+        let has_news = |job: JobRecord| jobs.has_news(&job.run);
+        while !self
+            .read(move |history| history.record(id))
+            .await
+            .is_ok_and(has_news)
+        {
+            tokio::time::sleep(REQUEST_POLL_INTERVAL).await;
+        }
+    }
+
+    /// For the operator. `None` if the job has ended, or has no terminal.
+    pub fn attach(&self, id: JobId) -> Result<Option<std::os::unix::net::UnixStream>> {
+        let server = self.own_record(id)?.server;
+        match server
+            .map(|it| self.store.ask_for_terminal(it, id))
+            .transpose()
+        {
+            Err(error) if matches!(error.code, Code::InvalidArgument | Code::Conflict) => Ok(None),
+            other => other,
+        }
     }
 
     /// Never returns for a job that ends without that output.
@@ -279,8 +316,7 @@ impl History {
     pub fn status_since(&self, id: JobId, since: Option<Cursor>) -> Result<Run> {
         self.check_cursor(id, since)?;
         let mut run = self.record(id)?.run;
-        // An agent's steps stand for its transcript.
-        let has_steps = run.agent.is_some() && since.is_some();
+        let is_cut_short = run.state != State::Running && run.usage.is_none();
         // Only a job that was seen to its end has its excerpt in the record.
         if run.usage.is_none() || since.is_some() {
             following::fill(
@@ -290,8 +326,13 @@ impl History {
             )
             .cannot(format_args!("read the output of {id}"))?;
         }
-        if has_steps {
+        // An agent's steps stand for its transcript.
+        let has_begun = |agent: &AgentReport| agent.session_id.is_some() || !agent.steps.is_empty();
+        if let Some(agent) = &run.agent
+            && (since.is_some() || (is_cut_short && has_begun(agent)))
+        {
             run.stdout.clear();
+            run.truncated |= since.is_none();
         }
         Ok(run)
     }
@@ -370,6 +411,12 @@ impl History {
         let summary = |job: JobRecord| JobSummary {
             job_id: job.id,
             review: self.review(&job),
+            tokens: job.run.agent.as_ref().and_then(AgentReport::tokens),
+            requests: if job.server.is_some() {
+                job.run.requests
+            } else {
+                Vec::new()
+            },
             state: job.run.state,
             exit_code: job.run.exit_code,
             client: job.client,

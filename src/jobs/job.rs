@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use cordon_policy::redact::Redactor;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::sync::watch;
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, watch};
 
 use super::input::{Deliveries, Inbox};
+use super::notifier::Subject;
 use super::streams::Streams;
 use super::table::{Handle, Jobs};
 use crate::api::text::name_of;
@@ -19,7 +21,7 @@ use crate::api::{
     AgentReport, AuditDetail, Denial, DenialKind, JobId, Redacted, Result, Run, State,
 };
 use crate::blocking::unblock;
-use crate::net::Traffic;
+use crate::net::{Tokens, Traffic};
 use crate::run::{Failure, RunSpec, Running, Stop, Supervisor};
 use crate::store::{AuditId, CallRecord, CheckpointRecord, JobRecord, Store, disk_usage};
 
@@ -83,6 +85,8 @@ pub struct NewJob {
     pub extensions: Vec<Box<dyn Extension>>,
     pub is_service: bool,
     pub takes_input: bool,
+    pub has_terminal: bool,
+    pub subject: Subject,
     /// Whether someone at a shell waits for it. They must get their prompt back even if the result
     /// can't be stored.
     pub is_attended: bool,
@@ -93,6 +97,8 @@ pub struct Job {
     pub record: Record,
     pub(super) extensions: Vec<Box<dyn Extension>>,
     pub(super) deliveries: Option<Deliveries>,
+    /// Those who want to attach to its terminal.
+    pub(super) visitors: Option<mpsc::Receiver<UnixStream>>,
 }
 
 /// Keeps what others see of a job up to date, in memory at once and in the database soon after.
@@ -106,6 +112,8 @@ pub struct Record {
     /// Those that its error output has shown so far.
     early_denials: Vec<Denial>,
     report_stored: Instant,
+    tokens: Tokens,
+    subject: Subject,
     is_attended: bool,
 }
 
@@ -123,9 +131,12 @@ impl Job {
             extensions,
             is_service,
             takes_input,
+            has_terminal,
+            subject,
             is_attended,
         } = new;
         let (inbox, deliveries) = Inbox::new();
+        let (door, visitors) = has_terminal.then(|| mpsc::channel(8)).unzip();
         let id = record.id;
         let detail = AuditDetail {
             job_id: Some(id),
@@ -142,6 +153,7 @@ impl Job {
                 controller: supervisor.controller(),
                 is_service,
                 inbox: takes_input.then_some(inbox),
+                door,
                 status: watcher,
             },
         );
@@ -172,6 +184,8 @@ impl Job {
             status,
             early_denials: Vec::new(),
             report_stored: Instant::now(),
+            tokens: Tokens::default(),
+            subject,
             is_attended,
         };
         Ok(Self {
@@ -179,6 +193,7 @@ impl Job {
             record,
             extensions,
             deliveries: Some(deliveries),
+            visitors,
         })
     }
 
@@ -263,7 +278,7 @@ impl Record {
         };
         run.denials.clone_from(&self.early_denials);
         traffic.show_in(&mut run);
-        self.note_hosts(traffic);
+        self.note_traffic(traffic);
         self.publish(run);
     }
 
@@ -272,7 +287,8 @@ impl Record {
         let mut run = self.so_far();
         let before = run.agent.replace(report.clone()).unwrap_or_default();
         let has_begun = before.session_id.is_none() && report.session_id.is_some();
-        if before == *report {
+        self.tokens.show_in(&mut run);
+        if run.agent.as_ref() == Some(&before) {
             return;
         }
         if has_begun || self.report_stored.elapsed() > REPORT_INTERVAL {
@@ -304,14 +320,16 @@ impl Record {
         run.add_denials(self.early_denials.drain(..));
     }
 
-    fn publish(&mut self, run: Run) {
+    fn publish(&mut self, mut run: Run) {
+        self.tokens.show_in(&mut run);
         let (Ok(run), Ok(detail)) = (
             Redacted::copy(&self.redactor, &run),
             Redacted::copy(&self.redactor, &self.detail),
         ) else {
             return;
         };
-        self.status.send_replace(run.clone());
+        let before = self.status.send_replace(run.clone());
+        self.subject.tell_of_requests(&self.jobs, &before, &run);
         let Self { id, audit, .. } = *self;
         let server = self.jobs.server;
         drop(self.jobs.writer.submit(move |store| {
@@ -321,7 +339,8 @@ impl Record {
         }));
     }
 
-    pub fn note_hosts(&mut self, traffic: Traffic) {
+    pub fn note_traffic(&mut self, traffic: Traffic) {
+        self.tokens = traffic.tokens;
         self.detail.hosts_reached = traffic.reached.into_iter().collect();
         let refused = traffic
             .refused
@@ -331,11 +350,13 @@ impl Record {
     }
 
     /// Stores the result before anyone sees it, unless the database is locked or the disk is full.
-    async fn complete(self, run: Run, has_only_output: bool) -> Run {
+    async fn complete(self, mut run: Run, has_only_output: bool) -> Run {
         let Self {
             id, jobs, audit, ..
         } = &self;
+        self.tokens.show_in(&mut run);
         let run = self.redacted(run);
+        self.subject.tell_of_end(jobs, &run);
         let detail = AuditDetail {
             outcome: name_of(run.state),
             job_id: run.job_id,

@@ -3,6 +3,7 @@
 //!
 //! A job is recorded before it is planned, and reaches a final state from every stage after that.
 
+mod attachments;
 mod capture;
 mod early_denials;
 mod following;
@@ -10,6 +11,7 @@ mod history;
 mod input;
 mod job;
 mod line;
+mod notifier;
 mod screen;
 mod slots;
 mod streams;
@@ -17,11 +19,14 @@ mod table;
 mod task;
 mod terminal;
 
+pub use attachments::Gesture;
 pub use early_denials::report_denials;
 pub use following::Awaited;
 pub use history::{History, PAGE_JOBS, parse_signal};
 pub use input::{Delivery, Input};
 pub use job::{Extension, Job, NewJob};
+pub use notifier::Subject;
+pub use slots::Slot;
 pub use streams::{Arrival, Streams};
 pub use table::Jobs;
 pub use task::Task;

@@ -46,6 +46,14 @@ impl Screen {
         self.emulator.process(&self.pending.pause(&self.redactor));
     }
 
+    pub fn now(&self) -> &vt100::Screen {
+        self.emulator.screen()
+    }
+
+    pub fn resize(&mut self, [rows, columns]: [std::num::NonZeroU16; 2]) {
+        self.emulator.screen_mut().set_size(rows, columns);
+    }
+
     pub fn take_replies(&mut self) -> String {
         std::mem::take(&mut self.emulator.callbacks_mut().0)
     }

@@ -13,6 +13,10 @@ use crate::api::{Code, Result};
 #[derive(Default)]
 pub struct Slots {
     running: AtomicUsize,
+    /// Those that have processes of their own.
+    detached: AtomicUsize,
+    /// So that an older count can't take the place of a newer one.
+    counting: parking_lot::Mutex<()>,
     waiting: AtomicUsize,
     freed: Notify,
 }
@@ -23,10 +27,10 @@ struct Place<'a>(&'a AtomicUsize);
 
 impl Slots {
     pub async fn acquire(self: &Arc<Self>, limit: usize, timeout: Duration) -> Result<Slot> {
-        let join = |count: &AtomicUsize| {
+        let join = |count: &AtomicUsize, others: usize| {
             count
                 .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| {
-                    (n < limit).then_some(n + 1)
+                    (n + others < limit).then_some(n + 1)
                 })
                 .is_ok()
         };
@@ -36,12 +40,12 @@ impl Slots {
             ));
             error.fix("wait for one to end, or end one with job_kill")
         };
-        if !join(&self.running) {
-            let _place = join(&self.waiting)
+        if !join(&self.running, self.detached()) {
+            let _place = join(&self.waiting, 0)
                 .then(|| Place(&self.waiting))
                 .ok_or_else(|| busy("as many calls are waiting"))?;
             let turn = async {
-                while !join(&self.running) {
+                while !join(&self.running, self.detached()) {
                     self.freed.notified().await;
                 }
             };
@@ -54,6 +58,17 @@ impl Slots {
         Ok(Slot(Arc::clone(self)))
     }
 
+    pub(super) fn count_detached(&self, count: impl FnOnce() -> usize) {
+        let _turn = self.counting.lock();
+        self.detached.store(count(), Ordering::SeqCst);
+        self.freed.notify_one();
+    }
+
+    pub fn detached(&self) -> usize {
+        self.detached.load(Ordering::SeqCst)
+    }
+
+    /// In this process.
     pub fn running(&self) -> usize {
         self.running.load(Ordering::SeqCst)
     }

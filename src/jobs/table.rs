@@ -1,22 +1,25 @@
 //! The jobs that this process is running.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::net::UnixStream;
+use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::input::{Inbox, Input, has_ended, takes_none};
+use super::notifier::Notifier;
 use super::slots::Slots;
-use crate::api::{Code, JobId, Result, Run};
+use crate::api::{Code, Context, JobId, RequestId, Result, Run};
 use crate::run::Controller;
 use crate::store::{ServerId, Store, Writer};
 
 const DRAIN_INTERVAL: std::time::Duration = std::time::Duration::from_millis(20);
+const MAX_REPORTED: usize = 1024;
 
 pub struct Jobs {
     pub store: Arc<Store>,
@@ -36,6 +39,12 @@ pub struct Jobs {
     pub(super) fresh_ids: Mutex<Vec<JobId>>,
     /// How many `cordon drain` commands wait for this process.
     drains: AtomicUsize,
+    pub(super) notifier: Notifier,
+    /// The latest requests that have ended a wait.
+    reported: Mutex<VecDeque<RequestId>>,
+    removed: Notify,
+    /// Fires when there are detached jobs, whose processes may die without a word.
+    pub has_detached: Notify,
 }
 
 /// How others reach a running job. None of it goes through the database.
@@ -46,6 +55,8 @@ pub struct Handle {
     pub is_service: bool,
     /// If it takes input.
     pub inbox: Option<Inbox>,
+    /// If it has a terminal, this takes the socket of whoever attaches.
+    pub door: Option<mpsc::Sender<UnixStream>>,
     /// Its result so far, and in the end its result.
     pub status: watch::Receiver<Run>,
 }
@@ -64,6 +75,10 @@ impl Jobs {
             stored_bytes: watch::Sender::new(0),
             running: Mutex::default(),
             drains: AtomicUsize::new(0),
+            notifier: Notifier::default(),
+            reported: Mutex::default(),
+            removed: Notify::new(),
+            has_detached: Notify::new(),
         }))
     }
 
@@ -127,6 +142,45 @@ impl Jobs {
             .await
     }
 
+    /// Connects a job's terminal to the socket with that number.
+    pub async fn attach(&self, id: JobId, socket: u64) -> Result<()> {
+        let door = self.get(id).ok_or_else(|| has_ended(id))?.door;
+        let door = door.ok_or_else(|| Code::InvalidArgument.because("it has no terminal"))?;
+        let socket = self.store.connect_terminal(socket).cannot("attach")?;
+        door.send(socket).await.map_err(|_| has_ended(id))
+    }
+
+    /// Has the detached jobs of other processes count towards `max_running`. It can block.
+    pub fn count_detached(&self) {
+        self.slots.count_detached(|| {
+            let others = self
+                .store
+                .detached_servers()
+                .filter(|it| *it != self.server);
+            others.count()
+        });
+        if self.slots.detached() > 0 {
+            self.has_detached.notify_one();
+        }
+    }
+
+    pub async fn await_none(&self) {
+        while !self.running.lock().is_empty() {
+            self.removed.notified().await;
+        }
+    }
+
+    /// Whether `run` has a request that has ended no wait yet. Each ends only one.
+    pub(super) fn has_news(&self, run: &Run) -> bool {
+        let mut reported = self.reported.lock();
+        let ids = run.requests.iter().map(|request| request.request_id);
+        let new = Vec::from_iter(ids.filter(|id| !reported.contains(id)));
+        reported.extend(&new);
+        let excess = reported.len().saturating_sub(MAX_REPORTED);
+        reported.drain(..excess);
+        !new.is_empty()
+    }
+
     pub(super) fn insert(&self, id: JobId, handle: Handle) {
         self.running.lock().insert(id, handle);
         self.added.notify_one();
@@ -134,5 +188,6 @@ impl Jobs {
 
     pub(super) fn remove(&self, id: JobId) {
         self.running.lock().remove(&id);
+        self.removed.notify_one();
     }
 }

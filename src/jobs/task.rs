@@ -129,7 +129,7 @@ impl Job {
         let accept = || drop(acceptance.lock().take().map(|accept| accept.send(Ok(()))));
         let report = |step: &str| drop(progress.try_send(step.to_owned()));
         let output_limit = spec.context.profile.limits.output_bytes();
-        self.supervisor.needs_api = true;
+        self.supervisor.needs_api = !spec.has_own_terminal();
         // Before the command starts, so that a refusal leaves nothing half done.
         let typed = stdin.as_deref().filter(|_| spec.has_own_terminal());
         let line = TypedLine::default().after(typed.unwrap_or_default().as_bytes(), true)?;
@@ -144,6 +144,7 @@ impl Job {
             record,
             extensions,
             deliveries,
+            visitors,
         } = self;
         let mut deliveries = deliveries.take();
         let folder = record.jobs.store.job_folder(record.id);
@@ -209,10 +210,11 @@ impl Job {
             let mut transfer = pin!(async {
                 let note_errors = |bytes: &[u8]| errors.push(bytes);
                 if let Some(terminal) = terminal
-                    && let Some(deliveries) = deliveries.take()
+                    && let Some((deliveries, visitors)) = deliveries.take().zip(visitors.take())
                 {
                     // Boxed, or every job would carry the room for a terminal.
-                    return Box::pin(terminal.run(deliveries, &mut out, note_errors)).await;
+                    return Box::pin(terminal.run(deliveries, visitors, &mut out, note_errors))
+                        .await;
                 }
                 let mut streams = Streams {
                     controller,
@@ -273,7 +275,7 @@ impl Job {
                 "job_output has only the first part, because the rest could not be stored: {error}"
             ));
         }
-        record.note_hosts(outcome.traffic.clone());
+        record.note_traffic(outcome.traffic.clone());
         Ok(outcome)
     }
 }
@@ -343,6 +345,11 @@ mod tests {
             redactor: Arc::clone(&redactor),
             extensions: vec![Box::new(Bug)],
             takes_input: false,
+            has_terminal: false,
+            subject: crate::jobs::Subject {
+                context: context.clone().into(),
+                is_unattended_agent: false,
+            },
             is_attended: false,
             is_service: false,
         };

@@ -2,15 +2,19 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::num::NonZeroU16;
 use std::os::fd::OwnedFd;
 
 use bstr::ByteSlice;
-use rustix::termios::{self, LocalModes};
+use cordon_sandbox::plan::TERMINAL_SIZE;
+use rustix::termios::{self, LocalModes, Winsize};
 use tokio::io::Interest;
 
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::net::UnixStream;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep_until};
 
+use super::attachments::{Attachments, Gesture};
 use super::capture::{Capture, PAUSE};
 use super::input::{Deliveries, Delivery, Input};
 use super::line::TypedLine;
@@ -19,6 +23,10 @@ use crate::sandbox::Watched;
 
 /// A program that asks its terminal without end, and never reads, gets no more answers.
 const MAX_WAITING_REPLIES: usize = 64;
+/// How often those who have attached are sent the screen.
+const LIVE_FRAME: std::time::Duration = std::time::Duration::from_millis(15);
+/// In rows or columns, for the emulator's sake.
+const MAX_SIZE: NonZeroU16 = NonZeroU16::new(1000).unwrap();
 const CTRL_D: &str = "\x04";
 
 pub struct Terminal {
@@ -55,12 +63,15 @@ impl Terminal {
     pub async fn run(
         mut self,
         mut deliveries: Deliveries,
+        visitors: mpsc::Receiver<UnixStream>,
         capture: &mut Capture,
         mut watch: impl FnMut(&[u8]),
     ) {
         let mut buffer = [0; 4096];
         let mut pause = None;
         let mut frame = None;
+        let mut live_frame = None;
+        let mut attached = Attachments::new(visitors, self.screen.now());
         loop {
             let replies = self.screen.take_replies();
             if !replies.is_empty() && self.keys.len() < MAX_WAITING_REPLIES {
@@ -81,13 +92,31 @@ impl Terminal {
                     watch(&self.show(&buffer[..length], capture));
                     pause = Some(Instant::now() + PAUSE);
                     frame.get_or_insert(Instant::now() + FRAME);
+                    live_frame = live_frame.or((!attached.is_empty()).then(|| Instant::now() + LIVE_FRAME));
                 }
                 written = write, if !self.keys.is_empty() => self.typed(written.unwrap_or(usize::MAX)),
                 Some(delivery) = deliveries.recv() => self.take(delivery),
+                gesture = attached.next(), if self.keys.len() < MAX_WAITING_REPLIES => match gesture {
+                    Gesture::Keys(keys) => {
+                        self.line = TypedLine::default();
+                        self.keys.push_back((keys, None));
+                    }
+                    Gesture::Size(size) => {
+                        self.resize(size.map(|length| length.min(MAX_SIZE)));
+                        attached.show(self.screen.now());
+                    }
+                    Gesture::Left if attached.is_empty() => self.resize(TERMINAL_SIZE),
+                    Gesture::Left => {}
+                },
+                () = due(live_frame), if live_frame.is_some() => {
+                    attached.show(self.screen.now());
+                    live_frame = None;
+                }
                 () = due(pause), if pause.is_some() => {
                     watch(&capture.pause());
                     self.screen.pause();
                     self.store_screen(capture);
+                    attached.show(self.screen.now());
                     pause = None;
                 }
                 () = due(frame), if frame.is_some() => {
@@ -114,6 +143,18 @@ impl Terminal {
             capture.stripper.has_moved_cursor = false;
         }
         clean
+    }
+
+    fn resize(&mut self, size: [NonZeroU16; 2]) {
+        self.screen.resize(size);
+        let [ws_row, ws_col] = size.map(NonZeroU16::get);
+        let size = Winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        let _ = termios::tcsetwinsize(&self.master, size);
     }
 
     fn store_screen(&mut self, capture: &Capture) {

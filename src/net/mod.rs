@@ -26,6 +26,7 @@ mod tcp;
 mod tls;
 mod traffic;
 
+pub use credentials::budget::Budget;
 pub use credentials::relay::Relay;
 pub use credentials::subscription::Subscription;
 pub use dialer::Dialer;
@@ -45,4 +46,4 @@ pub use rules::questions::Verdict;
 pub use serving::{Egress, EgressSpec, Uplink};
 pub use tcp::tune;
 pub use tls::secure;
-pub use traffic::Traffic;
+pub use traffic::{Tokens, Traffic};

@@ -21,6 +21,29 @@ pub struct Traffic {
     pub requests: Vec<HostRequest>,
     /// The ports that cordon holds in the sandbox, each with what to tell a run that wants it.
     pub held: BTreeMap<u16, Denial>,
+    pub tokens: Tokens,
+    /// An agent's request was refused at a limit, which ends the run.
+    pub out_of_tokens: Option<Denial>,
+}
+
+/// As the relay has counted them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tokens {
+    pub input: u64,
+    pub output: u64,
+}
+
+impl Tokens {
+    pub fn total(self) -> u64 {
+        self.input.saturating_add(self.output)
+    }
+
+    /// They take the place of the agent's own figures.
+    pub fn show_in(self, run: &mut Run) {
+        if let Some(agent) = run.agent.as_mut().filter(|_| self.total() > 0) {
+            (agent.input_tokens, agent.output_tokens) = (Some(self.input), Some(self.output));
+        }
+    }
 }
 
 impl Traffic {
@@ -29,6 +52,7 @@ impl Traffic {
         run.denials
             .retain(|denial| !self.refused.contains_key(&denial.target));
         run.denials.splice(..0, self.refused.values().cloned());
+        run.add_denials(self.out_of_tokens.clone());
         run.published = self.published.iter().copied().collect();
         run.listening = self.listening.iter().copied().collect();
         run.requests.clone_from(&self.requests);

@@ -82,6 +82,8 @@ impl Running {
         let api_trouble = self.egress.api_health().trouble();
         let traffic = self.egress.stop().await;
         traffic.show_in(&mut run);
+        let limit = traffic.out_of_tokens.as_ref();
+        let api_trouble = limit.map(|denial| denial.hint.clone()).or(api_trouble);
 
         let has_written_caches =
             self.layer.is_some() && matches!(self.spec.caches, Some((_, Destination::Layer)));

@@ -85,6 +85,13 @@ impl ProgramSpec {
         }
     }
 
+    /// One that the job has, and not the caller.
+    pub fn give_terminal(&mut self) {
+        self.streams = [Attach::NewTerminal; 3];
+        self.variables
+            .push(("TERM".into(), "xterm-256color".into()));
+    }
+
     fn into_program(mut self, context: &PlanContext, planned: &Planned) -> Program {
         let mut environment = Environment::new(
             context,

@@ -243,7 +243,12 @@ impl Supervisor {
                 () = &mut breached => return Err(Stop::new(State::Killed, Signal::SIGKILL)),
                 () = &mut api_lost, if needs_api => return Err(Stop::new(State::Killed, Signal::SIGTERM)),
                 () = &mut lasting => observe(running, Event::Lasting),
-                Ok(()) = traffic.changed() => observe(running, Event::Traffic),
+                Ok(()) = traffic.changed() => {
+                    observe(running, Event::Traffic);
+                    if traffic.borrow().out_of_tokens.is_some() {
+                        return Err(Stop::new(State::Killed, Signal::SIGTERM));
+                    }
+                }
             }
         }
     }

@@ -41,11 +41,12 @@ impl Instance {
         View::recover_all(&store);
         recover_undos(&store);
         let control = store.announce()?;
-        let broker = Broker::new(
-            settings,
-            Jobs::new(store, control.id)?,
-            Runner::with_launcher(cgroups)?,
-        );
+        if role == Role::DetachedJob {
+            store.announce_detached(control.id)?;
+        }
+        let jobs = Jobs::new(store, control.id)?;
+        jobs.count_detached();
+        let broker = Broker::new(settings, jobs, Runner::with_launcher(cgroups)?);
         let instance = Arc::new(Self {
             logins: Logins::new(Arc::clone(&broker)),
             upkeep: Upkeep::start(Arc::clone(&broker), role),
@@ -108,6 +109,14 @@ impl Instance {
                     let deliver = async move |(id, input)| jobs.deliver(id, input).await;
                     this.broker.store().answer(number, deliver).await
                 })),
+                ControlMessage::Attach(number) => drop(tokio::spawn(async move {
+                    let jobs = Arc::clone(&this.broker.jobs);
+                    let attach = async move |(id, socket)| jobs.attach(id, socket).await;
+                    this.broker.store().answer(number, attach).await
+                })),
+                ControlMessage::DetachedChanged => drop(tokio::task::spawn_blocking(move || {
+                    this.broker.jobs.count_detached()
+                })),
                 ControlMessage::Drain(request) => drop(tokio::spawn(this.drain(request))),
                 ControlMessage::TokensChanged => drop(tokio::task::spawn_blocking(move || {
                     this.logins.end_revoked()
@@ -135,7 +144,8 @@ impl Instance {
     async fn drain(self: Arc<Self>, request: DrainRequest) {
         let Jobs { store, server, .. } = &*self.broker.jobs;
         let is_http = || store.http_servers().any(|(other, _)| other == *server);
-        if self.role != Role::Server || !(request.all || is_http()) {
+        let serves = matches!(self.role, Role::Server | Role::DetachedJob);
+        if !serves || !(request.all || is_http()) {
             let _ = store.answer_drain(request, *server, false);
             return;
         }

@@ -15,7 +15,7 @@ use crate::api::text::name_of;
 use crate::api::{AuditDetail, Code, Result};
 use crate::blocking::unblock;
 use crate::broker::{Broker, Caller, CallerKind};
-use crate::store::{NewAudit, Store, TokenHash};
+use crate::store::{NewAudit, Store, Token, TokenHash};
 
 /// How long a refusal waits for its record.
 const AUDIT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -148,7 +148,19 @@ impl Logins {
         let _ = tokio::time::timeout(AUDIT_TIMEOUT, self.broker.jobs.writer.submit(write)).await;
     }
 
-    /// It reads the database, so it can block.
+    /// Ties a caller that has logged in elsewhere to its token. This and the next can block.
+    pub fn follow(&self, caller: &mut Caller) {
+        if Token::is_owner(&caller.owner) {
+            caller.revoked = self
+                .seen
+                .lock()
+                .entry(caller.owner.clone())
+                .or_default()
+                .clone();
+            self.end_revoked();
+        }
+    }
+
     pub fn end_revoked(&self) {
         let mut seen = self.seen.lock();
         match self.broker.store().tokens() {

@@ -21,6 +21,8 @@ const STATE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Server,
+    /// The process of one job, which outlasts the server or command that has asked for it.
+    DetachedJob,
     /// A command that makes a job.
     JobCommand,
     /// A command that only looks at jobs, or applies their changes.
@@ -49,6 +51,7 @@ impl Upkeep {
         tokio::spawn(async move {
             tokio::join!(
                 this.watch_state(),
+                this.watch_detached(),
                 this.keep_log_flushed(),
                 this.broker.runner.pool.expire()
             )
@@ -150,6 +153,15 @@ impl Upkeep {
             if let Err(error) = unblock(move || store.flush_log()).await {
                 tracing::warn!("{error}");
             }
+        }
+    }
+
+    async fn watch_detached(&self) {
+        loop {
+            let jobs = Arc::clone(&self.broker.jobs);
+            jobs.has_detached.notified().await;
+            sleep(STATE_CHECK_INTERVAL / 2).await;
+            unblock(move || jobs.count_detached()).await;
         }
     }
 

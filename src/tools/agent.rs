@@ -1,41 +1,49 @@
 //! `NAME_execute`, one for each profile that has an `[agent]` table.
 
 use std::ffi::OsString;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use cordon_policy::config::AccessLevel;
 use cordon_policy::planner::PlanContext;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
+use super::checkpoints::find_checkpoint;
 use super::launch::{AgentPart, JobRequest, Timing};
-use super::{Effect, Tool, launch};
-use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption, Transcript};
+use super::{Effect, Tool, detach, launch};
+use crate::agents::{Credential, Install, Invocation, Mode, Request, Resumption};
 use crate::api::name::shown;
-use crate::api::{AgentReport, Code, JobId, Result, Run, Span};
+use crate::api::{CheckpointId, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
 use crate::review::ViewChoice;
-use crate::store::CheckpointRecord;
+use crate::run::Work;
 
 /// Use it to hand over a whole coding task, done unattended in a sandbox that can write cwd's
 /// workspace. See agent.answer and agent.failed. If state is "running", use job_wait or job_input.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Execute {
-    /// It sees nothing else of your conversation.
+    /// The task. It sees nothing else of your conversation.
     prompt: String,
+    /// The project to work in, from the first root.
     cwd: Option<String>,
-    /// Seconds. Default 1800.
+    /// Seconds until it is ended. Default 1800.
     timeout: Option<Span>,
+    /// A name that this agent knows. Default: its own.
     model: Option<String>,
     /// A job_id, to go on with its conversation or view.
     resume: Option<JobId>,
-    /// As for exec.
+    /// Seconds until the call returns. Default 50.
     wait: Option<Span>,
     /// Change nothing until job_apply.
     review: Option<bool>,
+    /// Ends it at this many, in and out.
+    max_tokens: Option<NonZeroU64>,
+    /// The job outlasts this server.
+    detach: Option<bool>,
 }
 
 impl Tool for Execute {
@@ -45,62 +53,62 @@ impl Tool for Execute {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        let Self {
-            prompt,
-            cwd,
-            timeout,
-            model,
-            resume,
-            wait,
-            review,
-        } = self;
-        let timing = Timing {
-            timeout,
-            wait: Some(call.wait_time(wait)),
-            ends_at_prompt: false,
+        let prompt = Prompt {
+            text: Some(self.prompt),
+            cwd: self.cwd,
+            model: self.model,
+            resume: self.resume,
+            review: self.review.unwrap_or(false),
+            max_tokens: self.max_tokens,
+            timeout: self.timeout,
+            wait: Some(Span(call.wait_time(self.wait))),
+            detach: self.detach.unwrap_or(false),
+            from: None,
+            extra_args: Vec::new(),
         };
-
-        let review = review.unwrap_or(false);
-        prompt_agent(
-            call,
-            Prompt {
-                text: prompt,
-                cwd,
-                model,
-                resume,
-                review,
-                from: None,
-                extra_args: Vec::new(),
-                timing,
-            },
-        )
-        .await
+        prompt_agent(call, prompt).await
     }
 }
 
 /// What `cordon agent` passes too.
+#[derive(Serialize, Deserialize)]
 pub struct Prompt {
-    pub text: String,
+    /// Without one, the agent is interactive, on a terminal of the job's.
+    pub text: Option<String>,
     pub cwd: Option<String>,
     pub model: Option<String>,
     pub resume: Option<JobId>,
     pub review: bool,
+    pub max_tokens: Option<NonZeroU64>,
+    pub timeout: Option<Span>,
+    /// Without one, the call waits for the end.
+    pub wait: Option<Span>,
+    #[serde(skip)]
+    pub detach: bool,
     /// This and the next are from the operator, never from an MCP client.
-    pub from: Option<CheckpointRecord>,
+    pub from: Option<CheckpointId>,
     pub extra_args: Vec<OsString>,
-    pub timing: Timing,
 }
 
 pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
+    let detached = prompt
+        .detach
+        .then(|| serde_json::json!({ "agent": prompt }));
+    if detached.is_some() {
+        detach::admit(call)?;
+    }
     let Prompt {
         text,
         cwd,
         model,
         resume,
         review,
+        max_tokens,
+        timeout,
+        wait,
         from,
         extra_args,
-        timing,
+        ..
     } = prompt;
     let settings = Arc::clone(&call.settings);
     let profile = call.choose_profile(None)?;
@@ -112,7 +120,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     })?
     .unwrap_or_default();
     let request = Request {
-        mode: Mode::Unattended(&text),
+        mode: text.as_deref().map_or(Mode::Interactive, Mode::Unattended),
         model: model.as_deref(),
         resume: earlier.conversation,
         extra_args: &extra_args,
@@ -133,6 +141,10 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         earlier.view,
     )
     .await?;
+    let from = block_in_place(|| {
+        from.map(|id| find_checkpoint(&history.store, id))
+            .transpose()
+    })?;
     let viewing = from.map_or(viewing, |record| ViewChoice::From(record.into()));
     let cwd = &context.workspace.cwd;
     if let Some(earlier) = earlier
@@ -151,49 +163,51 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     block_in_place(|| require_project(&context))?;
     call.confirm(|| {
         format!(
-            "Folder: {cwd:?}\nModel: {:?}\nPrompt: {text}",
-            request.model().unwrap_or("default")
+            "Folder: {cwd:?}\nModel: {:?}\n{}Prompt: {}",
+            request.model().unwrap_or("default"),
+            detached.as_ref().map_or("", |_| detach::FOR_CONSENT),
+            text.as_deref().unwrap_or_default(),
         )
     })
     .await?;
+    if let Some(work) = detached {
+        drop(viewing);
+        return detach::hand_over(call, work, wait).await;
+    }
 
     let state = block_in_place(|| history.store.staging_dir())?;
     let Invocation {
-        spec,
+        mut spec,
         stdin,
         dialogue,
         login,
         redactor,
     } = block_in_place(|| Invocation::new(context, install, credential, &request, &state.path))?;
-    let so_far = AgentReport {
-        model: request.model().map(String::from),
-        // So that it can be resumed again, even if it is ended before it has said anything.
-        session_id: request
-            .resume
-            .as_ref()
-            .and_then(|resume| resume.session.clone()),
-        steerable: Some(
-            dialogue
-                .as_ref()
-                .is_some_and(|dialogue| dialogue.steering.is_some()),
-        ),
-        ..AgentReport::default()
-    };
-    let transcript = Transcript::new(profile.agent()?.output, so_far, Arc::clone(&redactor));
+    if let (None, Work::Program(program)) = (&text, &mut spec.work) {
+        program.give_terminal();
+    }
+    let transcript = request.transcript(profile.agent()?, dialogue.as_ref(), &redactor);
     let agent = Some(AgentPart {
         state,
         login,
         dialogue,
         transcript,
         redactor,
+        max_tokens,
     });
+    let timing = Timing {
+        timeout,
+        wait: wait.map(|wait| wait.0),
+        ends_at_prompt: false,
+    };
+    let summary = text.unwrap_or_else(|| profile.name.clone());
     launch::run_job(
         call,
         JobRequest {
             stdin,
             viewing,
             agent,
-            ..JobRequest::new(spec, text.clone(), timing)
+            ..JobRequest::new(spec, summary, timing)
         },
     )
     .await

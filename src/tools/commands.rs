@@ -6,13 +6,12 @@ use std::sync::Arc;
 
 use cordon_policy::config::{AccessLevel, CommandRule, Roots, VariableName, split_words};
 use cordon_policy::planner::PlanContext;
-use cordon_sandbox::plan::Attach;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::arguments::VERBATIM;
 use super::launch::{JobRequest, Timing};
-use super::{Effect, Tool, launch};
+use super::{Effect, Tool, detach, launch};
 use crate::api::{Cause, Code, JobId, Result, Run, Span};
 use crate::broker::Call;
 use crate::review::ViewChoice;
@@ -27,7 +26,7 @@ const SYSTEM_RUN_TIMEOUT: Span = Span::seconds(60);
 ///
 /// A non-zero exit_code is no error; denials says what was refused. If state is "running", use
 /// job_wait.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exec {
     /// Run without a shell.
@@ -53,6 +52,9 @@ pub struct Exec {
     service: Option<bool>,
     /// Gives it a terminal for job_input: a REPL, debugger or prompt.
     tty: Option<bool>,
+    /// The job outlasts this server and your connection.
+    #[serde(skip_serializing)]
+    detach: Option<bool>,
 }
 
 impl Tool for Exec {
@@ -63,6 +65,17 @@ impl Tool for Exec {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
+        let detached = (self.detach == Some(true)).then(|| serde_json::json!({ "exec": self }));
+        if detached.is_some() {
+            detach::admit(call)?;
+            if self.service == Some(true) {
+                let error =
+                    "a service can't be detached, since only its own server's runs reach it";
+                return Err(Code::InvalidArgument
+                    .because(error)
+                    .fix("leave one of the two out"));
+            }
+        }
         let Self {
             argv,
             script,
@@ -76,6 +89,7 @@ impl Tool for Exec {
             resume,
             service,
             tty,
+            ..
         } = self;
         let has_terminal = tty.unwrap_or(false);
         // Some models fill in every argument, and leave the unused ones empty.
@@ -95,10 +109,7 @@ impl Tool for Exec {
         let mut program = ProgramSpec::new(argv);
         program.is_service = service.unwrap_or(false);
         if has_terminal {
-            program.streams = [Attach::NewTerminal; 3];
-            program
-                .variables
-                .push(("TERM".into(), "xterm-256color".into()));
+            program.give_terminal();
         }
         for (name, value) in env.unwrap_or_default() {
             reject_nul("`env`", &value)?;
@@ -130,10 +141,10 @@ impl Tool for Exec {
                 .as_ref()
                 .map(|stdin| format!("Input: {stdin:?}\n"))
                 .unwrap_or_default();
-            let service = if program.is_service {
-                "Service: it goes on after this call\n"
-            } else {
-                ""
+            let service = match (program.is_service, &detached) {
+                (true, _) => "Service: it goes on after this call\n",
+                (_, Some(_)) => detach::FOR_CONSENT,
+                _ => "",
             };
             format!(
                 "Folder: {:?}\n{service}{variables}{input}Command: {summary}",
@@ -141,6 +152,10 @@ impl Tool for Exec {
             )
         })
         .await?;
+        if let Some(work) = detached {
+            drop(viewing);
+            return detach::hand_over(call, work, wait).await;
+        }
         let timing = Timing {
             timeout,
             wait: Some(call.wait_time(wait)),

@@ -36,7 +36,7 @@ impl Tool for Status {
     }
 }
 
-/// Waits for a running job to end, or to print until. If state is still "running", call again with
+/// Waits for a running job to end, to print until, or to ask for a host. If state is still "running", call again with
 /// since. It never ends the job.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

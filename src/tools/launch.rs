@@ -1,6 +1,7 @@
 //! From a call to a job: a place among the running, a view if it is to have one, a record, and the
 //! wait for a result.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,8 +20,8 @@ use crate::api::text::abridged;
 use crate::api::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
-use crate::jobs::{Awaited, Extension, Job, NewJob, Task, report_denials};
-use crate::net::JobIdentity;
+use crate::jobs::{Awaited, Extension, Job, NewJob, Slot, Subject, Task, report_denials};
+use crate::net::{Budget, JobIdentity, Uplink};
 use crate::review::{JobCheckpoint, Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
 use crate::store::{CallRecord, CheckpointRecord, JobRecord, StagingDir};
@@ -60,6 +61,7 @@ pub struct AgentPart {
     pub dialogue: Option<Dialogue>,
     pub transcript: Transcript,
     pub redactor: Arc<Redactor>,
+    pub max_tokens: Option<NonZeroU64>,
 }
 
 impl JobRequest {
@@ -168,19 +170,7 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
 
     // The place comes first and the plan after it, or the plan would miss what has changed during
     // the wait.
-    let limit = call.settings.config.jobs.max_running.get();
-    let wait = timing
-        .wait
-        .unwrap_or(call.wait_time(None))
-        .max(LEAST_WAIT_FOR_A_PLACE);
-    call.broker.jobs.admit()?;
-    if call.broker.jobs.slots.running() >= limit {
-        call.record().await?;
-    }
-    let slot = call
-        .unless_cancelled(call.broker.jobs.slots.acquire(limit, wait))
-        .await??;
-    call.broker.jobs.admit()?;
+    let slot = take_place(call, timing.wait).await?;
     let redactor = Arc::clone(
         agent
             .as_ref()
@@ -267,6 +257,42 @@ pub async fn run_job(call: &mut Call, request: JobRequest) -> Result<Run> {
     }
 }
 
+/// Waits for one among `max_running`.
+pub(super) async fn take_place(call: &mut Call, wait: Option<Duration>) -> Result<Slot> {
+    let jobs = Arc::clone(&call.broker.jobs);
+    let limit = call.settings.config.jobs.max_running.get();
+    let wait = wait
+        .unwrap_or(call.wait_time(None))
+        .max(LEAST_WAIT_FOR_A_PLACE);
+    jobs.admit()?;
+    if jobs.slots.running() + jobs.slots.detached() >= limit {
+        call.record().await?;
+    }
+    let slot = call
+        .unless_cancelled(jobs.slots.acquire(limit, wait))
+        .await??;
+    jobs.admit().map(|()| slot)
+}
+
+fn give_budget(call: &Call, spec: &RunSpec, max_tokens: Option<NonZeroU64>) -> Result<()> {
+    let writer = call.broker.jobs.writer.clone();
+    let budget = Budget::new(&spec.context, max_tokens.map(NonZeroU64::get), writer);
+    match &spec.uplink {
+        Some(Uplink::Relay(relay)) => drop(relay.budget.set(budget.into())),
+        _ if budget.has_limit() && (spec.uplink.is_some() || max_tokens.is_some()) => {
+            let error = format!(
+                "{} has a limit on its tokens, but cordon does not see its requests",
+                spec.context.profile.name
+            );
+            return Err(Code::NotAllowed
+                .because(error)
+                .fix("give it a key, or drop the limit"));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
 /// Records a job, and puts `spec` on its view. The job completes the call's audit record.
 pub async fn add_job(
     call: &mut Call,
@@ -276,6 +302,9 @@ pub async fn add_job(
     timeout: Option<Duration>,
     agent: Option<AgentPart>,
 ) -> Result<Job> {
+    if let Some(agent) = &agent {
+        give_budget(call, spec, agent.max_tokens)?;
+    }
     // Making a view is work, and can take long.
     if !matches!(viewing, ViewChoice::None) {
         call.record().await?;
@@ -294,9 +323,7 @@ pub async fn add_job(
     let view = view_run.as_ref().map(ViewRun::view);
     let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
     let report = agent.as_ref().map(|agent| agent.transcript.so_far());
-    let is_steerable = report
-        .as_ref()
-        .is_some_and(|report| report.steerable == Some(true));
+    let steerable = report.as_ref().and_then(|report| report.steerable);
     if let Some(AgentPart {
         state,
         login,
@@ -376,7 +403,12 @@ pub async fn add_job(
         redactor: Arc::clone(&call.settings.redactor),
         extensions,
         is_service: spec.is_service(),
-        takes_input: is_steerable || spec.has_own_terminal(),
+        takes_input: steerable == Some(true) || spec.has_own_terminal(),
+        has_terminal: spec.has_own_terminal(),
+        subject: Subject {
+            context: spec.context.clone().into(),
+            is_unattended_agent: steerable.is_some(),
+        },
         is_attended: caller.kind == CallerKind::Operator,
     };
     let job = Job::add(&call.broker.jobs, new).await;

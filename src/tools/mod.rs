@@ -7,6 +7,7 @@ mod agent;
 mod arguments;
 mod checkpoints;
 mod commands;
+mod detach;
 mod files;
 mod hosts;
 mod input;
@@ -30,8 +31,9 @@ pub use arguments::VERBATIM;
 pub use arguments::is_word_for_nothing;
 pub use checkpoints::{Selection, Viewer, find_checkpoint, restore};
 pub use commands::start_folder;
+pub use detach::{DETACHED_ARGUMENT, Handover, Report};
 pub use hosts::{FOR_EVER, list_hosts};
-pub use launch::{Timing, add_job};
+pub use launch::{AgentPart, add_job};
 pub use review::{Landing, apply, diff_page, undo};
 pub use status::probe;
 pub use target::{Target, Use};
@@ -41,8 +43,26 @@ use cordon_policy::config::{AccessLevel, Profile, Settings, nearest};
 use cordon_policy::planner;
 use cordon_policy::planner::{PlanContext, Purpose};
 
-use crate::api::{Code, Result};
+use crate::api::{Code, Result, Run};
+use crate::broker::Call;
 use crate::system::{PrivilegedAction, has_systemd};
+
+/// What the process of a detached job is to do. Each variant reads what its tool has handed over.
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DetachedWork {
+    Exec(commands::Exec),
+    Agent(Prompt),
+}
+
+impl DetachedWork {
+    pub async fn act(self, call: &mut Call) -> Result<Run> {
+        match self {
+            Self::Exec(exec) => exec.act(call).await,
+            Self::Agent(prompt) => prompt_agent(call, prompt).await,
+        }
+    }
+}
 
 /// Each with its name and its default profile.
 fn all<'a>(agents: impl Iterator<Item = &'a Profile>) -> Vec<Entry> {

@@ -134,7 +134,7 @@ impl Tool for Status {
             landlock_abi: probe.as_ref().ok().map(|probe| probe.landlock_abi),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             agents: call.broker.agents.check_all(&call.settings).await,
-            running_jobs: call.broker.jobs.slots.running(),
+            running_jobs: call.broker.jobs.slots.running() + call.broker.jobs.slots.detached(),
         })
     }
 }

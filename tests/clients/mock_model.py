@@ -21,7 +21,10 @@ class MockModel(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         if context:
             self.secure(context)
+        # Without one, it answers at once.
         self.command = "echo hello > proof.txt"
+        # Whether it asks for the command again and again.
+        self.loops = False
         self.keys = {KEY}
         # The arguments for cordon's own exec tool, if the model is to call that instead of the shell.
         self.exec = None
@@ -222,6 +225,7 @@ class Handler(BaseHTTPRequestHandler):
         is_steered = "steer-" in json.dumps(items[-2:]) and not re.search(r"\bsteered[/-]", json.dumps(items))
         is_done = (has_tool_result(items) and not is_steered) or "dashboard line" in json.dumps(items[-1])
         call = cordon_call(body, self.server.exec) if self.server.exec else shell_call(body, self.server.command)
+        is_done = (is_done and not self.server.loops) or not self.server.command
         call = None if is_done else self.server.choose(body) or call
         return self.reply(200, route(body, call) if call else self.server.alter(route(body, None)))
 

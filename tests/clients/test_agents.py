@@ -54,9 +54,9 @@ def test_an_agent_works_answers_and_resumes_and_gets_nothing_else(machine, model
         run = client.call(f"{agent}_execute", prompt="--first-prompt 'is' $(text)", cwd="project", wait=100)
         report = run["agent"]
         assert (report["answer"], report["failed"]) == (ANSWER, False), run
-        # OpenCode tells only of a turn's last request.
-        tokens = (100, 20) if agent == "opencode" else (200, 40)
-        assert report["session_id"] and (report["input_tokens"], report["output_tokens"]) == tokens
+        # Some also ask for a title or a summary, and the job may end before that has come.
+        assert report["session_id"] and 200 <= report["input_tokens"] and 40 <= report["output_tokens"]
+        assert report["output_tokens"] <= 20 * len(model.requests)
         assert ("cost_usd" in report) == (agent in ["claude", "opencode"])
         assert any("hello" in step for step in client.progress), client.progress
         assert "proof.txt" in client.output(run["job_id"])

@@ -18,7 +18,7 @@ fn host_with(agent: &str) -> Host {
 }
 
 /// An agent whose prompt is a script for it to run.
-fn obedient(agent: &str) -> Host {
+pub fn obedient(agent: &str) -> Host {
     let host = host_with(agent);
     host.script("~/.local/bin/mine", "exec sh -s -- \"$@\"");
     host
@@ -526,4 +526,75 @@ fn each_request_after_a_change_gets_a_checkpoint_to_go_back_to_or_to_start_from(
     assert_eq!(steps()[0].0, 1);
     host.cli(["job", "undo", "last"]).succeeds();
     assert_eq!(host.read("file"), "one\n");
+}
+
+#[test]
+fn an_interactive_conversation_is_audited_and_goes_on_with_or_without_a_prompt() {
+    let host = obedient(&format!(
+        "resume_args = ['{{session}}']\n{STATE}\nsession = '^(.*)\\.chat\\n'\nseed.trusted = '{{cwd}}'"
+    ));
+    host.cli(["agent", "mine", "--continue"])
+        .fails_with("has had no conversation");
+    host.profile("base", "extends = 'base'\ncheckpoint = false");
+    let converse = |flags: &str, keys: &str| {
+        host.outside(&format!("echo '{keys}' | $CORDON agent mine {flags}"))
+    };
+    let first = converse(
+        "--review",
+        "cat $MINE_HOME/trusted; echo said > $MINE_HOME/one.chat; touch viewed",
+    );
+    assert_eq!(first.succeeds(), format!("\"{}\"", host.project));
+    assert!(
+        first.stderr.contains("cordon agent mine --resume j-"),
+        "{first:?}"
+    );
+    converse("", "true").succeeds();
+
+    let recall = "ls viewed; cat $MINE_HOME/$1.chat";
+    converse("--continue", recall).succeeds_with("viewed\nsaid");
+    host.cli(["agent", "mine", "--continue", recall])
+        .succeeds_with("viewed\nsaid");
+    assert!(!host.exists("viewed"));
+    assert_eq!(
+        host.cli(["audit", "--json"])
+            .stdout
+            .matches("\"tool\":\"agent\"")
+            .count(),
+        3
+    );
+}
+
+#[test]
+fn after_a_crash_the_steps_stand_for_the_transcript_and_every_argument_is_described() {
+    let host = obedient("output = 'codex'");
+    let mut client = host.serve();
+    let event =
+        json!({ "type": "item.completed", "item": { "type": "agent_message", "text": "at work" } });
+    let run = prompt(
+        &mut client,
+        json!({ "prompt": format!("echo '{event}'; sleep 600"), "wait": 0 }),
+    );
+    crate::support::eventually("it has a step", || {
+        client.on_job("job_status", &run).ok()["agent"]["steps"].is_array()
+    });
+    client.server.signal(nix::sys::signal::Signal::SIGKILL);
+    client.server.exit_code();
+    let mut client = host.serve();
+    let status = client.on_job("job_status", &run).ok();
+    assert_eq!(
+        [&status["stdout"], &status["agent"]["steps"][0]["text"]],
+        ["", "at work"]
+    );
+
+    let listed = client.request("tools/list", json!({}));
+    let mut tools = listed["result"]["tools"].as_array().unwrap().iter();
+    let tool = tools.find(|tool| tool["name"] == "mine_execute").unwrap();
+    let mut arguments = tool["inputSchema"]["properties"]
+        .as_object()
+        .unwrap()
+        .values();
+    assert!(
+        arguments.all(|it| it["description"].is_string()),
+        "{tool:#}"
+    );
 }

@@ -110,6 +110,26 @@ impl Session {
             .call("initialize", InitializeRequest::new(ProtocolVersion::V1))
             .await?;
         let abilities = parse::<InitializeResponse>(&greeting)?.agent_capabilities;
+        if task.resumes_latest {
+            let listed = match abilities.session_capabilities.list {
+                Some(_) => {
+                    peer.call("session/list", json!({ "cwd": task.cwd }))
+                        .await?
+                }
+                None => Value::Null,
+            };
+            let none = || {
+                Break::Refused(
+                    "it did not get as far as starting a conversation in that job".into(),
+                )
+            };
+            task.session = Some(
+                listed["sessions"][0]["sessionId"]
+                    .as_str()
+                    .ok_or_else(none)?
+                    .into(),
+            );
+        }
         let (id, opened) = match task.session.clone().map(SessionId::from) {
             None => {
                 let opened = peer

@@ -35,6 +35,8 @@ pub struct Dialogue {
     /// These two are absent if the agent's arguments have them.
     pub model: Option<String>,
     pub session: Option<String>,
+    /// It is to go on with a session whose id only the agent knows.
+    pub resumes_latest: bool,
 }
 
 /// The agent, as a protocol sees it.

@@ -14,6 +14,7 @@ use nix::sys::signal::Signal;
 
 pub use formats::subject_of;
 
+use super::state::is_session_id;
 use crate::api::{AgentReport, Run, State, Step, StepKind};
 use crate::jobs::Streams;
 use crate::run::Stop;
@@ -24,7 +25,6 @@ pub const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: usize = 16 << 20;
 const MAX_ANSWER_BYTES: usize = 40_000;
 const MAX_STEP_BYTES: usize = 300;
-const MAX_SESSION_BYTES: usize = 128;
 
 pub struct Transcript {
     format: OutputFormat,
@@ -121,16 +121,8 @@ impl Findings {
         }
     }
 
-    /// It comes from the sandbox, and may be an argument when the conversation is resumed.
     pub fn set_session(&mut self, id: Option<&str>) {
-        let is_plain =
-            |character: char| character.is_ascii_alphanumeric() || "-_".contains(character);
-        let is_safe = |id: &&str| {
-            (1..=MAX_SESSION_BYTES).contains(&id.len())
-                && !id.starts_with('-')
-                && id.chars().all(is_plain)
-        };
-        if let Some(id) = id.filter(is_safe) {
+        if let Some(id) = id.filter(|id| is_session_id(id)) {
             self.report.session_id = Some(id.to_owned());
         }
     }

@@ -2,22 +2,27 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::io::Read;
-use std::path::PathBuf;
+use std::io::{IsTerminal, Read};
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
-use cordon_policy::config::{AccessLevel, HostRule, Overrides, Scope, Settings};
+use cordon_policy::config::{AccessLevel, Account, Config, HostRule, Overrides, Scope, Settings};
+use cordon_policy::paths::Resolved;
 use cordon_sandbox::Cgroups;
 use futures_util::FutureExt;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use super::attach::attach;
 use super::run::{TIMED_OUT, exit_code};
 use crate::agents::{Mode, Request, Resumption};
-use crate::api::{CheckpointId, Code, Context, Redacted, Result, Run, Span, State};
+use crate::api::{CheckpointId, Code, Context, JobId, Redacted, Result, Run, Span, State};
 use crate::broker::{Answer, Broker, Caller, Client, ToolSpec};
+use crate::cli::attended::Viewing;
 use crate::cli::job_name::JobName;
 use crate::cli::open_store;
 use crate::cli::operator::Operator;
@@ -25,10 +30,12 @@ use crate::cli::output::{log, print};
 use crate::cli::session::Session;
 use crate::cli::terminal::{Asker, Turn};
 use crate::cli::{OWN_FAILURE, absolute};
-use crate::jobs::History;
+use crate::jobs::{History, PAGE_JOBS};
+use crate::review::ViewChoice;
 use crate::run::Runner;
 use crate::server::Role;
-use crate::tools::{Prompt, Timing, find_checkpoint, prompt_agent};
+use crate::store::{JobFilter, Store, Visible};
+use crate::tools::{Prompt, find_checkpoint, prompt_agent};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,6 +53,15 @@ pub struct Args {
     /// Go on with that job's conversation, and with its view
     #[arg(long, value_name = "JOB")]
     resume: Option<JobName>,
+    /// The same for this project's latest conversation with the agent
+    #[arg(long = "continue", conflicts_with_all = ["resume", "from"])]
+    goes_on: bool,
+    /// Give the job a process of its own, so that it outlasts this terminal
+    #[arg(long)]
+    detach: bool,
+    /// End it when it has taken this many tokens, in and out
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroU64>,
     /// End it after this many seconds
     #[arg(long, value_name = "S")]
     timeout: Option<Span>,
@@ -88,17 +104,17 @@ impl Args {
     fn dispatch(self, config: Option<PathBuf>) -> Result<ExitCode> {
         // An interactive session is this process's own child, so it is cloned before any secret is
         // read.
-        let runner = self
-            .prompt
-            .is_none()
+        let runner = (self.prompt.is_none() && !self.detach)
             .then(Runner::for_one_run)
             .transpose()?;
         let store = open_store()?;
-        let resumed = self
-            .resume
-            .as_ref()
-            .map(|job| job.find(&store))
-            .transpose()?;
+        let resumed = match &self.resume {
+            Some(job) => Some(job.find(&store)?),
+            None => self
+                .goes_on
+                .then(|| self.latest_conversation(&store, config.as_deref()))
+                .transpose()?,
+        };
         let earlier_cwd = resumed
             .map(|id| store.job(id))
             .transpose()?
@@ -111,6 +127,7 @@ impl Args {
         let cwd = self
             .cwd
             .clone()
+            .filter(|_| !self.goes_on)
             .or(earlier_cwd)
             .or(from.as_ref().map(|record| record.workspace.clone()))
             .map_or_else(|| absolute("."), Ok)?;
@@ -140,57 +157,98 @@ impl Args {
                 resume,
                 extra_args: &self.extra_args,
             };
+            let viewing = match (view, from) {
+                (Some(view), _) => Viewing::Resumed(view),
+                (_, Some(record)) => Viewing::Chosen(ViewChoice::From(record.into())),
+                _ if self.review => Viewing::Chosen(ViewChoice::New),
+                _ => Viewing::Chosen(ViewChoice::None),
+            };
             let session = Session {
+                runner,
                 settings: &settings,
                 store: &store,
                 profile: Arc::clone(profile),
                 cwd: &cwd,
-                timeout: self.timeout,
-                review: self.review,
-                view,
-                from,
             };
-            let finished = session.run(runner, &request)?;
-            print::aftermath(&finished.run);
-            return Ok(exit_code(&finished.run, finished.exit));
+            let (run, exit) = session.converse(&request, viewing, self.timeout, self.max_tokens)?;
+            take_leave(&run);
+            return Ok(exit_code(&run, exit));
         }
 
-        let text = self.read_prompt()?;
-
         let tool = ToolSpec::new(&profile.tool_name(), AccessLevel::Exec, Some(&profile.name));
-        let Self {
-            model,
-            review,
-            extra_args,
-            timeout,
-            json,
-            ..
-        } = self;
+        // Not waiting for it is no reason to give it longer.
+        let usual = profile
+            .limits
+            .timeout()
+            .filter(|_| self.detach && self.prompt.is_some());
         let prompt = Prompt {
-            text,
+            text: self.read_prompt()?,
             cwd: Some(cwd.to_string_lossy().into()),
-            model,
+            model: self.model,
             resume: resumed,
-            review,
-            from,
-            extra_args,
-            timing: Timing {
-                ends_at_prompt: false,
-                timeout,
-                wait: None,
-            },
+            review: self.review,
+            max_tokens: self.max_tokens,
+            timeout: self.timeout.or(usual.map(Span)),
+            wait: self.detach.then_some(Span(Duration::ZERO)),
+            detach: self.detach,
+            from: self.from,
+            extra_args: self.extra_args,
         };
         let operator =
             Operator::start(Arc::clone(&settings), Cgroups::discover(), Role::JobCommand)?;
-        Ok(report(
-            &operator.block_on(run_job(operator.broker(), &tool, prompt))?,
-            json,
-        ))
+        let run = operator.block_on(run_job(operator.broker(), &tool, prompt))?;
+        drop(operator);
+        let Some(id) = run.job_id.filter(|_| run.state == State::Running) else {
+            return Ok(report(&run, self.json));
+        };
+        if self.json {
+            print::json(&run);
+        } else if self.prompt.is_some() || !io::stdin().is_terminal() {
+            print::line(id);
+            print::remark(format_args!("follow it with `cordon job attach {id}`"));
+        } else if let Some(run) = attach(&History::whole(&store), id)? {
+            take_leave(&run);
+            return Ok(ExitCode::from(run.exit_code.map_or(1, |code| code as u8)));
+        }
+        Ok(ExitCode::SUCCESS)
     }
 
-    fn read_prompt(&self) -> Result<String> {
+    /// One that was left before anything was said is passed over.
+    fn latest_conversation(&self, store: &Arc<Store>, config: Option<&Path>) -> Result<JobId> {
+        let account = Account::current()?;
+        let profile = Config::load(config, &account)?.catalog()?.get(&self.name)?;
+        let here = self.cwd.clone().map_or_else(|| absolute("."), Ok)?;
+        let project = account.project_of(&Resolved::new(&here).path);
+        let filter = JobFilter {
+            folder: Some(project.clone()),
+            profile: Some(profile.name.clone()),
+            ..JobFilter::default()
+        };
+        let history = History::whole(store);
+        let agent = profile.agent()?;
+        let can_tell =
+            agent.api.is_some() || agent.state.as_ref().is_some_and(|it| it.session.is_some());
+        for job in store.jobs(&Visible::default(), &filter, 0, PAGE_JOBS)? {
+            let has_spent = job.run.agent.is_some_and(|it| it.tokens().is_some());
+            if account.project_of(&job.cwd) == project
+                && store.agent_folder(job.id).exists()
+                && let Some(resume) = Resumption::of(&history, job.id, &profile)?.conversation
+                && (resume.session.is_some() || has_spent || !can_tell)
+            {
+                return Ok(job.id);
+            }
+        }
+        let error = format!(
+            "{} has had no conversation in {}",
+            profile.name,
+            project.display()
+        );
+        Err(Code::NotFound.because(error).fix("leave --continue out"))
+    }
+
+    fn read_prompt(&self) -> Result<Option<String>> {
         if self.prompt.as_deref() != Some("-") {
-            return Ok(self.prompt.clone().unwrap_or_default());
+            return Ok(self.prompt.clone());
         }
         // Enough to see that it is too long.
         let mut bytes = Vec::new();
@@ -198,9 +256,8 @@ impl Args {
             .take(2 << 20)
             .read_to_end(&mut bytes)
             .cannot("read the prompt")?;
-        Ok(String::from_utf8_lossy(&bytes)
-            .trim_start_matches('\u{feff}')
-            .to_owned())
+        let text = String::from_utf8_lossy(&bytes);
+        Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
     }
 }
 
@@ -248,6 +305,19 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     serde_json::from_value(outcome?).map_err(|error| Code::Internal.because(error))
 }
 
+/// The agent's own hint on how to resume would find nothing, since its state is the job's.
+fn take_leave(run: &Run) {
+    print::aftermath(run);
+    let (id, name) = (
+        run.job_id.map(String::from).unwrap_or_default(),
+        &run.sandbox.profile,
+    );
+    print::remark(format_args!(
+        "job {id}{}; to go on with it: cordon agent {name} --resume {id}",
+        print::spending(run)
+    ));
+}
+
 fn report(run: &Run, json: bool) -> ExitCode {
     let agent = run.agent.clone().unwrap_or_default();
     let id = run.job_id.map(String::from).unwrap_or_default();
@@ -260,16 +330,7 @@ fn report(run: &Run, json: bool) -> ExitCode {
             print::line(&agent.answer)
         }
         print::aftermath(run);
-        let tokens = agent
-            .input_tokens
-            .zip(agent.output_tokens)
-            .map(|(input, output)| format!(", {input} tokens in, {output} out"));
-        let cost = agent.cost_usd.map(|cost| format!(", ${cost:.4}"));
-        print::remark(format_args!(
-            "job {id}{}{}",
-            tokens.unwrap_or_default(),
-            cost.unwrap_or_default()
-        ));
+        print::remark(format_args!("job {id}{}", print::spending(run)));
     }
     ExitCode::from(match run.state {
         State::TimedOut => TIMED_OUT,

@@ -1,6 +1,5 @@
 //! `cordon job`: the operator's view of every server's jobs.
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -8,20 +7,20 @@ use std::time::Duration;
 
 use cordon_policy::config::Account;
 
+use super::attach::{FOLLOW_INTERVAL, attach, copy_output};
 use super::review;
-use crate::api::text::{name_of, printable};
-use crate::api::{Context, JobId, JobSummary, Result, Run, Span, State, Stream};
+use crate::api::text::name_of;
+use crate::api::{Context, JobSummary, Result, Run, Span, State, Stream};
 use crate::cli::job_name::JobName;
 use crate::cli::output::print;
 use crate::cli::small_runtime;
-use crate::fileops::{PAGE_BYTES, fitting};
+use crate::fileops::PAGE_BYTES;
 use crate::jobs::{History, Input, PAGE_JOBS, parse_signal};
 use crate::operator;
 use crate::store::{JobFilter, Store};
 
 /// How long `input` shows a job's output at most.
 const INPUT_WAIT: Duration = Duration::from_secs(5);
-const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,6 +66,11 @@ enum Action {
         #[arg(long, short, conflicts_with = "json")]
         follow: bool,
     },
+    /// Follow a job until it ends. If it has a terminal, work in that, and leave with Ctrl-]
+    Attach {
+        /// The job's id, its start, or `last`
+        job: JobName,
+    },
     /// Type into a job that has a terminal, or send an agent a message
     Input {
         /// The job's id, its start, or `last`
@@ -103,7 +107,7 @@ impl Args {
                 let list = history.list(&JobFilter::default(), offset, PAGE_JOBS)?;
                 print::table(
                     [
-                        "JOB", "STATE", "STARTED", "PROJECT", "CLIENT", "TOOL", "COMMAND",
+                        "JOB", "STATE", "STARTED", "PROJECT", "CLIENT", "TOOL", "TOKENS", "COMMAND",
                     ],
                     list.jobs.iter().map(|job| row(job, &account)),
                 );
@@ -137,9 +141,32 @@ impl Args {
             Action::Output {
                 job,
                 stream,
-                offset,
+                mut offset,
                 follow,
-            } => copy_output(&history, job.find(&store)?, stream, offset, follow)?,
+            } => {
+                let job = job.find(&store)?;
+                while let (end, State::Running) = copy_output(&history, job, stream, offset)?
+                    && follow
+                {
+                    offset = end;
+                    std::thread::sleep(FOLLOW_INTERVAL);
+                }
+            }
+            Action::Attach { ref job } if self.json => {
+                let job = job.find(&store)?;
+                print::json(&small_runtime()?.block_on(history.wait(job, None))?);
+            }
+            Action::Attach { ref job } => {
+                if let Some(run) = attach(&history, job.find(&store)?)? {
+                    let answer = run.agent.as_ref().map(|agent| &agent.answer);
+                    answer
+                        .filter(|it| !it.is_empty())
+                        .into_iter()
+                        .for_each(print::line);
+                    print::aftermath(&run);
+                    print::remark(heading(&run));
+                }
+            }
             Action::Input {
                 ref job,
                 ref text,
@@ -184,13 +211,7 @@ impl Args {
         if self.json {
             return print::json(run);
         }
-        let id = run.job_id.map(String::from).unwrap_or_default();
-        let profile = &run.sandbox.profile;
-        let seconds = run.duration_ms as f64 / 1000.0;
-        print::line(format_args!(
-            "{id}: {}, {seconds:.1} s, profile {profile}",
-            state(run.state, run.exit_code)
-        ));
+        print::line(heading(run));
         let answer = run.agent.as_ref().map_or("", |agent| &agent.answer);
         let steps = run.agent.iter().flat_map(|agent| &agent.steps);
         let steps: String = steps
@@ -214,40 +235,18 @@ impl Args {
     }
 }
 
-fn copy_output(
-    history: &History,
-    job: JobId,
-    stream: Stream,
-    mut offset: u64,
-    follow: bool,
-) -> Result<()> {
-    loop {
-        let (stored, state) = history.raw_output(job, stream)?;
-        while offset < stored.size() {
-            let (start, mut bytes) = stored
-                .read(offset, PAGE_BYTES + 1)
-                .cannot(format_args!("read the output of {job}"))?;
-            bytes.truncate(fitting(&bytes, PAGE_BYTES));
-            if start > offset {
-                print::remark(format_args!(
-                    "{} bytes were dropped here, at the profile's output limit",
-                    start - offset
-                ));
-            }
-            offset = start + bytes.len().max(1) as u64;
-            if std::io::stdout().is_terminal() {
-                bytes = printable(&String::from_utf8_lossy(&bytes), true).into_bytes();
-            }
-            print::bytes(&bytes);
-        }
-        if !follow || state != State::Running {
-            return Ok(());
-        }
-        std::thread::sleep(FOLLOW_INTERVAL);
-    }
+fn heading(run: &Run) -> String {
+    format!(
+        "{}: {}, {:.1} s, profile {}{}",
+        run.job_id.map(String::from).unwrap_or_default(),
+        state(run.state, run.exit_code),
+        run.duration_ms as f64 / 1000.0,
+        run.sandbox.profile,
+        print::spending(run)
+    )
 }
 
-fn row(job: &JobSummary, account: &Account) -> [String; 7] {
+fn row(job: &JobSummary, account: &Account) -> [String; 8] {
     let project = account.project_of(job.cwd.as_ref());
     let JobSummary {
         job_id,
@@ -257,9 +256,14 @@ fn row(job: &JobSummary, account: &Account) -> [String; 7] {
         command,
         ..
     } = job;
+    let waits = job
+        .requests
+        .first()
+        .map(|it| format!(", waiting for {}", it.target));
     [
         job_id.to_string(),
         state(job.state, job.exit_code)
+            + &waits.unwrap_or_default()
             + &job
                 .review
                 .map(|review| format!(", {}", name_of(review)))
@@ -272,6 +276,7 @@ fn row(job: &JobSummary, account: &Account) -> [String; 7] {
             .into(),
         client.clone(),
         tool.clone(),
+        job.tokens.map(|it| it.to_string()).unwrap_or_default(),
         command.clone(),
     ]
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use cordon_policy::config::{Overrides, Scope, Settings};
 use cordon_sandbox::channel::Exit;
 
-use crate::agents::{LoginFile, Mode, Request, find_token};
+use crate::agents::{LoginFile, find_token};
 use crate::api::{Code, Context, Result};
 use crate::cli::output::print;
-use crate::cli::session::{Finished, Session};
+use crate::cli::session::{LoggedIn, Session};
 use crate::cli::{open_store, small_runtime};
 use crate::run::Runner;
 
@@ -43,17 +43,14 @@ impl Args {
             store: &store,
             profile: Arc::clone(&profile),
             cwd: settings.roots.first(),
-            timeout: None,
-            review: false,
-            view: None,
-            from: None,
+            runner,
         };
-        let Finished {
+        let LoggedIn {
             run,
             exit,
             state,
             screen,
-        } = session.run(runner, &Request::plain(Mode::Login))?;
+        } = session.log_in()?;
         if exit != Exit::Code(0) {
             print::aftermath(&run);
             return Err(Code::Unavailable.because(format_args!(

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod allow;
+mod attach;
 pub mod audit;
 pub mod cache;
 pub mod checkpoint;

@@ -166,7 +166,6 @@ impl Args {
                 Watch::Errors
             },
             timeout: self.timeout,
-            login: None,
         };
         let viewing = match resumed {
             Some((view, _)) => Viewing::Resumed(view),
@@ -188,6 +187,7 @@ impl Args {
                 name: "run",
                 summary,
                 viewing,
+                agent: None,
             },
         )
     }

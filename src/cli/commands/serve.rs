@@ -57,6 +57,7 @@ impl Args {
             require_limits,
             access: Some(access),
             compat,
+            secrets: None,
         };
         Serve {
             overrides,

@@ -88,11 +88,7 @@ pub fn aftermath(run: &Run) {
             denial.hint
         ));
     }
-    for HostRequest { request_id, target } in &run.requests {
-        remark(format_args!(
-            "it waits to reach {target}; answer with `cordon request allow {request_id}`, or deny"
-        ));
-    }
+    run.requests.iter().for_each(request);
     for port in &run.listening {
         remark(format_args!("it is a service on port {port}"));
     }
@@ -124,6 +120,23 @@ pub fn aftermath(run: &Run) {
             "see it with `cordon job diff {id}`; take it back with `cordon job undo {id}`"
         ));
     }
+}
+
+pub fn request(HostRequest { request_id, target }: &HostRequest) {
+    remark(format_args!(
+        "it waits to reach {target}; answer with `cordon request allow {request_id}`, or deny"
+    ));
+}
+
+/// What an agent has cost, as the end of a line.
+pub fn spending(run: &Run) -> String {
+    let Some(agent) = &run.agent else {
+        return String::new();
+    };
+    let tokens = agent.input_tokens.zip(agent.output_tokens);
+    let tokens = tokens.map(|(input, output)| format!(", {input} tokens in, {output} out"));
+    let cost = agent.cost_usd.map(|cost| format!(", ${cost:.4}"));
+    tokens.into_iter().chain(cost).collect()
 }
 
 pub fn change_lines(changes: &[Change], more: Option<usize>) -> impl Iterator<Item = String> {

@@ -1,6 +1,7 @@
 //! Makes a sandboxed program behave like one that the shell started: signals, job control, the
 //! terminal.
 
+mod attach;
 mod questions;
 mod relay;
 mod screen;
@@ -10,6 +11,7 @@ use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 use std::task::Poll;
 
+pub use attach::attach;
 use nix::sys::signal::{Signal, raise};
 use procfs_core::FromRead;
 use procfs_core::process::Status;

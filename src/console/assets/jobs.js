@@ -4,7 +4,7 @@ import { act, live } from "./api.js";
 import { badge, button, confirmed, duration, empty, faint, h, keyed, list, oneLine, pageLink, query, searchForm, section, when } from "./dom.js";
 
 /**
- * @typedef {{job_id: string, state: string, exit_code?: number, duration_ms: number, review?: string}} Outcome
+ * @typedef {{job_id: string, state: string, exit_code?: number, duration_ms: number, review?: string, tokens?: number}} Outcome
  * @typedef {{client: string, tool: string, command: string, cwd: string, started: string}} Origin
  * @typedef {{jobs: (Outcome & Origin)[], truncated: boolean}} JobList
  * @typedef {{request_id: string, target: string, job_id: string, client: string, profile: string, command: string}} HostRequest
@@ -29,6 +29,7 @@ function stateBadge({ state, exit_code }) {
 function jobRow(job, page = "") {
   const link = h("a", { className: "line", href: `/console/jobs/${job.job_id}${page}` }, h("code", {}, oneLine(job.command) || job.job_id));
   const facts = [job.client, job.tool, oneLine(job.cwd.split("/").at(-1) ?? ""), when(job.started), duration(job.duration_ms)];
+  if (job.tokens) facts.push(`${job.tokens.toLocaleString()} tokens`);
   const review = job.review && badge(job.review, job.review === "pending" ? "warn" : "");
   return keyed(job.job_id, h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts.join(" · "))), review, stateBadge(job)));
 }

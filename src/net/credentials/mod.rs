@@ -1,5 +1,6 @@
 //! The requests to which cordon adds a secret that the sandbox never holds.
 
+pub mod budget;
 pub mod git;
 pub mod intercept;
 pub mod mask;
@@ -7,3 +8,4 @@ pub mod providers;
 pub mod relay;
 pub mod subscription;
 pub mod upstream;
+mod usage;

@@ -2,7 +2,7 @@
 //!
 //! The agent finds the relay at a port of its own loopback, or under the API's real name.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use cordon_policy::config::{Origin, Target};
@@ -10,6 +10,7 @@ use http::header::{AUTHORIZATION, RETRY_AFTER, UPGRADE};
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 
+use super::budget::Budget;
 use super::mask::Mask;
 use super::subscription::{Failure, Subscription};
 use super::upstream;
@@ -28,6 +29,8 @@ pub struct Relay {
     /// The host that it answers for. Without one, it has a port.
     pub name: Option<Target>,
     key: Key,
+    /// It gets one when its run becomes a job.
+    pub budget: OnceLock<Arc<Budget>>,
 }
 
 enum Key {
@@ -70,6 +73,7 @@ impl Relay {
         Ok(Self {
             upstream,
             name: None,
+            budget: OnceLock::new(),
             key: Key::Fixed {
                 secret: secret.to_owned(),
                 header,
@@ -87,6 +91,7 @@ impl Relay {
             name: Some(upstream.target.clone()),
             upstream,
             key: Key::Subscription(subscription),
+            budget: OnceLock::new(),
         }
     }
 
@@ -130,6 +135,13 @@ impl Relay {
         if let Some(before_request) = gate.before_request.as_ref().filter(|_| is_work) {
             before_request().await;
         }
+        let mut charge = None;
+        if let Some(budget) = self.budget.get().filter(|_| is_work) {
+            match budget.admit(&mut request, &gate.traffic).await {
+                Ok(admitted) => charge = Some(admitted),
+                Err(refusal) => return *refusal,
+            }
+        }
         let attempt = gate.health.begin();
         forward::strip_hop_by_hop(request.headers_mut());
         request.headers_mut().remove(AUTHORIZATION);
@@ -152,8 +164,14 @@ impl Relay {
                 "the login",
             ),
         };
+        if let Some(charge) = charge.take_if(|_| outcome.is_err()) {
+            charge.waive();
+        }
         let reply = match outcome {
-            Ok(reply) => reply,
+            Ok(reply) => match charge {
+                Some(charge) => charge.count(reply),
+                None => reply,
+            },
             Err(Failure::LoggedOut(cause)) => {
                 attempt.end(Finding::Refused(cause.clone()));
                 return plain(StatusCode::UNAUTHORIZED, cause);

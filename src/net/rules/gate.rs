@@ -27,6 +27,8 @@ pub struct Gate {
     pub rules: watch::Sender<Vec<HostRule>>,
     /// Allowed too. Whether they can be reached is the health of the agent's API.
     api_hosts: Vec<HostRule>,
+    /// Each with whether it is one of the agent's login, which no command needs.
+    idle_hosts: Vec<(HostRule, bool)>,
     /// If the run asks, this hears of each new question.
     asked: Option<&'static Notify>,
     questions: Mutex<Questions>,
@@ -58,11 +60,19 @@ impl Gate {
         let PlanContext {
             profile, settings, ..
         } = context;
+        let idle_hosts = profile.agent.iter().flat_map(|agent| {
+            let is_of_login = |rule| agent.login.iter().any(|it| it.hosts.contains(rule));
+            agent
+                .idle_hosts
+                .iter()
+                .map(move |rule| (rule.clone(), is_of_login(rule)))
+        });
         Self {
             profile: profile.name.clone(),
             takes_flags: context.takes_flags,
             rules: watch::Sender::new(profile.allowed_hosts().chain(&api_hosts).cloned().collect()),
             api_hosts,
+            idle_hosts: idle_hosts.collect(),
             asked: asked.filter(|_| profile.asks()),
             questions: Mutex::default(),
             credentials: Credentials::new(profile, &settings.secrets),
@@ -76,6 +86,13 @@ impl Gate {
 
     /// Connects to `target` if the rules or the operator allow it.
     pub async fn dial(&self, target: &Target, payload: Payload) -> Result<TcpStream, DialError> {
+        // Until its model has answered, an agent has run no command that could need the host.
+        let is_starting = self.traffic.borrow().tokens.total() == 0;
+        let is_idle =
+            |(rule, always): &(HostRule, bool)| rule.matches(target) && (is_starting || *always);
+        if self.idle_hosts.iter().any(is_idle) && !self.lists(target) {
+            return Err(DialError::Refused(self.denial(target, None)));
+        }
         let is_api = self.api_hosts.iter().any(|rule| rule.matches(target));
         let attempt = is_api.then(|| self.health.begin());
         let outcome = self.dial_vetted(target, payload).await;

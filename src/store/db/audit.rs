@@ -1,6 +1,7 @@
 //! The audit log. A record goes in before the work starts, and is completed afterwards.
 
 use rusqlite::{Connection, params};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::text::name_of;
@@ -12,10 +13,10 @@ const CALLS_A_CHECKPOINT: i64 = 256;
 
 /// With the record's time, since a database that has taken the place of a deleted one counts from 1
 /// again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AuditId {
     row: i64,
-    time: Timestamp,
+    time: i64,
 }
 
 #[derive(Clone)]
@@ -107,7 +108,7 @@ impl Store {
         if row % CALLS_A_CHECKPOINT == 0 {
             self.flush_due.notify_one();
         }
-        Ok(AuditId { row, time })
+        Ok(AuditId { row, time: time.0 })
     }
 
     /// At most `limit` records, oldest first.

@@ -53,6 +53,7 @@ pub struct JobFilter {
     pub state: Option<State>,
     /// Only those that work in or beneath it.
     pub folder: Option<PathBuf>,
+    pub profile: Option<String>,
     /// Only those that have it in their id, client, tool, folder or command.
     pub text: Option<String>,
     /// Only those that were started before this one.
@@ -65,6 +66,10 @@ impl JobFilter {
         // A record has U+FFFD for what is not UTF-8.
         let is_within = |folder: &PathBuf| job.cwd.starts_with(&*folder.to_string_lossy());
         self.state.is_none_or(|state| state == job.run.state)
+            && self
+                .profile
+                .as_ref()
+                .is_none_or(|it| *it == job.run.sandbox.profile)
             && self.folder.as_ref().is_none_or(is_within)
     }
 }

@@ -6,5 +6,6 @@ pub mod jobs;
 pub mod oauth;
 pub mod schema;
 pub mod sign_ins;
+mod spending;
 pub mod tokens;
 pub mod writer;

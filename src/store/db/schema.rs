@@ -102,6 +102,13 @@ pub const MIGRATIONS: &[&str] = &[
         after      TEXT                 -- the same for the state when the job had ended
     ) STRICT;
     CREATE INDEX checkpoints_by_job ON checkpoints (job) WHERE job IS NOT NULL;
+
+    CREATE TABLE spending (
+        agent  TEXT NOT NULL,
+        day    TEXT NOT NULL,           -- by UTC, as in 2026-01-31
+        tokens INTEGER NOT NULL,
+        PRIMARY KEY (agent, day)
+    ) STRICT;
 ",
 ];
 

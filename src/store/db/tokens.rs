@@ -90,6 +90,10 @@ impl Token {
         format!("token:{}", hex::encode(&self.hash.0[..OWNER_BYTES]))
     }
 
+    pub fn is_owner(owner: &str) -> bool {
+        owner.starts_with("token:")
+    }
+
     pub fn has_expired(&self) -> bool {
         self.expires
             .is_some_and(|expires| expires <= Timestamp::now())

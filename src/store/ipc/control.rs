@@ -34,6 +34,10 @@ pub enum ControlMessage {
     TokensChanged,
     /// With the number of a [request](Store::request) that has a job and its input.
     Input(u64),
+    /// The same, with a job and the number of a socket that waits for its terminal.
+    Attach(u64),
+    /// A detached job's process has come or gone.
+    DetachedChanged,
     /// These two hold the number of a receipt.
     Reload(u64),
     DropSpares(u64),
@@ -138,6 +142,22 @@ impl Store {
     pub fn withdraw(&self, server: ServerId) {
         let _ = fs::remove_file(self.fifo(server).with_extension("url"));
         let _ = fs::remove_file(self.fifo(server));
+        if fs::remove_file(self.fifo(server).with_extension("detached")).is_ok() {
+            self.notify_all(ControlMessage::DetachedChanged);
+        }
+    }
+
+    /// Says that `server` is the process of a detached job.
+    pub fn announce_detached(&self, server: ServerId) -> Result<()> {
+        File::create(self.fifo(server).with_extension("detached")).cannot("register the job")?;
+        self.notify_all(ControlMessage::DetachedChanged);
+        Ok(())
+    }
+
+    pub fn detached_servers(&self) -> impl Iterator<Item = ServerId> {
+        self.announced().filter(|server| {
+            self.fifo(*server).with_extension("detached").exists() && !self.is_dead(*server)
+        })
     }
 
     /// Says that this process serves HTTP, and at which origin a browser finds it.

@@ -218,6 +218,8 @@ impl Host {
         command
             .env("CORDON", binary())
             .env("CORDON_CHECK_PLANS", "1")
+            // Or the desktop of whoever runs the tests would be told of each job.
+            .env("DBUS_SESSION_BUS_ADDRESS", "disabled:")
             .current_dir(&self.project)
             .stdin(Stdio::null())
             .process_group(0);

@@ -31,6 +31,9 @@ pub struct Agent {
     /// Added when a conversation goes on. Its id takes the place of `{session}`.
     #[serde(default)]
     pub resume_args: Vec<String>,
+    /// The same for an interactive session, if those differ.
+    #[serde(default)]
+    pub interactive_resume_args: Vec<String>,
     /// The prompt takes the place of `{prompt}`. If that is not among them, it goes to standard
     /// input.
     #[serde(default)]
@@ -50,6 +53,9 @@ pub struct Agent {
     /// The slash commands that come with it, if it does not tell them from the user's own.
     #[serde(default)]
     pub builtin_commands: Vec<String>,
+    /// What it asks for as it starts, can do without, and has no switch for.
+    #[serde(default)]
+    pub idle_hosts: Vec<HostRule>,
     /// Whether it is offered only where it is installed.
     #[serde(default)]
     pub optional: bool,
@@ -136,10 +142,16 @@ pub struct AgentState {
     /// Keys to drop from imported settings, besides those that look like credentials.
     #[serde(default)]
     pub omit: Vec<String>,
-    /// Files to create, and their content.
+    /// Files to create, and their content. The working folder, in quotes, takes the place of `{cwd}`.
     #[serde(default)]
     pub seed: BTreeMap<InnerPath, String>,
+    /// Finds the id of an interactive session in a file's path, a line break and its start.
+    pub session: Option<SessionPattern>,
 }
+
+/// A regular expression, whose first group is the id.
+#[derive(Clone, Debug, SerializeDisplay, DeserializeFromStr)]
+pub struct SessionPattern(regex_lite::Regex);
 
 /// The one API that the broker relays to, adding the key on the way.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -229,6 +241,30 @@ impl Agent {
 impl Api {
     pub fn upstream_of<'a>(&'a self, key: &'a ApiKey) -> &'a Origin {
         key.upstream.as_ref().unwrap_or(&self.upstream)
+    }
+}
+
+impl SessionPattern {
+    pub fn find<'a>(&self, text: &'a str) -> Option<&'a str> {
+        Some(self.0.captures(text)?.get(1)?.as_str())
+    }
+}
+
+impl FromStr for SessionPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match regex_lite::Regex::new(text) {
+            Ok(regex) if regex.captures_len() > 1 => Ok(Self(regex)),
+            Ok(_) => Err(format!("{text:?} needs a group in brackets, for the id")),
+            Err(error) => Err(format!("{text:?} is no regular expression: {error}")),
+        }
+    }
+}
+
+impl fmt::Display for SessionPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

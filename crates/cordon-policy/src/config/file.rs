@@ -45,6 +45,14 @@ pub struct Config {
     pub audit: Audit,
     pub cache: Caches,
     pub checkpoints: Checkpoints,
+    pub notify: Notify,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Notify {
+    /// Without one, the desktop is told. An empty one tells nobody.
+    pub command: Option<Vec<String>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -96,6 +104,7 @@ pub struct Tool {
 pub struct AgentSettings {
     pub program: Option<String>,
     pub upstream: Option<Origin>,
+    pub tokens_per_day: Option<u64>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -122,6 +131,8 @@ pub struct Rate {
 pub struct Jobs {
     pub wait: Span,
     pub max_running: NonZeroUsize,
+    /// Whether clients may.
+    pub detach: bool,
     pub keep: Span,
     pub max_bytes: ByteSize,
 }
@@ -290,6 +301,7 @@ impl Default for Jobs {
         Self {
             wait: Span::seconds(50),
             max_running: const { NonZeroUsize::new(256).unwrap() },
+            detach: true,
             keep: Span::seconds(14 * 24 * 3600),
             max_bytes: ByteSize(5 << 30),
         }

@@ -30,7 +30,8 @@ mod words;
 
 pub use account::{Account, own_search_path};
 pub use agent::{
-    Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat, Provider, Steering,
+    Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat, Provider, SessionPattern,
+    Steering,
 };
 pub use catalog::Catalog;
 pub use certificates::{

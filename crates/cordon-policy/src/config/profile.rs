@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -117,6 +117,9 @@ pub struct Limits {
     pub output: Option<ByteSize>,
     pub timeout: Option<Span>,
     pub max_timeout: Option<Span>,
+    /// In and out, for one job of an agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<NonZeroU64>,
 }
 
 /// What cordon's own fixed programs may see of the running host. Nothing else runs in a profile
@@ -302,6 +305,7 @@ impl Limits {
             output: self.output.or(parent.output),
             timeout: self.timeout.or(parent.timeout),
             max_timeout: self.max_timeout.or(parent.max_timeout),
+            tokens: self.tokens.or(parent.tokens),
         }
     }
 
@@ -316,6 +320,7 @@ impl Limits {
             output: Some(DEFAULT_OUTPUT),
             timeout: Some(DEFAULT_TIMEOUT),
             max_timeout: Some(DEFAULT_MAX_TIMEOUT),
+            tokens: None,
         })
     }
 

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::file::SecretSource;
 use super::subprocess::output_within;
@@ -15,8 +16,22 @@ use crate::api::{Code, Context, Result};
 /// Long enough to type a passphrase.
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Secrets(BTreeMap<VariableName, SecretString>);
+
+/// In the clear, for another of cordon's own processes.
+impl Serialize for Secrets {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, it)| (name, it.expose_secret())))
+    }
+}
+
+impl<'de> Deserialize<'de> for Secrets {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let all = BTreeMap::<_, String>::deserialize(deserializer)?.into_iter();
+        Ok(Self(all.map(|(name, it)| (name, it.into())).collect()))
+    }
+}
 
 impl Secrets {
     /// Fetches each of `names` as `[secrets]` says, or else from the environment if it is there.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
 
 use super::VariableName;
 use super::account::{Account, own_search_path};
@@ -26,7 +27,7 @@ use crate::redact::Redactor;
 use crate::tls::Trust;
 
 /// What the command line says, which counts for more than the config.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Overrides {
     pub config: Option<PathBuf>,
     /// Absolute.
@@ -38,6 +39,8 @@ pub struct Overrides {
     pub require_limits: bool,
     pub access: Option<AccessLevel>,
     pub compat: Option<Compat>,
+    /// Those that another process has fetched already.
+    pub secrets: Option<Secrets>,
 }
 
 /// How much of the settings a command needs. What it does not need is not read, and so can't keep
@@ -75,6 +78,7 @@ pub struct Settings {
     pub require_limits: bool,
     /// No token gets more than this.
     pub max_access: AccessLevel,
+    overrides: Overrides,
 }
 
 impl Settings {
@@ -115,7 +119,10 @@ impl Settings {
             drop_in.adjust(&mut profile);
             profiles.insert(profile.name.clone(), Arc::new(profile));
         }
-        let secrets = fetch_secrets(&config, &account, &profiles, scope)?;
+        let secrets = match &overrides.secrets {
+            Some(fetched) => fetched.clone(),
+            None => fetch_secrets(&config, &account, &profiles, scope)?,
+        };
         let serve_token = std::env::var("CORDON_SERVE_TOKEN")
             .ok()
             .filter(|token| !token.trim().is_empty());
@@ -153,6 +160,7 @@ impl Settings {
             },
             require_limits: overrides.require_limits,
             max_access: overrides.access.unwrap_or(AccessLevel::Exec),
+            overrides: overrides.clone(),
             commands,
             drop_in,
             account,
@@ -166,6 +174,14 @@ impl Settings {
             settings.check_names()?;
         }
         Ok(Arc::new(settings))
+    }
+
+    /// What another process needs in order to load these settings, as a reload would.
+    pub fn overrides_again(&self) -> Overrides {
+        Overrides {
+            secrets: Some(self.secrets.clone()),
+            ..self.overrides.clone()
+        }
     }
 
     pub fn profile(&self, name: &str) -> Result<&Arc<Profile>> {

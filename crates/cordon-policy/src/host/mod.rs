@@ -43,6 +43,12 @@ pub fn exists(path: &Path) -> bool {
     target(path).is_ok()
 }
 
+pub fn is_program(path: &Path) -> bool {
+    use std::os::unix::fs::PermissionsExt;
+
+    target(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+}
+
 pub fn is_folder(path: &Path) -> bool {
     target(path).is_ok_and(|found| found.is_dir())
 }

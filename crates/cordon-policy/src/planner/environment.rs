@@ -236,4 +236,13 @@ impl PlanContext {
                 .any(|place| self.is_in_a_root(place))
         }
     }
+
+    /// The first of that name on the `PATH`, in a folder in which no run can have put it.
+    pub fn trusted_program(&self, name: &str) -> Option<PathBuf> {
+        let folders = self.search_path().into_iter();
+        let trusted = folders.filter(|folder| self.is_trusted_folder(folder));
+        trusted
+            .map(|folder| folder.join(name))
+            .find(|path| host::is_program(path))
+    }
 }

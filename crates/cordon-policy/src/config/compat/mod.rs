@@ -16,7 +16,7 @@ use super::patterns::Pattern;
 use super::{AccessLevel, Account, Config, Profile};
 use crate::api::Result;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 pub enum Compat {
     Omarchy,
     Stoat,
