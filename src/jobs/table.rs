@@ -111,7 +111,7 @@ impl Jobs {
 
     /// Refuses new jobs until `is_wanted` says no, or only services are left. Returns whether it
     /// came to that.
-    pub async fn drain(&self, is_wanted: impl Fn() -> bool) -> bool {
+    pub async fn drain(&self, awaits_detached: bool, is_wanted: impl Fn() -> bool) -> bool {
         self.drains.fetch_add(1, Ordering::SeqCst);
         while is_wanted() {
             let services = self
@@ -120,7 +120,7 @@ impl Jobs {
                 .values()
                 .filter(|job| job.is_service)
                 .count();
-            if self.slots.running() <= services {
+            if self.slots.running() <= services && !(awaits_detached && self.slots.detached() > 0) {
                 return true;
             }
             tokio::time::sleep(DRAIN_INTERVAL).await;

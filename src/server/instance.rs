@@ -156,7 +156,9 @@ impl Instance {
             answer.get_or_init(|| store.answer_drain(request, *server, true));
             store.is_drain_wanted(request)
         };
-        if self.broker.jobs.drain(is_wanted).await {
+        // When a service's own process exits, systemd ends all that it has started.
+        let is_service = std::env::var_os("NOTIFY_SOCKET").is_some();
+        if self.broker.jobs.drain(is_service, is_wanted).await {
             // It stays open until this process has exited.
             std::mem::forget(answer);
             self.drained.cancel();

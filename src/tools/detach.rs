@@ -17,7 +17,7 @@ use super::launch;
 use crate::api::{Code, Context, Error, Result, Run, Span};
 use crate::blocking::unblock;
 use crate::broker::{Call, Caller, CallerKind};
-use crate::store::{AuditId, CallRecord};
+use crate::store::{AuditId, CallRecord, Token};
 
 /// The argument that makes this binary such a process.
 pub const DETACHED_ARGUMENT: &str = "--internal-detached-job";
@@ -60,6 +60,16 @@ pub fn admit(call: &Call) -> Result<()> {
     }
     let error = Code::NotAllowed.because("the operator has switched `detach` off under [jobs]");
     Err(error.fix("leave it out; with `wait: 0`, a job goes on while this server does"))
+}
+
+/// The same for a call that goes to another host.
+pub fn admit_elsewhere(call: &Call) -> Result<()> {
+    if Token::is_owner(&call.client.caller.owner) {
+        let error =
+            "a token can't detach a job on another host, since revoking it would not end that";
+        return Err(Code::NotAllowed.because(error).fix("leave `detach` out"));
+    }
+    admit(call)
 }
 
 pub async fn hand_over(call: &mut Call, work: impl Serialize, wait: Option<Span>) -> Result<Run> {

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::schema::Object;
-use super::{arguments, hosts, schema};
+use super::{arguments, detach, hosts, schema};
 use crate::api::{Code, Redacted, Result};
 use crate::broker::{Call, ToolSpec};
 
@@ -140,6 +140,9 @@ impl Entry {
                         })?;
                 let machine = hosts::admit(call, host.as_deref())?;
                 if !machine.is_local() {
+                    if arguments.get("detach") == Some(&Value::Bool(true)) {
+                        detach::admit_elsewhere(call)?;
+                    }
                     call.record().await?;
                     let result = hosts::forward(call, &machine, arguments, waits).await?;
                     return Ok(redact_result_of_host(&call.settings.redactor, result));

@@ -167,6 +167,22 @@ fn a_drain_of_all_waits_for_it() {
 }
 
 #[test]
+fn a_service_is_drained_only_once_it_has_ended_since_systemd_would_end_it() {
+    let host = Host::new();
+    let token = "made-up-token-of-the-service";
+    let mut command = host.cordon(["serve", "--http", "127.0.0.1:0"]);
+    command
+        .env("NOTIFY_SOCKET", host.path("~/systemd"))
+        .env("CORDON_SERVE_TOKEN", token);
+    let server = crate::support::HttpServer::start(&host, &mut command, token);
+    let arguments = json!({ "script": WAITING, "wait": 0, "detach": true });
+    server.call_as(token, "exec", arguments).ok();
+    host.cli(["drain", "--timeout", "0.3"]).exits(124);
+    host.write("go", "");
+    host.cli(["drain"]).succeeds();
+}
+
+#[test]
 fn it_is_confirmed_once_and_no_secret_is_fetched_again() {
     let host = obedient("");
     let fetch = host.script(
