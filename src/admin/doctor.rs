@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::ValueEnum;
 use cordon_policy::config::VariableName;
 use cordon_policy::config::{Account, Proxy, Settings, certificate_expiry};
 use cordon_policy::paths::Resolved;
+use cordon_policy::planner::PlanContext;
 use cordon_sandbox::OVERLAYS_FORBIDDEN;
 use rustix::fs::{Access as Permission, access};
 use serde::Serialize;
@@ -20,6 +22,7 @@ use crate::agents::AgentStatus;
 use crate::api::text::name_of;
 use crate::api::{Cause, Error, Layer, Name, Timestamp};
 use crate::broker::Broker;
+use crate::jobs::notify_command;
 use crate::review::{refusal_of, unfit_workspaces};
 use crate::server::http::Identity;
 use crate::store::Store;
@@ -85,6 +88,17 @@ impl Check {
             format_args!("${{EDITOR:-vi}} +{line} {}", quoted(file)),
         )
     }
+}
+
+/// Only if the command under `[notify]` can't be run.
+pub fn notices(settings: &Arc<Settings>) -> Option<Check> {
+    let context = PlanContext::without_data(settings, settings.profile("base").ok()?).ok()?;
+    let cause = notify_command(&context).err()?;
+    let fix = format!(
+        "correct `command` under [notify] in {}",
+        settings.config.document.path.display()
+    );
+    Some(Check::bad(Status::Warn, "notify", cause, fix))
 }
 
 pub fn checkpoints(settings: &Settings, store: &Store) -> Vec<Check> {

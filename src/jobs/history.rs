@@ -327,9 +327,10 @@ impl History {
             .cannot(format_args!("read the output of {id}"))?;
         }
         // An agent's steps stand for its transcript.
-        let has_begun = |agent: &AgentReport| agent.session_id.is_some() || !agent.steps.is_empty();
+        let has_events =
+            |agent: &AgentReport| agent.session_id.is_some() || run.stdout.starts_with('{');
         if let Some(agent) = &run.agent
-            && (since.is_some() || (is_cut_short && has_begun(agent)))
+            && (since.is_some() || (is_cut_short && has_events(agent)))
         {
             run.stdout.clear();
             run.truncated |= since.is_none();

@@ -25,7 +25,7 @@ pub use following::Awaited;
 pub use history::{History, PAGE_JOBS, parse_signal};
 pub use input::{Delivery, Input};
 pub use job::{Extension, Job, NewJob};
-pub use notifier::Subject;
+pub use notifier::{Subject, notify_command};
 pub use slots::Slot;
 pub use streams::{Arrival, Streams};
 pub use table::Jobs;

@@ -1,38 +1,27 @@
 //! Tells the operator of a job that needs them, by running the command under `[notify]`.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cordon_policy::host::is_program;
 use cordon_policy::planner::PlanContext;
-use parking_lot::Mutex;
 use tokio::process::{Child, Command};
-use tokio::time::Instant;
 
 use super::table::Jobs;
 use crate::api::text::{abridged, name_of, printable};
 use crate::api::{DenialKind, Run, State};
 use crate::blocking::unblock;
+use crate::store::Notice;
 
 /// What happens within this time makes one message.
 const GATHER_TIME: Duration = Duration::from_secs(1);
-const LEAST_INTERVAL: Duration = Duration::from_secs(10);
+const LEAST_INTERVAL: Duration = Duration::from_secs(5);
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_LINES: usize = 5;
 const MAX_LINE_BYTES: usize = 300;
-
-#[derive(Default)]
-pub struct Notifier(Mutex<Pending>);
-
-#[derive(Default)]
-struct Pending {
-    title: &'static str,
-    lines: Vec<String>,
-    count: usize,
-    /// The next message comes no sooner.
-    due: Option<Instant>,
-}
 
 /// One job, as a message names it.
 pub struct Subject {
@@ -77,21 +66,12 @@ impl Subject {
         }
     }
 
-    fn tell(&self, jobs: &Arc<Jobs>, title: &'static str, run: &Run, text: &str) {
+    fn tell(&self, jobs: &Arc<Jobs>, title: &str, run: &Run, text: &str) {
         let PlanContext {
             settings,
             workspace,
             ..
         } = &*self.context;
-        if settings
-            .config
-            .notify
-            .command
-            .as_ref()
-            .is_some_and(Vec::is_empty)
-        {
-            return;
-        }
         let id = run.job_id.map(String::from).unwrap_or_default();
         let project = workspace
             .path
@@ -100,46 +80,53 @@ impl Subject {
             .to_string_lossy();
         // It starts with the id, so no program can take it for an option or a file's name.
         let line = format!("{id} ({} in {project}) {text}", run.sandbox.profile);
-        let line = as_plain_text(&settings.redactor.text(&line));
-
-        let mut pending = jobs.notifier.0.lock();
-        pending.count += 1;
-        if pending.lines.len() < MAX_LINES {
-            pending.lines.push(line);
-        }
-        if pending.count == 1 {
-            pending.title = title;
-            let soonest = Instant::now() + GATHER_TIME;
-            let due = pending.due.map_or(soonest, |due| due.max(soonest));
-            jobs.tasks
-                .spawn(send(Arc::clone(jobs), Arc::clone(&self.context), due));
-        }
+        let notice = Notice {
+            title: title.into(),
+            text: as_plain_text(&settings.redactor.text(&line)),
+        };
+        let sending = send(Arc::clone(jobs), Arc::clone(&self.context), notice);
+        jobs.tasks.spawn(async {
+            if let Err(error) = sending.await {
+                tracing::warn!("the operator is not told: {error}");
+            }
+        });
     }
 }
 
 /// A process that stops waits only until the command has started.
-async fn send(jobs: Arc<Jobs>, context: Arc<PlanContext>, due: Instant) {
-    jobs.stopping
-        .run_until_cancelled(tokio::time::sleep_until(due))
-        .await;
-    let next = Pending {
-        due: Some(Instant::now() + LEAST_INTERVAL),
-        ..Pending::default()
+async fn send(jobs: Arc<Jobs>, context: Arc<PlanContext>, notice: Notice) -> io::Result<()> {
+    let store = Arc::clone(&jobs.store);
+    let prepare = move || {
+        let command = notify_command(&context).map_err(io::Error::other)?;
+        command
+            .map(|command| store.add_notice(&notice).map(|()| command))
+            .transpose()
     };
-    let Pending {
-        title,
-        mut lines,
-        count,
-        ..
-    } = std::mem::replace(&mut *jobs.notifier.0.lock(), next);
-    lines.extend((count > lines.len()).then(|| format!("and {} more", count - lines.len())));
-    let title = match count {
-        1 => title.to_owned(),
-        _ => format!("cordon: {count} notices"),
+    let Some(mut command) = unblock(prepare).await? else {
+        return Ok(());
     };
-    let Some(mut command) = unblock(move || command_of(&context)).await else {
-        return;
+    let mut pause = GATHER_TIME;
+    let notices = loop {
+        let waited = jobs
+            .stopping
+            .run_until_cancelled(tokio::time::sleep(pause))
+            .await;
+        let interval = waited.map_or(Duration::ZERO, |()| LEAST_INTERVAL);
+        let store = Arc::clone(&jobs.store);
+        match unblock(move || store.take_notices(interval)).await? {
+            Ok(notices) => break notices,
+            Err(rest) => pause = rest,
+        }
     };
+    let title = match &notices[..] {
+        // It has gone with another's message.
+        [] => return Ok(()),
+        [only] => only.title.clone(),
+        all => format!("cordon: {} notices", all.len()),
+    };
+    let mut lines = Vec::from_iter(notices.iter().take(MAX_LINES).map(|it| it.text.clone()));
+    let more = notices.len() - lines.len();
+    lines.extend((more > 0).then(|| format!("and {more} more")));
     command
         .args([title, lines.join("\n")])
         .current_dir("/")
@@ -149,10 +136,8 @@ async fn send(jobs: Arc<Jobs>, context: Arc<PlanContext>, due: Instant) {
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null());
-    match command.spawn() {
-        Ok(child) => drop(tokio::spawn(see_out(child))),
-        Err(error) => tracing::warn!("can't run the command under [notify]: {error}"),
-    }
+    tokio::spawn(see_out(command.spawn()?));
+    Ok(())
 }
 
 async fn see_out(mut child: Child) {
@@ -166,32 +151,29 @@ async fn see_out(mut child: Child) {
     }
 }
 
-fn command_of(context: &PlanContext) -> Option<Command> {
+/// `None` if nobody is to be told. It can block.
+pub fn notify_command(context: &PlanContext) -> Result<Option<Command>, String> {
     let config = &context.settings.config;
-    let Some((name, args)) = config
-        .notify
-        .command
-        .as_deref()
-        .and_then(<[_]>::split_first)
-    else {
-        let variables = desktop()?;
-        let mut command = Command::new(context.trusted_program("notify-send")?);
-        command.envs(variables);
-        return Some(command);
+    let Some(words) = &config.notify.command else {
+        let found = desktop().and_then(|it| Some((it, context.trusted_program("notify-send")?)));
+        return Ok(found.map(|(variable, program)| {
+            let mut command = Command::new(program);
+            command.envs(variable);
+            command
+        }));
+    };
+    let Some((name, args)) = words.split_first() else {
+        return Ok(None);
     };
     let program = match name.contains('/') {
-        true => {
-            Some(config.path(name, context.account())).filter(|it| context.is_trusted_folder(it))
-        }
+        true => Some(config.path(name, context.account()))
+            .filter(|it| is_program(it) && context.is_trusted_folder(it)),
         false => context.trusted_program(name.trim()),
     };
-    let Some(program) = program else {
-        tracing::warn!("there is no {name} outside the roots, so [notify] does nothing");
-        return None;
-    };
+    let program = program.ok_or_else(|| format!("there is no program {name} outside the roots"))?;
     let mut command = Command::new(program);
     command.args(args);
-    Some(command)
+    Ok(Some(command))
 }
 
 /// What a program needs to find it, if there is one. Some clients clear their server's environment.

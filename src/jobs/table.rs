@@ -12,7 +12,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::input::{Inbox, Input, has_ended, takes_none};
-use super::notifier::Notifier;
 use super::slots::Slots;
 use crate::api::{Code, Context, JobId, RequestId, Result, Run};
 use crate::run::Controller;
@@ -39,7 +38,6 @@ pub struct Jobs {
     pub(super) fresh_ids: Mutex<Vec<JobId>>,
     /// How many `cordon drain` commands wait for this process.
     drains: AtomicUsize,
-    pub(super) notifier: Notifier,
     /// The latest requests that have ended a wait.
     reported: Mutex<VecDeque<RequestId>>,
     removed: Notify,
@@ -75,7 +73,6 @@ impl Jobs {
             stored_bytes: watch::Sender::new(0),
             running: Mutex::default(),
             drains: AtomicUsize::new(0),
-            notifier: Notifier::default(),
             reported: Mutex::default(),
             removed: Notify::new(),
             has_detached: Notify::new(),

@@ -83,6 +83,10 @@ impl Running {
         let traffic = self.egress.stop().await;
         traffic.show_in(&mut run);
         let limit = traffic.out_of_tokens.as_ref();
+        // The refusal may have made it exit before cordon could end it.
+        if limit.is_some() && run.state == State::Exited {
+            set_state(&mut run, ending, Some((State::Killed, Signal::SIGTERM)));
+        }
         let api_trouble = limit.map(|denial| denial.hint.clone()).or(api_trouble);
 
         let has_written_caches =

@@ -23,6 +23,8 @@ use crate::tools::{DETACHED_ARGUMENT, DetachedWork, Handover, Report};
 pub fn serve_detached(is_second: bool) -> io::Result<()> {
     if !is_second {
         rustix::process::setsid()?;
+        // A lock or a pipe of its caller's would be held for as long as the job lasts.
+        cordon_sandbox::pass_on_only_streams()?;
         let mut command = std::process::Command::new("/proc/self/exe");
         command.arg0("cordon").args([DETACHED_ARGUMENT, "serve"]);
         return command.spawn().map(drop);
@@ -65,6 +67,13 @@ fn serve(handover: Handover<DetachedWork>, report: &dyn Fn(Report)) -> Result<()
         let work = async {
             report(Report::of(call(&instance, handover, report).await));
             jobs.await_none().await;
+            jobs.store.withdraw_detached(jobs.server);
+            // Its notice may go out together with those of other jobs.
+            jobs.tasks.close();
+            instance
+                .drained
+                .run_until_cancelled(jobs.tasks.wait())
+                .await;
         };
         let stop = async {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }

@@ -34,6 +34,7 @@ use serde::de::DeserializeOwned;
 pub use state_dir::files::{Lock, disk_usage, remove_at, remove_tree, write_atomically};
 pub use state_dir::holds::Holds;
 pub use state_dir::logins::{LoginLock, Logins};
+pub use state_dir::notices::Notice;
 pub use state_dir::output::{Log, OutputReader, OutputWriter};
 pub use state_dir::retention_limits::{Bound, Claim};
 pub use state_dir::staging::StagingDir;

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::agents::obedient;
-use crate::support::{Client, Host, Outcome, eventually};
+use crate::support::{Host, Outcome, eventually};
 
 const RECORD: &str = "printf '%s\\n' \"$#\" \"$@\" > ~/new; cat ~/new >> ~/told";
 
@@ -92,7 +92,7 @@ fn a_flood_is_one_message_and_a_command_that_hangs_delays_nothing() {
         "notify.command = ['{}']",
         host.script("~/tell", &hang)
     ));
-    let mut client: Client = host.serve();
+    let mut client = host.serve();
     let mut time_out = || {
         let run = client
             .call("exec", json!({ "argv": ["sleep", "60"], "timeout": 0.01 }))
@@ -109,5 +109,30 @@ fn a_flood_is_one_message_and_a_command_that_hangs_delays_nothing() {
     assert!(
         told.contains("cordon: 8 notices") && told.matches("cordon: ").count() == 2,
         "{told}"
+    );
+}
+
+#[test]
+fn detached_jobs_that_end_together_share_a_message_and_doctor_names_a_missing_command() {
+    let host = obedient("");
+    host.config(&format!(
+        "notify.command = ['{}']",
+        host.script("~/tell", RECORD)
+    ));
+    let wait = "timeout 120 sh -c 'until test -e go; do sleep 0.02; done'";
+    let detach =
+        format!("flock ~/lock $CORDON agent mine --detach \"{wait}\" && flock -n ~/lock true");
+    (0..4).for_each(|_| drop(host.outside(&detach).succeeds().to_owned()));
+    host.write("go", "");
+    eventually("all are told", || {
+        host.exists("~/told") && host.read("~/told").matches("says").count() == 4
+    });
+    assert!(host.read("~/told").matches("cordon: ").count() <= 2);
+
+    host.config("notify.command = ['absent']");
+    assert!(
+        host.cli(["doctor"])
+            .stdout
+            .contains("there is no program absent")
     );
 }

@@ -163,7 +163,7 @@ fn what_an_agent_asks_for_as_it_starts_is_no_denial_until_it_has_run_commands() 
         &profile.replace("[agent]", "[agent]\nidle_hosts = ['example.com']"),
     );
     let connect =
-        r"printf 'CONNECT example.com:443 HTTP/1.1\r\n\r\n' | probe talk ${HTTP_PROXY##*:}";
+        r"printf 'CONNECT example.com:443 HTTP/1.0\r\n\r\n' | probe talk ${HTTP_PROXY##*:}";
     for (first, target) in [(":", Value::Null), (ASK, json!("example.com:443"))] {
         let run = serve(&host)
             .call(
@@ -176,5 +176,33 @@ fn what_an_agent_asks_for_as_it_starts_is_no_denial_until_it_has_run_commands() 
             "{run:#}"
         );
         assert_eq!(run["denials"][0]["target"], target);
+    }
+}
+
+#[test]
+fn whatever_reaches_the_api_is_counted() {
+    let counted = |web: WebServer, request: &str| {
+        let prompt = format!(
+            "for n in 1 2 3; do {}; done",
+            ASK.replace("POST /v1/messages", request)
+        );
+        let arguments = json!({ "prompt": prompt, "max_tokens": 1 });
+        let run = serve(&agent_of(&web)).call("mine_execute", arguments).ok();
+        assert_eq!(
+            run["state"] == "killed",
+            web.requests().len() == 1,
+            "{run:#}"
+        );
+        web.requests().len() == 1
+    };
+    let with_usage = || WebServer::answering(|_| (200, REPLY.into()));
+    assert!(counted(with_usage(), "PUT /"));
+    assert!(counted(with_usage(), "POST /x:countTokens"));
+    assert!(!counted(WebServer::start(), "POST /x:countTokens"));
+    for header in ["Content-Encoding: gzip", "no header at all"] {
+        assert!(counted(
+            WebServer::with_header(header, |_| (200, REPLY.into())),
+            "POST /"
+        ));
     }
 }

@@ -38,7 +38,7 @@ pub use init::seccomp;
 pub use interior::{Interior, Sight};
 pub use keeper::{Holding, Keeper, KeptMount};
 pub use netfilter::{Diversion, Netfilter};
-pub use sys::{release_free_memory, use_one_heap};
+pub use sys::{pass_on_only_streams, release_free_memory, use_one_heap};
 
 /// In the error of a sandbox that needs an overlay, on a kernel such as linux-hardened.
 pub const OVERLAYS_FORBIDDEN: &str = "this kernel forbids overlays to users";

@@ -95,6 +95,21 @@ unsafe fn close_range(first: u32, last: u32) -> bool {
     first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
 }
 
+/// Keeps every descriptor that is open now, but the standard streams, from the programs that this
+/// process starts.
+pub fn pass_on_only_streams() -> std::io::Result<()> {
+    // SAFETY: with this flag, nothing is closed.
+    let outcome = unsafe {
+        libc::syscall(
+            libc::SYS_close_range,
+            3,
+            u32::MAX,
+            libc::CLOSE_RANGE_CLOEXEC,
+        )
+    };
+    Ok(nix::errno::Errno::result(outcome).map(drop)?)
+}
+
 /// Gives every signal its default action. An ignored one would otherwise survive `execve`.
 pub fn reset_signal_actions() {
     // All zeroes is SIG_DFL with no flags. The raw call also reaches the two signals that libc

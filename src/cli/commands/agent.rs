@@ -34,7 +34,7 @@ use crate::jobs::{History, PAGE_JOBS};
 use crate::review::ViewChoice;
 use crate::run::Runner;
 use crate::server::Role;
-use crate::store::{JobFilter, Store, Visible};
+use crate::store::{JobFilter, Store, Token, Visible};
 use crate::tools::{Prompt, find_checkpoint, prompt_agent};
 
 #[derive(clap::Args)]
@@ -230,11 +230,15 @@ impl Args {
             agent.api.is_some() || agent.state.as_ref().is_some_and(|it| it.session.is_some());
         for job in store.jobs(&Visible::default(), &filter, 0, PAGE_JOBS)? {
             let has_spent = job.run.agent.is_some_and(|it| it.tokens().is_some());
-            if account.project_of(&job.cwd) == project
+            // What a guest has planted in its agent's state must not become the operator's unasked.
+            if !Token::is_owner(&job.owner)
+                && job.owner != Caller::of_environment().owner
+                && account.project_of(&job.cwd) == project
                 && store.agent_folder(job.id).exists()
                 && let Some(resume) = Resumption::of(&history, job.id, &profile)?.conversation
                 && (resume.session.is_some() || has_spent || !can_tell)
             {
+                print::remark(format_args!("going on with {}: {}", job.id, job.command));
                 return Ok(job.id);
             }
         }
@@ -272,12 +276,15 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
         ..Client::unattended(Caller::operator().into())
     };
     let cancel = client.cancel.clone();
-    let arguments = [
-        ("prompt".to_owned(), json!(prompt.text)),
-        ("cwd".to_owned(), json!(prompt.cwd)),
-    ]
-    .into_iter()
-    .collect();
+    let mut arguments = json!({
+        "prompt": prompt.text, "cwd": prompt.cwd, "resume": prompt.resume, "max_tokens": prompt.max_tokens,
+        "review": prompt.review, "detach": prompt.detach,
+    });
+    let mut arguments = arguments
+        .as_object_mut()
+        .map(std::mem::take)
+        .unwrap_or_default();
+    arguments.retain(|_, value| !value.is_null() && *value != false);
     let mut call = std::pin::pin!(broker.call(client, tool, arguments, |call, _| {
         async {
             let run = prompt_agent(call, prompt).await?;

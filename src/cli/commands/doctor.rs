@@ -107,6 +107,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
         })?;
         checks.extend(doctor::agents(agents, &settings));
         checks.extend(doctor::checkpoints(&settings, operator.broker().store()));
+        checks.extend(doctor::notices(&settings));
         Result::<_>::Ok(checks)
     };
     let state = account.state_folder.to_string_lossy();

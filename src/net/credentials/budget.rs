@@ -12,6 +12,7 @@ use http_body_util::BodyExt;
 use hyper::body::Frame;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use super::mask::Withheld;
 use super::usage::Usage;
 use crate::api::{Denial, DenialKind};
 use crate::net::forward::{Body, Reply, plain};
@@ -37,6 +38,8 @@ pub struct Charge {
     request_bytes: Arc<AtomicU64>,
     /// Gone once all is counted.
     usage: Option<Usage>,
+    /// It only asks how many tokens a text has, so its reply has no count.
+    is_free: bool,
     charged: Tokens,
     _place: Option<OwnedSemaphorePermit>,
 }
@@ -47,7 +50,12 @@ impl Budget {
     /// `max_tokens` is the caller's, and can only lower the profile's limit.
     pub fn new(context: &PlanContext, max_tokens: Option<u64>, writer: Writer) -> Self {
         let profile = &context.profile;
-        let own = max_tokens.map(|most| (most, "resume it with a larger `max_tokens`".to_owned()));
+        let own = max_tokens.map(|most| {
+            (
+                most,
+                "that was its `max_tokens`, so you can resume it".to_owned(),
+            )
+        });
         let how = format!(
             "resume it, or have the operator raise `tokens` under [limits] in the profile {}",
             profile.name
@@ -100,7 +108,8 @@ impl Budget {
             budget: Arc::clone(self),
             traffic: traffic.clone(),
             request_bytes,
-            usage: (!is_free).then(Usage::default),
+            usage: Some(Usage::default()),
+            is_free,
             charged: Tokens::default(),
             _place: place,
         })
@@ -137,7 +146,8 @@ impl Charge {
     }
 
     pub fn count(self, reply: Reply) -> Reply {
-        if !reply.status().is_success() {
+        let apis = reply.extensions().get::<Withheld>().map(|it| it.0);
+        if !apis.unwrap_or(reply.status()).is_success() {
             self.waive();
             return reply;
         }
@@ -146,7 +156,12 @@ impl Charge {
 
     fn finish(&mut self) {
         if let Some(mut usage) = self.usage.take() {
-            self.raise_to(usage.finish(self.request_bytes.load(Relaxed)));
+            let estimated = usage.finish(self.request_bytes.load(Relaxed));
+            self.raise_to(if self.is_free {
+                usage.counted
+            } else {
+                estimated
+            });
         }
     }
 

@@ -35,6 +35,10 @@ pub struct Mask {
     passed: usize,
 }
 
+/// Marks a reply of cordon's own, with the status of the one whose place it takes.
+#[derive(Clone, Copy)]
+pub struct Withheld(pub StatusCode);
+
 struct MaskedBody {
     inner: Body,
     mask: Mask,
@@ -94,7 +98,9 @@ impl Mask {
             gate.note_refusal(Denial::new(DenialKind::Credential, target, &hint));
             // A refusal stays one, so that a login is still renewed.
             let status = Some(reply.status()).filter(|status| status.as_u16() >= 400);
-            return plain(status.unwrap_or(StatusCode::BAD_GATEWAY), hint);
+            let mut own = plain(status.unwrap_or(StatusCode::BAD_GATEWAY), hint);
+            own.extensions_mut().insert(Withheld(reply.status()));
+            return own;
         }
         let (mut head, inner) = reply.into_parts();
         self.headers(&mut head.headers);

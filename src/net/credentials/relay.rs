@@ -136,7 +136,7 @@ impl Relay {
             before_request().await;
         }
         let mut charge = None;
-        if let Some(budget) = self.budget.get().filter(|_| is_work) {
+        if let Some(budget) = self.budget.get().filter(|_| !request.method().is_safe()) {
             match budget.admit(&mut request, &gate.traffic).await {
                 Ok(admitted) => charge = Some(admitted),
                 Err(refusal) => return *refusal,
@@ -164,7 +164,15 @@ impl Relay {
                 "the login",
             ),
         };
-        if let Some(charge) = charge.take_if(|_| outcome.is_err()) {
+        let has_arrived = match &outcome {
+            Ok(_) => true,
+            // Only once the connection is there can hyper fail.
+            Err(Failure::Unreachable(error)) => {
+                error.get_ref().is_some_and(|it| it.is::<hyper::Error>())
+            }
+            Err(Failure::LoggedOut(_)) => false,
+        };
+        if let Some(charge) = charge.take_if(|_| !has_arrived) {
             charge.waive();
         }
         let reply = match outcome {

@@ -142,6 +142,10 @@ impl Store {
     pub fn withdraw(&self, server: ServerId) {
         let _ = fs::remove_file(self.fifo(server).with_extension("url"));
         let _ = fs::remove_file(self.fifo(server));
+        self.withdraw_detached(server);
+    }
+
+    pub fn withdraw_detached(&self, server: ServerId) {
         if fs::remove_file(self.fifo(server).with_extension("detached")).is_ok() {
             self.notify_all(ControlMessage::DetachedChanged);
         }
