@@ -24,6 +24,8 @@ use crate::store::{ControlMessage, JobFilter, JobRecord, Log, OutputReader, Stor
 pub const PAGE_JOBS: usize = 100;
 /// How often another process's job is looked at.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A request that is older than the wait may be getting its answer just now.
+const ANSWER_GRACE: Duration = Duration::from_secs(2);
 const REQUEST_POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// Long enough for TERM, the grace period and KILL.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -152,6 +154,10 @@ impl History {
         let Some(jobs) = &self.jobs else {
             return std::future::pending().await;
         };
+        let record = self.read(move |history| history.record(id)).await;
+        if record.is_ok_and(|job| !job.run.requests.is_empty()) {
+            tokio::time::sleep(ANSWER_GRACE).await;
+        }
         if let Some(mut job) = jobs.get(id)
             && job.status.wait_for(|run| jobs.has_news(run)).await.is_ok()
         {

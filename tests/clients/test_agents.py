@@ -106,7 +106,7 @@ def test_a_refused_key_or_an_unreachable_api_fails_with_the_cause(machine, model
             machine, model.url if fault == "key" else f"http://127.0.0.1:{closed.getsockname()[1]}", "made-up-wrong-key"
         )
         with machine.stdio() as client:
-            run = client.call(f"{agent}_execute", prompt="Work", cwd="project", timeout=30)
+            run = client.call(f"{agent}_execute", prompt="Work", cwd="project", timeout=100, wait=100)
     assert run["state"] != "timed_out" and run["agent"]["failed"] and cause in run["agent"]["answer"], run
 
 

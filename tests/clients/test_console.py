@@ -230,7 +230,7 @@ def test_a_job_is_undone_in_part_and_a_checkpoint_is_restored_from_the_time_line
     press(page, "Restore all", confirm="Restore")
     says(page, "Taken back")
     assert outside(machine, "git status --short") == ""
-    assert actions(machine) == ["job undo", "checkpoint restore"]
+    assert actions(machine) == ["sign-in", "job undo", "checkpoint restore"]
 
 
 def test_a_token_is_revoked_and_the_audit_log_has_it(machine, server, page):

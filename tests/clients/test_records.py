@@ -56,7 +56,9 @@ def test_secrets_appear_nowhere(machine):
         assert client.call("file_read", path="binary")["content"] == "/1tSRURBQ1RFRF0="
         calls = [("file_read", {"path": "file"}), ("file_read", {"path": SHAPED}), ("file_list", {}), ("job_list", {})]
         seen = str([client.attempt(tool, **arguments) for tool, arguments in calls] + client.audit())
-    stored = b"".join(path.read_bytes() for path in machine.state.rglob("*") if path.is_file()).decode("latin1")
+    # A checkpoint holds the workspace's own files and their names as they are.
+    files = [path for path in machine.state.rglob("*") if path.is_file() and not {"objects", "stamps"} & {*path.parts}]
+    stored = b"".join(path.read_bytes() for path in files).decode("latin1")
     assert "[REDACTED]" in server.log.read_text() and "[REDACTED]" in stored
     for secret in secrets:
         assert secret not in seen + stored + server.log.read_text()

@@ -69,9 +69,9 @@ fn a_request_ends_one_wait_is_listed_and_is_told() {
         assert_eq!(run["requests"][0]["target"], "example.com:443");
         let before = run["duration_ms"].as_u64().unwrap();
         let again = client
-            .call("job_wait", json!({ "job_id": job, "wait": 0.5 }))
+            .call("job_wait", json!({ "job_id": job, "wait": 2.5 }))
             .ok();
-        assert!(again["duration_ms"].as_u64().unwrap() >= before + 499);
+        assert!(again["duration_ms"].as_u64().unwrap() >= before + 2499);
     }
     assert!(
         host.cli(["job", "list"])

@@ -9,8 +9,8 @@ use cordon_policy::planner::Flags;
 
 use super::super::manifest::{Manifest, Record};
 use super::super::views::View;
-use super::git::changed_refs;
 use super::reach::Reach;
+use super::refs::changed_refs;
 use super::taking::Checkpoints;
 use crate::api::text::listed;
 use crate::api::{Changes, Code, Context, JobId, Name, Result, Review};

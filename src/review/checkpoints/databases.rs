@@ -2,26 +2,17 @@
 //! taken back under a program that has them open, the database would be corrupt.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process::{FlockType, fcntl_getlk};
 
 use super::files::{Draft, Remarks};
+use super::request::{LOGS, database_of};
 use crate::api::Name;
 use crate::workspace::snapshot::{Hash, Node};
 
-const LOGS: [&str; 2] = ["-wal", "-journal"];
 const MAGIC: &[u8; 16] = b"SQLite format 3\0";
-
-/// The file whose log `path` would be, or else itself.
-pub(super) fn database_of(path: &Path) -> &Path {
-    let bytes = path.as_os_str().as_bytes();
-    let stem = LOGS.iter().find_map(|it| bytes.strip_suffix(it.as_bytes()));
-    Path::new(OsStr::from_bytes(stem.unwrap_or(bytes)))
-}
 
 impl Draft<'_> {
     pub(super) fn keep_databases_whole(&mut self, remarks: &mut Remarks) -> io::Result<()> {

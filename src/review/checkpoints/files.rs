@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use super::super::apply::Revert;
 use super::arrivals::Arrivals;
 use super::changes::{is_removed_bulk, note_on_removed};
-use super::git::WorkTree;
 use super::request::Rewind;
+use super::work_trees::WorkTree;
 use crate::api::Name;
 use crate::api::text::listed;
 use crate::workspace::snapshot::{

@@ -19,9 +19,11 @@ mod job;
 mod journals;
 mod opened;
 mod reach;
+mod refs;
 mod request;
 mod rewind;
 mod taking;
+mod work_trees;
 
 pub use changes::{Comparison, root_of};
 pub use job::{JobCheckpoint, missing_checkpoint};

@@ -6,7 +6,6 @@
 mod guards;
 mod refs;
 mod tips;
-mod work_trees;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -15,10 +14,9 @@ use std::path::{Path, PathBuf};
 
 use cordon_policy::git::Index;
 
-use self::refs::Refs;
-pub use self::refs::changed_refs;
-pub use self::work_trees::WorkTree;
 use super::files::{Draft, Remarks, opened};
+use super::refs::Refs;
+use super::work_trees::{Position, common_of, top_of};
 use crate::api::Name;
 use crate::workspace::snapshot::{
     Content, Differences, Item, Node, Role, Stat, Stored, is_folder, unless_absent,
@@ -209,6 +207,38 @@ impl Draft<'_> {
         Ok(())
     }
 
+    /// Whether the work tree of this git folder is one that the undo is about.
+    fn is_ours(&self, folder: &Path) -> io::Result<bool> {
+        let Some(linked) = folder.ancestors().find(|place| common_of(place) != *place) else {
+            return Ok(self.is_workspace());
+        };
+        let absolute = self.now.folder.join(linked);
+        if self
+            .setting
+            .others
+            .iter()
+            .any(|it| it.git_folder == absolute)
+        {
+            return Ok(false);
+        }
+        for state in [self.before, self.after, self.now] {
+            if let Some(top) = top_of(state, linked)? {
+                return Ok(top.starts_with(&self.rewind.record.workspace));
+            }
+        }
+        Ok(false)
+    }
+
+    /// If the job has moved `HEAD`, its changes fit only the commit where it has left that.
+    fn check_position(&mut self, folder: &Path) -> io::Result<()> {
+        let read = |state| Position::read(state, folder);
+        let (before, after, now) = (read(self.before)?, read(self.after)?, read(self.now)?);
+        if before != after && now != after && now != before && now.commit.is_some() {
+            self.revert.conflicts.push(Name(folder.join("HEAD")));
+        }
+        Ok(())
+    }
+
     fn is_wiped(&self, common: &Path) -> io::Result<bool> {
         Ok(Refs::read(self.now, common)?.is_empty())
     }
@@ -320,10 +350,4 @@ impl Draft<'_> {
 fn read_index(state: &Stored<'_>, path: &Path) -> io::Result<Option<Index>> {
     let content = |file: &Path| state.content(file)?.ok_or(io::ErrorKind::NotFound.into());
     unless_absent(Index::read_with(path, content))
-}
-
-/// The git folder with the objects and the shared refs.
-fn common_of(folder: &Path) -> &Path {
-    let above = folder.parent().filter(|it| it.ends_with("worktrees"));
-    above.and_then(Path::parent).unwrap_or(folder)
 }

@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 
 use super::super::files::{Draft, Remarks};
-use super::refs::{REMOTES, Refs, STASH, Updates};
-use super::work_trees::branch_in_use;
+use super::super::refs::{REMOTES, Refs, STASH};
+use super::super::work_trees::branch_in_use;
+use super::refs::Updates;
 use crate::api::Name;
 use crate::api::text::listed;
 

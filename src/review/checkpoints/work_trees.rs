@@ -7,10 +7,7 @@ use std::path::{Path, PathBuf};
 
 use cordon_policy::paths::without_dots;
 
-use super::super::files::Draft;
-use super::common_of;
 use super::refs::Refs;
-use crate::api::Name;
 use crate::workspace::snapshot::Stored;
 
 /// While one of these is in its git folder, a work tree is in the middle of something.
@@ -25,13 +22,13 @@ const OPERATIONS: [&str; 5] = [
 /// A linked one, by absolute paths.
 pub struct WorkTree {
     pub top: PathBuf,
-    pub(super) git_folder: PathBuf,
+    pub git_folder: PathBuf,
 }
 
 #[derive(PartialEq)]
-struct Position {
+pub struct Position {
     head: Option<Vec<u8>>,
-    commit: Option<Vec<u8>>,
+    pub commit: Option<Vec<u8>>,
     operations: Vec<bool>,
 }
 
@@ -66,7 +63,7 @@ impl WorkTree {
 }
 
 impl Position {
-    fn read(state: &Stored<'_>, folder: &Path) -> io::Result<Self> {
+    pub fn read(state: &Stored<'_>, folder: &Path) -> io::Result<Self> {
         let own = Refs::read(state, folder)?;
         let head = own.values.get(&b"HEAD"[..]).cloned();
         let commit = match own.branch() {
@@ -82,42 +79,8 @@ impl Position {
     }
 }
 
-impl Draft<'_> {
-    /// Whether the work tree of this git folder is one that the undo is about.
-    pub(super) fn is_ours(&self, folder: &Path) -> io::Result<bool> {
-        let Some(linked) = folder.ancestors().find(|place| common_of(place) != *place) else {
-            return Ok(self.is_workspace());
-        };
-        let absolute = self.now.folder.join(linked);
-        if self
-            .setting
-            .others
-            .iter()
-            .any(|it| it.git_folder == absolute)
-        {
-            return Ok(false);
-        }
-        for state in [self.before, self.after, self.now] {
-            if let Some(top) = top_of(state, linked)? {
-                return Ok(top.starts_with(&self.rewind.record.workspace));
-            }
-        }
-        Ok(false)
-    }
-
-    /// If the job has moved `HEAD`, its changes fit only the commit where it has left that.
-    pub(super) fn check_position(&mut self, folder: &Path) -> io::Result<()> {
-        let read = |state| Position::read(state, folder);
-        let (before, after, now) = (read(self.before)?, read(self.after)?, read(self.now)?);
-        if before != after && now != after && now != before && now.commit.is_some() {
-            self.revert.conflicts.push(Name(folder.join("HEAD")));
-        }
-        Ok(())
-    }
-}
-
 /// The branch that a work tree is on, or that it is rebasing.
-pub(super) fn branch_in_use(state: &Stored<'_>, folder: &Path) -> io::Result<Option<Vec<u8>>> {
+pub fn branch_in_use(state: &Stored<'_>, folder: &Path) -> io::Result<Option<Vec<u8>>> {
     for file in ["rebase-merge/head-name", "rebase-apply/head-name"] {
         if let Some(name) = state.content(&folder.join(file))? {
             return Ok(Some(name.trim_ascii_end().to_vec()));
@@ -126,11 +89,17 @@ pub(super) fn branch_in_use(state: &Stored<'_>, folder: &Path) -> io::Result<Opt
     Ok(Refs::read(state, folder)?.branch().map(<[u8]>::to_vec))
 }
 
-fn top_of(state: &Stored<'_>, linked: &Path) -> io::Result<Option<PathBuf>> {
+pub fn top_of(state: &Stored<'_>, linked: &Path) -> io::Result<Option<PathBuf>> {
     let top = |text: Vec<u8>| {
         let pointer = OsStr::from_bytes(text.trim_ascii_end());
         let pointer = without_dots(&state.folder.join(linked).join(pointer));
         pointer.parent().map(Path::to_owned)
     };
     Ok(state.content(&linked.join("gitdir"))?.and_then(top))
+}
+
+/// The git folder with the objects and the shared refs.
+pub fn common_of(folder: &Path) -> &Path {
+    let above = folder.parent().filter(|it| it.ends_with("worktrees"));
+    above.and_then(Path::parent).unwrap_or(folder)
 }
