@@ -88,10 +88,17 @@ expect job_list '{}' '.jobs[0].state == "interrupted"'
 echo "-- the manual's upgrade lets a job finish"
 pid=$(property MainPID)
 expect exec '{"script": "sleep 20; touch finished", "cwd": "app", "wait": 0}' '.state == "running"'
+expect exec '{"script": "until test -e finished; do sleep 1; done; sleep 3", "cwd": "app", "wait": 0, "detach": true}' '.state == "running"'
 follow install.md 'sudo pacman -U' >/dev/null
 [ -e /home/tester/Work/app/finished ]
 eventually is_new "$pid"
-expect job_list '{}' '.jobs[0].exit_code == 0'
+expect job_list '{}' '.jobs[:2] | all(.exit_code == 0 and .state == "exited")'
+
+echo "-- a restart of the service ends a detached job"
+expect exec '{"script": "sleep 987", "wait": 0, "detach": true}' '.sandbox.enforced | index("cgroup")'
+systemctl restart $unit
+none_match 'sleep 987'
+expect job_list '{}' '.jobs[0].state == "interrupted"'
 
 echo "-- units and packages, only as root has listed them"
 expect svc '{"name": "nginx", "action": "restart"}' '.error.code == "not_allowed"'
