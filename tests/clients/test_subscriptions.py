@@ -93,6 +93,7 @@ def test_runs_of_two_servers_share_one_refresh_and_hold_no_token(machine, issuer
         issuer.keys, issuer.command = set(), "true"
         resumed = first.call(f"{agent}_execute", prompt="Go on", resume=run["job_id"], wait=100)
         assert (resumed["agent"]["answer"], issuer.serial) == (ANSWER, 2), resumed
+        assert second.call("status")["agents"][agent]["tokens_today"] >= 6 * 120
 
 
 @pytest.mark.parametrize("agent", ["codex"])

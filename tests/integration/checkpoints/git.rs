@@ -148,11 +148,17 @@ fn a_forged_ref_leads_to_no_other_file_and_the_users_own_hook_stays() {
 }
 
 #[test]
-fn a_result_names_the_refs_that_have_changed() {
+fn a_result_names_the_refs_that_have_gone_and_its_diff_all_that_have_changed() {
     let host = lived_in();
     let script = "git branch -qD topic; git commit -qm run; git stash clear; git tag v2";
+    let mut client = host.serve();
+    let run = change(&mut client, script);
+    assert_eq!(
+        run["notes"],
+        json!(["in git: refs/heads/topic deleted, refs/stash deleted"])
+    );
     assert_noted(
-        &change(&mut host.serve(), script),
+        &client.on_job("job_diff", &run).ok(),
         "in git: refs/heads/main moved, refs/heads/topic deleted, refs/stash deleted, refs/tags/v2 added",
     );
 }
