@@ -23,7 +23,8 @@ pub struct Comparison {
     /// It has no tree, and serves for the list and the diff.
     pub view: View,
     pub notes: Vec<String>,
-    refs: Vec<String>,
+    /// The same for a job's result, in which an ordinary commit needs no word.
+    pub(super) brief_notes: Vec<String>,
     /// Also in git's own files, which are not listed.
     pub has_changes: bool,
     /// Keeps the content of a state that has no record.
@@ -48,7 +49,7 @@ impl Comparison {
         let mut this = Self {
             view: View::of_changes(store, record.job.unwrap_or(JobId(0)), manifest),
             notes: Vec::new(),
-            refs: Vec::new(),
+            brief_notes: Vec::new(),
             has_changes: false,
             _objects: None,
         };
@@ -58,15 +59,8 @@ impl Comparison {
     }
 
     pub fn changes(&self, most: usize) -> Changes {
-        // An ordinary commit needs no word.
-        let deleted = Vec::from_iter(self.refs.iter().filter(|it| it.ends_with(" deleted")));
         Changes {
-            notes: self
-                .notes
-                .iter()
-                .cloned()
-                .chain(note_on_refs(&deleted))
-                .collect(),
+            notes: self.notes.clone(),
             ..self.view.changes(Path::new(""), most)
         }
     }
@@ -75,7 +69,6 @@ impl Comparison {
     pub fn changes_for_diff(&self, path: &Path) -> Result<Changes> {
         let mut changes = self.view.changes_for_diff(path, false)?;
         changes.notes.extend_from_slice(&self.notes);
-        changes.notes.extend(note_on_refs(&self.refs));
         Ok(changes)
     }
 
@@ -93,13 +86,13 @@ impl Comparison {
         let mut flags = None;
         let (mut bulk, mut repositories) = (Vec::new(), Vec::new());
         let records = &mut self.view.manifest.records;
+        let mut refs = Vec::new();
         for (before, after) in before.iter().zip(&after) {
             let is_workspace = before.folder == self.view.manifest.workspace.0;
             let git_folder = Path::new(if is_workspace { ".git" } else { "" });
             if before.get(git_folder)? != after.get(git_folder)? {
                 // Whatever a run has left there must not cost the list of files.
-                self.refs
-                    .extend(changed_refs([before, after], git_folder).unwrap_or_default());
+                refs.extend(changed_refs([before, after], git_folder).unwrap_or_default());
             }
             for (path, [old, new]) in before.differences(after, Path::new(""))? {
                 let role = old
@@ -167,6 +160,10 @@ impl Comparison {
             ));
         }
         self.notes.extend(note_on_removed(&bulk));
+        self.brief_notes.clone_from(&self.notes);
+        self.notes.extend(note_on_refs(&refs));
+        refs.retain(|change| change.ends_with(" deleted"));
+        self.brief_notes.extend(note_on_refs(&refs));
         self.view.find_moves(&EMPTY)
     }
 }
@@ -225,7 +222,7 @@ pub(super) fn note_on_removed(bulk: &[Name]) -> Option<String> {
     (!bulk.is_empty()).then(note)
 }
 
-fn note_on_refs(refs: &[impl std::fmt::Display]) -> Option<String> {
+fn note_on_refs(refs: &[String]) -> Option<String> {
     (!refs.is_empty()).then(|| format!("in git: {}", listed(refs)))
 }
 

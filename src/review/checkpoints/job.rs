@@ -244,8 +244,8 @@ impl Open {
 
         let states = [self.before.root, taken.state.root];
         let comparison = Comparison::new(store, &taken.objects, &record, states, Some(&reach))?;
-        let mut changes = comparison.changes(CHANGES_IN_A_RUN);
-        run.notes.append(&mut changes.notes);
+        let changes = comparison.changes(CHANGES_IN_A_RUN);
+        run.notes.extend_from_slice(&comparison.brief_notes);
         if !comparison.has_changes {
             run.checkpoint = None;
             return Ok(());
