@@ -160,7 +160,7 @@ fn what_an_agent_asks_for_as_it_starts_is_no_denial_until_it_has_run_commands() 
     let profile = host.read("~/.config/cordon/profiles/mine.toml");
     host.profile(
         "mine",
-        &profile.replace("[agent]", "[agent]\nidle_hosts = ['example.com']"),
+        &profile.replace("[agent]", "[agent]\ndoes_without = ['example.com']"),
     );
     let connect =
         r"printf 'CONNECT example.com:443 HTTP/1.0\r\n\r\n' | probe talk ${HTTP_PROXY##*:}";

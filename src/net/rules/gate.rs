@@ -28,7 +28,7 @@ pub struct Gate {
     /// Allowed too. Whether they can be reached is the health of the agent's API.
     api_hosts: Vec<HostRule>,
     /// Each with whether it is one of the agent's login, which no command needs.
-    idle_hosts: Vec<(HostRule, bool)>,
+    does_without: Vec<(HostRule, bool)>,
     /// If the run asks, this hears of each new question.
     asked: Option<&'static Notify>,
     questions: Mutex<Questions>,
@@ -60,10 +60,10 @@ impl Gate {
         let PlanContext {
             profile, settings, ..
         } = context;
-        let idle_hosts = profile.agent.iter().flat_map(|agent| {
+        let does_without = profile.agent.iter().flat_map(|agent| {
             let is_of_login = |rule| agent.login.iter().any(|it| it.hosts.contains(rule));
             agent
-                .idle_hosts
+                .does_without
                 .iter()
                 .map(move |rule| (rule.clone(), is_of_login(rule)))
         });
@@ -72,7 +72,7 @@ impl Gate {
             takes_flags: context.takes_flags,
             rules: watch::Sender::new(profile.allowed_hosts().chain(&api_hosts).cloned().collect()),
             api_hosts,
-            idle_hosts: idle_hosts.collect(),
+            does_without: does_without.collect(),
             asked: asked.filter(|_| profile.asks()),
             questions: Mutex::default(),
             credentials: Credentials::new(profile, &settings.secrets),
@@ -90,7 +90,7 @@ impl Gate {
         let is_starting = self.traffic.borrow().tokens.total() == 0;
         let is_idle =
             |(rule, always): &(HostRule, bool)| rule.matches(target) && (is_starting || *always);
-        if self.idle_hosts.iter().any(is_idle) && !self.lists(target) {
+        if self.does_without.iter().any(is_idle) && !self.lists(target) {
             return Err(DialError::Refused(self.denial(target, None)));
         }
         let is_api = self.api_hosts.iter().any(|rule| rule.matches(target));

@@ -55,7 +55,7 @@ pub struct Agent {
     pub builtin_commands: Vec<String>,
     /// What it asks for as it starts, can do without, and has no switch for.
     #[serde(default)]
-    pub idle_hosts: Vec<HostRule>,
+    pub does_without: Vec<HostRule>,
     /// Whether it is offered only where it is installed.
     #[serde(default)]
     pub optional: bool,
