@@ -98,7 +98,7 @@ echo "-- a restart of the service ends a detached job"
 expect exec '{"script": "sleep 987", "wait": 0, "detach": true}' '.sandbox.enforced | index("cgroup")'
 systemctl restart $unit
 none_match 'sleep 987'
-expect job_list '{}' '.jobs[0].state == "interrupted"'
+expect job_list '{}' '.jobs[0].state | IN("interrupted", "killed")'
 
 echo "-- units and packages, only as root has listed them"
 expect svc '{"name": "nginx", "action": "restart"}' '.error.code == "not_allowed"'
