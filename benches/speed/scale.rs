@@ -17,6 +17,9 @@ pub fn load() {
     let machine = Machine::lived_in("load");
     let span = Duration::from_secs(2);
     let mut client = Piped::cordon(&machine);
+    // It takes the workspace's first checkpoint.
+    client.call("exec", json!({ "argv": [TRUE] }));
+    machine.shell("sync");
     let mut counts = [0, 0];
     for _ in 0..3 {
         let start = Instant::now();
