@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Client, Host, Outcome, Terminal, WebServer};
+use crate::support::{Client, Host, Outcome, WebServer};
 
-const STATE: &str = "[agent.state]\nenv = 'MINE_HOME'\nfolder = '.mine'\nomit = ['endpoint']\n\
+pub const STATE: &str = "[agent.state]\nenv = 'MINE_HOME'\nfolder = '.mine'\nomit = ['endpoint']\n\
     import = ['NOTES.md', 'skills', 'settings.json', 'config.toml', 'config.yaml', 'broken.json', 'planted']";
 
 /// Makes `mine` an agent. `agent` goes on from its `[agent]` table.
@@ -24,7 +24,7 @@ pub fn obedient(agent: &str) -> Host {
     host
 }
 
-fn prompt(client: &mut Client, arguments: Value) -> Value {
+pub fn prompt(client: &mut Client, arguments: Value) -> Value {
     let mut all = json!({ "cwd": "project" });
     all.as_object_mut()
         .unwrap()
@@ -442,159 +442,5 @@ fn cordon_agent_runs_a_prompt_as_a_job() {
         host.cli(["audit"])
             .succeeds()
             .contains("cli mine_execute exited")
-    );
-}
-
-#[test]
-fn on_a_terminal_steps_show_live_and_without_a_prompt_the_agent_is_interactive() {
-    let host = obedient(&format!("interactive_args = ['chatty']\n{STATE}"));
-    let terminal = Terminal::new(&host);
-    terminal.press(
-        "$CORDON agent mine 'echo step-$((1 + 1)); until test -e go; do sleep 0.05; done'\n",
-    );
-    terminal.expect("step-2\x1b");
-    host.write("go", "");
-    terminal.expect("prompt> ");
-
-    terminal.press("$CORDON agent mine; echo code-$?\n");
-    crate::support::eventually("the terminal is raw", || terminal.is_raw());
-    terminal.press("echo $1-$MINE_HOME-$(tty); exit 5\r");
-    terminal.expect("chatty-/run/agent-/dev/pts/0");
-    terminal.expect("code-5");
-    host.outside("ls ~/.local/state/cordon/drafts")
-        .succeeds_with("");
-}
-
-#[test]
-fn each_request_after_a_change_gets_a_checkpoint_to_go_back_to_or_to_start_from() {
-    let web = WebServer::answering(|_| (200, String::new()));
-    let api = format!(
-        "[agent.api]\nupstream = 'http://{}'\nurl_env = 'URL'\nkeys = [{{ secret = 'KEY' }}]",
-        web.address
-    );
-    let host = obedient(&api).with_probe();
-    let ask = r"printf 'POST / HTTP/1.0\r\n\r\n' | probe talk ${URL##*:} > /dev/null";
-    let work = format!(
-        "{ask}; echo one > file; git add file; git commit -qm one; {ask}; {ask}; echo two > file; {ask}; \
-         git commit -qam two; touch last"
-    );
-    let agent = |args: &[&str]| {
-        let mut command = host.cordon(["agent", "mine"].into_iter().chain(args.iter().copied()));
-        Outcome::of(command.env("KEY", "made-up-key"))
-    };
-    let steps = || {
-        let list = host.cli(["checkpoint", "list", "--json"]).json();
-        let all = list["checkpoints"].as_array().unwrap().iter();
-        Vec::from_iter(all.map(|it| {
-            (
-                it["step"].as_u64().unwrap(),
-                it["id"].as_str().unwrap().to_owned(),
-            )
-        }))
-    };
-    agent(&[&work]).succeeds();
-    let [(4, _), (2, first), (0, _)] = &steps()[..] else {
-        panic!("{:?}", steps());
-    };
-
-    let fork = agent(&[
-        "--from",
-        first,
-        "--json",
-        "cat file; git log --format=%s; git status -s; ls; touch other",
-    ])
-    .json();
-    assert_eq!(
-        (&fork["stdout"], &fork["changes"][0]["path"]),
-        (&json!("one\none\nfile\n"), &json!("other")),
-        "{fork:#}"
-    );
-    assert_eq!(
-        (host.read("file"), host.exists("other")),
-        ("two\n".into(), false)
-    );
-    host.cli(["checkpoint", "restore", first]).succeeds();
-    host.cli(["job", "apply", "last"]).succeeds();
-    host.outside("cat file; git log --format=%s; git status -s")
-        .succeeds_with("one\none\n?? other");
-
-    let terminal = Terminal::new(&host);
-    terminal.press("KEY=made-up-key $CORDON agent mine; echo code-$?\n");
-    crate::support::eventually("the terminal is raw", || terminal.is_raw());
-    terminal.press(&format!("rm file; {ask}; exit 5\r"));
-    terminal.expect("code-5");
-    assert_eq!(steps()[0].0, 1);
-    host.cli(["job", "undo", "last"]).succeeds();
-    assert_eq!(host.read("file"), "one\n");
-}
-
-#[test]
-fn an_interactive_conversation_is_audited_and_goes_on_with_or_without_a_prompt() {
-    let host = obedient(&format!(
-        "resume_args = ['{{session}}']\n{STATE}\nsession = '^(.*)\\.chat\\n'\nseed.trusted = '{{cwd}}'"
-    ));
-    host.cli(["agent", "mine", "--continue"])
-        .fails_with("has had no conversation");
-    host.profile("base", "extends = 'base'\ncheckpoint = false");
-    let converse = |flags: &str, keys: &str| {
-        host.outside(&format!("echo '{keys}' | $CORDON agent mine {flags}"))
-    };
-    let first = converse(
-        "--review",
-        "cat $MINE_HOME/trusted; echo said > $MINE_HOME/one.chat; touch viewed",
-    );
-    assert_eq!(first.succeeds(), format!("\"{}\"", host.project));
-    assert!(
-        first.stderr.contains("cordon agent mine --resume j-"),
-        "{first:?}"
-    );
-    converse("", "true").succeeds();
-
-    let recall = "ls viewed; cat $MINE_HOME/$1.chat";
-    converse("--continue", recall).succeeds_with("viewed\nsaid");
-    host.cli(["agent", "mine", "--continue", recall])
-        .succeeds_with("viewed\nsaid");
-    assert!(!host.exists("viewed"));
-    assert_eq!(
-        host.cli(["audit", "--json"])
-            .stdout
-            .matches("\"tool\":\"agent\"")
-            .count(),
-        3
-    );
-}
-
-#[test]
-fn after_a_crash_the_steps_stand_for_the_transcript_and_every_argument_is_described() {
-    let host = obedient("output = 'codex'");
-    let mut client = host.serve();
-    let event =
-        json!({ "type": "item.completed", "item": { "type": "agent_message", "text": "at work" } });
-    let run = prompt(
-        &mut client,
-        json!({ "prompt": format!("echo '{event}'; sleep 600"), "wait": 0 }),
-    );
-    crate::support::eventually("it has a step", || {
-        client.on_job("job_status", &run).ok()["agent"]["steps"].is_array()
-    });
-    client.server.signal(nix::sys::signal::Signal::SIGKILL);
-    client.server.exit_code();
-    let mut client = host.serve();
-    let status = client.on_job("job_status", &run).ok();
-    assert_eq!(
-        [&status["stdout"], &status["agent"]["steps"][0]["text"]],
-        ["", "at work"]
-    );
-
-    let listed = client.request("tools/list", json!({}));
-    let mut tools = listed["result"]["tools"].as_array().unwrap().iter();
-    let tool = tools.find(|tool| tool["name"] == "mine_execute").unwrap();
-    let mut arguments = tool["inputSchema"]["properties"]
-        .as_object()
-        .unwrap()
-        .values();
-    assert!(
-        arguments.all(|it| it["description"].is_string()),
-        "{tool:#}"
     );
 }

@@ -13,6 +13,7 @@ mod commits;
 mod confinement;
 mod connect;
 mod console;
+mod conversations;
 mod defaults;
 mod denials;
 mod detached;

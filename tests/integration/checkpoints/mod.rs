@@ -7,6 +7,7 @@ mod git;
 mod limits;
 mod noticing;
 mod others;
+mod requests;
 
 use serde_json::{Value, json};
 
