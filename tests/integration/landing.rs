@@ -93,6 +93,7 @@ fn a_diff_is_a_snapshot_while_the_run_goes_on_also_from_another_process() {
 #[test]
 fn snapshots_of_a_busy_run_neither_fail_nor_change_its_result() {
     let host = repository();
+    host.config("rate.per_second = 0");
     let mut client = host.serve();
     let script =
         "for n in $(seq 150); do mkdir -p t/u; seq 9 > t/u/$n; rm -r t; done; echo end > last";

@@ -27,7 +27,9 @@ pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() {
         assert!(start.elapsed() < TIMEOUT, "it never happened that {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        // Ever slower, so that asking a server stays within its rate limit.
+        let pause = start.elapsed() / 20;
+        std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(100)));
     }
 }
 
