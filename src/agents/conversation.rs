@@ -38,6 +38,7 @@ pub struct Resumption {
     pub conversation: Option<Resume>,
     pub view: Option<JobId>,
     pub cwd: Option<PathBuf>,
+    pub also: Vec<String>,
 }
 
 impl Resumption {
@@ -79,6 +80,7 @@ impl Resumption {
             conversation,
             view: record.view,
             cwd: Some(record.cwd),
+            also: record.run.also,
         })
     }
 }

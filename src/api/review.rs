@@ -67,7 +67,23 @@ pub struct Changes {
     pub notes: Vec<String>,
 }
 
+impl Review {
+    /// The state of two projects' views together.
+    pub fn and(self, other: Self) -> Self {
+        let order = [Self::Discarded, Self::Pending, Self::Undone, Self::Applied];
+        let first = order.into_iter().find(|it| [self, other].contains(it));
+        first.unwrap_or(Self::Clean)
+    }
+}
+
 impl Changes {
+    pub fn none() -> Self {
+        Self {
+            review: Review::Clean,
+            ..Self::default()
+        }
+    }
+
     /// A line on the ignored files, if there are any.
     pub fn not_applied(&self) -> Option<String> {
         not_applied(self.ignored_changes, &self.ignored_paths)

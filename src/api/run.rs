@@ -1,11 +1,13 @@
 //! [`Run`], the one result of everything that runs.
 
+use std::path::Path;
+
 use cordon_policy::api::Denial;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::text::KEYWORD;
-use super::{Change, Changes, CheckpointId, Cursor, JobId, RequestId, Review};
+use super::{Change, Changes, CheckpointId, Cursor, JobId, Name, RequestId, Review};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
@@ -32,6 +34,9 @@ pub struct Run {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
     pub sandbox: Confinement,
+    /// The further projects that counted as its workspace.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<String>,
     /// What the sandbox refused, and how to allow it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denials: Vec<Denial>,
@@ -71,6 +76,25 @@ pub struct Run {
 }
 
 impl Run {
+    /// With nothing yet but its further projects.
+    pub fn working_in<'a>(also: impl Iterator<Item = &'a Path>) -> Self {
+        Self {
+            also: also.map(|path| Name(path.to_owned()).into()).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Leaves it without any.
+    pub fn take_changes(&mut self) -> Changes {
+        Changes {
+            changes: self.changes.take().unwrap_or_default(),
+            more_changes: self.more_changes.take(),
+            ignored_changes: self.ignored_changes.take(),
+            ignored_paths: std::mem::take(&mut self.ignored_paths),
+            ..Changes::none()
+        }
+    }
+
     pub fn set_changes(&mut self, listed: Changes) {
         self.changes = Some(listed.changes);
         self.more_changes = listed.more_changes;

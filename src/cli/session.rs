@@ -1,7 +1,7 @@
 //! An agent on the caller's own terminal, for an interactive session or a login.
 
 use std::num::NonZeroU64;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cordon_policy::config::{Profile, Settings};
@@ -25,6 +25,7 @@ pub struct Session<'a> {
     pub store: &'a Store,
     pub profile: Arc<Profile>,
     pub cwd: &'a Path,
+    pub also: &'a [PathBuf],
 }
 
 pub struct LoggedIn {
@@ -109,7 +110,8 @@ impl Session<'_> {
         } = self;
         request.check(&profile.name, profile.agent()?)?;
         let roots = settings.roots.clone();
-        let context = PlanContext::in_folder(settings, Arc::clone(profile), roots, cwd)?;
+        let context = PlanContext::in_folder(settings, Arc::clone(profile), roots, cwd)?
+            .with_also(self.also)?;
         let install = Install::locate(&context)?;
         let credential = match request.mode {
             Mode::Login => Credential::NotNeeded,

@@ -19,8 +19,8 @@ use tokio::task::block_in_place;
 use super::reply::Reply;
 use crate::api::{CheckpointId, Code, DenialKind, JobId, RequestId, Result};
 use crate::broker::{Broker, Call, Caller};
-use crate::operator::{self, allow, requests};
-use crate::review::{Fingerprint, LISTED_CHANGES, View};
+use crate::operator::{self, Extent, allow, requests, scope_of_job};
+use crate::review::{Fingerprint, LISTED_CHANGES, ViewSet};
 use crate::store::ControlMessage;
 use crate::tools::{Landing, Selection, apply, restore, undo};
 
@@ -36,7 +36,8 @@ enum Action {
     Allow {
         request_id: RequestId,
         target: String,
-        always: bool,
+        /// Where the host is to be kept, if anywhere.
+        always: Option<Extent>,
     },
     #[serde(rename = "request deny")]
     Deny {
@@ -44,7 +45,11 @@ enum Action {
         target: String,
     },
     #[serde(rename = "allow")]
-    AllowDenied { job_id: JobId, target: String },
+    AllowDenied {
+        job_id: JobId,
+        target: String,
+        always: Extent,
+    },
     #[serde(rename = "job apply")]
     Apply {
         job_id: JobId,
@@ -112,8 +117,10 @@ impl Action {
                 let _turn = ANSWERING.lock();
                 let open = find(request_id, &target)?;
                 match always {
-                    true => open.allow_always(config, store).map(|_| Value::Null),
-                    false => open.answer(store, ControlMessage::Allow).map(Value::from),
+                    Some(extent) => open
+                        .allow_always(extent, config, store)
+                        .map(|_| Value::Null),
+                    None => open.answer(store, ControlMessage::Allow).map(Value::from),
                 }
             }),
             Self::Deny { request_id, target } => block_in_place(|| {
@@ -122,9 +129,14 @@ impl Action {
                     .answer(store, ControlMessage::Deny)
                     .map(Value::from)
             }),
-            Self::AllowDenied { job_id, target } => block_in_place(|| {
-                let run = history.record(job_id)?.run;
-                let denial = run
+            Self::AllowDenied {
+                job_id,
+                target,
+                always,
+            } => block_in_place(|| {
+                let job = history.record(job_id)?;
+                let denial = job
+                    .run
                     .denials
                     .iter()
                     .find(|it| it.kind == DenialKind::Network && it.target == target);
@@ -135,7 +147,8 @@ impl Action {
                 allow(
                     config,
                     store,
-                    &run.sandbox.profile,
+                    &scope_of_job(config, &job)?,
+                    always,
                     &[HostRule::Exactly(host)],
                 )
                 .map(|_| Value::Null)
@@ -164,7 +177,7 @@ impl Action {
                 Ok(json!(restore(call, id, as_shown(shown, paths))?))
             }
             Self::Discard { job_id, shown } => block_in_place(|| {
-                Ok(json!(View::discard(
+                Ok(json!(ViewSet::discard(
                     store,
                     history.view(job_id)?,
                     Some(&shown),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Path, Query, State};
+use cordon_policy::config::Config;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -12,8 +13,9 @@ use crate::api::{CheckpointId, Cursor, JobId, Name, Result, Review, Stream};
 use crate::blocking::unblock;
 use crate::broker::Broker;
 use crate::jobs::{History, PAGE_JOBS};
-use crate::operator::requests;
-use crate::review::{Comparison, Part, View};
+use crate::operator::requests::{self, OpenRequest};
+use crate::operator::scope_of_job;
+use crate::review::{Comparison, Part, ViewSet};
 use crate::store::{AuditQuery, JobFilter, Token, Visible};
 use crate::tools::{Viewer, find_checkpoint};
 
@@ -68,10 +70,23 @@ async fn read(
 }
 
 pub async fn requests(State(broker): State<Arc<Broker>>) -> Reply {
-    read(&broker, |history| {
-        Ok(json!(requests::list(&history.store)?))
+    let settings = broker.settings();
+    read(&broker, move |history| {
+        open_requests(history, &settings.config)
     })
     .await
+}
+
+fn open_requests(history: &History, config: &Config) -> Result<Value> {
+    let with_scope = |open: &OpenRequest| {
+        let mut fields = json!(open);
+        fields["scope"] = json!(open.scope(config, &history.store).ok());
+        fields
+    };
+    Ok(requests::list(&history.store)?
+        .iter()
+        .map(with_scope)
+        .collect())
 }
 
 pub async fn jobs(State(broker): State<Arc<Broker>>, Query(address): Query<Address>) -> Reply {
@@ -89,6 +104,7 @@ pub async fn jobs(State(broker): State<Arc<Broker>>, Query(address): Query<Addre
 
 /// What is running, and what waits for the operator.
 pub async fn current(State(broker): State<Arc<Broker>>) -> Reply {
+    let settings = broker.settings();
     read(&broker, move |history| {
         let running = JobFilter {
             state: Some(api::State::Running),
@@ -107,7 +123,7 @@ pub async fn current(State(broker): State<Arc<Broker>>) -> Reply {
         Ok(json!({
             "running": history.list(&running, 0, PAGE_JOBS)?,
             "to_review": { "truncated": to_review.len() > PAGE_JOBS, "jobs": to_review[..to_review.len().min(PAGE_JOBS)] },
-            "requests": requests::list(&history.store)?,
+            "requests": open_requests(history, &settings.config)?,
         }))
     })
     .await
@@ -118,6 +134,7 @@ pub async fn job(
     Path(id): Path<JobId>,
     Query(address): Query<Address>,
 ) -> Reply {
+    let settings = broker.settings();
     read(&broker, move |history| {
         let record = history.record(id)?;
         // With a cursor, an agent that has ended has its steps too.
@@ -132,14 +149,16 @@ pub async fn job(
             let earlier = (offset > 0).then(|| offset.saturating_sub(OUTPUT_BYTES as u64));
             Result::<_>::Ok(json!({ "page": page, "earlier": earlier }))
         };
+        let has_hosts = !run.denials.is_empty() || !run.requests.is_empty();
         Ok(json!({
+            "scope": has_hosts.then(|| scope_of_job(&settings.config, &record).ok()),
             "run": run,
             "client": record.client,
             "tool": record.tool,
             "command": record.command,
             "cwd": record.cwd.to_string_lossy(),
             "started": record.started,
-            "has_changes": history.store.checkpoint_of(id)?.is_some_and(|it| it.is_before_change()),
+            "has_changes": history.store.checkpoints_of(id)?.iter().any(|it| it.is_before_change()),
             "stdout": output(Stream::Stdout, address.stdout)?,
             "stderr": output(Stream::Stderr, address.stderr)?,
         }))
@@ -158,7 +177,7 @@ pub async fn review(
             .read(move |history| history.view(id))
             .await?;
         broker.views().settle(view).await;
-        unblock(move || Ok(paged(&View::sheet(&store, view, address.part())?))).await
+        unblock(move || Ok(paged(&ViewSet::sheet(&store, view, address.part())?))).await
     };
     Reply::to_the_end(sheet).await
 }

@@ -1,12 +1,12 @@
 //! The networks of this process's runs: which of them offer services, and which wait for an answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use cordon_policy::config::{HostRule, Profile};
+use cordon_policy::config::{AllowScope, Settings};
 use cordon_policy::planner::{PlanContext, Planned};
 use cordon_sandbox::plan::Access;
 use parking_lot::Mutex;
@@ -29,8 +29,8 @@ pub struct Networks {
     members: Mutex<Vec<Arc<Member>>>,
     /// Fires when a service opens or closes a port, or ends.
     services_changed: watch::Sender<()>,
-    /// What each profile allowed when the profiles were last read.
-    allowed: Mutex<BTreeMap<String, Vec<HostRule>>>,
+    /// As they were last read.
+    settings: Mutex<Option<Arc<Settings>>>,
     asked: Notify,
     has_terminal: AtomicBool,
 }
@@ -77,16 +77,16 @@ impl Networks {
         }
     }
 
-    /// Lets each run reach what its profile allows now. What it had before, it keeps.
-    pub fn widen<'a>(&self, profiles: impl IntoIterator<Item = &'a Profile>) {
-        let allowed = |profile: &Profile| (profile.name.clone(), profile.network.allow.clone());
-        *self.allowed.lock() = profiles.into_iter().map(allowed).collect();
+    /// Lets each run reach what its profile and projects allow now. What it had before, it keeps.
+    pub fn widen(&self, settings: &Arc<Settings>) {
+        *self.settings.lock() = Some(Arc::clone(settings));
         self.all().iter().for_each(|member| self.catch_up(member));
     }
 
     fn catch_up(&self, member: &Member) {
-        if let Some(rules) = self.allowed.lock().get(&member.gate.profile) {
-            member.gate.widen(rules);
+        let latest = self.settings.lock().clone();
+        if let Some(newer) = latest.filter(|it| !Arc::ptr_eq(it, &member.context.settings)) {
+            member.gate.widen(&member.context.hosts_under(&newer));
         }
     }
 
@@ -109,19 +109,19 @@ impl Networks {
         &self.asked
     }
 
-    /// The open requests, each with the profile of its run.
-    pub fn requests(&self) -> Vec<(HostRequest, String)> {
+    /// The open requests, each with where its host could be allowed for good.
+    pub fn requests(&self) -> Vec<(HostRequest, AllowScope)> {
         let of_member = |member: Arc<Member>| {
             let requests = member.gate.traffic.borrow().requests.clone();
             requests
                 .into_iter()
-                .map(move |request| (request, member.gate.profile.clone()))
+                .map(move |request| (request, member.context.allow_scope()))
         };
         self.all().into_iter().flat_map(of_member).collect()
     }
 
     /// Waits for a request to be open.
-    pub async fn next_request(&self) -> (HostRequest, String) {
+    pub async fn next_request(&self) -> (HostRequest, AllowScope) {
         loop {
             match self.requests().into_iter().next() {
                 Some(request) => return request,

@@ -43,7 +43,7 @@ pub struct EgressSpec {
     pub planned: Arc<Planned>,
     pub job: Option<JobIdentity>,
     pub uplink: Option<Uplink>,
-    pub before_request: Option<BeforeRequest>,
+    pub before_request: Vec<BeforeRequest>,
     pub published: Vec<Port>,
 }
 

@@ -6,7 +6,7 @@ pub mod requests;
 
 use std::sync::Arc;
 
-pub use allow::allow;
+pub use allow::{Extent, allow, scope_of, scope_of_job};
 use cordon_policy::config::AccessLevel;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;

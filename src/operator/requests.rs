@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use cordon_policy::config::{Config, HostRule, Target};
+use cordon_policy::config::{AllowScope, Config, HostRule, Target};
 use serde::Serialize;
 
-use super::allow::allow;
+use super::allow::{Extent, allow, scope_of_job};
 use crate::api::{Code, Context, HostRequest, JobId, RequestId, Result};
 use crate::store::{ControlMessage, ServerId, Store};
 
@@ -55,12 +55,26 @@ pub fn find(store: &Store, id: RequestId) -> Result<OpenRequest> {
 }
 
 impl OpenRequest {
-    /// Also adds the host to the job's profile, and returns that file.
-    pub fn allow_always(&self, config: &Config, store: &Store) -> Result<PathBuf> {
+    pub fn scope(&self, config: &Config, store: &Store) -> Result<AllowScope> {
+        let job = store.job(self.job_id)?;
+        scope_of_job(
+            config,
+            &job.ok_or_else(|| Code::NotFound.because("its job has gone"))?,
+        )
+    }
+
+    /// Also adds the host to the job's projects or profile, and returns that file.
+    pub fn allow_always(&self, extent: Extent, config: &Config, store: &Store) -> Result<PathBuf> {
         let target = Target::parse(&self.request.target, 443)
             .map_err(|error| Code::InvalidArgument.because(error))?;
-        // First, so that the request stays open if the profile can't be changed.
-        let (file, _) = allow(config, store, &self.profile, &[HostRule::Exactly(target)])?;
+        // First, so that the request stays open if the file can't be changed.
+        let (file, _) = allow(
+            config,
+            store,
+            &self.scope(config, store)?,
+            extent,
+            &[HostRule::Exactly(target)],
+        )?;
         self.answer(store, ControlMessage::Allow).map(|()| file)
     }
 

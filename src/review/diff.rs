@@ -11,7 +11,7 @@ use cordon_policy::redact::Redactor;
 
 use super::listing::LISTED_CHANGES;
 use super::patch::{LINK_MODE, MAX_TEXT_BYTES, Patch, Side, as_text};
-use super::views::{MAX_READ_BYTES, View};
+use super::views::{MAX_READ_BYTES, View, ViewSet};
 use crate::api::text::name_for;
 use crate::api::{Changes, Context, Result};
 use crate::store::remove_tree;
@@ -24,22 +24,84 @@ struct Window {
     bytes: Vec<u8>,
 }
 
-impl View {
+impl ViewSet {
     /// The list that goes with the diff of `path`, if there is such a diff.
     pub fn changes_for_diff(&self, path: &Path, is_live: bool) -> Result<Changes> {
         self.require_kept()?;
-        self.manifest.require_change(path)?;
+        for (part, inner) in self.split(path) {
+            part.manifest
+                .require_change(inner)
+                .map_err(|it| part.prefix.error(it))?;
+        }
         let mut changes = self.changes(path, LISTED_CHANGES);
         changes.notes.extend(
             is_live.then(|| "this is a snapshot: a run is on the view, and may change it".into()),
         );
-        changes.notes.extend(self.manifest.notes_on_left_out());
+        changes.notes.extend(self.notes_on_left_out());
         Ok(changes)
     }
 
-    /// Writes the patch for what is at or beneath `path`. A secret can span lines, so it is the files
-    /// that are redacted, and not the patch.
+    /// Writes the patch for what is at or beneath `path`.
     pub fn write_diff(
+        &self,
+        path: &Path,
+        redactor: Option<&Redactor>,
+        mut out: impl Write,
+    ) -> io::Result<()> {
+        let mut shown = self
+            .split(path)
+            .into_iter()
+            .filter(|(part, inner)| self.is_shown(part, inner));
+        shown.try_for_each(|(part, inner)| part.write_diff(inner, redactor, &mut out))
+    }
+
+    /// At most `length` bytes of the redacted patch, from `offset` on. While a run `is_live`, the page
+    /// at 0 makes a patch that the later ones fit.
+    pub fn diff_part(
+        &self,
+        path: &Path,
+        redactor: &Redactor,
+        is_live: bool,
+        offset: u64,
+        length: usize,
+    ) -> Result<Vec<u8>> {
+        let folder = self.parts[0].folder.join("diffs");
+        let saved = folder.join(name_for(path));
+        let read = || {
+            if offset == 0 && is_live {
+                fs::create_dir_all(&folder)?;
+                let draft = tempfile::NamedTempFile::new_in(&folder)?;
+                self.write_diff(path, Some(redactor), BufWriter::new(&draft))?;
+                draft.persist(&saved)?;
+            } else if offset == 0 {
+                remove_tree(&folder)?;
+            }
+            let mut window = Window {
+                to_skip: offset,
+                room: length,
+                bytes: Vec::new(),
+            };
+            let written = match unless_absent(File::open(&saved))? {
+                Some(mut file) => {
+                    window.to_skip -=
+                        file.seek(SeekFrom::Start(offset.min(file.metadata()?.len())))?;
+                    io::copy(&mut file, &mut window).map(drop)
+                }
+                None => self.write_diff(path, Some(redactor), &mut window),
+            };
+            if window.room > 0 {
+                written.map(|()| window.bytes)
+            } else {
+                Ok(window.bytes)
+            }
+        };
+        read().cannot("make the diff")
+    }
+}
+
+impl View {
+    /// A secret can span lines, so it is the files that are redacted, and not the patch.
+    fn write_diff(
         &self,
         path: &Path,
         redactor: Option<&Redactor>,
@@ -51,7 +113,11 @@ impl View {
             .and_then(|it| read_text(&it.common.join("config")));
         let uses_sha256 = config
             .is_some_and(|text| String::from_utf8_lossy(&text).contains("objectformat = sha256"));
-        let mut patch = Patch { out, uses_sha256 };
+        let mut patch = Patch {
+            out,
+            uses_sha256,
+            top: self.prefix.0.clone(),
+        };
         let objects = self.objects()?;
         let deleted = self
             .manifest
@@ -90,49 +156,6 @@ impl View {
             patch.file(sides[0].as_ref(), sides[1].as_ref())?;
         }
         patch.out.flush()
-    }
-
-    /// At most `length` bytes of the redacted patch, from `offset` on. While a run `is_live`, the page
-    /// at 0 makes a patch that the later ones fit.
-    pub fn diff_part(
-        &self,
-        path: &Path,
-        redactor: &Redactor,
-        is_live: bool,
-        offset: u64,
-        length: usize,
-    ) -> Result<Vec<u8>> {
-        let folder = self.folder.join("diffs");
-        let saved = folder.join(name_for(path));
-        let read = || {
-            if offset == 0 && is_live {
-                fs::create_dir_all(&folder)?;
-                let draft = tempfile::NamedTempFile::new_in(&folder)?;
-                self.write_diff(path, Some(redactor), BufWriter::new(&draft))?;
-                draft.persist(&saved)?;
-            } else if offset == 0 {
-                remove_tree(&folder)?;
-            }
-            let mut window = Window {
-                to_skip: offset,
-                room: length,
-                bytes: Vec::new(),
-            };
-            let written = match unless_absent(File::open(&saved))? {
-                Some(mut file) => {
-                    window.to_skip -=
-                        file.seek(SeekFrom::Start(offset.min(file.metadata()?.len())))?;
-                    io::copy(&mut file, &mut window).map(drop)
-                }
-                None => self.write_diff(path, Some(redactor), &mut window),
-            };
-            if window.room > 0 {
-                written.map(|()| window.bytes)
-            } else {
-                Ok(window.bytes)
-            }
-        };
-        read().cannot("make the diff")
     }
 
     /// If the content `is_same` on both sides, it is not read.

@@ -1,13 +1,15 @@
 //! A view's changes for a person to read: a page of files, each with its patch.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cordon_policy::paths::without_dots;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::views::View;
+use super::views::{View, ViewSet};
 use crate::api::{Change, Changes, Code, Context, JobId, Result};
 use crate::store::Store;
 
@@ -54,7 +56,7 @@ const LINES_OF_A_FILE: usize = 3000;
 /// A part has as many whole lines as fit, and at least one.
 const BYTES_A_LINE: usize = 200;
 
-impl View {
+impl ViewSet {
     /// It takes no lock, so that looking never keeps a run from starting.
     pub fn sheet(store: &Arc<Store>, id: JobId, part: Part<'_>) -> Result<Sheet> {
         let (view, is_snapshot) = Self::peek_now(store, id)?;
@@ -79,23 +81,30 @@ impl View {
                     .collect()
             }
         };
-        let applied = self
-            .manifest
-            .within(Path::new(""))
-            .filter(|(_, record)| record.is_applied())
-            .map(|(path, record)| {
-                (
-                    path,
-                    record.original(),
-                    record.applies.last().and_then(|last| last.view.as_ref()),
-                )
+        let mut applied = Changes::none();
+        for View {
+            manifest, prefix, ..
+        } in &self.parts
+        {
+            let records = manifest
+                .within(Path::new(""))
+                .filter(|(_, it)| it.is_applied());
+            let steps = records.map(|(path, record)| {
+                let last = record.applies.last().and_then(|last| last.view.as_ref());
+                (path, record.original(), last)
             });
+            prefix.add_to(
+                &mut applied,
+                manifest.list(steps, NAMED_APPLIED),
+                NAMED_APPLIED,
+            );
+        }
         Ok(Sheet {
             is_snapshot,
             summary,
             fingerprint: self.fingerprint()?,
-            has_commits: self.manifest.unfetched,
-            applied: self.manifest.list(applied, NAMED_APPLIED),
+            has_commits: self.parts.iter().any(|it| it.manifest.unfetched),
+            applied,
             total,
             files: files.cannot("make the diff")?,
         })
@@ -114,12 +123,13 @@ impl View {
     /// Refuses if an apply of `ticked` would take another listed change along, as one of a folder
     /// takes what is in it.
     pub fn require_no_more_than(&self, ticked: &[PathBuf]) -> Result<()> {
-        let mut along = self.choose(Some(ticked))?;
+        let absolute = |path: &Path| without_dots(&self.workspace().join(path));
+        let mut along = BTreeSet::from_iter(self.choose(Some(ticked))?);
         for path in ticked {
-            along.remove(path);
+            along.remove(&absolute(path));
         }
         let mut listed = self.changes(Path::new(""), usize::MAX).changes.into_iter();
-        match listed.find(|change| along.contains(&self.inner_path(&change.path))) {
+        match listed.find(|change| along.contains(&absolute(&self.inner_path(&change.path)))) {
             None => Ok(()),
             Some(Change { path, .. }) => Err(Code::Conflict
                 .because(format_args!(
@@ -130,18 +140,20 @@ impl View {
     }
 
     fn fingerprint(&self) -> Result<Fingerprint> {
-        let differences: Vec<_> = self
-            .manifest
-            .differences(Path::new(""))
-            .map(|(path, from, to)| (path.as_os_str(), from, to))
-            .collect();
-        let all = serde_json::json!([
-            differences,
-            self.manifest.histories,
-            self.manifest.transactions,
-            self.manifest.review
-        ]);
-        Ok(hex::encode(Sha256::digest(all.to_string())))
+        let mut hash = Sha256::new();
+        for View { manifest, .. } in &self.parts {
+            let differences = manifest.differences(Path::new(""));
+            let differences =
+                Vec::from_iter(differences.map(|(path, from, to)| (path.as_os_str(), from, to)));
+            let all = serde_json::json!([
+                differences,
+                manifest.histories,
+                manifest.transactions,
+                manifest.review
+            ]);
+            hash.update(all.to_string());
+        }
+        Ok(hex::encode(hash.finalize()))
     }
 
     fn file_patch(

@@ -32,6 +32,12 @@ pub struct Manifest {
     /// What no apply can copy, each with the reason.
     pub left_out: BTreeMap<Name, LeftOut>,
     pub records: BTreeMap<Name, Record>,
+    /// The further projects of its runs. Each has a manifest of its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also: Vec<Name>,
+    /// Theirs, from the moment that a transaction is committed until each is saved in its place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub committed: Vec<Manifest>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -238,7 +244,8 @@ impl Manifest {
 
     /// The content that it may still need.
     pub fn hashes(&self) -> impl Iterator<Item = Hash> {
-        self.records.values().flat_map(|record| {
+        let all = [self].into_iter().chain(&self.committed);
+        all.flat_map(|it| it.records.values()).flat_map(|record| {
             let applied = record
                 .applies
                 .iter()

@@ -9,6 +9,7 @@
 //!     upper/, git/          a copy of the workspace, and of a linked worktree's git folder
 //!     lower/, git-lower/    their bulk
 //!   upper/, git/    without a tree: what is to be laid over the next one, such as ignored changes
+//!   also/N/         the same for each further project, if its runs have any
 //!   jobs/           who started each of its jobs, in case the database is lost
 //!   journal.json    the steps of an apply or undo that is under way
 //! workspaces/HASH/
@@ -38,4 +39,4 @@ pub use commits::Goal;
 pub use diff_page::{Fingerprint, Part};
 pub use listing::{DRY_RUN, LISTED_CHANGES};
 pub use runs::{Onlooker, ViewChoice, ViewRun, Views};
-pub use views::{View, ViewsInUse, sweep};
+pub use views::{ViewSet, ViewsInUse, sweep};

@@ -1,7 +1,7 @@
 //! Writes a patch in git's format. It is always UTF-8: any other content goes as a binary patch.
 
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use flate2::Compression;
@@ -34,6 +34,8 @@ pub struct Patch<W> {
     pub out: W,
     /// Git checks a binary patch against the objects' names, so they must be the repository's.
     pub uses_sha256: bool,
+    /// What each path is to start with.
+    pub top: PathBuf,
 }
 
 impl<W: Write> Patch<W> {
@@ -46,6 +48,7 @@ impl<W: Write> Patch<W> {
         else {
             return Ok(());
         };
+        let (from, to) = (&self.top.join(from), &self.top.join(to));
         let mut header = match (old, new) {
             (Some(old), Some(new)) if (old.mode == LINK_MODE) != (new.mode == LINK_MODE) => {
                 return self

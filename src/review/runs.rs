@@ -3,7 +3,7 @@
 //! A view's methods work on files and can take seconds, so each is called where the thread has left
 //! the event loop.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::checkpoints::root_of;
 use super::commits::Git;
-use super::views::{ScanMode, View, ViewInUse, ViewsInUse};
+use super::views::{ScanMode, View, ViewInUse, ViewSet, ViewsInUse};
+use crate::api::text::listed;
 use crate::api::{Code, JobId, Result, Review, Run};
 use crate::blocking::unblock;
 use crate::jobs::Extension;
@@ -46,7 +47,7 @@ pub enum ViewChoice {
     New,
     /// A new one that starts at a checkpoint, and not at the workspace as it is.
     From(Box<CheckpointRecord>),
-    Again(Box<View>),
+    Again(Box<ViewSet>),
     /// One that a service is on.
     Shared(Arc<ViewInUse>),
 }
@@ -66,13 +67,12 @@ pub struct ViewRun {
 }
 
 impl ViewChoice {
-    /// That of a view or checkpoint which exists.
-    pub fn workspace(&self) -> Option<&Path> {
+    /// Those of a view which exists, its workspace first.
+    pub fn projects(&self) -> Option<Vec<PathBuf>> {
         match self {
-            Self::None | Self::New => None,
-            Self::From(record) => Some(&record.workspace),
-            Self::Again(view) => Some(view.workspace()),
-            Self::Shared(in_use) => Some(in_use.view.workspace()),
+            Self::None | Self::New | Self::From(_) => None,
+            Self::Again(view) => Some(view.projects()),
+            Self::Shared(in_use) => Some(in_use.view.projects()),
         }
     }
 
@@ -103,19 +103,18 @@ impl Views {
     }
 
     /// Also takes stock of a run whose server ended before it could.
-    pub async fn open(&self, id: JobId) -> Result<View> {
-        let mut view = block_in_place(|| View::open(&self.store, id))?;
-        if view.manifest.is_running {
+    pub async fn open(&self, id: JobId) -> Result<ViewSet> {
+        let mut view = block_in_place(|| ViewSet::open(&self.store, id))?;
+        if view.is_running() {
             self.end_run(&mut view).await?;
-            block_in_place(|| view.give_up_tree());
+            block_in_place(|| view.give_up_trees());
         }
         Ok(view)
     }
 
     /// Does that for a reader, who can do without it.
     pub async fn settle(&self, id: JobId) {
-        if block_in_place(|| View::peek(&self.store, id).is_ok_and(|view| view.manifest.is_running))
-        {
+        if block_in_place(|| ViewSet::peek(&self.store, id).is_ok_and(|view| view.is_running())) {
             let _ = self.open(id).await;
         }
     }
@@ -142,11 +141,9 @@ impl Views {
             other => {
                 let mut view = match other {
                     ViewChoice::Again(view) => *view,
-                    _ => block_in_place(|| {
-                        View::create(&self.store, job, &spec.context.workspace.path)
-                    })?,
+                    _ => block_in_place(|| ViewSet::create(&self.store, job, &spec.context))?,
                 };
-                let ready = self.provide_tree(&mut view, spec, start, onlooker).await;
+                let ready = self.provide_trees(&mut view, spec, start, onlooker).await;
                 match ready.and_then(|()| block_in_place(|| view.begin_run(&spec.context.profile)))
                 {
                     Ok(layers) => self.in_use.begin(view, layers, spec.is_service()),
@@ -174,6 +171,22 @@ impl Views {
     }
 
     /// A view with nothing pending starts from the workspace as it is now, or from the state at `start`.
+    async fn provide_trees(
+        &self,
+        view: &mut ViewSet,
+        spec: &mut RunSpec,
+        mut start: Option<Hash>,
+        onlooker: Onlooker,
+    ) -> Result<()> {
+        view.require_kept()?;
+        block_in_place(|| view.give_up_trees());
+        for part in view.parts.iter_mut().filter(|it| !it.has_tree()) {
+            self.provide_tree(part, spec, start.take(), onlooker.clone())
+                .await?;
+        }
+        Ok(())
+    }
+
     async fn provide_tree(
         &self,
         view: &mut View,
@@ -181,11 +194,6 @@ impl Views {
         start: Option<Hash>,
         onlooker: Onlooker,
     ) -> Result<()> {
-        view.require_kept()?;
-        block_in_place(|| view.give_up_tree());
-        if view.has_tree() {
-            return Ok(());
-        }
         let progress = Arc::<Progress>::default();
         let reporter = AbortOnDropHandle::new(tokio::spawn(onlooker.follow(Arc::clone(&progress))));
         let tree = block_in_place(|| view.make_tree(&spec.context, start, &progress))?;
@@ -202,7 +210,16 @@ impl Views {
     }
 
     /// Records what the view's last run has changed. Returns what the caller should know.
-    async fn end_run(&self, view: &mut View) -> Result<Vec<String>> {
+    async fn end_run(&self, view: &mut ViewSet) -> Result<Vec<String>> {
+        let mut notes = Vec::new();
+        for part in view.parts.iter_mut().filter(|it| it.manifest.is_running) {
+            let own = self.end_run_on(part).await?;
+            notes.extend(own.into_iter().map(|note| part.prefix.note(note)));
+        }
+        Ok(notes)
+    }
+
+    async fn end_run_on(&self, view: &mut View) -> Result<Vec<String>> {
         let (changed, mut notes) = match view.has_tree() {
             true => block_in_place(|| view.take_stock(&self.settings.account, ScanMode::Final))
                 .map(|it| (it.files, it.notes))?,
@@ -233,26 +250,33 @@ fn check_workspace(context: &mut PlanContext, viewing: &ViewChoice) -> Result<()
     if matches!(viewing, ViewChoice::New) {
         context.refresh_workspace()?;
     }
-    let workspace = &context.workspace.path;
     let account = context.account();
     let state = Resolved::new(&account.state_folder).path;
-    if account.home.path.starts_with(workspace) || state.starts_with(workspace) {
+    let projects = Vec::from_iter(context.workspaces().map(|it| it.path.clone()));
+    let is_too_wide = |it: &&PathBuf| account.home.path.starts_with(it) || state.starts_with(it);
+    if let Some(folder) = projects.iter().find(is_too_wide) {
         let error = format!(
             "no view can be made of {}, which holds the home folder or cordon's state",
-            workspace.display()
+            folder.display()
         );
         return Err(Code::Unavailable
             .because(error)
             .fix("work in a project's folder"));
     }
-    match viewing.workspace().filter(|earlier| earlier != workspace) {
-        Some(earlier) => Err(Code::Conflict.because(format_args!(
-            "the view is of {}, but the workspace is now {}",
-            earlier.display(),
-            workspace.display()
-        ))),
-        None => Ok(()),
+    let earlier = match viewing {
+        ViewChoice::From(record) => {
+            [std::slice::from_ref(&record.workspace), &projects[1..]].concat()
+        }
+        other => other.projects().unwrap_or(projects.clone()),
+    };
+    if earlier == projects {
+        return Ok(());
     }
+    let [earlier, now] =
+        [earlier, projects].map(|all| listed(&Vec::from_iter(all.iter().map(|it| it.display()))));
+    Err(Code::Conflict.because(format_args!(
+        "the view is of {earlier}, but the workspace is now {now}"
+    )))
 }
 
 impl Onlooker {
@@ -285,7 +309,7 @@ impl ViewRun {
             return block_in_place(|| view.remove());
         }
         match self.views.end_run(&mut view).await {
-            Ok(_) => block_in_place(move || view.give_up_tree()),
+            Ok(_) => block_in_place(move || view.give_up_trees()),
             Err(error) => tracing::warn!("{error}"),
         }
     }
@@ -297,15 +321,15 @@ impl Extension for ViewRun {
         let Self { views, in_use, .. } = *self;
         let id = in_use.view.id;
         async move {
-            let listed = |view: &View| view.changes(Path::new(""), CHANGES_IN_A_RUN);
+            let listed = |view: &ViewSet| view.changes(Path::new(""), CHANGES_IN_A_RUN);
             let outcome = match in_use.leave().await {
                 None => block_in_place(|| {
-                    View::peek_now(&views.store, id).map(|(view, _)| listed(&view))
+                    ViewSet::peek_now(&views.store, id).map(|(view, _)| listed(&view))
                 }),
                 Some(mut view) => views.end_run(&mut view).await.map(|notes| {
                     run.notes.extend(notes);
                     block_in_place(move || {
-                        view.give_up_tree();
+                        view.give_up_trees();
                         listed(&view)
                     })
                 }),

@@ -8,14 +8,14 @@ use cordon_sandbox::plan::MAX_LINKS;
 use tokio::task::block_in_place;
 
 use super::runs::{Onlooker, ViewRun, Views};
-use super::views::View;
+use super::views::ViewSet;
 use crate::api::{Code, JobId, Result};
 use crate::run::RunSpec;
 
 /// Keeps the view's tree in place until it ends.
 pub enum Visit {
     /// It needs no turn, so it works beside a run.
-    Reading(#[expect(dead_code, reason = "it is held for its lock")] Box<View>),
+    Reading(#[expect(dead_code, reason = "it is held for its lock")] Box<ViewSet>),
     AsRun(Option<ViewRun>),
 }
 
@@ -23,8 +23,8 @@ impl Views {
     /// Puts `spec` on the view `id`.
     pub async fn visit(&self, id: JobId, spec: &mut RunSpec, onlooker: Onlooker) -> Result<Visit> {
         if spec.context.purpose == Purpose::ReadFile {
-            let view = block_in_place(|| View::peek(&self.store, id))?;
-            if view.has_tree() {
+            let view = block_in_place(|| ViewSet::peek(&self.store, id))?;
+            if view.has_trees() {
                 spec.context.view = Some(block_in_place(|| {
                     view.read_only_layers(&spec.context.profile)
                 })?);
@@ -45,10 +45,12 @@ impl Visit {
     }
 }
 
-impl View {
-    /// Where the absolute `path` leads in the view. It must stay in the workspace.
+impl ViewSet {
+    /// Where the absolute `path` leads in the view. It must stay in its projects.
     pub fn follow_links(&self, path: &Path, with_last: bool) -> Result<PathBuf> {
         let layers = self.bare_layers()?;
+        let projects = self.projects();
+        let is_within = |path: &Path| projects.iter().any(|top| path.starts_with(top));
         let mut place = PathBuf::new();
         let mut links = 0;
         let mut pending: Vec<_> = path.iter().rev().map(OsString::from).collect();
@@ -59,7 +61,7 @@ impl View {
             }
             place.push(part);
             let real = match layers.overlays.is_empty() {
-                true => Some(place.clone()).filter(|it| it.starts_with(self.workspace())),
+                true => Some(place.clone()).filter(|it| is_within(it)),
                 false => layers.find(&place).map(|(real, _)| real),
             };
             let is_followed = links < MAX_LINKS && (with_last || !pending.is_empty());
@@ -72,7 +74,7 @@ impl View {
                 pending.extend(target.iter().rev().map(OsString::from));
             }
         }
-        if !place.starts_with(self.workspace()) {
+        if !is_within(&place) {
             let error = format!(
                 "{} is outside the view of {}, or leads out of it",
                 path.display(),

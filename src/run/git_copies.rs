@@ -6,7 +6,7 @@ use std::path::Path;
 
 use cordon_policy::git::{Carried, Changes, Entry, MAX_TEXT_BYTES, UserConfig, is_sparse_checkout};
 use cordon_policy::paths::read_plain_file;
-use cordon_policy::planner::{ConfigCopy, HOOK_CHANGES, PlanContext, Planned};
+use cordon_policy::planner::{ConfigCopy, PlanContext, Planned};
 use cordon_sandbox::open_no_follow;
 use rustix::fs::{CWD, Dir, OFlags};
 
@@ -18,8 +18,8 @@ pub fn settle(context: &PlanContext, planned: &Planned, setup: &OwnedFd) -> Vec<
     for config in &planned.git.configs {
         notes.extend(settle_config(context, planned, config, setup.as_fd()));
     }
-    if let Some(hooks) = &planned.git.hooks {
-        let changed = names_in(setup.as_fd(), HOOK_CHANGES);
+    for (hooks, changes) in &planned.git.hooks {
+        let changed = names_in(setup.as_fd(), changes);
         if !changed.is_empty() {
             notes.push(format!(
                 "changes in {} did not reach the host, since git there would run them: {}. The \

@@ -141,7 +141,7 @@ impl Running {
         Run {
             sandbox,
             notes: self.notes.clone(),
-            ..Run::default()
+            ..Run::working_in(self.run.context.also.iter().map(|it| &*it.path))
         }
     }
 

@@ -35,11 +35,15 @@ impl Safeguards {
             let step = format_args!("record that {} is no repository", root.display());
             holds.keep_plain(root).cannot(step)?;
         }
-        let repository = context.workspace.repository.as_ref();
+        for folder in &planned.guards.absent_projects {
+            let step = format_args!("record that {} does not exist", folder.display());
+            holds.keep_absent(folder).cannot(step)?;
+        }
+        let repositories = context.workspaces().flat_map(|it| &it.repository);
         Ok(Some(Self {
-            other_branches: repository
-                .map(|it| OtherBranch::all(it, &planned.plan))
-                .unwrap_or_default(),
+            other_branches: repositories
+                .flat_map(|it| OtherBranch::all(it, &planned.plan))
+                .collect(),
             watch: HostWatch::begin(planned, context.account()),
             upkeep: None,
             holds,

@@ -25,7 +25,7 @@ pub struct RunSpec {
     pub shared_view: Option<Arc<SharedView>>,
     /// An agent's way to its model.
     pub uplink: Option<Uplink>,
-    pub before_request: Option<BeforeRequest>,
+    pub before_request: Vec<BeforeRequest>,
     /// The published ports that must be free on the host. For any other that is taken, the run gets
     /// a denial.
     pub required_ports: Vec<NonZeroU16>,
@@ -128,7 +128,7 @@ impl RunSpec {
             job: None,
             shared_view: None,
             uplink: None,
-            before_request: None,
+            before_request: Vec::new(),
             required_ports: Vec::new(),
             notes: Vec::new(),
         }

@@ -3,7 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cordon_policy::config::Settings;
+use cordon_policy::config::{Scope, Settings};
 use cordon_sandbox::Cgroups;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
@@ -15,7 +15,7 @@ use crate::api::{JobId, Result};
 use crate::broker::Broker;
 use crate::jobs::Jobs;
 use crate::net::{Networks, Verdict};
-use crate::review::{View, recover_undos};
+use crate::review::{ViewSet, recover_undos};
 use crate::run::Runner;
 use crate::store::{Acknowledgement, ControlChannel, ControlMessage, DrainRequest, Store};
 
@@ -38,7 +38,7 @@ impl Instance {
         role: Role,
     ) -> Result<Arc<Self>> {
         let store = Arc::new(Store::open(&settings.account.state_folder)?);
-        View::recover_all(&store);
+        ViewSet::recover_all(&store);
         recover_undos(&store);
         let control = store.announce()?;
         if role == Role::DetachedJob {
@@ -62,7 +62,7 @@ impl Instance {
     /// Running jobs keep the settings that they started with, but gain any new hosts. It can block.
     pub fn reload(&self, settings: Arc<Settings>) {
         // First, or a new run could be given a host that the new settings have dropped.
-        Networks::of_process().widen(settings.profiles.values().map(Arc::as_ref));
+        Networks::of_process().widen(&settings);
         self.broker.fleet.keep_only(&settings.machines);
         self.broker.set_settings(settings);
         self.broker.runner.pool.clear();
@@ -169,13 +169,16 @@ impl Instance {
 
     /// A command does not reload, but its job must gain new hosts as a server's does.
     fn read_hosts_again(&self, _receipt: Acknowledgement) {
-        let catalog = self.broker.settings().config.catalog().unwrap_or_default();
-        let profiles: Vec<_> = catalog
-            .names()
-            .into_iter()
-            .flat_map(|name| catalog.get(name))
-            .collect();
-        Networks::of_process().widen(&profiles);
+        let overrides = self.broker.settings().overrides_again();
+        match Settings::load(
+            &overrides,
+            Scope::WhatWorks {
+                with_secrets: false,
+            },
+        ) {
+            Ok(settings) => Networks::of_process().widen(&settings),
+            Err(error) => tracing::warn!("this job gains no hosts: {error}"),
+        }
     }
 
     /// The database is another one now. Its tokens count, and a job that it does not know could

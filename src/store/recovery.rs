@@ -21,6 +21,8 @@ struct JobOrigin {
     command: String,
     cwd: String,
     profile: String,
+    #[serde(default)]
+    also: Vec<String>,
 }
 
 /// The one field of a view's manifest that is of use here.
@@ -38,6 +40,7 @@ impl Store {
             command: job.command.clone(),
             cwd: job.cwd.to_string_lossy().into_owned(),
             profile: job.run.sandbox.profile.clone(),
+            also: job.run.also.clone(),
         };
         let folder = self.origins(view);
         let save = || {
@@ -124,6 +127,7 @@ impl Store {
                 profile: origin.profile.clone(),
                 ..Confinement::default()
             },
+            also: origin.also.clone(),
             notes: vec!["this job's record was lost, and has been made anew from its files".into()],
             ..Run::default()
         };

@@ -1,7 +1,7 @@
 //! Where views and snapshots are kept, and what retention needs to know of them.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{Lock, Store, remove_tree, write_atomically};
@@ -36,6 +36,21 @@ impl Store {
         self.views_folder().join(view.to_string())
     }
 
+    /// That of the view's project with this number. Its workspace is 0.
+    pub fn part_folder(&self, view: JobId, number: usize) -> PathBuf {
+        match number {
+            0 => self.view_folder(view),
+            _ => self.view_folder(view).join(format!("also/{number}")),
+        }
+    }
+
+    pub fn part_folders(&self, view: JobId) -> impl Iterator<Item = PathBuf> {
+        let further = (1..).map(move |number| self.part_folder(view, number));
+        [self.view_folder(view)]
+            .into_iter()
+            .chain(further.take_while(|it| it.exists()))
+    }
+
     pub fn views(&self) -> impl Iterator<Item = JobId> {
         super::recovery::ids_in(&self.views_folder())
     }
@@ -50,20 +65,15 @@ impl Store {
         if self.discard_mark(view).exists() {
             return Review::Discarded;
         }
-        match fs::read(self.view_folder(view).join("review")) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Review::Clean,
-            // In doubt, the view is kept.
-            other => other
-                .ok()
-                .and_then(|text| serde_json::from_slice(&text).ok())
-                .unwrap_or(Review::Pending),
-        }
+        let parts = self.part_folders(view).map(|folder| review_in(&folder));
+        parts.fold(Review::Clean, Review::and)
     }
 
-    pub fn set_review(&self, view: JobId, review: Review) -> Result<()> {
-        let path = self.view_folder(view).join("review");
+    /// For the part of the view that is in `folder`.
+    pub fn set_review(&self, view: JobId, folder: &Path, review: Review) -> Result<()> {
+        let path = folder.join("review");
         match review {
-            _ if review == self.review(view) => Ok(()),
+            _ if self.discard_mark(view).exists() || review == review_in(folder) => Ok(()),
             Review::Clean => {
                 fs::remove_file(&path).cannot(format_args!("remove {}", path.display()))
             }
@@ -109,5 +119,16 @@ impl Store {
             }
         }
         Ok(())
+    }
+}
+
+fn review_in(folder: &Path) -> Review {
+    match fs::read(folder.join("review")) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Review::Clean,
+        // In doubt, the view is kept.
+        other => other
+            .ok()
+            .and_then(|text| serde_json::from_slice(&text).ok())
+            .unwrap_or(Review::Pending),
     }
 }

@@ -30,6 +30,8 @@ pub struct Execute {
     prompt: String,
     /// The project to work in, from the first root.
     cwd: Option<String>,
+    /// Further projects to work in.
+    also: Option<Vec<String>>,
     /// Seconds until it is ended. Default 1800.
     timeout: Option<Span>,
     /// A name that this agent knows. Default: its own.
@@ -56,6 +58,7 @@ impl Tool for Execute {
         let prompt = Prompt {
             text: Some(self.prompt),
             cwd: self.cwd,
+            also: self.also.unwrap_or_default(),
             model: self.model,
             resume: self.resume,
             review: self.review.unwrap_or(false),
@@ -76,6 +79,7 @@ pub struct Prompt {
     /// Without one, the agent is interactive, on a terminal of the job's.
     pub text: Option<String>,
     pub cwd: Option<String>,
+    pub also: Vec<String>,
     pub model: Option<String>,
     pub resume: Option<JobId>,
     pub review: bool,
@@ -100,6 +104,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     let Prompt {
         text,
         cwd,
+        also,
         model,
         resume,
         review,
@@ -137,6 +142,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         call,
         Arc::clone(&profile),
         cwd.as_deref(),
+        &[earlier.also, also].concat(),
         review,
         earlier.view,
     )
@@ -163,7 +169,8 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
     block_in_place(|| require_project(&context))?;
     call.confirm(|| {
         format!(
-            "Folder: {cwd:?}\nModel: {:?}\n{}Prompt: {}",
+            "{}Model: {:?}\n{}Prompt: {}",
+            launch::folders_for_consent(&context),
             request.model().unwrap_or("default"),
             detached.as_ref().map_or("", |_| detach::FOR_CONSENT),
             text.as_deref().unwrap_or_default(),

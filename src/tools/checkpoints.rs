@@ -9,7 +9,7 @@ use cordon_policy::planner::{PlanContext, Purpose};
 use tokio::task::block_in_place;
 
 use crate::api::text::{abridged, listed};
-use crate::api::{Changes, CheckpointId, Code, Name, Result, State, Timestamp};
+use crate::api::{Changes, CheckpointId, Code, JobId, Name, Prefix, Result, State, Timestamp};
 use crate::blocking::unblock;
 use crate::broker::{Broker, Call, CallerKind};
 use crate::review::{Comparison, Fingerprint, Reach, Rewind, missing_checkpoint};
@@ -56,17 +56,23 @@ impl<'a> Viewer<'a> {
 
     /// What has changed during a plain job, or so far. This and the next can block.
     pub fn compare_job(&self, job: &JobRecord) -> Result<Comparison> {
-        let span = Span::of(self.broker.store(), job)?;
+        let (spans, notes) = Span::all_of(self.broker.store(), job)?;
+        let mut comparison = self.compare_span(&spans[0])?;
+        for span in &spans[1..] {
+            comparison.add(self.compare_span(span)?);
+        }
+        comparison.notes.extend(notes);
+        Ok(comparison)
+    }
+
+    fn compare_span(&self, span: &Span) -> Result<Comparison> {
         let reach = match self.reach_of(&span.record) {
             // Changes can be looked at after their workspace has gone.
             Err(_) if self.roots.is_none() && !span.record.workspace.is_dir() => None,
             other => Some(other?),
         };
         let checkpoints = &self.broker.checkpoints;
-        let mut comparison =
-            checkpoints.compare(&span.record, span.until.as_deref(), reach.as_ref())?;
-        comparison.notes.extend(span.note);
-        Ok(comparison)
+        checkpoints.compare(&span.record, span.until.as_deref(), reach.as_ref())
     }
 
     /// Without `later`, with the workspace as it is now.
@@ -189,57 +195,61 @@ pub(super) fn undo_job(call: &Call, job: &JobRecord, selection: Selection) -> Re
         let error = Code::Busy.because(format_args!("{id} is still running"));
         return Err(error.fix("wait for its end, or kill it"));
     }
-    let store = call.broker.store();
-    let Span {
-        record,
-        until,
-        note,
-    } = Span::of(store, job)?;
+    let (spans, mut notes) = Span::all_of(call.broker.store(), job)?;
+    let viewer = Viewer::of(call)?;
     if let Some(shown) = &selection.shown {
-        Viewer::of(call)?
+        viewer
             .compare_job(job)?
             .view
             .require_as_shown(Some(shown))?;
     }
-    let end = record
-        .ended
-        .filter(|_| until.is_some())
-        .unwrap_or(Timestamp::now());
-    let mut others = store.checkpoints_beside(&record, end)?;
-    others.retain(|it| it.is_before_change() && !it.is_service);
-    let mut notes = Vec::from_iter(note);
-    if !others.is_empty() && until.as_ref() != Some(&record.root) {
-        // Another client's job is not to be named.
-        let visible = others
-            .iter()
-            .filter(|it| is_operator(call) || it.owner == record.owner);
-        let names = Vec::from_iter(visible.filter_map(|it| it.job));
-        let names = Some(listed(&names)).filter(|_| names.len() == others.len());
-        let cause = format!(
-            "{} could write the workspace during {id}, so some changes may not be that job's",
-            names.as_deref().unwrap_or("other calls")
-        );
-        let fix = "see job_diff, and name its own in `paths`";
-        match (
-            is_operator(call) || !selection.paths.is_empty(),
-            selection.is_dry_run,
-        ) {
-            (true, _) => notes.push(cause),
-            (false, true) => notes.push(format!("{cause}; {fix}")),
-            (false, false) => return Err(Code::Conflict.because(cause).fix(fix)),
-        }
+    let mut reached = Vec::new();
+    for span in &spans {
+        notes.extend(check_overlap(call, span, id, &selection)?);
+        reached.push((span, viewer.reach_of(&span.record)?));
     }
-    let reach = Viewer::of(call)?.reach_of(&record)?;
-    let mut changes = rewind(
-        call,
-        &record,
-        until.as_deref(),
-        reach,
-        selection,
-        format!("undo of {id}"),
-    )?;
+    notes.dedup();
+    let mut changes = rewind(call, reached, &selection, &format!("undo of {id}"))?;
     changes.notes.splice(..0, notes);
     Ok(changes)
+}
+
+/// Refuses a client's undo that could take back another call's work. Otherwise it may give a note.
+fn check_overlap(
+    call: &Call,
+    span: &Span,
+    id: JobId,
+    selection: &Selection,
+) -> Result<Option<String>> {
+    let Span { record, until } = span;
+    let end = record.ended.filter(|_| until.is_some());
+    let mut others = call
+        .broker
+        .store()
+        .checkpoints_beside(record, end.unwrap_or(Timestamp::now()))?;
+    others.retain(|it| it.is_before_change() && !it.is_service);
+    if others.is_empty() || until.as_ref() == Some(&record.root) {
+        return Ok(None);
+    }
+    // Another client's job is not to be named.
+    let visible = others
+        .iter()
+        .filter(|it| is_operator(call) || it.owner == record.owner);
+    let names = Vec::from_iter(visible.filter_map(|it| it.job));
+    let names = Some(listed(&names)).filter(|_| names.len() == others.len());
+    let cause = format!(
+        "{} could write the workspace during {id}, so some changes may not be that job's",
+        names.as_deref().unwrap_or("other calls")
+    );
+    let fix = "see job_diff, and name its own in `paths`";
+    match (
+        is_operator(call) || !selection.paths.is_empty(),
+        selection.is_dry_run,
+    ) {
+        (true, _) => Ok(Some(cause)),
+        (false, true) => Ok(Some(format!("{cause}; {fix}"))),
+        (false, false) => Err(Code::Conflict.because(cause).fix(fix)),
+    }
 }
 
 /// For the operator.
@@ -253,69 +263,77 @@ pub fn restore(call: &Call, id: CheckpointId, selection: Selection) -> Result<Ch
                 .require_as_shown(Some(shown))?;
         }
         let reach = Viewer::of(call)?.whole_reach(&record)?;
+        let span = Span {
+            record,
+            until: None,
+        };
         rewind(
             call,
-            &record,
-            None,
-            reach,
-            selection,
-            format!("restore of {id}"),
+            vec![(&span, reach)],
+            &selection,
+            &format!("restore of {id}"),
         )
     })
 }
 
+/// Paths start at the first span's workspace.
 fn rewind(
     call: &Call,
-    record: &CheckpointRecord,
-    until: Option<&str>,
-    reach: Reach,
-    selection: Selection,
-    summary: String,
+    spans: Vec<(&Span, Reach)>,
+    selection: &Selection,
+    summary: &str,
 ) -> Result<Changes> {
     if selection.paths.iter().any(String::is_empty) {
         let error = Code::InvalidArgument.because("one of `paths` is empty");
         return Err(error.fix("leave `paths` out to take everything back"));
     }
-    let inner = |given: String| {
-        let Name(path) = Name::from(given);
-        let parts = path
-            .strip_prefix(&record.workspace)
-            .unwrap_or(&path)
-            .components();
-        PathBuf::from_iter(parts.filter(|part| *part != Component::CurDir))
-    };
-    let first = CheckpointRecord {
-        workspace: record.workspace.clone(),
-        ..checkpoint_record(call, &reach.context, summary)
-    };
-    let changes = call.broker.checkpoints.rewind(Rewind {
-        record,
-        until,
+    let workspace = &spans[0].0.record.workspace;
+    let mut rewinds = Vec::from_iter(spans.into_iter().map(|(span, reach)| Rewind {
+        record: &span.record,
+        until: span.until.as_deref(),
+        prefix: Prefix::between(workspace, &span.record.workspace),
+        paths: Vec::new(),
+        first: CheckpointRecord {
+            workspace: span.record.workspace.clone(),
+            ..checkpoint_record(call, &reach.context, summary.to_owned())
+        },
         reach,
-        paths: selection.paths.into_iter().map(inner).collect(),
-        is_dry_run: selection.is_dry_run,
-        first,
-    });
+    }));
+    for given in &selection.paths {
+        let Name(path) = Name::from(given.clone());
+        let path = PathBuf::from_iter(path.components().filter(|it| *it != Component::CurDir));
+        for rewind in rewinds.iter_mut().rev() {
+            if let Some(inner) = rewind.prefix.strip(&path, &rewind.record.workspace) {
+                rewind.paths.push(inner.to_owned());
+                break;
+            }
+        }
+    }
+    rewinds.retain(|it| selection.paths.is_empty() || !it.paths.is_empty());
+    let changes = call
+        .broker
+        .checkpoints
+        .rewind(rewinds, selection.is_dry_run);
     call.broker.checkpoints.keep_within(&call.settings.config);
     changes
 }
 
-/// The two states between which a job has run.
+/// The two states of one project between which a job has run.
 struct Span {
     record: CheckpointRecord,
     /// `None` is the present one.
     until: Option<String>,
-    note: Option<String>,
 }
 
 impl Span {
-    fn of(store: &Store, job: &JobRecord) -> Result<Self> {
+    /// At least one. Also returns notes.
+    fn all_of(store: &Store, job: &JobRecord) -> Result<(Vec<Self>, Vec<String>)> {
         let id = job.id;
         // Or a job whose server has died would count as running.
         store.settle_dead_servers()?;
-        let record = store
-            .checkpoint_of(id)?
-            .ok_or_else(|| match job.run.checkpoint {
+        let records = store.checkpoints_of(id)?;
+        let Some(first) = records.first() else {
+            return Err(match job.run.checkpoint {
                 Some(_) => {
                     Code::NotFound.because(format_args!("the checkpoint of {id} is past retention"))
                 }
@@ -324,27 +342,37 @@ impl Span {
                         "{id} was no review run, and has no checkpoint"
                     ))
                     .fix("see its notes; a run that can't write its workspace gets none"),
-            })?;
-        let (until, note) = match (&record.after, record.ended) {
-            (Some(after), _) => (Some(after.clone()), None),
-            (None, None) => (
-                None,
-                Some(format!("{id} is still running, and may change more")),
-            ),
-            (None, Some(_)) => {
-                let next = store.checkpoint_after(&record)?;
-                let end = next.as_ref().map_or("now".into(), |it| it.time.to_string());
-                let note = format!(
-                    "the end of {id} was not recorded, so this is all that has changed up to {end}"
-                );
-                (next.map(|it| it.root), Some(note))
-            }
+            });
         };
-        Ok(Self {
-            record,
-            until,
-            note,
-        })
+        let mut notes = Vec::new();
+        if records.len() <= job.run.also.len() {
+            let kept = listed(&Vec::from_iter(
+                records.iter().map(|it| it.workspace.display()),
+            ));
+            notes.push(format!(
+                "of its projects, only {kept} has a checkpoint; paths start at {}",
+                first.workspace.display()
+            ));
+        }
+        let mut spans = Vec::new();
+        for record in records {
+            let mut until = record.after.clone();
+            match (&until, record.ended) {
+                (Some(_), _) => {}
+                (None, None) => notes.push(format!("{id} is still running, and may change more")),
+                (None, Some(_)) => {
+                    let next = store.checkpoint_after(&record)?;
+                    let end = next.as_ref().map_or("now".into(), |it| it.time.to_string());
+                    notes.push(format!(
+                        "the end of {id} was not recorded, so this is all that has changed up to {end}"
+                    ));
+                    until = next.map(|it| it.root);
+                }
+            }
+            spans.push(Self { record, until });
+        }
+        notes.dedup();
+        Ok((spans, notes))
     }
 }
 

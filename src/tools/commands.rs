@@ -36,6 +36,8 @@ pub struct Exec {
     stdin: Option<String>,
     /// The project to write. Default, and start of a relative path: the first root.
     cwd: Option<String>,
+    /// Further projects to write, like cwd's.
+    also: Option<Vec<String>>,
     env: Option<BTreeMap<String, String>>,
     /// Seconds until it is ended. Default 600; 14400 with wait 0, service or tty.
     timeout: Option<Span>,
@@ -81,6 +83,7 @@ impl Tool for Exec {
             script,
             stdin,
             mut cwd,
+            also,
             env,
             timeout,
             profile,
@@ -128,8 +131,16 @@ impl Tool for Exec {
             view = Some(record.require_view()?);
             cwd.get_or_insert_with(|| record.cwd.to_string_lossy().into_owned());
         }
-        let (context, viewing) =
-            launch::locate(call, profile, cwd.as_deref(), review.unwrap_or(false), view).await?;
+        let also = also.unwrap_or_default();
+        let (context, viewing) = launch::locate(
+            call,
+            profile,
+            cwd.as_deref(),
+            &also,
+            review.unwrap_or(false),
+            view,
+        )
+        .await?;
 
         call.confirm(|| {
             let variables: String = program
@@ -147,8 +158,8 @@ impl Tool for Exec {
                 _ => "",
             };
             format!(
-                "Folder: {:?}\n{service}{variables}{input}Command: {summary}",
-                context.workspace.cwd
+                "{}{service}{variables}{input}Command: {summary}",
+                launch::folders_for_consent(&context)
             )
         })
         .await?;

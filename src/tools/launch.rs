@@ -83,6 +83,7 @@ pub async fn locate(
     call: &Call,
     profile: Arc<Profile>,
     cwd: Option<&str>,
+    also: &[String],
     review: bool,
     resumed: Option<JobId>,
 ) -> Result<(PlanContext, ViewChoice)> {
@@ -90,14 +91,23 @@ pub async fn locate(
     let roots = call.roots()?;
     let has_cwd = is_given(cwd);
     let cwd = absolute(&settings, &roots, cwd.unwrap_or_default())?;
+    let also = also.iter().filter(|path| !path.is_empty());
+    let also: Vec<_> = also
+        .map(|path| absolute(&settings, &roots, path))
+        .collect::<Result<_>>()?;
     let Some(id) = resumed else {
-        let context = match planner::remembered_workspace(&roots, &cwd) {
+        let known = planner::remembered_workspace(&roots, &cwd).filter(|_| also.is_empty());
+        let context = match known {
             Some(workspace) => {
                 PlanContext::in_workspace(&settings, profile, roots, &cwd, workspace)
             }
             None => {
-                unblock(move || PlanContext::in_folder(&settings, profile, roots, &as_meant(&cwd)))
-                    .await?
+                unblock(move || {
+                    let also = Vec::from_iter(also.iter().map(|path| as_meant(path)));
+                    PlanContext::in_folder(&settings, profile, roots, &as_meant(&cwd))?
+                        .with_also(&also)
+                })
+                .await?
             }
         };
         let context = PlanContext { has_cwd, ..context };
@@ -107,9 +117,11 @@ pub async fn locate(
         return Ok((context, viewing));
     };
     let viewing = call.broker.views().resume(id).await?;
-    let workspace = viewing.workspace().unwrap_or(&cwd);
+    let projects = viewing.projects().unwrap_or_default();
+    let workspace = projects.first().unwrap_or(&cwd);
     let context = block_in_place(|| {
-        let mut context = PlanContext::in_folder(&settings, profile, roots, workspace)?;
+        let context = PlanContext::in_folder(&settings, profile, roots, workspace)?;
+        let mut context = context.with_also(&projects)?.with_also(&also)?;
         // The folder may exist only in the view.
         context.workspace.cwd = Resolved::new(&as_meant(&cwd)).path;
         Result::<_>::Ok(context)
@@ -120,6 +132,19 @@ pub async fn locate(
         return Err(error.fix("leave `cwd` out"));
     }
     Ok((context, viewing))
+}
+
+/// Where a run works, for the person who must agree to it.
+pub fn folders_for_consent(context: &PlanContext) -> String {
+    let also = context
+        .also
+        .iter()
+        .map(|it| format!("Also: {:?}\n", it.path));
+    format!(
+        "Folder: {:?}\n{}",
+        context.workspace.cwd,
+        String::from_iter(also)
+    )
 }
 
 pub fn onlooker(call: &Call) -> Onlooker {
@@ -372,7 +397,7 @@ pub async fn add_job(
                 profile: profile.clone(),
                 ..Confinement::default()
             },
-            ..Run::default()
+            ..Run::working_in(spec.context.also.iter().map(|it| &*it.path))
         },
     };
     let mut checkpoint = None;
@@ -383,13 +408,14 @@ pub async fn add_job(
             is_service: spec.is_service(),
             ..checkpoint_record(call, &spec.context, record.command.clone())
         };
-        let (checkpoints, writer) = (
-            Arc::clone(&call.broker.checkpoints),
-            call.broker.jobs.writer.clone(),
-        );
-        let extension = JobCheckpoint::new(checkpoints, writer, record, &spec.context);
-        checkpoint = extension.known();
-        extensions.push(Box::new(extension));
+        for project in spec.context.workspaces() {
+            let checkpoints = Arc::clone(&call.broker.checkpoints);
+            let writer = call.broker.jobs.writer.clone();
+            let extension =
+                JobCheckpoint::new(checkpoints, writer, record.clone(), &spec.context, project);
+            checkpoint = extension.known();
+            extensions.push(Box::new(extension));
+        }
     }
     let new = NewJob {
         record,

@@ -1,6 +1,6 @@
 //! The tools that deal with what a run changed. `cordon job` calls their bodies too.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ use super::{Effect, Tool};
 use crate::api::{Changes, Code, DiffPage, JobId, Result, State};
 use crate::broker::{Call, CallerKind};
 use crate::fileops::fitting;
-use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, View};
+use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, ViewSet};
 use crate::store::JobRecord;
 
 const PAGE_BYTES: usize = 32 << 10;
@@ -179,7 +179,7 @@ impl Tool for Discard {
     async fn act(self, call: &mut Call) -> Result<Changes> {
         call.history()?
             .read(move |history| {
-                View::discard(
+                ViewSet::discard(
                     &history.store,
                     history.own_record(self.job_id)?.require_view()?,
                     None,
@@ -207,7 +207,7 @@ pub async fn diff_page(
         let (comparison, peeked);
         let (view, is_live, notes) = match record.view {
             Some(view) => {
-                peeked = View::peek_now(call.broker.store(), view)?;
+                peeked = ViewSet::peek_now(call.broker.store(), view)?;
                 (&peeked.0, peeked.1, &[][..])
             }
             None => {
@@ -265,8 +265,7 @@ pub async fn apply(
                 if let (Some(_), Some(ticked)) = (&shown, &paths) {
                     block_in_place(|| view.require_no_more_than(ticked))?;
                 }
-                let chosen = view.choose(paths.as_deref())?;
-                let chosen = chosen.iter().map(PathBuf::as_path);
+                let chosen = view.choose(paths.as_deref())?.into_iter();
                 block_in_place(|| refuse_guarded(call, &record, &view, chosen, |_| true))?;
                 views
                     .apply(&mut view, id, paths.as_deref(), on_change)
@@ -274,14 +273,14 @@ pub async fn apply(
             }
             Landing::Commits(goal) => {
                 if matches!(goal, Goal::CurrentBranch) {
-                    let chosen = view.pending(Path::new(""));
+                    let chosen = view.choose(None)?.into_iter();
                     block_in_place(|| refuse_guarded(call, &record, &view, chosen, |_| true))?;
                 }
                 let proposal = views.propose(&view, id, &goal).await?;
                 // Nobody has been shown these paths, so the operator is refused too.
                 block_in_place(|| {
                     let fix = "resume the view and take that change out of its commits, or apply only its files";
-                    refuse_any_guarded(call, &record, &view, proposal.paths(), |_| true, fix)
+                    refuse_any_guarded(call, &record, &view, proposal.paths(&view), |_| true, fix)
                 })?;
                 match goal {
                     Goal::NewBranch(_) => views.make_branch(&mut view, id, proposal).await,
@@ -317,32 +316,35 @@ pub async fn undo(call: &Call, id: JobId, selection: Selection) -> Result<Change
     undone
 }
 
-async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, View)> {
+async fn view_to_write(call: &Call, id: JobId) -> Result<(JobRecord, ViewSet)> {
     let record = call
         .history()?
         .read(move |history| history.own_record(id))
         .await?;
     let view = await_view(call, &record).await?;
     let roots = roots_for(call, &view)?;
-    match roots.holding(view.workspace(), &call.settings.account) {
-        Some(_) => Ok((record, view)),
-        None => Err(roots.outside(view.workspace())),
+    let is_outside = |it: &PathBuf| roots.holding(it, &call.settings.account).is_none();
+    match view.projects().into_iter().find(is_outside) {
+        None => Ok((record, view)),
+        Some(project) => Err(roots.outside(&project)),
     }
 }
 
 /// The operator can land the work of any server, also of one that offers other folders.
-fn roots_for(call: &Call, view: &View) -> Result<Roots> {
+fn roots_for(call: &Call, view: &ViewSet) -> Result<Roots> {
     let Settings { roots, account, .. } = &*call.settings;
+    let projects = view.projects();
+    let is_offered = projects
+        .iter()
+        .all(|it| roots.holding(it, account).is_some());
     match call.client.caller.kind {
         CallerKind::Client => call.roots(),
-        CallerKind::Operator if roots.holding(view.workspace(), account).is_some() => {
-            Ok(roots.clone())
-        }
-        CallerKind::Operator => Roots::new(&[view.workspace().to_owned()], account),
+        CallerKind::Operator if is_offered => Ok(roots.clone()),
+        CallerKind::Operator => Roots::new(&projects, account),
     }
 }
 
-async fn await_view(call: &Call, record: &JobRecord) -> Result<View> {
+async fn await_view(call: &Call, record: &JobRecord) -> Result<ViewSet> {
     let id = record.require_view()?;
     let views = call.broker.views();
     let deadline = Instant::now() + BUSY_TIMEOUT;
@@ -358,11 +360,11 @@ async fn await_view(call: &Call, record: &JobRecord) -> Result<View> {
 
 /// A run can't touch a guarded path, but the host may have made one since. A client can't reach
 /// that through a view.
-fn refuse_guarded<'a>(
+fn refuse_guarded(
     call: &Call,
     record: &JobRecord,
-    view: &View,
-    paths: impl Iterator<Item = &'a Path>,
+    view: &ViewSet,
+    paths: impl Iterator<Item = PathBuf>,
     applies: fn(&Guard) -> bool,
 ) -> Result<()> {
     match call.client.caller.kind {
@@ -378,11 +380,11 @@ fn refuse_guarded<'a>(
     }
 }
 
-fn refuse_any_guarded<'a>(
+fn refuse_any_guarded(
     call: &Call,
     record: &JobRecord,
-    view: &View,
-    mut paths: impl Iterator<Item = &'a Path>,
+    view: &ViewSet,
+    mut paths: impl Iterator<Item = PathBuf>,
     applies: fn(&Guard) -> bool,
     fix: &str,
 ) -> Result<()> {
@@ -395,30 +397,36 @@ fn refuse_any_guarded<'a>(
         CallerKind::Client => settings.roots.clone(),
         CallerKind::Operator => roots_for(call, view)?,
     };
-    let context = PlanContext::at_file(
+    let mut context = PlanContext::at_file(
         settings,
         Arc::clone(profile),
         roots,
         workspace,
         Purpose::ReadFile,
     )?;
+    let projects = view.projects();
+    for project in &projects[1..] {
+        context.also.push(
+            context
+                .roots
+                .workspace_of_file(project, &settings.account)?,
+        );
+    }
     let guards = Guards::find(&context, &|folder| {
-        folder.starts_with(workspace) || workspace.starts_with(folder)
+        projects
+            .iter()
+            .any(|top| folder.starts_with(top) || top.starts_with(folder))
     })?;
-    let guarded = |path: &'a Path| {
-        Some((
-            path,
-            guards
-                .covering(&workspace.join(path))
-                .filter(|guard| applies(guard))?,
-        ))
+    let guarded = |path: PathBuf| {
+        let guard = guards.covering(&path).filter(|guard| applies(guard))?;
+        Some((path, guard))
     };
     let Some((path, guard)) = paths.find_map(guarded) else {
         return Ok(());
     };
     let error = format!(
         "the view has changed {}, which is guarded: {}",
-        path.display(),
+        path.strip_prefix(workspace).unwrap_or(&path).display(),
         guard.rule
     );
     Err(Code::AccessDenied.because(error).fix(fix))

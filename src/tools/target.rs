@@ -19,7 +19,7 @@ use crate::api::files::{FileAction, FileOp};
 use crate::api::{CheckpointId, Code, Context, JobId, Result};
 use crate::blocking::unblock;
 use crate::broker::Call;
-use crate::review::View;
+use crate::review::ViewSet;
 use crate::run::{CommandOutput, PlannedRun, RunSpec, ShortRun, Work};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -83,13 +83,6 @@ impl Target {
                 .hide
                 .extend(files.files.hide.iter().cloned());
         }
-        if usage == Use::Write && job.is_none() && profile.demands_review() {
-            let error = Code::NotAllowed.because(format_args!(
-                "the profile {} writes only under review",
-                profile.name
-            ));
-            return Err(error.fix("use exec with `review`, and then pass its `job_id`"));
-        }
         let roots = call.roots()?;
         let as_written = PathBuf::from(given);
         let given = launch::absolute(&settings, &roots, given)?;
@@ -116,18 +109,16 @@ impl Target {
             } else {
                 history.record(job)
             };
-            let view = View::peek(&history.store, record?.require_view()?)?;
+            let view = ViewSet::peek(&history.store, record?.require_view()?)?;
             view.require_kept()?;
             // A view's changes are listed by their paths from its workspace.
+            let projects = view.projects();
             let given = Some(given)
-                .filter(|it| it.starts_with(view.workspace()))
+                .filter(|it| projects.iter().any(|top| it.starts_with(top)))
                 .unwrap_or(view.workspace().join(as_written));
             let path = view.follow_links(&given, usage != Use::Inspect)?;
             let context = PlanContext::in_folder(&settings, profile, roots, view.workspace())?;
-            let context = PlanContext {
-                purpose: purpose(&path),
-                ..context
-            };
+            let context = context.for_purpose(purpose(&path)).with_also(&projects)?;
             Result::<_>::Ok(Self {
                 path,
                 given,
@@ -137,6 +128,19 @@ impl Target {
             })
         })
         .await?;
+        let PlanContext {
+            profile,
+            chosen_profile,
+            ..
+        } = &target.context;
+        if usage == Use::Write && job.is_none() && profile.demands_review() {
+            let error = match chosen_profile.demands_review() {
+                true => format!("the profile {} writes only under review", profile.name),
+                false => "that project is written only under review".into(),
+            };
+            let fix = "use exec with `review`, and then pass its `job_id`";
+            return Err(Code::NotAllowed.because(error).fix(fix));
+        }
         if call.needs_consent() {
             // Nobody is asked about what would be refused anyway.
             target.plan(call, target.spec(FileAction::Stat)).await?;

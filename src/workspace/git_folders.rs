@@ -17,8 +17,8 @@ use super::disarm::Disarmer;
 pub struct GitFolders {
     disarmer: Arc<Disarmer>,
     planned: Arc<Planned>,
-    /// The workspace's.
-    repository: Option<Repository>,
+    /// Those of the workspaces.
+    repositories: Vec<Repository>,
     /// Those that the user's `git status` in the workspace would obey.
     followed: BTreeSet<PathBuf>,
 }
@@ -36,12 +36,12 @@ impl GitFolders {
     pub fn new(
         disarmer: Arc<Disarmer>,
         planned: &Arc<Planned>,
-        repository: Option<Repository>,
+        repositories: Vec<Repository>,
     ) -> Self {
         Self {
             disarmer,
             planned: Arc::clone(planned),
-            repository,
+            repositories,
             followed: BTreeSet::new(),
         }
     }
@@ -55,7 +55,10 @@ impl GitFolders {
                 .filter(|folder| is_anothers(folder, interior))
                 .cloned(),
         );
-        let own = self.repository.iter().flat_map(Repository::all_git_folders);
+        let own = self
+            .repositories
+            .iter()
+            .flat_map(Repository::all_git_folders);
         for folder in Vec::from_iter(own) {
             self.follow(folder, interior, &mut findings);
         }
@@ -93,7 +96,7 @@ impl GitFolders {
         for config in &self.planned.git.configs {
             carry_moved_work_tree(config, interior);
         }
-        let mut repositories = Vec::from_iter(self.repository.clone());
+        let mut repositories = self.repositories.clone();
         let mut position = 0;
         while let Some(tops) = repositories.get(position).map(Repository::gitlinks) {
             let plain = tops

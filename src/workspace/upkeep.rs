@@ -79,12 +79,15 @@ impl Upkeep {
         let events = Subscription::new(move || Shared::wake(&weak))
             .ok()
             .map(Arc::new);
-        let repository = context.workspace.repository.clone();
+        let repositories = context
+            .workspaces()
+            .flat_map(|it| it.repository.clone())
+            .collect();
         let state = slot.insert(State {
             context: Arc::clone(context),
             planned: Arc::clone(planned),
             covers: Covers::new(context, planned, interior, events, shared.breach.clone()),
-            git_folders: disarmer.map(|disarmer| GitFolders::new(disarmer, planned, repository)),
+            git_folders: disarmer.map(|disarmer| GitFolders::new(disarmer, planned, repositories)),
             git_files: BTreeSet::new(),
             settles_at: None,
             hides_sockets: landlock_abi < SOCKET_ABI,
@@ -303,9 +306,11 @@ impl State {
                 .into_iter()
                 .for_each(|(path, cover)| self.covers.set(path, cover));
             // The run is unlikely to use git outside its workspace.
-            let trouble = needs
-                .trouble
-                .filter(|_| repository.top.starts_with(&self.context.workspace.path));
+            let trouble = needs.trouble.filter(|_| {
+                self.context
+                    .workspaces()
+                    .any(|it| repository.top.starts_with(&it.path))
+            });
             trouble.into_iter().for_each(|note| self.covers.note(note));
         }
     }

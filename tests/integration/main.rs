@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod agents;
+mod also;
 mod arguments;
 mod asking;
 mod attributes;
@@ -56,6 +57,7 @@ mod originals;
 mod plain_tcp;
 mod profiles;
 mod programs;
+mod projects;
 mod publish;
 mod redaction;
 mod releases;

@@ -20,7 +20,7 @@ use tokio::sync::mpsc;
 use super::attach::attach;
 use super::run::{TIMED_OUT, exit_code};
 use crate::agents::{Mode, Request, Resumption};
-use crate::api::{CheckpointId, Code, Context, JobId, Redacted, Result, Run, Span, State};
+use crate::api::{CheckpointId, Code, Context, JobId, Name, Redacted, Result, Run, Span, State};
 use crate::broker::{Answer, Broker, Caller, Client, ToolSpec};
 use crate::cli::attended::Viewing;
 use crate::cli::job_name::JobName;
@@ -34,7 +34,7 @@ use crate::jobs::{History, PAGE_JOBS};
 use crate::review::ViewChoice;
 use crate::run::Runner;
 use crate::server::Role;
-use crate::store::{JobFilter, Store, Token, Visible};
+use crate::store::{JobFilter, JobRecord, Store, Token, Visible};
 use crate::tools::{Prompt, find_checkpoint, prompt_agent};
 
 #[derive(clap::Args)]
@@ -47,6 +47,9 @@ pub struct Args {
     /// Work here. Its repository, or else the folder itself, is the workspace
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     cwd: Option<PathBuf>,
+    /// Have this project count as the workspace too
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    also: Vec<PathBuf>,
     /// The model, by a name that the agent knows
     #[arg(long, value_name = "M")]
     model: Option<String>,
@@ -115,11 +118,10 @@ impl Args {
                 .then(|| self.latest_conversation(&store, config.as_deref()))
                 .transpose()?,
         };
-        let earlier_cwd = resumed
-            .map(|id| store.job(id))
-            .transpose()?
-            .flatten()
-            .map(|job| job.cwd);
+        let earlier = resumed.map(|id| store.job(id)).transpose()?.flatten();
+        let also = earlier.iter().flat_map(JobRecord::also);
+        let also = Vec::from_iter(also.chain(self.also.iter().cloned()));
+        let earlier_cwd = earlier.map(|job| job.cwd);
         let from = self
             .from
             .map(|id| find_checkpoint(&store, id))
@@ -134,6 +136,7 @@ impl Args {
         let overrides = Overrides {
             config,
             around: Some(cwd.clone()),
+            also: also.clone(),
             allow_hosts: self.allow_host.clone(),
             ..Overrides::default()
         };
@@ -169,6 +172,7 @@ impl Args {
                 store: &store,
                 profile: Arc::clone(profile),
                 cwd: &cwd,
+                also: &also,
             };
             let (run, exit) = session.converse(&request, viewing, self.timeout, self.max_tokens)?;
             take_leave(&run);
@@ -184,6 +188,7 @@ impl Args {
         let prompt = Prompt {
             text: self.read_prompt()?,
             cwd: Some(cwd.to_string_lossy().into()),
+            also: also.into_iter().map(|path| Name(path).into()).collect(),
             model: self.model,
             resume: resumed,
             review: self.review,
@@ -277,14 +282,14 @@ async fn run_job(broker: &Arc<Broker>, tool: &ToolSpec, prompt: Prompt) -> Resul
     };
     let cancel = client.cancel.clone();
     let mut arguments = json!({
-        "prompt": prompt.text, "cwd": prompt.cwd, "resume": prompt.resume, "max_tokens": prompt.max_tokens,
+        "prompt": prompt.text, "cwd": prompt.cwd, "also": prompt.also, "resume": prompt.resume, "max_tokens": prompt.max_tokens,
         "review": prompt.review, "detach": prompt.detach,
     });
     let mut arguments = arguments
         .as_object_mut()
         .map(std::mem::take)
         .unwrap_or_default();
-    arguments.retain(|_, value| !value.is_null() && *value != false);
+    arguments.retain(|_, value| !value.is_null() && *value != false && *value != json!([]));
     let mut call = std::pin::pin!(broker.call(client, tool, arguments, |call, _| {
         async {
             let run = prompt_agent(call, prompt).await?;

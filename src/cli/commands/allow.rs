@@ -11,11 +11,10 @@ use serde_json::json;
 use crate::api::text::printable;
 use crate::api::{Code, Context, DenialKind, Result, Run};
 use crate::cli::job_name::JobName;
-use crate::cli::open_store;
 use crate::cli::output::print;
+use crate::cli::{absolute, open_store};
 use crate::jobs::History;
-use crate::operator::allow;
-use crate::operator::record;
+use crate::operator::{Extent, allow, record, scope_of, scope_of_job};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +31,9 @@ pub struct Args {
     /// The profile to add to (default: the job's, or command)
     #[arg(long, value_name = "P")]
     profile: Option<String>,
+    /// Add it for this project alone, or the job's, with every profile that can write it
+    #[arg(long, conflicts_with = "profile")]
+    project: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -41,34 +43,54 @@ impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<()> {
         let config = Config::load(config, &Account::current()?)?;
         let store = open_store()?;
-        let run = self
+        let job = self
             .from
-            .map(|job| History::whole(&store).status(job.find(&store)?))
-            .transpose()?;
-        let profile = self
-            .profile
-            .or(run.as_ref().map(|run| run.sandbox.profile.clone()))
-            .unwrap_or("command".into());
-        let hosts = run.map_or(Ok(self.hosts), |run| choose(&run, &profile))?;
+            .map(|job| History::whole(&store).record(job.find(&store)?));
+        let job = job.transpose()?;
+        let scope = match (&self.profile, &job) {
+            (None, Some(job)) => scope_of_job(&config, job)?,
+            (profile, _) => {
+                let here = self.project.then(|| absolute(".")).transpose()?;
+                scope_of(
+                    &config,
+                    profile.as_deref().unwrap_or("command"),
+                    here.as_slice(),
+                )?
+            }
+        };
+        let (extent, place, mut summary) = match self.project {
+            true => (
+                Extent::Project,
+                scope.folders(),
+                json!({ "projects": json!(scope)["projects"] }),
+            ),
+            false => (
+                Extent::Profile,
+                format!("the profile {}", scope.profile),
+                json!({ "profile": scope.profile }),
+            ),
+        };
+        let hosts = job.map_or(Ok(self.hosts), |job| choose(&job.run, &place))?;
 
-        let outcome = allow(&config, &store, &profile, &hosts);
-        record(
-            &store,
-            "allow",
-            &json!({ "profile": profile, "hosts": hosts }),
-            &outcome,
-        );
+        let outcome = allow(&config, &store, &scope, extent, &hosts);
+        let mut arguments = summary.clone();
+        arguments["hosts"] = json!(hosts);
+        record(&store, "allow", &arguments, &outcome);
         let (file, added) = outcome?;
         if self.json {
-            print::json(
-                &json!({ "profile": profile, "file": file.to_string_lossy(), "added": added }),
-            );
+            summary["file"] = json!(file.to_string_lossy());
+            summary["added"] = json!(added);
+            print::json(&summary);
             return Ok(());
         }
         for host in &hosts {
             match added.contains(host) {
+                true if self.project => print::line(format_args!(
+                    "added {host} to {}, for {place}",
+                    file.display()
+                )),
                 true => print::line(format_args!("added {host} to {}", file.display())),
-                false => print::line(format_args!("the profile {profile} has {host} already")),
+                false => print::line(format_args!("{place} has {host} already")),
             }
         }
         Ok(())
@@ -76,7 +98,7 @@ impl Args {
 }
 
 /// A run chooses what it asks for, so each host gets its own question.
-fn choose(run: &Run, profile: &str) -> Result<Vec<HostRule>> {
+fn choose(run: &Run, place: &str) -> Result<Vec<HostRule>> {
     let (hosts, others): (Vec<_>, Vec<_>) = run
         .denials
         .iter()
@@ -94,8 +116,7 @@ fn choose(run: &Run, profile: &str) -> Result<Vec<HostRule>> {
         if matches!(target.host, Host::Address(address) if address.is_loopback()) {
             print::remark(&denial.hint);
         }
-        let question =
-            format!("The job was refused {target}. Allow it in the profile {profile}? [y/N] ");
+        let question = format!("The job was refused {target}. Allow it in {place}? [y/N] ");
         let mut answer = String::new();
         let _ = io::stderr().write_all(printable(&question, false).as_bytes());
         io::stdin()

@@ -83,6 +83,7 @@ impl Args {
             allowed,
             target,
             rule,
+            source,
         } = &explanation;
         if self.json {
             print::json(&explanation);
@@ -92,6 +93,9 @@ impl Args {
                 "{verdict}: {verb} {target}\n  profile {}: {rule}",
                 context.profile.name
             ));
+            if let Some(source) = source.as_ref().filter(|source| !rule.ends_with(*source)) {
+                print::line(format_args!("  from {source}"));
+            }
         }
         Ok(ExitCode::from(u8::from(!allowed)))
     }

@@ -43,6 +43,7 @@ impl Args {
             store: &store,
             profile: Arc::clone(&profile),
             cwd: settings.roots.first(),
+            also: &[],
             runner,
         };
         let LoggedIn {

@@ -8,9 +8,9 @@ use serde_json::json;
 use crate::api::{RequestId, Result};
 use crate::cli::open_store;
 use crate::cli::output::print;
-use crate::operator::record;
 use crate::operator::requests;
 use crate::operator::requests::OpenRequest;
+use crate::operator::{Extent, record};
 use crate::store::{ControlMessage, Store};
 
 #[derive(clap::Args)]
@@ -33,6 +33,9 @@ enum Action {
         /// Also add the host to the job's profile
         #[arg(long)]
         always: bool,
+        /// Also add the host to the rules of the job's project
+        #[arg(long)]
+        project: bool,
     },
     /// Refuse that host for the rest of the job
     Deny {
@@ -44,18 +47,21 @@ enum Action {
 impl Args {
     pub fn run(self, config: Option<&Path>) -> Result<()> {
         let store = open_store()?;
-        let (id, is_allowed, always) = match self.action {
+        let (id, is_allowed, extent) = match self.action {
             Action::List => return self.list(&store),
-            Action::Allow { id, always } => (id, true, always),
-            Action::Deny { id } => (id, false, false),
+            Action::Allow {
+                id, project: true, ..
+            } => (id, true, Some(Extent::Project)),
+            Action::Allow { id, always, .. } => (id, true, always.then_some(Extent::Profile)),
+            Action::Deny { id } => (id, false, None),
         };
         let open = requests::find(&store, id)?;
         let job_id = open.job_id;
         let target = &open.request.target;
         let answer = || {
-            if always {
-                let file =
-                    open.allow_always(&Config::load(config, &Account::current()?)?, &store)?;
+            if let Some(extent) = extent {
+                let config = Config::load(config, &Account::current()?)?;
+                let file = open.allow_always(extent, &config, &store)?;
                 return Ok(Some(file.to_string_lossy().into_owned()));
             }
             let message = if is_allowed {
@@ -66,8 +72,7 @@ impl Args {
             open.answer(&store, message).map(|()| None)
         };
         let outcome = answer();
-        let mut summary =
-            json!({ "request_id": id, "target": target, "job_id": job_id, "always": always });
+        let mut summary = json!({ "request_id": id, "target": target, "job_id": job_id, "always": extent.is_some() });
         record(
             &store,
             if is_allowed {

@@ -14,7 +14,7 @@ use crate::cli::operator::Operator;
 use crate::cli::output::{diff, print};
 use crate::jobs::History;
 use crate::operator::record;
-use crate::review::{DRY_RUN, LISTED_CHANGES, View};
+use crate::review::{DRY_RUN, LISTED_CHANGES, ViewSet};
 use crate::store::Store;
 use crate::tools::{Landing, Selection, Viewer, apply, diff_page, undo};
 
@@ -72,9 +72,11 @@ impl Action {
         let start = |job, with_secrets| {
             let record = History::whole(store).record(job)?;
             let workspace = match record.view {
-                Some(view) => View::workspace_of(store, view)?,
+                Some(view) => ViewSet::projects_of(store, view)?.remove(0),
                 None => store
-                    .checkpoint_of(job)?
+                    .checkpoints_of(job)?
+                    .into_iter()
+                    .next()
                     .map_or(record.cwd, |it| it.workspace),
             };
             Operator::in_workspace(workspace, config, with_secrets)
@@ -94,7 +96,7 @@ impl Action {
                 let plain = store.job(job).ok().flatten().filter(|it| it.view.is_none());
                 let Some(record) = plain else {
                     return without_broker(store, "job diff", job, |view| {
-                        let (view, is_live) = View::peek_now(store, view)?;
+                        let (view, is_live) = ViewSet::peek_now(store, view)?;
                         let path = view.inner_path(&path);
                         let changes = view.changes_for_diff(&path, is_live)?;
                         diff::show(view, |view| view, &path, &changes)
@@ -206,7 +208,7 @@ fn discard(store: &Arc<Store>, jobs: &[JobId], as_json: bool) -> Result<()> {
     let mut outcome = Ok(());
     for &job in jobs {
         match without_broker(store, "job discard", job, |view| {
-            View::discard(store, view, None, LISTED_CHANGES)
+            ViewSet::discard(store, view, None, LISTED_CHANGES)
         }) {
             Ok(changes) => report(job, &changes, as_json),
             Err(error) => std::mem::replace(&mut outcome, Err(error)).unwrap_or_else(print::remark),

@@ -22,7 +22,7 @@ use crate::cli::output::print;
 use crate::cli::terminal::Watch;
 use crate::cli::{OWN_FAILURE, absolute, open_store};
 use crate::jobs::History;
-use crate::review::{View, ViewChoice};
+use crate::review::{ViewChoice, ViewSet};
 use crate::run::{ProgramSpec, RunSpec, Runner};
 use crate::sandbox::StartError;
 
@@ -43,6 +43,9 @@ pub struct Args {
     /// Start here. Its repository, or else the folder itself, is the workspace
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     cwd: Option<PathBuf>,
+    /// Have this project count as the workspace too
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    also: Vec<PathBuf>,
     /// End the program after this many seconds
     #[arg(long, value_name = "S")]
     timeout: Option<Span>,
@@ -119,7 +122,10 @@ impl Args {
         let resumed = self.resume.as_ref().map(view_of).transpose()?;
         // The start folder may exist only in the view.
         let mut inner = None;
-        if let Some((_, workspace)) = &resumed {
+        let mut also = self.also.clone();
+        if let Some((_, projects)) = &resumed {
+            let workspace = &projects[0];
+            also.splice(..0, projects[1..].iter().cloned());
             let wanted = Resolved::new(&std::mem::replace(&mut cwd, workspace.clone())).path;
             inner = Some(wanted).filter(|it| it.starts_with(workspace));
             if inner.is_none() && self.cwd.is_some() {
@@ -131,6 +137,7 @@ impl Args {
         let overrides = Overrides {
             config: config.map(Path::to_owned),
             around: Some(cwd.clone()),
+            also: also.clone(),
             ..Overrides::default()
         };
         let settings = Settings::load(
@@ -140,9 +147,11 @@ impl Args {
                 with_secrets: true,
             },
         )?;
-        let mut profile = Arc::clone(settings.profile(&self.profile)?);
-        self.adjust(Arc::make_mut(&mut profile))?;
-        let mut context = PlanContext::in_folder(&settings, profile, settings.roots.clone(), &cwd)?;
+        let profile = Arc::clone(settings.profile(&self.profile)?);
+        let context = PlanContext::in_folder(&settings, profile, settings.roots.clone(), &cwd)?;
+        let mut context = context.with_also(&also)?;
+        // After the project's rules, since a flag counts for more.
+        self.adjust(Arc::make_mut(&mut context.profile))?;
         context.workspace.cwd = inner.unwrap_or(context.workspace.cwd);
 
         let program = ProgramSpec::new(&self.argv);
@@ -172,6 +181,9 @@ impl Args {
             None if self.review || attended.must_be_reviewed()? => Viewing::Chosen(ViewChoice::New),
             None => Viewing::Chosen(ViewChoice::None),
         };
+        if viewing.is_review() {
+            refuse_writes_beside(&attended.spec.context)?;
+        }
         if !viewing.is_review() && attended.spec.context.profile.checkpoint != Some(true) {
             return attended.run();
         }
@@ -233,11 +245,31 @@ impl Args {
     }
 }
 
-/// The view that `job` worked on, and its workspace.
-fn view_of(job: &JobName) -> Result<(JobId, PathBuf)> {
+/// Under review, all but the view is read-only.
+fn refuse_writes_beside(context: &PlanContext) -> Result<()> {
+    let is_beside = |(granted, access): &&(Resolved, Access)| {
+        *access == Access::Write
+            && context
+                .workspaces()
+                .all(|it| !granted.path.starts_with(&it.path))
+    };
+    let Some((granted, _)) = context.grants.iter().find(is_beside) else {
+        return Ok(());
+    };
+    let error = format!(
+        "a review run writes only its view, which lacks {}",
+        granted.path.display()
+    );
+    Err(Code::InvalidArgument
+        .because(error)
+        .fix("name that project with --also, or pass --read"))
+}
+
+/// The view that `job` worked on, and its projects.
+fn view_of(job: &JobName) -> Result<(JobId, Vec<PathBuf>)> {
     let store = open_store()?;
     let view = History::whole(&store).view(job.find(&store)?)?;
-    Ok((view, View::workspace_of(&store, view)?))
+    Ok((view, ViewSet::projects_of(&store, view)?))
 }
 
 pub fn exit_code(run: &Run, exit: Exit) -> ExitCode {

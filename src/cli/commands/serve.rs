@@ -53,6 +53,7 @@ impl Args {
             config,
             roots,
             around: None,
+            also: Vec::new(),
             allow_hosts,
             require_limits,
             access: Some(access),

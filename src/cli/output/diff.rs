@@ -7,10 +7,10 @@ use std::process::{Command, Stdio};
 use super::print;
 use crate::api::text::printable;
 use crate::api::{Changes, Context, Result, Review};
-use crate::review::View;
+use crate::review::ViewSet;
 
 /// `owner` is dropped before a person can leave the pager open for long.
-pub fn show<T>(owner: T, view: fn(&T) -> &View, path: &Path, changes: &Changes) -> Result<()> {
+pub fn show<T>(owner: T, view: fn(&T) -> &ViewSet, path: &Path, changes: &Changes) -> Result<()> {
     changes.notes.iter().for_each(print::remark);
     let shown = if io::stdout().is_terminal() {
         let mut patch = Vec::new();

@@ -7,17 +7,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cordon_policy::config::Settings;
+use cordon_policy::config::{AllowScope, Settings};
 use cordon_sandbox::readable;
 use parking_lot::Mutex;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, OutputModes};
 
-use crate::api::{Code, HostRequest, Result};
+use crate::api::{Code, HostRequest};
 use crate::blocking::unblock;
 use crate::cli::output::print;
 use crate::net::{Networks, Verdict};
-use crate::operator::allow;
+use crate::operator::{Extent, allow};
 use crate::store::Store;
 
 /// Keys that were meant for the run, and the terminal's replies to it, have arrived by then.
@@ -59,31 +59,29 @@ impl Asker {
             return std::future::pending().await;
         };
         loop {
-            let (request, profile) = Networks::of_process().next_request().await;
+            let (request, scope) = Networks::of_process().next_request().await;
             let this = Arc::clone(&this);
-            unblock(move || this.settle(&request, &profile)).await;
+            unblock(move || this.settle(&request, &scope)).await;
         }
     }
 
-    fn settle(&self, request: &HostRequest, profile: &str) {
+    fn settle(&self, request: &HostRequest, scope: &AllowScope) {
         // A job in the background would be stopped if it read, or changed the terminal.
         while !is_foreground(&self.input) && is_open(request) {
             std::thread::sleep(CHECK_INTERVAL);
         }
         let _turn = self.turn.lock();
-        let answer = self.ask(request, profile).unwrap_or_default();
+        let answer = self.ask(request, scope).unwrap_or_default();
         let verdict = match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => Verdict::Allowed,
-            "a" | "always" => {
-                self.keep(request, profile).unwrap_or_else(print::remark);
-                Verdict::Allowed
-            }
+            "p" | "project" => self.keep(request, scope, Extent::Project),
+            "a" | "always" => self.keep(request, scope, Extent::Profile),
             _ => Verdict::Denied,
         };
         Networks::of_process().answer(request.request_id, verdict);
     }
 
-    fn ask(&self, request: &HostRequest, profile: &str) -> io::Result<String> {
+    fn ask(&self, request: &HostRequest, scope: &AllowScope) -> io::Result<String> {
         std::thread::sleep(SETTLING_TIME);
         if !is_open(request) {
             return Ok(String::new());
@@ -95,11 +93,16 @@ impl Asker {
         by_lines.output_modes |= OutputModes::OPOST | OutputModes::ONLCR;
         // What was typed ahead is no answer to a question that nobody had seen.
         termios::tcsetattr(&self.input, OptionalActions::Flush, &by_lines)?;
+        let here = if scope.projects.is_empty() {
+            ""
+        } else {
+            "always in this [p]roject, "
+        };
         let answer = write!(
             &self.output,
-            "{PLAIN_TEXT}\ncordon: the run wants to reach {}. Allow it? [y]es, [a]lways in the \
-             profile {profile}, [N]o: ",
-            request.target
+            "{PLAIN_TEXT}\ncordon: the run wants to reach {}. Allow it? [y]es, {here}[a]lways in the \
+             profile {}, [N]o: ",
+            request.target, scope.profile
         )
         .and_then(|()| self.read_line(request));
         termios::tcsetattr(&self.input, OptionalActions::Drain, &before)?;
@@ -118,13 +121,18 @@ impl Asker {
         writeln!(&self.output).map(|()| String::new())
     }
 
-    fn keep(&self, request: &HostRequest, profile: &str) -> Result<()> {
-        let store = Store::without_database(&self.settings.account.state_folder)?;
-        let host = request
-            .target
-            .parse()
-            .map_err(|error| Code::Internal.because(error))?;
-        allow(&self.settings.config, &store, profile, &[host]).map(drop)
+    /// The run gets the host even if it can't be kept.
+    fn keep(&self, request: &HostRequest, scope: &AllowScope, extent: Extent) -> Verdict {
+        let add = || {
+            let store = Store::without_database(&self.settings.account.state_folder)?;
+            let host = request
+                .target
+                .parse()
+                .map_err(|error| Code::Internal.because(error))?;
+            allow(&self.settings.config, &store, scope, extent, &[host]).map(drop)
+        };
+        add().unwrap_or_else(print::remark);
+        Verdict::Allowed
     }
 }
 

@@ -7,7 +7,8 @@ import { badge, button, confirmed, duration, empty, faint, h, keyed, list, oneLi
  * @typedef {{job_id: string, state: string, exit_code?: number, duration_ms: number, review?: string, tokens?: number}} Outcome
  * @typedef {{client: string, tool: string, command: string, cwd: string, started: string}} Origin
  * @typedef {{jobs: (Outcome & Origin)[], truncated: boolean}} JobList
- * @typedef {{request_id: string, target: string, job_id: string, client: string, profile: string, command: string}} HostRequest
+ * @typedef {{profile: string, projects: string[]} | null} Scope
+ * @typedef {{request_id: string, target: string, job_id: string, client: string, scope: Scope, command: string}} HostRequest
  * @typedef {{kind: string, target: string, hint: string}} Denial
  * @typedef {{page: {content: string, next_offset: number, size: number, truncated: boolean, skipped_bytes?: number}, earlier: number | null}} Output
  * @typedef {{answer: string, model?: string, input_tokens?: number, output_tokens?: number, cost_usd?: number, steps?: {kind: string, text: string}[]}} Agent
@@ -34,17 +35,25 @@ function jobRow(job, page = "") {
   return keyed(job.job_id, h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts.join(" · "))), review, stateBadge(job)));
 }
 
+/** Where a host can be allowed for good, the narrower place first. @param {Scope} scope */
+function places(scope) {
+  if (!scope) return [];
+  const projects = scope.projects.map(oneLine).join(" and ");
+  const everywhere = { always: "profile", label: "everywhere", name: `the profile ${scope.profile}` };
+  return projects ? [{ always: "project", label: "in this project", name: projects }, everywhere] : [everywhere];
+}
+
 /** @param {HostRequest} request */
-function requestRow({ request_id, target, job_id, client, profile, command }) {
-  /** @param {boolean} always @param {string} done */
+function requestRow({ request_id, target, job_id, client, scope, command }) {
+  /** @param {string | null} always @param {string} done */
   const allow = (always, done) => act({ action: "request allow", request_id, target, always }, done);
   const job = h("a", { className: "line", href: `/console/jobs/${job_id}` }, `${client}: ${oneLine(command)}`);
   const row = h(
     "li",
     { className: "row" },
     h("div", { className: "grow" }, h("b", {}, target), faint(job)),
-    button("Allow once", () => allow(false, `${job_id} may reach ${target}.`), { className: "primary" }),
-    button("Always", () => allow(true, `${target} is now in the profile ${profile}.`)),
+    button("Allow once", () => allow(null, `${job_id} may reach ${target}.`), { className: "primary" }),
+    places(scope).map(({ always, label, name }) => button(`Always ${label}`, () => allow(always, `${target} is now allowed in ${name}.`), { title: name })),
     button("Deny", () => act({ action: "request deny", request_id, target }, `${job_id} is refused ${target}.`), { className: "bad" }),
   );
   return keyed(request_id, row);
@@ -79,13 +88,13 @@ export function jobsPage() {
 
 /** @param {string} job_id */
 export const jobPage = (job_id) => [
-  live(`jobs/${job_id}?${query}`, (/** @type {Origin & {run: Run, has_changes: boolean, stdout: Output, stderr: Output}} */ job) => {
+  live(`jobs/${job_id}?${query}`, (/** @type {Origin & {run: Run, scope: Scope, has_changes: boolean, stdout: Output, stderr: Output}} */ job) => {
     const { run } = job;
     const end = async () => (await confirmed(`End ${job_id}? What it has not finished is lost.`, "End job")) && act({ action: "job kill", job_id }, `${job_id} has ended.`);
     const changes = job.has_changes && h("a", { href: `/console/jobs/${job_id}/changes` }, "Changes and undo");
     const review = run.review ? h("a", { href: `/console/jobs/${job_id}/review` }, "Review changes") : changes;
     const state = h("span", { className: "grow" }, stateBadge(run), " ", run.review && badge(run.review));
-    const requests = (run.requests ?? []).map((request) => requestRow({ ...job, ...request, job_id, profile: run.sandbox.profile }));
+    const requests = (run.requests ?? []).map((request) => requestRow({ ...job, ...request, job_id }));
     const steps = (run.agent?.steps ?? []).map(({ kind, text }) => h("li", { className: "row" }, badge(kind), h("code", { className: "grow" }, text)));
     // An agent's steps stand for its raw transcript.
     const isRaw = !run.agent || query.has("stdout");
@@ -93,7 +102,7 @@ export const jobPage = (job_id) => [
       h("p", { className: "row" }, state, h("span", {}, review), button("End job", end, { className: "bad", disabled: run.state !== "running" })),
       h("div", { className: "card" }, h("pre", {}, job.command), facts(job, run)),
       section("Waiting for a host", requests),
-      section("Denials", (run.denials ?? []).map((denial) => denialRow(denial, run))),
+      section("Denials", (run.denials ?? []).map((denial) => denialRow(denial, job_id, job.scope))),
       section("Notes", (run.notes ?? []).map((note) => h("li", {}, note))),
       text("Answer", run.agent?.answer),
       section("Latest steps", steps),
@@ -122,13 +131,15 @@ function facts(job, { sandbox, duration_ms, usage, agent, published, listening }
   return h("dl", { className: "pad" }, known.flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]));
 }
 
-/** @param {Denial} denial @param {Run} run */
-function denialRow({ kind, target, hint }, { job_id, sandbox: { profile } }) {
-  const allow = async () =>
-    (await confirmed(`Let every run with the profile ${profile} reach ${target}?`, "Allow")) &&
-    act({ action: "allow", job_id, target }, `${target} is now in the profile ${profile}.`);
+/** @param {Denial} denial @param {string} job_id @param {Scope} scope */
+function denialRow({ kind, target, hint }, job_id, scope) {
+  const offers = places(kind === "network" ? scope : null).map(({ always, label, name }) => {
+    const allow = async () =>
+      (await confirmed(`Let every run in ${name} reach ${target}?`, "Allow")) && act({ action: "allow", job_id, target, always }, `${target} is now allowed in ${name}.`);
+    return button(`Allow ${label}`, allow);
+  });
   const about = h("div", { className: "grow" }, h("b", {}, oneLine(target)), faint(hint));
-  return keyed(`${kind} ${target} ${hint}`, h("li", { className: "row" }, badge(kind, "warn"), about, kind === "network" && button("Allow", allow)));
+  return keyed(`${kind} ${target} ${hint}`, h("li", { className: "row" }, badge(kind, "warn"), about, offers));
 }
 
 /** @param {string} title @param {string | undefined} content */

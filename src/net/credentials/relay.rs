@@ -132,7 +132,7 @@ impl Relay {
         }
         // Agents also probe paths that say little about the key, either way.
         let is_work = request.method() == Method::POST;
-        if let Some(before_request) = gate.before_request.as_ref().filter(|_| is_work) {
+        for before_request in gate.before_request.iter().filter(|_| is_work) {
             before_request().await;
         }
         let mut charge = None;

@@ -168,7 +168,7 @@ pub fn lead_to_host(
     let hint = format!(
         "{address} leads to the host, since the profile {} allows it; listen on another port, or \
          ask the operator to take it out of `allow`",
-        gate.profile
+        gate.context.profile.name
     );
     gate.traffic.send_if_modified(|traffic| {
         traffic.held.insert(

@@ -120,7 +120,7 @@ impl Refusals {
             ),
             (true, None, None) if other.workspace() == self.member.workspace() => format!(
                 "the service {job} has that port only for runs that can write its workspace, which those of the profile {} can't",
-                self.member.gate.profile
+                self.member.context.profile.name
             ),
             (true, None, None) => format!(
                 "the service {job} has that port only for runs that can write {}; start both in \

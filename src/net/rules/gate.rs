@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use cordon_policy::config::{Host, HostRule, Target, allow_command, is_public};
+use cordon_policy::config::{Host, HostRule, Target, is_public};
 use cordon_policy::planner::PlanContext;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -20,9 +20,7 @@ use crate::net::dialer::{Dialer, Payload};
 use crate::net::traffic::{MAX_REMEMBERED, Traffic};
 
 pub struct Gate {
-    pub profile: String,
-    /// Whether the hints can name a flag.
-    takes_flags: bool,
+    pub context: Arc<PlanContext>,
     /// The operator can add to them while the run goes on.
     pub rules: watch::Sender<Vec<HostRule>>,
     /// Allowed too. Whether they can be reached is the health of the agent's API.
@@ -35,7 +33,7 @@ pub struct Gate {
     pub credentials: Credentials,
     pub dialer: Dialer,
     pub health: Health,
-    pub before_request: Option<BeforeRequest>,
+    pub before_request: Vec<BeforeRequest>,
     pub traffic: watch::Sender<Traffic>,
 }
 
@@ -53,13 +51,13 @@ pub enum DialError {
 impl Gate {
     /// Without `asked`, nobody could answer a question.
     pub fn new(
-        context: &PlanContext,
+        context: &Arc<PlanContext>,
         api_hosts: Vec<HostRule>,
         asked: Option<&'static Notify>,
     ) -> Self {
         let PlanContext {
             profile, settings, ..
-        } = context;
+        } = &**context;
         let does_without = profile.agent.iter().flat_map(|agent| {
             let is_of_login = |rule| agent.login.iter().any(|it| it.hosts.contains(rule));
             agent
@@ -68,8 +66,7 @@ impl Gate {
                 .map(move |rule| (rule.clone(), is_of_login(rule)))
         });
         Self {
-            profile: profile.name.clone(),
-            takes_flags: context.takes_flags,
+            context: Arc::clone(context),
             rules: watch::Sender::new(profile.allowed_hosts().chain(&api_hosts).cloned().collect()),
             api_hosts,
             does_without: does_without.collect(),
@@ -78,7 +75,7 @@ impl Gate {
             credentials: Credentials::new(profile, &settings.secrets),
             dialer: Dialer::new(settings.config.network.clone(), Arc::clone(&settings.trust)),
             health: Health::default(),
-            before_request: None,
+            before_request: Vec::new(),
 
             traffic: watch::Sender::default(),
         }
@@ -239,11 +236,9 @@ impl Gate {
     }
 
     pub fn deny(&self, what: impl Display, why: impl Display) -> Denial {
-        let command = allow_command(&self.profile, &what);
-        let mut hint = format!("{what} {why}; the operator can run `{command}`");
-        if self.takes_flags {
-            hint += &format!(", or pass --allow-host {what}");
-        }
+        let commands = self.context.allow_scope().commands(&what);
+        let flag = self.context.or_pass(format_args!("--allow-host {what}"));
+        let hint = format!("{what} {why}; the operator can run {commands}{flag}");
         Denial::new(DenialKind::Network, what, hint)
     }
 
@@ -319,7 +314,7 @@ mod tests {
     async fn a_question_that_nobody_answers_expires_after_five_minutes() {
         let context = Machine::new().context("[network]\nask = true", "Work");
         static ASKED: Notify = Notify::const_new();
-        let gate = Arc::new(Gate::new(&context, Vec::new(), Some(&ASKED)));
+        let gate = Arc::new(Gate::new(&context.into(), Vec::new(), Some(&ASKED)));
         tokio::spawn(Arc::clone(&gate).expire_questions());
         let target = Target::parse("example.com", 443).unwrap();
         // Each is asked anew, whenever it comes.

@@ -1,6 +1,7 @@
 //! Writes changes to the workspace, and takes them back.
 
 mod conflict;
+mod forward;
 mod journal;
 mod merge;
 mod revert;

@@ -12,8 +12,7 @@ use super::conflict::conflict;
 use super::journal::Step;
 use super::merge::merge;
 use crate::api::name::looks_like;
-use crate::api::text::listed;
-use crate::api::{Changes, Context, Name, Result, Review};
+use crate::api::{Context, Name, Result};
 use crate::workspace::snapshot::{Content, IgnoreRules, Node, Objects, Tree, is_folder, is_git};
 
 /// What to do about a file that the host has changed too.
@@ -24,17 +23,17 @@ pub enum OnChange {
 }
 
 /// An apply while it is being checked.
-struct Draft<'a> {
+pub(super) struct Draft<'a> {
     view: &'a View,
     host: Tree,
     objects: &'a Objects,
     on_change: OnChange,
     /// As it will be afterwards, but for the steps.
-    manifest: Manifest,
-    steps: BTreeMap<PathBuf, Step>,
-    merged: BTreeSet<PathBuf>,
+    pub manifest: Manifest,
+    pub steps: BTreeMap<PathBuf, Step>,
+    pub merged: BTreeSet<PathBuf>,
     /// What was to be carried along with a folder, and stays since the host has changed it.
-    stranded: Vec<Name>,
+    pub stranded: Vec<Name>,
 }
 
 enum Verdict {
@@ -49,14 +48,9 @@ enum Verdict {
 }
 
 impl View {
-    /// Takes a path as a caller gives it: relative to the workspace, or absolute.
-    pub fn inner_path(&self, given: &str) -> PathBuf {
-        let Name(path) = Name::from(given.to_owned());
-        let inner = path.strip_prefix(self.workspace()).unwrap_or(&path);
-        let inner: PathBuf = inner
-            .components()
-            .filter(|part| *part != std::path::Component::CurDir)
-            .collect();
+    /// `inner`, or the one changed path that looks like it.
+    pub(in crate::review) fn as_meant(&self, inner: &Path) -> PathBuf {
+        let inner = inner.to_owned();
         if self.manifest.named(&inner).next().is_some() {
             return inner;
         }
@@ -74,7 +68,7 @@ impl View {
 
     /// With nothing pending, the diff shows what was applied. So what the user has since put back as
     /// it was is due again. Nothing is saved.
-    pub fn renew_reverted(&mut self) -> Result<()> {
+    pub(super) fn renew_reverted(&mut self) -> Result<()> {
         if self.has_tree() || self.manifest.has_pending() || self.require_kept().is_err() {
             return Ok(());
         }
@@ -103,54 +97,8 @@ impl View {
         })
     }
 
-    /// Fails as an apply of everything would, and changes nothing.
-    pub(in crate::review) fn check_apply(&self, on_change: OnChange) -> Result<()> {
-        let objects = self.objects().cannot("open cordon's objects")?;
-        self.draft(None, on_change, &objects).map(drop)
-    }
-
-    /// Without `paths`, applies every change but those to files that git ignores.
-    pub(in crate::review) fn apply(
-        &mut self,
-        paths: Option<&[PathBuf]>,
-        on_change: OnChange,
-        most: usize,
-    ) -> Result<Changes> {
-        let _turn = self.take_turn()?;
-        let objects = self.objects().cannot("open cordon's objects")?;
-        let Draft {
-            mut manifest,
-            steps,
-            merged,
-            stranded,
-            ..
-        } = self.draft(paths, on_change, &objects)?;
-        let steps = self.transact(&objects, steps.into_values().collect(), |steps| {
-            for step in steps {
-                manifest.note(step, merged.contains(&step.path.0));
-            }
-            manifest.review = if manifest.has_pending() {
-                Review::Pending
-            } else {
-                Review::Applied
-            };
-            manifest
-        })?;
-        let taken = steps.iter().filter(|step| step.from != step.to);
-        let taken = taken.map(|step| (step.path.0.as_path(), step.from.as_ref(), step.to.as_ref()));
-        let is_named = |step: &&Step| merged.contains(&step.path.0) && !is_folder(step.to.as_ref());
-        let merged = steps.iter().filter(is_named).take(most);
-        let note =
-            |names| format!("not moved with its folder, since the host has changed it: {names}");
-        Ok(Changes {
-            merged: merged.map(|step| step.path.to_string()).collect(),
-            notes: Vec::from_iter((!stranded.is_empty()).then(|| note(listed(&stranded)))),
-            ..self.manifest.list(taken, most)
-        })
-    }
-
     /// The paths that an apply of `paths` takes.
-    pub fn choose(&self, paths: Option<&[PathBuf]>) -> Result<BTreeSet<PathBuf>> {
+    pub(super) fn choose(&self, paths: Option<&[PathBuf]>) -> Result<BTreeSet<PathBuf>> {
         self.require_kept()?;
         let manifest = &self.manifest;
         let mut wanted = Vec::new();
@@ -197,7 +145,7 @@ impl View {
         Ok(chosen)
     }
 
-    fn draft<'a>(
+    pub(super) fn draft<'a>(
         &'a self,
         paths: Option<&[PathBuf]>,
         on_change: OnChange,
@@ -464,7 +412,7 @@ impl Draft<'_> {
 
 impl Manifest {
     /// Takes in a step that has been taken.
-    fn note(&mut self, step: &Step, is_merged: bool) {
+    pub(super) fn note(&mut self, step: &Step, is_merged: bool) {
         let Some(record) = self.records.get_mut(&step.path) else {
             return;
         };

@@ -8,12 +8,12 @@ use cordon_policy::config::Account;
 use cordon_policy::planner::Flags;
 
 use super::super::manifest::{Manifest, Record};
-use super::super::views::View;
+use super::super::views::{View, ViewSet};
 use super::reach::Reach;
 use super::refs::changed_refs;
 use super::taking::Checkpoints;
 use crate::api::text::listed;
-use crate::api::{Changes, Code, Context, JobId, Name, Result, Review};
+use crate::api::{Changes, Code, Context, JobId, Name, Prefix, Result, Review};
 use crate::store::{CheckpointRecord, Store};
 use crate::workspace::snapshot::{
     Content, EMPTY, Hash, Item, Judge, Kind, Node, Objects, Progress, Role, Stored,
@@ -21,7 +21,7 @@ use crate::workspace::snapshot::{
 
 pub struct Comparison {
     /// It has no tree, and serves for the list and the diff.
-    pub view: View,
+    pub view: ViewSet,
     pub notes: Vec<String>,
     /// The same for a job's result, in which an ordinary commit needs no word.
     pub(super) brief_notes: Vec<String>,
@@ -42,12 +42,16 @@ impl Comparison {
     ) -> Result<Self> {
         let manifest = Manifest {
             workspace: Name(record.workspace.clone()),
-            git_dir: reach.and_then(|it| Some(Name(it.context.workspace.repository.clone()?.own))),
+            git_dir: reach.and_then(|it| Some(Name(it.project.repository.clone()?.own))),
             review: Review::Applied,
             ..Manifest::default()
         };
         let mut this = Self {
-            view: View::of_changes(store, record.job.unwrap_or(JobId(0)), manifest),
+            view: ViewSet::of(View::of_changes(
+                store,
+                record.job.unwrap_or(JobId(0)),
+                manifest,
+            )),
             notes: Vec::new(),
             brief_notes: Vec::new(),
             has_changes: false,
@@ -56,6 +60,19 @@ impl Comparison {
         this.fill(objects, states, reach)
             .cannot("compare the workspace's states")?;
         Ok(this)
+    }
+
+    /// Takes in that of a further project.
+    pub fn add(&mut self, other: Self) {
+        let prefix = Prefix::between(self.view.workspace(), other.view.workspace());
+        other
+            .view
+            .parts
+            .into_iter()
+            .for_each(|part| self.view.add(part));
+        self.notes
+            .extend(other.notes.into_iter().map(|note| prefix.note(note)));
+        self.has_changes |= other.has_changes;
     }
 
     pub fn changes(&self, most: usize) -> Changes {
@@ -85,10 +102,11 @@ impl Comparison {
         let account = Account::current().map_err(io::Error::other)?;
         let mut flags = None;
         let (mut bulk, mut repositories) = (Vec::new(), Vec::new());
-        let records = &mut self.view.manifest.records;
+        let view = &mut self.view.parts[0];
+        let records = &mut view.manifest.records;
         let mut refs = Vec::new();
         for (before, after) in before.iter().zip(&after) {
-            let is_workspace = before.folder == self.view.manifest.workspace.0;
+            let is_workspace = before.folder == view.manifest.workspace.0;
             let git_folder = Path::new(if is_workspace { ".git" } else { "" });
             if before.get(git_folder)? != after.get(git_folder)? {
                 // Whatever a run has left there must not cost the list of files.
@@ -151,7 +169,7 @@ impl Comparison {
             }
         }
         if !self.has_changes {
-            self.view.manifest.review = Review::Clean;
+            view.manifest.review = Review::Clean;
         }
         if !repositories.is_empty() {
             self.notes.push(format!(
@@ -164,7 +182,7 @@ impl Comparison {
         self.notes.extend(note_on_refs(&refs));
         refs.retain(|change| change.ends_with(" deleted"));
         self.brief_notes.extend(note_on_refs(&refs));
-        self.view.find_moves(&EMPTY)
+        view.find_moves(&EMPTY)
     }
 }
 

@@ -1,10 +1,11 @@
-//! A job's checkpoints: before it, at each request to its model, and after it.
+//! A job's checkpoints of one of its projects: before it, at each request to its model, and after it.
 //!
 //! While nothing changes, none of this leaves the event loop, or costs a commit of its own.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cordon_policy::config::Workspace;
 use cordon_policy::planner::{self, PlanContext, Planned};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -12,7 +13,7 @@ use futures_util::future::BoxFuture;
 use super::changes::Comparison;
 use super::reach::Reach;
 use super::taking::{Checkpoints, Followed};
-use crate::api::{Code, Error, Result, Run, Timestamp};
+use crate::api::{Code, Error, Prefix, Result, Run, Timestamp};
 use crate::blocking::unblock;
 use crate::jobs::Extension;
 use crate::run::RunSpec;
@@ -28,6 +29,7 @@ pub struct JobCheckpoint {
     writer: Writer,
     /// Its `root` is empty until the state before the job is known.
     record: CheckpointRecord,
+    project: Workspace,
     open: Option<Arc<Open>>,
 }
 
@@ -37,6 +39,7 @@ struct Open {
     followed: Arc<Followed>,
     context: Arc<PlanContext>,
     planned: Arc<Planned>,
+    project: Workspace,
     record: CheckpointRecord,
     before: State,
     began: Instant,
@@ -52,9 +55,12 @@ impl JobCheckpoint {
         writer: Writer,
         mut record: CheckpointRecord,
         context: &PlanContext,
+        project: &Workspace,
     ) -> Self {
-        let planned = planner::remembered_plan(context);
-        let known = planned.and_then(|planned| checkpoints.at_once(&planned));
+        record.workspace.clone_from(&project.path);
+        // Only one can be stored together with the job.
+        let planned = planner::remembered_plan(context).filter(|_| context.also.is_empty());
+        let known = planned.and_then(|planned| checkpoints.at_once(&planned, &project.path));
         record
             .root
             .extend(known.map(|(_, state)| state.root.to_string()));
@@ -62,6 +68,7 @@ impl JobCheckpoint {
             checkpoints,
             writer,
             record,
+            project: project.clone(),
             open: None,
         }
     }
@@ -82,7 +89,7 @@ impl JobCheckpoint {
             if !planned.plan.writes_host() {
                 return Ok(None);
             }
-            if let Some((followed, state)) = self.checkpoints.at_once(&planned)
+            if let Some((followed, state)) = self.checkpoints.at_once(&planned, &self.project.path)
                 && state.root.to_string() == self.record.root
             {
                 return Ok(Some((planned, followed, state)));
@@ -90,9 +97,12 @@ impl JobCheckpoint {
         }
         let progress = CancelOnDrop(Arc::default());
         let (checkpoints, shared) = (Arc::clone(&self.checkpoints), Arc::clone(&progress.0));
+        let project = self.project.clone();
         let take = unblock(move || {
             // If there can be no plan, the run's own attempt says why.
-            let reach = Reach::new(context).ok().filter(Reach::writes_workspace);
+            let planned = planner::plan(&context).ok();
+            let reach = planned.map(|planned| Reach::in_project(context, planned, project));
+            let reach = reach.filter(Reach::writes_workspace);
             let take =
                 |reach: Reach| Ok((checkpoints.take_before(&reach, &shared)?, reach.planned));
             reach.map(take).transpose()
@@ -137,25 +147,30 @@ impl Extension for JobCheckpoint {
                         followed,
                         context,
                         planned,
+                        project: self.project.clone(),
                         record: self.record.clone(),
                         before,
                         began: Instant::now(),
                         latest: (before, 0).into(),
                     });
                     self.open = Some(Arc::clone(&open));
-                    spec.before_request = Some(Arc::new(move || {
+                    spec.before_request.push(Arc::new(move || {
                         let open = Arc::clone(&open);
                         unblock(move || open.at_request()).boxed()
                     }));
                     return Ok(());
                 }
                 Ok(None) => {}
-                Err(error) => spec.notes.push(missing_checkpoint(&error)),
+                Err(error) => {
+                    let prefix = Prefix::between(&context.workspace.path, &self.project.path);
+                    spec.notes.push(prefix.note(missing_checkpoint(&error)));
+                }
             }
             if let Some(job) = self.record.job.filter(|_| was_stored) {
+                let workspace = self.project.path.clone();
                 let _ = self
                     .writer
-                    .submit(move |store| store.withdraw_checkpoint(job))
+                    .submit(move |store| store.withdraw_checkpoint(job, &workspace))
                     .await;
             }
             Ok(())
@@ -165,7 +180,10 @@ impl Extension for JobCheckpoint {
 
     fn finish<'a>(self: Box<Self>, run: &'a mut Run, _: Option<&'a str>) -> BoxFuture<'a, ()> {
         async move {
-            let Some(open) = self.open.filter(|open| !open.is_unchanged()) else {
+            // The job's record ends all of its checkpoints alike, which may not do for several.
+            let needs_end =
+                |open: &Arc<Open>| !open.context.also.is_empty() || !open.is_unchanged();
+            let Some(open) = self.open.filter(needs_end) else {
                 return;
             };
             let mut own = run.clone();
@@ -186,7 +204,11 @@ impl Extension for JobCheckpoint {
 
 impl Open {
     fn reach(&self) -> Reach {
-        Reach::with_plan(Arc::clone(&self.context), Arc::clone(&self.planned))
+        Reach::in_project(
+            Arc::clone(&self.context),
+            Arc::clone(&self.planned),
+            self.project.clone(),
+        )
     }
 
     fn is_unchanged(&self) -> bool {
@@ -225,16 +247,16 @@ impl Open {
 
     fn end(&self, run: &mut Run) -> Result<()> {
         let store = &self.checkpoints.store;
-        let record = self
-            .record
-            .job
-            .map(|job| store.checkpoint_of(job))
-            .transpose()?;
-        let record = record
+        let all = self.record.job.map(|job| store.checkpoints_of(job));
+        let record = all
+            .transpose()?
+            .into_iter()
             .flatten()
+            .find(|it| it.workspace == self.project.path)
             .ok_or_else(|| Code::NotFound.because("its checkpoint is gone"))?;
         // Also if the rest fails. A job without one is taken to have changed nothing.
-        run.checkpoint = Some(record.id);
+        let of_another = run.checkpoint;
+        run.checkpoint = of_another.or(Some(record.id));
         let reach = self.reach();
         let latest = self.latest.lock().0;
         let taken =
@@ -245,9 +267,15 @@ impl Open {
         let states = [self.before.root, taken.state.root];
         let comparison = Comparison::new(store, &taken.objects, &record, states, Some(&reach))?;
         let changes = comparison.changes(CHANGES_IN_A_RUN);
-        run.notes.extend_from_slice(&comparison.brief_notes);
+        let prefix = Prefix::between(&self.context.workspace.path, &self.project.path);
+        run.notes.extend(
+            comparison
+                .brief_notes
+                .iter()
+                .map(|note| prefix.note(note.clone())),
+        );
         if !comparison.has_changes {
-            run.checkpoint = None;
+            run.checkpoint = of_another;
             return Ok(());
         }
         let others = store.checkpoints_beside(&record, Timestamp::now())?;
@@ -256,12 +284,13 @@ impl Open {
                 .iter()
                 .any(|other| other.is_before_change() && !other.is_service)
         {
-            run.notes.push(
-                "other calls could write the workspace meanwhile, so some changes may be theirs"
-                    .into(),
-            );
+            let note =
+                "other calls could write the workspace meanwhile, so some changes may be theirs";
+            run.notes.push(prefix.note(note.into()));
         }
-        run.set_changes(changes);
+        let mut all = run.take_changes();
+        prefix.add_to(&mut all, changes, CHANGES_IN_A_RUN);
+        run.set_changes(all);
         Ok(())
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cordon_policy::config::Pattern;
 use cordon_policy::config::file::Config;
+use cordon_policy::config::{Pattern, Workspace};
 use cordon_policy::paths::Resolved;
 use cordon_policy::planner::{self, LaterMatches, PlanContext, Planned, Purpose, Rule};
 use cordon_sandbox::plan::Access;
@@ -16,6 +16,8 @@ use crate::api::Result;
 pub struct Reach {
     pub context: Arc<PlanContext>,
     pub planned: Arc<Planned>,
+    /// The one of the context's that it is about.
+    pub(super) project: Workspace,
     /// A rule also holds for a path that has come or gone since the plan was made.
     matcher: LaterMatches,
     hide: Vec<Pattern>,
@@ -36,7 +38,16 @@ impl Reach {
     }
 
     pub fn with_plan(context: Arc<PlanContext>, planned: Arc<Planned>) -> Self {
-        let workspace = &context.workspace.path;
+        let project = context.workspace.clone();
+        Self::in_project(context, planned, project)
+    }
+
+    pub(super) fn in_project(
+        context: Arc<PlanContext>,
+        planned: Arc<Planned>,
+        project: Workspace,
+    ) -> Self {
+        let workspace = &project.path;
         let matcher = LaterMatches::new(&context);
         let guarded = |has_rule: fn(&Rule) -> bool| {
             let guards = planned
@@ -50,7 +61,7 @@ impl Reach {
         let private = context.settings.config.private_files(context.account());
         let private = own.iter().chain(&private).map(|it| Resolved::new(it).path);
         let hidden = guarded(|rule| matches!(rule, Rule::Hide(_))).chain(private);
-        let other_projects = match (&context.purpose, &context.workspace.repository) {
+        let other_projects = match (&context.purpose, &project.repository) {
             (Purpose::WriteFile(_), None) => {
                 let find = || context.projects(&|folder| folder.starts_with(workspace));
                 cordon_policy::host::record(find).0.into_iter().collect()
@@ -66,11 +77,12 @@ impl Reach {
             matcher,
             context,
             planned,
+            project,
         }
     }
 
     pub fn workspace(&self) -> &Path {
-        &self.context.workspace.path
+        &self.project.path
     }
 
     pub fn writes_workspace(&self) -> bool {
@@ -81,7 +93,7 @@ impl Reach {
 
     /// The workspace, and the git folder of a linked work tree.
     pub(super) fn folders(&self) -> Vec<PathBuf> {
-        let git_folder = self.context.workspace.git_folder();
+        let git_folder = self.project.git_folder();
         let apart =
             git_folder.filter(|it| !it.starts_with(self.workspace()) && self.is_writable(it));
         [self.workspace()]

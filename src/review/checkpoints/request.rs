@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::reach::Reach;
+use crate::api::Prefix;
 use crate::store::CheckpointRecord;
 
 /// What SQLite adds to the name of a database for its logs, which go wherever that goes.
@@ -16,9 +17,9 @@ pub struct Rewind<'a> {
     /// The last state whose changes are taken back. `None`: the present one.
     pub until: Option<&'a str>,
     pub reach: Reach,
+    pub prefix: Prefix,
     /// They start at the workspace. Without any, all of it is meant, with git's own state.
     pub paths: Vec<PathBuf>,
-    pub is_dry_run: bool,
     /// For the checkpoint that is taken first, but for its `root`.
     pub first: CheckpointRecord,
 }

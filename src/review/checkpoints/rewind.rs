@@ -3,11 +3,11 @@
 //! Both take back what differs between two states. For a restore, the second is the present one.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cordon_policy::planner;
 
-use super::super::apply::conflict;
+use super::super::apply::{Step, conflict};
 use super::super::listing::{DRY_RUN, LISTED_CHANGES};
 use super::super::manifest::Manifest;
 use super::super::views::take_turn;
@@ -21,14 +21,69 @@ use super::taking::Checkpoints;
 use super::work_trees::WorkTree;
 use crate::api::text::listed;
 use crate::api::{Changes, Code, Context, Name, Result, Review};
+use crate::store::CheckpointRecord;
 use crate::workspace::snapshot::{Hash, Judge, Kind, Node, Objects, Progress, Role, Stored};
 
+/// One project's part, checked and ready for the journal.
+struct Ready {
+    changes: Changes,
+    /// Each folder with its steps.
+    parts: Vec<(PathBuf, Vec<Step>)>,
+    /// The checkpoint to record first, unless there is nothing to do.
+    first: Option<CheckpointRecord>,
+    opened: Opened,
+    /// Those of the opened paths that the steps replace, and the modes that folders are to get.
+    replaced: Vec<PathBuf>,
+    modes: Vec<(PathBuf, u32)>,
+}
+
 impl Checkpoints {
-    /// It can block.
-    pub fn rewind(&self, mut rewind: Rewind<'_>) -> Result<Changes> {
+    /// In all of the projects, or in none. It can block.
+    pub fn rewind(&self, rewinds: Vec<Rewind<'_>>, is_dry_run: bool) -> Result<Changes> {
         recover_undos(&self.store);
         let _turn = take_turn(&self.store)?;
         let objects = &self.objects()?;
+        let mut all = Vec::new();
+        for rewind in rewinds {
+            let prefix = rewind.prefix.clone();
+            let ready = self
+                .prepare(rewind, objects)
+                .map_err(|it| prefix.error(it))?;
+            all.push((prefix, ready));
+        }
+
+        let mut changes = Changes::none();
+        let mut parts = Vec::new();
+        for (prefix, ready) in &mut all {
+            let mut own = std::mem::take(&mut ready.changes);
+            if let Some(first) = ready.first.as_ref().filter(|_| !is_dry_run) {
+                let id = self.store.add_checkpoint(first)?;
+                own.checkpoint = Some(id);
+                let note = || format!("the state before this undo is the checkpoint {id}");
+                own.notes.extend(changes.checkpoint.is_some().then(note));
+                parts.append(&mut ready.parts);
+            }
+            prefix.add_to(&mut changes, own, LISTED_CHANGES);
+        }
+        if is_dry_run {
+            changes.review = Review::Applied;
+            changes.notes.push(DRY_RUN.into());
+            return Ok(changes);
+        }
+        if let Some(id) = changes.checkpoint {
+            transact(&self.store, objects, id, parts)?;
+        }
+        for (_, mut ready) in all {
+            ready
+                .replaced
+                .iter()
+                .for_each(|path| _ = ready.opened.0.remove(path));
+            ready.opened.0.extend(ready.modes);
+        }
+        Ok(changes)
+    }
+
+    fn prepare(&self, mut rewind: Rewind<'_>, objects: &Objects) -> Result<Ready> {
         let before = root_of(&rewind.record.root)?;
         let until = rewind.until.map(root_of).transpose()?;
         let mut tracker = self.passing_tracker(&folders_of(objects, before)?);
@@ -94,11 +149,6 @@ impl Checkpoints {
 
         let mut changes = rewind.list(&drafts[0]).cannot("read the checkpoint")?;
         changes.notes = remarks.into_notes();
-        if rewind.is_dry_run {
-            changes.review = Review::Applied;
-            changes.notes.push(DRY_RUN.into());
-            return Ok(changes);
-        }
         let mut modes = Vec::new();
         let mut parts = Vec::new();
         let mut is_outdated = false;
@@ -123,15 +173,16 @@ impl Checkpoints {
             .iter()
             .flat_map(|(folder, steps)| steps.iter().map(|it| folder.join(&it.path.0)));
         let replaced = Vec::from_iter(replaced.filter(|path| opened.0.contains_key(path)));
-        if parts.iter().any(|(_, steps)| !steps.is_empty()) {
-            rewind.first.root = now.to_string();
-            let id = self.store.add_checkpoint(&rewind.first)?;
-            transact(&self.store, objects, id, parts)?;
-            changes.checkpoint = Some(id);
-        }
-        replaced.iter().for_each(|path| _ = opened.0.remove(path));
-        opened.0.extend(modes);
-        Ok(changes)
+        rewind.first.root = now.to_string();
+        let has_steps = parts.iter().any(|(_, steps)| !steps.is_empty());
+        Ok(Ready {
+            changes,
+            parts,
+            first: has_steps.then_some(rewind.first),
+            opened,
+            replaced,
+            modes,
+        })
     }
 }
 

@@ -74,8 +74,14 @@ impl Checkpoints {
     }
 
     /// The state before a call with this plan, if that is known without a look at the disk.
-    pub(super) fn at_once(&self, planned: &Arc<Planned>) -> Option<(Arc<Followed>, State)> {
-        self.followed.lock().iter().rev().find_map(|followed| {
+    pub(super) fn at_once(
+        &self,
+        planned: &Arc<Planned>,
+        workspace: &Path,
+    ) -> Option<(Arc<Followed>, State)> {
+        let all = self.followed.lock();
+        let mut own = all.iter().rev().filter(|it| it.key.folders[0] == workspace);
+        own.find_map(|followed| {
             let mut inner = followed.inner.try_lock()?;
             (inner.plan.as_ptr() == Arc::as_ptr(planned)).then_some(())?;
             Some((Arc::clone(followed), inner.tracker.at_once(Judge::Rules)?))
@@ -176,7 +182,7 @@ impl Checkpoints {
         let objects = self.objects()?;
         let subject = Subject {
             account: context.account(),
-            repository: context.workspace.repository.as_ref(),
+            repository: reach.project.repository.as_ref(),
             hides: &|path| reach.leaves_out(path),
             objects: &objects,
             progress,

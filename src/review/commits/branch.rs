@@ -19,6 +19,15 @@ impl Git<'_> {
         .await
         .map(drop)
     }
+
+    /// Takes back [`Self::make_branch`], unless the branch has moved since.
+    pub async fn remove_branch(self, view: &View, proposal: &Proposal) -> Result<()> {
+        let host = self.on_host(view, &own_history(view)?.git_dir.0, Access::Write)?;
+        let script = r#"git update-ref --no-deref -d "$1" "$2""#;
+        host.text(script, &[&proposal.reference, &proposal.tip])
+            .await
+            .map(drop)
+    }
 }
 
 impl Place<'_> {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bstr::ByteSlice;
 use cordon_sandbox::plan::Access;
@@ -17,7 +17,7 @@ use super::git::{Blob, Git, Place, text};
 use super::own_work::{Files, OwnWork};
 use super::transfer::{copy_lfs_objects, transfer};
 use crate::api::text::listed;
-use crate::api::{Code, JobId, Name, Result};
+use crate::api::{Cause, Code, JobId, Name, Result};
 use crate::store::StagingDir;
 use crate::workspace::snapshot::{Content, Node};
 
@@ -40,12 +40,6 @@ pub struct Proposal {
     /// real.
     pub(in crate::review) paths: BTreeMap<PathBuf, [Option<Node>; 2]>,
     pub(in crate::review) notes: Vec<String>,
-}
-
-impl Proposal {
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.paths.keys().map(PathBuf::as_path)
-    }
 }
 
 impl Git<'_> {
@@ -268,7 +262,7 @@ impl Place<'_> {
                     "the view's commits hold nothing but your own uncommitted changes"
                 }
                 Goal::CurrentBranch => "the view has no commit to put on the current branch; those that it made before an apply and a resume are under refs/cordon/",
-            })
+            }).caused_by(Cause::NothingToLand)
         })
     }
 

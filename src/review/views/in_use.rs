@@ -7,14 +7,14 @@ use std::sync::{Arc, Weak};
 use cordon_policy::planner::ViewLayers;
 use parking_lot::Mutex;
 
-use super::view::View;
+use super::set::ViewSet;
 use crate::api::JobId;
 use crate::blocking::unblock;
 use crate::run::SharedView;
 
 /// It keeps the view locked until the last of its runs has let go.
 pub struct ViewInUse {
-    pub(in crate::review) view: View,
+    pub(in crate::review) view: ViewSet,
     pub(in crate::review) layers: ViewLayers,
     /// If it is shared.
     pub(in crate::review) mount: Option<Arc<SharedView>>,
@@ -27,7 +27,7 @@ pub struct ViewsInUse(Mutex<HashMap<JobId, Weak<ViewInUse>>>);
 impl ViewsInUse {
     pub(in crate::review) fn begin(
         &self,
-        view: View,
+        view: ViewSet,
         layers: ViewLayers,
         is_service: bool,
     ) -> Arc<ViewInUse> {
@@ -53,7 +53,7 @@ impl ViewsInUse {
 
 impl ViewInUse {
     /// Gives the view back, if no other run is on it.
-    pub(in crate::review) async fn leave(self: Arc<Self>) -> Option<View> {
+    pub(in crate::review) async fn leave(self: Arc<Self>) -> Option<ViewSet> {
         let Self { view, mount, .. } = Arc::into_inner(self)?;
         // The next run mounts an overlay of its own.
         if let Some(mount) = mount {

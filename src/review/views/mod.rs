@@ -7,12 +7,14 @@ mod migrate;
 mod moves;
 mod private_tree;
 mod scan;
+mod set;
 mod stock;
 mod sweep;
 mod view;
 
 pub use in_use::{ViewInUse, ViewsInUse};
 pub use scan::ScanMode;
+pub use set::ViewSet;
 pub use stock::MAX_READ_BYTES;
 pub use sweep::{sweep, sweep_now};
 pub use view::{View, take_turn};

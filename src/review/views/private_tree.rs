@@ -69,11 +69,9 @@ impl View {
             .iter()
             .filter(|it| matches!(it.kind, MountKind::Mask { .. }));
         let hidden: Vec<_> = masks.map(|mask| mask.path.clone()).collect();
-        self.manifest.git_dir = context
-            .workspace
-            .repository
-            .as_ref()
-            .map(|it| Name(it.own.clone()));
+        let own = context.workspaces().find(|it| it.path == self.workspace());
+        let repository = own.and_then(|it| it.repository.as_ref());
+        self.manifest.git_dir = repository.map(|it| Name(it.own.clone()));
 
         let staging = self.store.staging_dir()?;
         let tree = staging.path.join(TREE);

@@ -118,8 +118,8 @@ fn needed(store: &Store) -> io::Result<HashSet<Hash>> {
             None => remove_tree(&folder)?,
         }
     }
-    for view in store.views() {
-        let folder = store.view_folder(view);
+    let parts = |view| store.part_folders(view).map(move |folder| (view, folder));
+    for (view, folder) in store.views().flat_map(parts) {
         // Of a view that can't be read, anything may be needed.
         match unless_absent(load(&folder)) {
             Err(_) if store.discard_mark(view).exists() || migrate::is_due(&folder) => {}

@@ -1,4 +1,4 @@
-//! One view: its files in cordon's state, and taking turns with it.
+//! The view of one project: its files in cordon's state, and taking turns with it.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,7 +11,7 @@ use cordon_sandbox::plan::{Overlay, Source};
 use cordon_sandbox::release_free_memory;
 
 use super::super::manifest::Manifest;
-use crate::api::{Changes, Code, Context, JobId, Name, Result, Review};
+use crate::api::{Changes, Code, Context, JobId, Name, Prefix, Result, Review};
 use crate::store::{Lock, Store, write_atomically};
 use crate::workspace::snapshot::{Node, Objects, Role, Snapshots, Tree, unless_absent};
 
@@ -24,6 +24,7 @@ const LARGE: usize = 2000;
 /// Whoever holds one has the view to itself, unless it is only [peeked](Self::peek) at.
 pub struct View {
     pub id: JobId,
+    pub(in crate::review) prefix: Prefix,
     pub(in crate::review) store: Arc<Store>,
     pub(in crate::review) folder: PathBuf,
     pub(in crate::review) manifest: Manifest,
@@ -80,10 +81,19 @@ impl View {
     }
 
     pub(super) fn unread(store: &Arc<Store>, id: JobId, lock: Option<Lock>) -> Self {
-        let folder = store.view_folder(id);
+        Self::in_folder(store, id, store.view_folder(id), lock)
+    }
+
+    pub(super) fn in_folder(
+        store: &Arc<Store>,
+        id: JobId,
+        folder: PathBuf,
+        lock: Option<Lock>,
+    ) -> Self {
         let tree = folder.join(TREE);
         Self {
             id,
+            prefix: Prefix::default(),
             store: Arc::clone(store),
             layers_folder: if tree.exists() { tree } else { folder.clone() },
             folder,
@@ -178,7 +188,12 @@ impl View {
                 .records
                 .keys()
                 .map(|Name(path)| path.as_path());
-            layers.paths = paths.chain(changed).map(Path::to_owned).collect();
+            let start = if self.prefix.is_empty() {
+                Path::new("")
+            } else {
+                self.workspace()
+            };
+            layers.paths = paths.chain(changed).map(|path| start.join(path)).collect();
         }
         Ok(layers)
     }
@@ -284,7 +299,8 @@ impl View {
 
     /// Tells retention whether there is anything to keep.
     pub(in crate::review) fn publish_state(&self) -> Result<()> {
-        self.store.set_review(self.id, self.manifest.state())
+        self.store
+            .set_review(self.id, &self.folder, self.manifest.state())
     }
 
     pub(in crate::review) fn take_turn(&self) -> Result<Lock> {

@@ -49,7 +49,7 @@ impl Store {
         self.with(|db| {
             let transaction = db.transaction()?;
             if let (Some(job), 0) = (new.job, new.step) {
-                remove_unended(&transaction, job)?;
+                remove_unended(&transaction, job, Some(&new.workspace))?;
             }
             let id = insert(&transaction, new)?;
             transaction.commit().map(|()| id)
@@ -57,8 +57,8 @@ impl Store {
     }
 
     /// For a job that turns out to have none.
-    pub fn withdraw_checkpoint(&self, job: JobId) -> Result<()> {
-        self.with(|db| remove_unended(db, job))
+    pub fn withdraw_checkpoint(&self, job: JobId, workspace: &Path) -> Result<()> {
+        self.with(|db| remove_unended(db, job, Some(workspace)))
     }
 
     /// Records the state in which a job has left its workspace, if that is known.
@@ -81,9 +81,9 @@ impl Store {
         Ok(self.select("id = ?", [id])?.pop())
     }
 
-    /// The one from before `job`.
-    pub fn checkpoint_of(&self, job: JobId) -> Result<Option<CheckpointRecord>> {
-        Ok(self.select("job = ? AND step = 0", [job])?.pop())
+    /// Those from before `job`, one for each of its projects. That of its workspace comes first.
+    pub fn checkpoints_of(&self, job: JobId) -> Result<Vec<CheckpointRecord>> {
+        self.select("job = ? AND step = 0 ORDER BY id", [job])
     }
 
     /// The first in the workspace since the job of `earlier` has ended.
@@ -171,9 +171,15 @@ pub(super) fn end(db: &Connection, job: JobId, is_unchanged: bool) -> rusqlite::
     db.prepare_cached(sql)?.execute(values).map(drop)
 }
 
-pub(super) fn remove_unended(db: &Connection, job: JobId) -> rusqlite::Result<()> {
-    let sql = "DELETE FROM checkpoints WHERE job = ? AND ended IS NULL";
-    db.prepare_cached(sql)?.execute([job]).map(drop)
+pub(super) fn remove_unended(
+    db: &Connection,
+    job: JobId,
+    workspace: Option<&Path>,
+) -> rusqlite::Result<()> {
+    let sql = "DELETE FROM checkpoints WHERE job = ? AND ended IS NULL \
+               AND workspace = coalesce(?, workspace)";
+    let values = params![job, workspace.map(text_of)];
+    db.prepare_cached(sql)?.execute(values).map(drop)
 }
 
 fn text_of(workspace: &Path) -> String {

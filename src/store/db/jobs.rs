@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 
 use super::{audit, checkpoints};
-use crate::api::{AuditDetail, Code, Context, JobId, Result, Run, State, Timestamp};
+use crate::api::{AuditDetail, Code, Context, JobId, Name, Result, Run, State, Timestamp};
 use crate::store::ipc::control::ServerId;
 use crate::store::{AuditId, CallRecord, CheckpointRecord, Store, json_column, to_json};
 
@@ -26,6 +26,10 @@ pub struct JobRecord {
 }
 
 impl JobRecord {
+    pub fn also(&self) -> impl Iterator<Item = PathBuf> {
+        self.run.also.iter().map(|name| Name::from(name.clone()).0)
+    }
+
     pub fn require_view(&self) -> Result<JobId> {
         self.view.ok_or_else(|| {
             Code::InvalidArgument
@@ -80,7 +84,8 @@ impl Visible {
     }
 
     pub fn includes(&self, job: &JobRecord) -> bool {
-        self.owns(&job.owner) || self.roots.iter().any(|root| job.cwd.starts_with(root))
+        let is_offered = |path: &PathBuf| self.roots.iter().any(|root| path.starts_with(root));
+        self.owns(&job.owner) || (is_offered(&job.cwd) && job.also().all(|it| is_offered(&it)))
     }
 }
 
@@ -187,8 +192,11 @@ impl Store {
     /// Makes a job's view count towards the size limit, now that retention may remove it.
     pub fn count_view(&self, id: JobId, view: JobId) -> Result<()> {
         // The rest is links to the workspace's own files.
-        let own = ["caches", "upper", "tree/upper"].map(|part| self.view_folder(view).join(part));
-        let folders = own.into_iter().chain([self.job_folder(id)]);
+        let own = |folder: PathBuf| ["caches", "upper", "tree/upper"].map(|it| folder.join(it));
+        let folders = self
+            .part_folders(view)
+            .flat_map(own)
+            .chain([self.job_folder(id)]);
         let bytes: u64 = folders
             .map(|folder| crate::store::disk_usage(&folder))
             .sum();
@@ -206,7 +214,7 @@ impl Store {
         let folder = self.job_folder(id);
         crate::store::remove_tree(&folder).cannot(format_args!("remove {}", folder.display()))?;
         self.with(|db| {
-            checkpoints::remove_unended(db, id)?;
+            checkpoints::remove_unended(db, id, None)?;
             db.prepare_cached("DELETE FROM jobs WHERE id = ?")?
                 .execute([id])
                 .map(drop)

@@ -1,8 +1,8 @@
-//! Keeps a root from becoming a repository under a run's hands, which would free what the rules
-//! cover in its folders.
+//! Keeps a run from changing which rules hold, by making a root a repository or a project's folder.
 //!
-//! While the file `holds/roots/HASH` exists, the root that it names counts as no repository. A run
-//! that needs it has a shared lock on that file, so any process can take it back after a crash.
+//! While the file `holds/roots/HASH` exists, the root that it names counts as no repository. While
+//! `holds/projects/HASH` does, that project gives no grants. A run that needs such a file has a shared
+//! lock on it, so any process can take it back after a crash.
 
 use std::ffi::OsString;
 use std::fs::{DirBuilder, File};
@@ -19,6 +19,7 @@ pub struct Holds {
     files: Vec<File>,
     /// The roots that were no repository when the run began.
     plain_roots: Vec<PathBuf>,
+    absent_projects: Vec<PathBuf>,
 }
 
 impl Holds {
@@ -27,6 +28,7 @@ impl Holds {
             account: account.clone(),
             files: Vec::new(),
             plain_roots: Vec::new(),
+            absent_projects: Vec::new(),
         }
     }
 
@@ -38,7 +40,13 @@ impl Holds {
         Ok(())
     }
 
-    /// A note for each root that has become a repository meanwhile.
+    /// Sees to it that the project at `folder` gives no grants if this run makes that folder.
+    pub fn keep_absent(&mut self, folder: &Path) -> io::Result<()> {
+        self.absent_projects.push(folder.to_owned());
+        self.take(&self.account.new_project_file(folder), folder)
+    }
+
+    /// A note for each root that has become a repository meanwhile, and each project that has come.
     pub fn notes(&self) -> Vec<String> {
         let note = |root: &PathBuf| {
             format!(
@@ -48,11 +56,17 @@ impl Holds {
                 self.account.plain_root_file(root).display()
             )
         };
-        self.plain_roots
-            .iter()
-            .filter(|root| is_repository(root))
-            .map(note)
-            .collect()
+        let on_project = |folder: &PathBuf| {
+            format!(
+                "{} is new, so it gets no grants under [projects]; the operator can end that by \
+                 removing {}",
+                folder.display(),
+                self.account.new_project_file(folder).display()
+            )
+        };
+        let roots = self.plain_roots.iter().filter(|root| is_repository(root));
+        let projects = self.absent_projects.iter().filter(|it| exists(it));
+        roots.map(note).chain(projects.map(on_project)).collect()
     }
 
     fn take(&mut self, path: &Path, subject: &Path) -> io::Result<()> {
@@ -76,15 +90,26 @@ impl Holds {
         }
     }
 
-    /// Takes back all that no run holds. A root that has become a repository stays held.
+    /// Takes back all that no run holds. What has changed meanwhile stays held.
     pub fn sweep(state_folder: &Path) {
-        let entries = fs::read_dir(state_folder.join("holds/roots")).into_iter();
+        let holds = state_folder.join("holds");
+        for kind in fs::read_dir(&holds).into_iter().flatten().flatten() {
+            match kind.file_name().to_str() {
+                Some("roots") => Self::release(&kind.path(), is_repository),
+                Some("projects") => Self::release(&kind.path(), exists),
+                _ => {}
+            }
+        }
+    }
+
+    fn release(folder: &Path, has_changed: fn(&Path) -> bool) {
+        let entries = fs::read_dir(folder).into_iter();
         for path in entries.flatten().flatten().map(|entry| entry.path()) {
             let release = || {
                 let file = File::open(&path)?;
                 if file.try_lock().is_ok() && file.metadata()?.nlink() > 0 {
-                    let root = PathBuf::from(OsString::from_vec(fs::read(&path)?));
-                    if root.is_relative() || !is_repository(&root) {
+                    let subject = PathBuf::from(OsString::from_vec(fs::read(&path)?));
+                    if subject.is_relative() || !has_changed(&subject) {
                         fs::remove_file(&path)?;
                     }
                 }
@@ -113,5 +138,9 @@ impl Drop for Holds {
 }
 
 fn is_repository(root: &Path) -> bool {
-    root.join(".git").symlink_metadata().is_ok()
+    exists(&root.join(".git"))
+}
+
+fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
 }

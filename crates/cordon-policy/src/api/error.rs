@@ -32,6 +32,8 @@ pub enum Cause {
     Refused,
     /// The person who was asked for consent gave no answer in time.
     NoAnswer,
+    /// A view has nothing that a commit could be made of.
+    NothingToLand,
     /// A mistake in a file that a person wrote.
     InFile {
         path: String,

@@ -103,6 +103,13 @@ impl Account {
         self.state_folder.join("holds/roots").join(name_for(root))
     }
 
+    /// While this file exists, the project at `folder` gets no grants.
+    pub fn new_project_file(&self, folder: &Path) -> PathBuf {
+        self.state_folder
+            .join("holds/projects")
+            .join(name_for(folder))
+    }
+
     /// Whether `path` is, or lies in, one of the home folder's dot entries.
     pub fn is_dot_path(&self, path: &Path) -> bool {
         path.strip_prefix(&self.home.path)

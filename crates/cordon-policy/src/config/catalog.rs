@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::document::nearest;
-use super::{Document, Profile};
+use super::{Document, Origins, Profile};
 use crate::api::{Code, Context, Error, Result};
 use crate::host;
 
@@ -21,6 +21,9 @@ const SHIPPED: &[(&str, &str)] = &shipped!(
     "base", "command", "readonly", "online", "files", "observe", "manage", "claude", "codex",
     "gemini", "grok", "hermes", "opencode"
 );
+
+/// Is shown each file of a profile with its own rules, the one that extends it last.
+type Note<'a> = &'a mut dyn FnMut(&Document, &Profile);
 
 #[derive(Debug, Default)]
 pub struct Catalog {
@@ -72,9 +75,22 @@ impl Catalog {
     }
 
     pub fn get(&self, name: &str) -> Result<Profile> {
+        self.get_noting(name, &mut |_, _| ())
+    }
+
+    /// The files that make up the profile `name`.
+    pub fn origins(&self, name: &str) -> Result<Origins> {
+        let mut origins = Origins::default();
+        let mut note =
+            |document: &Document, rules: &Profile| origins.add(document.path.display(), rules);
+        self.get_noting(name, &mut note)?;
+        Ok(origins)
+    }
+
+    fn get_noting(&self, name: &str, note: Note<'_>) -> Result<Profile> {
         let name = name.trim().to_lowercase();
         let document = self.find(&name)?.ok_or_else(|| self.unknown(&name))?;
-        self.merge(name, &document, 0)
+        self.merge(name, &document, 0, note)
     }
 
     /// The profile that `file` would be if it stood among the user's.
@@ -84,7 +100,7 @@ impl Catalog {
             .unwrap_or_default()
             .to_string_lossy()
             .to_lowercase();
-        self.merge(name, &Document::read(file)?, 0)
+        self.merge(name, &Document::read(file)?, 0, &mut |_, _| ())
     }
 
     fn find(&self, name: &str) -> Result<Option<Document>> {
@@ -93,14 +109,23 @@ impl Catalog {
             .map_or_else(|| Ok(shipped(name)), |path| Document::read(path).map(Some))
     }
 
-    fn merge(&self, name: String, document: &Document, depth: usize) -> Result<Profile> {
+    fn merge(
+        &self,
+        name: String,
+        document: &Document,
+        depth: usize,
+        note: Note<'_>,
+    ) -> Result<Profile> {
         let profile = Profile {
             name,
             ..document.parse()?
         };
         let (parent, offset) = match &profile.extends {
             Some(parent) => (parent.get_ref().trim().to_lowercase(), parent.span().start),
-            None if profile.name == BASE => return Ok(profile),
+            None if profile.name == BASE => {
+                note(document, &profile);
+                return Ok(profile);
+            }
             None => (BASE.to_owned(), 0),
         };
         if depth == MAX_DEPTH {
@@ -116,7 +141,8 @@ impl Catalog {
             self.find(&parent)?
         };
         let found = found.ok_or_else(|| document.error_at(offset, self.unknown(&parent)))?;
-        let mut merged = self.merge(parent, &found, depth + 1)?;
+        let mut merged = self.merge(parent, &found, depth + 1, note)?;
+        note(document, &profile);
         merged.extend(profile);
         Ok(merged)
     }

@@ -12,6 +12,7 @@ use toml::Spanned;
 use super::certificates::read_certificates;
 use super::commands::{CommandRule, Commands};
 use super::hosts::{HostRule, Origin};
+use super::profile::Profile;
 use super::upstream_proxy::UpstreamNetwork;
 use super::{Account, Catalog, Document, Target, VariableName};
 use crate::api::{ByteSize, Context, Result, Span};
@@ -39,6 +40,7 @@ pub struct Config {
     pub tools: BTreeMap<Spanned<String>, Tool>,
     pub commands: Option<BTreeMap<Spanned<String>, CommandRule>>,
     pub agents: BTreeMap<Spanned<String>, AgentSettings>,
+    pub projects: BTreeMap<Spanned<String>, Profile>,
     pub secrets: BTreeMap<VariableName, SecretSource>,
     pub rate: Rate,
     pub jobs: Jobs,

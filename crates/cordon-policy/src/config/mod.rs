@@ -5,6 +5,7 @@
 
 mod account;
 mod agent;
+mod allow_scope;
 mod catalog;
 mod certificates;
 mod commands;
@@ -15,8 +16,11 @@ pub mod file;
 mod hosts;
 mod level;
 mod machines;
+mod origins;
 mod patterns;
 mod profile;
+mod project_folder;
+mod projects;
 mod remote;
 mod roots;
 mod secrets;
@@ -33,6 +37,7 @@ pub use agent::{
     Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat, Provider, SessionPattern,
     Steering,
 };
+pub use allow_scope::AllowScope;
 pub use catalog::Catalog;
 pub use certificates::{
     certificate_expiry, certificate_names, read_certificates, unusable_for_tls,
@@ -45,8 +50,11 @@ pub use file::Config;
 pub use hosts::{Host, HostRule, Origin, Target, is_public};
 pub use level::AccessLevel;
 pub use machines::{LOCAL, Machine, Machines};
+pub use origins::Origins;
 pub use patterns::{Anchor, PathSpec, Pattern};
-pub use profile::{Cpus, ExtraSyscall, Profile, allow_command};
+pub use profile::{Cpus, ExtraSyscall, Profile};
+pub use project_folder::ProjectFolder;
+pub use projects::{Project, Projects, Standing};
 pub use remote::{GIT_ROUTE, Remote};
 pub use roots::{Roots, Workspace, is_reserved};
 pub use secrets::Secrets;

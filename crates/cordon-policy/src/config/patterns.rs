@@ -3,9 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use globset::{Glob, GlobBuilder, GlobMatcher};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use super::project_folder::ProjectFolder;
 
 /// A path in a profile: absolute, or beginning with `~`, `$workspace` or `$roots`.
 #[derive(Clone, Debug, PartialEq, SerializeDisplay, DeserializeFromStr)]
@@ -68,6 +71,8 @@ pub struct Pattern {
     /// The part before the first wildcard.
     pub start: PathSpec,
     glob: Option<GlobMatcher>,
+    /// The project whose rule it is. `$workspace` then stands for that one alone.
+    pub project: Option<Arc<ProjectFolder>>,
 }
 
 impl Pattern {
@@ -79,7 +84,24 @@ impl Pattern {
                 rest: path.strip_prefix("/").unwrap_or(path).to_owned(),
             },
             glob: None,
+            project: None,
         }
+    }
+
+    pub(super) fn of_project(self, project: &Arc<ProjectFolder>) -> Self {
+        Self {
+            project: Some(Arc::clone(project)),
+            ..self
+        }
+    }
+
+    /// With its project's folder in the place of `$workspace`, as a profile would write it.
+    pub fn spelt_out(mut self) -> Self {
+        if let (Some(project), Anchor::Workspace) = (&self.project, self.start.anchor) {
+            self.start = Self::literal(&project.place.path.join(&self.start.rest)).start;
+            self.start.rest = self.start.rest.components().collect();
+        }
+        self
     }
 
     /// How many folders deep beneath its start it can match. `None` if it has no wildcard.
@@ -111,7 +133,7 @@ impl Pattern {
 
 impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
-        self.to_string() == other.to_string()
+        self.to_string() == other.to_string() && self.project == other.project
     }
 }
 
@@ -123,6 +145,7 @@ impl FromStr for Pattern {
             return Ok(Self {
                 start: text.parse()?,
                 glob: None,
+                project: None,
             });
         };
         let (start, glob) = text.split_at(
@@ -137,6 +160,7 @@ impl FromStr for Pattern {
         Ok(Self {
             start,
             glob: Some(glob.map_err(|error| error.to_string())?.compile_matcher()),
+            project: None,
         })
     }
 }

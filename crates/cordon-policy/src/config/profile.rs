@@ -90,6 +90,9 @@ pub struct Network {
 pub struct Git {
     /// Each repository, with the secret that the broker adds on the way there.
     pub remotes: BTreeMap<Remote, VariableName>,
+    /// Whether the broker signs a run's commits and tags.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sign: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -204,6 +207,10 @@ impl Profile {
         self.network.ask == Some(true)
     }
 
+    pub fn signs(&self) -> bool {
+        self.git.sign == Some(true)
+    }
+
     pub fn demands_review(&self) -> bool {
         self.review == Some(true)
     }
@@ -234,11 +241,67 @@ impl Profile {
         std::iter::once(self.name.as_str()).chain(alike.map(|(name, _)| name.as_str()))
     }
 
-    /// Lays `child` over this profile: lists add up and single values override.
-    pub(super) fn extend(&mut self, child: Self) {
+    /// Whether it gives a run any files, hosts, secrets or variables.
+    pub fn has_grants(&self) -> bool {
         let Self {
-            name,
-            description,
+            files,
+            network,
+            env,
+            ..
+        } = self;
+        let paths = [
+            &files.read,
+            &files.write,
+            &files.cache,
+            &files.runtime,
+            &env.path,
+        ];
+        paths.iter().any(|list| !list.is_empty())
+            || !(network.allow.is_empty() && network.publish.is_empty())
+            || !(env.pass.is_empty() && env.set.is_empty())
+            || self.secrets().next().is_some()
+            || self.signs()
+    }
+
+    /// One of its keys that a project can't have, if there is any.
+    pub(super) fn key_of_profiles_alone(&self) -> Option<&'static str> {
+        let has_host = self.host.proc.or(self.host.bus).is_some();
+        let extends = self.extends.as_ref().map(|_| "`extends`");
+        let agent = self.agent.as_ref().map(|_| "[agent]");
+        extends.or(agent).or(has_host.then_some("[host]"))
+    }
+
+    /// Becomes `child`, which extends it.
+    pub(super) fn extend(&mut self, child: Self) {
+        if let Some(agent) = &self.agent {
+            self.inherited_agents
+                .insert(0, (self.name.clone(), agent.clone()));
+        }
+        if !child.description.is_empty() || child.name != self.name {
+            self.description.clone_from(&child.description);
+        }
+        self.name.clone_from(&child.name);
+        self.add(child);
+    }
+
+    /// Takes on those of `rules` that are stricter than its own, but for `hide` and `protect`.
+    pub(super) fn restrict(&mut self, rules: &Self) {
+        let adopt = |own: &mut Option<bool>, theirs, strict| {
+            *own = Some(strict).filter(|_| theirs == Some(strict)).or(*own);
+        };
+        adopt(&mut self.review, rules.review, true);
+        adopt(&mut self.checkpoint, rules.checkpoint, true);
+        adopt(&mut self.network.ask, rules.network.ask, false);
+        adopt(&mut self.git.sign, rules.git.sign, false);
+        self.settings.add_secrets(&rules.settings);
+        self.limits.lower_to(&rules.limits);
+    }
+
+    /// Lays `rules` over its own: lists add up and single values override.
+    pub(super) fn add(&mut self, rules: Self) {
+        let Self {
+            name: _,
+            description: _,
             extends: _,
             review,
             checkpoint,
@@ -254,15 +317,7 @@ impl Profile {
             host,
             agent,
             inherited_agents: _,
-        } = child;
-        if let Some(agent) = &self.agent {
-            self.inherited_agents
-                .insert(0, (self.name.clone(), agent.clone()));
-        }
-        if !description.is_empty() || name != self.name {
-            self.description = description;
-        }
-        self.name = name;
+        } = rules;
         self.review = review.or(self.review);
         self.checkpoint = checkpoint.or(self.checkpoint);
         self.files.read.extend(files.read);
@@ -278,6 +333,7 @@ impl Profile {
         self.network.publish.extend(network.publish);
         self.network.ask = network.ask.or(self.network.ask);
         self.git.remotes.extend(git.remotes);
+        self.git.sign = git.sign.or(self.git.sign);
         // Each replaces its namesake whole. Added up, one's paths would hold for the other's hosts.
         self.credentials.extend(credentials);
         self.env.pass.extend(env.pass);
@@ -307,6 +363,34 @@ impl Limits {
             max_timeout: self.max_timeout.or(parent.max_timeout),
             tokens: self.tokens.or(parent.tokens),
         }
+    }
+
+    fn lower_to(&mut self, most: &Self) {
+        /// `size` is `None` for a value that is no limit.
+        fn lower<T: Copy, S: PartialOrd>(
+            own: &mut Option<T>,
+            [now, most]: [Option<T>; 2],
+            size: fn(T) -> Option<S>,
+        ) {
+            let is_lower = |most: S| now.and_then(size).is_none_or(|now| most < now);
+            *own = most.filter(|it| size(*it).is_some_and(is_lower)).or(*own);
+        }
+        let now = self.clone().or_defaults();
+        let bytes = |size: ByteSize| Some(size.0);
+        lower(&mut self.memory, [now.memory, most.memory], bytes);
+        lower(&mut self.pids, [now.pids, most.pids], Some);
+        lower(&mut self.cpus, [now.cpus, most.cpus], |it| Some(it.0));
+        lower(&mut self.disk, [now.disk, most.disk], bytes);
+        lower(&mut self.tmp, [now.tmp, most.tmp], bytes);
+        lower(&mut self.output, [now.output, most.output], bytes);
+        lower(
+            &mut self.timeout,
+            [now.timeout, most.timeout],
+            Span::unless_zero,
+        );
+        let longest = [now.max_timeout, most.max_timeout];
+        lower(&mut self.max_timeout, longest, Span::unless_zero);
+        lower(&mut self.tokens, [now.tokens, most.tokens], Some);
     }
 
     /// With every default written out, for showing.
@@ -386,10 +470,4 @@ impl<'de> Deserialize<'de> for Cpus {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         crate::api::parse_scalar(deserializer)
     }
-}
-
-/// The command that adds `host` to a profile.
-pub fn allow_command(profile: &str, host: impl fmt::Display) -> String {
-    shlex::try_join(["cordon", "allow", &host.to_string(), "--profile", profile])
-        .unwrap_or_default()
 }

@@ -46,6 +46,12 @@ impl Roots {
         }
     }
 
+    /// These, and the roots of `others`.
+    pub fn and(mut self, others: Self) -> Self {
+        self.0.extend(others.0);
+        self
+    }
+
     /// The one root of a command that was started by hand in `folder`: its repository, else itself.
     pub fn around(folder: &Path, account: &Account) -> Result<Self> {
         let folder = Resolved::new(folder);
@@ -152,6 +158,14 @@ impl Workspace {
         self.repository
             .as_ref()
             .map(|repository| repository.common.as_path())
+    }
+
+    /// For a linked work tree the main one, or the git folder if there is none. Else its own path.
+    pub fn main_folder(&self) -> &Path {
+        match self.git_folder().filter(|it| !it.starts_with(&self.path)) {
+            Some(common) if common.ends_with(".git") => common.parent().unwrap_or(common),
+            common => common.unwrap_or(&self.path),
+        }
     }
 
     fn holding(path: &Path, root: &Path, cwd: &Path, account: &Account) -> Result<Self> {

@@ -19,6 +19,7 @@ use super::hosts::HostRule;
 use super::level::AccessLevel;
 use super::machines::Machines;
 use super::profile::Profile;
+use super::projects::{Projects, Standing};
 use super::roots::Roots;
 use super::secrets::Secrets;
 use super::upstream_proxy::Proxy;
@@ -35,6 +36,8 @@ pub struct Overrides {
     /// For a command that was typed in a project: the one root is this folder's repository, or else
     /// the folder.
     pub around: Option<PathBuf>,
+    /// The further projects of such a command.
+    pub also: Vec<PathBuf>,
     pub allow_hosts: Vec<HostRule>,
     pub require_limits: bool,
     pub access: Option<AccessLevel>,
@@ -64,6 +67,7 @@ pub struct Settings {
     pub config: Config,
     pub catalog: Catalog,
     pub profiles: BTreeMap<String, Arc<Profile>>,
+    pub projects: Projects,
     pub roots: Roots,
     /// The user's `PATH`. Each profile adds to its end.
     pub search_path: Vec<PathBuf>,
@@ -110,6 +114,12 @@ impl Settings {
             config.catalog()?
         };
 
+        let roots = overrides.roots(&config, &account)?;
+        let given_roots = Vec::from_iter(roots.iter().map(|root| &*root.path));
+        let projects = match Projects::load(&config, &account, &given_roots) {
+            Err(_) if is_lenient => Projects::default(),
+            other => other?,
+        };
         let mut profiles = BTreeMap::new();
         for mut profile in read_profiles(&catalog, scope)? {
             profile
@@ -117,11 +127,21 @@ impl Settings {
                 .allow
                 .extend(overrides.allow_hosts.iter().cloned());
             drop_in.adjust(&mut profile);
+            projects.add_guards_to(&mut profile);
             profiles.insert(profile.name.clone(), Arc::new(profile));
         }
         let secrets = match &overrides.secrets {
             Some(fetched) => fetched.clone(),
-            None => fetch_secrets(&config, &account, &profiles, scope)?,
+            None => {
+                // A password manager is not asked for the secrets of a project that is out of reach.
+                let reached = projects.iter().filter(|project| {
+                    overrides.around.is_none()
+                        || given_roots.iter().any(|it| project.folder.holds(it))
+                });
+                let rules = profiles.values().map(Arc::as_ref);
+                let rules = Vec::from_iter(rules.chain(reached.map(|it| &it.rules)));
+                fetch_secrets(&config, &account, &rules, scope)?
+            }
         };
         let serve_token = std::env::var("CORDON_SERVE_TOKEN")
             .ok()
@@ -151,7 +171,8 @@ impl Settings {
                     .map(ExposeSecret::expose_secret),
             )
             .into(),
-            roots: overrides.roots(&config, &account)?,
+            roots,
+            projects,
             search_path: overrides.search_path(&config, &account),
             machines: if is_whole {
                 Machines::load(&config, &account)?
@@ -190,6 +211,24 @@ impl Settings {
             .ok_or_else(|| self.catalog.unknown(name))
     }
 
+    /// `profile` with the rules of the projects that a call works in.
+    pub fn profile_in(&self, profile: &Arc<Profile>, standing: &Standing) -> Arc<Profile> {
+        match self.has_read(profile) {
+            true => self.projects.lay_over_own(profile, standing),
+            false => self.projects.lay_over(profile, standing),
+        }
+    }
+
+    /// Whether nothing but these settings has had a part in `profile`.
+    pub fn has_made(&self, profile: &Arc<Profile>) -> bool {
+        self.has_read(profile) || self.projects.has_made(profile)
+    }
+
+    fn has_read(&self, profile: &Arc<Profile>) -> bool {
+        let own = self.profiles.get(&profile.name);
+        own.is_some_and(|own| Arc::ptr_eq(own, profile))
+    }
+
     pub fn agents(&self) -> impl Iterator<Item = &Arc<Profile>> {
         self.profiles
             .values()
@@ -200,17 +239,22 @@ impl Settings {
     /// sandbox.
     fn check_names(&self) -> Result<()> {
         let document = &self.config.document;
-        for profile in self.profiles.values() {
+        let profiles = self
+            .profiles
+            .values()
+            .map(|it| (format!("the profile {}", it.name), &**it));
+        let projects = self
+            .projects
+            .iter()
+            .map(|it| (it.folder.to_string(), &it.rules));
+        for (source, profile) in profiles.chain(projects) {
             if let Some(name) = profile
                 .env
                 .pass
                 .iter()
                 .find(|name| self.secrets.get(name).is_some())
             {
-                let error = format!(
-                    "the profile {} passes on {name}, which is one of cordon's secrets",
-                    profile.name
-                );
+                let error = format!("{source} passes on {name}, which is one of cordon's secrets");
                 return Err(Code::NotAllowed
                     .because(error)
                     .fix("take it out of `pass` under [env]"));
@@ -251,7 +295,11 @@ impl Overrides {
 
     fn roots(&self, config: &Config, account: &Account) -> Result<Roots> {
         if let Some(folder) = &self.around {
-            return Roots::around(folder, account);
+            let add = |roots: Roots, other: &PathBuf| Ok(roots.and(Roots::around(other, account)?));
+            return self
+                .also
+                .iter()
+                .try_fold(Roots::around(folder, account)?, add);
         }
         let paths = match (&self.roots[..], &config.roots[..]) {
             ([], []) => vec![std::env::current_dir().cannot("find the current folder")?],
@@ -282,18 +330,16 @@ fn read_profiles(catalog: &Catalog, scope: Scope<'_>) -> Result<Vec<Profile>> {
 fn fetch_secrets(
     config: &Config,
     account: &Account,
-    profiles: &BTreeMap<String, Arc<Profile>>,
+    profiles: &[&Profile],
     scope: Scope<'_>,
 ) -> Result<Secrets> {
-    let of_profiles = || profiles.values().flat_map(|profile| profile.secrets());
+    let of_profiles = || profiles.iter().flat_map(|profile| profile.secrets());
     let is_passed = |name: &VariableName| {
         profiles
-            .values()
+            .iter()
             .any(|profile| profile.env.pass.contains(name))
     };
-    let agents = profiles
-        .values()
-        .filter_map(|profile| profile.agent.as_ref());
+    let agents = profiles.iter().filter_map(|profile| profile.agent.as_ref());
     // Someone who passes such a key on may not use that agent at all.
     let keys = agents.flat_map(|agent| {
         agent

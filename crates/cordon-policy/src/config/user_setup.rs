@@ -94,6 +94,10 @@ pub enum Location {
 }
 
 impl UserSettings {
+    pub(super) fn add_secrets(&mut self, other: &Self) {
+        self.secret.0.extend_from_slice(&other.secret.0);
+    }
+
     pub(super) fn extend(&mut self, child: Self) {
         self.secret.0.extend(child.secret.0);
         self.variables.0.extend(child.variables.0);

@@ -120,6 +120,15 @@ impl Repository {
         (self.own != self.common).then(|| self.own.join("gitdir"))
     }
 
+    /// The tops of all its linked work trees.
+    pub fn linked_work_trees(&self) -> Vec<PathBuf> {
+        let folders = host::entries(&self.common.join("worktrees"));
+        folders
+            .iter()
+            .filter_map(|it| linked_work_tree(it))
+            .collect()
+    }
+
     /// Its own git folders and those of its submodules.
     pub fn git_folders(&self) -> Vec<PathBuf> {
         let mut folders = vec![self.common.clone()];

@@ -14,7 +14,9 @@ use cordon_sandbox::plan::{Access, Listener, ListenerRole, Mount, Overlay, Sourc
 use super::remembered;
 use crate::api::{Code, Result};
 use crate::config::file::Config;
-use crate::config::{Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Workspace};
+use crate::config::{
+    Account, Anchor, HostRule, PathSpec, Profile, Roots, Settings, Standing, Workspace,
+};
 use crate::git::outermost_repositories;
 use crate::host;
 use crate::paths::{Resolved, open_parent};
@@ -28,10 +30,16 @@ pub const AGENT_STATE: &str = "/run/agent";
 #[derive(Clone)]
 pub struct PlanContext {
     pub settings: Arc<Settings>,
+    /// With the rules of its projects.
     pub profile: Arc<Profile>,
+    /// Without them.
+    pub chosen_profile: Arc<Profile>,
+    pub standing: Standing,
     /// The roots of this call. A token can narrow the server's.
     pub roots: Roots,
     pub workspace: Workspace,
+    /// The further projects that count as its workspace.
+    pub also: Vec<Workspace>,
     /// The start folder as the caller has named it, links and all.
     pub named_cwd: PathBuf,
     /// Whether the caller has chosen where it works. If not, it writes no repository but the root's
@@ -78,8 +86,8 @@ pub struct ViewLayers {
     pub overlays: Vec<(PathBuf, Overlay)>,
     /// The paths whose content the view lacks, since they were hidden when it began.
     pub hidden: Vec<PathBuf>,
-    /// What it holds outside bulk, by paths that start at the workspace. A rule may match one that
-    /// the host no longer has.
+    /// What it holds outside bulk, by paths that are absolute or start at the workspace. A rule may
+    /// match one that the host no longer has.
     pub paths: Arc<[PathBuf]>,
 }
 
@@ -179,9 +187,12 @@ impl PlanContext {
         workspace: Workspace,
         purpose: Purpose,
     ) -> Self {
-        Self {
+        let mut this = Self {
             settings: Arc::clone(settings),
+            chosen_profile: Arc::clone(&profile),
             profile,
+            standing: Standing::default(),
+            also: Vec::new(),
             roots,
             named_cwd: workspace.cwd.clone(),
             workspace,
@@ -196,7 +207,19 @@ impl PlanContext {
             has_named_relay: false,
             own_mounts: Vec::new(),
             taken_ports: Vec::new(),
-        }
+        };
+        this.find_projects();
+        this
+    }
+
+    /// The one that it starts in comes first.
+    pub fn workspaces(&self) -> impl Iterator<Item = &Workspace> {
+        [&self.workspace].into_iter().chain(&self.also)
+    }
+
+    /// Whether one of its workspaces is or lies in `folder`.
+    pub fn works_in(&self, folder: &Path) -> bool {
+        self.workspaces().any(|it| it.path.starts_with(folder))
     }
 
     pub fn account(&self) -> &Account {
@@ -228,8 +251,11 @@ impl PlanContext {
     /// repository.
     pub fn refresh_workspace(&mut self) -> Result<()> {
         if self.follows_host() {
-            self.workspace =
-                remembered::workspace(&self.roots, &self.workspace.cwd, self.account())?;
+            let find =
+                |old: &Workspace| remembered::workspace(&self.roots, &old.cwd, self.account());
+            let also = self.also.iter().map(find).collect::<Result<_>>()?;
+            (self.workspace, self.also) = (find(&self.workspace)?, also);
+            self.find_projects();
         }
         Ok(())
     }
@@ -237,8 +263,9 @@ impl PlanContext {
     /// Whether [`Self::refresh_workspace`] is known to change nothing.
     pub fn has_fresh_workspace(&self) -> bool {
         !self.follows_host()
-            || remembered::remembered_workspace(&self.roots, &self.workspace.cwd)
-                .is_some_and(|found| found == self.workspace)
+            || self.workspaces().all(|known| {
+                remembered::remembered_workspace(&self.roots, &known.cwd).as_ref() == Some(known)
+            })
     }
 
     /// A view stays with its workspace, and its `cwd` may exist only in the view.
@@ -314,7 +341,7 @@ impl PlanContext {
         match spec.anchor {
             Anchor::Top => vec![Path::new("/")],
             Anchor::Home => vec![&self.account().home.path],
-            Anchor::Workspace => vec![&self.workspace.path],
+            Anchor::Workspace => self.workspaces().map(|it| &*it.path).collect(),
             Anchor::Roots => self.roots.iter().map(|root| root.path.as_path()).collect(),
         }
     }

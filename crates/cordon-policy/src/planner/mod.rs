@@ -12,6 +12,7 @@ pub mod fixture;
 mod guards;
 mod mounts;
 mod planned;
+mod projects;
 mod remembered;
 #[cfg(test)]
 mod tests;
@@ -31,7 +32,7 @@ pub use guards::flagged::{Flags, environment_files};
 pub use guards::later::LaterMatches;
 pub use guards::{Guard, Guards, Rule};
 use mounts::Tree;
-pub use planned::{ConfigCopy, HOOK_CHANGES, Planned};
+pub use planned::{ConfigCopy, Planned};
 pub use remembered::{plan, remembered_plan, remembered_workspace};
 
 use crate::api::{Code, Result};

@@ -18,8 +18,6 @@ pub const QUIET_PROXY: &str = "/run/setup/quiet-proxy.cjs";
 /// The authorities that a run trusts, where those are more than the system's. The second is Java's.
 pub const TRUST_BUNDLE: &str = "/run/setup/authorities.pem";
 pub const TRUST_KEYSTORE: &str = "/run/setup/authorities.jks";
-/// In the set-up folder: what the run has written to `.git/hooks`.
-pub const HOOK_CHANGES: &str = "hooks";
 
 #[derive(PartialEq)]
 pub struct Planned {
@@ -46,12 +44,13 @@ impl Planned {
     }
 }
 
-/// How the run gets its workspace's repository.
+/// How the run gets its workspaces' repositories.
 #[derive(Default, PartialEq)]
 pub struct GitSetup {
     pub configs: Vec<ConfigCopy>,
-    /// The host's folder of hooks, if the run can write a copy of it.
-    pub hooks: Option<PathBuf>,
+    /// The host's folders of hooks of which the run can write a copy, each with the name in the
+    /// set-up folder of what it has written.
+    pub hooks: Vec<(PathBuf, String)>,
     /// The folders of hooks that a run could create. Only one that exists can be covered.
     pub missing_hooks: Vec<PathBuf>,
     /// The hooks that git's config defines.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{PlanContext, Planned, Purpose};
 use crate::api::Result;
-use crate::config::{Account, Roots, Settings, Workspace};
+use crate::config::{Account, Roots, Settings, Standing, Workspace};
 use crate::host::{self, Basis, Memo};
 
 static PLANS: Memo<Key, Arc<Planned>> = Memo::new();
@@ -26,7 +26,8 @@ struct Key {
     settings: SettingsId,
     profile: String,
     roots: Roots,
-    workspace: Workspace,
+    standing: Standing,
+    workspaces: Vec<Workspace>,
     purpose: Purpose,
     switches: [bool; 5],
     taken_ports: Vec<SocketAddr>,
@@ -54,8 +55,11 @@ impl Key {
         let PlanContext {
             settings,
             profile,
+            chosen_profile: _,
+            standing,
             roots,
             workspace,
+            also,
             named_cwd: _,
             has_cwd,
             purpose,
@@ -69,10 +73,7 @@ impl Key {
             own_mounts,
             taken_ports,
         } = context;
-        let is_usual = settings
-            .profiles
-            .get(&profile.name)
-            .is_some_and(|own| Arc::ptr_eq(own, profile))
+        let is_usual = settings.has_made(profile)
             && !matches!(purpose, Purpose::WriteFile(_))
             && grants.is_empty()
             && view.is_none()
@@ -82,7 +83,8 @@ impl Key {
             settings: SettingsId::of(settings),
             profile: profile.name.clone(),
             roots: roots.clone(),
-            workspace: workspace.clone(),
+            standing: standing.clone(),
+            workspaces: [workspace].into_iter().chain(also).cloned().collect(),
             purpose: purpose.clone(),
             switches: [
                 *has_cwd,

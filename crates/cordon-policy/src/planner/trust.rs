@@ -19,6 +19,8 @@ pub struct Writable {
 impl Writable {
     pub fn of(context: &PlanContext) -> Self {
         let profiles = context.settings.profiles.values().chain([&context.profile]);
+        let of_projects = context.settings.projects.iter().map(|it| &it.rules);
+        let profiles = profiles.map(AsRef::as_ref).chain(of_projects);
         let specs = profiles.flat_map(|profile| &profile.files.write);
         let fixed: Vec<_> = specs
             .filter(|spec| matches!(spec.anchor, Anchor::Top | Anchor::Home))

@@ -11,7 +11,6 @@ use cordon_sandbox::plan::{Access, MountKind};
 
 use super::hints::Hints;
 use crate::api::{Denial, DenialKind};
-use crate::config::allow_command;
 use crate::git::Repository;
 use crate::paths::without_dots;
 use crate::planner::context::PlanContext;
@@ -145,7 +144,7 @@ impl DenialDetector {
                     format_args!("no run of this workspace listens on {address} yet"),
                 );
             }
-            let command = allow_command(&self.context.profile.name, address);
+            let commands = self.context.allow_scope().commands(address);
             let service = if self.context.takes_flags {
                 ""
             } else {
@@ -153,7 +152,7 @@ impl DenialDetector {
             };
             let hint = format!(
                 "{address} is the run's own.{service} If a server on the host itself was meant, \
-                 the operator can run `{command}`"
+                 the operator can run {commands}"
             );
             Denial::new(DenialKind::Network, address, hint)
         };
@@ -235,7 +234,7 @@ impl DenialDetector {
 
         let (kind, hint) = match plan.covering(&path).map(|mount| &mount.kind) {
             Some(MountKind::Mask { .. }) if forbidden => {
-                (DenialKind::Read, self.hints().for_hidden())
+                (DenialKind::Read, self.hints().for_hidden(&path))
             }
             None
             | Some(

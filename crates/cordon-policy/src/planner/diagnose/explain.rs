@@ -7,7 +7,7 @@ use cordon_sandbox::plan::{Access, DEVICES, Mount, MountKind};
 use rustix::fs::{Access as Permission, access};
 use serde::Serialize;
 
-use crate::config::{Host, HostRule, PathSpec, Target, allow_command, is_public};
+use crate::config::{Host, HostRule, PathSpec, Target, is_public};
 use crate::host;
 use crate::paths::Resolved;
 use crate::planner::Planned;
@@ -19,6 +19,9 @@ pub struct Explanation {
     /// With links followed as they would be inside.
     pub target: String,
     pub rule: String,
+    /// The file or project that has the rule, if any has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 impl PlanContext {
@@ -28,6 +31,7 @@ impl PlanContext {
         Explanation {
             allowed,
             target: path.to_string_lossy().into_owned(),
+            source: self.source_of(&rule),
             rule,
         }
     }
@@ -55,8 +59,8 @@ impl PlanContext {
             (None, _) => (
                 false,
                 format!(
-                    "no entry of `allow` under [network] matches{asking}; `{}` adds one",
-                    allow_command(&self.profile.name, target)
+                    "no entry of `allow` under [network] matches{asking}; to add one, run {}",
+                    self.allow_scope().commands(target)
                 ),
             ),
             (Some(rule), Host::Address(address)) => match own(*address) {
@@ -77,8 +81,22 @@ impl PlanContext {
         Explanation {
             allowed,
             target: target.to_string(),
+            source: self.source_of(&rule),
             rule,
         }
+    }
+
+    fn source_of(&self, rule: &str) -> Option<String> {
+        let projects = &self.settings.projects;
+        let mut headings = projects.iter().map(|it| it.folder.to_string());
+        if let Some(named) = headings.find(|heading| rule.ends_with(heading)) {
+            return Some(named);
+        }
+        let mut origins = self.settings.catalog.origins(&self.profile.name).ok()?;
+        projects
+            .of(&self.standing)
+            .for_each(|it| origins.add(&it.folder, &it.rules));
+        origins.of_rule(rule).map(String::from)
     }
 
     fn judge(&self, planned: &Planned, path: &Path, wanted: Access) -> (bool, String) {

@@ -18,10 +18,10 @@ pub struct Hints<'a> {
 }
 
 impl Hints<'_> {
-    pub fn for_hidden(&self) -> String {
+    pub fn for_hidden(&self, path: &Path) -> String {
         format!(
             "is hidden; the operator can take it out of `hide` {}",
-            self.section()
+            self.section_guarding(path)
         )
     }
 
@@ -36,7 +36,7 @@ impl Hints<'_> {
             .covering(&path)
             .is_some_and(|guard| guard.hides())
         {
-            return self.for_hidden();
+            return self.for_hidden(&path);
         }
         format!(
             "is outside this run's view. If the host has it, {}",
@@ -54,10 +54,9 @@ impl Hints<'_> {
         } = self.context;
         let writes_workspace =
             view.is_some() || self.planned.plan.access(&workspace.path) == Some(Access::Write);
-        let is_gits = path == workspace.path.join(".git")
-            || workspace
-                .git_folder()
-                .is_some_and(|git| path.starts_with(git));
+        let is_gits = self.context.workspaces().any(|it| {
+            path == it.path.join(".git") || it.git_folder().is_some_and(|git| path.starts_with(git))
+        });
         match self.planned.guards.covering(path).map(|guard| &guard.rule) {
             Some(Rule::Environment) => "mise or direnv on the host obeys it in every project, so \
                                         only the operator can change it, there"
@@ -69,13 +68,24 @@ impl Hints<'_> {
                 "it decides what later runs may read, so change it on the host, or under review"
                     .into()
             }
+            Some(Rule::OnlyUnderReview(project)) => {
+                format!("{project} demands review, so start the run in that project")
+            }
             Some(_) => format!(
                 "the operator can take it out of `protect` {}",
-                self.section()
+                self.section_guarding(path)
             ),
             None if is_gits && writes_workspace => {
                 "git on the host obeys it, so only the operator can change it, there".into()
             }
+            None if view.is_some() && self.is_in_another_project(path) => format!(
+                "a review run writes only its workspace, so start a new one with that project in {}",
+                if self.context.takes_flags {
+                    "--also"
+                } else {
+                    "`also`"
+                }
+            ),
             None if view.is_some() => {
                 "a review run writes only its workspace, so run this without review".into()
             }
@@ -105,12 +115,10 @@ impl Hints<'_> {
             );
         }
         let how = self.how_to("write", folder);
-        let is_another_project =
-            writes_workspace && self.context.roots.holding(folder, account).is_some();
-        if is_another_project && !self.context.takes_flags {
+        if writes_workspace && self.is_in_another_project(folder) && !self.context.takes_flags {
             return format!(
-                "a run writes only the workspace of its `cwd`, so start it in that project. Or \
-                 {how}"
+                "a run writes only the workspace of its `cwd`, so start it in that project, or name that \
+                 in `also`. Or {how}"
             );
         }
         how
@@ -138,6 +146,23 @@ impl Hints<'_> {
         let home = &self.context.account().home.path;
         path.strip_prefix(&self.planned.home)
             .map_or_else(|_| path.to_owned(), |rest| home.join(rest))
+    }
+
+    fn is_in_another_project(&self, path: &Path) -> bool {
+        let account = self.context.account();
+        self.context.roots.holding(path, account).is_some()
+    }
+
+    /// Where the rule stands that guards `path`.
+    fn section_guarding(&self, path: &Path) -> String {
+        match self.planned.guards.covering(path).map(|guard| &guard.rule) {
+            Some(Rule::Hide(pattern) | Rule::Protect(pattern))
+                if let Some(project) = &pattern.project =>
+            {
+                format!("under {project} in the config")
+            }
+            _ => self.section(),
+        }
     }
 
     fn section(&self) -> String {

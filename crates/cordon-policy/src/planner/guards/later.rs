@@ -27,6 +27,11 @@ impl LaterMatches {
     pub fn trees(&self) -> Vec<PathBuf> {
         let files = &self.context.profile.files;
         let trees_of = |pattern: &Pattern| match (pattern.start.anchor, pattern.depth()) {
+            (Anchor::Workspace, _) if let Some(project) = &pattern.project => {
+                let own = self.context.workspaces().map(|it| it.path.clone());
+                let places = project.places(self.context.account());
+                own.filter(|top| project.holds(top)).chain(places).collect()
+            }
             (Anchor::Workspace, _) | (Anchor::Roots, Some(_)) => self.roots.clone(),
             (_, Some(_)) => self.context.expand(&pattern.start),
             (_, None) => Vec::new(),
@@ -93,7 +98,7 @@ impl LaterMatches {
         match pattern.start.anchor {
             Anchor::Workspace => path
                 .ancestors()
-                .any(|above| fits_at(above) && self.is_project(above)),
+                .any(|above| fits_at(above) && self.is_workspace_for(pattern, above)),
             Anchor::Roots => self.roots.iter().any(|root| fits_at(root)),
             Anchor::Top | Anchor::Home => self
                 .context
@@ -103,10 +108,21 @@ impl LaterMatches {
         }
     }
 
+    fn is_workspace_for(&self, pattern: &Pattern, folder: &Path) -> bool {
+        let Some(project) = &pattern.project else {
+            return self.is_project(folder);
+        };
+        project
+            .places(self.context.account())
+            .iter()
+            .any(|it| it == folder)
+            || (project.holds(folder) && self.is_project(folder))
+    }
+
     fn is_project(&self, folder: &Path) -> bool {
         let is_root = |folder: &&Path| self.roots.iter().any(|root| root == folder);
         let is_work_tree = || host::entry(&folder.join(".git")).is_ok();
-        folder == self.context.workspace.path
+        self.context.workspaces().any(|it| it.path == folder)
             || is_root(&folder)
             || folder
                 .parent()

@@ -10,6 +10,7 @@ pub mod later;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use globset::Glob;
@@ -18,7 +19,8 @@ use rustix::fs::{Access as Permission, access};
 use super::context::PlanContext;
 use super::guards::flagged::environment_files;
 use crate::api::{Context, Result};
-use crate::config::{Anchor, Pattern};
+use crate::config::{Anchor, Pattern, ProjectFolder};
+use crate::git::Repository;
 use crate::host::{self, Names};
 use crate::paths::Resolved;
 
@@ -42,6 +44,8 @@ pub enum Rule {
     UnnamedProject,
     /// One of the user's own settings, by which cordon decides what later runs may read.
     UsersSetting,
+    /// A project that demands review, in a call that works elsewhere.
+    OnlyUnderReview(Arc<ProjectFolder>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -54,6 +58,8 @@ pub struct Guards {
     pub plain_roots: Vec<PathBuf>,
     /// Those of them for which it would change what is covered if a run made them one.
     pub must_stay_plain: Vec<PathBuf>,
+    /// The config's projects that don't exist, and whose grants the run could gain by making one.
+    pub absent_projects: Vec<PathBuf>,
 }
 
 struct Search<'a> {
@@ -71,8 +77,17 @@ struct Search<'a> {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Hide(pattern) => write!(f, "hide = [\"{pattern}\"]"),
-            Self::Protect(pattern) => write!(f, "protect = [\"{pattern}\"]"),
+            Self::Hide(pattern) | Self::Protect(pattern) => {
+                let key = if matches!(self, Self::Hide(_)) {
+                    "hide"
+                } else {
+                    "protect"
+                };
+                write!(f, "{key} = [\"{pattern}\"]")?;
+                let mut projects = pattern.project.iter();
+                projects.try_for_each(|project| write!(f, " under {project}"))
+            }
+            Self::OnlyUnderReview(project) => write!(f, "review = true under {project}"),
             Self::Environment => f.write_str(
                 "mise or direnv on the host obeys it, so it is read-only in every profile",
             ),
@@ -109,7 +124,7 @@ impl Guards {
             context,
             is_in_view,
             roots: context.guarded_roots(),
-            projects: BTreeSet::from([context.workspace.path.clone()]),
+            projects: context.workspaces().map(|it| it.path.clone()).collect(),
             work_trees: BTreeSet::new(),
             names: names.map_or(Names::All, Names::matching),
             guards: Self::default(),
@@ -118,7 +133,7 @@ impl Guards {
             .hide
             .iter()
             .chain(&files.protect)
-            .any(|rule| rule.start.anchor == Anchor::Workspace);
+            .any(|rule| rule.start.anchor == Anchor::Workspace && rule.project.is_none());
         // A sandbox that holds no project's files has nothing to lose.
         let sees_roots = search.roots.iter().any(|root| is_in_view(root));
         for root in search.roots.clone().iter().filter(|_| sees_roots) {
@@ -189,14 +204,38 @@ impl Search<'_> {
             };
             self.projects.extend(is_project.then_some(entry));
         }
-        self.walk(root, usize::MAX, |this, path, is_folder| {
+        let work_trees = self.work_trees_in(root)?;
+        self.projects.extend(work_trees);
+        Ok(())
+    }
+
+    fn work_trees_in(&mut self, folder: &Path) -> io::Result<Vec<PathBuf>> {
+        let mut found = Vec::new();
+        self.walk(folder, usize::MAX, |this, path, is_folder| {
             // Whatever kind of file it is: a run can empty a git folder, but can't take the name
             // away.
             let top = path.parent().filter(|_| path.ends_with(".git"));
-            this.projects.extend(top.map(Path::to_owned));
+            found.extend(top.map(Path::to_owned));
             this.work_trees.extend(top.map(Path::to_owned));
             is_folder && top.is_none() && this.matters(path)
-        })
+        })?;
+        Ok(found)
+    }
+
+    /// What `$workspace` stands for in a rule of `project`.
+    fn tops_of(&mut self, project: &ProjectFolder) -> io::Result<BTreeSet<PathBuf>> {
+        let mut tops = BTreeSet::new();
+        for place in project.places(self.context.account()) {
+            for top in self.work_trees_in(&place)? {
+                let main = Repository::of_work_tree(&top).filter(|it| it.own == it.common);
+                tops.extend(main.iter().flat_map(Repository::linked_work_trees));
+                tops.insert(top);
+            }
+            tops.insert(place);
+        }
+        let own = self.context.workspaces().map(|it| it.path.clone());
+        tops.extend(own.filter(|top| project.holds(top)));
+        Ok(tops)
     }
 
     /// Shows `visit` the folders beneath `top`, and the files that a rule could match, down to
@@ -243,11 +282,12 @@ impl Search<'_> {
     fn add_matches(&mut self, pattern: &Pattern, rule: &Rule) -> io::Result<()> {
         let spec = &pattern.start;
         let starts: Vec<_> = match spec.anchor {
-            Anchor::Workspace => self
-                .projects
-                .iter()
-                .map(|project| project.join(&spec.rest))
-                .collect(),
+            Anchor::Workspace => {
+                let own = pattern.project.as_ref().map(|it| self.tops_of(it));
+                let own = own.transpose()?;
+                let tops = own.as_ref().unwrap_or(&self.projects);
+                tops.iter().map(|top| top.join(&spec.rest)).collect()
+            }
             Anchor::Roots => self
                 .roots
                 .iter()

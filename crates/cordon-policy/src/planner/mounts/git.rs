@@ -9,11 +9,13 @@ use cordon_sandbox::plan::{Access, Inode, MountKind, SETUP_FOLDER};
 use rustix::fs::CWD;
 
 use super::TreeBuilder;
-use crate::git::{Entry, Key, MAX_TEXT_BYTES, Repository, UserConfig, linked_work_tree, read_text};
+use crate::api::text::name_for;
+use crate::config::Workspace;
+use crate::git::{Entry, Key, MAX_TEXT_BYTES, Repository, UserConfig, read_text};
 use crate::host;
 use crate::paths::{self, read_plain_file};
 use crate::planner::guards::Guards;
-use crate::planner::planned::{ConfigCopy, GitSetup, HOOK_CHANGES};
+use crate::planner::planned::{ConfigCopy, GitSetup};
 use crate::planner::user_config::{Dotfiles, unfollowed_in};
 
 /// In a git folder, these are git's own, as its `path.c` and `gitrepository-layout` list them. A
@@ -22,22 +24,27 @@ const GITS_OWN: &str = "HEAD branches common commondir config config.worktree ho
     modules objects packed-refs refs reftable remotes rr-cache shallow svn worktrees";
 
 impl TreeBuilder<'_> {
-    /// The workspace's. One whose git folder lies elsewhere is granted nothing, since a run can
-    /// write the `.git` that names it. But where the profile shows that folder, it is guarded like
-    /// any other.
-    pub(super) fn repository(&self) -> Option<Repository> {
-        let workspace = &self.context.workspace;
-        let elsewhere = || {
-            Repository::of_work_tree(&workspace.path)
-                .filter(|found| found.common != found.top.join(".git"))
+    /// Those of the workspaces. One whose git folder lies elsewhere is granted nothing, since a run
+    /// can write the `.git` that names it. But where the profile shows that folder, it is guarded
+    /// like any other.
+    pub(super) fn repositories(&self) -> Vec<Repository> {
+        let of = |workspace: &Workspace| {
+            let elsewhere = || {
+                Repository::of_work_tree(&workspace.path)
+                    .filter(|found| found.common != found.top.join(".git"))
+            };
+            workspace.repository.clone().or_else(elsewhere)
         };
-        workspace.repository.clone().or_else(elsewhere)
+        self.context.workspaces().filter_map(of).collect()
     }
 
-    pub(super) fn set_up_git(&mut self, guards: &Guards, dotfiles: &Dotfiles, git: &mut GitSetup) {
-        let Some(repository) = &self.repository() else {
-            return;
-        };
+    pub(super) fn set_up_git(
+        &mut self,
+        repository: &Repository,
+        guards: &Guards,
+        dotfiles: &Dotfiles,
+        git: &mut GitSetup,
+    ) {
         let Some(access) = self.layout.access(&repository.common) else {
             return;
         };
@@ -103,22 +110,15 @@ impl TreeBuilder<'_> {
             .guarded_only_for_git(&hooks, guards)
             .filter(|inode| inode.folder && needs_copies)
         {
-            self.layout.replace(
-                &hooks,
-                MountKind::TempOverlay {
-                    inode,
-                    changes: HOOK_CHANGES.into(),
-                },
-            );
-            git.hooks = Some(hooks);
+            let changes = format!("hooks-{}", git.hooks.len());
+            git.hooks.push((hooks.clone(), changes.clone()));
+            self.layout
+                .replace(&hooks, MountKind::TempOverlay { inode, changes });
         }
     }
 
     /// `core.hooksPath` does not turn these off, and cordon's own git must run none.
-    pub(super) fn hook_keys(&self) -> Vec<Key> {
-        let Some(repository) = self.repository() else {
-            return Vec::new();
-        };
+    pub(super) fn hook_keys(&self, repository: &Repository) -> Vec<Key> {
         let account = self.context.account();
         let users = UserConfig::read(&account.home.path, account.config_home());
         let configs = [&repository.common, &repository.own].map(|folder| folder.join("config"));
@@ -131,17 +131,11 @@ impl TreeBuilder<'_> {
 
     /// Git takes a work tree that it can't see for gone. An empty `.git` in its place is enough to
     /// keep it from trying to prune that.
-    pub(super) fn show_other_work_trees(&mut self) {
-        let Some(repository) = self
-            .repository()
-            .filter(|it| self.layout.access(&it.common).is_some())
-        else {
+    pub(super) fn show_other_work_trees(&mut self, repository: &Repository) {
+        if self.layout.access(&repository.common).is_none() {
             return;
-        };
-        for top in host::entries(&repository.common.join("worktrees"))
-            .into_iter()
-            .filter_map(|folder| linked_work_tree(&folder))
-        {
+        }
+        for top in repository.linked_work_trees() {
             let is_out_of_view = match self.layout.covering(&top.join(".git")) {
                 Some((_, kind)) => kind.is_scratch() || *kind == MountKind::EmptyDir,
                 None => true,
@@ -180,7 +174,7 @@ impl TreeBuilder<'_> {
             folder,
             MountKind::TempOverlay {
                 inode,
-                changes: "filters".into(),
+                changes: format!("filters-{}", name_for(folder)),
             },
         );
         // So that a commit still fails, instead of being lost.

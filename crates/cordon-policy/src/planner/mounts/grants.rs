@@ -66,10 +66,12 @@ impl TreeBuilder<'_> {
             self.layout.link(&root.links);
         }
         // Git needs a linked worktree's folder just as it needs the work tree.
-        if let Some(repository) = &context.workspace.repository
-            && let Some(access) = self.widest_access(&context.workspace.path)
-        {
-            self.grant(&Resolved::new(&repository.common), access)?;
+        for workspace in context.workspaces() {
+            if let Some(repository) = &workspace.repository
+                && let Some(access) = self.widest_access(&workspace.path)
+            {
+                self.grant(&Resolved::new(&repository.common), access)?;
+            }
         }
         Ok(())
     }

@@ -93,11 +93,13 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     tree.close_ways_through_scratch();
 
     // From here on, no step shows more of the roots.
-    tree.guard_git();
+    let repositories = tree.repositories();
+    repositories.iter().for_each(|it| tree.guard_git(it));
     let mut guards = Guards::find(context, &|folder| {
         tree.layout.access(folder).is_some() || tree.layout.grants_within(folder)
     })?;
     guards.all.extend(tree.unnamed_projects());
+    tree.guard_projects(&mut guards);
     let mut notes = tree.narrow(&guards);
     let hidden: Vec<_> = guards
         .all
@@ -112,12 +114,17 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
     }
     let mut git = GitSetup::default();
     if *purpose == Purpose::Program {
-        tree.set_up_git(&guards, &dotfiles, &mut git);
+        for repository in &repositories {
+            tree.set_up_git(repository, &guards, &dotfiles, &mut git);
+        }
         // A cache gives way to all of the above, and shows nothing that it withholds.
         tree.place_caches(&home, &[&hidden[..], &private].concat())?;
     }
     if *purpose == Purpose::Helper {
-        git.hook_keys = tree.hook_keys();
+        git.hook_keys = repositories
+            .iter()
+            .flat_map(|it| tree.hook_keys(it))
+            .collect();
     }
     let absent_sources = tree.guard_sources(&dotfiles, &mut guards);
     let mut search_path = Vec::new();
@@ -128,9 +135,12 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         search_path = tree.search_path(&home);
     }
     if *purpose == Purpose::Program {
-        tree.show_other_work_trees();
+        repositories
+            .iter()
+            .for_each(|it| tree.show_other_work_trees(it));
         tree.point_names_at_resolver();
         tree.place_authorities()?;
+        notes.extend(context.notes_on_projects());
         notes.extend_from_slice(&dotfiles.notes);
         notes.extend(tree.notes_on_unfollowed(dotfiles.unfollowed.iter().chain(&git.unfollowed)));
     }

@@ -7,8 +7,8 @@ use cordon_sandbox::plan::{Access, MountKind};
 
 use super::TreeBuilder;
 use crate::api::{Code, Result};
-use crate::config::Anchor;
-use crate::git::UserConfig;
+use crate::config::{Anchor, Workspace};
+use crate::git::{Repository, UserConfig};
 use crate::paths::{Resolved, inode};
 use crate::planner::context::{PlanContext, Purpose};
 use crate::planner::guards::{Guard, Guards, Rule};
@@ -16,11 +16,13 @@ use crate::planner::guards::{Guard, Guards, Rule};
 impl TreeBuilder<'_> {
     /// Without this, a run in a hidden folder would fail with a puzzling error.
     pub(super) fn check_start_folder(&self, hidden: &[Resolved]) -> Result<()> {
+        let mut workspaces = self.context.workspaces();
+        workspaces.try_for_each(|workspace| self.check_folder(workspace, hidden))
+    }
+
+    fn check_folder(&self, workspace: &Workspace, hidden: &[Resolved]) -> Result<()> {
         let PlanContext {
-            workspace,
-            profile,
-            purpose,
-            ..
+            profile, purpose, ..
         } = self.context;
         let is_masked = matches!(
             self.layout.covering(&workspace.cwd),
@@ -42,12 +44,9 @@ impl TreeBuilder<'_> {
         Ok(())
     }
 
-    /// Makes what git obeys in the workspace's own git folder read-only, with the files that its
+    /// Makes what git obeys in a workspace's own git folder read-only, with the files that its
     /// config includes. `HostWatch` sees to the rest.
-    pub(super) fn guard_git(&mut self) {
-        let Some(repository) = &self.repository() else {
-            return;
-        };
+    pub(super) fn guard_git(&mut self, repository: &Repository) {
         if self.layout.access(&repository.common) != Some(Access::Write) {
             return;
         }
@@ -92,6 +91,7 @@ impl TreeBuilder<'_> {
         let mut projects = context.projects(&is_writable);
         // The operator has granted these by name.
         projects.retain(|top| !named.iter().any(|grant| grant.path.starts_with(top)));
+        projects.retain(|top| context.also.iter().all(|it| it.path != *top));
         let guard = |path: PathBuf| Guard {
             target: Resolved {
                 inode: inode(&path),
@@ -101,6 +101,32 @@ impl TreeBuilder<'_> {
             rule: Rule::UnnamedProject,
         };
         projects.into_iter().map(guard).collect()
+    }
+
+    /// Keeps each of the config's projects in its place, so that its rules stay with its files.
+    pub(super) fn guard_projects(&mut self, guards: &mut Guards) {
+        let PlanContext {
+            settings,
+            standing,
+            view,
+            ..
+        } = self.context;
+        for project in settings.projects.iter() {
+            let Resolved { path, links, .. } = &project.folder.place;
+            links.iter().for_each(|(link, _)| self.layout.pin(link));
+            self.layout.pin(path);
+            if self.layout.access(path) == Some(Access::Write) && inode(path).is_none() {
+                guards.absent_projects.push(path.clone());
+            }
+        }
+        let others = settings.projects.beside(standing);
+        for project in others.filter(|it| it.rules.demands_review() && view.is_none()) {
+            let places = project.folder.places(&settings.account);
+            guards.all.extend(places.iter().map(|place| Guard {
+                target: Resolved::new(place),
+                rule: Rule::OnlyUnderReview(project.folder.clone()),
+            }));
+        }
     }
 
     /// Applies `hide` and `protect`. Returns a note for each folder that is hidden without a rule.

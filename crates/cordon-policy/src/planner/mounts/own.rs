@@ -117,11 +117,15 @@ impl TreeBuilder<'_> {
 
     /// A write beside a root must fail, not land in the scratch home and vanish.
     pub(super) fn close_ways_through_scratch(&mut self) {
-        let PlanContext {
-            roots, workspace, ..
-        } = self.context;
-        let account = self.context.account();
-        for path in roots.iter().map(|root| &root.path).chain([&workspace.path]) {
+        let context = self.context;
+        let account = context.account();
+        let workspaces = context.workspaces().map(|it| &it.path);
+        for path in context
+            .roots
+            .iter()
+            .map(|root| &root.path)
+            .chain(workspaces)
+        {
             if self
                 .layout
                 .covering(path)

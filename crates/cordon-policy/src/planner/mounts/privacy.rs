@@ -35,9 +35,7 @@ impl TreeBuilder<'_> {
             .take(Config::own_folders(self.context.account()).len())
         {
             // A workspace in one of them is not hidden but refused, which says more.
-            if self.layout.access(&folder.path).is_some()
-                && !self.context.workspace.path.starts_with(&folder.path)
-            {
+            if self.layout.access(&folder.path).is_some() && !self.context.works_in(&folder.path) {
                 self.layout.hide(folder);
             }
         }

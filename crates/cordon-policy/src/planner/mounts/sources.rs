@@ -48,7 +48,7 @@ impl TreeBuilder<'_> {
             let target = Resolved::new(&source.path);
             if target.inode.is_none() {
                 absent.push(target.path);
-            } else if is_setting && !context.workspace.path.starts_with(&target.path) {
+            } else if is_setting && !context.works_in(&target.path) {
                 self.layout.protect(&target);
                 guards.all.push(Guard {
                     target,

@@ -20,9 +20,11 @@ impl TreeBuilder<'_> {
         let Some(view) = &context.view else {
             return Ok(());
         };
-        let granted = self.layout.access(&context.workspace.path);
-        if context.purpose != Purpose::ReadFile || granted.is_none() {
-            context.require_whole_workspace(granted)?;
+        for workspace in context.workspaces() {
+            let granted = self.layout.access(&workspace.path);
+            if context.purpose != Purpose::ReadFile || granted.is_none() {
+                context.require_whole_workspace(granted)?;
+            }
         }
         let mounts = self.layout.paths().into_iter();
         let is_mask = |path: &_| {

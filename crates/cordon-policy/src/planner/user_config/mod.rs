@@ -21,7 +21,9 @@ use self::scrub::{Scrubber, has_any, pattern};
 use super::context::PlanContext;
 use super::remembered::SettingsId;
 use super::trust::Writable;
-use crate::config::{Document, Location, NEVER_PASSED, SettingsFile, SettingsFormat, UserPath};
+use crate::config::{
+    Document, Location, NEVER_PASSED, SettingsFile, SettingsFormat, Standing, UserPath,
+};
 use crate::git::{Key, MAX_TEXT_BYTES};
 use crate::host::{self, Memo};
 use crate::paths::{Resolved, read_plain_file, without_dots};
@@ -64,10 +66,11 @@ struct Reader<'a> {
 
 impl Dotfiles {
     pub fn get(context: &PlanContext, writable: &Writable) -> Arc<Self> {
-        static MEMO: Memo<(SettingsId, String, Writable), Arc<Dotfiles>> = Memo::new();
+        static MEMO: Memo<(SettingsId, String, Standing, Writable), Arc<Dotfiles>> = Memo::new();
         let key = (
             SettingsId::of(&context.settings),
             context.profile.name.clone(),
+            context.standing.clone(),
             writable.clone(),
         );
         let read = || {
