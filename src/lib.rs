@@ -22,6 +22,8 @@ mod operator;
 
 mod tools;
 
+mod mcp_servers;
+
 mod broker;
 
 mod agents;
@@ -36,6 +38,8 @@ mod run;
 mod workspace;
 
 mod net;
+
+mod signing;
 
 mod store;
 

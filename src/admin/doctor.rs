@@ -18,7 +18,7 @@ use rustix::fs::{Access as Permission, access};
 use serde::Serialize;
 
 use super::{Client, selftest};
-use crate::agents::AgentStatus;
+use crate::agents::{AgentStatus, OwnServer};
 use crate::api::text::name_of;
 use crate::api::{Cause, Error, Layer, Name, Timestamp};
 use crate::broker::Broker;
@@ -374,6 +374,32 @@ pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> V
         }
     };
     statuses.into_iter().map(check).collect()
+}
+
+/// One for each server in the agents' own settings that the config lacks.
+pub fn mcp_servers(settings: &Settings) -> Vec<Check> {
+    let mut missing = BTreeMap::new();
+    for profile in settings.agents() {
+        for server in profile
+            .agent
+            .iter()
+            .flat_map(|agent| OwnServer::missing(agent, settings, None))
+        {
+            missing
+                .entry(server.name.clone())
+                .or_insert((&profile.name, server));
+        }
+    }
+    let check = |(name, (agent, server)): (String, (_, OwnServer))| {
+        let file = settings.config.document.path.display();
+        let fix = format!(
+            "add this to {file}:\n{}",
+            server.as_config(settings).trim_end()
+        );
+        let cause = format_args!("your own {agent} has it, but no agent in a sandbox");
+        Check::bad(Status::Warn, format_args!("mcp {name}"), cause, fix)
+    };
+    missing.into_iter().map(check).collect()
 }
 
 /// The entries in the user's files, and in those of the current folder.

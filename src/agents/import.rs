@@ -5,13 +5,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use cordon_policy::config::AgentState;
+use cordon_policy::config::{Account, AgentState};
 use cordon_policy::paths::{Resolved, open_plain_file};
 use cordon_policy::planner::PlanContext;
 use cordon_policy::redact::Redactor;
 use rustix::fs::CWD;
 use serde_json::Value;
 
+use super::settings_file::Format;
 use super::state::{create_file, is_executable};
 
 const MAX_BYTES: u64 = 64 << 20;
@@ -56,14 +57,7 @@ pub fn import(
     redactor: &Redactor,
     state: &Path,
 ) -> Vec<String> {
-    let moved = settings
-        .env
-        .as_ref()
-        .and_then(|name| std::env::var_os(name.as_str()))
-        .map(PathBuf::from);
-    let own = moved
-        .filter(|path| path.is_absolute())
-        .unwrap_or_else(|| context.account().home.path.join(&settings.folder.0));
+    let own = own_folder(settings, context.account());
     let bytes_left = MAX_BYTES;
     let files_left = MAX_FILES;
     let within = Vec::new();
@@ -82,6 +76,16 @@ pub fn import(
     }
     import.notes.truncate(5);
     import.notes
+}
+
+/// Where the user's own agent keeps its settings.
+pub fn own_folder(settings: &AgentState, account: &Account) -> PathBuf {
+    let moved = settings
+        .env
+        .as_ref()
+        .and_then(|name| std::env::var_os(name.as_str()));
+    let moved = moved.map(PathBuf::from).filter(|path| path.is_absolute());
+    moved.unwrap_or_else(|| account.home.path.join(&settings.folder.0))
 }
 
 impl Import<'_> {
@@ -153,27 +157,13 @@ impl Import<'_> {
         )
     }
 
-    /// Parse errors are not passed on, since they quote the file.
     fn without_credentials(&self, name: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
-        let text = str::from_utf8(&content)
-            .unwrap_or("\0")
-            .trim_start_matches('\u{feff}');
-        let scrubbed = |settings| self.scrub(settings);
-        let rewritten = match name.extension().and_then(|extension| extension.to_str()) {
-            Some("json") => serde_json::from_str(text)
-                .ok()
-                .map(scrubbed)
-                .map(|settings| settings.to_string()),
-            Some("toml") => toml::from_str(text)
-                .ok()
-                .map(scrubbed)
-                .and_then(|settings| toml::to_string(&settings).ok()),
-            Some("yaml" | "yml") => yaml_serde::from_str(text)
-                .ok()
-                .map(scrubbed)
-                .and_then(|settings| yaml_serde::to_string(&settings).ok()),
-            _ => return Ok(content),
+        let Some(format) = Format::of(name) else {
+            return Ok(content);
         };
+        let rewritten = format
+            .parse(&content)
+            .and_then(|it| format.render(&self.scrub(it)));
         rewritten.map(String::into_bytes).ok_or_else(|| {
             io::Error::other("it can't be parsed, so its credentials can't be taken out")
         })

@@ -50,26 +50,8 @@ impl Install {
             .agent_names(|other| other.program == agent.program)
             .find_map(|name| agents.get(name)?.program.as_ref());
         let wanted = configured.unwrap_or(&agent.program).trim();
-        let mut search = Search {
-            context,
-            files: Vec::new(),
-            hops: 0,
-            searches_installs: false,
-        };
-        let program = if wanted.contains('/') {
-            Some(context.settings.config.path(wanted, context.account()))
-        } else {
-            search.by_name(wanted)
-        };
-        let command = program
-            .filter(|program| is_program(program))
-            .ok_or_else(|| format!("there is no {wanted}"));
-        match command.and_then(|program| search.follow(&program)) {
-            Ok(command) => Ok(Self {
-                command,
-                files: search.files,
-                searches_installs: search.searches_installs,
-            }),
+        match Self::of(context, wanted) {
+            Ok(install) => Ok(install),
             Err(reason) => {
                 let install = agent
                     .install
@@ -84,9 +66,54 @@ impl Install {
             }
         }
     }
+
+    /// `wanted` is a name or a path from the config.
+    pub(super) fn of(context: &PlanContext, wanted: &str) -> Result<Self, String> {
+        let mut search = Search::new(context);
+        let program = match wanted.contains('/') {
+            true => Some(context.settings.config.path(wanted, context.account())),
+            false => search.by_name(wanted),
+        };
+        let program = program.filter(|program| is_program(program));
+        Ok(Self {
+            command: search.follow(&program.ok_or_else(|| format!("there is no {wanted}"))?)?,
+            files: search.files,
+            searches_installs: search.searches_installs,
+        })
+    }
+
+    /// The files that an interpreter needs for `script`.
+    pub(super) fn around(context: &PlanContext, script: &Path) -> Result<Vec<Resolved>, String> {
+        let mut search = Search::new(context);
+        let real = search.beyond_roots(script)?;
+        search.add_surroundings(&real.path);
+        search.files.push(real);
+        Ok(search.files)
+    }
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    fn new(context: &'a PlanContext) -> Self {
+        Self {
+            context,
+            files: Vec::new(),
+            hops: 0,
+            searches_installs: false,
+        }
+    }
+
+    fn beyond_roots(&self, program: &Path) -> Result<Resolved, String> {
+        let real = Resolved::new(program);
+        let is_in_a_root = |path: &Path| self.context.is_in_a_root(path);
+        if is_in_a_root(&real.path) || real.links.iter().any(|(link, _)| is_in_a_root(link)) {
+            return Err(format!(
+                "{} lies in a root, where any run could replace it",
+                program.display()
+            ));
+        }
+        Ok(real)
+    }
+
     fn by_name(&self, name: &str) -> Option<PathBuf> {
         self.context
             .trusted_program(name)
@@ -130,22 +157,10 @@ impl Search<'_> {
     /// Adds what `program` needs to `files`, and returns the command that starts it.
     fn follow(&mut self, program: &Path) -> Result<Vec<OsString>, String> {
         self.hops += 1;
-        let real = Resolved::new(program);
+        let real = self.beyond_roots(program)?;
         let name = program.file_name().unwrap_or_default().to_string_lossy();
         if self.hops > MAX_HOPS {
             return Err(format!("{} leads back to itself", program.display()));
-        }
-        if real
-            .links
-            .iter()
-            .map(|(link, _)| link)
-            .chain([&real.path])
-            .any(|path| self.context.is_in_a_root(path))
-        {
-            return Err(format!(
-                "{} lies in a root, where any run could replace it",
-                program.display()
-            ));
         }
 
         let script = read_script(&real.path).unwrap_or_default();

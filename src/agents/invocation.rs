@@ -11,9 +11,12 @@ use cordon_policy::redact::Redactor;
 use cordon_sandbox::plan::{Access, ListenerRole, Source};
 
 use super::dialogue::STATE_EVENTS;
+use super::own_servers::OwnServer;
+use super::servers::{Server, announce};
 use super::slash_commands::SlashCommands;
 use super::transcript::Transcript;
 use super::{Credential, Dialogue, Install, LoginFile, import, state};
+use crate::api::text::listed;
 use crate::api::{AgentReport, Code, Context, Result};
 use crate::net::{Relay, Uplink};
 use crate::run::{ProgramSpec, RunSpec};
@@ -54,6 +57,7 @@ pub struct Invocation {
     pub login: Option<LoginFile>,
     /// Knows the agent's credentials too.
     pub redactor: Arc<Redactor>,
+    pub servers: Vec<Server>,
 }
 
 /// An invocation while it is being put together.
@@ -108,6 +112,7 @@ impl<'a> Request<'a> {
             steering,
             prompt: prompt.to_owned(),
             commands: SlashCommands::of(agent),
+            servers: Vec::new(),
             cwd: cwd.to_owned(),
             model: self
                 .model()
@@ -237,7 +242,7 @@ impl Invocation {
         };
         let program_words = this.program.argv.len();
         this.give_state(agent, request, state, &redactor)?;
-        let dialogue = request.dialogue(agent, &this.context.workspace.cwd);
+        let mut dialogue = request.dialogue(agent, &this.context.workspace.cwd);
         if dialogue.as_ref().and_then(|dialogue| dialogue.steering) == Some(Steering::Claude) {
             this.program
                 .variables
@@ -263,6 +268,16 @@ impl Invocation {
             }
         }
         this.connect(credential, state)?;
+        let mut servers = Vec::new();
+        if !matches!(request.mode, Mode::Login | Mode::Version) {
+            servers = this.give_servers(agent, request, state);
+        }
+        if let Some(dialogue) = dialogue.as_mut().filter(|_| agent.mcp.is_none()) {
+            dialogue.servers = servers
+                .iter()
+                .map(|it| (it.name.clone(), it.url.clone()))
+                .collect();
+        }
         if !uses_steer_args {
             this.add_task(agent, request, program_words);
         }
@@ -291,6 +306,7 @@ impl Invocation {
             dialogue,
             login,
             redactor,
+            servers,
         })
     }
 }
@@ -369,6 +385,31 @@ impl Builder {
             (None, _) => self.notes = import::import(settings, &self.context, redactor, state),
         }
         self.seed(state, &settings.seed)
+    }
+
+    fn give_servers(&mut self, agent: &Agent, request: &Request<'_>, state: &Path) -> Vec<Server> {
+        let context = &self.context;
+        let own = request
+            .resume
+            .is_none()
+            .then(|| OwnServer::missing(agent, &context.settings, Some(&context.workspace.path)));
+        let names = Vec::from_iter(own.into_iter().flatten().map(|it| it.name));
+        if !names.is_empty() {
+            self.notes.push(format!(
+                "the agent did not get the user's own MCP servers: {}; `cordon doctor` prints the entries that add them",
+                listed(&names)
+            ));
+        }
+        let servers = Server::all_for(context, &mut self.notes);
+        if let Some(mcp) = &agent.mcp
+            && let Err(error) = announce(&servers, mcp, state)
+        {
+            self.notes.push(format!(
+                "the agent got no MCP server, since its {} can't be written: {error}",
+                mcp.file
+            ));
+        }
+        servers
     }
 
     fn connect(&mut self, credential: Credential<'_>, state: &Path) -> Result<()> {

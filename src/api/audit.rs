@@ -47,8 +47,12 @@ impl AuditDetail {
 
     /// That of a call which has just been recorded.
     pub fn running() -> Self {
+        Self::with_outcome(Self::RUNNING)
+    }
+
+    pub fn with_outcome(outcome: &str) -> Self {
         Self {
-            outcome: Self::RUNNING.into(),
+            outcome: outcome.into(),
             ..Self::default()
         }
     }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use serde_json::{Map, Value};
 
 use crate::api::text::abridged;
-use crate::api::{AuditDetail, Result};
+use crate::api::{AuditDetail, JobId, Result};
 use crate::jobs::Jobs;
 use crate::store::{AuditId, CallRecord, NewAudit};
 
@@ -30,6 +30,49 @@ pub fn open(jobs: &Jobs, record: NewAudit) -> impl Future<Output = Result<AuditI
     let server = jobs.server;
     jobs.writer
         .submit(move |store| store.open_audit(server, &record))
+}
+
+/// Records the steps that are taken for one job, such as its calls to MCP servers.
+pub struct Trail {
+    pub(super) jobs: Arc<Jobs>,
+    pub(super) redactor: Arc<Redactor>,
+    pub(super) owner: String,
+    pub(super) client: String,
+    pub(super) job: JobId,
+}
+
+impl Trail {
+    /// Comes before the step. `arguments` is an object.
+    pub async fn open(&self, name: &str, arguments: &Value) -> Result<AuditId> {
+        let arguments = arguments.as_object().cloned().unwrap_or_default();
+        let record = NewAudit {
+            owner: self.owner.clone(),
+            client: self.client.clone(),
+            tool: name.into(),
+            arguments: for_audit(&arguments, &self.redactor),
+        };
+        open(&self.jobs, record).await
+    }
+
+    /// The record is completed even if this is not awaited.
+    pub fn close(
+        &self,
+        step: AuditId,
+        mut detail: AuditDetail,
+    ) -> impl Future<Output = ()> + use<> {
+        detail.job_id = Some(self.job);
+        detail.message = detail.message.map(|text| shorten(&text, &self.redactor));
+        let record = CallRecord::Stored(step);
+        let stored = self
+            .jobs
+            .writer
+            .submit(move |store| store.close_audit(&record, &detail));
+        async {
+            stored
+                .await
+                .unwrap_or_else(|error| tracing::error!("{error}"))
+        }
+    }
 }
 
 impl Entry {

@@ -12,11 +12,11 @@ use serde_json::{Map, Value};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::audit::{self, Entry, for_audit, shorten};
+use super::audit::{self, Entry, Trail, for_audit, shorten};
 use super::caller::{CallerKind, ToolSpec, switched_off};
 use super::{Broker, Caller, Route};
 use crate::api::text::name_of;
-use crate::api::{AuditDetail, Code, Error, Redacted, Result, Span};
+use crate::api::{AuditDetail, Code, Error, JobId, Redacted, Result, Span};
 use crate::jobs::History;
 use crate::store::{AuditId, CallRecord, NewAudit, Visible};
 
@@ -166,6 +166,26 @@ impl Call {
             self.audit = Some(CallRecord::Stored(opened.map_err(Self::unaudited)?));
         }
         Ok(())
+    }
+
+    /// Adds a record of something that it has done for `job`, and that counts by itself.
+    pub async fn record_step(&self, name: &str, job: JobId, arguments: &Value) -> Result<()> {
+        let trail = self.trail(job);
+        let step = trail.open(name, arguments).await.map_err(Self::unaudited)?;
+        trail.close(step, AuditDetail::with_outcome("ok")).await;
+        Ok(())
+    }
+
+    /// For what is done on behalf of this call's job, while that runs.
+    pub fn trail(&self, job: JobId) -> Trail {
+        let caller = &self.client.caller;
+        Trail {
+            jobs: Arc::clone(&self.broker.jobs),
+            redactor: Arc::clone(&self.settings.redactor),
+            owner: caller.owner.clone(),
+            client: caller.name.clone(),
+            job,
+        }
     }
 
     /// Goes on with a call that another process has recorded, and has had confirmed.

@@ -7,9 +7,8 @@ use tokio_util::sync::CancellationToken;
 use crate::api::text::abridged;
 use crate::api::{Code, Error, Result};
 use crate::fleet::Principal;
-use crate::store::Grant;
+use crate::store::{Grant, OPERATOR};
 
-const OPERATOR: &str = "cli";
 const CONSOLE: &str = "console";
 const STDIO: &str = "stdio";
 const ENVIRONMENT: &str = "environment";

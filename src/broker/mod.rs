@@ -13,6 +13,7 @@ mod transfers;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+pub use audit::Trail;
 pub use call::{Answer, Call, Client};
 pub use caller::{Caller, CallerKind, ToolSpec};
 use cordon_policy::config::Settings;

@@ -50,6 +50,7 @@ impl Session<'_> {
             spec,
             login,
             redactor,
+            servers,
             ..
         } = invocation;
         let attended = Attended {
@@ -67,6 +68,7 @@ impl Session<'_> {
             dialogue: None,
             transcript: request.transcript(self.profile.agent()?, None, &redactor),
             redactor,
+            servers,
             max_tokens,
         };
         let job = AsJob {

@@ -3,7 +3,7 @@
 //! Each is a socket that listens inside the sandbox, and that is served from outside it.
 //!
 //! ```text
-//! proxy      HTTP and CONNECT, and git's remotes ──┐
+//! proxy      HTTP and CONNECT, and its own routes ─┐
 //! divert     plain TCP, by name or by address    ──┼─> gate ──> dialer     match, ask, resolve, vet; connect
 //! ports      the host's listed loopback ports    ──┘
 //!            the ports of services               ────> another sandbox
@@ -27,16 +27,19 @@ mod tls;
 mod traffic;
 
 pub use credentials::budget::Budget;
+pub use credentials::endpoint::Endpoint;
 pub use credentials::relay::Relay;
 pub use credentials::subscription::Subscription;
 pub use dialer::Dialer;
 #[cfg(any(test, fuzzing))]
 pub use forward::strip_hop_by_hop;
+pub use forward::{Body, Reply, body, plain};
 pub use inbound::publish::Port;
 pub use networks::{JobIdentity, Networks};
 pub use outbound::fetch::fetch_public;
 #[cfg(any(test, fuzzing))]
 pub use outbound::proxy::target_of;
+pub use outbound::proxy::{MCP_ROUTE, McpHandler};
 pub use rules::gate::BeforeRequest;
 #[cfg(any(test, fuzzing))]
 pub use rules::gate::vet;

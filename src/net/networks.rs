@@ -39,6 +39,7 @@ pub struct Networks {
 pub struct JobIdentity {
     pub id: JobId,
     pub owner: String,
+    pub client: String,
     pub is_service: bool,
 }
 

@@ -16,18 +16,21 @@ use super::connections::{Connections, adopt};
 use super::credentials::git::Remotes;
 use super::credentials::intercept::Exits;
 use super::credentials::relay::Relay;
+use super::credentials::signatures::Signatures;
 use super::inbound::ports;
 use super::inbound::ports::Forwarder;
 use super::inbound::publish::Port;
 use super::networks::{JobIdentity, Member, Membership, Networks};
 use super::outbound::divert::Diverter;
-use super::outbound::proxy;
+use super::outbound::proxy::{self, McpHandler, Routes};
 use super::outbound::refusals::Refusals;
 use super::rules::gate::{BeforeRequest, Gate};
 use super::rules::health::Health;
 use super::rules::names::Names;
 use super::traffic::Traffic;
+use crate::api::AuditDetail;
 use crate::sandbox::{Loopback, Network};
+use crate::store::{NewAudit, OPERATOR};
 
 /// How an agent reaches its model.
 #[derive(Clone)]
@@ -44,7 +47,31 @@ pub struct EgressSpec {
     pub job: Option<JobIdentity>,
     pub uplink: Option<Uplink>,
     pub before_request: Vec<BeforeRequest>,
+    pub mcp: Option<McpHandler>,
     pub published: Vec<Port>,
+}
+
+impl EgressSpec {
+    fn routes(&self) -> Routes {
+        // A run that is no job is the operator's.
+        let job = self.job.as_ref();
+        let record = NewAudit {
+            owner: job.map_or(OPERATOR.into(), |it| it.owner.clone()),
+            client: job.map_or(OPERATOR.into(), |it| it.client.clone()),
+            tool: "sign".into(),
+            arguments: ().into(),
+        };
+        let detail = AuditDetail {
+            profile: Some(self.context.profile.name.clone()),
+            job_id: job.map(|it| it.id),
+            ..AuditDetail::default()
+        };
+        Routes {
+            remotes: Remotes::new(&self.context),
+            signatures: Signatures::new(record, detail).into(),
+            mcp: self.mcp.clone(),
+        }
+    }
 }
 
 /// Dropping it closes every connection.
@@ -90,9 +117,9 @@ impl Egress {
             match (role, relay.clone()) {
                 (ListenerRole::Proxy, relay) => {
                     let exits = Exits { gate, relay };
-                    let remotes = Arc::new(Remotes::new(&spec.context));
+                    let routes = Arc::new(spec.routes());
                     let serve =
-                        move |inside| proxy::serve(inside, exits.clone(), Arc::clone(&remotes));
+                        move |inside| proxy::serve(inside, exits.clone(), Arc::clone(&routes));
 
                     this.tasks
                         .spawn(connections.accept(adopt(listener)?, serve));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use tokio::task::block_in_place;
 
 use super::apply::OnChange;
-use super::commits::{Goal, Proposal, own_history};
+use super::commits::{Goal, Proposal, Signing, own_history};
 use super::listing::LISTED_CHANGES;
 use super::manifest::{Advance, History};
 use super::runs::Views;
@@ -26,6 +26,11 @@ impl Proposals {
                 .map(|path| part.workspace().join(path))
         };
         self.with_parts(view).flat_map(own)
+    }
+
+    /// The subject of each commit that has been signed for them.
+    pub fn signed(&self) -> impl Iterator<Item = &String> {
+        self.0.iter().flatten().flat_map(|it| &it.signed)
     }
 
     fn with_parts<'a>(
@@ -63,14 +68,20 @@ impl Views {
     }
 
     /// Changes nothing of the host's. A part that has nothing to commit is passed over.
-    pub async fn propose(&self, view: &ViewSet, job: JobId, goal: &Goal) -> Result<Proposals> {
+    pub async fn propose(
+        &self,
+        view: &ViewSet,
+        job: JobId,
+        goal: &Goal,
+        signing: Signing<'_>,
+    ) -> Result<Proposals> {
         view.require_kept()?;
         let mut proposals = Vec::new();
         let mut first_excuse = None;
         for part in &view.parts {
             let needs_git = matches!(goal, Goal::NewBranch(_)) && part.manifest.has_pending();
             let may_pass = part.manifest.own_history().is_none() && !needs_git;
-            proposals.push(match self.git().propose(part, job, goal).await {
+            proposals.push(match self.git().propose(part, job, goal, signing).await {
                 Ok(proposal) => Some(proposal),
                 Err(error) if may_pass || error.cause == Cause::NothingToLand => {
                     first_excuse.get_or_insert(error);

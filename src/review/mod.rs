@@ -35,7 +35,7 @@ pub use checkpoints::{
     Checkpoints, Comparison, JobCheckpoint, Reach, Rewind, missing_checkpoint, recover_undos,
     refusal_of, unfit_workspaces,
 };
-pub use commits::Goal;
+pub use commits::{Goal, Signing};
 pub use diff_page::{Fingerprint, Part};
 pub use listing::{DRY_RUN, LISTED_CHANGES};
 pub use runs::{Onlooker, ViewChoice, ViewRun, Views};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use cordon_policy::config::Settings;
 use cordon_policy::paths::Resolved;
-use cordon_policy::planner::{self, PlanContext};
+use cordon_policy::planner::{self, PlanContext, ViewLayers};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
@@ -24,7 +24,7 @@ use crate::api::text::listed;
 use crate::api::{Code, JobId, Result, Review, Run};
 use crate::blocking::unblock;
 use crate::jobs::Extension;
-use crate::run::{RunSpec, Runner};
+use crate::run::{RunSpec, Runner, SharedView};
 use crate::store::{CheckpointRecord, Store};
 use crate::workspace::snapshot::{Hash, Progress};
 
@@ -144,9 +144,10 @@ impl Views {
                     _ => block_in_place(|| ViewSet::create(&self.store, job, &spec.context))?,
                 };
                 let ready = self.provide_trees(&mut view, spec, start, onlooker).await;
-                match ready.and_then(|()| block_in_place(|| view.begin_run(&spec.context.profile)))
-                {
-                    Ok(layers) => self.in_use.begin(view, layers, spec.is_service()),
+                match ready.and_then(|()| block_in_place(|| self.begin_run(&mut view, spec))) {
+                    Ok((layers, mount)) => {
+                        self.in_use.begin(view, layers, mount, spec.is_service())
+                    }
                     Err(error) if is_first => {
                         return Err(error).inspect_err(|_| block_in_place(|| view.remove()));
                     }
@@ -161,6 +162,20 @@ impl Views {
             in_use,
             is_first,
         }))
+    }
+
+    /// Also mounts the view, if other runs are to be on it too.
+    fn begin_run(
+        &self,
+        view: &mut ViewSet,
+        spec: &RunSpec,
+    ) -> Result<(ViewLayers, Option<Arc<SharedView>>)> {
+        let layers = view.begin_run(&spec.context.profile)?;
+        let is_shared = spec.is_service() || spec.mcp.is_some();
+        let mount = is_shared
+            .then(|| self.runner.share_view(&layers))
+            .transpose()?;
+        Ok((layers, mount.map(Arc::new)))
     }
 
     pub(super) fn git(&self) -> Git<'_> {

@@ -51,6 +51,7 @@ pub struct IdleSandbox {
 impl SandboxSpec {
     pub fn new(context: &PlanContext, planned: &Planned, is_view_shared: bool) -> Self {
         let destination = || match &context.view {
+            _ if context.is_mcp_server => Destination::Nowhere,
             Some(view) => Destination::View {
                 folder: view.folder.clone(),
                 is_shared: is_view_shared,
@@ -88,10 +89,7 @@ impl Builder {
             let caches = own
                 .caches
                 .map(|(layer, destination)| this.mount_caches(layer, &own.plan, &destination));
-            (
-                caches.transpose(),
-                view.map(|view| view.copies(&own.plan, || this.next_keeper())),
-            )
+            (caches.transpose(), view.map(|view| view.copies(&own.plan)))
         })
         .await;
         let mut notes = Vec::new();
@@ -153,7 +151,7 @@ impl Builder {
         }
     }
 
-    fn next_keeper(&self) -> Result<IdleKeeper> {
+    pub(super) fn next_keeper(&self) -> Result<IdleKeeper> {
         match &self.source {
             Source::Launcher(launcher) => IdleKeeper::from_launcher(launcher),
             Source::OwnChildren(_, keeper) => keeper

@@ -45,7 +45,7 @@ impl Excerpt {
         Ok(Self::of_receiver(pipe::Receiver::from_owned_fd(pipe)?).await)
     }
 
-    pub(super) async fn of_receiver(pipe: pipe::Receiver) -> Self {
+    pub async fn of_receiver(pipe: pipe::Receiver) -> Self {
         let mut excerpt = Self::default();
         let mut stripper = AnsiStripper::default();
         drain(pipe, |chunk| excerpt.push(&stripper.push(chunk))).await;

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use cordon_policy::planner::{PlanContext, Purpose};
+use cordon_policy::planner::{PlanContext, Purpose, ViewLayers};
 use cordon_sandbox::Cgroups;
 use parking_lot::Mutex;
 
 use super::build::{Builder, Source};
 use super::pool::WarmPool;
+use super::shared_view::SharedView;
 use crate::api::{Code, Result};
 use crate::sandbox::{IdleKeeper, Launcher, Unconfined, raise_open_files};
 
@@ -61,6 +62,11 @@ impl Runner {
             cgroups,
             unmeasured: Mutex::default(),
         })
+    }
+
+    /// It blocks.
+    pub fn share_view(&self, view: &ViewLayers) -> Result<SharedView> {
+        SharedView::mount(self.builder.next_keeper()?, &view.overlays)
     }
 
     /// Whether the process goes on after a run, so that work can be left to finish behind the

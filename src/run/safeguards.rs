@@ -11,6 +11,7 @@ use cordon_sandbox::plan::Access;
 use super::git_copies;
 use crate::api::{Context, Result};
 use crate::sandbox::Sandbox;
+use crate::signing::UnsignedCommits;
 use crate::store::Holds;
 use crate::workspace::{HostWatch, OtherBranch, Upkeep};
 
@@ -21,6 +22,7 @@ pub struct Safeguards {
     upkeep: Option<Upkeep>,
     holds: Holds,
     other_branches: Vec<OtherBranch>,
+    unsigned: Option<UnsignedCommits>,
 }
 
 impl Safeguards {
@@ -46,6 +48,7 @@ impl Safeguards {
                 .collect(),
             watch: HostWatch::begin(planned, context.account()),
             upkeep: None,
+            unsigned: UnsignedCommits::expect(context, planned),
             holds,
             context: Arc::clone(context),
             planned: Arc::clone(planned),
@@ -94,6 +97,7 @@ impl Safeguards {
             notes.extend(git_copies::settle(&self.context, &self.planned, &setup));
         }
         notes.extend(self.other_branches.iter().filter_map(OtherBranch::restore));
+        notes.extend(self.unsigned.and_then(|it| it.note(&self.context)));
         notes.extend(self.holds.notes());
         notes
     }

@@ -1,50 +1,45 @@
-//! A view's overlays, mounted once for a service and the runs that join it.
+//! A view's overlays, mounted once for all the runs that are on it at a time.
 
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cordon_sandbox::Holding;
-use cordon_sandbox::plan::{MountKind, Plan};
+use cordon_sandbox::plan::{MountKind, Overlay, Plan};
 use parking_lot::Mutex;
 
 use crate::api::{Code, Result};
 use crate::sandbox::{IdleKeeper, OwnedKeeper};
 
-/// The first run on the view mounts it. Each method blocks.
-#[derive(Default)]
+/// Each method blocks.
 pub struct SharedView(Mutex<Option<OwnedKeeper>>);
 
 impl SharedView {
-    /// Of each overlay in `plan`, by its place.
-    pub(super) fn copies(
-        &self,
-        plan: &Plan,
-        keeper: impl FnOnce() -> Result<IdleKeeper>,
-    ) -> Result<Vec<(PathBuf, OwnedFd)>> {
-        let overlays = plan.mounts.iter().filter_map(|mount| match &mount.kind {
-            MountKind::Overlay(layers) => Some((format!("{:?}", mount.path), &mount.path, layers)),
-            _ => None,
-        });
-        let mut slot = self.0.lock();
-        let owned = match &mut *slot {
-            Some(owned) => owned,
-            empty => {
-                let holdings = overlays
-                    .clone()
-                    .map(|(name, _, layers)| (name, Holding::New(layers.clone())));
-                let owned = keeper()?.hold(holdings.collect(), None)?;
-                if let Some(failure) = owned.keeper.failures.first() {
-                    return Err(
-                        Code::Unavailable.because(format_args!("can't mount the view: {failure}"))
-                    );
-                }
-                empty.insert(owned)
+    pub(super) fn mount(keeper: IdleKeeper, overlays: &[(PathBuf, Overlay)]) -> Result<Self> {
+        let holdings = overlays
+            .iter()
+            .map(|(place, layers)| (name_of(place), Holding::New(layers.clone())));
+        let owned = keeper.hold(holdings.collect(), None)?;
+        match owned.keeper.failures.first() {
+            Some(failure) => {
+                Err(Code::Unavailable.because(format_args!("can't mount the view: {failure}")))
             }
-        };
+            None => Ok(Self(Some(owned).into())),
+        }
+    }
+
+    /// Of each overlay in `plan`, by its place.
+    pub(super) fn copies(&self, plan: &Plan) -> Result<Vec<(PathBuf, OwnedFd)>> {
+        let mut owned = self.0.lock();
+        let owned = owned
+            .as_mut()
+            .ok_or_else(|| Code::Unavailable.because("the view is closed"))?;
         let mut copies = owned.keeper.copies()?;
-        Ok(overlays
-            .filter_map(|(name, place, _)| Some((place.clone(), copies.remove(name.as_str())?)))
-            .collect())
+        let overlays = plan
+            .mounts
+            .iter()
+            .filter(|it| matches!(it.kind, MountKind::Overlay(_)));
+        let copy = |place: &PathBuf| Some((place.clone(), copies.remove(name_of(place).as_str())?));
+        Ok(overlays.map(|it| &it.path).filter_map(copy).collect())
     }
 
     /// Returns when the keeper's own mounts have gone.
@@ -53,4 +48,8 @@ impl SharedView {
             owned.keeper.end();
         }
     }
+}
+
+fn name_of(place: &Path) -> String {
+    format!("{place:?}")
 }

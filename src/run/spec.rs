@@ -13,7 +13,7 @@ use super::shared_view::SharedView;
 use crate::api::files::FileOp;
 use crate::api::{Code, Result};
 use crate::blocking::unblock;
-use crate::net::{BeforeRequest, EgressSpec, JobIdentity, Port, Uplink};
+use crate::net::{BeforeRequest, EgressSpec, JobIdentity, McpHandler, Port, Uplink};
 use crate::sandbox::file_command;
 
 pub struct RunSpec {
@@ -21,11 +21,13 @@ pub struct RunSpec {
     pub work: Work,
     /// If the run is a job.
     pub job: Option<JobIdentity>,
-    /// If it shares its view with a service.
+    /// If it shares its view with a service or an MCP server.
     pub shared_view: Option<Arc<SharedView>>,
     /// An agent's way to its model.
     pub uplink: Option<Uplink>,
     pub before_request: Vec<BeforeRequest>,
+    /// Answers for the user's MCP servers, which work on its view too.
+    pub mcp: Option<McpHandler>,
     /// The published ports that must be free on the host. For any other that is taken, the run gets
     /// a denial.
     pub required_ports: Vec<NonZeroU16>,
@@ -129,6 +131,7 @@ impl RunSpec {
             shared_view: None,
             uplink: None,
             before_request: Vec::new(),
+            mcp: None,
             required_ports: Vec::new(),
             notes: Vec::new(),
         }
@@ -229,6 +232,7 @@ impl RunSpec {
             shared_view,
             uplink,
             before_request,
+            mcp,
             mut notes,
             ..
         } = self;
@@ -254,6 +258,7 @@ impl RunSpec {
             job,
             uplink,
             before_request,
+            mcp,
             published,
         };
         Ok(PlannedRun {

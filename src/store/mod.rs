@@ -19,7 +19,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use cordon_sandbox::plan::Inode;
-pub use db::audit::{AuditId, AuditQuery, CallRecord, NewAudit};
+pub use db::audit::{AuditId, AuditQuery, CallRecord, NewAudit, OPERATOR};
 pub use db::checkpoints::CheckpointRecord;
 pub use db::jobs::{JobFilter, JobRecord, Visible};
 pub use db::oauth::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};

@@ -189,6 +189,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         dialogue,
         login,
         redactor,
+        servers,
     } = block_in_place(|| Invocation::new(context, install, credential, &request, &state.path))?;
     if let (None, Work::Program(program)) = (&text, &mut spec.work) {
         program.give_terminal();
@@ -200,6 +201,7 @@ pub async fn prompt_agent(call: &mut Call, prompt: Prompt) -> Result<Run> {
         dialogue,
         transcript,
         redactor,
+        servers,
         max_tokens,
     });
     let timing = Timing {

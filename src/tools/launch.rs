@@ -15,12 +15,13 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use super::checkpoints::{checkpoint_record, wants_checkpoint};
-use crate::agents::{Conversation, Dialogue, LoginFile, Transcript};
+use crate::agents::{Conversation, Dialogue, LoginFile, Server, Transcript};
 use crate::api::text::abridged;
 use crate::api::{AuditDetail, Code, Confinement, JobId, Result, Run, Span, State, Timestamp};
 use crate::blocking::{sleep_for, unblock};
 use crate::broker::{Call, CallerKind};
 use crate::jobs::{Awaited, Extension, Job, NewJob, Slot, Subject, Task, report_denials};
+use crate::mcp_servers::McpServers;
 use crate::net::{Budget, JobIdentity, Uplink};
 use crate::review::{JobCheckpoint, Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
@@ -61,6 +62,7 @@ pub struct AgentPart {
     pub dialogue: Option<Dialogue>,
     pub transcript: Transcript,
     pub redactor: Arc<Redactor>,
+    pub servers: Vec<Server>,
     pub max_tokens: Option<NonZeroU64>,
 }
 
@@ -325,7 +327,7 @@ pub async fn add_job(
     summary: &str,
     viewing: ViewChoice,
     timeout: Option<Duration>,
-    agent: Option<AgentPart>,
+    mut agent: Option<AgentPart>,
 ) -> Result<Job> {
     if let Some(agent) = &agent {
         give_budget(call, spec, agent.max_tokens)?;
@@ -340,13 +342,24 @@ pub async fn add_job(
         .ok_or_else(|| Code::Internal.because("a job's call has no record"))?;
     let is_unwritten = matches!(audit, CallRecord::Unwritten(_));
     let id = call.broker.jobs.fresh_id().await?;
+    let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
+    // First, since they must have ended when the job's changes are listed.
+    if let Some(agent) = agent.as_mut().filter(|it| !it.servers.is_empty()) {
+        let servers = std::mem::take(&mut agent.servers);
+        extensions.push(Box::new(McpServers::new(
+            call,
+            id,
+            servers,
+            &agent.redactor,
+            spec,
+        )));
+    }
     let view_run = call
         .broker
         .views()
         .enter(viewing, id, spec, onlooker(call))
         .await?;
     let view = view_run.as_ref().map(ViewRun::view);
-    let mut extensions: Vec<Box<dyn Extension>> = Vec::new();
     let report = agent.as_ref().map(|agent| agent.transcript.so_far());
     let steerable = report.as_ref().and_then(|report| report.steerable);
     if let Some(AgentPart {
@@ -373,6 +386,7 @@ pub async fn add_job(
     spec.job = Some(JobIdentity {
         id,
         owner: caller.owner.clone(),
+        client: caller.name.clone(),
         is_service: spec.is_service(),
     });
     let profile = spec.context.profile.name.clone();

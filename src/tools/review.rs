@@ -9,6 +9,7 @@ use cordon_policy::planner::{Guard, Guards, PlanContext, Purpose};
 use cordon_policy::redact::has_marker;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::json;
 use tokio::task::block_in_place;
 
 use super::arguments::VERBATIM;
@@ -17,7 +18,7 @@ use super::{Effect, Tool};
 use crate::api::{Changes, Code, DiffPage, JobId, Result, State};
 use crate::broker::{Call, CallerKind};
 use crate::fileops::fitting;
-use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, ViewSet};
+use crate::review::{Fingerprint, Goal, LISTED_CHANGES, OnChange, Signing, ViewSet};
 use crate::store::JobRecord;
 
 const PAGE_BYTES: usize = 32 << 10;
@@ -276,7 +277,18 @@ pub async fn apply(
                     let chosen = view.choose(None)?.into_iter();
                     block_in_place(|| refuse_guarded(call, &record, &view, chosen, |_| true))?;
                 }
-                let proposal = views.propose(&view, id, &goal).await?;
+                let context = block_in_place(|| context_of(call, &record, &view))?;
+                let signing = match call.client.caller.kind == CallerKind::Operator
+                    || context.profile.signs()
+                {
+                    true => Signing::Allowed(&context),
+                    false => Signing::Refused(&context.profile.name),
+                };
+                let proposal = views.propose(&view, id, &goal, signing).await?;
+                for subject in proposal.signed() {
+                    let arguments = json!({ "kind": "commit", "subject": subject });
+                    call.record_step("sign", id, &arguments).await?;
+                }
                 // Nobody has been shown these paths, so the operator is refused too.
                 block_in_place(|| {
                     let fix = "resume the view and take that change out of its commits, or apply only its files";
@@ -380,6 +392,36 @@ fn refuse_guarded(
     }
 }
 
+/// That of a run like the job's on the view's projects, as the settings are now. They need not exist.
+fn context_of(call: &Call, record: &JobRecord, view: &ViewSet) -> Result<PlanContext> {
+    let settings = &call.settings;
+    let profile = settings
+        .profile(&record.run.sandbox.profile)
+        .or_else(|_| settings.profile("base"))?;
+    let roots = match call.client.caller.kind {
+        CallerKind::Client => settings.roots.clone(),
+        CallerKind::Operator => roots_for(call, view)?,
+    };
+    let workspace_at = |path: &PathBuf| {
+        let found = roots.workspace(path, &settings.account);
+        found.or_else(|_| roots.workspace_of_file(path, &settings.account))
+    };
+    let mut also: Vec<_> = view
+        .projects()
+        .iter()
+        .map(workspace_at)
+        .collect::<Result<_>>()?;
+    let first = also.remove(0);
+    let context = PlanContext::in_workspace(
+        settings,
+        Arc::clone(profile),
+        roots.clone(),
+        view.workspace(),
+        first,
+    );
+    Ok(PlanContext { also, ..context }.for_purpose(Purpose::Program))
+}
+
 fn refuse_any_guarded(
     call: &Call,
     record: &JobRecord,
@@ -388,30 +430,9 @@ fn refuse_any_guarded(
     applies: fn(&Guard) -> bool,
     fix: &str,
 ) -> Result<()> {
-    let settings = &call.settings;
+    let context = context_of(call, record, view)?;
     let workspace = view.workspace();
-    let profile = settings
-        .profile(&record.run.sandbox.profile)
-        .or_else(|_| settings.profile("base"))?;
-    let roots = match call.client.caller.kind {
-        CallerKind::Client => settings.roots.clone(),
-        CallerKind::Operator => roots_for(call, view)?,
-    };
-    let mut context = PlanContext::at_file(
-        settings,
-        Arc::clone(profile),
-        roots,
-        workspace,
-        Purpose::ReadFile,
-    )?;
     let projects = view.projects();
-    for project in &projects[1..] {
-        context.also.push(
-            context
-                .roots
-                .workspace_of_file(project, &settings.account)?,
-        );
-    }
     let guards = Guards::find(&context, &|folder| {
         projects
             .iter()

@@ -27,7 +27,8 @@ def eventually(check):
     deadline = time.monotonic() + TIMEOUT
     while not (value := check()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        # So that asking a server stays within its rate limit.
+        time.sleep(0.025)
     return value
 
 

@@ -280,3 +280,26 @@ fn an_agent_keeps_its_further_projects_when_it_is_resumed() {
         .fails_with("No such file");
     assert_eq!(host.read("../lib/lib"), "old\nnew\nnew\n");
 }
+
+#[test]
+fn an_apply_that_is_killed_at_any_step_has_happened_in_both_or_in_neither() {
+    let host = app_and_lib().with_probe();
+    host.run(["--review", "--also", "../lib", "sh", "-c", EDIT])
+        .succeeds();
+    let (mut half_done, mut finished) = (0, 0);
+    for step in 0.. {
+        let killed = host.outside(&format!("probe kill-at {step} $CORDON job apply last"));
+        if killed.succeeds() == "exited 0" {
+            break;
+        }
+        half_done += usize::from(host.exists("app") && !host.exists("../lib/lib"));
+        let is_applied = host.cli(["job", "diff", "last", "--json"]).json()["review"] == "applied";
+        let wanted = if is_applied { "old\nnew\n" } else { "old\n" };
+        assert_eq!(contents(&host), [wanted; 2], "step {step}");
+        if is_applied {
+            host.cli(["job", "undo", "last"]).succeeds();
+            finished += 1;
+        }
+    }
+    assert!(half_done > 0 && finished > 2, "{half_done} {finished}");
+}

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use agent_client_protocol_schema::ProtocolVersion;
 use agent_client_protocol_schema::v1::{
-    ContentBlock, InitializeRequest, InitializeResponse, LoadSessionRequest, NewSessionRequest,
-    NewSessionResponse, PermissionOptionKind, PromptRequest, PromptResponse,
-    RequestPermissionOutcome, RequestPermissionRequest, RequestPermissionResponse,
+    ContentBlock, InitializeRequest, InitializeResponse, LoadSessionRequest, McpServer,
+    McpServerHttp, NewSessionRequest, NewSessionResponse, PermissionOptionKind, PromptRequest,
+    PromptResponse, RequestPermissionOutcome, RequestPermissionRequest, RequestPermissionResponse,
     ResumeSessionRequest, SelectedPermissionOutcome, SessionId, SessionNotification, SessionUpdate,
     StopReason, ToolCall, ToolCallStatus, ToolKind,
 };
@@ -130,10 +130,21 @@ impl Session {
                     .into(),
             );
         }
+        let servers = task
+            .servers
+            .iter()
+            .filter(|_| abilities.mcp_capabilities.http);
+        let servers = Vec::from_iter(
+            servers.map(|(name, url)| McpServer::Http(McpServerHttp::new(name, url))),
+        );
         let (id, opened) = match task.session.clone().map(SessionId::from) {
             None => {
                 let opened = peer
-                    .call_noting("session/new", NewSessionRequest::new(&task.cwd), &mut note)
+                    .call_noting(
+                        "session/new",
+                        NewSessionRequest::new(&task.cwd).mcp_servers(servers),
+                        &mut note,
+                    )
                     .await?;
                 (parse::<NewSessionResponse>(&opened)?.session_id, opened)
             }
@@ -142,7 +153,7 @@ impl Session {
                 id.clone(),
                 peer.call_noting(
                     "session/resume",
-                    ResumeSessionRequest::new(id, &task.cwd),
+                    ResumeSessionRequest::new(id, &task.cwd).mcp_servers(servers),
                     &mut note,
                 )
                 .await?,
@@ -151,7 +162,7 @@ impl Session {
                 id.clone(),
                 peer.call_noting(
                     "session/load",
-                    LoadSessionRequest::new(id, &task.cwd),
+                    LoadSessionRequest::new(id, &task.cwd).mcp_servers(servers),
                     &mut note,
                 )
                 .await?,

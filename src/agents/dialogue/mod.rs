@@ -37,6 +37,8 @@ pub struct Dialogue {
     pub session: Option<String>,
     /// It is to go on with a session whose id only the agent knows.
     pub resumes_latest: bool,
+    /// The name and address of each MCP server that the protocol is to pass on.
+    pub servers: Vec<(String, String)>,
 }
 
 /// The agent, as a protocol sees it.

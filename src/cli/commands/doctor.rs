@@ -46,6 +46,7 @@ impl Args {
             } in &checks
             {
                 print::line(format_args!("{:5} {name}: {detail}", name_of(status)));
+                // Further lines are meant to be pasted as they are.
                 fix.iter()
                     .for_each(|fix| print::line(format_args!("      fix: {fix}")));
             }
@@ -94,6 +95,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
     checks.extend(doctor::certificates(&settings));
     checks.push(search_path::check(&settings));
     checks.push(doctor::proxy(&settings));
+    checks.extend(doctor::mcp_servers(&settings));
 
     let with_broker = || {
         let operator = Operator::start(

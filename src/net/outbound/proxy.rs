@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use cordon_policy::config::{GIT_ROUTE, Origin, Target};
+use futures_util::future::BoxFuture;
 use http::header::PROXY_AUTHORIZATION;
 use http::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -16,15 +17,28 @@ use crate::net::credentials::git::Remotes;
 use crate::net::credentials::intercept;
 use crate::net::credentials::intercept::Exits;
 use crate::net::credentials::mask::Mask;
+use crate::net::credentials::signatures::{self, Signatures};
 use crate::net::dialer::Payload;
 use crate::net::forward;
 use crate::net::forward::{Background, Body, Reply, plain};
 use crate::net::rules::gate::{DialError, Gate};
 
-pub async fn serve(inside: TcpStream, exits: Exits, remotes: Arc<Remotes>) {
+/// A server's name follows.
+pub const MCP_ROUTE: &str = "/mcp/";
+
+pub type McpHandler = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, Reply> + Send + Sync>;
+
+/// What the broker itself answers at the proxy's address.
+pub struct Routes {
+    pub remotes: Remotes,
+    pub signatures: Arc<Signatures>,
+    pub mcp: Option<McpHandler>,
+}
+
+pub async fn serve(inside: TcpStream, exits: Exits, routes: Arc<Routes>) {
     let background = Background::default();
     forward::serve_http(inside, |request| {
-        answer(request, &exits, &remotes, &background)
+        answer(request, &exits, &routes, &background)
     })
     .await;
     background.finish().await;
@@ -33,12 +47,22 @@ pub async fn serve(inside: TcpStream, exits: Exits, remotes: Arc<Remotes>) {
 async fn answer(
     request: Request<Body>,
     exits: &Exits,
-    remotes: &Remotes,
+    routes: &Routes,
     background: &Background,
 ) -> Reply {
     let gate = &exits.gate;
-    if request.uri().authority().is_none() && request.uri().path().starts_with(GIT_ROUTE) {
-        return remotes.answer(request, gate, background).await;
+    match request.uri().path() {
+        _ if request.uri().authority().is_some() => {}
+        path if path.starts_with(GIT_ROUTE) => {
+            return routes.remotes.answer(request, gate, background).await;
+        }
+        signatures::ROUTE => return Arc::clone(&routes.signatures).answer(request, gate).await,
+        path if path.starts_with(MCP_ROUTE)
+            && let Some(mcp) = &routes.mcp =>
+        {
+            return mcp(request).await;
+        }
+        _ => {}
     }
     let target = match target_of(&request) {
         Ok(target) => target,

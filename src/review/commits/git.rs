@@ -38,7 +38,7 @@ pub struct Git<'a> {
 #[derive(Clone)]
 pub struct Place<'a> {
     git: Git<'a>,
-    context: PlanContext,
+    pub(super) context: PlanContext,
     pub git_dir: PathBuf,
     /// Holds the upper layers, if what git writes goes there and not to the host.
     pub scratch: Option<PathBuf>,

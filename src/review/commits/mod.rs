@@ -9,8 +9,10 @@ mod git;
 mod histories;
 mod own_work;
 mod proposal;
+mod signatures;
 mod submodules;
 mod transfer;
 
 pub use git::Git;
 pub use proposal::{Goal, Proposal, own_history};
+pub use signatures::Signing;

@@ -15,6 +15,7 @@ use super::super::manifest::History;
 use super::super::views::View;
 use super::git::{Blob, Git, Place, text};
 use super::own_work::{Files, OwnWork};
+use super::signatures::Signing;
 use super::transfer::{copy_lfs_objects, transfer};
 use crate::api::text::listed;
 use crate::api::{Cause, Code, JobId, Name, Result};
@@ -40,11 +41,19 @@ pub struct Proposal {
     /// real.
     pub(in crate::review) paths: BTreeMap<PathBuf, [Option<Node>; 2]>,
     pub(in crate::review) notes: Vec<String>,
+    /// The subject of each commit that has been signed for it.
+    pub(in crate::review) signed: Vec<String>,
 }
 
 impl Git<'_> {
     /// Changes nothing of the host's.
-    pub async fn propose(self, view: &View, job: JobId, goal: &Goal) -> Result<Proposal> {
+    pub async fn propose(
+        self,
+        view: &View,
+        job: JobId,
+        goal: &Goal,
+        signing: Signing<'_>,
+    ) -> Result<Proposal> {
         view.require_kept()?;
         let history = own_history(view)?;
         let git_dir = &history.git_dir.0;
@@ -89,6 +98,16 @@ impl Git<'_> {
             }
         };
 
+        let base = match goal {
+            Goal::CurrentBranch => &old_tip,
+            Goal::NewBranch(_) => &start,
+        };
+        let signed = made
+            .sign_all(tip, history.known.iter().chain(base), signing)
+            .await?;
+        let tip = signed.tip;
+        notes.extend(signed.note);
+
         let checked = self.in_scratch(view, git_dir, scratch.path.join("checked"))?;
         transfer(
             view,
@@ -98,11 +117,6 @@ impl Git<'_> {
             &history.known,
         )
         .await?;
-        let base = if matches!(goal, Goal::CurrentBranch) {
-            &old_tip
-        } else {
-            &start
-        };
         let mut commits = checked.new_commits("", &tip, base.as_deref()).await?;
         // A merge can take its files from anywhere, so the ends are compared too.
         commits.extend(base.iter().map(|base| format!("{tip} {base}\n")));
@@ -126,6 +140,7 @@ impl Git<'_> {
             tip,
             paths,
             notes,
+            signed: signed.subjects,
         })
     }
 

@@ -29,9 +29,9 @@ impl ViewsInUse {
         &self,
         view: ViewSet,
         layers: ViewLayers,
+        mount: Option<Arc<SharedView>>,
         is_service: bool,
     ) -> Arc<ViewInUse> {
-        let mount = is_service.then(Arc::default);
         let in_use = Arc::new(ViewInUse {
             view,
             layers,

@@ -9,6 +9,8 @@ use crate::api::{AuditDetail, AuditRecord, Result, State, Timestamp};
 use crate::store::ipc::control::ServerId;
 use crate::store::{Store, json_column, to_json};
 
+/// The owner and the client of what is done on the command line.
+pub const OPERATOR: &str = "cli";
 const CALLS_A_CHECKPOINT: i64 = 256;
 
 /// With the record's time, since a database that has taken the place of a deleted one counts from 1

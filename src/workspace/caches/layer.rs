@@ -33,6 +33,8 @@ pub struct LayerSpec {
     /// What one run may read, it can copy into a cache. So profiles that hide different things get
     /// different layers.
     hidden: BTreeSet<String>,
+    /// Whether it is the layer that no run writes.
+    is_pristine: bool,
     /// Each with its place in the run.
     caches: Vec<(PathBuf, Cache)>,
 }
@@ -92,6 +94,7 @@ impl LayerSpec {
                 .iter()
                 .map(ToString::to_string)
                 .collect(),
+            is_pristine: context.is_mcp_server,
             caches,
         })
     }
@@ -130,7 +133,8 @@ impl Layer {
             caches.add(&spec.workspace)?;
         }
         let rules = Vec::from_iter(spec.hidden.iter().map(String::as_str)).join("\0");
-        let layer = folder.join(name_for(Path::new(&rules)));
+        let kind = if spec.is_pristine { "pristine\0" } else { "" };
+        let layer = folder.join(name_for(Path::new(&format!("{kind}{rules}"))));
         let mut left = Vec::new();
         if Lock::try_take(&folder)?.is_some() {
             left.extend(entries(&layer.join("keepers")));
@@ -141,7 +145,7 @@ impl Layer {
         let marks = layer.join("overlaid");
         let overlaid = BTreeSet::from_iter(entries(&marks));
         let inherited = folder.join(INHERITED).join(UPPER);
-        let has_inherited = inherited.exists();
+        let has_inherited = !spec.is_pristine && inherited.exists();
         let mut stacks = Vec::new();
         for (_, cache) in &spec.caches {
             let name = folder_name(cache);

@@ -62,6 +62,22 @@ pub struct Agent {
     pub state: Option<AgentState>,
     pub api: Option<Api>,
     pub login: Option<Login>,
+    pub mcp: Option<McpSettings>,
+}
+
+/// Where an agent's settings list MCP servers. One that speaks ACP can do without.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct McpSettings {
+    /// In its state: JSON, TOML or YAML.
+    pub file: InnerPath,
+    /// The table in there, by the servers' names.
+    pub key: String,
+    /// What it needs to know of a server that speaks HTTP. The address takes the place of `{url}`.
+    pub entry: toml::Table,
+    /// Further keys for that file, if it gets a server.
+    #[serde(default, skip_serializing_if = "toml::Table::is_empty")]
+    pub settings: toml::Table,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]

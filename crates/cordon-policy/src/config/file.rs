@@ -12,6 +12,7 @@ use toml::Spanned;
 use super::certificates::read_certificates;
 use super::commands::{CommandRule, Commands};
 use super::hosts::{HostRule, Origin};
+use super::mcp_server::McpServer;
 use super::profile::Profile;
 use super::upstream_proxy::UpstreamNetwork;
 use super::{Account, Catalog, Document, Target, VariableName};
@@ -40,6 +41,7 @@ pub struct Config {
     pub tools: BTreeMap<Spanned<String>, Tool>,
     pub commands: Option<BTreeMap<Spanned<String>, CommandRule>>,
     pub agents: BTreeMap<Spanned<String>, AgentSettings>,
+    pub mcp: BTreeMap<Spanned<String>, McpServer>,
     pub projects: BTreeMap<Spanned<String>, Profile>,
     pub secrets: BTreeMap<VariableName, SecretSource>,
     pub rate: Rate,

@@ -16,6 +16,7 @@ pub mod file;
 mod hosts;
 mod level;
 mod machines;
+mod mcp_server;
 mod origins;
 mod patterns;
 mod profile;
@@ -34,8 +35,8 @@ mod words;
 
 pub use account::{Account, own_search_path};
 pub use agent::{
-    Agent, AgentState, Api, ApiKey, InnerPath, Login, OutputFormat, Provider, SessionPattern,
-    Steering,
+    Agent, AgentState, Api, ApiKey, InnerPath, Login, McpSettings, OutputFormat, Provider,
+    SessionPattern, Steering,
 };
 pub use allow_scope::AllowScope;
 pub use catalog::Catalog;
@@ -50,6 +51,7 @@ pub use file::Config;
 pub use hosts::{Host, HostRule, Origin, Target, is_public};
 pub use level::AccessLevel;
 pub use machines::{LOCAL, Machine, Machines};
+pub use mcp_server::{McpServer, McpTransport};
 pub use origins::Origins;
 pub use patterns::{Anchor, PathSpec, Pattern};
 pub use profile::{Cpus, ExtraSyscall, Profile};
@@ -59,7 +61,7 @@ pub use remote::{GIT_ROUTE, Remote};
 pub use roots::{Roots, Workspace, is_reserved};
 pub use secrets::Secrets;
 pub use settings::{Overrides, Scope, Settings};
-pub use subprocess::output_within;
+pub use subprocess::{answer_within, output_within};
 pub use upstream_proxy::{Proxy, UpstreamNetwork};
 pub use url_path::PathPattern;
 pub use url_path::PlainPath;

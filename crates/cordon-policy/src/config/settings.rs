@@ -18,6 +18,7 @@ use super::file::Config;
 use super::hosts::HostRule;
 use super::level::AccessLevel;
 use super::machines::Machines;
+use super::mcp_server::McpServer;
 use super::profile::Profile;
 use super::projects::{Projects, Standing};
 use super::roots::Roots;
@@ -266,15 +267,35 @@ impl Settings {
                     .map_err(|error| document.error_at(tool.span().start, error))?;
             }
         }
-        for name in self.config.agents.keys() {
+        let require_agent = |name: &str, offset| {
             let agents = || self.agents().map(|profile| profile.name.as_str());
-            if !agents().any(|agent| agent == name.get_ref()) {
-                let nearest = nearest(name.get_ref(), agents()).unwrap_or_default();
-                let error = Code::NotFound.because(format_args!(
-                    "unknown agent `{name}`; the nearest is `{nearest}`"
-                ));
-                return Err(document.error_at(name.span().start, error));
+            if agents().any(|agent| agent == name) {
+                return Ok(());
             }
+            let nearest = nearest(name, agents()).unwrap_or_default();
+            Err(document.error_at(
+                offset,
+                format_args!("unknown agent `{name}`; the nearest is `{nearest}`"),
+            ))
+        };
+        for name in self.config.agents.keys() {
+            require_agent(name.get_ref(), name.span().start)?;
+        }
+        for (name, server) in &self.config.mcp {
+            let offset = name.span().start;
+            if !McpServer::is_name(name.get_ref()) {
+                return Err(document.error_at(
+                    offset,
+                    "an MCP server's name can have letters, digits, - and _",
+                ));
+            }
+            self.profile(&server.profile)
+                .map_err(|error| document.error_at(offset, error))?;
+            server
+                .agents
+                .iter()
+                .flatten()
+                .try_for_each(|agent| require_agent(agent, offset))?;
         }
         Ok(())
     }

@@ -15,16 +15,18 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 /// Gives it no input, and returns its standard output.
 pub fn output_within(command: &mut Command, timeout: Duration) -> io::Result<Output> {
+    answer_within(command, Stdio::null(), timeout)
+}
+
+/// The same with `input`.
+pub fn answer_within(command: &mut Command, input: Stdio, timeout: Duration) -> io::Result<Output> {
     // In a group of its own, all that it starts can be ended. But it could then not ask on the
     // terminal.
     let has_own_group = !io::stderr().is_terminal();
     if has_own_group {
         command.process_group(0);
     }
-    let mut child = command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .spawn()?;
+    let mut child = command.stdin(input).stdout(Stdio::piped()).spawn()?;
     let stdout = read_until_exit(&mut child, timeout);
     if stdout.is_err() {
         if has_own_group {

@@ -48,6 +48,9 @@ pub struct PlanContext {
     pub purpose: Purpose,
     /// Whether it gets the programs that the workspace's runs have installed. Those are code.
     pub has_installs: bool,
+    /// Whether it is an MCP server beside an agent. That gets neither a project's grants nor what
+    /// runs have put in a cache.
+    pub is_mcp_server: bool,
     /// Whether hints can name the flags of `cordon run`. A model can pass none.
     pub takes_flags: bool,
     /// Leaves out what the profile reads or writes beyond `roots`.
@@ -199,6 +202,7 @@ impl PlanContext {
             has_cwd: true,
             purpose,
             has_installs: true,
+            is_mcp_server: false,
             takes_flags: false,
             only_roots: false,
             grants: Vec::new(),

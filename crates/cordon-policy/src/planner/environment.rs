@@ -9,7 +9,7 @@ use cordon_sandbox::plan::{Access, ListenerRole};
 
 use super::Planned;
 use super::context::PlanContext;
-use super::planned::{QUIET_PROXY, STAND_INS, TRUST_BUNDLE, TRUST_KEYSTORE};
+use super::planned::{QUIET_PROXY, SIGNER, STAND_INS, TRUST_BUNDLE, TRUST_KEYSTORE};
 use crate::config::{Header, NEVER_PASSED, Profile, TOKEN_USER, placeholder};
 use crate::host;
 use crate::paths::Resolved;
@@ -39,6 +39,18 @@ const HOUSEKEEPING_SETTINGS: [(&str, &str); 5] = [
     // A work tree that it can't see may well be there.
     ("gc.worktreePruneExpire", "never"),
 ];
+/// A run has no key. The broker can sign its commits and tags, but no push.
+const UNSIGNED_SETTINGS: [(&str, &str); 4] = [
+    ("push.gpgsign", "false"),
+    ("commit.gpgsign", "false"),
+    ("tag.gpgsign", "false"),
+    ("tag.forceSignAnnotated", "false"),
+];
+/// Git takes whatever that program prints for the signature, so the broker picks its kind.
+const SIGNER_SETTINGS: [(&str, &str); 2] = [("gpg.format", "openpgp"), ("gpg.program", SIGNER)];
+/// An MCP server must not run what its agent has put in a view's git folder.
+const SERVER_SETTINGS: [(&str, &str); 2] =
+    [("core.fsmonitor", "false"), ("core.hooksPath", "/dev/null")];
 /// With these, git takes a hidden file's stand-in for the file itself, unchanged.
 const STAND_IN_SETTINGS: [(&str, &str); 2] =
     [("core.checkStat", "minimal"), ("core.trustctime", "false")];
@@ -127,7 +139,15 @@ impl Environment {
         }
         let hides = !context.profile.files.hide.is_empty();
         let for_stand_ins = STAND_IN_SETTINGS.iter().filter(|_| hides);
-        for (key, value) in HOUSEKEEPING_SETTINGS.iter().chain(for_stand_ins) {
+        let unsigned = &UNSIGNED_SETTINGS[..if context.profile.signs() { 1 } else { 4 }];
+        let for_signer = SIGNER_SETTINGS.iter().filter(|_| planned.git.may_sign);
+        let for_server = SERVER_SETTINGS.iter().filter(|_| context.is_mcp_server);
+        let usual = HOUSEKEEPING_SETTINGS.iter().chain(unsigned);
+        for (key, value) in usual
+            .chain(for_stand_ins)
+            .chain(for_signer)
+            .chain(for_server)
+        {
             this.add_git_setting((*key).into(), (*value).into());
         }
         for key in &planned.git.hook_keys {

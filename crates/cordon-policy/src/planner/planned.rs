@@ -15,6 +15,8 @@ use crate::git::Key;
 pub const STAND_INS: &str = "/run/setup/stand-ins";
 /// Node loads it first.
 pub const QUIET_PROXY: &str = "/run/setup/quiet-proxy.cjs";
+/// Git runs it in the place of gpg.
+pub const SIGNER: &str = "/run/setup/sign";
 /// The authorities that a run trusts, where those are more than the system's. The second is Java's.
 pub const TRUST_BUNDLE: &str = "/run/setup/authorities.pem";
 pub const TRUST_KEYSTORE: &str = "/run/setup/authorities.jks";
@@ -56,6 +58,8 @@ pub struct GitSetup {
     /// The hooks that git's config defines.
     pub(super) hook_keys: Vec<Key>,
     pub(super) is_read_only: bool,
+    /// Whether any config has a word on signatures, or the profile signs.
+    pub may_sign: bool,
     /// The keys that the repository's config sets.
     pub(super) keys: BTreeSet<Key>,
     /// The files that it names.

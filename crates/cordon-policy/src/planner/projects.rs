@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::context::{PlanContext, Purpose};
 use super::remembered;
 use crate::api::{Code, Result};
-use crate::config::{AllowScope, HostRule, Settings, Standing, Workspace};
+use crate::config::{AllowScope, HostRule, Profile, Project, Settings, Standing, Workspace};
 
 const MAX_ALSO: usize = 16;
 
@@ -26,6 +26,34 @@ impl PlanContext {
         }
         self.find_projects();
         Ok(self)
+    }
+
+    /// For an MCP server with `profile` beside this run. It gets no more of the workspace than the run.
+    pub fn for_mcp_server(&self, profile: &Profile) -> Self {
+        let mut profile = profile.clone();
+        let (own, runs) = (&mut profile.files, &self.profile.files);
+        for (own, runs) in [
+            (&mut own.hide, &runs.hide),
+            (&mut own.protect, &runs.protect),
+        ] {
+            let missing = Vec::from_iter(runs.iter().filter(|rule| !own.contains(rule)).cloned());
+            own.extend(missing);
+        }
+        let (roots, workspace) = (self.roots.clone(), self.workspace.clone());
+        let mut server = Self {
+            also: self.also.clone(),
+            has_cwd: self.has_cwd,
+            is_mcp_server: true,
+            ..Self::in_workspace(
+                &self.settings,
+                profile.into(),
+                roots,
+                &self.named_cwd,
+                workspace,
+            )
+        };
+        server.find_projects();
+        server
     }
 
     pub fn for_purpose(mut self, purpose: Purpose) -> Self {
@@ -55,7 +83,7 @@ impl PlanContext {
             self.chosen_profile
                 .writes(&it.path, &self.roots, self.account())
         };
-        self.purpose == Purpose::Program && self.workspaces().all(writes)
+        self.purpose == Purpose::Program && !self.is_mcp_server && self.workspaces().all(writes)
     }
 
     /// The hosts that a run like this one would get with newer `settings`.
@@ -89,7 +117,7 @@ impl PlanContext {
                 && (self.workspace.cwd.starts_with(&folder.place.path)
                     || folder.holds(&self.workspace.path))
         });
-        let note = |project: &crate::config::Project| {
+        let note = |project: &Project| {
             let doubt = project.doubt(&self.workspace, self.account())?;
             Some(format!(
                 "this run lacks the grants of {}, since {doubt}",

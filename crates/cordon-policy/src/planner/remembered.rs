@@ -64,6 +64,7 @@ impl Key {
             has_cwd,
             purpose,
             has_installs,
+            is_mcp_server,
             takes_flags,
             only_roots,
             grants,
@@ -75,6 +76,7 @@ impl Key {
         } = context;
         let is_usual = settings.has_made(profile)
             && !matches!(purpose, Purpose::WriteFile(_))
+            && !is_mcp_server
             && grants.is_empty()
             && view.is_none()
             && agent_state.is_none()

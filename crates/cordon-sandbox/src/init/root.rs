@@ -152,6 +152,11 @@ impl Root {
                 (host_tree(path, *inode, Access::Write)?, true)
             }
             MountKind::Overlay(layers) => match self.shared.remove(path) {
+                // The keeper's is writable, for whichever run may write it.
+                Some(tree) if layers.upper.is_none() => {
+                    sys::set_mount_attributes(tree.as_fd(), MOUNT_ATTR_RDONLY, true)?;
+                    (tree, true)
+                }
                 Some(tree) => (tree, true),
                 None => (overlay(layers)?.tree, true),
             },

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use cordon_sandbox::plan::{Access, Inode, MountKind, SETUP_FOLDER};
+use cordon_sandbox::plan::{Access, Inode, ListenerRole, MountKind, SETUP_FOLDER};
 use rustix::fs::CWD;
 
 use super::TreeBuilder;
@@ -15,7 +15,7 @@ use crate::git::{Entry, Key, MAX_TEXT_BYTES, Repository, UserConfig, read_text};
 use crate::host;
 use crate::paths::{self, read_plain_file};
 use crate::planner::guards::Guards;
-use crate::planner::planned::{ConfigCopy, GitSetup};
+use crate::planner::planned::{ConfigCopy, GitSetup, SIGNER};
 use crate::planner::user_config::{Dotfiles, unfollowed_in};
 
 /// In a git folder, these are git's own, as its `path.c` and `gitrepository-layout` list them. A
@@ -114,6 +114,25 @@ impl TreeBuilder<'_> {
             git.hooks.push((hooks.clone(), changes.clone()));
             self.layout
                 .replace(&hooks, MountKind::TempOverlay { inode, changes });
+        }
+    }
+
+    /// Also for a run that may not sign, so that an attempt gets a denial.
+    pub(super) fn place_signer(&mut self, dotfiles: &Dotfiles, git: &mut GitSetup) {
+        let is_on_signing = |key: &Key| key.section == "gpg" || key.parts().1 == "gpgsign";
+        git.may_sign =
+            self.context.profile.signs() || dotfiles.git_keys.union(&git.keys).any(is_on_signing);
+        if git.may_sign {
+            let port = self.context.address_of(ListenerRole::Proxy).port();
+            let script = include_str!("../sign.sh").replace("PORT", &port.to_string());
+            let (content, executable) = (script.into_bytes(), true);
+            self.layout.replace(
+                Path::new(SIGNER),
+                MountKind::Copy {
+                    content,
+                    executable,
+                },
+            );
         }
     }
 

@@ -117,6 +117,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         for repository in &repositories {
             tree.set_up_git(repository, &guards, &dotfiles, &mut git);
         }
+        tree.place_signer(&dotfiles, &mut git);
         // A cache gives way to all of the above, and shows nothing that it withholds.
         tree.place_caches(&home, &[&hidden[..], &private].concat())?;
     }

@@ -20,11 +20,15 @@ impl TreeBuilder<'_> {
         let Some(view) = &context.view else {
             return Ok(());
         };
-        for workspace in context.workspaces() {
-            let granted = self.layout.access(&workspace.path);
-            if context.purpose != Purpose::ReadFile || granted.is_none() {
-                context.require_whole_workspace(granted)?;
-            }
+        let granted = context.workspaces().map(|it| self.layout.access(&it.path));
+        let granted = granted.min().flatten();
+        let may_only_read = context.purpose == Purpose::ReadFile || context.is_mcp_server;
+        if context.is_mcp_server && granted.is_none() {
+            self.layout.make_read_only(Path::new("/"));
+            return Ok(());
+        }
+        if !may_only_read || granted.is_none() {
+            context.require_whole_workspace(granted)?;
         }
         let mounts = self.layout.paths().into_iter();
         let is_mask = |path: &_| {
@@ -37,8 +41,14 @@ impl TreeBuilder<'_> {
         hidden.extend_from_slice(&view.hidden);
         for (folder, overlay) in &view.overlays {
             self.layout.remove_within(folder, |_| true);
-            self.layout
-                .replace(folder, MountKind::Overlay(overlay.clone()));
+            let mut overlay = overlay.clone();
+            if let Some((upper, _)) = overlay
+                .upper
+                .take_if(|_| context.is_mcp_server && granted != Some(Access::Write))
+            {
+                overlay.lower.insert(0, upper);
+            }
+            self.layout.replace(folder, MountKind::Overlay(overlay));
         }
         self.layout.make_read_only(Path::new("/"));
 
