@@ -132,7 +132,11 @@ def test_requests_are_answered_and_a_denial_is_allowed_later(machine, server, pa
     profile = machine.config / "profiles/command.toml"
     site = Running("api.example.com", Hello)
     with server.connect() as client:
-        for name, choice, is_kept in [("api", "Allow once", False), ("db", "Always", True), ("other", "Deny", False)]:
+        for name, choice, is_kept in [
+            ("api", "Allow once", False),
+            ("db", "Always everywhere", True),
+            ("other", "Deny", False),
+        ]:
             target = site.address.replace("api", name)
             job = client.call("exec", argv=["curl", "-sf", f"http://{target}/"], wait=0)["job_id"]
             expect(page).to_have_title(re.compile(r"^\(1\) "))
@@ -145,9 +149,17 @@ def test_requests_are_answered_and_a_denial_is_allowed_later(machine, server, pa
             page.goto(f"{server.console}/requests")
             expect(page.get_by_text("No job is waiting")).to_be_visible()
         page.goto(f"{server.console}/jobs/{job}")
-        press(page, "Allow", confirm="Allow")
-        says(page, "now in the profile command")
+        press(page, "Allow everywhere", confirm="Allow")
+        says(page, "now allowed in the profile command")
         assert client.call("exec", argv=["curl", "-sf", f"http://{target}/"])["stdout"] == "hello"
+
+        fetch = ["curl", "-sf", f"http://{site.address.replace('api', 'proxy')}/"]
+        job = client.call("exec", argv=fetch, cwd="project", wait=0)["job_id"]
+        page.goto(f"{server.console}/requests")
+        press(page, "Always in this project")
+        assert client.call("job_wait", job_id=job)["stdout"] == "hello"
+        assert "proxy.example.com" in (machine.config / "config.toml").read_text()
+        assert "proxy.example.com" not in profile.read_text()
     site.stop()
 
 

@@ -151,29 +151,29 @@ def test_clicking_again_allows_no_second_host(machine, client, page, sent, path)
     ask(client, "api")
     ask(client, "db")
     page.goto(client.console + path)
-    place = point_at(page, named(page, "Always").first)
+    place = point_at(page, named(page, "Always everywhere").first)
     click(page)
     click(page, 2)
     expect(page).to_have_title(re.compile(r"^\(1\) "))
     expect(page.locator("button:hover")).to_be_disabled()
-    expect(named(page, "Always").last).to_be_enabled()
+    expect(named(page, "Always everywhere").last).to_be_enabled()
     click(page)
     assert page.locator("button:hover").bounding_box() == place
     page.mouse.move(0, 0)
-    expect(named(page, "Always")).to_have_count(1)
+    expect(named(page, "Always everywhere")).to_have_count(1)
     assert allowed(machine) == ["api"] and len(sent) == 1
-    press(page, "Always")
-    says(page, "db.example.com:9 is now in the profile")
+    press(page, "Always everywhere")
+    says(page, "db.example.com:9 is now allowed in the profile")
 
 
 def test_no_request_takes_the_place_of_the_one_under_the_pointer(machine, client, page, sent):
     script = "until test -e go; do sleep 0.05; done; curl -s http://other.example.com:9/"
     client.call("exec", script=script, wait=0)
     job = ask(client, "api")
-    place = point_at(page, named(page, "Always"))
+    place = point_at(page, named(page, "Always everywhere"))
     # The older job's request comes first in the list.
     (machine.root / "go").touch()
-    expect(named(page, "Always")).to_have_count(2)
+    expect(named(page, "Always everywhere")).to_have_count(2)
     expect(page.locator("li:has(button:hover)")).to_contain_text("api.example.com")
     assert page.locator("button:hover").bounding_box() == place
     other = page.locator("li:has(button)", has_text="other.example.com")
@@ -183,8 +183,8 @@ def test_no_request_takes_the_place_of_the_one_under_the_pointer(machine, client
     click(page)
     settle(page)
     assert sent == []
-    press(other, "Always")
-    says(page, "other.example.com:9 is now in the profile")
+    press(other, "Always everywhere")
+    says(page, "other.example.com:9 is now allowed in the profile")
     assert allowed(machine) == ["other"]
 
 
@@ -204,7 +204,7 @@ def test_a_button_that_has_just_come_takes_no_click(machine, client, page, sent)
     page.clock.install(time=0)
     page.clock.pause_at(1000)
     page.goto(f"{client.console}/requests")
-    named(page, "Always").click(force=True)
+    named(page, "Always everywhere").click(force=True)
     page.clock.run_for(1000)
     named(page, "Deny").click(force=True)
     says(page, "is refused api.example.com")
@@ -247,7 +247,7 @@ def test_the_server_does_only_what_was_shown_and_only_once(machine, client, api)
     with ThreadPoolExecutor() as pool:
         answers = [
             pool.submit(status, "request deny", **fields),
-            pool.submit(status, "request allow", always=True, **fields),
+            pool.submit(status, "request allow", always="profile", **fields),
         ]
     assert sorted(answer.result() for answer in answers) == [200, 404]
     assert (allowed(machine) == ["api"]) == ("request allow" in actions(machine))
