@@ -376,6 +376,19 @@ pub fn agents(statuses: BTreeMap<String, AgentStatus>, settings: &Settings) -> V
     statuses.into_iter().map(check).collect()
 }
 
+pub fn projects(settings: &Settings) -> Vec<Check> {
+    let absent = settings.projects.iter().filter_map(|it| it.absence());
+    let check = |cause| {
+        Check::bad(
+            Status::Warn,
+            "project",
+            cause,
+            "rename the table, or remove it",
+        )
+    };
+    absent.map(check).collect()
+}
+
 /// One for each server in the agents' own settings that the config lacks.
 pub fn mcp_servers(settings: &Settings) -> Vec<Check> {
     let mut missing = BTreeMap::new();

@@ -87,6 +87,16 @@ impl Install {
         let mut search = Search::new(context);
         let real = search.beyond_roots(script)?;
         search.add_surroundings(&real.path);
+        // Its modules lie beside it, unless its folder is one for much else.
+        let is_its_own = |folder: &&Path| {
+            let home = &context.account().home.path;
+            let mut roots = context.settings.roots.iter();
+            folder
+                .parent()
+                .is_some_and(|above| !home.starts_with(above))
+                && !roots.any(|root| root.path.starts_with(folder))
+        };
+        search.add(real.path.parent().filter(is_its_own));
         search.files.push(real);
         Ok(search.files)
     }
@@ -196,6 +206,14 @@ impl<'a> Search<'a> {
         }
 
         self.add_surroundings(&real.path);
+        // A venv's Python is a link that leads out of it.
+        if program
+            .ancestors()
+            .nth(2)
+            .is_some_and(|it| it.join("pyvenv.cfg").is_file())
+        {
+            self.add_surroundings(program);
+        }
         if name.starts_with("python") && !is_isolated_python(program) {
             self.searches_installs = true;
         }

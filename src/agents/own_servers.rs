@@ -101,13 +101,16 @@ impl OwnServer {
                 .flatten()
                 .flat_map(|it| it.keys().map(|name| name.escape_debug().to_string())),
         );
-        let more = match names.is_empty() {
+        let mut more = match names.is_empty() {
             true => String::new(),
             false => format!(
                 "# For {}, give it a `profile` with [credentials] or [env.set].\n",
                 names.join(", ")
             ),
         };
+        if self.entry["type"] == "sse" {
+            more += "# That is an address for SSE. Give its one for Streamable HTTP instead.\n";
+        }
         settings
             .redactor
             .text(&format!("[mcp.{}]\n{table}{more}", self.name))

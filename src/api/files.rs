@@ -73,6 +73,8 @@ pub struct Search {
     /// Paths beneath this folder are given relative to it.
     #[serde(with = "any_path")]
     pub base: PathBuf,
+    /// Further folders to search.
+    pub also: Vec<std::ffi::OsString>,
     /// What to redact before matching. Otherwise a pattern could be used to guess a secret.
     pub secrets: Vec<Vec<u8>>,
 }

@@ -64,6 +64,14 @@ struct Lines<'a> {
 }
 
 pub fn run(top: &Path, search: &Search) -> Result<Matches> {
+    let mut tops = [top].into_iter().chain(search.also.iter().map(Path::new));
+    let found = tops.try_fold(Found::default(), |found, top| {
+        add_matches(found, top, search)
+    })?;
+    Ok(found.page(search.offset))
+}
+
+fn add_matches(found: Found, top: &Path, search: &Search) -> Result<Found> {
     open(top, OFlags::RDONLY).cannot(format_args!("search {}", top.display()))?;
     let line = search.glob.as_deref().map(|glob| as_ignore_line(glob, top));
     let hunt = Hunt {
@@ -79,7 +87,7 @@ pub fn run(top: &Path, search: &Search) -> Result<Matches> {
         rules: Mutex::default(),
         redactor: Redactor::of_spellings(search.secrets.clone()),
         wanted: search.offset.saturating_add(PAGE_MATCHES + 1),
-        found: Mutex::default(),
+        found: found.into(),
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let walk = WalkBuilder::new(top)
@@ -97,7 +105,7 @@ pub fn run(top: &Path, search: &Search) -> Result<Matches> {
             })
         })
     });
-    Ok(hunt.found.into_inner().page(search.offset))
+    Ok(hunt.found.into_inner())
 }
 
 fn matcher(pattern: &str, search: &Search) -> Result<RegexMatcher> {

@@ -1,7 +1,7 @@
 //! Lets a file tool work on a view.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use cordon_policy::planner::Purpose;
 use cordon_sandbox::plan::MAX_LINKS;
@@ -46,6 +46,39 @@ impl Visit {
 }
 
 impl ViewSet {
+    /// What a caller means by `written`, which is `from_root` if it starts at the first root. A
+    /// view's changes are listed by their paths from its workspace, so it may start there too.
+    pub fn meant_by(&self, written: &Path, from_root: PathBuf) -> Result<PathBuf> {
+        let inner = self.workspace().join(written);
+        if inner == from_root || !self.projects().iter().any(|top| from_root.starts_with(top)) {
+            return Ok(inner);
+        }
+        let layers = self.bare_layers()?;
+        let exists = |path: &Path| match layers.overlays.is_empty() {
+            true => path.symlink_metadata().is_ok(),
+            false => layers.find(path).is_some(),
+        };
+        let first = written.components().find(|it| *it != Component::CurDir);
+        if !first.is_some_and(|name| exists(&self.workspace().join(name))) {
+            return Ok(from_root);
+        }
+        match [exists(&inner), exists(&from_root)] {
+            [true, false] => Ok(inner),
+            [false, true] => Ok(from_root),
+            _ => {
+                let error = format!(
+                    "{} could be {} or {}",
+                    written.display(),
+                    inner.display(),
+                    from_root.display()
+                );
+                Err(Code::InvalidArgument
+                    .because(error)
+                    .fix("give the absolute path"))
+            }
+        }
+    }
+
     /// Where the absolute `path` leads in the view. It must stay in its projects.
     pub fn follow_links(&self, path: &Path, with_last: bool) -> Result<PathBuf> {
         let layers = self.bare_layers()?;

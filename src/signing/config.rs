@@ -19,8 +19,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct SigningConfig {
     /// The system's and the user's keys. A repository's can choose neither a program nor a key.
     own: BTreeMap<String, String>,
-    /// Whether commits are to be signed, by any config.
-    pub is_asked_for: bool,
+    /// The keys of every config, as git goes by them.
+    all: BTreeMap<String, String>,
 }
 
 impl SigningConfig {
@@ -40,14 +40,12 @@ impl SigningConfig {
         }
         let mut this = Self {
             own: BTreeMap::new(),
-            is_asked_for: false,
+            all: BTreeMap::new(),
         };
         let mut fields = output.stdout.split_str("\0").map(ByteSlice::to_str_lossy);
         while let Some((scope, entry)) = fields.next().zip(fields.next()) {
             let (key, value) = entry.split_once('\n').unwrap_or((&entry, "true"));
-            if key == "commit.gpgsign" {
-                this.is_asked_for = is_true(value);
-            }
+            this.all.insert(key.into(), value.into());
             if ["system", "global"].contains(&&*scope) {
                 this.own.insert(key.into(), value.into());
             }
@@ -55,9 +53,31 @@ impl SigningConfig {
         Ok(this)
     }
 
-    /// Whether it is the user's own config that asks, and not only a repository's.
+    /// Whether any config wants each `commit` or `tag` signed.
+    pub fn asks_for(&self, kind: &str) -> bool {
+        let is_set = |key| {
+            self.all
+                .get(&format!("{kind}.{key}"))
+                .is_some_and(|it| is_true(it))
+        };
+        is_set("gpgsign") || is_set("forcesignannotated")
+    }
+
+    /// Whether it is the user's own config that asks for signed commits, and that has their key.
     pub fn is_users_wish(&self) -> bool {
-        self.get("commit.gpgsign").is_some_and(is_true)
+        self.get("commit.gpgsign").is_some_and(is_true) && self.require_own_key().is_ok()
+    }
+
+    /// A run can have written a repository's config. But to sign with another key than the one that
+    /// it names would be wrong too.
+    pub(super) fn require_own_key(&self) -> Result<()> {
+        let differs = |key: &&str| self.all.get(*key) != self.own.get(*key);
+        let Some(key) = ["user.signingkey", "gpg.format"].into_iter().find(differs) else {
+            return Ok(());
+        };
+        Err(Code::NotAllowed.because(format_args!(
+            "the repository's own config sets {key}, which cordon takes only from ~/.gitconfig or a file that it includes, as with `includeIf`"
+        )))
     }
 
     /// `key` is in lower case.

@@ -21,6 +21,7 @@ impl SigningConfig {
     /// The caller must have checked whose it is. It blocks.
     pub fn sign(&self, context: &PlanContext, object: &Object<'_>) -> Result<Vec<u8>> {
         const STEP: &str = "prepare a signature";
+        self.require_own_key()?;
         let state = &context.account().state_folder;
         // No run can reach this folder.
         let folder = tempfile::tempdir_in(state).cannot(STEP)?;

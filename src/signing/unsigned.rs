@@ -1,13 +1,15 @@
-//! Notices the unsigned commits of a run whose user signs theirs.
+//! Notices the unsigned commits and tags of a run whose user signs theirs.
 //!
 //! Git stores a new commit as a loose object, whichever way it keeps its refs.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
-use cordon_policy::git::Repository;
+use cordon_policy::config::Workspace;
+use cordon_policy::git::{Repository, outermost_repositories};
 use cordon_policy::paths::open_plain_file;
 use cordon_policy::planner::{PlanContext, Planned};
 use flate2::read::ZlibDecoder;
@@ -18,6 +20,8 @@ use super::config::SigningConfig;
 use super::object::Object;
 
 const HEADER_BYTES: u64 = 16 << 10;
+/// How far down repositories are looked for, in a workspace that is none.
+const MAX_DEPTH: usize = 3;
 /// Git never signs the commits of a stash or of notes.
 const NEVER_SIGNED: [&str; 5] = [
     "WIP on ",
@@ -39,51 +43,71 @@ impl UnsignedCommits {
 
     /// Call it when the run has ended. It blocks.
     pub fn note(&self, context: &PlanContext) -> Option<String> {
-        let mut repositories = context.workspaces().flat_map(|it| &it.repository);
-        let is_asked_for = |it: &Repository| {
-            SigningConfig::read(context, Some(&it.own)).is_ok_and(|it| it.is_asked_for)
+        let is_unsigned = |(own, common): &(PathBuf, PathBuf)| {
+            let kinds = self.kinds_made(context, own, common);
+            let config = || SigningConfig::read(context, Some(own));
+            !kinds.is_empty() && config().is_ok_and(|it| kinds.iter().any(|kind| it.asks_for(kind)))
         };
-        repositories.find(|it| self.has_any(context, it) && is_asked_for(it))?;
+        context
+            .workspaces()
+            .flat_map(git_folders)
+            .find(is_unsigned)?;
         let how = match context.view {
-            Some(_) => "the operator's apply with --branch or --commits signs them, and so does",
-            None => "on the host, `git rebase --force-rebase BASE` signs them. For later runs, add",
+            Some(_) => {
+                "the operator's apply with --branch or --commits signs commits, but for a submodule's"
+            }
+            None => "on the host, `git rebase --force-rebase BASE` signs commits",
         };
         Some(format!(
-            "git's config asks for signatures, but this run's commits are unsigned; {how} `sign = true` under [git] in the profile {}",
+            "git's config asks for signatures, but what this run has committed or tagged is unsigned; {how}. \
+             For later runs, add `sign = true` under [git] to the rules of each of its projects, or to the profile {}",
             context.profile.name
         ))
     }
 
-    fn has_any(&self, context: &PlanContext, repository: &Repository) -> bool {
+    /// `commit`, `tag`, or both.
+    fn kinds_made(
+        &self,
+        context: &PlanContext,
+        own: &Path,
+        common: &Path,
+    ) -> BTreeSet<&'static str> {
         let locate = |path: PathBuf| match &context.view {
             Some(view) => Some(view.find(&path)?.0),
             None => Some(path),
         };
-        // Each commit takes a lock in there.
-        if !locate(repository.own.clone()).is_some_and(|folder| self.is_new(&folder)) {
-            return false;
+        // Each commit or tag takes a lock in one of these.
+        let locks = [
+            own.to_owned(),
+            common.join("refs/tags"),
+            common.join("reftable"),
+        ];
+        if !locks
+            .into_iter()
+            .filter_map(locate)
+            .any(|folder| self.is_new(&folder))
+        {
+            return BTreeSet::new();
         }
-        let objects = locate(repository.common.join("objects"));
+        let objects = locate(common.join("objects"));
         let folders = objects.iter().flat_map(|objects| self.new_in(objects));
-        let mut files = folders.flat_map(|folder| Vec::from_iter(self.new_in(&folder)));
-        files.any(|file| self.is_unsigned_commit(&file).unwrap_or(false))
+        let files = folders.flat_map(|folder| Vec::from_iter(self.new_in(&folder)));
+        files.filter_map(|file| self.unsigned_kind(&file)).collect()
     }
 
-    fn is_unsigned_commit(&self, file: &Path) -> Option<bool> {
+    fn unsigned_kind(&self, file: &Path) -> Option<&'static str> {
         let mut object = ZlibDecoder::new(open_plain_file(CWD, file).ok()?).take(HEADER_BYTES);
-        let mut kind = [0; 7];
-        object
-            .read_exact(&mut kind)
-            .ok()
-            .filter(|()| kind == *b"commit ")?;
+        let mut start = [0; 4];
+        object.read_exact(&mut start).ok()?;
+        [b"comm", b"tag "].contains(&&start).then_some(())?;
         let mut rest = Vec::new();
         object.read_to_end(&mut rest).ok()?;
-        let commit = Object::parse(rest.split_once_str("\0")?.1)?;
+        let object = Object::parse(rest.split_once_str("\0")?.1)?;
         let is_exempt = NEVER_SIGNED
             .iter()
-            .any(|start| commit.subject.starts_with_str(start));
+            .any(|start| object.subject.starts_with_str(start));
         // An older one has been fetched.
-        Some(commit.time >= self.0.tv_sec && !is_exempt)
+        (object.time >= self.0.tv_sec && !is_exempt).then_some(object.kind)
     }
 
     fn new_in(&self, folder: &Path) -> impl Iterator<Item = PathBuf> {
@@ -97,4 +121,27 @@ impl UnsignedCommits {
         path.symlink_metadata()
             .is_ok_and(|it| (it.mtime(), it.mtime_nsec()) >= (self.0.tv_sec, self.0.tv_nsec))
     }
+}
+
+/// For each repository of `workspace`, the folders of its `HEAD` and of its objects.
+fn git_folders(workspace: &Workspace) -> Vec<(PathBuf, PathBuf)> {
+    let mut repositories = Vec::from_iter(workspace.repository.clone());
+    if repositories.is_empty() {
+        let is_near = |it: &Path| {
+            it.ancestors()
+                .take(MAX_DEPTH + 1)
+                .any(|it| it == workspace.path)
+        };
+        let tops = outermost_repositories(&workspace.path, &is_near);
+        repositories.extend(tops.iter().filter_map(|top| Repository::at(top)));
+    }
+    let of = |repository: Repository| {
+        let folders = repository.git_folders();
+        let with_objects = move |folder: PathBuf| match folder == repository.own {
+            true => (folder, repository.common.clone()),
+            false => (folder.clone(), folder),
+        };
+        folders.into_iter().map(with_objects)
+    };
+    repositories.into_iter().flat_map(of).collect()
 }

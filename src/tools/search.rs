@@ -68,13 +68,14 @@ impl Tool for FileSearch {
                 .because(format_args!("`offset` is more than {MAX_OFFSET}"))
                 .fix("narrow the search"));
         }
-        let search = Search {
+        let mut search = Search {
             pattern: self.pattern,
             glob: self.glob,
             ignore_case: self.ignore_case.unwrap_or(false),
             context: self.context.unwrap_or(0).min(MAX_CONTEXT_LINES),
             offset: self.offset.unwrap_or(0),
             base: call.roots()?.first().to_owned(),
+            also: Vec::new(),
             secrets: call.settings.redactor.spellings(),
         };
         let describe = || {
@@ -82,14 +83,11 @@ impl Tool for FileSearch {
                 [&search.pattern, &search.glob].map(|text| text.as_deref().unwrap_or_default());
             format!("Pattern: {pattern:?}\nGlob: {glob:?}")
         };
-        let target = Target::of_job(
-            call,
-            self.job_id,
-            &self.path.unwrap_or_default(),
-            Use::Read,
-            describe,
-        )
-        .await?;
+        let path = self.path.unwrap_or_default();
+        let target = Target::of_job(call, self.job_id, &path, Use::Read, describe).await?;
+        if path.is_empty() {
+            search.also = target.further_projects().map(Into::into).collect();
+        }
         // Unlike a write, it can be cut short at any point, unless a view must be given back.
         let operation = target.operate(call, FileAction::Search(search));
         let found: Matches = match target.is_in_view() {

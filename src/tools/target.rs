@@ -111,11 +111,8 @@ impl Target {
             };
             let view = ViewSet::peek(&history.store, record?.require_view()?)?;
             view.require_kept()?;
-            // A view's changes are listed by their paths from its workspace.
             let projects = view.projects();
-            let given = Some(given)
-                .filter(|it| projects.iter().any(|top| it.starts_with(top)))
-                .unwrap_or(view.workspace().join(as_written));
+            let given = view.meant_by(&as_written, given)?;
             let path = view.follow_links(&given, usage != Use::Inspect)?;
             let context = PlanContext::in_folder(&settings, profile, roots, view.workspace())?;
             let context = context.for_purpose(purpose(&path)).with_also(&projects)?;
@@ -239,6 +236,11 @@ impl Target {
                     .submit(move |store| store.remove_checkpoints(&[id])),
             );
         }
+    }
+
+    /// Those of its view.
+    pub fn further_projects(&self) -> impl Iterator<Item = &Path> {
+        self.context.also.iter().map(|it| &*it.path)
     }
 
     pub fn is_in_view(&self) -> bool {

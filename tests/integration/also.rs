@@ -303,3 +303,33 @@ fn an_apply_that_is_killed_at_any_step_has_happened_in_both_or_in_neither() {
     }
     assert!(half_done > 0 && finished > 2, "{half_done} {finished}");
 }
+
+#[test]
+fn the_file_tools_reach_each_project_of_a_view_and_never_guess_between_two() {
+    let host = app_and_lib();
+    let mut client = host.serve();
+    let script = "mkdir lib project; for it in lib/lib lib/inner project/app ../lib/outer; do echo needle $it > $it; done";
+    let job = in_both(&mut client, script, true)["job_id"].take();
+    let mut read = |path: &str| client.call("file_read", json!({ "job_id": job, "path": path }));
+    for (path, file) in [
+        ("lib/inner", "lib/inner"),
+        ("lib/outer", "../lib/outer"),
+        ("../lib/outer", "../lib/outer"),
+    ] {
+        assert_eq!(read(path).ok()["content"], format!("needle {file}\n"));
+    }
+    for path in ["lib/lib", "lib/new", "project/app"] {
+        read(path).refused("invalid_argument", "could be");
+    }
+    let found = client
+        .call("file_search", json!({ "job_id": job, "pattern": "needle" }))
+        .ok();
+    assert_eq!(found["matches"].as_array().unwrap().len(), 4, "{found}");
+
+    let script = format!(
+        "$CORDON job diff {} | git apply --unsafe-paths",
+        job.as_str().unwrap()
+    );
+    host.outside(&script).succeeds();
+    assert_eq!(host.read("../lib/outer"), "needle ../lib/outer\n");
+}

@@ -300,3 +300,25 @@ fn a_bad_entry_is_refused_at_its_line() {
             .fails_with("config.toml:1");
     }
 }
+
+#[test]
+fn a_command_gets_its_venv_and_the_modules_beside_its_script() {
+    let host = with_server("command = ['~/.venv/bin/sh', '~/.tools/own/main']");
+    host.write("~/.tools/own/main", SERVER);
+    for file in [
+        ".venv/pyvenv.cfg",
+        ".venv/lib/module",
+        ".tools/own/module",
+        ".tools/other",
+    ] {
+        host.write(&format!("~/{file}"), format!("has-{file} "));
+    }
+    host.outside("mkdir ~/.venv/bin; ln -s /bin/sh ~/.venv/bin/sh")
+        .succeeds();
+    let run = work(
+        &host,
+        "ask 'cd; cat .venv/lib/module .tools/own/module .tools/other'",
+        false,
+    );
+    assert_eq!(answer(&run).matches("has-").count(), 2, "{run}");
+}

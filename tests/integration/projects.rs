@@ -281,6 +281,7 @@ fn a_project_with_a_key_of_profiles_alone_is_refused_at_its_line() {
         ("[projects.'~/a']\nextends = 'online'", "`extends`"),
         ("[projects.'~/a']\nhost.proc = true", "[host]"),
         ("[projects.'~/a']\nagent.program = 'a'", "[agent]"),
+        ("[projects.'~/Work/*']", "is a pattern"),
         ("[projects.app]", "must start with"),
     ] {
         host.config(&format!("\n{table}"));
@@ -288,4 +289,39 @@ fn a_project_with_a_key_of_profiles_alone_is_refused_at_its_line() {
             .fails_with(cause)
             .fails_with("config.toml:2");
     }
+}
+
+#[test]
+fn a_work_tree_that_is_moved_keeps_its_restrictions_and_loses_its_grants() {
+    let host = neighbours(
+        "[projects.'~/Work/project']\nfiles.hide = ['$workspace/.env']\nenv.set.GRANT = 'yes'\nlimits.timeout = 77",
+    );
+    let mut client = host.serve();
+    assert_eq!(
+        exec(&mut client, "linked", "echo $GRANT")["stdout"],
+        "yes\n"
+    );
+    host.outside("mv ../linked ../moved; mkdir ../moved/inner")
+        .succeeds();
+    for cwd in ["other", "moved", "moved/inner"] {
+        let run = exec(
+            &mut client,
+            cwd,
+            "echo $GRANT; cat ~/Work/{moved,other}/.env",
+        );
+        assert_eq!(run["stdout"], "\nof-other\n", "{cwd}: {run}");
+    }
+    let notes = exec(&mut client, "moved", "true")["notes"].to_string();
+    assert!(notes.contains("git worktree repair"), "{notes}");
+    let shown = host.outside("cd ../moved; $CORDON profile show command");
+    assert!(shown.succeeds().contains("77"), "{shown:?}");
+}
+
+#[test]
+fn a_table_whose_folder_is_gone_is_told_of() {
+    let host = neighbours("[projects.'~/Work/other']\nfiles.hide = ['$workspace/.env']");
+    let said = || host.run(["true"]).stderr + &host.cli(["doctor"]).stdout;
+    assert!(!said().contains("has no effect"));
+    host.outside("mv ../other ../renamed").succeeds();
+    assert_eq!(said().matches("has no effect").count(), 2, "{}", said());
 }

@@ -221,3 +221,39 @@ fn real_keys_give_signatures_that_git_verifies_and_a_locked_one_an_error() {
         }
     }
 }
+
+#[test]
+fn a_submodules_commit_a_nested_ones_and_a_tag_get_the_note_too() {
+    let host = signing_user();
+    host.outside("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib; git commit -qm lib").succeeds();
+    let mut client = host.serve();
+    let mut is_noted = |cwd: &str, script: &str| {
+        let run = client
+            .call("exec", json!({ "cwd": cwd, "script": script }))
+            .ok();
+        assert_eq!(run["exit_code"], 0, "{run}");
+        run["notes"].to_string().contains("unsigned")
+    };
+    assert!(is_noted("project", &format!("cd lib; {COMMIT}")));
+    assert!(is_noted(".", &format!("cd lib; {COMMIT}")));
+    assert!(!is_noted("project", "git tag -am one v1"));
+    host.outside("git config tag.gpgsign true").succeeds();
+    assert!(is_noted("project", "git tag -am two v2"));
+}
+
+#[test]
+fn where_a_repository_names_another_key_none_is_used() {
+    let host = signing_user();
+    let_runs_sign(&host);
+    host.inside(COMMIT).succeeds();
+    host.outside("git config user.signingkey work").succeeds();
+    host.inside(COMMIT).fails_with("sets user.signingkey");
+    host.run(["--review", "sh", "-c", &format!("{COMMIT} --no-gpg-sign")])
+        .succeeds();
+    let applied = host.cli(["job", "apply", "last", "--branch", "fix"]);
+    assert!(
+        format!("{applied:?}").contains("sets user.signingkey"),
+        "{applied:?}"
+    );
+    assert_eq!(signatures(&host, "fix"), "01");
+}

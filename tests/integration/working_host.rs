@@ -40,7 +40,8 @@ const WORK: [(&str, &str); 10] = [
 /// its writes then is tested in `displaced.rs`.
 const RUN: &str = r#"
     marker='touch ~/ran; false'
-    covered() { for path; do until grep -qF " $PWD/$path " /proc/self/mountinfo; do sleep 0.01; done; done; }
+    covered() { for path; do until grep -qF " $PWD/$path " /proc/self/mountinfo; do
+        test ! -e .git/done || { echo "$path is not covered"; exit; }; sleep 0.01; done; done; }
     git init -q scratch/lib; git -C scratch/lib config core.fsmonitor "$marker"
     until test -e .git/done; do
         if test -e .git/turn; then
@@ -70,12 +71,16 @@ fn the_hosts_git_never_fails_loses_an_edit_or_runs_the_marker() {
         host.write(".git/go", "");
         let turn =
             "touch .git/turn; timeout 40 sh -c 'while test -e .git/turn; do sleep 0.01; done'";
-        for (n, step) in steps.iter().enumerate() {
-            host.outside(&format!("set -e; n={n}; ({}); {turn}", WORK[*step].0))
-                .succeeds();
-        }
+        let mut outcomes = steps.iter().enumerate().map(|(n, step)| {
+            (
+                n,
+                host.outside(&format!("set -e; n={n}; ({}); {turn}", WORK[*step].0)),
+            )
+        });
+        let failure = outcomes.find(|(_, outcome)| outcome.code != Some(0));
         host.write(".git/done", "");
         let run = client.finish(call).ok();
+        assert!(failure.is_none(), "{failure:?}: {run:#}");
         assert!(run["exit_code"] == 0 && run["stdout"] == "", "{run:#}");
         for (n, step) in steps.iter().enumerate() {
             host.outside(&format!("n={n}; {}", WORK[*step].1))

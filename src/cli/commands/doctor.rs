@@ -95,6 +95,7 @@ fn examine(config: Option<PathBuf>, account: &Account) -> Vec<Check> {
     checks.extend(doctor::certificates(&settings));
     checks.push(search_path::check(&settings));
     checks.push(doctor::proxy(&settings));
+    checks.extend(doctor::projects(&settings));
     checks.extend(doctor::mcp_servers(&settings));
 
     let with_broker = || {

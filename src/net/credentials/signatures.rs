@@ -109,5 +109,5 @@ fn sign(context: &PlanContext, object: &Object<'_>) -> Result<Vec<u8>> {
         abridged(&object.signer.to_str_lossy(), 200),
         known.as_deref().unwrap_or("nobody")
     );
-    Err(Code::NotAllowed.because(error).fix("leave the committer as it is; for another identity, the operator can add an `includeIf` to ~/.gitconfig"))
+    Err(Code::NotAllowed.because(error).fix("a repository's config or a run can't choose who signs; for another identity, the operator can add an `includeIf` to ~/.gitconfig"))
 }

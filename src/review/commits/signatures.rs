@@ -46,7 +46,7 @@ impl Place<'_> {
         };
         let config = block_in_place(|| SigningConfig::read(&self.context, Some(&self.git_dir)))?;
         match signing {
-            _ if !config.is_asked_for => Ok(Signed {
+            _ if !config.asks_for("commit") => Ok(Signed {
                 tip,
                 ..Signed::default()
             }),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::Account;
-use crate::git::Repository;
+use crate::git::{Repository, outermost_repositories};
 use crate::paths::Resolved;
 
 #[derive(Debug, PartialEq)]
@@ -16,16 +16,33 @@ pub struct ProjectFolder {
 }
 
 impl ProjectFolder {
-    /// The folder, and its namesake in each linked work tree of its repository.
-    pub fn places(&self, account: &Account) -> Vec<PathBuf> {
+    /// The folder, and its namesake in each linked work tree of its repository. One that has been
+    /// moved without git is looked for in `roots`.
+    pub fn places(&self, account: &Account, roots: &[PathBuf]) -> Vec<PathBuf> {
         let folder = &self.place.path;
         let mut places = vec![folder.clone()];
         if let Some(repository) = account.repository_holding(folder)
             && repository.own == repository.common
             && let Ok(inner) = folder.strip_prefix(&repository.top)
         {
-            let others = repository.linked_work_trees().into_iter();
-            places.extend(others.map(|top| top.join(inner).components().collect()));
+            let mut others = repository.linked_work_trees();
+            if others.iter().any(|top| !repository.is_used_in(top)) {
+                let may_enter = |it: &Path| !account.is_dot_path(it);
+                let found = roots
+                    .iter()
+                    .flat_map(|root| outermost_repositories(root, &may_enter));
+                let found = found.chain(roots.iter().cloned());
+                others.extend(
+                    found.filter(|top| *top != repository.top && repository.is_used_in(top)),
+                );
+                others.sort();
+                others.dedup();
+            }
+            places.extend(
+                others
+                    .iter()
+                    .map(|top| top.join(inner).components().collect()),
+            );
         }
         places
     }

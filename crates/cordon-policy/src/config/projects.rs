@@ -67,6 +67,11 @@ impl Projects {
                 return refuse(format!("a project can't have {key}; put that in a profile"));
             }
             let place = Resolved::new(&config.path(text, account));
+            if place.inode.is_none() && text.contains(['*', '?']) {
+                return refuse(format!(
+                    "the project {text:?} is a pattern; name each folder, or the one that holds them"
+                ));
+            }
             let is_redirectable = place.links.iter().any(|(link, _)| is_in_a_root(link));
             let name = name.get_ref().clone();
             all.push(Project {
@@ -182,12 +187,14 @@ impl Project {
     /// A repository that holds the project is worked on as a whole.
     fn is_part_of(&self, workspace: &Workspace) -> bool {
         let folder = &self.folder.place.path;
-        [&workspace.path, workspace.main_folder()]
-            .iter()
-            .any(|top| {
-                top.starts_with(folder)
-                    || (workspace.repository.is_some() && folder.starts_with(top))
-            })
+        let is_moved = || workspace.path.ancestors().any(|top| self.folder.holds(top));
+        (workspace.repository.is_none() && is_moved())
+            || [&workspace.path, workspace.main_folder()]
+                .iter()
+                .any(|top| {
+                    top.starts_with(folder)
+                        || (workspace.repository.is_some() && folder.starts_with(top))
+                })
     }
 
     /// Why its grants don't hold for a `workspace` that it is part of, if they don't.
@@ -195,9 +202,10 @@ impl Project {
         let folder = &self.folder.place.path;
         if !workspace.path.starts_with(folder) && !workspace.main_folder().starts_with(folder) {
             let top = workspace.main_folder().display();
-            return Some(format!(
-                "a run there gets all of {top}; name that folder instead"
-            ));
+            return Some(match workspace.repository {
+                Some(_) => format!("a run there gets all of {top}; name that folder instead"),
+                None => "git has no record of this work tree; if you have moved it, run `git worktree repair` in it".into(),
+            });
         }
         if self.is_redirectable {
             return Some(format!(
@@ -212,6 +220,23 @@ impl Project {
                 hold.display()
             )
         })
+    }
+
+    /// What the operator should know if its folder is not there.
+    pub fn absence(&self) -> Option<String> {
+        let folder = &self.folder.place.path;
+        (!host::exists(folder)).then(|| {
+            format!(
+                "{} has no effect, since there is no {}",
+                self.folder,
+                folder.display()
+            )
+        })
+    }
+
+    pub fn has_guards(&self) -> bool {
+        let files = &self.rules.files;
+        !(files.hide.is_empty() && files.protect.is_empty()) || self.rules.demands_review()
     }
 
     /// Its rules, but for those that hold anyway.

@@ -120,6 +120,11 @@ impl Repository {
         (self.own != self.common).then(|| self.own.join("gitdir"))
     }
 
+    /// Whether git in the work tree at `top` would use this repository.
+    pub fn is_used_in(&self, top: &Path) -> bool {
+        Self::of_work_tree(top).is_some_and(|it| it.common == self.common)
+    }
+
     /// The tops of all its linked work trees.
     pub fn linked_work_trees(&self) -> Vec<PathBuf> {
         let folders = host::entries(&self.common.join("worktrees"));

@@ -107,7 +107,8 @@ impl PlanContext {
         )
     }
 
-    /// A note on each project whose grants the operator would expect here, but which gives none.
+    /// A note on each project whose grants the operator would expect here, but which gives none,
+    /// and on each whose guards may be meant for this folder.
     pub(super) fn notes_on_projects(&self) -> Vec<String> {
         let projects = self.settings.projects.of(&self.standing);
         let meant = projects.filter(|project| {
@@ -124,7 +125,19 @@ impl PlanContext {
                 project.folder
             ))
         };
-        meant.filter_map(note).collect()
+        let is_near = |it: &&Project| {
+            let above = it.folder.place.path.parent();
+            it.has_guards() && above.is_some_and(|above| self.works_in(above))
+        };
+        let absent = self
+            .settings
+            .projects
+            .iter()
+            .filter(is_near)
+            .filter_map(Project::absence);
+        let absent =
+            absent.map(|it| format!("{it}; if that has moved, the operator must rename the table"));
+        meant.filter_map(note).chain(absent).collect()
     }
 }
 

@@ -29,7 +29,7 @@ impl LaterMatches {
         let trees_of = |pattern: &Pattern| match (pattern.start.anchor, pattern.depth()) {
             (Anchor::Workspace, _) if let Some(project) = &pattern.project => {
                 let own = self.context.workspaces().map(|it| it.path.clone());
-                let places = project.places(self.context.account());
+                let places = project.places(self.context.account(), &self.roots);
                 own.filter(|top| project.holds(top)).chain(places).collect()
             }
             (Anchor::Workspace, _) | (Anchor::Roots, Some(_)) => self.roots.clone(),
@@ -113,7 +113,7 @@ impl LaterMatches {
             return self.is_project(folder);
         };
         project
-            .places(self.context.account())
+            .places(self.context.account(), &self.roots)
             .iter()
             .any(|it| it == folder)
             || (project.holds(folder) && self.is_project(folder))

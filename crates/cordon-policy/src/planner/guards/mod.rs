@@ -225,7 +225,7 @@ impl Search<'_> {
     /// What `$workspace` stands for in a rule of `project`.
     fn tops_of(&mut self, project: &ProjectFolder) -> io::Result<BTreeSet<PathBuf>> {
         let mut tops = BTreeSet::new();
-        for place in project.places(self.context.account()) {
+        for place in project.places(self.context.account(), &self.roots) {
             for top in self.work_trees_in(&place)? {
                 let main = Repository::of_work_tree(&top).filter(|it| it.own == it.common);
                 tops.extend(main.iter().flat_map(Repository::linked_work_trees));

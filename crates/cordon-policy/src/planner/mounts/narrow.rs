@@ -121,7 +121,9 @@ impl TreeBuilder<'_> {
         }
         let others = settings.projects.beside(standing);
         for project in others.filter(|it| it.rules.demands_review() && view.is_none()) {
-            let places = project.folder.places(&settings.account);
+            let places = project
+                .folder
+                .places(&settings.account, &self.context.guarded_roots());
             guards.all.extend(places.iter().map(|place| Guard {
                 target: Resolved::new(place),
                 rule: Rule::OnlyUnderReview(project.folder.clone()),
