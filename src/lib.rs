@@ -33,6 +33,8 @@ mod system;
 
 mod jobs;
 
+mod packages;
+
 mod run;
 
 mod workspace;

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use clap::{Parser, Subcommand};
 use commands::{
     agent, allow, audit, cache, checkpoint, connect, console, doctor, drain, explain, install, job,
-    login, manuals, profile, request, run, serve, setup, token, uninstall,
+    login, manuals, pkg, profile, request, run, serve, setup, token, uninstall,
 };
 use cordon_policy::config::Account;
 use cordon_policy::paths::Resolved;
@@ -83,6 +83,8 @@ enum Command {
     Explain(explain::Args),
     /// List and clear what runs have downloaded
     Cache(cache::Args),
+    /// Give this project's runs system packages, without root
+    Pkg(pkg::Args),
     /// Show who called what
     Audit(audit::Args),
     /// Print a shell's completions
@@ -152,6 +154,7 @@ pub fn main() -> ExitCode {
         Command::Drain(args) => {
             return args.run().unwrap_or_else(|error| print::failure(&error, 1));
         }
+        Command::Pkg(args) => args.run(config),
         Command::Cache(args) => args.run(),
         Command::Install(args) => args.run(config.as_deref()),
         Command::Connect(args) => args.run(config.as_deref()),

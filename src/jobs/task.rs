@@ -23,6 +23,7 @@ use super::slots::Slot;
 use super::streams::Streams;
 use super::terminal::Terminal;
 use crate::api::{AgentReport, Context, Cursor, Error, Result, Run, State, Step, Stream};
+use crate::packages;
 use crate::run::{Event, Excerpt, Failure, Outcome, Pipes, RunSpec, Runner, Running, Stop};
 use crate::store::{Log, OutputWriter};
 
@@ -149,6 +150,9 @@ impl Job {
         let mut deliveries = deliveries.take();
         let folder = record.jobs.store.job_folder(record.id);
         let is_merged = spec.merges_output();
+        let _packages = supervisor
+            .set_up_untimed(packages::provide(&runner, &mut spec))
+            .await?;
         let planned = supervisor.set_up(spec.plan()).await?;
         let Pipes {
             stdin: input,

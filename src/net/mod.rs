@@ -39,14 +39,14 @@ pub use networks::{JobIdentity, Networks};
 pub use outbound::fetch::fetch_public;
 #[cfg(any(test, fuzzing))]
 pub use outbound::proxy::target_of;
-pub use outbound::proxy::{MCP_ROUTE, McpHandler};
+pub use outbound::proxy::{MCP_ROUTE, McpHandler, PackageHandler};
 pub use rules::gate::BeforeRequest;
 #[cfg(any(test, fuzzing))]
 pub use rules::gate::vet;
 #[cfg(any(test, fuzzing))]
 pub use rules::names::Names;
 pub use rules::questions::Verdict;
-pub use serving::{Egress, EgressSpec, Uplink};
+pub use serving::{Egress, EgressSpec, Uplink, record_of};
 pub use tcp::tune;
 pub use tls::secure;
 pub use traffic::{Tokens, Traffic};

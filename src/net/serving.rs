@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cordon_policy::config::HostRule;
 use cordon_policy::planner::{PlanContext, Planned};
+use cordon_sandbox::Interior;
 use cordon_sandbox::plan::{Listener, ListenerRole};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -22,7 +23,7 @@ use super::inbound::ports::Forwarder;
 use super::inbound::publish::Port;
 use super::networks::{JobIdentity, Member, Membership, Networks};
 use super::outbound::divert::Diverter;
-use super::outbound::proxy::{self, McpHandler, Routes};
+use super::outbound::proxy::{self, McpHandler, PackageHandler, Routes};
 use super::outbound::refusals::Refusals;
 use super::rules::gate::{BeforeRequest, Gate};
 use super::rules::health::Health;
@@ -48,30 +49,41 @@ pub struct EgressSpec {
     pub uplink: Option<Uplink>,
     pub before_request: Vec<BeforeRequest>,
     pub mcp: Option<McpHandler>,
+    pub packages: Option<PackageHandler>,
     pub published: Vec<Port>,
 }
 
 impl EgressSpec {
-    fn routes(&self) -> Routes {
-        // A run that is no job is the operator's.
-        let job = self.job.as_ref();
-        let record = NewAudit {
-            owner: job.map_or(OPERATOR.into(), |it| it.owner.clone()),
-            client: job.map_or(OPERATOR.into(), |it| it.client.clone()),
-            tool: "sign".into(),
-            arguments: ().into(),
-        };
-        let detail = AuditDetail {
-            profile: Some(self.context.profile.name.clone()),
-            job_id: job.map(|it| it.id),
-            ..AuditDetail::default()
-        };
+    fn routes(&self, interior: Weak<Interior>) -> Routes {
+        let (record, detail) = record_of(self.job.as_ref(), &self.context, "sign");
         Routes {
             remotes: Remotes::new(&self.context),
             signatures: Signatures::new(record, detail).into(),
             mcp: self.mcp.clone(),
+            packages: self.packages.clone(),
+            interior,
         }
     }
+}
+
+/// The start of an audit record for what a run asks of the broker. One that is no job is the operator's.
+pub fn record_of(
+    job: Option<&JobIdentity>,
+    context: &PlanContext,
+    tool: &str,
+) -> (NewAudit, AuditDetail) {
+    let record = NewAudit {
+        owner: job.map_or(OPERATOR.into(), |it| it.owner.clone()),
+        client: job.map_or(OPERATOR.into(), |it| it.client.clone()),
+        tool: tool.into(),
+        arguments: ().into(),
+    };
+    let detail = AuditDetail {
+        profile: Some(context.profile.name.clone()),
+        job_id: job.map(|it| it.id),
+        ..AuditDetail::default()
+    };
+    (record, detail)
 }
 
 /// Dropping it closes every connection.
@@ -117,7 +129,7 @@ impl Egress {
             match (role, relay.clone()) {
                 (ListenerRole::Proxy, relay) => {
                     let exits = Exits { gate, relay };
-                    let routes = Arc::new(spec.routes());
+                    let routes = Arc::new(spec.routes(loopback.interior.clone()));
                     let serve =
                         move |inside| proxy::serve(inside, exits.clone(), Arc::clone(&routes));
 

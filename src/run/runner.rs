@@ -1,17 +1,20 @@
 //! Gives one process its sandboxes, new or warm.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use cordon_policy::planner::{PlanContext, Purpose, ViewLayers};
-use cordon_sandbox::Cgroups;
+use cordon_sandbox::plan::{self, Overlay};
+use cordon_sandbox::{Cgroups, Holding};
 use parking_lot::Mutex;
 
 use super::build::{Builder, Source};
 use super::pool::WarmPool;
 use super::shared_view::SharedView;
+use crate::api::text::listed;
 use crate::api::{Code, Result};
 use crate::sandbox::{IdleKeeper, Launcher, Unconfined, raise_open_files};
 
@@ -62,6 +65,25 @@ impl Runner {
             cgroups,
             unmeasured: Mutex::default(),
         })
+    }
+
+    /// One that runs any number of sandboxes, also in a process that was to run only one.
+    pub fn for_many(self: &Arc<Self>) -> Result<Arc<Self>> {
+        match self.outlasts_runs() {
+            true => Ok(Arc::clone(self)),
+            false => Self::with_launcher(self.cgroups.clone()),
+        }
+    }
+
+    /// A read-only overlay of `lower`, attached nowhere. It blocks.
+    pub fn lay(&self, lower: Vec<plan::Source>) -> Result<OwnedFd> {
+        let overlay = Holding::New(Overlay { lower, upper: None });
+        let owned = self
+            .builder
+            .next_keeper()?
+            .hold(vec![(String::new(), overlay)], None)?;
+        let tree = owned.keeper.copies()?.remove("");
+        tree.ok_or_else(|| Code::Unavailable.because(listed(&owned.keeper.failures)))
     }
 
     /// It blocks.

@@ -13,7 +13,9 @@ use super::shared_view::SharedView;
 use crate::api::files::FileOp;
 use crate::api::{Code, Result};
 use crate::blocking::unblock;
-use crate::net::{BeforeRequest, EgressSpec, JobIdentity, McpHandler, Port, Uplink};
+use crate::net::{
+    BeforeRequest, EgressSpec, JobIdentity, McpHandler, PackageHandler, Port, Uplink,
+};
 use crate::sandbox::file_command;
 
 pub struct RunSpec {
@@ -28,6 +30,8 @@ pub struct RunSpec {
     pub before_request: Vec<BeforeRequest>,
     /// Answers for the user's MCP servers, which work on its view too.
     pub mcp: Option<McpHandler>,
+    /// Adds the system packages that it asks for.
+    pub packages: Option<PackageHandler>,
     /// The published ports that must be free on the host. For any other that is taken, the run gets
     /// a denial.
     pub required_ports: Vec<NonZeroU16>,
@@ -132,6 +136,7 @@ impl RunSpec {
             uplink: None,
             before_request: Vec::new(),
             mcp: None,
+            packages: None,
             required_ports: Vec::new(),
             notes: Vec::new(),
         }
@@ -233,6 +238,7 @@ impl RunSpec {
             uplink,
             before_request,
             mcp,
+            packages,
             mut notes,
             ..
         } = self;
@@ -259,6 +265,7 @@ impl RunSpec {
             uplink,
             before_request,
             mcp,
+            packages,
             published,
         };
         Ok(PlannedRun {

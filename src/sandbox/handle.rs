@@ -14,6 +14,7 @@ use cordon_sandbox::launcher::Request;
 use cordon_sandbox::plan::{CacheFolders, Command, Limits, Plan};
 use cordon_sandbox::{Cgroup, Cgroups, Child, Interior};
 use nix::sys::signal::Signal;
+use std::sync::Arc;
 use tokio::io::Interest;
 
 use super::channel::AsyncChannel;
@@ -49,7 +50,7 @@ struct Init {
 pub struct Sandbox {
     /// Only a caller's program has one. It is dropped before init is killed, so that the work of
     /// taking the mounts down falls to init.
-    pub interior: Option<Interior>,
+    pub interior: Option<Arc<Interior>>,
     init: Init,
     pub enforced: Enforced,
     /// What the run leaves in its set-up folder can be read through this, even after it has ended.
@@ -167,8 +168,9 @@ impl Unconfined {
         let setup_folder = plan.setup_bytes().and_then(|_| descriptors.next());
         let interior = plan
             .has_network
-            .then(|| Interior::new(&mut descriptors))
+            .then(|| Interior::new(&mut descriptors).map(Arc::new))
             .flatten();
+        let way_in = interior.as_ref().map(Arc::downgrade).unwrap_or_default();
         let network = Network::new(parts.into_iter().zip(descriptors).collect())
             .cannot("reach the sandbox's network")?;
         let sandbox = Sandbox {
@@ -177,7 +179,14 @@ impl Unconfined {
             enforced,
             setup_folder,
         };
-        Ok((sandbox, Loopback { listeners, network }))
+        Ok((
+            sandbox,
+            Loopback {
+                listeners,
+                network,
+                interior: way_in,
+            },
+        ))
     }
 
     async fn send_first(

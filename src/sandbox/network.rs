@@ -15,6 +15,8 @@ pub struct Loopback {
     pub listeners: Vec<(Listener, TcpListener)>,
     /// If the plan has one.
     pub network: Option<Network>,
+    /// For what a run asks to have mounted.
+    pub interior: std::sync::Weak<cordon_sandbox::Interior>,
 }
 
 pub struct Network {

@@ -13,6 +13,7 @@ mod hosts;
 mod input;
 mod jobs;
 mod launch;
+mod packages;
 mod read;
 mod review;
 mod schema;
@@ -120,6 +121,9 @@ impl Toolbox {
     /// Also checks the parts of the config that concern tools.
     pub fn new(settings: &Arc<Settings>) -> Result<Self> {
         let mut toolbox = Self::with_agents(settings.agents().map(|profile| &**profile));
+        for entry in &mut toolbox.0 {
+            entry.is_listed |= entry.name() == "pkg_install" && packages::are_offered(settings);
+        }
         let config = &settings.config;
         for name in config.tools.keys() {
             toolbox

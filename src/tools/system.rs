@@ -168,11 +168,13 @@ impl Tool for Service {
     }
 }
 
-/// Installs listed packages with pacman, when a system program is missing.
+/// Installs system packages, when a program or library is missing.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Install {
     packages: Vec<String>,
+    /// For that project only. Otherwise listed ones, for the machine.
+    cwd: Option<String>,
 }
 
 impl Tool for Install {
@@ -181,7 +183,10 @@ impl Tool for Install {
     const EFFECT: Effect = Effect::Runs;
 
     async fn act(self, call: &mut Call) -> Result<Run> {
-        ask_root(call, PrivilegedAction::Package, None, &self.packages).await
+        match self.cwd.filter(|it| !it.is_empty()) {
+            Some(cwd) => super::packages::add(call, &cwd, &self.packages).await,
+            None => ask_root(call, PrivilegedAction::Package, None, &self.packages).await,
+        }
     }
 }
 

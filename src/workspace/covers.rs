@@ -22,7 +22,7 @@ const MAX_NOTES: usize = 20;
 const MAX_HELD_FILES: usize = 256;
 
 pub struct Covers {
-    pub interior: Interior,
+    pub interior: Arc<Interior>,
     pub events: Option<Arc<Subscription>>,
     /// Some folder can't be watched, so the covers must be checked again and again.
     pub has_blind_spot: bool,
@@ -51,7 +51,7 @@ impl Covers {
     pub fn new(
         context: &PlanContext,
         planned: &Planned,
-        interior: Interior,
+        interior: Arc<Interior>,
         events: Option<Arc<Subscription>>,
         breach: CancellationToken,
     ) -> Self {
@@ -343,7 +343,10 @@ impl Covers {
             (MountKind::Host(..), _) if is_writable => stake,
             (MountKind::Host(..), Cover::Mask(_) | Cover::File(_)) => Stake::Nothing,
             // The host can't displace a mount in a view, but git there needs stand-ins too.
-            (MountKind::Overlay(_) | MountKind::Pin(_), Cover::Mask(_) | Cover::File(_)) => {
+            (
+                MountKind::Overlay(_) | MountKind::Pin(_) | MountKind::Layered { .. },
+                Cover::Mask(_) | Cover::File(_),
+            ) => {
                 self.guarded
                     .insert(path.to_owned(), Guarded::new(cover, Stake::Nothing));
                 return true;

@@ -62,7 +62,7 @@ impl Upkeep {
     pub fn begin(
         context: &Arc<PlanContext>,
         planned: &Arc<Planned>,
-        interior: Interior,
+        interior: Arc<Interior>,
         landlock_abi: u32,
         disarmer: Option<Arc<Disarmer>>,
     ) -> Result<Self> {

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use bstr::ByteSlice;
 use rustix::fs::{
@@ -23,6 +24,8 @@ pub struct Interior {
     mount_namespace: OwnedFd,
     /// A path that starts here crosses the sandbox's mounts, and not the host's.
     root: OwnedFd,
+    /// Those who mount in it use one place for that.
+    turn: Mutex<()>,
 }
 
 /// What a sandbox has at a path.
@@ -42,6 +45,7 @@ impl Interior {
             user_namespace: descriptors.next()?,
             mount_namespace: descriptors.next()?,
             root: descriptors.next()?,
+            turn: Mutex::default(),
         })
     }
 
@@ -85,8 +89,19 @@ impl Interior {
     }
 
     pub fn cover(&self, covers: &[(PathBuf, Cover)]) -> io::Result<()> {
+        self.within(|| covers::place(covers))
+    }
+
+    /// Replaces the folders `names` in `folder` with those of `tree`, a detached mount. That hides
+    /// whatever is mounted in them.
+    pub fn graft(&self, tree: &OwnedFd, folder: &Path, names: &[PathBuf]) -> io::Result<()> {
+        self.within(|| covers::graft(tree, folder, names))
+    }
+
+    fn within(&self, work: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        let _turn = self.turn.lock();
         let (user, mounts) = (self.user_namespace.as_fd(), self.mount_namespace.as_fd());
-        sys::in_namespaces(user, mounts, || covers::place(covers))
+        sys::in_namespaces(user, mounts, work)
     }
 
     /// The first of `covered` that a process has opened before it was covered, and still can use

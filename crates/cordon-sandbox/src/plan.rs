@@ -65,7 +65,9 @@ impl Plan {
             place.push(part);
             let target = match self.covering(&place).map(|mount| &mount.kind) {
                 Some(MountKind::Link(target)) => Some(target.clone()),
-                Some(MountKind::Host(..) | MountKind::TempOverlay { .. }) => read_link(&place),
+                Some(
+                    MountKind::Host(..) | MountKind::TempOverlay { .. } | MountKind::Layered { .. },
+                ) => read_link(&place),
                 _ => None,
             };
             if let Some(target) = target.filter(|_| links < MAX_LINKS) {
@@ -162,6 +164,12 @@ pub enum MountKind {
     Private(Source),
     /// Folders laid over each other, none of which is written but the upper one.
     Overlay(Overlay),
+    /// The host's entry, if there is one, with what `layers` add to it. Read-only. Where both have a
+    /// file, the host's shows.
+    Layered {
+        host: Option<Inode>,
+        layers: Vec<Source>,
+    },
     /// What an overlay has at this path, mounted on itself so that it can't be moved.
     Pin(Access),
     /// What a package manager downloads. Its folders come with the plan, as [`CacheFolders`].
@@ -205,7 +213,9 @@ impl MountKind {
     pub fn access(&self) -> Option<Access> {
         match self {
             Self::Host(_, access) => Some(*access),
-            Self::Redirect(_) | Self::TempOverlay { .. } => Some(Access::Read),
+            Self::Redirect(_) | Self::TempOverlay { .. } | Self::Layered { host: Some(_), .. } => {
+                Some(Access::Read)
+            }
             _ => None,
         }
     }

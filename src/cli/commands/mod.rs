@@ -15,6 +15,7 @@ pub mod install;
 pub mod job;
 pub mod login;
 pub mod manuals;
+pub mod pkg;
 pub mod profile;
 pub mod request;
 pub mod review;

@@ -24,6 +24,7 @@ use tokio::signal::unix;
 use tokio::signal::unix::SignalKind;
 
 use crate::api::{Context, Result, State};
+use crate::packages;
 use crate::run::{
     Event, Excerpt, Failure, Outcome, RunSpec, Runner, Running, Stop, Supervisor, Work,
 };
@@ -83,6 +84,9 @@ pub async fn run(
         }
     };
     let work = async {
+        let _packages = supervisor
+            .set_up_untimed(packages::provide(runner, &mut spec))
+            .await?;
         let planned = supervisor.set_up(spec.plan()).await?;
         let mut running = supervisor
             .start(runner, planned, streams.for_command())

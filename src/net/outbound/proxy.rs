@@ -1,9 +1,10 @@
 //! The HTTP proxy that a sandbox's proxy variables point at: `CONNECT`, and plain HTTP.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cordon_policy::config::{GIT_ROUTE, Origin, Target};
+use cordon_sandbox::Interior;
 use futures_util::future::BoxFuture;
 use http::header::PROXY_AUTHORIZATION;
 use http::{Method, Request, Response, StatusCode};
@@ -28,11 +29,16 @@ pub const MCP_ROUTE: &str = "/mcp/";
 
 pub type McpHandler = Arc<dyn Fn(Request<Body>) -> BoxFuture<'static, Reply> + Send + Sync>;
 
+pub type PackageHandler =
+    Arc<dyn Fn(Request<Body>, Weak<Interior>) -> BoxFuture<'static, Reply> + Send + Sync>;
+
 /// What the broker itself answers at the proxy's address.
 pub struct Routes {
     pub remotes: Remotes,
     pub signatures: Arc<Signatures>,
     pub mcp: Option<McpHandler>,
+    pub packages: Option<PackageHandler>,
+    pub interior: Weak<Interior>,
 }
 
 pub async fn serve(inside: TcpStream, exits: Exits, routes: Arc<Routes>) {
@@ -57,6 +63,9 @@ async fn answer(
             return routes.remotes.answer(request, gate, background).await;
         }
         signatures::ROUTE => return Arc::clone(&routes.signatures).answer(request, gate).await,
+        "/packages" if let Some(add) = &routes.packages => {
+            return add(request, Weak::clone(&routes.interior)).await;
+        }
         path if path.starts_with(MCP_ROUTE)
             && let Some(mcp) = &routes.mcp =>
         {

@@ -34,4 +34,5 @@ pub enum DenialKind {
     Git,
     Syscall,
     Credential,
+    Package,
 }

@@ -18,8 +18,8 @@ macro_rules! shipped {
     };
 }
 const SHIPPED: &[(&str, &str)] = &shipped!(
-    "base", "command", "readonly", "online", "files", "observe", "manage", "mcp", "claude",
-    "codex", "gemini", "grok", "hermes", "opencode"
+    "base", "command", "readonly", "online", "files", "observe", "manage", "mcp", "packages",
+    "claude", "codex", "gemini", "grok", "hermes", "opencode"
 );
 
 /// Is shown each file of a profile with its own rules, the one that extends it last.

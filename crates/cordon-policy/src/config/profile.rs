@@ -39,6 +39,9 @@ pub struct Profile {
     /// Whether the workspace is saved before a run that can write it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<bool>,
+    /// Whether clients and runs may add system packages to the project.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packages: Option<bool>,
     pub files: Files,
     pub settings: UserSettings,
     pub installs: Installs,
@@ -170,6 +173,7 @@ impl Profile {
             files,
             installs: Installs::default(),
             review: None,
+            packages: None,
             network: Network::default(),
             git: Git::default(),
             credentials: BTreeMap::new(),
@@ -209,6 +213,10 @@ impl Profile {
 
     pub fn signs(&self) -> bool {
         self.git.sign == Some(true)
+    }
+
+    pub fn adds_packages(&self) -> bool {
+        self.packages == Some(true)
     }
 
     pub fn demands_review(&self) -> bool {
@@ -261,6 +269,7 @@ impl Profile {
             || !(env.pass.is_empty() && env.set.is_empty())
             || self.secrets().next().is_some()
             || self.signs()
+            || self.adds_packages()
     }
 
     /// One of its keys that a project can't have, if there is any.
@@ -291,6 +300,7 @@ impl Profile {
         };
         adopt(&mut self.review, rules.review, true);
         adopt(&mut self.checkpoint, rules.checkpoint, true);
+        adopt(&mut self.packages, rules.packages, false);
         adopt(&mut self.network.ask, rules.network.ask, false);
         adopt(&mut self.git.sign, rules.git.sign, false);
         self.settings.add_secrets(&rules.settings);
@@ -305,6 +315,7 @@ impl Profile {
             extends: _,
             review,
             checkpoint,
+            packages,
             files,
             settings,
             installs,
@@ -320,6 +331,7 @@ impl Profile {
         } = rules;
         self.review = review.or(self.review);
         self.checkpoint = checkpoint.or(self.checkpoint);
+        self.packages = packages.or(self.packages);
         self.files.read.extend(files.read);
         self.files.write.extend(files.write);
         self.files.protect.extend(files.protect);

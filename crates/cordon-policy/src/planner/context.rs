@@ -63,6 +63,8 @@ pub struct PlanContext {
     pub has_named_relay: bool,
     /// Further folders from cordon's state, each at a place of its own under `/run`.
     pub own_mounts: Vec<Mount>,
+    /// Its projects' system packages: folders in cordon's state that never change, each laid out like `/`.
+    pub packages: Vec<PathBuf>,
     /// The ports that the profile publishes and that are in use on the host.
     pub taken_ports: Vec<SocketAddr>,
 }
@@ -210,6 +212,7 @@ impl PlanContext {
             agent_state: None,
             has_named_relay: false,
             own_mounts: Vec::new(),
+            packages: Vec::new(),
             taken_ports: Vec::new(),
         };
         this.find_projects();
@@ -224,6 +227,11 @@ impl PlanContext {
     /// Whether one of its workspaces is or lies in `folder`.
     pub fn works_in(&self, folder: &Path) -> bool {
         self.workspaces().any(|it| it.path.starts_with(folder))
+    }
+
+    /// Whether it may ask for system packages.
+    pub fn adds_packages(&self) -> bool {
+        self.profile.adds_packages() && self.takes_grants()
     }
 
     pub fn account(&self) -> &Account {

@@ -17,6 +17,8 @@ pub const STAND_INS: &str = "/run/setup/stand-ins";
 pub const QUIET_PROXY: &str = "/run/setup/quiet-proxy.cjs";
 /// Git runs it in the place of gpg.
 pub const SIGNER: &str = "/run/setup/sign";
+/// At the end of the `PATH`, in a run that may ask for system packages.
+pub const PACKAGE_COMMAND: &str = "/run/setup/bin/cordon-pkg";
 /// The authorities that a run trusts, where those are more than the system's. The second is Java's.
 pub const TRUST_BUNDLE: &str = "/run/setup/authorities.pem";
 pub const TRUST_KEYSTORE: &str = "/run/setup/authorities.jks";

@@ -78,7 +78,7 @@ impl PlanContext {
             .standing(self.workspaces(), takes_grants, self.account())
     }
 
-    fn takes_grants(&self) -> bool {
+    pub(super) fn takes_grants(&self) -> bool {
         let writes = |it: &Workspace| {
             self.chosen_profile
                 .writes(&it.path, &self.roots, self.account())

@@ -30,6 +30,7 @@ struct Key {
     workspaces: Vec<Workspace>,
     purpose: Purpose,
     switches: [bool; 5],
+    packages: Vec<PathBuf>,
     taken_ports: Vec<SocketAddr>,
 }
 
@@ -72,6 +73,7 @@ impl Key {
             agent_state,
             has_named_relay,
             own_mounts,
+            packages,
             taken_ports,
         } = context;
         let is_usual = settings.has_made(profile)
@@ -95,6 +97,7 @@ impl Key {
                 *only_roots,
                 *has_named_relay,
             ],
+            packages: packages.clone(),
             taken_ports: taken_ports.clone(),
         })
     }

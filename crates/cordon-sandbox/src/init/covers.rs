@@ -1,4 +1,4 @@
-//! Covers paths in a sandbox that is running.
+//! Covers paths in a sandbox that is running, or gives it more of a folder that it has.
 //!
 //! Init has given up its right to mount by then. So this runs in a short-lived child of the
 //! supervisor that has entered the sandbox's user and mount namespaces. The run can't see it.
@@ -19,14 +19,10 @@ use crate::plan::{Cover, StandIn};
 
 /// A path that has gone meanwhile needs no cover, and is passed over.
 pub fn place(covers: &[(PathBuf, Cover)]) -> io::Result<()> {
-    // Only a file system that is mounted can be cloned. The run can't enter this one.
-    let workshop = new_filesystem("tmpfs", &[("mode", "0")], INERT)?;
-    move_mount(&workshop, open_without_links(CWD, Path::new(FOLDER_MASK))?)?;
-    let placed = covers
-        .iter()
-        .enumerate()
-        .try_for_each(|(number, (path, cover))| {
-            match place_one(&workshop, Path::new(&number.to_string()), path, cover) {
+    in_workshop(|workshop| {
+        let mut covers = covers.iter().enumerate();
+        covers.try_for_each(|(number, (path, cover))| {
+            match place_one(workshop, Path::new(&number.to_string()), path, cover) {
                 Err(error)
                     if matches!(
                         Errno::from_io_error(&error),
@@ -37,9 +33,30 @@ pub fn place(covers: &[(PathBuf, Cover)]) -> io::Result<()> {
                 }
                 other => other,
             }
-        });
+        })
+    })
+}
+
+/// Puts each folder of the detached `tree` that `names` lists in the place of its namesake in
+/// `folder`. Landlock's rule for `folder` holds for them.
+pub fn graft(tree: &OwnedFd, folder: &Path, names: &[PathBuf]) -> io::Result<()> {
+    in_workshop(|workshop| {
+        rustix::fs::mkdirat(workshop, "tree", Mode::empty())?;
+        move_mount(tree, open_without_links(workshop, Path::new("tree"))?)?;
+        names.iter().try_for_each(|name| {
+            let part = clone_tree(open_without_links(tree, name)?, INERT | MOUNT_ATTR_RDONLY)?;
+            move_mount(&part, open_without_links(CWD, &folder.join(name))?)
+        })
+    })
+}
+
+/// Only a file system that is mounted can be cloned. The run can't enter this one.
+fn in_workshop(work: impl FnOnce(&OwnedFd) -> io::Result<()>) -> io::Result<()> {
+    let workshop = new_filesystem("tmpfs", &[("mode", "0")], INERT)?;
+    move_mount(&workshop, open_without_links(CWD, Path::new(FOLDER_MASK))?)?;
+    let outcome = work(&workshop);
     rustix::mount::unmount(FOLDER_MASK, UnmountFlags::DETACH)?;
-    placed
+    outcome
 }
 
 fn place_one(workshop: &OwnedFd, name: &Path, path: &Path, cover: &Cover) -> io::Result<()> {

@@ -127,7 +127,10 @@ fn rights(kind: &MountKind, abi: ABI) -> Option<BitFlags<AccessFs>> {
                 rights & AccessFs::from_file(abi)
             })
         }
-        MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
+        MountKind::Layered { layers, .. } if layers.iter().any(|it| !it.inode.folder) => {
+            Some(read & AccessFs::from_file(abi))
+        }
+        MountKind::Layered { .. } | MountKind::Overlay(Overlay { upper: None, .. }) => Some(read),
         MountKind::Scratch { .. }
         | MountKind::Setup { .. }
         | MountKind::TempOverlay { .. }

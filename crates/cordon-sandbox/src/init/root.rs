@@ -24,7 +24,8 @@ use super::sys;
 use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, Result};
 use crate::plan::{
-    Access, Cache, CacheFolders, CacheWrites, DEVICES, Mount, MountKind, Plan, SETUP_FOLDER, Source,
+    Access, Cache, CacheFolders, CacheWrites, DEVICES, Mount, MountKind, Overlay, Plan,
+    SETUP_FOLDER, Source,
 };
 
 /// Devices work on a read-only mount. It keeps root from changing the mode of the host's nodes.
@@ -160,6 +161,17 @@ impl Root {
                 Some(tree) => (tree, true),
                 None => (overlay(layers)?.tree, true),
             },
+            MountKind::Layered { host, layers } => {
+                let path = path.clone();
+                let host = host.map(|inode| Source { path, inode });
+                let lower = Vec::from_iter(host.into_iter().chain(layers.iter().cloned()));
+                match &lower[..] {
+                    [Source { path, inode }] => {
+                        (host_tree(path, *inode, Access::Read)?, inode.folder)
+                    }
+                    _ => (overlay(&Overlay { lower, upper: None })?.tree, true),
+                }
+            }
             MountKind::Pin(access) => {
                 let read_only = if *access == Access::Read {
                     MOUNT_ATTR_RDONLY

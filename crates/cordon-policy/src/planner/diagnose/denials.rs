@@ -64,6 +64,7 @@ impl DenialDetector {
                 denials.push(denial);
             }
         }
+        super::packages::explain(&self.context, errors, &mut denials);
         denials
     }
 
@@ -239,6 +240,7 @@ impl DenialDetector {
             None
             | Some(
                 MountKind::Host(_, Access::Read)
+                | MountKind::Layered { .. }
                 | MountKind::Pin(_)
                 | MountKind::EmptyDir
                 | MountKind::Redirect(_),

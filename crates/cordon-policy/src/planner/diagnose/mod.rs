@@ -3,3 +3,4 @@
 pub mod denials;
 pub mod explain;
 pub mod hints;
+mod packages;

@@ -80,7 +80,7 @@ impl Layout {
         }
     }
 
-    fn at(&self, path: &Path) -> Option<&MountKind> {
+    pub fn at(&self, path: &Path) -> Option<&MountKind> {
         self.0.get(&key(path)).map(|mount| &mount.kind)
     }
 

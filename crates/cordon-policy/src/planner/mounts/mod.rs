@@ -7,6 +7,7 @@ mod layout;
 mod narrow;
 mod network;
 mod own;
+mod packages;
 mod privacy;
 mod sources;
 mod user;
@@ -141,10 +142,12 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
             .for_each(|it| tree.show_other_work_trees(it));
         tree.point_names_at_resolver();
         tree.place_authorities()?;
+        search_path.extend(tree.place_package_command());
         notes.extend(context.notes_on_projects());
         notes.extend_from_slice(&dotfiles.notes);
         notes.extend(tree.notes_on_unfollowed(dotfiles.unfollowed.iter().chain(&git.unfollowed)));
     }
+    tree.add_packages();
     tree.put_under_review(&mut guards)?;
     tree.add_state_folders(&home);
 

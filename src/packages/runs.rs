@@ -1,0 +1,199 @@
+//! Gives a run its projects' packages, and those that it asks for with `cordon-pkg`.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use bstr::ByteSlice;
+use cordon_policy::planner::{PlanContext, Purpose, plan};
+use cordon_sandbox::Interior;
+use cordon_sandbox::plan::{Access, Source};
+use futures_util::FutureExt;
+use http::{Request, Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::build::{Change, Installer};
+use super::manager::host_stamp;
+use super::shelf::{Layer, PackageName, Shelf};
+use crate::api::text::name_of;
+use crate::api::{AuditDetail, Code, Context, Result};
+use crate::blocking::unblock;
+use crate::net::{self, Body, JobIdentity, Reply};
+use crate::run::{RunSpec, Runner};
+use crate::store::Store;
+
+const MAX_REQUEST_BYTES: usize = 4096;
+
+/// A run's layers, the latest first. They stay for as long as this does.
+pub struct Provision {
+    runner: Arc<Runner>,
+    context: PlanContext,
+    job: Option<JobIdentity>,
+    layers: Mutex<Vec<Layer>>,
+}
+
+/// Call it before the run is planned. A layer that the host has outdated is made anew, or left out.
+pub async fn provide(runner: &Arc<Runner>, spec: &mut RunSpec) -> Result<Option<Arc<Provision>>> {
+    let context = &spec.context;
+    if context.purpose != Purpose::Program {
+        return Ok(None);
+    }
+    let shelf = Shelf::of(context.account());
+    let projects = context.workspaces().map(|it| it.main_folder());
+    let projects = Vec::from_iter(
+        projects
+            .filter(|it| shelf.has_layer(it))
+            .map(Path::to_owned),
+    );
+    if projects.is_empty() && !context.adds_packages() {
+        return Ok(None);
+    }
+    let this = Arc::new(Provision {
+        runner: Arc::clone(runner),
+        context: context.clone(),
+        job: spec.job.clone(),
+        layers: Mutex::default(),
+    });
+    for project in projects {
+        match Box::pin(this.fitting_layer(&shelf, &project)).await {
+            Ok(layer) => this.layers.lock().extend(layer),
+            Err(error) => spec.notes.push(format!(
+                "this run lacks the packages of {}, which no longer fit the host: {}; the operator \
+                 can try again with `cordon pkg add`",
+                project.display(),
+                error.summary()
+            )),
+        }
+    }
+    spec.context.packages = this.layers.lock().iter().map(Layer::root).collect();
+    if spec.context.adds_packages() {
+        let this = Arc::clone(&this);
+        spec.packages = Some(Arc::new(move |request, interior| {
+            Arc::clone(&this).answer(request, interior).boxed()
+        }));
+    }
+    Ok(Some(this))
+}
+
+impl Provision {
+    async fn fitting_layer(&self, shelf: &Shelf, project: &Path) -> Result<Option<Layer>> {
+        let Some(layer) = shelf.layer_of(project)? else {
+            return Ok(None);
+        };
+        let (contents, host) = (layer.contents()?, host_stamp());
+        match contents.refused {
+            _ if contents.host == host => return Ok(Some(layer)),
+            Some((tried, cause)) if tried == host => return Err(Code::Conflict.because(cause)),
+            _ => drop(layer),
+        }
+        self.installer(&self.runner.for_many()?, project)
+            .apply(Change::FollowHost)
+            .await?;
+        shelf.layer_of(project)
+    }
+
+    fn installer(&self, runner: &Arc<Runner>, project: &Path) -> Installer {
+        Installer {
+            runner: Arc::clone(runner),
+            settings: Arc::clone(&self.context.settings),
+            project: project.to_owned(),
+        }
+    }
+
+    async fn answer(self: Arc<Self>, request: Request<Body>, interior: Weak<Interior>) -> Reply {
+        let Ok(words) = Limited::new(request.into_body(), MAX_REQUEST_BYTES)
+            .collect()
+            .await
+        else {
+            return net::plain(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "ask for fewer packages at a time",
+            );
+        };
+        match self.add(&words.to_bytes().to_str_lossy(), interior).await {
+            Ok(listing) => Response::new(net::body(listing)),
+            Err(error) => net::plain(StatusCode::CONFLICT, error.message),
+        }
+    }
+
+    async fn add(self: Arc<Self>, words: &str, interior: Weak<Interior>) -> Result<String> {
+        let names: Vec<_> = words
+            .split_whitespace()
+            .map(PackageName::parse)
+            .collect::<Result<_>>()?;
+        self.record(&names, "running").await?;
+        let runner = self.runner.for_many()?;
+        let installer = self.installer(&runner, self.context.workspace.main_folder());
+        let installed = installer.apply(Change::Add(names.clone())).await;
+        let outcome = installed
+            .as_ref()
+            .map_or_else(|it| name_of(it.code), |_| "ok".into());
+        self.record(&names, &outcome).await?;
+        let listing = installed?.listing();
+        unblock(move || self.graft(&runner, &interior))
+            .await
+            .map_err(|error| {
+                Code::Unavailable.because(format_args!(
+                    "the project has them now, but only from its next run on: {error}"
+                ))
+            })?;
+        Ok(listing)
+    }
+
+    async fn record(&self, names: &[PackageName], outcome: &str) -> Result<()> {
+        let (mut record, detail) = net::record_of(self.job.as_ref(), &self.context, "pkg add");
+        record.arguments = json!({ "packages": names });
+        let detail = AuditDetail {
+            outcome: outcome.into(),
+            ..detail
+        };
+        let state = self.context.account().state_folder.clone();
+        unblock(move || Store::open(&state)?.add_audit(&record, &detail)).await
+    }
+
+    /// Gives the run its project's latest layer, as far as that lies in the folders of `/usr`. It blocks.
+    fn graft(&self, runner: &Runner, interior: &Weak<Interior>) -> Result<()> {
+        let usr = Path::new("/usr");
+        let plan = &plan(&self.context)?.plan;
+        let is_plain = plan.access(usr) == Some(Access::Read)
+            && !plan
+                .mounts
+                .iter()
+                .any(|it| it.path != usr && it.path.starts_with(usr))
+            && !self
+                .context
+                .profile
+                .files
+                .hide
+                .iter()
+                .any(|it| it.to_string().starts_with("/usr"));
+        if !is_plain {
+            return Err(Code::NotAllowed.because("its profile has rules of its own for /usr"));
+        }
+        let project = self.context.workspace.main_folder();
+        let latest = Shelf::of(self.context.account()).layer_of(project)?;
+        let Some((latest, interior)) = latest.zip(interior.upgrade()) else {
+            return Ok(());
+        };
+        let entries = latest
+            .root()
+            .join("usr")
+            .read_dir()
+            .cannot("read the layer")?;
+        let names = entries.flatten().map(|it| PathBuf::from(it.file_name()));
+        let is_folder = |name: &PathBuf| {
+            usr.join(name)
+                .symlink_metadata()
+                .is_ok_and(|it| it.is_dir())
+        };
+        let names = Vec::from_iter(names.filter(is_folder));
+
+        let mut layers = self.layers.lock();
+        layers.insert(0, latest);
+        let lower = layers.iter().map(|it| it.root().join("usr"));
+        let lower = [usr.to_owned()].into_iter().chain(lower).map(Source::at);
+        let tree = runner.lay(lower.collect::<Result<_, _>>()?)?;
+        interior.graft(&tree, usr, &names).cannot("mount them")
+    }
+}
