@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cordon_policy::config::Settings;
 
 use super::manager::{Manager, host_stamp};
-use super::shelf::{Contents, Layer, PackageName, Shelf};
+use super::shelf::{Contents, Layer, Package, PackageName, Shelf};
 use super::tree;
 use crate::api::{Code, Context, Result, Run};
 use crate::blocking::unblock;
@@ -144,7 +144,7 @@ impl Installer {
         if !missing.is_empty() {
             manager.fetch(&missing).await?;
         }
-        let arrival = |it: &&super::shelf::Package| {
+        let arrival = |it: &&Package| {
             (
                 work.join("unpacked").join(it.name.as_str()),
                 shelf.unpacked(it),

@@ -25,8 +25,8 @@ use http::Uri;
 use percent_encoding::percent_decode_str;
 
 use super::shelf::{HostStamp, Package, PackageName};
-use crate::api::text::abridged;
-use crate::api::{Code, Result};
+use crate::api::text::{abridged, listed};
+use crate::api::{Code, Error, Result};
 use crate::blocking::unblock;
 use crate::run::{CommandOutput, ProgramSpec, RunSpec, Runner, ShortRun};
 
@@ -105,19 +105,24 @@ impl Manager {
     pub async fn resolve(&self, names: &BTreeSet<PackageName>) -> Result<Vec<Package>> {
         let names = Vec::from_iter(names.iter().map(|it| it.as_str().to_owned()));
         let plan = self.step("resolve", &names, Purpose::Helper).await?.stdout;
-        let package = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
-            [name, version] if !version.contains('/') => Ok(Package {
-                name: PackageName::parse(name)?,
-                version: version.to_owned(),
-            }),
-            [name, needed, installed] => Err(too_new(format!(
-                "{name} {needed} is needed, and the host has {installed}"
-            ))),
-            _ => {
-                Err(Code::Unavailable.because(format_args!("{} has answered {line:?}", self.name)))
+        let (mut packages, mut upgrades) = (Vec::new(), Vec::new());
+        for line in plan.to_str_lossy().lines() {
+            match Vec::from_iter(line.split_whitespace())[..] {
+                [name, version] if !version.contains('/') => packages.push(Package {
+                    name: PackageName::parse(name)?,
+                    version: version.to_owned(),
+                }),
+                [name, needed, own] => upgrades.push(format!("{name} {needed} (it has {own})")),
+                _ => {
+                    return Err(Code::Unavailable
+                        .because(format_args!("{} has answered {line:?}", self.name)));
+                }
             }
-        };
-        plan.to_str_lossy().lines().map(package).collect()
+        }
+        match upgrades.is_empty() {
+            true => Ok(packages),
+            false => Err(too_new(listed(&upgrades))),
+        }
     }
 
     /// Leaves each in `unpacked/NAME/` in its work folder.
@@ -217,7 +222,7 @@ impl Manager {
     }
 }
 
-fn too_new(cause: String) -> crate::api::Error {
+fn too_new(cause: String) -> Error {
     Code::Conflict
         .because(format_args!(
             "that needs newer libraries than the host has: {cause}"

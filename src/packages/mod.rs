@@ -10,6 +10,7 @@
 //!
 //! A layer never changes. A new one takes its place whole, and runs keep the one that they have.
 
+mod alternatives;
 mod build;
 mod manager;
 mod runs;

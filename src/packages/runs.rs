@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use bstr::ByteSlice;
+use cordon_policy::host;
 use cordon_policy::planner::{PlanContext, Purpose, plan};
 use cordon_sandbox::Interior;
 use cordon_sandbox::plan::{Access, Source};
@@ -154,40 +155,33 @@ impl Provision {
 
     /// Gives the run its project's latest layer, as far as that lies in the folders of `/usr`. It blocks.
     fn graft(&self, runner: &Runner, interior: &Weak<Interior>) -> Result<()> {
-        let usr = Path::new("/usr");
-        let plan = &plan(&self.context)?.plan;
-        let is_plain = plan.access(usr) == Some(Access::Read)
-            && !plan
-                .mounts
-                .iter()
-                .any(|it| it.path != usr && it.path.starts_with(usr))
-            && !self
-                .context
-                .profile
-                .files
-                .hide
-                .iter()
-                .any(|it| it.to_string().starts_with("/usr"));
-        if !is_plain {
-            return Err(Code::NotAllowed.because("its profile has rules of its own for /usr"));
+        let (usr, context) = (Path::new("/usr"), &self.context);
+        let plan = &plan(context)?.plan;
+        if plan.access(usr) != Some(Access::Read) {
+            return Err(Code::NotAllowed.because("this one does not see the host's /usr"));
         }
-        let project = self.context.workspace.main_folder();
-        let latest = Shelf::of(self.context.account()).layer_of(project)?;
+        let latest = Shelf::of(context.account()).layer_of(context.workspace.main_folder())?;
         let Some((latest, interior)) = latest.zip(interior.upgrade()) else {
             return Ok(());
         };
-        let entries = latest
-            .root()
-            .join("usr")
-            .read_dir()
-            .cannot("read the layer")?;
-        let names = entries.flatten().map(|it| PathBuf::from(it.file_name()));
-        let is_folder = |name: &PathBuf| {
-            usr.join(name)
-                .symlink_metadata()
-                .is_ok_and(|it| it.is_dir())
-        };
-        let names = Vec::from_iter(names.filter(is_folder));
+        let hidden = context
+            .profile
+            .files
+            .hide
+            .iter()
+            .flat_map(|it| context.expand(&it.start));
+        let mounts = plan
+            .mounts
+            .iter()
+            .map(|it| it.path.clone())
+            .filter(|it| it != usr);
+        let folders = free_folders(&latest.root(), usr, &Vec::from_iter(mounts.chain(hidden)));
+        let names = Vec::from_iter(
+            folders
+                .iter()
+                .flat_map(|it| it.strip_prefix(usr))
+                .map(PathBuf::from),
+        );
 
         let mut layers = self.layers.lock();
         layers.insert(0, latest);
@@ -196,4 +190,22 @@ impl Provision {
         let tree = runner.lay(lower.collect::<Result<_, _>>()?)?;
         interior.graft(&tree, usr, &names).cannot("mount them")
     }
+}
+
+/// The outermost folders beneath `place` that the host and the layer at `root` both have, and that
+/// hold none of `taken`. A mount on any other would undo a guard.
+fn free_folders(root: &Path, place: &Path, taken: &[PathBuf]) -> Vec<PathBuf> {
+    if taken.iter().any(|it| place.starts_with(it)) {
+        return Vec::new();
+    }
+    let own = host::subfolders(&root.join(place.strip_prefix("/").unwrap_or(place)));
+    let places = own
+        .iter()
+        .filter_map(|it| Some(place.join(it.file_name()?)));
+    let shared = places.filter(|it| host::entry(it).is_ok_and(|found| found.is_dir()));
+    let free = |place: PathBuf| match taken.iter().any(|it| it.starts_with(&place)) {
+        true => free_folders(root, &place, taken),
+        false => vec![place],
+    };
+    shared.flat_map(free).collect()
 }

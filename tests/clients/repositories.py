@@ -79,7 +79,9 @@ class Apt(Repository):
             return hashlib.sha256(file.read_bytes()).hexdigest(), file.stat().st_size
 
         def entry(file):
-            return "{}Filename: ./{}\nSHA256: {}\nSize: {}\n".format(call("dpkg-deb", "-f", file), file.name, *digest(file))
+            return "{}Filename: ./{}\nSHA256: {}\nSize: {}\n".format(
+                call("dpkg-deb", "-f", file), file.name, *digest(file)
+            )
 
         index, release = self.folder / "Packages", self.top / "Release"
         index.write_text("\n".join(map(entry, self.folder.glob("*.deb"))))
@@ -102,7 +104,9 @@ class Pacman(Repository):
             shutil.copyfile(self.top / "own" / name, keyring / name)
 
     def point_at(self, url):
-        options = "[options]\nArchitecture = auto\nSigLevel = Required DatabaseOptional\nGPGDir = /var/lib/pacman/gnupg\n"
+        options = (
+            "[options]\nArchitecture = auto\nSigLevel = Required DatabaseOptional\nGPGDir = /var/lib/pacman/gnupg\n"
+        )
         self.config.write_text(f"{options}[own]\nServer = {url}\n")
 
     def host_has(self, name, version):

@@ -105,7 +105,9 @@ def test_what_is_forged_too_new_or_cut_short_leaves_the_old_layer(machine, repos
     # Nothing but the program itself says that it needs a later C library.
     source = machine.write("main.c", "int main(void) {}")
     call("cc", "-o", machine.top / "later", source)
-    repository.add("later", {"usr/bin/later": (machine.top / "later").read_bytes().replace(b"GLIBC_2.34", b"GLIBC_9.99")})
+    repository.add(
+        "later", {"usr/bin/later": (machine.top / "later").read_bytes().replace(b"GLIBC_2.34", b"GLIBC_9.99")}
+    )
     repository.add("shared", {"usr/share/shared": "new"}, version="2-1")
     repository.add("newer", {"usr/share/newer": ""}, needs=["shared=2-1"])
     repository.add("slow", {"usr/share/slow": ""})
@@ -113,7 +115,7 @@ def test_what_is_forged_too_new_or_cut_short_leaves_the_old_layer(machine, repos
     fails(machine.run("pkg", "add", "later"), "GLIBC_9.99")
     fails(machine.run("pkg", "add", "nonesuch"), "nonesuch")
     fails(machine.run("pkg", "add", "--", "-o=x"), "not the name of a package")
-    fails(machine.run("pkg", "add", "newer", cwd=machine.root / "other"), "shared 2-1 is needed, and the host has 1-1")
+    fails(machine.run("pkg", "add", "newer", cwd=machine.root / "other"), "shared 2-1 (it has 1-1)")
 
     adding = subprocess.Popen([BINARY, "pkg", "add", "slow"], env=machine.env, cwd=machine.project)
     eventually(lambda: any("slow" in path for path in repository.mirror.asked))
@@ -147,7 +149,7 @@ def test_a_layer_follows_the_host_or_is_left_out(machine, repository):
 
 @pytest.mark.parametrize("kind", [Apt])
 def test_a_client_and_a_run_may_ask_only_where_the_operator_lets_them(machine, repository):
-    machine.configure(f"[projects.'{machine.project}']\npackages = true")
+    machine.configure(f"[projects.'{machine.project}']\npackages = true\nfiles.hide = ['/usr/share/git-core']")
     with machine.serve().connect() as client:
         assert "packages = true" in client.refused("not_allowed", "pkg_install", packages=["data"], cwd="other")
         assert "not found" in client.call("exec", script="cordon-pkg add data", cwd="other")["stderr"]
@@ -157,15 +159,18 @@ def test_a_client_and_a_run_may_ask_only_where_the_operator_lets_them(machine, r
         # It keeps its layer while the project gets another.
         script = "until test -e go; do sleep 0.05; done; cat /usr/share/data/word"
         earlier = client.call("exec", script=script, cwd="project", wait=0)["job_id"]
-        run = client.call("exec", script="tool; cordon-pkg add tool && tool; touch /usr/bin/x", cwd="project")
+        run = client.call(
+            "exec", script="tool; cordon-pkg add tool && tool; ls /usr/share/git-core; touch /usr/bin/x", cwd="project"
+        )
         assert run["stdout"] == "from-datafrom-etc" and "Read-only" in run["stderr"], run
         assert client.call("exec", script="tool; touch go", cwd="project")["stdout"] == "from-datafrom-etc"
         assert client.call("job_wait", job_id=earlier)["stdout"] == "from-data"
     assert [it["outcome"] for it in machine.audit() if it["tool"] == "pkg add"] == ["running", "ok"]
 
     machine.cordon("pkg", "remove", "tool", "data")
-    run = shell(machine, "cordon-pkg add tool && tool")
-    assert run.stdout == "from-data", run
+    machine.configure(f"[projects.'{machine.project}']\npackages = true")
+    run = shell(machine, "cordon-pkg add tool && tool; ls -d /usr/share/git-core/templates")
+    assert run.stdout == "from-data/usr/share/git-core/templates\n", run
 
 
 @pytest.mark.parametrize("kind", [Apt])
