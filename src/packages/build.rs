@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use cordon_policy::config::Settings;
 
 use super::manager::{Manager, host_stamp};
-use super::shelf::{Contents, Layer, Package, PackageName, Shelf};
+use super::shelf::{Contents, Layer, Package, PackageName, Refusal, Shelf};
 use super::tree;
 use crate::api::{Code, Context, Result, Run};
 use crate::blocking::unblock;
@@ -101,36 +102,41 @@ impl Installer {
             return Ok(Installed::default());
         }
 
-        // The lists that it has spare it the network, as long as they still fit the host.
+        // Its own lists lead to the versions that it has, as long as those fit the host.
         if !matches!(change, Change::Add(_))
-            && let Ok(installed) = self.build(&names, false).await
+            && let Ok(installed) = self.build(&names, old.as_ref()).await
         {
             return Ok(installed);
         }
-        let outcome = self.build(&names, true).await;
+        let outcome = self.build(&names, None).await;
         if let (Err(error), Change::FollowHost, Some(old)) = (&outcome, change, old) {
-            contents.refused = Some((host, error.summary().to_owned()));
+            contents.refused = Some(Refusal {
+                host,
+                time: SystemTime::now(),
+                cause: error.summary().to_owned(),
+            });
             old.describe(&contents)?;
         }
         outcome
     }
 
-    async fn build(&self, names: &BTreeSet<PackageName>, refreshes: bool) -> Result<Installed> {
+    /// With the lists of `earlier`, or else with the latest.
+    async fn build(
+        &self,
+        names: &BTreeSet<PackageName>,
+        earlier: Option<&Layer>,
+    ) -> Result<Installed> {
         let (shelf, host) = (self.shelf(), host_stamp());
         let layer = shelf.new_layer()?;
         let (root, work) = (layer.root(), layer.folder.join("work"));
         fs::create_dir(&work).cannot("make a folder for the downloads")?;
-        let manager = Manager::open(
-            Arc::clone(&self.runner),
-            &self.settings,
-            &shelf.database(),
-            &work,
-        )
-        .await?;
+        let lists = earlier.map_or(shelf.database(), Layer::database);
+        let manager =
+            Manager::open(Arc::clone(&self.runner), &self.settings, &lists, &work).await?;
         // A list that can't be fetched or verified is not used, and the others may well do.
-        let stale = match refreshes {
-            true => manager.refresh().await.err(),
-            false => None,
+        let stale = match earlier {
+            None => manager.refresh().await.err(),
+            Some(_) => None,
         };
         let packages = manager.resolve(names).await.map_err(|error| match &stale {
             Some(stale) => error.fix(format_args!(
@@ -177,6 +183,7 @@ impl Installer {
         let given = unblock(move || {
             fs::rename(work.join("ld.so.cache"), root.join("etc/ld.so.cache"))?;
             remove_tree(&work)?;
+            tree::link_all(&lists, &layer.database())?;
             shelf.give(&project, Some(&layer))
         });
         given.await.cannot("store the packages")?;

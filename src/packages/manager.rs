@@ -109,7 +109,7 @@ impl Manager {
         for line in plan.to_str_lossy().lines() {
             match Vec::from_iter(line.split_whitespace())[..] {
                 [name, version] if !version.contains('/') => packages.push(Package {
-                    name: PackageName::parse(name)?,
+                    name: PackageName::exact(name)?,
                     version: version.to_owned(),
                 }),
                 [name, needed, own] => upgrades.push(format!("{name} {needed} (it has {own})")),
@@ -141,6 +141,20 @@ impl Manager {
     /// work folder.
     pub async fn link(&self, layer: PathBuf, programs: &[u8]) -> Result<CommandOutput> {
         let mut context = self.context(Purpose::Helper)?;
+        // The cache must go on listing all of the host's libraries, wherever they are.
+        let listing = self
+            .run(context.clone(), "ldconfig -p", vec!["ldconfig".into()], &[])
+            .await?;
+        let libraries = listing
+            .stdout
+            .lines()
+            .filter_map(|it| it.split_once_str(" => ")?.1.to_path().ok());
+        let folders = BTreeSet::from_iter(libraries.filter_map(Path::parent));
+        context.grants.extend(
+            folders
+                .into_iter()
+                .map(|it| (Resolved::new(it), Access::Read)),
+        );
         context.packages = vec![layer];
         let script = include_str!("libraries.sh");
         let output = self

@@ -19,4 +19,4 @@ mod tree;
 
 pub use build::{Change, Installer};
 pub use runs::provide;
-pub use shelf::{Contents, PackageName, Shelf};
+pub use shelf::{Contents, PackageName, Refusal, Shelf};

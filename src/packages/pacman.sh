@@ -31,7 +31,7 @@ resolve() {
         pacman --deptest -- "$name" >/dev/null || missing+=("$name")
     done
     [[ ${#missing[@]} -gt 0 ]] || return 0
-    pacman --sync --print --print-format 'package %n %v' -- "${missing[@]}" >/tmp/plan || {
+    pacman --sync --needed --print --print-format 'package %n %v' -- "${missing[@]}" >/tmp/plan || {
         cat /tmp/plan >&2
         exit 1
     }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bstr::ByteSlice;
 use cordon_policy::host;
@@ -25,6 +26,8 @@ use crate::run::{RunSpec, Runner};
 use crate::store::Store;
 
 const MAX_REQUEST_BYTES: usize = 4096;
+/// A layer may have been refused only because the network was down.
+const RETRY_AFTER: Duration = Duration::from_secs(600);
 
 /// A run's layers, the latest first. They stay for as long as this does.
 pub struct Provision {
@@ -59,12 +62,25 @@ pub async fn provide(runner: &Arc<Runner>, spec: &mut RunSpec) -> Result<Option<
     for project in projects {
         match Box::pin(this.fitting_layer(&shelf, &project)).await {
             Ok(layer) => this.layers.lock().extend(layer),
-            Err(error) => spec.notes.push(format!(
-                "this run lacks the packages of {}, which no longer fit the host: {}; the operator \
-                 can try again with `cordon pkg add`",
-                project.display(),
-                error.summary()
-            )),
+            Err(error) => {
+                let note = format!(
+                    "this run lacks the packages of {}, which no longer fit the host: {}; the operator \
+                     can try again with `cordon pkg add`",
+                    project.display(),
+                    error.summary()
+                );
+                // A run that fails to start has no notes.
+                let program = Path::new("usr/bin").join(spec.name());
+                let is_its = |layer: Layer| {
+                    program.is_relative() && layer.root().join(&program).symlink_metadata().is_ok()
+                };
+                if shelf.layer_of(&project).ok().flatten().is_some_and(is_its)
+                    && !Path::new("/").join(&program).exists()
+                {
+                    return Err(Code::Unavailable.because(note));
+                }
+                spec.notes.push(note);
+            }
         }
     }
     spec.context.packages = this.layers.lock().iter().map(Layer::root).collect();
@@ -85,7 +101,11 @@ impl Provision {
         let (contents, host) = (layer.contents()?, host_stamp());
         match contents.refused {
             _ if contents.host == host => return Ok(Some(layer)),
-            Some((tried, cause)) if tried == host => return Err(Code::Conflict.because(cause)),
+            Some(last)
+                if last.host == host && last.time.elapsed().is_ok_and(|it| it < RETRY_AFTER) =>
+            {
+                return Err(Code::Conflict.because(last.cause));
+            }
             _ => drop(layer),
         }
         self.installer(&self.runner.for_many()?, project)

@@ -3,7 +3,8 @@
 //! ```text
 //! database/              the manager's own lists of what the repositories have
 //! unpacked/NAME_VERSION/ files/ has a package's files, and `script` what it would run
-//! layers/ID/             root/ has hard links to those files, and contents.json says which
+//! layers/ID/             root/ has hard links to those files, and contents.json says which;
+//!                        database/ has links to the lists that they were chosen from
 //! projects/HASH          a link to the project's layer
 //! ```
 
@@ -46,8 +47,15 @@ pub struct Contents {
     pub packages: Vec<Package>,
     /// The host that it fits.
     pub host: HostStamp,
-    /// A later host for which it could not be made anew, and why.
-    pub refused: Option<(HostStamp, String)>,
+    pub refused: Option<Refusal>,
+}
+
+/// Why a layer could not be made anew for a later host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Refusal {
+    pub host: HostStamp,
+    pub time: SystemTime,
+    pub cause: String,
 }
 
 /// It is not removed while this exists.
@@ -61,13 +69,16 @@ pub struct Shelf(PathBuf);
 
 impl PackageName {
     pub fn parse(text: &str) -> Result<Self> {
-        let name = text.trim().to_ascii_lowercase();
+        Self::exact(&text.trim().to_ascii_lowercase())
+    }
+
+    pub(super) fn exact(name: &str) -> Result<Self> {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"+-._@".contains(&byte);
         let has_plain_ends = name.starts_with(char::is_alphanumeric) && !name.ends_with('-');
         if has_plain_ends && name.len() <= 100 && name.bytes().all(is_plain) {
-            return Ok(Self(name));
+            return Ok(Self(name.to_owned()));
         }
-        let error = format!("{:?} is not the name of a package", abridged(text, 100));
+        let error = format!("{:?} is not the name of a package", abridged(name, 100));
         Err(Code::InvalidArgument
             .because(error)
             .fix("give each name by itself, with no version"))
@@ -81,6 +92,10 @@ impl PackageName {
 impl Layer {
     pub fn root(&self) -> PathBuf {
         self.folder.join("root")
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.folder.join("database")
     }
 
     pub fn contents(&self) -> Result<Contents> {

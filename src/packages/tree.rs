@@ -57,6 +57,18 @@ pub fn assemble(root: &Path, packages: &[PathBuf]) -> io::Result<Vec<u8>> {
     Ok(programs)
 }
 
+/// Fills the new folder `to` with links to the files in `from`. A manager only ever replaces those.
+pub fn link_all(from: &Path, to: &Path) -> io::Result<()> {
+    WalkDir::new(from).into_iter().try_for_each(|entry| {
+        let entry = entry?;
+        let place = to.join(entry.path().strip_prefix(from).map_err(io::Error::other)?);
+        match entry.file_type().is_dir() {
+            true => fs::create_dir(place),
+            false => fs::hard_link(entry.path(), place),
+        }
+    })
+}
+
 /// What is there already stays, and so does a link that stands in the way.
 fn add(
     place: &Path,
@@ -103,12 +115,8 @@ fn is_program(entry: &DirEntry, place: &Path) -> bool {
             || folder.as_os_str().as_bytes().ends_with(b"-linux-gnu");
         is_usual && name.contains_str(".so")
     };
-    let is_command = || {
-        ["usr/bin", "usr/sbin"]
-            .iter()
-            .any(|it| folder == Path::new(it))
-            && host::is_program(entry.path())
-    };
+    let is_command =
+        || ["bin", "sbin"].iter().any(|it| folder.ends_with(it)) && host::is_program(entry.path());
     entry.file_type().is_file() && (is_library() || is_command())
 }
 

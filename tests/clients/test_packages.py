@@ -133,14 +133,18 @@ def test_what_is_forged_too_new_or_cut_short_leaves_the_old_layer(machine, repos
 @BOTH
 def test_a_layer_follows_the_host_or_is_left_out(machine, repository):
     machine.cordon("pkg", "add", "tool")
+    # Another project renews the lists, which then have a later version.
+    repository.add("tool", {"usr/bin/tool": "#!/bin/sh\necho later"}, version="1-2", needs=["shared=1-1"])
+    repository.publish()
+    assert machine.run("pkg", "add", "data", cwd=machine.root / "other").returncode == 0
     repository.mirror.asked.clear()
     repository.host_has("data", "1-1")
     fails(shell(machine, "tool"), "/usr/share/data/word")
     assert repository.mirror.asked == []
 
     repository.host_has("shared", "2-1")
-    for _ in range(2):
-        fails(shell(machine, "tool"), "no longer fit the host")
+    fails(shell(machine, "tool"), "no longer fit the host")
+    fails(machine.run("run", "tool"), "no longer fit the host")
     repository.add("tool", {"usr/bin/tool": "#!/bin/sh\necho second"}, version="2-1", needs=["shared=2-1"])
     repository.publish()
     repository.host_has("more", "1-1")
@@ -187,3 +191,23 @@ def test_a_program_is_built_against_a_real_package(machine, repository):
     machine.cordon("pkg", "add", "libcjson-dev", "chooser")
     done = shell(machine, f"{build}; choice; cat /lib/chosen; /sbin/ldconfig -p | grep -c 'libcjson.so.1 '")
     assert done.stdout == "true\nfrom-datafrom-etcfrom-lib1\n", done
+
+
+@pytest.mark.parametrize("kind", [Apt])
+def test_hide_covers_a_packages_files_and_the_hosts_libraries_stay_known(machine, repository):
+    sdk = machine.top / "sdk"
+    sdk.mkdir()
+    call("cc", "-shared", "-o", sdk / "libsdk.so.1", "-Wl,-soname,libsdk.so.1", machine.write("sdk.c", ""))
+    (repository.mount("/etc/ld.so.conf.d") / "sdk.conf").write_text(f"{sdk}\n")
+    call("/sbin/ldconfig", "-X", "-C", machine.top / "cache")
+    call("mount", "--bind", machine.top / "cache", "/etc/ld.so.cache")
+    repository.mounts.append("/etc/ld.so.cache")
+    machine.cordon("pkg", "add", "tool")
+    assert shell(machine, "/sbin/ldconfig -p | grep -c libsdk; tool").stdout == "1\nfrom-datafrom-etc"
+    for rule, left in [
+        ("/usr/share/data", "from-etc"),
+        ("/usr/share/*/word", "from-etc"),
+        ("/etc/data.conf", "from-data"),
+    ]:
+        machine.configure(f"[projects.'{machine.project}']\nfiles.hide = ['{rule}']")
+        assert shell(machine, "tool").stdout == left, rule

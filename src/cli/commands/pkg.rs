@@ -12,7 +12,7 @@ use crate::api::Result;
 use crate::cli::absolute;
 use crate::cli::operator::Operator;
 use crate::cli::output::print;
-use crate::packages::{Change, Contents, Installer, PackageName, Shelf};
+use crate::packages::{Change, Contents, Installer, PackageName, Refusal, Shelf};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -86,7 +86,7 @@ fn show(
     }: &Contents,
     as_json: bool,
 ) {
-    if let Some((_, cause)) = refused {
+    if let Some(Refusal { cause, .. }) = refused {
         print::remark(format_args!(
             "runs lack these, since they no longer fit the host: {cause}"
         ));

@@ -147,7 +147,7 @@ pub fn lay_out(context: &PlanContext) -> Result<Tree> {
         notes.extend_from_slice(&dotfiles.notes);
         notes.extend(tree.notes_on_unfollowed(dotfiles.unfollowed.iter().chain(&git.unfollowed)));
     }
-    tree.add_packages();
+    tree.add_packages(&guards);
     tree.put_under_review(&mut guards)?;
     tree.add_state_folders(&home);
 

@@ -3,19 +3,22 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cordon_sandbox::plan::{Access, ListenerRole, MountKind, Source};
 
 use super::TreeBuilder;
 use crate::host;
-use crate::paths::inode;
+use crate::paths::{Resolved, inode};
+use crate::planner::guards::later::LaterMatches;
+use crate::planner::guards::{Guard, Guards};
 use crate::planner::planned::PACKAGE_COMMAND;
 
 /// A layer's lists the host's libraries too.
 const LINKER_CACHE: &str = "/etc/ld.so.cache";
 
 impl TreeBuilder<'_> {
-    pub(super) fn add_packages(&mut self) {
+    pub(super) fn add_packages(&mut self, guards: &Guards) {
         if self.context.packages.is_empty() {
             return;
         }
@@ -33,12 +36,55 @@ impl TreeBuilder<'_> {
             self.add_layers_to(place);
         }
 
+        self.hide_in_layers(guards);
+
         let cache = Path::new(LINKER_CACHE);
         if self.layout.access(cache).is_some() && host::is_file(cache) {
             let layers = Vec::from_iter(self.in_layers(cache).into_iter().take(1));
             if !layers.is_empty() {
                 self.layout
                     .replace(cache, MountKind::Layered { host: None, layers });
+            }
+        }
+    }
+
+    /// The guards have been matched against the host's files only.
+    fn hide_in_layers(&mut self, guards: &Guards) {
+        let context = self.context;
+        let named = guards.all.iter().filter(|it| it.hides());
+        let mut hidden = BTreeSet::from_iter(named.map(|it| it.target.path.clone()));
+        let rules = LaterMatches::new(&Arc::new(context.clone()));
+        for tree in rules.trees() {
+            for layer in self.in_layers(&tree) {
+                let files = host::files_beneath(&layer.path);
+                let files = Vec::from_iter(
+                    files.filter_map(|it| Some(tree.join(it.strip_prefix(&layer.path).ok()?))),
+                );
+                let paths = BTreeSet::from_iter(files.iter().flat_map(|it| it.ancestors()));
+                let matches = paths
+                    .into_iter()
+                    .filter_map(|it| rules.guard_at(it.to_owned()));
+                hidden.extend(matches.filter(Guard::hides).map(|it| it.target.path));
+            }
+        }
+        for path in hidden {
+            let is_shown = matches!(
+                self.layout.covering(&path),
+                Some((_, MountKind::Layered { .. }))
+            );
+            let found = self
+                .in_layers(&path)
+                .into_iter()
+                .next()
+                .filter(|_| is_shown);
+            if let Some(found) = found.filter(|it| Resolved::new(&it.path).links.is_empty()) {
+                self.layout.remove_within(&path, |_| true);
+                self.layout.replace(
+                    &path,
+                    MountKind::Mask {
+                        folder: found.inode.folder,
+                    },
+                );
             }
         }
     }
@@ -75,7 +121,9 @@ impl TreeBuilder<'_> {
                     layers,
                 }
             }
-            (None, _) if !self.layout.has_anything_within(place) => {
+            (None, host)
+                if host.is_none_or(|it| it.folder) && !self.layout.has_anything_within(place) =>
+            {
                 match host::read_link(&first.path) {
                     Ok(target) => MountKind::Link(target),
                     Err(_) if layers.is_empty() => MountKind::Layered {
