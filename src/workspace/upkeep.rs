@@ -30,6 +30,8 @@ use crate::blocking::{sleep_for, unblock};
 const SEARCH_DELAY: Duration = Duration::from_millis(20);
 /// Between two looks at what can't be watched.
 const POLL_INTERVAL: Duration = Duration::from_millis(40);
+/// A run can make git folders without end.
+const MAX_LOOKS: usize = 4;
 
 pub struct Upkeep(Arc<Shared>);
 
@@ -258,13 +260,21 @@ impl State {
             .for_each(|guard| self.covers.add_guard(guard));
     }
 
+    /// What happens in a new folder before it is watched gives no event. So the last look is one
+    /// that finds nothing more to watch.
     fn look_at_git_folders(&mut self) {
-        if let Some(findings) = self
-            .git_folders
-            .as_mut()
-            .map(|it| it.look(&self.covers.interior))
-        {
+        let mut watched = Vec::new();
+        for _ in 0..MAX_LOOKS {
+            let Some(folders) = &mut self.git_folders else {
+                return;
+            };
+            let findings = folders.look(&self.covers.interior);
+            let is_complete = findings.to_watch.iter().all(|it| watched.contains(it));
+            watched.clone_from(&findings.to_watch);
             self.take_in(findings);
+            if is_complete {
+                return;
+            }
         }
     }
 
