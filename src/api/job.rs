@@ -12,6 +12,9 @@ pub struct JobSummary {
     pub state: super::State,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = KEYWORD))]
+    pub signal: Option<String>,
     #[schemars(extend("format" = KEYWORD))]
     pub client: String,
     #[schemars(extend("format" = KEYWORD))]

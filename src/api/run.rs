@@ -30,6 +30,9 @@ pub struct Run {
     /// What a full-screen program shows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub screen: Option<String>,
+    /// What stands out on it, such as a menu's choice.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub highlighted: Vec<String>,
     pub duration_ms: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,

@@ -146,7 +146,8 @@ impl Broker {
                 detail.outcome = outcome
                     .as_ref()
                     .map_or_else(|error| name_of(error.code), |_| "ok".into());
-                detail.message = outcome.as_ref().err().map(|error| error.message.clone());
+                let cause = outcome.as_ref().err().map(|error| error.message.clone());
+                detail.message = cause.or(detail.message);
             }
             entry.complete(&self.jobs, detail).await;
         }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::reply::Reply;
-use crate::api::{CheckpointId, Code, DenialKind, JobId, RequestId, Result};
+use crate::api::{self, CheckpointId, Code, DenialKind, JobId, RequestId, Result};
 use crate::broker::{Broker, Call, Caller};
 use crate::operator::{self, Extent, allow, requests, scope_of_job};
 use crate::review::{Fingerprint, LISTED_CHANGES, ViewSet};
@@ -96,19 +96,27 @@ pub async fn act(State(broker): State<Arc<Broker>>, Json(mut arguments): Json<Va
 }
 
 impl Action {
-    async fn perform(self, call: &Call) -> Result<Value> {
+    async fn perform(self, call: &mut Call) -> Result<Value> {
         let history = call.history()?;
-        let store = call.broker.store();
-        let config = &call.settings.config;
-        let find = |id, target: &str| {
+        let (store, settings) = (&Arc::clone(call.broker.store()), Arc::clone(&call.settings));
+        let config = &settings.config;
+        let mut find = |id, target: &str| {
             let open = requests::find(store, id)?;
+            call.detail.job_id = Some(open.job_id);
             // The record has the target, and must tell the truth.
             Some(open)
                 .filter(|open| open.request.target == target)
                 .ok_or_else(|| Code::Conflict.because("that request is for another host"))
         };
         match self {
-            Self::Kill { job_id } => Ok(json!(history.kill(job_id, Signal::SIGTERM).await?.state)),
+            Self::Kill { job_id } => match history.kill(job_id, Signal::SIGTERM).await?.state {
+                api::State::Running => Err(Code::Busy
+                    .because(format_args!(
+                        "{job_id} has been told to end, but is still running"
+                    ))
+                    .fix("its server may be suspended; it ends when that goes on")),
+                state => Ok(json!(state)),
+            },
             Self::Allow {
                 request_id,
                 target,

@@ -10,7 +10,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 11] = [
+const FILES: [(&str, &str, &str); 12] = [
     ("access.js", SCRIPT, include_str!("assets/access.js")),
     ("api.js", SCRIPT, include_str!("assets/api.js")),
     (
@@ -18,6 +18,7 @@ const FILES: [(&str, &str, &str); 11] = [
         SCRIPT,
         include_str!("assets/checkpoints.js"),
     ),
+    ("diff.js", SCRIPT, include_str!("assets/diff.js")),
     ("dom.js", SCRIPT, include_str!("assets/dom.js")),
     ("grant.js", SCRIPT, include_str!("assets/grant.js")),
     ("jobs.js", SCRIPT, include_str!("assets/jobs.js")),
@@ -42,7 +43,6 @@ pub fn pages() -> Router {
     }
     for path in [
         "",
-        "/",
         "/jobs/{job}",
         "/jobs/{job}/review",
         "/jobs/{job}/changes",
@@ -52,7 +52,9 @@ pub fn pages() -> Router {
         "/access",
         "/audit",
     ] {
-        router = router.route(&format!("/console{path}"), get(async || page()));
+        for end in ["", "/"] {
+            router = router.route(&format!("/console{path}{end}"), get(async || page()));
+        }
     }
     router
 }

@@ -155,7 +155,7 @@ pub async fn job(
             "run": run,
             "client": record.client,
             "tool": record.tool,
-            "command": record.command,
+            "command": record.whole_command,
             "cwd": record.cwd.to_string_lossy(),
             "started": record.started,
             "has_changes": history.store.checkpoints_of(id)?.iter().any(|it| it.is_before_change()),
@@ -173,11 +173,15 @@ pub async fn review(
 ) -> Reply {
     let sheet = async move {
         let store = Arc::clone(broker.store());
-        let view = History::whole(&store)
-            .read(move |history| history.view(id))
+        let job = History::whole(&store)
+            .read(move |history| history.record(id))
             .await?;
+        let view = job.require_view()?;
         broker.views().settle(view).await;
-        unblock(move || Ok(paged(&ViewSet::sheet(&store, view, address.part())?))).await
+        let mut sheet =
+            paged(&unblock(move || ViewSet::sheet(&store, view, address.part())).await?);
+        sheet["command"] = job.command.into();
+        Ok(sheet)
     };
     Reply::to_the_end(sheet).await
 }

@@ -207,7 +207,7 @@ pub fn fill(run: &mut Run, folder: &Path, since: Cursor) -> io::Result<()> {
         agent.steps = latest_steps(folder, since.steps, end.steps)?;
     }
     run.cursor = Some(end);
-    run.screen = Screen::stored(folder);
+    Screen::show_in(run, folder);
     Ok(())
 }
 

@@ -418,6 +418,7 @@ impl History {
         let summary = |job: JobRecord| JobSummary {
             job_id: job.id,
             review: self.review(&job),
+            signal: job.run.signal,
             tokens: job.run.agent.as_ref().and_then(AgentReport::tokens),
             requests: if job.server.is_some() {
                 job.run.requests

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
+use super::keys::Key;
 use crate::api::{ByteSize, Code, Error, JobId, Result};
 
 /// So much may wait for a job that does not read.
@@ -15,6 +16,8 @@ const OVERHEAD_BYTES: usize = 256;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Input {
     pub text: String,
+    /// Pressed after the text.
+    pub keys: Vec<Key>,
     pub eof: bool,
 }
 
@@ -42,14 +45,15 @@ impl Inbox {
     }
 
     pub async fn deliver(&self, id: JobId, input: Input) -> Result<()> {
-        if input.text.len() > MAX_WAITING_BYTES {
+        let size = input.text.len() + input.keys.len() * size_of::<Key>();
+        if size > MAX_WAITING_BYTES {
             let limit = ByteSize(MAX_WAITING_BYTES as u64);
             return Err(Code::TooLarge
                 .because(format_args!("`text` is larger than {limit}"))
                 .fix("put it in a file"));
         }
         let room = Arc::clone(&self.room)
-            .try_acquire_many_owned((input.text.len() + OVERHEAD_BYTES) as u32)
+            .try_acquire_many_owned((size + OVERHEAD_BYTES) as u32)
             .map_err(|_| {
                 Code::Busy
                     .because(format_args!(

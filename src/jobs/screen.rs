@@ -8,9 +8,14 @@ use std::{fs, io};
 use cordon_policy::redact::{Redactor, StreamRedactor};
 use cordon_sandbox::plan::TERMINAL_SIZE;
 
+use crate::api::Run;
+
 /// How often it is stored while output goes on.
 pub const FRAME: Duration = Duration::from_millis(100);
 const FILE_NAME: &str = "screen";
+/// In that file, it comes before each highlighted text. No screen holds one.
+const SEPARATOR: char = '\x0c';
+const MAX_HIGHLIGHTS: usize = 20;
 
 pub struct Screen {
     emulator: vt100::Parser<Replies>,
@@ -66,9 +71,14 @@ impl Screen {
     pub fn store(&mut self, is_wanted: bool) -> io::Result<()> {
         // Again, for a secret that had colours in it.
         let text = is_wanted.then(|| {
-            self.redactor
-                .text(&self.emulator.screen().contents())
-                .into_owned()
+            let contents = self.now().contents();
+            let text = self.redactor.text(&contents);
+            // A part of a secret would not be recognised by itself.
+            let marked = highlighted(self.now())
+                .into_iter()
+                .filter(|(_, part)| text.contains(part));
+            let marked = marked.map(|(row, part)| format!("{SEPARATOR}row {}: {part}", row + 1));
+            format!("{text}{}", String::from_iter(marked.take(MAX_HIGHLIGHTS)))
         });
         if text == self.stored {
             return Ok(());
@@ -88,6 +98,62 @@ impl Screen {
     pub fn stored(folder: &Path) -> Option<String> {
         fs::read_to_string(folder.join(FILE_NAME)).ok()
     }
+
+    pub fn show_in(run: &mut Run, folder: &Path) {
+        let stored = Self::stored(folder);
+        let mut parts = stored
+            .iter()
+            .flat_map(|it| it.split(SEPARATOR))
+            .map(String::from);
+        run.screen = parts.next();
+        run.highlighted = parts.collect();
+    }
+}
+
+/// The texts whose background is not that of most text, as a menu shows its choice. Each with its row.
+fn highlighted(screen: &vt100::Screen) -> Vec<(u16, String)> {
+    let (rows, columns) = screen.size();
+    let cells =
+        |row| Vec::from_iter((0..columns.get()).filter_map(|column| screen.cell(row, column)));
+    let rows = Vec::from_iter((0..rows.get()).map(cells));
+    let background = |cell: &vt100::Cell| (cell.inverse(), cell.bgcolor());
+    let stretches = rows.iter().zip(0..).flat_map(|(cells, row)| {
+        let stretches = cells.chunk_by(|one, next| background(one) == background(next));
+        stretches.map(move |cells| {
+            let cells_with_text = cells.iter().filter(|cell| !cell.is_wide_continuation());
+            let text = cells_with_text.map(|cell| {
+                if cell.has_contents() {
+                    cell.contents()
+                } else {
+                    " "
+                }
+            });
+            (
+                row,
+                background(cells[0]),
+                String::from_iter(text).trim().to_owned(),
+            )
+        })
+    });
+    let stretches = Vec::from_iter(stretches.filter(|(.., text)| !text.is_empty()));
+    let mut lengths = Vec::new();
+    for (_, look, text) in &stretches {
+        match lengths.iter().position(|(known, _)| known == look) {
+            Some(known) => lengths[known].1 += text.len(),
+            None => lengths.push((*look, text.len())),
+        }
+    }
+    // Reverse video stands out, however much of it there is.
+    let plain = lengths
+        .into_iter()
+        .filter(|((is_inverse, _), _)| !is_inverse);
+    let usual = plain
+        .max_by_key(|(_, length)| *length)
+        .map(|(look, _)| look);
+    let others = stretches
+        .into_iter()
+        .filter(|(_, look, _)| Some(*look) != usual);
+    others.map(|(row, _, text)| (row, text)).collect()
 }
 
 impl vt100::Callbacks for Replies {

@@ -266,7 +266,9 @@ impl Job {
             stderr: err.excerpt.size(),
             steps: steps.lock().size(),
         });
-        outcome.run.screen = has_terminal.then(|| Screen::stored(&folder)).flatten();
+        if has_terminal {
+            Screen::show_in(&mut outcome.run, &folder);
+        }
         let errors = if has_terminal || is_merged {
             &out
         } else {
@@ -333,6 +335,7 @@ mod tests {
             client: String::new(),
             tool: String::new(),
             command: String::new(),
+            whole_command: String::new(),
             cwd: "/".into(),
             view: None,
             server: Some(control.id),

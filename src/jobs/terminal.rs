@@ -51,7 +51,18 @@ impl Terminal {
             master: Watched::new(master)?,
             screen,
             keys: first
-                .map(|text| (keys_for(Input { text, eof: false }), None))
+                .map(|text| {
+                    (
+                        keys_for(
+                            Input {
+                                text,
+                                ..Input::default()
+                            },
+                            false,
+                        ),
+                        None,
+                    )
+                })
                 .into_iter()
                 .collect(),
             line,
@@ -172,7 +183,7 @@ impl Terminal {
             room,
         }: Delivery,
     ) {
-        let keys = keys_for(input);
+        let keys = keys_for(input, self.screen.now().application_cursor());
         // An earlier Enter may start a program that reads lines, before these keys arrive.
         let mut waiting = self.keys.iter();
         let reads_lines = waiting.any(|(keys, _)| keys.contains(&b'\r'))
@@ -213,9 +224,17 @@ async fn when_ready(
     }
 }
 
-fn keys_for(Input { text, eof }: Input) -> Vec<u8> {
+fn keys_for(
+    Input {
+        text,
+        keys: named,
+        eof,
+    }: Input,
+    is_in_application_mode: bool,
+) -> Vec<u8> {
     // The Enter key sends a carriage return.
     let mut keys = text.replace("\r\n", "\r").replace('\n', "\r");
+    keys.extend(named.iter().map(|key| key.typed(is_in_application_mode)));
     if eof {
         // Within a line, the first one only hands that over.
         let is_within_line = !keys.is_empty() && !keys.ends_with('\r');

@@ -102,10 +102,11 @@ pub async fn handshake(
 
 /// Sends one request over `outside`.
 pub async fn send(
-    request: Request<Body>,
+    mut request: Request<Body>,
     outside: impl Stream,
     background: &Background,
 ) -> io::Result<Reply> {
+    super::expect::hold_back(&mut request);
     let mut sender = handshake(outside, background).await?;
     sender
         .send_request(request)

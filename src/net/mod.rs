@@ -16,6 +16,7 @@
 mod connections;
 mod credentials;
 mod dialer;
+mod expect;
 mod forward;
 mod inbound;
 mod networks;

@@ -18,7 +18,10 @@ use super::rules::gate::Gate;
 use super::rules::questions::Verdict;
 use crate::api::{HostRequest, JobId, RequestId};
 use crate::blocking::unblock;
+use crate::net::rules::names::is_this_machine;
 use crate::sandbox::NetnsSockets;
+use cordon_policy::config::{Host, Target};
+use tokio::net::TcpStream;
 
 /// Each takes two descriptors in every run that can reach it.
 const MAX_SERVICE_PORTS: usize = 64;
@@ -129,6 +132,39 @@ impl Networks {
                 None => self.asked.notified().await,
             }
         }
+    }
+
+    /// Connects to a server of the run behind `gate` itself, if `target` is one. Not every program
+    /// knows that such an address needs no proxy.
+    pub(super) async fn own_server(&self, gate: &Gate, target: &Target) -> Option<TcpStream> {
+        let addresses = match &target.host {
+            Host::Address(address) if address.is_loopback() => vec![*address],
+            // Debian gives the machine's name an address of its own.
+            Host::Name(name) if is_this_machine(name) => {
+                [&NetnsSockets::LOCALHOST[..], &[[127, 0, 1, 1].into()]].concat()
+            }
+            _ => return None,
+        };
+        let is_named = gate
+            .rules
+            .borrow()
+            .iter()
+            .any(|it| it.names(&target.host) && it.port() == target.port);
+        let member = self
+            .all()
+            .into_iter()
+            .find(|it| std::ptr::eq(&*it.gate, gate));
+        let member = member.filter(|_| !is_named)?;
+        for address in addresses {
+            if let Ok(server) = member
+                .sockets
+                .connect_at((address, target.port).into())
+                .await
+            {
+                return Some(server);
+            }
+        }
+        None
     }
 
     fn all(&self) -> Vec<Arc<Member>> {

@@ -64,7 +64,11 @@ pub fn proxy_requests(input: &[u8]) -> bool {
     assert_eq!(
         target.port,
         uri.port_u16()
-            .unwrap_or(if uri.scheme().is_some() { 80 } else { 443 }),
+            .unwrap_or(if uri.scheme_str() == Some("http") {
+                80
+            } else {
+                443
+            }),
         "{uri}"
     );
     HeaderValue::try_from(

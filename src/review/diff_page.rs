@@ -10,7 +10,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::views::{View, ViewSet};
-use crate::api::{Change, Changes, Code, Context, JobId, Result};
+use crate::api::{Change, Changes, Code, Context, JobId, Result, Review};
 use crate::store::Store;
 
 /// Stands for all that an apply, an undo or a discard would do, and each of them changes it. Whoever
@@ -26,6 +26,8 @@ pub struct Sheet {
     summary: Changes,
     fingerprint: Fingerprint,
     has_commits: bool,
+    projects: Vec<String>,
+    branches: BTreeSet<String>,
     /// What an undo would take back.
     applied: Changes,
     total: usize,
@@ -60,7 +62,14 @@ impl ViewSet {
     /// It takes no lock, so that looking never keeps a run from starting.
     pub fn sheet(store: &Arc<Store>, id: JobId, part: Part<'_>) -> Result<Sheet> {
         let (view, is_snapshot) = Self::peek_now(store, id)?;
-        view.sheet_of(part, is_snapshot)
+        let mut sheet = view.sheet_of(part, is_snapshot)?;
+        let is_open = matches!(sheet.summary.review, Review::Pending | Review::Undone);
+        for FilePatch { change, .. } in sheet.files.iter_mut().filter(|_| is_open) {
+            let path = view.inner_path(&change.path);
+            let mut places = view.split(&path).into_iter();
+            change.conflict |= places.any(|(part, inner)| part.is_in_conflict(inner));
+        }
+        Ok(sheet)
     }
 
     pub fn sheet_of(&self, part: Part<'_>, is_snapshot: bool) -> Result<Sheet> {
@@ -104,6 +113,16 @@ impl ViewSet {
             summary,
             fingerprint: self.fingerprint()?,
             has_commits: self.parts.iter().any(|it| it.manifest.unfetched),
+            projects: self
+                .projects()
+                .iter()
+                .map(|it| it.display().to_string())
+                .collect(),
+            branches: self
+                .parts
+                .iter()
+                .flat_map(|it| it.manifest.branches.clone())
+                .collect(),
             applied,
             total,
             files: files.cannot("make the diff")?,

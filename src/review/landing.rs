@@ -124,6 +124,9 @@ impl Views {
             let mut changes = Changes::none();
             for ((part, proposal), fetched) in view.parts.iter_mut().zip(proposals.0).zip(fetched) {
                 part.manifest.review = Review::Applied;
+                part.manifest
+                    .branches
+                    .extend(proposal.iter().map(|it| it.reference.clone()));
                 part.save()?;
                 let paths = proposal.iter().flat_map(|it| &it.paths);
                 let steps =

@@ -27,6 +27,9 @@ pub struct Manifest {
     pub transactions: u64,
     /// How applies have moved the user's branches.
     pub advances: Vec<Advance>,
+    /// The new branches that its work has been put on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub branches: Vec<String>,
     /// The absolute paths whose content the snapshot lacks.
     pub hidden: Vec<Name>,
     /// What no apply can copy, each with the reason.

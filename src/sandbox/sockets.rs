@@ -87,6 +87,19 @@ impl NetnsSockets {
         outcome.and_then(|stream| stream.set_nodelay(true).map(|()| stream))
     }
 
+    /// The same for one address of its loopback.
+    pub async fn connect_at(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let socket = self
+            .sockets()
+            .await?
+            .into_iter()
+            .nth(usize::from(address.is_ipv6()));
+        socket
+            .ok_or(io::ErrorKind::AddrNotAvailable)?
+            .connect(address)
+            .await
+    }
+
     pub async fn listen(&self, address: SocketAddr) -> io::Result<TcpListener> {
         let position = usize::from(address.is_ipv6());
         let socket = self.sockets().await?.into_iter().nth(position);

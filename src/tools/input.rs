@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::{Effect, Tool};
 use crate::api::{Code, JobId, Result, Run, Span};
 use crate::broker::Call;
-use crate::jobs::Input;
+use crate::jobs::{Input, Key};
 
 /// Types into a job that was started with tty, or sends a steerable agent a message. Returns the
 /// output from then on, once that goes quiet or has until. A full-screen program is in screen.
@@ -15,8 +15,11 @@ use crate::jobs::Input;
 #[serde(deny_unknown_fields)]
 pub struct JobInput {
     job_id: JobId,
-    /// End a line with \n. Ctrl-C is \u0003.
+    /// End a line with \n.
     text: Option<String>,
+    /// Pressed after text, like Down, Enter, Ctrl-C.
+    #[schemars(with = "Option<Vec<String>>")]
+    keys: Option<Vec<Key>>,
     /// Then press Ctrl-D.
     eof: Option<bool>,
     /// Seconds at most. Default 50.
@@ -35,11 +38,12 @@ impl Tool for JobInput {
         let id = self.job_id;
         let input = Input {
             text: self.text.unwrap_or_default(),
+            keys: self.keys.unwrap_or_default(),
             eof: self.eof.unwrap_or(false),
         };
-        if input.text.is_empty() && !input.eof {
+        if input.text.is_empty() && input.keys.is_empty() && !input.eof {
             return Err(Code::InvalidArgument
-                .because("give `text`, `eof` or both")
+                .because("give `text`, `keys` or `eof`")
                 .fix("to only read, use job_wait"));
         }
         let history = call.history()?;
@@ -49,8 +53,14 @@ impl Tool for JobInput {
         call.detail.profile = Some(job.run.sandbox.profile);
         call.confirm(|| {
             let eof = if input.eof { ", and then its end" } else { "" };
+            let keys = String::from_iter(
+                input
+                    .keys
+                    .iter()
+                    .map(|key| format!(" {:?}", key.to_string())),
+            );
             format!(
-                "Job: {id}, which runs {}\nInput: {:?}{eof}",
+                "Job: {id}, which runs {}\nInput: {:?}{keys}{eof}",
                 job.command, input.text
             )
         })

@@ -27,7 +27,8 @@ use crate::review::{JobCheckpoint, Onlooker, ViewChoice, ViewRun};
 use crate::run::{RunSpec, Work};
 use crate::store::{CallRecord, CheckpointRecord, JobRecord, StagingDir};
 
-const SUMMARY_BYTES: usize = 200;
+/// Of a command or a prompt, in its job's record.
+const COMMAND_BYTES: usize = 32 << 10;
 /// How long a call that waits for nothing else waits for a place.
 const LEAST_WAIT_FOR_A_PLACE: Duration = Duration::from_secs(1);
 /// How long it waits to hear whether its run is refused. A set-up that takes longer goes on as a
@@ -394,12 +395,14 @@ pub async fn add_job(
         Work::Program(program) if program.starts_at_home => &spec.context.account().home.path,
         _ => &spec.context.workspace.cwd,
     };
+    let command = call.for_record(summary);
     let record = JobRecord {
         id,
         owner: caller.owner.clone(),
         client: caller.name.clone(),
         tool: call.tool().name.clone(),
-        command: abridged(&call.for_record(summary), SUMMARY_BYTES).into_owned(),
+        command: JobRecord::summary_of(&command),
+        whole_command: abridged(&command, COMMAND_BYTES).into_owned(),
         cwd: cwd.clone(),
         view,
         server: Some(call.broker.jobs.server),

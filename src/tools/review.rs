@@ -15,6 +15,7 @@ use tokio::task::block_in_place;
 use super::arguments::VERBATIM;
 use super::checkpoints::{Selection, Viewer, undo_job};
 use super::{Effect, Tool};
+use crate::api::text::abridged;
 use crate::api::{Changes, Code, DiffPage, JobId, Result, State};
 use crate::broker::{Call, CallerKind};
 use crate::fileops::fitting;
@@ -247,7 +248,7 @@ pub async fn diff_page(
 }
 
 pub async fn apply(
-    call: &Call,
+    call: &mut Call,
     id: JobId,
     landing: Landing,
     shown: Option<Fingerprint>,
@@ -303,6 +304,12 @@ pub async fn apply(
     };
     let landed = land.await;
     block_in_place(|| drop(view));
+    // So that the record can be found by what it has changed.
+    let paths = landed.iter().flat_map(|it| &it.changes).map(|it| &*it.path);
+    let paths = Vec::from_iter(paths).join(", ");
+    call.detail.message = landed
+        .is_ok()
+        .then(|| abridged(&call.for_record(&paths), 2000).into_owned());
     landed
 }
 

@@ -119,13 +119,55 @@ def run(machine, script):
         f"node get.js {API}/app/x",
         f"{TOOLS}/node/bin/node get.js {API}/app/x",
         f"java Get.java {API}/app/x",
+        f"{CURL} -H Host:api.example.com --request-target {API}/app/x $HTTP_PROXY",
     ],
-    ids=["curl", "no-proxy", "basic", "gh", "python", "node-20", "node-22", "java"],
+    ids=["curl", "no-proxy", "basic", "gh", "python", "node-20", "node-22", "java", "as-axios"],
 )
 def test_a_program_signs_in(machine, api, script):
     for name, text in {"Get.java": JAVA, "get.py": PYTHON, "get.js": NODE}.items():
         machine.write(f"Work/project/{name}", text)
     assert machine.cordon("run", "--read", TOOLS / "node", "sh", "-c", script) == "signed in"
+
+
+def test_the_proxy_does_tls_for_an_allowed_host_only(machine, tls):
+    grant(machine, "hosts = ['api.example.com']")
+    with Running("other.example.com", Api, 443, tls) as server:
+        server.seen = []
+        for name, answer in [("other", "False"), ("db", "not on the allow-list")]:
+            assert (
+                answer
+                in run(machine, f"curl -s --request-target https://{name}.example.com/app/key $HTTP_PROXY")["stdout"]
+            )
+        assert len(server.seen) == 1
+
+
+def test_a_runs_own_server_is_reached_through_the_proxy_too(machine):
+    script = """echo own > page; python3 -m http.server 8000 2> /dev/null >&2 &
+        until curl -so /dev/null localhost:8000; do sleep 0.05; done
+        for host in 127.0.1.1 127.9.9.9 $(uname -n); do curl -s $host:8000/page; curl -sp $host:8000/page; done"""
+    result = run(machine, script)
+    assert result["stdout"] == "own\n" * 6 and "denials" not in result
+    assert "allow-list" in run(machine, "curl -s 127.0.1.1:8000")["stdout"]
+
+
+def test_an_upload_waits_until_the_server_wants_it(machine, tls):
+    class Choosy(Quiet):
+        protocol_version = "HTTP/1.1"
+
+        def handle_expect_100(self):
+            if self.path == "/silent":
+                return True
+            return self.send_error(413) if self.path == "/full" else super().handle_expect_100()
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.reply(200, b"")
+
+    grant(machine, "hosts = ['api.example.com']")
+    upload = f"{CURL} --expect100-timeout 30 --data-binary @/tmp/big -o /dev/null -w '%{{http_code}}:%{{size_upload}} '"
+    with Running("api.example.com", Choosy, 443, tls):
+        script = f"head -c 30000000 /dev/zero > /tmp/big; for it in full free silent; do {upload} {API}/$it; done"
+        assert run(machine, script)["stdout"] == "413:0 200:30000000 200:30000000 "
 
 
 def test_a_compressed_echo_is_withheld(machine, api):

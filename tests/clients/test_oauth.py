@@ -304,3 +304,20 @@ def test_a_stranger_gets_nothing_stored_fetched_or_redirected(machine, http, pag
     page.goto(authorization(client))
     expect(page.locator("main")).to_contain_text(SPELLED)
     assert answer(page, "Deny") == {"error": "access_denied"}
+
+
+def test_a_resource_may_be_repeated_and_no_level_above_the_servers_is_offered(machine, http, page):
+    client = register(http)
+    assert http.get(f"{authorization(client)}&resource={PUBLIC}").status_code == 200
+    assert http.get(f"{authorization(client)}&resource=https://example.com").status_code == 400
+
+    config = machine.config / "config.toml"
+    config.write_text(config.read_text().replace("[http]", "[http]\noauth_documents = false"))
+    machine.close()
+    machine.serve("--access", "observe")
+    assert not http.get("/.well-known/oauth-authorization-server").json()["client_id_metadata_document_supported"]
+    sign_in(machine, page)
+    page.goto(authorization(client))
+    expect(page.get_by_role("radio")).to_have_count(1)
+    code = answer(page, "Approve")["code"]
+    assert works(http, redeem(http, client, code=code, resource=[PUBLIC, f"{PUBLIC}/mcp"]))

@@ -156,3 +156,26 @@ fn allow_extends_a_shipped_profile_and_leaves_a_broken_file_alone() {
     host.cli(["allow", "example.com", "--profile", "onlin"])
         .fails_with("the nearest is `online`");
 }
+
+#[test]
+fn a_missing_engine_sudo_and_an_earlier_calls_scratch_file_get_true_hints() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let no_daemon = "Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?";
+    client.exec("echo 1 > /tmp/earlier");
+    for (script, kind, hint) in [
+        (
+            &*format!("echo '{no_daemon}' >&2"),
+            "container",
+            "no container engine",
+        ),
+        ("sudo -n true", "package", "cordon pkg add"),
+        ("cat /tmp/earlier", "read", "scratch folder"),
+    ] {
+        let denials = client.exec(script)["denials"].take();
+        assert!(
+            denials[0]["kind"] == kind && denials.to_string().contains(hint),
+            "{denials}"
+        );
+    }
+}

@@ -194,3 +194,46 @@ fn a_line_that_would_be_cut_is_refused_however_it_arrives() {
     )
     .ok();
 }
+
+#[test]
+fn keys_follow_the_terminals_mode_and_a_menus_choice_is_told() {
+    let host = Host::new();
+    let mut client = host.serve();
+    let script = r"stty raw -echo; printf ready; head -c 3 > normal
+        printf '\033[?1h\033[?1049h\033[HOpen\r\n\033[7m Save as \033[m\r\nQuit'; head -c 5 > application";
+    let job = client
+        .call(
+            "exec",
+            json!({ "script": script, "cwd": "project", "tty": true, "wait": 0 }),
+        )
+        .ok()["job_id"]
+        .take();
+    client
+        .call("job_wait", json!({ "job_id": job, "until": "ready" }))
+        .ok();
+    client
+        .call("job_input", json!({ "job_id": job, "keys": ["Dwn"] }))
+        .refused("invalid_argument", "is no key");
+    let menu = client
+        .call(
+            "job_input",
+            json!({ "job_id": job, "keys": ["Down"], "until": "Quit" }),
+        )
+        .ok();
+    let mut status = || client.call("job_status", json!({ "job_id": job })).ok();
+    crate::support::eventually("the choice is shown", || {
+        status()["highlighted"] == json!(["row 2: Save as"])
+    });
+    assert_eq!(menu["state"], "running");
+    client
+        .call(
+            "job_input",
+            json!({ "job_id": job, "text": "x", "keys": ["Down", "Enter"] }),
+        )
+        .ok();
+    client.call("job_wait", json!({ "job_id": job })).ok();
+    assert_eq!(
+        [host.read("normal"), host.read("application")],
+        ["\x1b[B", "x\x1bOB\r"]
+    );
+}

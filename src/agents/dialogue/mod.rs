@@ -117,7 +117,7 @@ impl Peer<'_, '_> {
                     self.unread.extend(messages.filter(Value::is_object));
                 }
                 Arrival::Input(Delivery { input, verdict, .. })
-                    if input.text.trim().is_empty() || input.eof =>
+                    if input.text.trim().is_empty() || input.eof || !input.keys.is_empty() =>
                 {
                     let error = Code::InvalidArgument
                         .because("an agent takes a message in `text`, and no `eof`");

@@ -76,8 +76,11 @@ enum Action {
         /// The job's id, its start, or `last`
         job: JobName,
         /// A line to type, followed by Enter; or - for standard input as it is
-        #[arg(required_unless_present = "eof", allow_hyphen_values = true)]
+        #[arg(required_unless_present_any = ["eof", "keys"], allow_hyphen_values = true)]
         text: Option<String>,
+        /// Then press this key, such as Down, Enter or Ctrl-C
+        #[arg(long = "key", value_name = "KEY")]
+        keys: Vec<crate::jobs::Key>,
         /// Then end its input, as Ctrl-D does
         #[arg(long)]
         eof: bool,
@@ -170,6 +173,7 @@ impl Args {
             Action::Input {
                 ref job,
                 ref text,
+                ref keys,
                 eof,
             } => {
                 let job = job.find(&store)?;
@@ -185,7 +189,11 @@ impl Args {
                     serde_json::json!({ "job_id": job, "bytes": text.len(), "eof": eof });
                 let outcome = small_runtime()?.block_on(history.send(
                     job,
-                    Input { text, eof },
+                    Input {
+                        text,
+                        keys: keys.clone(),
+                        eof,
+                    },
                     None,
                     INPUT_WAIT,
                 ));

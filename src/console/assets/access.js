@@ -1,6 +1,6 @@
 // Who may call, and who has called what.
 
-import { act, live } from "./api.js";
+import { act, live, signOut } from "./api.js";
 import { badge, button, confirmed, empty, faint, h, keyed, list, oneLine, pageLink, query, searchForm, when } from "./dom.js";
 
 /**
@@ -10,7 +10,7 @@ import { badge, button, confirmed, empty, faint, h, keyed, list, oneLine, pageLi
  * }} Token
  * @typedef {{
  *   id: number, time: string, client: string, tool: string, arguments: object, outcome: string,
- *   message?: string, job_id?: string, hosts_reached?: string[], hosts_refused?: string[],
+ *   message?: string, exit_code?: number, job_id?: string, hosts_reached?: string[], hosts_refused?: string[],
  * }} AuditRecord
  */
 
@@ -19,6 +19,7 @@ const SHOWN_ARGUMENT_LENGTH = 400;
 export const accessPage = () => [
   live("tokens", (/** @type {Token[]} */ tokens) => (tokens.length ? list(tokens.map(tokenRow)) : empty("There is no token."))),
   empty("To add a token, run cordon token add NAME. To sign every browser out, run cordon console --sign-out."),
+  h("p", {}, button("Sign this browser out", signOut)),
 ];
 
 /** @param {Token} token */
@@ -49,7 +50,7 @@ export const auditPage = () => [
 
 /** @param {AuditRecord} record */
 function recordRow(record) {
-  const { client, tool, outcome, job_id, message, hosts_reached, hosts_refused } = record;
+  const { client, tool, outcome, job_id, message, exit_code, hosts_reached, hosts_refused } = record;
   const given = JSON.stringify(record.arguments);
   const start = h("code", {}, given.slice(0, SHOWN_ARGUMENT_LENGTH));
   const rest = given.slice(SHOWN_ARGUMENT_LENGTH);
@@ -58,7 +59,7 @@ function recordRow(record) {
   const row = h(
     "li",
     {},
-    h("div", { className: "row" }, what, job_id && h("a", { href: `/console/jobs/${job_id}` }, job_id), badge(outcome, ["ok", "exited"].includes(outcome) ? "" : "warn")),
+    h("div", { className: "row" }, what, job_id && h("a", { href: `/console/jobs/${job_id}` }, job_id), exit_code ? badge(`exited ${exit_code}`, "bad") : badge(outcome, ["ok", "exited"].includes(outcome) ? "" : "warn")),
     rest ? h("details", {}, h("summary", {}, start), h("code", {}, rest)) : start,
     faint(facts.filter(Boolean).join(" · ")),
   );

@@ -21,10 +21,7 @@ export async function send(path, body, secret = localStorage.getItem(KEY)) {
   const options = body ? { method: "POST", body: JSON.stringify(body) } : { signal: AbortSignal.timeout(READ_TIMEOUT_MS) };
   const response = await fetch(`/console/api/${path}`, { headers, ...options });
   if (response.ok) return response.json();
-  if (response.status === 401 && secret === localStorage.getItem(KEY)) {
-    localStorage.removeItem(KEY);
-    events.dispatchEvent(new Event("signed-out"));
-  }
+  if (response.status === 401 && secret === localStorage.getItem(KEY)) forget();
   // A reverse proxy's answer, when cordon is down.
   if (response.status > 500) throw new Error(response.statusText);
   const isJson = response.headers.get("content-type") === "application/json";
@@ -35,6 +32,16 @@ export async function send(path, body, secret = localStorage.getItem(KEY)) {
 export async function signIn(link) {
   localStorage.setItem(KEY, (await send("sign-in", {}, link)).secret);
 }
+
+export const signOut = () => send("sign-out", {}).then(forget, complain);
+
+function forget() {
+  localStorage.removeItem(KEY);
+  events.dispatchEvent(new Event("signed-out"));
+}
+
+// Another tab has found out first.
+addEventListener("storage", () => hasSignIn() || events.dispatchEvent(new Event("signed-out")));
 
 /** @param {string} text @param {string} tone */
 export function tell(text, tone) {

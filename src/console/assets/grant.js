@@ -6,7 +6,7 @@ import { alone, disarm } from "./steady.js";
 
 /**
  * @typedef {{name: string, revoked: string, running: number}} ReplayedGrant
- * @typedef {{name: string, document: string | null, redirect_uri: string, roots: string[], replayed: ReplayedGrant[]}} Applicant
+ * @typedef {{name: string, document: string | null, redirect_uri: string, roots: string[], max_access: string, replayed: ReplayedGrant[]}} Applicant
  */
 
 const LEVELS = {
@@ -22,7 +22,7 @@ export function grantPage() {
 }
 
 /** @param {Applicant} applicant */
-function form({ name, document: address, redirect_uri, roots, replayed }) {
+function form({ name, document: address, redirect_uri, roots, max_access, replayed }) {
   /** @param {object} decision */
   const decide = (decision) => alone(() => send(`grant${location.search}`, decision)).then(leave, complain);
   /** @param {{location: string}} answer */
@@ -31,7 +31,8 @@ function form({ name, document: address, redirect_uri, roots, replayed }) {
     approve.disabled = deny.disabled = true;
     location.assign(answer.location);
   };
-  const levels = Object.keys(LEVELS).map((value) => h("input", { type: "radio", name: "access", value, checked: value === "observe" }));
+  const offered = Object.entries(LEVELS).slice(0, Object.keys(LEVELS).indexOf(max_access) + 1);
+  const levels = offered.map(([value]) => h("input", { type: "radio", name: "access", value, checked: value === "observe" }));
   const folders = h("textarea", { id: "roots", rows: 3, value: roots.join("\n"), autocapitalize: "off" });
   const earlier = replayed.map((grant) => h("option", { value: grant.name }, `${grant.name}: ${grant.running} running, revoked ${when(grant.revoked)}`));
   const takesOver = h("select", { id: "takes-over" }, h("option", { value: "" }, "no earlier grant"), earlier);
@@ -57,7 +58,7 @@ function form({ name, document: address, redirect_uri, roots, replayed }) {
   return [
     h("p", { className: "warning" }, "Approve only if you have just asked this client to connect. Anyone can choose a name, so check where the access goes."),
     h("dl", { className: "card pad" }, facts.flatMap(([term, value]) => [h("dt", {}, term), h("dd", {}, value)])),
-    h("fieldset", {}, h("legend", {}, "It may"), Object.entries(LEVELS).map(([level, what], index) => h("label", { className: "choice" }, levels[index], `${level}: ${what}`))),
+    h("fieldset", {}, h("legend", {}, "It may"), offered.map(([level, what], index) => h("label", { className: "choice" }, levels[index], `${level}: ${what}`))),
     h("label", { htmlFor: "roots" }, "In these folders, one a line"),
     folders,
     h("p", { className: "row", hidden: !replayed.length }, h("label", { htmlFor: "takes-over" }, "It takes over the jobs of"), takesOver),

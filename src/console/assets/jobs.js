@@ -4,7 +4,7 @@ import { act, live } from "./api.js";
 import { badge, button, confirmed, duration, empty, faint, h, keyed, list, oneLine, pageLink, query, searchForm, section, when } from "./dom.js";
 
 /**
- * @typedef {{job_id: string, state: string, exit_code?: number, duration_ms: number, review?: string, tokens?: number}} Outcome
+ * @typedef {{job_id: string, state: string, exit_code?: number, signal?: string, duration_ms: number, review?: string, tokens?: number}} Outcome
  * @typedef {{client: string, tool: string, command: string, cwd: string, started: string}} Origin
  * @typedef {{jobs: (Outcome & Origin)[], truncated: boolean}} JobList
  * @typedef {{profile: string, projects: string[]} | null} Scope
@@ -19,9 +19,14 @@ import { badge, button, confirmed, duration, empty, faint, h, keyed, list, oneLi
  */
 
 const STATES = ["running", "exited", "killed", "timed_out", "cancelled", "out_of_memory", "interrupted"];
+const CRASHES = ["SIGSEGV", "SIGBUS", "SIGABRT", "SIGILL", "SIGFPE", "SIGSYS", "SIGTRAP"];
+
+/** Nobody was there to note the end of an interrupted job. @param {Outcome} job */
+const lasted = ({ state, duration_ms }) => (state === "interrupted" && duration_ms < 1000 ? "an unknown time" : duration(duration_ms));
 
 /** @param {Outcome} job */
-function stateBadge({ state, exit_code }) {
+function stateBadge({ state, exit_code, signal }) {
+  if (state === "killed" && signal && CRASHES.includes(signal)) return badge(`crashed: ${signal}`, "bad");
   if (state === "exited") return badge(`exited ${exit_code}`, exit_code ? "bad" : "good");
   return badge(state.replaceAll("_", " "), state === "running" ? "live" : "warn");
 }
@@ -29,7 +34,7 @@ function stateBadge({ state, exit_code }) {
 /** @param {Outcome & Origin} job @param {string} [page] */
 function jobRow(job, page = "") {
   const link = h("a", { className: "line", href: `/console/jobs/${job.job_id}${page}` }, h("code", {}, oneLine(job.command) || job.job_id));
-  const facts = [job.client, job.tool, oneLine(job.cwd.split("/").at(-1) ?? ""), when(job.started), duration(job.duration_ms)];
+  const facts = [job.client, job.tool, oneLine(job.cwd.split("/").at(-1) ?? ""), when(job.started), lasted(job)];
   if (job.tokens) facts.push(`${job.tokens.toLocaleString()} tokens`);
   const review = job.review && badge(job.review, job.review === "pending" ? "warn" : "");
   return keyed(job.job_id, h("li", { className: "row" }, h("div", { className: "grow" }, link, faint(facts.join(" · "))), review, stateBadge(job)));
@@ -71,7 +76,7 @@ export function jobsPage() {
   const options = STATES.map((state) => h("option", { value: state, selected: state === query.get("state") }, state.replaceAll("_", " ")));
   const states = h("select", { name: "state", ariaLabel: "State" }, h("option", { value: "" }, "any state"), options);
   const isFiltered = query.size > 0;
-  const current = live("jobs/current", (/** @type {{requests: HostRequest[], running: JobList, to_review: JobList}} */ data) => [
+  const current = () => live("jobs/current", (/** @type {{requests: HostRequest[], running: JobList, to_review: JobList}} */ data) => [
     section("Waiting for a host", data.requests.map(requestRow)),
     section("Waiting for review", data.to_review.jobs.map((job) => jobRow(job, "/review"))),
     section("Running", data.running.jobs.map((job) => jobRow(job))),
@@ -83,7 +88,8 @@ export function jobsPage() {
       : empty(isFiltered ? "No job matches. Try fewer words, or any state." : "No job has run yet. Connect a client with cordon install, or try: cordon run --review -- touch hello"),
     h("p", { className: "row" }, query.has("before") && pageLink("Newest", { before: null }), truncated && pageLink("Older", { before: jobs.at(-1)?.job_id ?? null })),
   ]);
-  return [current, h("h2", {}, "History"), searchForm("Command, client, tool or folder", states), history];
+  // What is searched for must not stand below all that is running.
+  return [...(isFiltered ? [] : [current()]), h("h2", {}, "History"), searchForm("Command, client, tool or folder", states), history];
 }
 
 /** @param {string} job_id */
@@ -114,13 +120,15 @@ export const jobPage = (job_id) => [
 ];
 
 /** @param {Origin} job @param {Run} run */
-function facts(job, { sandbox, duration_ms, usage, agent, published, listening }) {
+function facts(job, run) {
+  const { sandbox, signal, usage, agent, published, listening } = run;
   const cost = agent?.cost_usd ? `, $${agent.cost_usd.toFixed(2)}` : "";
   const all = {
     Client: `${job.client}, with ${job.tool}`,
     Folder: oneLine(job.cwd),
     Profile: sandbox.profile,
-    Started: `${when(job.started)}, for ${duration(duration_ms)}`,
+    Started: `${when(job.started)}, for ${lasted(run)}`,
+    Signal: signal,
     Usage: usage && `${duration(usage.cpu_ms)} of CPU, ${Math.ceil(usage.peak_memory_bytes / 2 ** 20)} MiB at most`,
     Model: agent?.model,
     Tokens: agent?.input_tokens && `${agent.input_tokens} in, ${agent.output_tokens ?? 0} out${cost}`,
@@ -148,7 +156,7 @@ const text = (title, content) => h("section", {}, content && [h("h2", {}, title)
 /** Without an offset in the address, it follows the end. @param {string} title @param {string} stream @param {Output} output */
 function output(title, stream, { page, earlier }) {
   const dropped = page.skipped_bytes && empty(`${page.skipped_bytes} bytes were dropped here, at the profile's limit.`);
-  const box = h("div", { className: "card output", tabIndex: 0 }, h("pre", {}, page.content.replace(/\r\n?/g, "\n")));
+  const box = h("div", { className: query.has(stream) ? "card output from-top" : "card output", tabIndex: 0 }, h("pre", {}, page.content.replace(/\r\n?/g, "\n")));
   const links = [
     earlier !== null && pageLink("Start", { [stream]: 0 }),
     earlier !== null && pageLink("Earlier", { [stream]: earlier }),

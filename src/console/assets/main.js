@@ -10,7 +10,7 @@ import { reviewPage } from "./review.js";
 
 /** @type {[RegExp, string, (job: string) => HTMLElement[]][]} */
 const PAGES = [
-  [/^\/console\/?$/, "Jobs", jobsPage],
+  [/^\/console$/, "Jobs", jobsPage],
   [/^\/console\/jobs\/([\w-]+)$/, "Job", jobPage],
   [/^\/console\/jobs\/([\w-]+)\/review$/, "Review", reviewPage],
   [/^\/console\/jobs\/([\w-]+)\/changes$/, "Changes of", changesPage],
@@ -24,6 +24,7 @@ const PAGES = [
 
 function showSignedOut() {
   document.title = "Sign in · cordon";
+  document.querySelector("dialog")?.close();
   byId("page").replaceChildren(
     h("h1", {}, "Sign in"),
     h("p", {}, "Run ", h("code", {}, "cordon console"), " on the server, and open its link in this browser. This page then goes on by itself."),
@@ -32,13 +33,14 @@ function showSignedOut() {
 }
 
 function show() {
-  const found = PAGES.find(([path]) => path.test(location.pathname));
+  const address = location.pathname.replace(/\/$/, "");
+  const found = PAGES.find(([path]) => path.test(address));
   if (!found) return byId("page").replaceChildren(h("h1", {}, "There is no such page"));
   const [path, name, draw] = found;
-  const job = path.exec(location.pathname)?.[1] ?? "";
+  const job = path.exec(address)?.[1] ?? "";
   const title = `${name} ${job}`.trim();
   byId("page").replaceChildren(h("h1", {}, title), ...draw(job));
-  document.querySelector(`nav a[href="${location.pathname.replace(/\/jobs\/.*|\/cp-.*/, "")}"]`)?.setAttribute("aria-current", "page");
+  document.querySelector(`nav a[href="${address.replace(/\/jobs\/.*|\/cp-.*/, "")}"]`)?.setAttribute("aria-current", "page");
   live("requests", (/** @type {unknown[]} */ { length }) => {
     document.title = `${length ? `(${length}) ` : ""}${title} · cordon`;
     Object.assign(byId("waiting"), { hidden: !length, textContent: length });
@@ -50,7 +52,7 @@ events.addEventListener("signed-out", showSignedOut);
 // A link that is opened in a tab which shows the console already.
 addEventListener("hashchange", () => location.reload());
 const link = location.hash.slice(1);
-if (link) {
+if (link.startsWith("cordon_")) {
   history.replaceState(null, "", location.pathname + location.search);
   await signIn(link).catch(complain);
 }

@@ -1,13 +1,14 @@
 // A view's changes, and what can be done with them.
 
 import { act, live } from "./api.js";
-import { badge, button, confirmed, empty, h, keyed, oneLine, pageLink, query } from "./dom.js";
+import { diffLines } from "./diff.js";
+import { badge, button, confirmed, empty, faint, h, keyed, oneLine, pageLink, query } from "./dom.js";
 
 /**
  * @typedef {{path: string, kind: string, runs_on_host: boolean, conflict?: boolean, patch: string, skipped_lines: number, more_lines: number}} FilePatch
  * @typedef {{
  *   review: string, fingerprint: string, is_snapshot: boolean, has_commits: boolean, applied: {changes: {path: string}[], more_changes?: number},
- *   total: number, page_size: number, files: FilePatch[], ignored_changes?: number, ignored_paths?: string[],
+ *   command: string, projects: string[], branches: string[], total: number, page_size: number, files: FilePatch[], ignored_changes?: number, ignored_paths?: string[],
  * }} Sheet
  * @typedef {{fingerprint: string, seen: string[], chosen: string[]}} Reading
  *   One version of a view, with the files of it that have been shown to their end, and those that are ticked.
@@ -54,9 +55,11 @@ export function reviewPage(job_id) {
     const stale = h("p", { className: "warning row", role: "alert" }, "The view has changed since you began to read it, so nothing can be applied.", button("Read it again", readAgain));
     return [
       h("p", { className: "row" }, h("span", { className: "grow" }, status(sheet)), h("a", { href: `/console/jobs/${job_id}` }, "Job and output")),
+      faint(h("code", { className: "line" }, oneLine(sheet.command)), h("span", { className: "line" }, `in ${sheet.projects.map(oneLine).join(" and ")}`)),
       toolbar(sheet, reading, isSettled, run),
       h("div", {}, isStale && stale),
       h("div", {}, remarks(sheet).map(warning)),
+      fileList(sheet.files),
       h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file), sheet.review === "discarded"))),
       h("div", {}, !sheet.files.length && empty(sheet.review === "discarded" ? "The view is gone." : "There is no changed file here.")),
       pager(sheet),
@@ -72,7 +75,9 @@ export const warning = (text) => h("p", { className: "warning" }, text);
 const isOpen = ({ review }) => review === "pending" || review === "undone";
 
 /** A discarded view lists only what was applied of it. @param {Sheet} sheet */
-function status({ review, total }) {
+function status({ review, total, branches, applied }) {
+  const branch = branches.at(-1)?.replace("refs/heads/", "");
+  if (review === "applied" && branch && !applied.changes.length) return [badge("on a branch", "good"), ` ${total} changed on ${branch}. The workspace's files are as they were.`];
   if (review === "discarded" && total) return [badge("applied"), ` ${total} kept in the workspace. The rest of the view is gone.`];
   return [badge(review, review === "pending" ? "warn" : ""), ` ${total} changed`];
 }
@@ -140,24 +145,30 @@ function toolbar(sheet, { seen, chosen }, isSettled, run) {
   );
 }
 
+/** Leads to each file's card on this page. @param {FilePatch[]} files */
+export function fileList(files) {
+  /** @param {FilePatch} file */
+  const entry = ({ path }) => {
+    /** @param {Event} event */
+    const onclick = (event) => {
+      event.preventDefault();
+      document.querySelector(`.card[data-key="${CSS.escape(path)}"]`)?.scrollIntoView();
+    };
+    return h("li", {}, h("a", { href: "", className: "line", onclick }, oneLine(path)));
+  };
+  return h("details", { hidden: files.length < 2 }, h("summary", {}, "Go to a file"), h("ul", { className: "list" }, files.map(entry)));
+}
+
 /** @param {FilePatch} file @param {HTMLElement} checkbox @param {boolean} isKept */
 export function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, isKept) {
   const lines = patch ? patch.replace(/\n$/, "").split("\n") : [];
-  const firstHunk = skipped_lines ? 0 : lines.findIndex((line) => line.startsWith("@@"));
-  /** @param {string} line @param {number} index */
-  const draw = (line, index) => {
-    const isHeader = firstHunk < 0 || index < firstHunk;
-    if (isHeader && /^(diff --git|index|---|\+\+\+|(new|deleted) file mode 100644)/.test(line)) return null;
-    const className = isHeader ? "hunk" : ({ "+": "added", "-": "removed", "@": "hunk" }[line.charAt(0)] ?? "");
-    return h("span", { className }, line.replace(/\r$/, "␍"));
-  };
   const name = h("label", { className: "choice grow" }, checkbox, h("code", {}, oneLine(path)));
   const next = query.has("file") ? skipped_lines + lines.length : 0;
   const card = h(
     "div",
     { className: "card" },
     h("div", { className: "row pad" }, name, runs_on_host && badge("runs on the host", "bad"), conflict && badge("conflict", "warn"), badge(kind), isKept && badge("kept", "good")),
-    h("pre", { className: "diff" }, lines.map(draw)),
+    h("pre", { className: "diff" }, diffLines(lines, !skipped_lines)),
     more_lines > 0 && h("div", { className: "pad" }, pageLink(`${more_lines} more lines`, { file: path, line: next })),
   );
   return keyed(path, card);

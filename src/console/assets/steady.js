@@ -63,6 +63,8 @@ function placeOf(element) {
 
 /** @param {ChildNode} old @param {ChildNode} fresh @param {Element | null} held The control under the pointer. */
 function merge(old, fresh, held) {
+  // Output grows at its end. To replace its text would drop a selection in it.
+  if (old instanceof Text && fresh instanceof Text && fresh.data.startsWith(old.data)) return old.appendData(fresh.data.slice(old.length));
   if (!shell(old).isEqualNode(shell(fresh))) return old.contains(held) ? retire(old) : old.replaceWith(fresh);
   if (old instanceof HTMLElement && fresh instanceof HTMLElement) old.onclick = fresh.onclick;
   if (old instanceof HTMLInputElement && fresh instanceof HTMLInputElement) old.checked = fresh.checked;

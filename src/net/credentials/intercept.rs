@@ -23,6 +23,7 @@ use super::relay::Relay;
 use crate::api::{Denial, DenialKind};
 use crate::net::connections::{LastWork, reset, splice};
 use crate::net::dialer::Payload;
+use crate::net::expect;
 use crate::net::forward::{self, Background, Body, Reply, Stream, plain};
 use crate::net::rules::gate::{DialError, Gate};
 
@@ -96,18 +97,39 @@ pub async fn serve(client: impl Stream, target: Target, exits: Exits) {
     if let Some(relay) = exits.relay_for(&target) {
         return relay.serve(client, &gate).await;
     }
-    let this = Interception {
-        target,
-        gate,
-        background: Background::default(),
-        idle: Mutex::default(),
-    };
+    let this = Interception::new(target, gate);
     forward::serve_http(client, |request| this.answer(request)).await;
-    drop(this.idle);
-    this.background.finish().await;
+    this.finish().await;
+}
+
+/// The same for one request that has come without TLS, and is to go on with it.
+pub async fn one_request(
+    request: Request<Body>,
+    target: &Target,
+    gate: &Arc<Gate>,
+    background: &Background,
+) -> Reply {
+    let this = Interception::new(target.clone(), Arc::clone(gate));
+    let reply = this.answer(request).await;
+    background.spawn(this.finish());
+    reply
 }
 
 impl Interception {
+    fn new(target: Target, gate: Arc<Gate>) -> Self {
+        Self {
+            target,
+            gate,
+            background: Background::default(),
+            idle: Mutex::default(),
+        }
+    }
+
+    async fn finish(self) {
+        drop(self.idle);
+        self.background.finish().await;
+    }
+
     async fn answer(&self, mut request: Request<Body>) -> Reply {
         let Self { gate, target, .. } = self;
         let is_websocket = request
@@ -157,6 +179,7 @@ impl Interception {
             target: self.target.clone(),
         };
         forward::address_to(&mut request, &origin)?;
+        expect::hold_back(&mut request);
         let mut idle = self.idle.lock().take();
         loop {
             let is_reused = idle.is_some();

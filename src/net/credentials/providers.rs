@@ -71,11 +71,17 @@ impl LoginData {
     }
 
     /// What a request needs besides the token.
-    pub fn account_header(&self) -> Option<(&'static str, &str)> {
-        let account = self
-            .text("account_id")
-            .filter(|_| self.provider == Provider::Chatgpt)?;
-        Some(("chatgpt-account-id", account))
+    pub fn account_headers(&self) -> Vec<(&'static str, &str)> {
+        if self.provider != Provider::Chatgpt {
+            return Vec::new();
+        }
+        let claims = claims(self.text("id_token").unwrap_or_default());
+        let is_fedramp = claims[OPENAI_CLAIMS]["chatgpt_account_is_fedramp"] == true;
+        let account = self.text("account_id").map(|id| ("chatgpt-account-id", id));
+        account
+            .into_iter()
+            .chain(is_fedramp.then_some(("x-openai-fedramp", "true")))
+            .collect()
     }
 
     pub fn expires(&self) -> Option<SystemTime> {
@@ -206,4 +212,28 @@ fn claims(token: &str) -> Value {
         .ok()
     };
     read().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_fedramp_account_gets_that_header() {
+        for is_fedramp in [true, false] {
+            let claims = json!({ OPENAI_CLAIMS: { "chatgpt_account_is_fedramp": is_fedramp } });
+            let id_token = format!(
+                "e30.{}.x",
+                BASE64_URL_SAFE_NO_PAD.encode(claims.to_string())
+            );
+            let file = json!({ "tokens": { "access_token": "made-up", "id_token": id_token } });
+            let login = LoginData::parse(Provider::Chatgpt, &file.to_string()).unwrap();
+            assert_eq!(
+                login
+                    .account_headers()
+                    .contains(&("x-openai-fedramp", "true")),
+                is_fedramp
+            );
+        }
+    }
 }

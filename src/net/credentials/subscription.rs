@@ -92,7 +92,7 @@ impl Subscription {
             let mut request = Request::from_parts(head.clone(), forward::body(body.clone()));
             let bearer = format!("Bearer {}", login.access_token());
             let own = [(AUTHORIZATION.as_str(), &*bearer)];
-            for (name, value) in own.into_iter().chain(login.account_header()) {
+            for (name, value) in own.into_iter().chain(login.account_headers()) {
                 let name = http::HeaderName::try_from(name).map_err(io::Error::other)?;
                 request.headers_mut().insert(
                     name,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cordon_policy::config::{Origin, Settings, is_public};
-use http::header::ACCEPT;
+use http::header::{ACCEPT, USER_AGENT};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
 
@@ -35,6 +35,7 @@ pub async fn fetch_public(
     let stream = dialer.connect(target, &addresses, Payload::Bytes).await?;
     let request = Request::get(path)
         .header(ACCEPT, "application/json")
+        .header(USER_AGENT, concat!("cordon/", env!("CARGO_PKG_VERSION")))
         .body(forward::body(""));
     let mut request = request.map_err(io::Error::other)?;
     forward::address_to(&mut request, origin)?;

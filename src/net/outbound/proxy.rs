@@ -22,6 +22,7 @@ use crate::net::credentials::signatures::{self, Signatures};
 use crate::net::dialer::Payload;
 use crate::net::forward;
 use crate::net::forward::{Background, Body, Reply, plain};
+use crate::net::networks::Networks;
 use crate::net::rules::gate::{DialError, Gate};
 
 /// A server's name follows.
@@ -79,6 +80,8 @@ async fn answer(
     };
     let reply = if request.method() == Method::CONNECT {
         open_tunnel(request, &target, exits, background).await
+    } else if request.uri().scheme_str() == Some("https") {
+        pass_with_tls(request, &target, exits, background).await
     } else {
         pass_request(request, &target, gate, background).await
     };
@@ -105,7 +108,10 @@ async fn open_tunnel(
             }
         });
     } else {
-        let mut outside = exits.gate.dial(target, Payload::Bytes).await?;
+        let mut outside = match Networks::of_process().own_server(&exits.gate, target).await {
+            Some(own) => own,
+            None => exits.gate.dial(target, Payload::Bytes).await?,
+        };
         background.spawn(async move {
             // A client need not wait for the answer, so some of its bytes may have been read.
             if let Ok(Ok(inside)) = upgrade
@@ -121,6 +127,24 @@ async fn open_tunnel(
     Ok(Response::new(forward::body(String::new())))
 }
 
+/// Some clients, such as axios, leave TLS to the proxy.
+async fn pass_with_tls(
+    mut request: Request<Body>,
+    target: &Target,
+    Exits { gate, .. }: &Exits,
+    background: &Background,
+) -> Result<Reply, DialError> {
+    if gate.credentials.cover(target) {
+        return Ok(intercept::one_request(request, target, gate, background).await);
+    }
+    let outside = gate.dial(target, Payload::Bytes).await?;
+    let outside = gate.dialer.secure(target, outside).await?;
+    let target = target.clone();
+    forward::strip_hop_by_hop(request.headers_mut());
+    forward::address_to(&mut request, &Origin { tls: true, target })?;
+    Ok(forward::send(request, outside, background).await?)
+}
+
 async fn pass_request(
     mut request: Request<Body>,
     target: &Target,
@@ -131,13 +155,16 @@ async fn pass_request(
         gate.note_refusal(denial.clone());
         return Err(DialError::Refused(denial));
     }
-    let outside = gate.dial(target, Payload::Request).await?;
     let origin = Origin {
         tls: false,
         target: target.clone(),
     };
     forward::strip_hop_by_hop(request.headers_mut());
     forward::address_to(&mut request, &origin)?;
+    if let Some(own) = Networks::of_process().own_server(gate, target).await {
+        return Ok(forward::send(request, own, background).await?);
+    }
+    let outside = gate.dial(target, Payload::Request).await?;
     let Some(proxy) = gate.dialer.proxy_for(target) else {
         return Ok(forward::send(request, outside, background).await?);
     };
@@ -162,7 +189,12 @@ pub fn target_of<B>(request: &Request<B>) -> Result<Target, String> {
     let default_port = match uri.scheme_str() {
         None if request.method() == Method::CONNECT => 443,
         Some("http") => 80,
-        _ => return Err("this proxy takes CONNECT, or a request for an http:// URL".to_owned()),
+        Some("https") => 443,
+        _ => {
+            return Err(
+                "this proxy takes CONNECT, or a request for an http:// or https:// URL".to_owned(),
+            );
+        }
     };
     let authority = uri.authority().ok_or("the request names no host")?.as_str();
     Target::parse(

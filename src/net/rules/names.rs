@@ -133,7 +133,7 @@ fn name_in(question: &Question<'_>) -> Option<Host> {
 }
 
 /// Programs look up the machine's own name to find an address to listen on.
-fn is_this_machine(name: &str) -> bool {
+pub fn is_this_machine(name: &str) -> bool {
     name.ends_with(".localhost")
         || rustix::system::uname()
             .nodename()

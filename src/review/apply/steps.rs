@@ -89,6 +89,15 @@ impl View {
         Ok(())
     }
 
+    /// Whether the host has changed the file at `path`, so that only a merge could apply it.
+    pub(in crate::review) fn is_in_conflict(&self, path: &Path) -> bool {
+        let record = self.manifest.records.get(path).filter(|it| it.is_pending());
+        let holds = |base| self.open_workspace().ok()?.holds(path, base).ok();
+        record.is_some_and(|it| {
+            !is_folder(it.view.as_ref()) && holds(it.base.as_ref()) == Some(false)
+        })
+    }
+
     pub(super) fn open_workspace(&self) -> Result<Tree> {
         let opened = Tree::open(self.workspace());
         let opened = opened.cannot(format_args!("open {}", self.workspace().display()));

@@ -28,6 +28,7 @@ use crate::server::oauth;
 pub fn routes(endpoint: &Arc<Endpoint>) -> Router {
     let api = console::api(Arc::clone(&endpoint.broker))
         .merge(oauth::approval_routes(Arc::clone(&endpoint.broker)))
+        .route("/sign-out", post(sign_out).with_state(Arc::clone(endpoint)))
         .fallback(async || Reply(Err(Code::NotFound.because("the console has no such data"))))
         .layer(from_fn_with_state(Arc::clone(endpoint), require_sign_in))
         .route("/sign-in", post(sign_in).with_state(Arc::clone(endpoint)))
@@ -143,6 +144,17 @@ async fn sign_in(
             signed_out(reason)
         }
     }
+}
+
+async fn sign_out(State(endpoint): State<Arc<Endpoint>>, headers: HeaderMap) -> Reply {
+    let secret = bearer_token(&headers).unwrap_or_default().to_owned();
+    Reply::to_the_end(unblock(move || {
+        let store = endpoint.broker.store();
+        let outcome = store.end_sign_in(&secret);
+        record_as(Caller::console(), store, "sign-out", &json!({}), &outcome);
+        outcome.map(|()| json!({}))
+    }))
+    .await
 }
 
 fn signed_out(reason: &str) -> Response {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::clients::Metadata;
-use super::token::{digest, is_ours};
+use super::token::{digest, is_for_us};
 use crate::api::{Code, Result};
 use crate::broker::{Broker, Caller};
 use crate::console::{self, Reply};
@@ -31,7 +31,6 @@ struct Request {
     redirect_uri: String,
     code_challenge: String,
     code_challenge_method: String,
-    resource: Option<String>,
     state: Option<String>,
 }
 
@@ -61,6 +60,7 @@ pub async fn describe(State(broker): State<Arc<Broker>>, RawQuery(query): RawQue
             "document": Metadata::is_published(&request.client_id).then_some(&request.client_id),
             "redirect_uri": request.redirect_uri,
             "roots": Vec::from_iter(settings.roots.iter().map(|root| root.path.to_string_lossy())),
+            "max_access": settings.max_access,
             "replayed": block_in_place(|| replayed_grants(broker.store()))?,
         }))
     }))
@@ -98,6 +98,9 @@ pub async fn decide(
                 roots,
                 takes_over,
             } => {
+                if access > settings.max_access {
+                    return Err(Code::NotAllowed.because("this server allows no such level"));
+                }
                 let approval = Approval {
                     label: label(&client.name()),
                     client: digest(&request.client_id),
@@ -149,8 +152,8 @@ impl Request {
         if settings.config.http.issuer().is_none() {
             return Err(Code::NotAllowed.because("OAuth is switched off"));
         }
-        let request: Self = serde_urlencoded::from_str(&query.unwrap_or_default())
-            .map_err(|error| invalid(&error))?;
+        let query = query.unwrap_or_default();
+        let request: Self = serde_urlencoded::from_str(&query).map_err(|error| invalid(&error))?;
         if request.response_type != "code" {
             return Err(invalid(&"its response_type must be code"));
         }
@@ -159,7 +162,7 @@ impl Request {
         {
             return Err(invalid(&"it needs PKCE with S256"));
         }
-        if !is_ours(request.resource.as_deref(), &settings.config.http) {
+        if !is_for_us(query.as_bytes(), &settings.config.http) {
             return Err(invalid(&"its resource is another server"));
         }
         if !Metadata::is_published(&request.client_id) {

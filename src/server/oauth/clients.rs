@@ -103,7 +103,8 @@ impl Metadata {
             .await
             .map_err(std::io::Error::from)
             .flatten()
-            .cannot("fetch the client's metadata document")?;
+            .cannot("fetch the client's metadata document")
+            .map_err(|error| error.fix("set `oauth_documents = false` under [http], reload, and add the connector again; it then registers instead"))?;
         let client: Self = serde_json::from_slice(&text)
             .map_err(|error| invalid(&format_args!("is not valid: {error}")))?;
         if client.client_id.as_deref() != Some(id) {
@@ -126,14 +127,15 @@ impl Metadata {
             Code::InvalidArgument.because("its redirect_uri is not https or on loopback")
         })?;
         // A program on the person's machine can't know which port will be free (RFC 8252).
-        let without_port = uri
-            .strip_suffix(&format!(":{}{path}", origin.target.port))
-            .filter(|_| !origin.tls);
-        let without_port = without_port.map(|start| format!("{start}{path}"));
+        let differs_in_port = |own: &str| {
+            split(own).is_some_and(|(own, own_path)| {
+                !own.tls && !origin.tls && own.target.host == origin.target.host && own_path == path
+            })
+        };
         if self
             .redirect_uris
             .iter()
-            .any(|own| own == uri || Some(own) == without_port.as_ref())
+            .any(|own| own == uri || differs_in_port(own))
         {
             return Ok(());
         }
@@ -163,7 +165,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_redirect_must_match_exactly() {
+    fn a_redirect_must_match_exactly_but_for_a_port_on_loopback() {
         let client = Metadata {
             client_id: None,
             client_name: None,
@@ -180,6 +182,7 @@ mod tests {
             "https://a.example.com/cb",
             "http://localhost:5000/any",
             "http://127.0.0.1:9/one",
+            "http://127.0.0.1:10/one",
         ] {
             assert_eq!(client.require_redirect(uri), Ok(()));
         }
@@ -191,7 +194,8 @@ mod tests {
             "https://a.example.com/cb#",
             "http://a.example.com/cb",
             "https://a.example.com@b.example.com/cb",
-            "http://127.0.0.1:10/one",
+            "http://127.0.0.2:9/one",
+            "http://127.0.0.1:10/other",
             "http://localhost:1@b.example.com/any",
             "javascript:alert(1)",
             "",

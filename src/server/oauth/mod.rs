@@ -102,7 +102,7 @@ async fn server_metadata(State(broker): State<Arc<Broker>>) -> Json<Value> {
         "grant_types_supported": ["authorization_code", "refresh_token"],
         "code_challenge_methods_supported": ["S256"],
         "token_endpoint_auth_methods_supported": ["none"],
-        "client_id_metadata_document_supported": true,
+        "client_id_metadata_document_supported": broker.settings().config.http.oauth_documents.unwrap_or(true),
         "authorization_response_iss_parameter_supported": true,
     }))
 }

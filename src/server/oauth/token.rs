@@ -24,7 +24,6 @@ use crate::store::{ACCESS_LIFETIME, Approval, Redemption, SecretKind};
 struct Request {
     grant_type: String,
     client_id: Option<String>,
-    resource: Option<String>,
     code: Option<String>,
     code_verifier: Option<String>,
     redirect_uri: Option<String>,
@@ -36,6 +35,9 @@ pub async fn exchange(State(broker): State<Arc<Broker>>, body: Bytes) -> Respons
         Ok(request) => request,
         Err(error) => return error_reply("invalid_request", error),
     };
+    if !is_for_us(&body, &broker.settings().config.http) {
+        return error_reply("invalid_target", "the resource is another server");
+    }
     unblock(move || redeem(&broker, &request))
         .await
         .unwrap_or_else(|error| {
@@ -66,12 +68,6 @@ fn redeem(broker: &Broker, request: &Request) -> Result<Response> {
             "it needs client_id, and code or refresh_token",
         ));
     };
-    if !is_ours(request.resource.as_deref(), http) {
-        return Ok(error_reply(
-            "invalid_target",
-            "the resource is another server",
-        ));
-    }
     let fits = |approval: &Approval| {
         let is_proven = request.code_verifier.as_deref().map(digest).as_ref()
             == Some(&approval.challenge)
@@ -121,18 +117,18 @@ fn redeem(broker: &Broker, request: &Request) -> Result<Response> {
     })
 }
 
-/// Whether a resource indicator names this server. Clients differ in how much of its address they
-/// give.
-pub fn is_ours(resource: Option<&str>, http: &Http) -> bool {
-    resource.is_none_or(|resource| {
+/// Whether each resource indicator in `form` names this server. Clients differ in how much of its
+/// address they give.
+pub fn is_for_us(form: &[u8], http: &Http) -> bool {
+    let is_ours = |resource: &str| {
         let resource = resource.trim_end_matches('/');
-        resource
-            .strip_suffix("/mcp")
-            .unwrap_or(resource)
-            .parse()
-            .ok()
-            .as_ref()
-            == http.issuer()
+        let origin = resource.strip_suffix("/mcp").unwrap_or(resource).parse();
+        origin.ok().as_ref() == http.issuer()
+    };
+    let fields = serde_urlencoded::from_bytes::<Vec<(String, String)>>(form);
+    fields.is_ok_and(|it| {
+        it.iter()
+            .all(|(name, value)| name != "resource" || is_ours(value))
     })
 }
 

@@ -4,6 +4,7 @@ use rusqlite::{Connection, params};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::search;
 use crate::api::text::name_of;
 use crate::api::{AuditDetail, AuditRecord, Result, State, Timestamp};
 use crate::store::ipc::control::ServerId;
@@ -51,7 +52,7 @@ pub enum AuditQuery<'a> {
     One {
         id: i64,
     },
-    /// The latest records before the one with this id that have this text, in any letter case.
+    /// The latest records before the one with this id that have these words.
     Search {
         before: i64,
         text: &'a str,
@@ -115,6 +116,8 @@ impl Store {
 
     /// At most `limit` records, oldest first.
     pub fn audit(&self, query: AuditQuery<'_>, limit: u32) -> Result<Vec<AuditRecord>> {
+        let has_words = search::has_all("concat_ws(' ', client, tool, arguments, detail)", "?");
+        let searching = format!("WHERE id < ? AND {has_words} ORDER BY id DESC");
         let (sql, values) = match &query {
             AuditQuery::Latest { owner } => {
                 ("WHERE owner = ? ORDER BY id DESC", params![*owner, limit])
@@ -123,11 +126,9 @@ impl Store {
                 "WHERE id > ? AND time >= ? ORDER BY id",
                 params![*id, *since, limit],
             ),
-            AuditQuery::Search { before, text } => (
-                "WHERE id < ? AND instr(lower(concat_ws(' ', client, tool, arguments, detail)), \
-                 lower(?)) ORDER BY id DESC",
-                params![*before, *text, limit],
-            ),
+            AuditQuery::Search { before, text } => {
+                (&*searching, params![*before, search::patterns(text), limit])
+            }
             AuditQuery::One { id } => ("WHERE id = ?", params![*id, limit]),
         };
         let mut records: Vec<_> = self.read(|db| {

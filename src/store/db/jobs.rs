@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
 
+use super::search;
 use super::{audit, checkpoints};
 use crate::api::{AuditDetail, Code, Context, JobId, Name, Result, Run, State, Timestamp};
 use crate::store::ipc::control::ServerId;
@@ -15,7 +16,9 @@ pub struct JobRecord {
     pub owner: String,
     pub client: String,
     pub tool: String,
+    /// Its start and its end, as lists show it.
     pub command: String,
+    pub whole_command: String,
     pub cwd: PathBuf,
     /// For a review run, the job that made its view.
     pub view: Option<JobId>,
@@ -26,6 +29,10 @@ pub struct JobRecord {
 }
 
 impl JobRecord {
+    pub fn summary_of(command: &str) -> String {
+        crate::api::text::abridged(command, 200).into_owned()
+    }
+
     pub fn also(&self) -> impl Iterator<Item = PathBuf> {
         self.run.also.iter().map(|name| Name::from(name.clone()).0)
     }
@@ -58,7 +65,7 @@ pub struct JobFilter {
     /// Only those that work in or beneath it.
     pub folder: Option<PathBuf>,
     pub profile: Option<String>,
-    /// Only those that have it in their id, client, tool, folder or command.
+    /// Only those that have its words in their id, client, tool, folder, command or state.
     pub text: Option<String>,
     /// Only those that were started before this one.
     pub before: Option<JobId>,
@@ -127,7 +134,7 @@ impl Store {
                 job.owner,
                 job.client,
                 job.tool,
-                job.command,
+                job.whole_command,
                 cwd,
                 job.view,
                 job.server,
@@ -257,12 +264,14 @@ impl Store {
             Some(_) if visible.roots.is_empty() => ("owner = ?1", "serial"),
             _ => ("true", "serial"),
         };
+        let shown = "format('j-%08x %s %s %s %s %s %s', jobs.id, client, tool, cwd, command, \
+                     replace(run ->> 'state', '_', ' '), coalesce(run ->> 'exit_code', run ->> 'signal'))";
+        let has_words = search::has_all(shown, "?3");
         // The state is only a first sieve, which spares most records from being parsed.
         let sql = format!(
             "SELECT * FROM jobs WHERE {choice} AND ?5 IS ?5
              AND serial < coalesce((SELECT serial FROM jobs WHERE id = ?2), 1 << 62)
-             AND (?3 IS NULL OR instr(lower(format('j-%08x %s %s %s %s', id, client, tool, cwd, \
-             command)), lower(?3)))
+             AND (?3 IS NULL OR {has_words})
              AND (?4 IS NULL OR server IS NOT NULL OR instr(substr(run, 1, 64), ?4))
              ORDER BY {order} DESC"
         );
@@ -270,7 +279,7 @@ impl Store {
         let values = params![
             visible.owner,
             filter.before,
-            filter.text,
+            filter.text.as_deref().map(search::patterns),
             state,
             filter.view
         ];
@@ -348,12 +357,14 @@ impl Store {
 }
 
 fn record(row: &Row<'_>) -> rusqlite::Result<JobRecord> {
+    let whole_command: String = row.get("command")?;
     Ok(JobRecord {
         id: row.get("id")?,
         owner: row.get("owner")?,
         client: row.get("client")?,
         tool: row.get("tool")?,
-        command: row.get("command")?,
+        command: JobRecord::summary_of(&whole_command),
+        whole_command,
         cwd: row.get::<_, String>("cwd")?.into(),
         view: row.get("view")?,
         server: row.get("server")?,

@@ -5,6 +5,7 @@ pub mod checkpoints;
 pub mod jobs;
 pub mod oauth;
 pub mod schema;
+mod search;
 pub mod sign_ins;
 mod spending;
 pub mod tokens;

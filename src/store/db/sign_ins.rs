@@ -46,6 +46,14 @@ impl Store {
         self.durably(|db| db.execute("DELETE FROM sign_ins", []).map(drop))
     }
 
+    pub fn end_sign_in(&self, secret: &str) -> Result<()> {
+        let hash = TokenHash::of(secret).0;
+        self.durably(|db| {
+            db.execute("DELETE FROM sign_ins WHERE hash = ?", [hash])
+                .map(drop)
+        })
+    }
+
     fn has_sign_in(&self, secret: &str, is_link: bool, only_at: Option<ServerId>) -> Result<bool> {
         let values = params![TokenHash::of(secret).0, is_link, Timestamp::now(), only_at];
         self.read(|db| {

@@ -35,4 +35,5 @@ pub enum DenialKind {
     Syscall,
     Credential,
     Package,
+    Container,
 }

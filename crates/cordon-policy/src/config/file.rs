@@ -70,6 +70,8 @@ pub struct Http {
     /// What clients and browsers use, also behind a reverse proxy.
     pub public_url: Option<Origin>,
     pub oauth: bool,
+    /// Whether clients are told that they may name a metadata document. Default: yes.
+    pub oauth_documents: Option<bool>,
 }
 
 impl Http {

@@ -38,6 +38,13 @@ impl Hints<'_> {
         {
             return self.for_hidden(&path);
         }
+        if ["/tmp", "/dev/shm"].iter().any(|it| path.starts_with(it)) {
+            return format!(
+                "is in a scratch folder, which each run starts with empty; keep what a later call \
+                 needs in the workspace. If it is a file of the host's, {}",
+                self.how_to("read", &path)
+            );
+        }
         format!(
             "is outside this run's view. If the host has it, {}",
             self.how_to("read", &path)
