@@ -35,6 +35,8 @@ pub struct Provision {
     context: PlanContext,
     job: Option<JobIdentity>,
     layers: Mutex<Vec<Layer>>,
+    /// It gets one change at a time.
+    turn: tokio::sync::Mutex<()>,
 }
 
 /// Call it before the run is planned. A layer that the host has outdated is made anew, or left out.
@@ -58,6 +60,7 @@ pub async fn provide(runner: &Arc<Runner>, spec: &mut RunSpec) -> Result<Option<
         context: context.clone(),
         job: spec.job.clone(),
         layers: Mutex::default(),
+        turn: tokio::sync::Mutex::default(),
     });
     for project in projects {
         match Box::pin(this.fitting_layer(&shelf, &project)).await {
@@ -132,7 +135,11 @@ impl Provision {
                 "ask for fewer packages at a time",
             );
         };
-        match self.add(&words.to_bytes().to_str_lossy(), interior).await {
+        let _turn = self.turn.lock().await;
+        match Arc::clone(&self)
+            .add(&words.to_bytes().to_str_lossy(), interior)
+            .await
+        {
             Ok(listing) => Response::new(net::body(listing)),
             Err(error) => net::plain(StatusCode::CONFLICT, error.message),
         }

@@ -56,8 +56,12 @@ impl PrivilegedAction {
             return Err(Code::InvalidArgument.because("`packages` is empty"));
         }
         if !self.is_offered() {
-            return Err(Code::Unavailable
-                .because("this needs systemd, and the units that cordon's Arch package installs"));
+            let error = Code::Unavailable
+                .because("this needs systemd, and the units that cordon's Arch package installs");
+            return Err(match self {
+                Self::Package => error.fix("pass `cwd`, to add them to one project"),
+                Self::Service => error,
+            });
         }
         let list = Path::new(if self == Self::Service {
             "/etc/cordon/allowed-units"

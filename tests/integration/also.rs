@@ -292,7 +292,8 @@ fn an_apply_that_is_killed_at_any_step_has_happened_in_both_or_in_neither() {
         if killed.succeeds() == "exited 0" {
             break;
         }
-        half_done += usize::from(host.exists("app") && !host.exists("../lib/lib"));
+        let [app, lib] = ["app", "../lib/lib"].map(|it| host.outside(&format!("cat {it}")).stdout);
+        half_done += usize::from(app != lib);
         let is_applied = host.cli(["job", "diff", "last", "--json"]).json()["review"] == "applied";
         let wanted = if is_applied { "old\nnew\n" } else { "old\n" };
         assert_eq!(contents(&host), [wanted; 2], "step {step}");

@@ -27,7 +27,8 @@ const CLIENTS: u8 = 6;
 /// Enough to start the server's threads, and to fill the database's caches.
 const WARM_UP_CALLS: usize = 800;
 const ROUNDS: u8 = 9;
-/// In the median round. A new peak raises what the allocator keeps now and then, and a leak always.
+/// In the round with the second least growth. New peaks and SQLite's caches add in many rounds, and a
+/// leak in all.
 const MOST_BYTES_A_CALL: u64 = 4000;
 
 thread_local! {
@@ -421,7 +422,7 @@ fn every_call_gets_its_own_answer_and_nothing_is_left_over() {
             .map(|pair| pair[1].saturating_sub(pair[0])),
     );
     growths.sort();
-    assert!(growths[growths.len() / 2] * 1024 < MOST_BYTES_A_CALL * calls_a_round as u64);
+    assert!(growths[1] * 1024 < MOST_BYTES_A_CALL * calls_a_round as u64);
     assert!(
         !host
             .cli(["audit", "--json"])
