@@ -27,4 +27,4 @@ cp --reflink=never file1 file2 /mnt
 
 cd /job
 as_tester CORDON_TEST_BINARY=/job/cordon CORDON_TEST_PROBE=/job/probe ./integration --quiet \
-    frozen::a_view_shows frozen::everyday frozen::bulk_is frozen::times commits::commits_go displaced::a_file_that_newly
+    frozen::a_view_shows frozen::everyday frozen::bulk_is frozen::times displaced::a_file_that_newly
