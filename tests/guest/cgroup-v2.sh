@@ -12,8 +12,7 @@ echo "-- an ordinary user gets a scope from their systemd"
 loginctl enable-linger tester
 systemctl start user@1000
 "${as_tester[@]}" "${tests[@]}" CORDON_TEST_CGROUP=yes ./integration --quiet \
-    confinement::{a_file_outside,a_read_grant,landlock_holds,every_namespace,dangerous,init_can,proc_is,a_socket} \
-    limits:: git::a_linked run::files lifetime::a_signal lifetime::a_cancel lifetime::a_killed warm::a_warm_sandbox_counts \
+    limits:: confinement:: git::a_linked run::files lifetime::a_signal lifetime::a_cancel lifetime::a_killed warm::a_warm_sandbox_counts \
     detached::it_outlasts
 
 echo "-- root gets a scope from the system's"
