@@ -15,7 +15,7 @@ APT::Get::AllowUnauthenticated "false";
 Acquire::AllowInsecureRepositories "false";
 Acquire::AllowDowngradeToInsecureRepositories "false";
 Acquire::Languages "none";
-Acquire::Retries "0";
+Acquire::Retries "1";
 END
 apt() { apt-get --quiet --config-file /tmp/apt.conf "$@"; }
 

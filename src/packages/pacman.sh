@@ -22,7 +22,10 @@ sources() {
     done
 }
 
-refresh() { pacman --sync --refresh; }
+# pacman itself gives a mirror only one chance.
+twice() { "$@" || "$@"; }
+
+refresh() { twice pacman --sync --refresh; }
 
 resolve() {
     pacman --query >/tmp/installed
@@ -40,7 +43,7 @@ resolve() {
     done </tmp/plan
 }
 
-fetch() { pacman --sync --downloadonly --nodeps --nodeps -- "$@"; }
+fetch() { twice pacman --sync --downloadonly --nodeps --nodeps -- "$@"; }
 
 unpack() {
     rm -f -- *.sig
