@@ -14,7 +14,7 @@ use crate::planner::guards::later::LaterMatches;
 use crate::planner::guards::{Guard, Guards};
 use crate::planner::planned::PACKAGE_COMMAND;
 
-/// A layer's lists the host's libraries too.
+/// A layer has its own, which lists the host's libraries too.
 const LINKER_CACHE: &str = "/etc/ld.so.cache";
 
 impl TreeBuilder<'_> {
