@@ -28,6 +28,8 @@ pub use input::{Delivery, Input};
 pub use job::{Extension, Job, NewJob};
 pub use keys::Key;
 pub use notifier::{Subject, notify_command};
+#[cfg(any(test, fuzzing))]
+pub use screen::Screen;
 pub use slots::Slot;
 pub use streams::{Arrival, Streams};
 pub use table::Jobs;

@@ -14,7 +14,7 @@ use crate::api::Run;
 pub const FRAME: Duration = Duration::from_millis(100);
 const FILE_NAME: &str = "screen";
 /// In that file, it comes before each highlighted text. No screen holds one.
-const SEPARATOR: char = '\x0c';
+const SEPARATOR: &str = "\x0c";
 const MAX_HIGHLIGHTS: usize = 20;
 
 pub struct Screen {
@@ -68,17 +68,23 @@ impl Screen {
         self.emulator.screen().alternate_screen()
     }
 
-    pub fn store(&mut self, is_wanted: bool) -> io::Result<()> {
+    /// Its text, and the parts of it that stand out.
+    pub fn read(&self) -> (String, Vec<String>) {
         // Again, for a secret that had colours in it.
+        let text = self.redactor.text(&self.now().contents()).into_owned();
+        // A part of a secret would not be recognised by itself.
+        let marked = highlighted(self.now())
+            .into_iter()
+            .filter(|(_, part)| text.contains(part));
+        let marked = marked.map(|(row, part)| format!("row {}: {part}", row + 1));
+        let marked = marked.take(MAX_HIGHLIGHTS).collect();
+        (text, marked)
+    }
+
+    pub fn store(&mut self, is_wanted: bool) -> io::Result<()> {
         let text = is_wanted.then(|| {
-            let contents = self.now().contents();
-            let text = self.redactor.text(&contents);
-            // A part of a secret would not be recognised by itself.
-            let marked = highlighted(self.now())
-                .into_iter()
-                .filter(|(_, part)| text.contains(part));
-            let marked = marked.map(|(row, part)| format!("{SEPARATOR}row {}: {part}", row + 1));
-            format!("{text}{}", String::from_iter(marked.take(MAX_HIGHLIGHTS)))
+            let (text, highlighted) = self.read();
+            [vec![text], highlighted].concat().join(SEPARATOR)
         });
         if text == self.stored {
             return Ok(());

@@ -85,8 +85,14 @@ impl Dialer {
         &self,
         target: &Target,
         stream: TcpStream,
+        protocols: &[&[u8]],
     ) -> io::Result<TlsStream<TcpStream>> {
-        let handshake = super::tls::secure(target.host.to_string(), stream, self.trust.store());
+        let handshake = super::tls::secure(
+            target.host.to_string(),
+            stream,
+            self.trust.store(),
+            protocols,
+        );
         timeout(CONNECT_TIMEOUT, handshake).await?
     }
 }

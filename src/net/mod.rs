@@ -18,6 +18,7 @@ mod credentials;
 mod dialer;
 mod expect;
 mod forward;
+mod http2;
 mod inbound;
 mod networks;
 mod outbound;
@@ -31,6 +32,8 @@ pub use credentials::budget::Budget;
 pub use credentials::endpoint::Endpoint;
 pub use credentials::relay::Relay;
 pub use credentials::subscription::Subscription;
+#[cfg(any(test, fuzzing))]
+pub use credentials::usage::Usage;
 pub use dialer::Dialer;
 #[cfg(any(test, fuzzing))]
 pub use forward::strip_hop_by_hop;
@@ -45,7 +48,7 @@ pub use rules::gate::BeforeRequest;
 #[cfg(any(test, fuzzing))]
 pub use rules::gate::vet;
 #[cfg(any(test, fuzzing))]
-pub use rules::names::Names;
+pub use rules::names::{Answer, Names};
 pub use rules::questions::Verdict;
 pub use serving::{Egress, EgressSpec, Uplink, record_of};
 pub use tcp::tune;

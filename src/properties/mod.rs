@@ -8,20 +8,34 @@
 mod agent_output;
 mod command_rules;
 mod dns_questions;
+mod git_config;
+mod git_index;
 mod host_rules;
+mod merges;
 mod path_patterns;
 mod proxy_requests;
 mod redaction;
+mod reftables;
+mod screens;
 mod seccomp;
+mod signed_objects;
+mod token_counts;
 
 pub use agent_output::agent_output;
 pub use command_rules::command_rules;
 pub use dns_questions::dns_questions;
+pub use git_config::git_config;
+pub use git_index::git_index;
 pub use host_rules::host_rules;
+pub use merges::merges;
 pub use path_patterns::path_patterns;
 pub use proxy_requests::proxy_requests;
 pub use redaction::redaction;
+pub use reftables::reftables;
+pub use screens::screens;
 pub use seccomp::seccomp;
+pub use signed_objects::signed_objects;
+pub use token_counts::token_counts;
 
 /// Divides an input into its fields.
 const SEPARATOR: u8 = 0xff;
@@ -110,6 +124,41 @@ mod tests {
     #[test]
     fn agent_output_holds() {
         check(agent_output, 2000, 2, 12);
+    }
+
+    #[test]
+    fn git_config_holds() {
+        check(git_config, 10_000, 1, 8);
+    }
+
+    #[test]
+    fn git_index_holds() {
+        check(git_index, 5_000, 3, 2);
+    }
+
+    #[test]
+    fn reftables_hold() {
+        check(reftables, 5_000, 2, 3);
+    }
+
+    #[test]
+    fn signed_objects_hold() {
+        check(signed_objects, 10_000, 3, 2);
+    }
+
+    #[test]
+    fn merges_hold() {
+        check(merges, 5_000, 4, 5);
+    }
+
+    #[test]
+    fn token_counts_hold() {
+        check(token_counts, 5_000, 3, 3);
+    }
+
+    #[test]
+    fn screens_hold() {
+        check(screens, 1_000, 3, 12);
     }
 
     #[test]

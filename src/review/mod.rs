@@ -31,6 +31,8 @@ mod views;
 mod visit;
 
 pub use apply::OnChange;
+#[cfg(any(test, fuzzing))]
+pub use apply::merge_text;
 pub use checkpoints::{
     Checkpoints, Comparison, JobCheckpoint, Reach, Rewind, missing_checkpoint, recover_undos,
     refusal_of, unfit_workspaces,

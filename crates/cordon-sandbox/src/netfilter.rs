@@ -15,7 +15,7 @@
 //!         reject with tcp reset
 //!     }
 //!     chain allowed {
-//!         ip daddr 198.18.0.2 tcp dport 5432 dnat to :1021
+//!         ip daddr 28.198.0.1 tcp dport 5432 dnat to :1021
 //!     }
 //! }
 //! ```

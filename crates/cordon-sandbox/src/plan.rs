@@ -18,8 +18,7 @@ use crate::error::{Context, Result};
 pub const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// Where a run finds what cordon has made for it, such as the copies of git's config.
 pub const SETUP_FOLDER: &str = "/run/setup";
-/// A sandbox's one address outside 127/8. The addresses after it stand for names. No real host has
-/// any of them, since 198.18.0.0/15 is kept for benchmarks.
+/// A sandbox's one address outside 127/8. No real host has it, since 198.18.0.0/15 is kept for benchmarks.
 pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Where the stub resolver answers. Programs also look there if they find no `resolv.conf`.
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 53);

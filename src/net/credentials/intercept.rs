@@ -6,25 +6,26 @@
 use std::io;
 use std::sync::Arc;
 
-use cordon_policy::config::{Origin, Target};
+use cordon_policy::config::Target;
 use cordon_policy::tls::Authority;
 use http::header::{CONNECTION, SET_COOKIE, UPGRADE};
 use http::{HeaderMap, HeaderValue, Request, StatusCode};
-use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use parking_lot::Mutex;
+use rustls::server::Acceptor;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use super::mask::Mask;
+use super::onward::{HTTP_1, Onward};
 use super::relay::Relay;
 use crate::api::{Denial, DenialKind};
 use crate::net::connections::{LastWork, reset, splice};
 use crate::net::dialer::Payload;
-use crate::net::expect;
 use crate::net::forward::{self, Background, Body, Reply, Stream, plain};
+use crate::net::http2::PROTOCOL as HTTP_2;
 use crate::net::rules::gate::{DialError, Gate};
 
 /// Where a run's connections to other hosts go: through the gate, or to its agent's relay.
@@ -47,15 +48,6 @@ impl Exits {
     }
 }
 
-/// One connection from inside.
-struct Interception {
-    target: Target,
-    gate: Arc<Gate>,
-    background: Background,
-    /// The connection to the server, while no request is using it.
-    idle: Mutex<Option<SendRequest<Body>>>,
-}
-
 /// Joins `client` to `target`. Unless that has a credential, the bytes pass as they are.
 pub async fn or_pass(client: TcpStream, target: Target, exits: Exits, sending: LastWork) {
     if exits.decrypts(&target) {
@@ -73,153 +65,113 @@ pub async fn or_pass(client: TcpStream, target: Target, exits: Exits, sending: L
 }
 
 pub async fn serve(client: impl Stream, target: Target, exits: Exits) {
-    let gate = Arc::clone(&exits.gate);
-    let accept = async {
-        let config = Authority::of_process()
-            .and_then(|authority| authority.server_for(target.host.to_string()));
-        TlsAcceptor::from(Arc::new(config.map_err(io::Error::other)?))
-            .accept(client)
-            .await
-    };
-    let client = match accept.await {
+    let gate = &exits.gate;
+    let relay = exits.relay_for(&target);
+    let onward = Onward::new(target.clone(), Arc::clone(gate));
+    let tasks = onward.tasks.clone();
+    let _ends_tasks = tasks.0.drop_guard_ref();
+    let client = match accept(client, &onward, relay.is_none()).await {
         Ok(client) => client,
         // It only wanted to see whether the port is open.
         Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
         Err(error) => {
             let hint = format!(
                 "{target} has a credential, so cordon answers for it, and the program did not \
-                 complete TLS with cordon ({error}); it must speak HTTP/1.1 over TLS, and trust \
-                 the file in $SSL_CERT_FILE"
+                 complete TLS with cordon ({error}); it must speak HTTP over TLS, and trust the \
+                 file in $SSL_CERT_FILE"
             );
             return gate.note_refusal(Denial::new(DenialKind::Credential, target, hint));
         }
     };
-    if let Some(relay) = exits.relay_for(&target) {
-        return relay.serve(client, &gate).await;
+    if let Some(relay) = relay {
+        relay.serve(client, gate).await;
+    } else if client.get_ref().1.alpn_protocol() == Some(HTTP_2) {
+        let onward = Arc::new(onward);
+        let answer = |request| {
+            let onward = Arc::clone(&onward);
+            async move { answer(request, &onward).await }
+        };
+        tasks.serve(client, answer).await;
+    } else {
+        forward::serve_http(client, |request| answer(request, &onward)).await;
+        onward.finish().await;
     }
-    let this = Interception::new(target, gate);
-    forward::serve_http(client, |request| this.answer(request)).await;
-    this.finish().await;
 }
 
-/// The same for one request that has come without TLS, and is to go on with it.
+/// The program gets the version of HTTP that it would have agreed on with the server.
+async fn accept<S: Stream>(
+    client: S,
+    onward: &Onward,
+    may_use_http2: bool,
+) -> io::Result<TlsStream<S>> {
+    let begun = LazyConfigAcceptor::new(Acceptor::default(), client).await?;
+    let [offers_one, offers_two] = [HTTP_1, HTTP_2].map(|name| {
+        let mut offered = begun.client_hello().alpn().into_iter().flatten();
+        offered.any(|it| it == name)
+    });
+    let is_two = may_use_http2 && offers_two && (!offers_one || onward.prefers_http2().await);
+    let protocol = if is_two { HTTP_2 } else { HTTP_1 };
+    let config = Authority::of_process()
+        .and_then(|authority| authority.server_for(onward.target.host.to_string(), protocol));
+    begun
+        .into_stream(Arc::new(config.map_err(io::Error::other)?))
+        .await
+}
+
+/// Does what `serve` does for one request that has come without TLS, and is to go on with it.
 pub async fn one_request(
     request: Request<Body>,
     target: &Target,
     gate: &Arc<Gate>,
     background: &Background,
 ) -> Reply {
-    let this = Interception::new(target.clone(), Arc::clone(gate));
-    let reply = this.answer(request).await;
-    background.spawn(this.finish());
+    let onward = Onward::new(target.clone(), Arc::clone(gate));
+    let reply = answer(request, &onward).await;
+    background.spawn(onward.finish());
     reply
 }
 
-impl Interception {
-    fn new(target: Target, gate: Arc<Gate>) -> Self {
-        Self {
-            target,
-            gate,
-            background: Background::default(),
-            idle: Mutex::default(),
+async fn answer(mut request: Request<Body>, onward: &Onward) -> Reply {
+    let Onward { gate, target, .. } = onward;
+    let is_websocket = request
+        .headers()
+        .get(UPGRADE)
+        .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    forward::strip_hop_by_hop(request.headers_mut());
+    let sent = match gate.credentials.fill(&mut request, target) {
+        Ok(sent) => sent,
+        Err(denial) => {
+            gate.note_refusal(denial.clone());
+            return plain(StatusCode::FORBIDDEN, denial.hint);
         }
+    };
+    let has_secret = !sent.is_empty();
+    // Also without one: any reply may repeat a secret that the server has stored.
+    Mask::prepare(request.headers_mut());
+    let client_upgrade = is_websocket.then(|| {
+        upgrade_to_websocket(request.headers_mut());
+        hyper::upgrade::on(&mut request)
+    });
+
+    let mut reply = match onward.send(request).await {
+        Ok(reply) => reply,
+        Err(error) => return forward::failure(target, error),
+    };
+
+    let mask = Mask::new(sent.into_iter().chain(gate.credentials.secrets_for(target)));
+    if has_secret {
+        // A session would open more than the credential's paths do.
+        reply.headers_mut().remove(SET_COOKIE);
     }
-
-    async fn finish(self) {
-        drop(self.idle);
-        self.background.finish().await;
+    let mut reply = mask.clone().reply(reply, target, gate);
+    if let Some(client) =
+        client_upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
+    {
+        upgrade_to_websocket(reply.headers_mut());
+        let relay = relay_frames(client, hyper::upgrade::on(&mut reply), mask);
+        onward.background.spawn(async { drop(relay.await) });
     }
-
-    async fn answer(&self, mut request: Request<Body>) -> Reply {
-        let Self { gate, target, .. } = self;
-        let is_websocket = request
-            .headers()
-            .get(UPGRADE)
-            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
-        forward::strip_hop_by_hop(request.headers_mut());
-        let sent = match gate.credentials.fill(&mut request, target) {
-            Ok(sent) => sent,
-            Err(denial) => {
-                gate.note_refusal(denial.clone());
-                return plain(StatusCode::FORBIDDEN, denial.hint);
-            }
-        };
-        let has_secret = !sent.is_empty();
-        // Also without one: any reply may repeat a secret that the server has stored.
-        Mask::prepare(request.headers_mut());
-        let client_upgrade = is_websocket.then(|| {
-            upgrade_to_websocket(request.headers_mut());
-            hyper::upgrade::on(&mut request)
-        });
-
-        let mut reply = match self.send(request).await {
-            Ok(reply) => reply,
-            Err(error) => return forward::failure(target, error),
-        };
-
-        let mask = Mask::new(sent.into_iter().chain(gate.credentials.secrets_for(target)));
-        if has_secret {
-            // A session would open more than the credential's paths do.
-            reply.headers_mut().remove(SET_COOKIE);
-        }
-        let mut reply = mask.clone().reply(reply, target, gate);
-        if let Some(client) =
-            client_upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
-        {
-            upgrade_to_websocket(reply.headers_mut());
-            let relay = relay_frames(client, hyper::upgrade::on(&mut reply), mask);
-            self.background.spawn(async { drop(relay.await) });
-        }
-        reply
-    }
-
-    async fn send(&self, mut request: Request<Body>) -> Result<Reply, DialError> {
-        let origin = Origin {
-            tls: true,
-            target: self.target.clone(),
-        };
-        forward::address_to(&mut request, &origin)?;
-        expect::hold_back(&mut request);
-        let mut idle = self.idle.lock().take();
-        loop {
-            let is_reused = idle.is_some();
-            let mut sender = match idle.take() {
-                Some(sender) => sender,
-                None => self.connect().await?,
-            };
-            // If this fails, so does the request, and comes back unsent.
-            let _ = sender.ready().await;
-            match sender.try_send_request(request).await {
-                Ok(response) => {
-                    *self.idle.lock() = Some(sender);
-                    return Ok(forward::pass_on(response));
-                }
-                // The server has closed the connection while it was idle.
-                Err(mut error) => match error.take_message().filter(|_| is_reused) {
-                    Some(unsent) => request = unsent,
-                    None => return Err(io::Error::other(error.into_error()).into()),
-                },
-            }
-        }
-    }
-
-    async fn connect(&self) -> Result<SendRequest<Body>, DialError> {
-        let Self { gate, target, .. } = self;
-        let server = gate.dial(target, Payload::Bytes).await?;
-        let server = gate
-            .dialer
-            .secure(target, server)
-            .await
-            .inspect_err(|error| {
-                let hint = format!(
-                    "{target} gets no request, since TLS to it has failed ({error}); if its \
-                     certificate is from a company's own authority, the operator can set \
-                     `ca_file` under [network] in the config"
-                );
-                gate.note_refusal(Denial::new(DenialKind::Credential, target, hint));
-            })?;
-        Ok(forward::handshake(server, &self.background).await?)
-    }
+    reply
 }
 
 fn upgrade_to_websocket(headers: &mut HeaderMap) {

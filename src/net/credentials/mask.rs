@@ -24,6 +24,12 @@ use crate::net::rules::gate::Gate;
 /// by chance, and its sender might be waiting for an answer.
 const SHORTEST_HELD: usize = 4;
 
+/// gRPC and Connect compress each message, by headers of their own: what is accepted, and what is used.
+const MESSAGE_ENCODINGS: [(&str, &str); 2] = [
+    ("grpc-accept-encoding", "grpc-encoding"),
+    ("connect-accept-encoding", "connect-content-encoding"),
+];
+
 /// For one stream.
 #[derive(Clone)]
 pub struct Mask {
@@ -86,6 +92,9 @@ impl Mask {
     pub fn prepare(request: &mut HeaderMap) {
         request.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         request.remove(SEC_WEBSOCKET_EXTENSIONS);
+        for (accepted, _) in MESSAGE_ENCODINGS {
+            request.remove(accepted);
+        }
     }
 
     /// What the run gets of a reply from `target`.
@@ -131,7 +140,7 @@ impl Mask {
 }
 
 fn is_compressed(reply: &Reply) -> bool {
-    let has_other_than = |header, plain: &[&str]| {
+    let has_other_than = |header: &str, plain: &[&str]| {
         let values = reply.headers().get_all(header).iter();
         let mut codings = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
         codings.any(|coding| {
@@ -139,9 +148,13 @@ fn is_compressed(reply: &Reply) -> bool {
             !plain.iter().any(is_it)
         })
     };
-    let is_coded = has_other_than(CONTENT_ENCODING, &["", "identity"])
-        || has_other_than(TRANSFER_ENCODING, &["", "identity", "chunked"]);
-    (is_coded && !reply.body().is_end_stream()) || has_other_than(SEC_WEBSOCKET_EXTENSIONS, &[""])
+    let is_coded = has_other_than(CONTENT_ENCODING.as_str(), &["", "identity"])
+        || MESSAGE_ENCODINGS
+            .iter()
+            .any(|(_, used)| has_other_than(used, &["", "identity"]))
+        || has_other_than(TRANSFER_ENCODING.as_str(), &["", "identity", "chunked"]);
+    (is_coded && !reply.body().is_end_stream())
+        || has_other_than(SEC_WEBSOCKET_EXTENSIONS.as_str(), &[""])
 }
 
 impl hyper::body::Body for MaskedBody {

@@ -35,7 +35,7 @@ pub async fn exchange(
     forward::address_to(&mut request, origin)?;
     let outside = gate.dial_trusted(&origin.target).await?;
     if origin.tls {
-        let outside = gate.dialer.secure(&origin.target, outside).await?;
+        let outside = gate.dialer.secure(&origin.target, outside, &[]).await?;
         forward::send(request, outside, background).await
     } else {
         forward::send(request, outside, background).await

@@ -51,7 +51,7 @@ impl Usage {
             if self.held.len() < MAX_HELD_BYTES {
                 self.held.extend_from_slice(piece);
             }
-            if piece.ends_with(b"\n") && self.is_whole == Some(false) {
+            if piece.ends_with(b"\n") && self.is_whole != Some(true) {
                 self.read_held();
             }
         }

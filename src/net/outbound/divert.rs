@@ -14,15 +14,18 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use super::records;
 use crate::blocking::unblock;
 use crate::net::connections::{Connections, LastWork, reset};
 use crate::net::credentials::intercept::{self, Exits};
 use crate::net::networks::Member;
-use crate::net::rules::names::Names;
+use crate::net::rules::names::{Answer, Names};
 use crate::sandbox::NetnsSockets;
 
 /// The largest question that plain DNS allows.
 const MAX_QUESTION_BYTES: usize = 512;
+/// Further ones get no answer, and are asked again.
+const MAX_INQUIRIES: usize = 16;
 
 pub struct Diverter {
     member: Arc<Member>,
@@ -64,6 +67,7 @@ impl Diverter {
             return;
         };
         let mut question = [0; MAX_QUESTION_BYTES];
+        let mut inquiries = JoinSet::new();
         loop {
             tokio::select! {
                 _ = self.rules.changed() => {
@@ -74,7 +78,16 @@ impl Diverter {
                     let answer = self.names.answer(&question[..length], &self.rules.borrow());
                     // First, since the connection follows the answer at once.
                     self.update().await;
-                    if let Some(answer) = answer {
+                    match answer {
+                        Some(Answer::Known(answer)) => drop(resolver.send_to(&answer, asker).await),
+                        Some(Answer::Wanted(inquiry)) if inquiries.len() < MAX_INQUIRIES => {
+                            inquiries.spawn(async move { (records::look_up(inquiry).await, asker) });
+                        }
+                        _ => {}
+                    }
+                }
+                Some(done) = inquiries.join_next() => {
+                    if let Ok((Some(answer), asker)) = done {
                         let _ = resolver.send_to(&answer, asker).await;
                     }
                 }

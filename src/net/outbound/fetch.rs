@@ -40,7 +40,12 @@ pub async fn fetch_public(
     let mut request = request.map_err(io::Error::other)?;
     forward::address_to(&mut request, origin)?;
     let background = Background::default();
-    let reply = forward::send(request, dialer.secure(target, stream).await?, &background).await?;
+    let reply = forward::send(
+        request,
+        dialer.secure(target, stream, &[]).await?,
+        &background,
+    )
+    .await?;
     if reply.status() != StatusCode::OK {
         return Err(io::Error::other(format!(
             "{target} answers {}",

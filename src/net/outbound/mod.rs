@@ -3,4 +3,5 @@
 pub mod divert;
 pub mod fetch;
 pub mod proxy;
+mod records;
 pub mod refusals;

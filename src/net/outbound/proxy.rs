@@ -138,7 +138,7 @@ async fn pass_with_tls(
         return Ok(intercept::one_request(request, target, gate, background).await);
     }
     let outside = gate.dial(target, Payload::Bytes).await?;
-    let outside = gate.dialer.secure(target, outside).await?;
+    let outside = gate.dialer.secure(target, outside, &[]).await?;
     let target = target.clone();
     forward::strip_hop_by_hop(request.headers_mut());
     forward::address_to(&mut request, &Origin { tls: true, target })?;

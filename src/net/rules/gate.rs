@@ -394,7 +394,7 @@ mod tests {
     #[test]
     fn special_addresses_are_not_public() {
         let special = "0.0.0.0 127.8.8.8 10.0.0.1 172.31.0.1 192.168.0.1 169.254.169.254 \
-                       100.100.100.200 224.0.0.1 255.255.255.255 198.18.0.1 :: ::1 ::7f00:1 \
+                       100.100.100.200 224.0.0.1 255.255.255.255 198.18.0.1 28.198.31.255 :: ::1 ::7f00:1 \
                        fe80::1 fd00:ec2::254 ff02::1 64:ff9b::a00:1 2002:7f00:1:: 2001::1";
         for address in special.split_whitespace() {
             assert!(!is_public(address.parse().unwrap()), "{address}");

@@ -1,17 +1,20 @@
-//! The stub resolver. It asks nobody, so a look-up carries nothing out.
+//! The stub resolver. The look-up of a name that is not allowed carries nothing out.
 //!
 //! Each name gets an address that stands for it in one sandbox. The address of a connection then
 //! tells which name was meant, and only then is the port known that the rules need.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use cordon_policy::config::{Host, HostRule, Target};
-use cordon_sandbox::plan::OWN_ADDRESS;
+use cordon_policy::config::{BEFORE_NAMES, Host, HostRule, Target};
 use parking_lot::Mutex;
 use simple_dns::rdata::RData;
-use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
+use simple_dns::{
+    CLASS, Name, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE,
+};
 
-const MAX_NAMES: usize = 8192;
+const MAX_NAMES: usize = 8191;
+/// By RFC 6335.
+const MAX_SERVICE_BYTES: usize = 15;
 /// An address stands for its name for as long as the run lasts.
 const TTL_SECONDS: u32 = 3600;
 
@@ -25,37 +28,64 @@ struct Entry {
     is_used: bool,
 }
 
+pub enum Answer {
+    Known(Vec<u8>),
+    Wanted(Inquiry),
+}
+
+/// A question for records that can't be made up, about a name that is allowed.
+pub struct Inquiry {
+    /// In lower case, which is all of the question that may leave.
+    pub name: String,
+    pub kind: TYPE,
+    id: u16,
+    question: Question<'static>,
+}
+
+impl Inquiry {
+    /// The answer, from what a resolver outside has said.
+    pub fn answer(self, outside: Option<Packet<'_>>) -> Option<Vec<u8>> {
+        let code = outside.as_ref().map_or(RCODE::ServerFailure, Packet::rcode);
+        let records = outside.into_iter().flat_map(|packet| packet.answers);
+        // Without the aliases and addresses that came with them. A run could not use those.
+        let wanted = records.filter(|record| record.rdata.type_code() == self.kind);
+        reply(
+            self.id,
+            self.question.clone(),
+            code,
+            wanted.map(|it| (it.ttl, it.rdata)),
+        )
+    }
+}
+
 impl Names {
-    /// The answer to a DNS message, unless that is no question.
-    pub fn answer(&self, message: &[u8], rules: &[HostRule]) -> Option<Vec<u8>> {
+    /// What to do about a DNS message, unless that is no question.
+    pub fn answer(&self, message: &[u8], rules: &[HostRule]) -> Option<Answer> {
         let query = Packet::parse(message).ok()?;
         if query.has_flags(PacketFlag::RESPONSE) || query.opcode() != OPCODE::StandardQuery {
             return None;
         }
-        let [question] = <[Question<'_>; 1]>::try_from(query.questions.clone()).ok()?;
-        let mut reply = Packet::new_reply(query.id());
-        // Without these, glibc and Go take an empty answer for a server's failure.
-        reply.set_flags(
-            PacketFlag::AUTHORITATIVE_ANSWER
-                | PacketFlag::RECURSION_DESIRED
-                | PacketFlag::RECURSION_AVAILABLE,
-        );
-        match name_in(&question).and_then(|name| self.address_of(name, rules)) {
-            Some(address) if question.qtype == QTYPE::TYPE(TYPE::A) => {
-                let record = RData::A(address.into());
-                reply.answers.push(ResourceRecord::new(
-                    question.qname.clone(),
-                    CLASS::IN,
-                    TTL_SECONDS,
-                    record,
-                ));
-            }
-            // The name has no other record. Outside, it may still lead to an IPv6 address.
-            Some(_) => {}
-            None => *reply.rcode_mut() = RCODE::NameError,
+        let id = query.id();
+        let [question] = <[Question<'_>; 1]>::try_from(query.questions).ok()?;
+        let host = host_in(&question);
+        if let (Some(host @ Host::Name(_)), Some(name)) = (&host, text_of(&question.qname))
+            && let QTYPE::TYPE(kind @ (TYPE::SRV | TYPE::TXT | TYPE::MX)) = question.qtype
+            && rules.iter().any(|rule| rule.covers(host))
+        {
+            let question = question.into_owned();
+            return Some(Answer::Wanted(Inquiry {
+                name,
+                kind,
+                id,
+                question,
+            }));
         }
-        reply.questions.push(question);
-        reply.build_bytes_vec_compressed().ok()
+        let address = host.and_then(|host| self.address_of(host, rules));
+        let code = address.map_or(RCODE::NameError, |_| RCODE::NoError);
+        // It has no other record. Outside, it may still lead to an IPv6 address.
+        let address = address.filter(|_| question.qtype == QTYPE::TYPE(TYPE::A));
+        let record = address.map(|address| (TTL_SECONDS, RData::A(address.into())));
+        reply(id, question, code, record).map(Answer::Known)
     }
 
     fn address_of(&self, host: Host, rules: &[HostRule]) -> Option<Ipv4Addr> {
@@ -119,17 +149,63 @@ impl Names {
 }
 
 fn address_at(position: usize) -> Ipv4Addr {
-    Ipv4Addr::from_bits(OWN_ADDRESS.to_bits() + 1 + position as u32)
+    Ipv4Addr::from_bits(BEFORE_NAMES.to_bits() + 1 + position as u32)
+}
+
+/// Each record comes with its lifetime.
+fn reply<'a>(
+    id: u16,
+    question: Question<'a>,
+    code: RCODE,
+    records: impl IntoIterator<Item = (u32, RData<'a>)>,
+) -> Option<Vec<u8>> {
+    let mut reply = Packet::new_reply(id);
+    // Without these, glibc and Go take an empty answer for a server's failure.
+    reply.set_flags(
+        PacketFlag::AUTHORITATIVE_ANSWER
+            | PacketFlag::RECURSION_DESIRED
+            | PacketFlag::RECURSION_AVAILABLE,
+    );
+    *reply.rcode_mut() = code;
+    let record = |(ttl, data)| ResourceRecord::new(question.qname.clone(), CLASS::IN, ttl, data);
+    reply.answers.extend(records.into_iter().map(record));
+    reply.questions.push(question);
+    reply.build_bytes_vec_compressed().ok()
+}
+
+/// A question for `_service._tcp.HOST` is one about that host.
+fn host_in(question: &Question<'_>) -> Option<Host> {
+    let name = text_of(&question.qname)?;
+    let is_service = |label: &str| {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
+        let name = label.strip_prefix('_');
+        name.is_some_and(|it| {
+            (1..=MAX_SERVICE_BYTES).contains(&it.len()) && it.bytes().all(is_plain)
+        })
+    };
+    match Vec::from_iter(name.splitn(3, '.'))[..] {
+        [service, "_tcp" | "_udp", host]
+            if question.qtype == QTYPE::TYPE(TYPE::SRV) && is_service(service) =>
+        {
+            host.parse().ok()
+        }
+        _ => name.parse().ok(),
+    }
 }
 
 /// In DNS a label can hold any byte, even a dot.
-fn name_in(question: &Question<'_>) -> Option<Host> {
-    let labels = question.qname.as_bytes().map(|label| {
+fn text_of(name: &Name<'_>) -> Option<String> {
+    let labels = name.as_bytes().map(|label| {
         str::from_utf8(label)
             .ok()
             .filter(|label| !label.contains('.'))
     });
-    labels.collect::<Option<Vec<_>>>()?.join(".").parse().ok()
+    Some(
+        labels
+            .collect::<Option<Vec<_>>>()?
+            .join(".")
+            .to_ascii_lowercase(),
+    )
 }
 
 /// Programs look up the machine's own name to find an address to listen on.

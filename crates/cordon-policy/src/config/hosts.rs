@@ -248,6 +248,10 @@ impl fmt::Display for Origin {
     }
 }
 
+/// In a run, the addresses after this one stand for names. Programs that guard against request
+/// forgery refuse every reserved range, so these are from a public one that has no hosts in use.
+pub const BEFORE_NAMES: Ipv4Addr = Ipv4Addr::new(28, 198, 0, 0);
+
 /// Any other address must itself be on the allow-list.
 pub fn is_public(address: IpAddr) -> bool {
     match address {
@@ -260,6 +264,7 @@ fn is_public_v4(address: Ipv4Addr) -> bool {
     let special = matches!(
         address.octets(),
         [0 | 224.., ..]             // this host; multicast and reserved
+        | [28, 198, 0..32, _]       // those that stand for names
         | [100, 64..=127, ..]       // carrier NAT, and many VPNs
         | [192, 0, 0, _]            // protocol assignments
         | [198, 18 | 19, ..]        // benchmarks

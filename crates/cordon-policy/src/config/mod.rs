@@ -48,7 +48,7 @@ pub use commands::Commands;
 pub use credential::{Credential, Header, TOKEN_USER, placeholder};
 pub use document::{Document, nearest};
 pub use file::Config;
-pub use hosts::{Host, HostRule, Origin, Target, is_public};
+pub use hosts::{BEFORE_NAMES, Host, HostRule, Origin, Target, is_public};
 pub use level::AccessLevel;
 pub use machines::{LOCAL, Machine, Machines};
 pub use mcp_server::{McpServer, McpTransport};

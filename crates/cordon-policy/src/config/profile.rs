@@ -71,6 +71,8 @@ pub struct Files {
     pub hide: Vec<Pattern>,
     /// Writable, and kept for each workspace. The host's copy shows through, and is never written.
     pub cache: Vec<PathSpec>,
+    /// Caches only where the host has the folder, since each costs every run a mount.
+    pub cache_if_present: Vec<PathSpec>,
     /// Readable by programs, but not through the file tools.
     pub runtime: Vec<PathSpec>,
     /// What a grant of `/etc` stands for when cordon runs as root. The first part of
@@ -261,6 +263,7 @@ impl Profile {
             &files.read,
             &files.write,
             &files.cache,
+            &files.cache_if_present,
             &files.runtime,
             &env.path,
         ];
@@ -337,6 +340,7 @@ impl Profile {
         self.files.protect.extend(files.protect);
         self.files.hide.extend(files.hide);
         self.files.cache.extend(files.cache);
+        self.files.cache_if_present.extend(files.cache_if_present);
         self.files.runtime.extend(files.runtime);
         self.files.etc_for_root.extend(files.etc_for_root);
         self.settings.extend(settings);

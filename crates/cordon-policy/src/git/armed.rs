@@ -2,6 +2,8 @@
 //!
 //! They are from `Documentation/config/` in git 2.56, and from Git LFS.
 
+use std::collections::BTreeSet;
+
 use bstr::ByteSlice;
 
 use super::entries::{Entry, Key, rewrite};
@@ -126,23 +128,17 @@ pub fn redirects(entry: &Entry, known: &[Entry]) -> bool {
 /// back. `None` if `text` can't be parsed.
 pub fn without(text: &[u8], unwanted: &[Entry], before: &[Entry]) -> Option<Vec<u8>> {
     let entries = Entry::parse_all(text)?;
-    let values_of = |entries: &[Entry], key: &Key| {
-        let kept = entries
-            .iter()
-            .filter(|entry| entry.key == *key && !unwanted.contains(entry));
-        Vec::from_iter(kept.map(|entry| entry.value.clone().unwrap_or_else(|| b"true".into())))
-    };
-    let keys: std::collections::BTreeSet<_> = unwanted.iter().map(|entry| &entry.key).collect();
-    let new_values = |key| match values_of(&entries, key) {
-        left if left.is_empty() => (key, values_of(before, key)),
-        left => (key, left),
-    };
-    let values: Vec<_> = keys.into_iter().map(new_values).collect();
-    let changes: Vec<_> = values
-        .iter()
-        .map(|(key, values)| (*key, &values[..]))
-        .collect();
-    rewrite(text, &changes)
+    let keys: BTreeSet<&Key> = unwanted.iter().map(|entry| &entry.key).collect();
+    let changes = keys.into_iter().map(|key| {
+        let [left, earlier] = [&entries, before].map(|entries| {
+            let kept = entries
+                .iter()
+                .filter(|it| it.key == *key && !unwanted.contains(it));
+            Vec::from_iter(kept.map(|entry| entry.value.as_deref()))
+        });
+        (key, if left.is_empty() { earlier } else { left })
+    });
+    rewrite(text, &Vec::from_iter(changes))
 }
 
 #[cfg(test)]

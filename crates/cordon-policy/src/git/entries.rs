@@ -146,7 +146,7 @@ impl Entry {
 }
 
 /// Gives each key these values in `text`, and leaves the rest of it as it is.
-pub(super) fn rewrite(text: &[u8], changes: &[(&Key, &[Vec<u8>])]) -> Option<Vec<u8>> {
+pub(super) fn rewrite(text: &[u8], changes: &[(&Key, Vec<Option<&[u8]>>)]) -> Option<Vec<u8>> {
     let mut file = parse(text)?;
     for (key, values) in changes {
         let middle = key.subsection.as_deref().map(BStr::new);
@@ -165,10 +165,10 @@ pub(super) fn rewrite(text: &[u8], changes: &[(&Key, &[Vec<u8>])]) -> Option<Vec
                 file.remove_section_by_id(id);
             }
         }
-        for value in *values {
+        for value in values {
             let mut section = file.section_mut_or_create_new(&key.section, middle).ok()?;
             section
-                .push(&key.name.spelling, Some(BStr::new(value)))
+                .push(&key.name.spelling, value.map(BStr::new))
                 .ok()?;
         }
     }

@@ -15,7 +15,7 @@ use crate::host;
 use crate::paths::Resolved;
 
 /// Each makes some programs trust the authorities in the file that it names.
-const TRUST_VARIABLES: [&str; 11] = [
+const TRUST_VARIABLES: [&str; 12] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -27,6 +27,7 @@ const TRUST_VARIABLES: [&str; 11] = [
     "DENO_CERT",
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 ];
 
 const HOUSEKEEPING_SETTINGS: [(&str, &str); 5] = [

@@ -31,8 +31,8 @@ impl Authority {
         self.0.der()
     }
 
-    /// `host` is a name or an address.
-    pub fn server_for(&self, host: String) -> Result<ServerConfig> {
+    /// `host` is a name or an address, and `protocol` is as TLS names it.
+    pub fn server_for(&self, host: String, protocol: &[u8]) -> Result<ServerConfig> {
         let key = KeyPair::generate().map_err(failure)?;
         let certificate = server_parameters(&[host])
             .and_then(|params| params.signed_by(&key, &self.0))
@@ -43,7 +43,7 @@ impl Authority {
             .with_no_client_auth()
             .with_single_cert(vec![certificate.into()], key.into())
             .map_err(failure)?;
-        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        config.alpn_protocols = vec![protocol.to_vec()];
         Ok(config)
     }
 }

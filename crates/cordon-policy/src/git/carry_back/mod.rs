@@ -97,7 +97,7 @@ impl Changes {
         let changes: Vec<_> = carried
             .kept
             .iter()
-            .map(|(key, values)| (key, &values[..]))
+            .map(|(key, values)| (key, values.iter().map(|it| Some(&it[..])).collect()))
             .collect();
         let new = rewrite(&old, &changes).ok_or_else(unusable)?;
         if new.len() as u64 > MAX_TEXT_BYTES {

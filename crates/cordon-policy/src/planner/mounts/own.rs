@@ -7,7 +7,7 @@ use cordon_sandbox::plan::{Access, Cache, MountKind, Source};
 
 use super::TreeBuilder;
 use crate::api::{Code, Result};
-use crate::config::{Anchor, is_reserved};
+use crate::config::{Anchor, PathSpec, is_reserved};
 use crate::host;
 use crate::paths::Resolved;
 use crate::planner::context::{AGENT_STATE, PlanContext};
@@ -147,17 +147,19 @@ impl TreeBuilder<'_> {
         let context = self.context;
         let installs = &context.profile.installs;
         let folders = installs.folders.iter().filter(|_| context.has_installs);
-        let caches = context.profile.files.cache.iter().map(|spec| (spec, false));
+        let files = &context.profile.files;
+        let place = |spec: &PathSpec, home: &Path| match spec.anchor {
+            Anchor::Home => home.join(&spec.rest),
+            _ => Path::new("/").join(&spec.rest),
+        };
+        let is_present = |spec: &&PathSpec| host::is_folder(&place(spec, &context.account().home.path));
+        let present = files.cache_if_present.iter().filter(is_present);
+        let caches = files.cache.iter().chain(present).map(|spec| (spec, false));
         let mut specs: Vec<_> = folders.map(|spec| (spec, true)).chain(caches).collect();
         // So that a folder comes before what is in it.
         specs.sort_by_key(|(spec, _)| &spec.rest);
         for (spec, holds_programs) in specs {
-            let inside = if spec.anchor == Anchor::Home {
-                home
-            } else {
-                Path::new("/")
-            }
-            .join(&spec.rest);
+            let inside = place(spec, home);
             let is_plain = spec
                 .rest
                 .components()
