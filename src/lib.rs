@@ -5,7 +5,6 @@
 //! what each module is for. Imports point down this list, from one group to a later one.
 
 #![forbid(unsafe_code)]
-#![cfg_attr(fuzzing, allow(unused))]
 
 #[cfg(any(test, fuzzing))]
 pub mod properties;
@@ -55,6 +54,4 @@ mod blocking;
 
 mod api;
 
-// Without it, a build for the fuzzer leaves out most of the code.
-#[cfg(not(fuzzing))]
 pub use cli::main;

@@ -10,7 +10,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 12] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("access.js", SCRIPT, include_str!("assets/access.js")),
     ("api.js", SCRIPT, include_str!("assets/api.js")),
     (
@@ -20,6 +20,7 @@ const FILES: [(&str, &str, &str); 12] = [
     ),
     ("diff.js", SCRIPT, include_str!("assets/diff.js")),
     ("dom.js", SCRIPT, include_str!("assets/dom.js")),
+    ("follow-up.js", SCRIPT, include_str!("assets/follow-up.js")),
     ("grant.js", SCRIPT, include_str!("assets/grant.js")),
     ("jobs.js", SCRIPT, include_str!("assets/jobs.js")),
     ("main.js", SCRIPT, include_str!("assets/main.js")),

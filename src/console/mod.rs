@@ -4,6 +4,7 @@
 
 mod actions;
 mod assets;
+mod follow_up;
 mod queries;
 mod reply;
 
@@ -29,6 +30,7 @@ pub fn api(broker: Arc<Broker>) -> Router {
         .route("/checkpoints/{id}", get(queries::checkpoint))
         .route("/tokens", get(queries::tokens))
         .route("/audit", get(queries::audit))
+        .route("/jobs/{job}/follow-up", post(follow_up::send))
         .route("/actions", post(actions::act))
         .with_state(broker)
 }

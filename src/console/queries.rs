@@ -7,6 +7,7 @@ use cordon_policy::config::Config;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::follow_up::conversation;
 use super::reply::Reply;
 use crate::api;
 use crate::api::{CheckpointId, Cursor, JobId, Name, Result, Review, Stream};
@@ -173,14 +174,18 @@ pub async fn review(
 ) -> Reply {
     let sheet = async move {
         let store = Arc::clone(broker.store());
-        let job = History::whole(&store)
-            .read(move |history| history.record(id))
+        let (conversation, job) = History::whole(&store)
+            .read(move |history| {
+                let job = history.record(id)?;
+                Result::<_>::Ok((conversation(history, &job)?, job))
+            })
             .await?;
         let view = job.require_view()?;
         broker.views().settle(view).await;
         let mut sheet =
             paged(&unblock(move || ViewSet::sheet(&store, view, address.part())).await?);
         sheet["command"] = job.command.into();
+        sheet["conversation"] = json!(conversation);
         Ok(sheet)
     };
     Reply::to_the_end(sheet).await
@@ -193,9 +198,13 @@ pub async fn changes(
     Query(address): Query<Address>,
 ) -> Reply {
     Reply::to_the_end(unblock(move || {
-        let job = History::whole(broker.store()).record(id)?;
+        let history = History::whole(broker.store());
+        let job = history.record(id)?;
         let comparison = Viewer::operator(&broker).compare_job(&job)?;
-        sheet_of(&comparison, &address, job.run.state == api::State::Running)
+        let mut sheet = sheet_of(&comparison, &address, job.run.state == api::State::Running)?;
+        sheet["conversation"] = json!(conversation(&history, &job)?);
+        sheet["command"] = job.command.into();
+        Ok(sheet)
     }))
     .await
 }

@@ -77,7 +77,10 @@ impl Screen {
             .into_iter()
             .filter(|(_, part)| text.contains(part));
         let marked = marked.map(|(row, part)| format!("row {}: {part}", row + 1));
-        let marked = marked.take(MAX_HIGHLIGHTS).collect();
+        let (row, column) = self.now().cursor_position();
+        let cursor = format!("cursor: row {}, column {}", row + 1, column + 1);
+        let cursor = Some(cursor).filter(|_| !self.now().hide_cursor());
+        let marked = marked.take(MAX_HIGHLIGHTS).chain(cursor).collect();
         (text, marked)
     }
 
@@ -116,15 +119,35 @@ impl Screen {
     }
 }
 
-/// The texts whose background is not that of most text, as a menu shows its choice. Each with its row.
+/// What marks a menu's choice, each with its row: a background, or failing that a colour or a weight.
 fn highlighted(screen: &vt100::Screen) -> Vec<(u16, String)> {
+    let by_background = unusual(screen, |cell| cell.bgcolor());
+    let by_letters = || {
+        unusual(screen, |cell| {
+            (cell.fgcolor(), cell.bold(), cell.underline())
+        })
+    };
+    match by_background.is_empty() {
+        // Many colours are a syntax's, and mark nothing.
+        true => Some(by_letters())
+            .filter(|it| it.len() <= MAX_HIGHLIGHTS)
+            .unwrap_or_default(),
+        false => by_background,
+    }
+}
+
+/// The texts whose `look` is not that of most text.
+fn unusual<Look: Copy + PartialEq>(
+    screen: &vt100::Screen,
+    look: fn(&vt100::Cell) -> Look,
+) -> Vec<(u16, String)> {
     let (rows, columns) = screen.size();
     let cells =
         |row| Vec::from_iter((0..columns.get()).filter_map(|column| screen.cell(row, column)));
     let rows = Vec::from_iter((0..rows.get()).map(cells));
-    let background = |cell: &vt100::Cell| (cell.inverse(), cell.bgcolor());
+    let look = |cell: &vt100::Cell| (cell.inverse(), look(cell));
     let stretches = rows.iter().zip(0..).flat_map(|(cells, row)| {
-        let stretches = cells.chunk_by(|one, next| background(one) == background(next));
+        let stretches = cells.chunk_by(|one, next| look(one) == look(next));
         stretches.map(move |cells| {
             let cells_with_text = cells.iter().filter(|cell| !cell.is_wide_continuation());
             let text = cells_with_text.map(|cell| {
@@ -136,7 +159,7 @@ fn highlighted(screen: &vt100::Screen) -> Vec<(u16, String)> {
             });
             (
                 row,
-                background(cells[0]),
+                look(cells[0]),
                 String::from_iter(text).trim().to_owned(),
             )
         })
@@ -178,5 +201,26 @@ impl vt100::Callbacks for Replies {
             (None, _, 'c') => self.0 += "\x1b[?1;2c",
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_choice_is_found_by_whatever_marks_it() {
+        let marked = |text: &str| {
+            let mut screen = Screen::new("unused".into(), Arc::new(Redactor::new([])));
+            screen.draw(format!("\x1b[?25l{text}").as_bytes());
+            screen.pause();
+            screen.read().1
+        };
+        for style in ["7", "44", "36", "1", "4"] {
+            let menu = format!("Open it\r\n\x1b[{style}mSave\x1b[m\r\nQuit");
+            assert_eq!(marked(&menu), ["row 2: Save"], "{style}");
+        }
+        assert!(marked(&"plain \x1b[31mif\x1b[m\r\n".repeat(30)).is_empty());
+        assert_eq!(marked("one\r\ntw\x1b[?25h"), ["cursor: row 2, column 3"]);
     }
 }

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use crate::api::text::name_of;
 use crate::api::{AuditDetail, Code, Redacted, Result};
-use crate::broker::{Broker, Call, Caller, Client, ToolSpec};
+use crate::broker::{Answer, Broker, Call, Caller, Client, ToolSpec};
 use crate::store::{NewAudit, Store};
 
 /// Takes the same path as a client's call. `name` is what the audit log calls it. The outcome is
@@ -33,11 +33,29 @@ where
 {
     // A server's `--access` limits its clients, and not its operator.
     let spec = ToolSpec::new(name, AccessLevel::None, None);
+    call_tool(broker, caller, &spec, arguments, act).await
+}
+
+/// The same with a tool's own settings. Whoever has asked for it has agreed to it.
+pub async fn call_tool<T, F>(
+    broker: &Arc<Broker>,
+    caller: Caller,
+    spec: &ToolSpec,
+    arguments: &Value,
+    act: F,
+) -> Result<T>
+where
+    T: Send + 'static,
+    F: for<'a> FnOnce(&'a mut Call) -> BoxFuture<'a, Result<T>>,
+{
     let arguments = arguments.as_object().cloned().unwrap_or_default();
     let (sender, mut outcome) = oneshot::channel();
-    let client = Client::unattended(caller.into());
+    let client = Client {
+        ask: Box::new(|_, _| std::future::ready(Answer::Yes).boxed()),
+        ..Client::unattended(caller.into())
+    };
     broker
-        .call(client, &spec, arguments, |call, _| {
+        .call(client, spec, arguments, |call, _| {
             act(call)
                 .map(|outcome| Redacted::reshaped(&sender.send(outcome?).is_ok()))
                 .boxed()

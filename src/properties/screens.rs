@@ -59,5 +59,5 @@ pub fn screens(input: &[u8]) -> bool {
             "{part:?}"
         );
     }
-    !highlighted.is_empty()
+    highlighted.len() > 1
 }

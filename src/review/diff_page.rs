@@ -9,6 +9,7 @@ use cordon_policy::paths::without_dots;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+use super::listing::LISTED_CHANGES;
 use super::views::{View, ViewSet};
 use crate::api::{Change, Changes, Code, Context, JobId, Result, Review};
 use crate::store::Store;
@@ -52,7 +53,6 @@ pub enum Part<'a> {
     File { path: &'a str, line: usize },
 }
 
-const NAMED_APPLIED: usize = 20;
 const LINES_IN_A_LIST: usize = 120;
 const LINES_OF_A_FILE: usize = 3000;
 /// A part has as many whole lines as fit, and at least one.
@@ -104,8 +104,8 @@ impl ViewSet {
             });
             prefix.add_to(
                 &mut applied,
-                manifest.list(steps, NAMED_APPLIED),
-                NAMED_APPLIED,
+                manifest.list(steps, LISTED_CHANGES),
+                LISTED_CHANGES,
             );
         }
         Ok(Sheet {

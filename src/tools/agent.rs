@@ -74,7 +74,7 @@ impl Tool for Execute {
 }
 
 /// What `cordon agent` passes too.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Prompt {
     /// Without one, the agent is interactive, on a terminal of the job's.
     pub text: Option<String>,

@@ -1,13 +1,19 @@
 """What the console says is so, and what it shows can be read and found."""
 
+import json
 import re
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
+from harness import eventually
+from test_agents import equip
 from test_console import look, press, says, server  # noqa: F401
 from test_console_clicks import client  # noqa: F401
+from test_oauth import PUBLIC, http  # noqa: F401
 
 
 def test_a_review_names_its_work_numbers_its_lines_and_says_where_it_went(machine, client, page):  # noqa: F811
@@ -34,6 +40,7 @@ def test_a_review_names_its_work_numbers_its_lines_and_says_where_it_went(machin
     page.get_by_role("textbox").fill("fix")
     page.keyboard.press("Enter")
     expect(page.get_by_text("3 changed on fix. The workspace's files are as they were.")).to_be_visible()
+    expect(page.get_by_text("on fix", exact=True)).to_have_count(3)
     page.goto(f"{client.console}/audit?q=apply+a,+b,+c")
     expect(page.get_by_role("listitem")).to_have_text([re.compile("job apply.*a, b, c")])
 
@@ -89,3 +96,104 @@ def test_a_sign_out_reaches_every_tab(machine, server, page, by_button):  # noqa
     for tab in page, other:
         expect(tab.get_by_role("heading", level=1)).to_have_text("Sign in")
     assert page.request.get(f"{server.console}/api/jobs", headers={"Authorization": f"Bearer {secret}"}).status == 401
+
+
+def test_each_file_says_where_it_is_after_a_partial_apply(client, page):  # noqa: F811
+    job = client.call("exec", script="echo 1 > one; echo 2 > two", cwd="project", review=True)["job_id"]
+    client.call("job_apply", job_id=job, paths=["one"])
+    page.goto(f"{client.console}/jobs/{job}/review")
+    places = page.locator("main .row:has(code)")
+    expect(places).to_have_text(["twoaddednot applied", "oneaddedin the workspace"])
+    look(page, "partial")
+    client.call("job_apply", job_id=job)
+    page.evaluate("sessionStorage.clear()")
+    expect(places).to_have_text(["oneaddedin the workspace", "twoaddedin the workspace"])
+    client.call("job_undo", job_id=job)
+    page.evaluate("sessionStorage.clear()")
+    expect(places).to_have_text(["oneaddednot applied", "twoaddednot applied"])
+
+
+def test_output_stays_put_while_it_is_scrolled_up_and_focus_stays_too(machine, client, page):  # noqa: F811
+    script = "seq 1000; until test -e go; do sleep 0.05; done; seq 1001 20000; echo oops >&2; exit 1"
+    job = client.call("exec", script=script, wait=0)["job_id"]
+    page.goto(f"{client.console}/jobs/{job}")
+    box = page.locator(".output").first
+    expect(box).to_contain_text("1000")
+    box.focus()
+    box.evaluate("box => box.scrollBy(0, -3000)")
+    view = "box => [box.textContent.slice(0, 9), box.getBoundingClientRect().top - box.firstChild.getBoundingClientRect().top]"
+    before = box.evaluate(view)
+    (machine.root / "go").touch()
+    expect(page.get_by_text("exited 1")).to_be_visible()
+    expect(page.get_by_text("More has come")).to_be_visible()
+    expect(box).to_be_focused()
+    assert box.evaluate(view) == before
+    box.evaluate("box => box.scrollTo(0, 0)")
+    expect(box).to_contain_text("20000")
+
+
+@pytest.mark.parametrize(("review", "name"), [(True, "review"), (False, "changes")])
+def test_selected_lines_go_to_the_agent_which_goes_on_with_its_work(machine, model, page, review, name):
+    equip(machine, model.url)
+    model.command = "printf 'one\\ntwo <b>\\nthree\\nfour\\n' > poem"
+    with machine.serve().connect() as client:  # noqa: F811
+        job = client.call("claude_execute", prompt="first-prompt", cwd="project", review=review, wait=100)["job_id"]
+        page.goto(machine.cordon("console"))
+        expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")
+        page.goto(f"{page.url}/jobs/{job}/{name}")
+        expect(page.locator(".added")).to_have_count(4)
+        page.locator(".added").evaluate_all("all => getSelection().setBaseAndExtent(all[1].firstChild, 2, all[3], 0)")
+        model.requests.clear()
+        press(page, "Follow up with claude")
+        page.keyboard.type("Rhyme!")
+        prompt = "In the diff of poem, from line 2:\n> +two <b>\n> +three\n\nRhyme!"
+        expect(page.get_by_label("Prompt")).to_have_value(prompt)
+        look(page, "follow-up")
+        model.command = "cp poem seen"
+        page.get_by_role("dialog").get_by_role("button", name="Send").click()
+        expect(page.get_by_text("exited 0")).to_be_visible(timeout=60_000)
+        assert job not in page.url and ("console", "claude_execute") in [
+            (it["client"], it["tool"]) for it in machine.audit()
+        ]
+        assert all(json.dumps(text)[1:-1] in json.dumps(model.requests) for text in [prompt, "first-prompt"])
+        assert (machine.project / "seen").exists() != review
+        assert not review or "b/seen" in client.call("job_diff", job_id=job)["diff"]
+
+
+def test_a_follow_up_steers_an_agent_that_is_still_at_work(machine, model, page):
+    equip(machine, model.url)
+    model.command = "echo 1 > begun; sleep 3"
+    model.loops = True
+    with machine.serve().connect() as client:  # noqa: F811
+        job = client.call("claude_execute", prompt="Work", cwd="project", review=True, wait=0)["job_id"]
+        page.goto(machine.cordon("console"))
+        expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")
+        page.goto(f"{page.url}/jobs/{job}/review")
+        press(page, "Follow up with claude")
+        page.keyboard.type("second-prompt")
+        page.get_by_role("dialog").get_by_role("button", name="Send").click()
+        expect(page).to_have_url(re.compile(f"{job}$"))
+        eventually(lambda: "second-prompt" in json.dumps(model.requests))
+
+
+def test_links_and_sign_ins_expire_behind_a_reverse_proxy(machine, http, page):  # noqa: F811
+    def pass_time(seconds):
+        with closing(sqlite3.connect(machine.state / "cordon.db")) as db, db:
+            db.execute("UPDATE sign_ins SET expires = expires - ?", [seconds * 1000])
+
+    heading = page.get_by_role("heading", level=1)
+    for age, title in [(601, "Sign in"), (500, "Jobs")]:
+        link = machine.cordon("console")
+        pass_time(age)
+        page.goto(link)
+        expect(heading).to_have_text(title)
+        assert link.startswith(PUBLIC) and (title == "Jobs" or "cordon console" in page.inner_text("#notice"))
+
+    job = json.loads(machine.cordon("run", "--review", "--json", "touch", "new"))["job_id"]
+    pass_time(29 * 24 * 3600)
+    page.goto(f"{PUBLIC}/console/jobs/{job}/review")
+    press(page, "Apply all")
+    says(page, "Applied")
+    pass_time(24 * 3600)
+    expect(heading).to_have_text("Sign in")
+    assert (machine.project / "new").exists() and job not in page.inner_text("main")

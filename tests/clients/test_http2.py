@@ -52,7 +52,9 @@ def service(machine, tls):  # noqa: F811
     }
     methods = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in unary.items()}
     methods["Chat"] = grpc.stream_stream_rpc_method_handler(lambda messages, _: map(bytes.upper, messages))
-    server = grpc.server(ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler(it, methods) for it in ["app", "admin"]])
+    server = grpc.server(
+        ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler(it, methods) for it in ["app", "admin"]]
+    )
     pair = [(machine.top / f"company/server.{kind}").read_bytes() for kind in ["key", "pem"]]
     server.add_secure_port("203.0.113.7:443", grpc.ssl_server_credentials([pair]))
     grant(machine, "hosts = ['api.example.com']\npaths = ['/app/*']")

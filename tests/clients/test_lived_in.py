@@ -180,3 +180,23 @@ def test_a_debugger_and_a_sanitizer_get_a_hint_that_works(machine, script):
     with machine.stdio() as client:
         run = client.call("exec", script=script, cwd="project")
     assert run["exit_code"] == 0 and "denials" not in run, str(run)
+
+
+def test_tools_find_what_they_stored_on_the_host_but_no_token_and_change_nothing_there(machine):
+    machine.install(TOOLS / "node")
+    modules = TOOLS / "node_modules"
+    chrome = "require('puppeteer').executablePath()"
+    script = f"Promise.resolve({chrome}).then(console.log)"
+    env = machine.env | {"NODE_PATH": str(modules)}
+    place = subprocess.check_output(["node", "-e", script], env=env, text=True, cwd=machine.project).strip()
+    machine.write(place, '#!/bin/sh\nexec /usr/bin/chromium "$@"\n', 0o755)
+    model = machine.write(".cache/huggingface/hub/model", "weights\n")
+    machine.write(".cache/huggingface/token", TOKEN)
+    browse = """require("puppeteer").launch({ args: ["--no-sandbox"] }).then(async (browser) => {
+        console.log(await (await browser.newPage()).evaluate("6 * 7"));
+        await browser.close();
+    })"""
+    machine.write("Work/project/browse.js", browse)
+    script = f"NODE_PATH={modules} node browse.js; echo more >> {model}; cat {model}; ls {model.parents[1]}"
+    assert machine.cordon("run", "--read", modules, "sh", "-c", script).split() == ["42", "weights", "more", "hub"]
+    assert model.read_text() == "weights\n"

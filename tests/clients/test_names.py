@@ -75,7 +75,9 @@ print(*sorted(host for host, _ in found["nodelist"]), found["options"]["replicaS
 def test_only_questions_about_an_allowed_name_leave_and_only_in_lower_case(machine, asked):
     def look_up(kind, name):
         script = "dns.promises.resolve(...process.argv.slice(1)).catch(it => it.code).then(it => console.log(JSON.stringify(it)))"
-        return json.loads(run(machine, [CLUSTER, "long.example.com"], TOOLS / "node/bin/node", "-e", script, name, kind)["stdout"])
+        return json.loads(
+            run(machine, [CLUSTER, "long.example.com"], TOOLS / "node/bin/node", "-e", script, name, kind)["stdout"]
+        )
 
     for kind, name in [
         ("TXT", f"data.{CLUSTER}"),

@@ -51,4 +51,35 @@ def test_a_name_that_leads_to_loopback_works_only_when_that_is_listed(machine, m
 
 def test_a_nested_sandbox_is_refused_with_a_reason(machine):
     done = machine.run("run", "bwrap", "--unshare-user", "--ro-bind", "/", "/", "true")
-    assert done.returncode == 1 and "namespace" in done.stderr
+    assert done.returncode == 1 and "can't make a sandbox inside its own" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "target", "hinted"),
+    [
+        (
+            "chromium --headless --dump-dom about:blank",
+            "namespaces",
+            "chromium --headless --no-sandbox --dump-dom about:blank",
+        ),
+        ("touch a; chown 123 a", "chown", "tar c --owner 123 a | tar x --no-same-owner -C /tmp"),
+        ("python3 -m http.server 80", "bind", "timeout 1 python3 -m http.server 8080; test $? = 124"),
+        ("systemctl --user status", "systemd", None),
+        ("chromium --no-sandbox", "display", None),
+        ("ssh-add -l", "keys", None),
+        ("read answer < /dev/tty", "terminal", None),
+        ("cat /dev/kvm", "/dev/kvm", None),
+        ("cat ../library/notes", "/library/notes", None),
+        ("cd ../library", "/library", None),
+    ],
+)
+def test_what_real_programs_miss_has_a_true_hint(machine, script, target, hinted):
+    machine.write("Work/library/notes", "")
+    done = json.loads(machine.run("run", "--json", "--timeout", "60", "sh", "-c", script).stdout)
+    assert done["exit_code"] != 0 and done["denials"][0]["target"].endswith(target), done
+    if hinted:
+        machine.cordon("run", "sh", "-c", hinted)
+
+
+def test_a_mistyped_relative_path_is_no_denial(machine):
+    assert "denials" not in json.loads(machine.run("run", "--json", "cat", "../no/such", "none").stdout)

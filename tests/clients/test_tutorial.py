@@ -13,9 +13,15 @@ from pathlib import Path
 import pytest
 
 from harness import BINARY, TOOLS
-from mock_model import KEY
+from mock_model import KEY, shell_call
 
-EXAMPLE_JOB = "j-3fa91c07"
+EXAMPLE_JOBS = ["j-3fa91c07", "j-77c0d2e1"]
+# What the model does, by its prompt.
+WORK = {
+    "Make test.sh pass": "sed -i s/Helo/Hello/ greet.sh",
+    "Write a README.md": "echo Greets. > README.md",
+    "Delete the test": "git rm -q test.sh && git commit -qm 'Delete the test'",
+}
 INSTALL = "sudo pacman -U"
 STAND_INS = """
 sudo() { echo "sudo $*"; }
@@ -66,9 +72,10 @@ class Reader:
             check=False,
         )
         assert done.returncode == 0 or not must_succeed, done.stdout
-        for example, pattern in [("TOKEN", r"Token: +(\S+)"), (EXAMPLE_JOB, r"cordon job diff (j-\w+)")]:
-            if found := re.search(pattern, done.stdout):
-                self.own[example] = found[1]
+        if found := re.search(r"Token: +(\S+)", done.stdout):
+            self.own["TOKEN"] = found[1]
+        if "--detach" in commands:
+            self.own[next(it for it in EXAMPLE_JOBS if it not in self.own)] = done.stdout.split()[0]
         return done.stdout
 
     def compare(self, transcript):
@@ -100,8 +107,12 @@ def test_the_tutorial_installs_with_the_commands_that_the_guest_runs():
     assert block("docs/tutorial.md", INSTALL) == block("README.md", INSTALL)
 
 
-def test_the_tutorial_leads_to_a_reviewed_change_and_a_connected_client(machine, model, reader):
-    model.command = "sed -i s/Helo/Hello/ greet.sh"
+def test_the_tutorial_leads_past_two_agents_and_an_undo_to_a_connected_client(machine, model, reader):
+    def choose(body):
+        asked = [command for prompt, command in WORK.items() if prompt in json.dumps(body)]
+        return asked and shell_call(body, asked[0])
+
+    model.choose = choose
     (_, build), *steps = blocks("docs/tutorial.md")
     # It needs the internet. .ci/package builds the package, and .ci/install has installed Claude Code.
     assert build.endswith("makepkg -s\n")
@@ -122,7 +133,7 @@ def test_the_tutorial_leads_to_a_reviewed_change_and_a_connected_client(machine,
         if "sudo systemctl reload cordon@me\n" in printed:
             assert server.reload().startswith("reloaded")
 
-    assert reader.type("git log --format=%s; git status --short") == "Fix the greeting\nAdd a greeting\n"
+    assert reader.type("git status --short; git show readme:README.md; head -c 8 greet.sh") == "Greets.\n# Greets"
     assert "result-passed" in json.dumps(model.requests)
 
 

@@ -34,7 +34,7 @@ pub fn prompt(client: &mut Client, arguments: Value) -> Value {
 
 #[test]
 fn the_fifth_agent_of_the_docs_works() {
-    let docs = include_str!("../../docs/agents.md");
+    let docs = include_str!("../../docs/agent-profiles.md");
     let example = docs
         .split("```toml\n")
         .find_map(|block| block.strip_prefix("# ~/.config/cordon/profiles/aider.toml"));

@@ -222,7 +222,7 @@ fn keys_follow_the_terminals_mode_and_a_menus_choice_is_told() {
         .ok();
     let mut status = || client.call("job_status", json!({ "job_id": job })).ok();
     crate::support::eventually("the choice is shown", || {
-        status()["highlighted"] == json!(["row 2: Save as"])
+        status()["highlighted"] == json!(["row 2: Save as", "cursor: row 3, column 5"])
     });
     assert_eq!(menu["state"], "running");
     client

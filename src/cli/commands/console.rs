@@ -75,7 +75,8 @@ impl Args {
         let settings = Settings::load(
             &overrides,
             Scope::WhatWorks {
-                with_secrets: false,
+                // For a follow-up to an agent.
+                with_secrets: true,
             },
         )?;
         let operator = Operator::start(settings, Cgroups::discover(), Role::OtherCommand)?;

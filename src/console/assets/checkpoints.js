@@ -2,7 +2,8 @@
 
 import { act, live } from "./api.js";
 import { badge, button, confirmed, empty, faint, h, keyed, list, oneLine, pageLink, query, when } from "./dom.js";
-import { fileCard, pager, warning } from "./review.js";
+import { followUpButton } from "./follow-up.js";
+import { fileCard, fileList, pager, warning, work } from "./review.js";
 
 /**
  * @typedef {{id: string, time: string, job_id: string | null, step: number, before: string, workspace: string}} Checkpoint
@@ -65,11 +66,14 @@ function takeBackPage(path, verb, action, origin) {
     const ignored = sheet.ignored_changes && `${sheet.ignored_changes} files that git ignores have changed too: ${sheet.ignored_paths?.map(oneLine).join(", ")}`;
     return [
       h("p", { className: "row" }, h("span", { className: "grow" }, `${sheet.total} changed`), origin(sheet)),
+      !sheet.checkpoint && work(sheet),
       h("div", { className: "toolbar" }, offer(`${verb} all`, !chosen.size && sheet.review !== "clean"), offer(`${verb} ${chosen.size} chosen`, chosen.size > 0)),
       h("div", {}, [...sheet.notes, ignored].flatMap((note) => note || []).map(warning)),
-      h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file.path), false))),
+      fileList(sheet.files),
+      h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file.path), null))),
       h("div", {}, !sheet.files.length && empty("There is no changed file here.")),
       pager(sheet),
+      followUpButton(sheet.conversation),
     ];
   };
   return [live(`${path}?${query}`, draw)];

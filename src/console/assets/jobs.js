@@ -153,15 +153,30 @@ function denialRow({ kind, target, hint }, job_id, scope) {
 /** @param {string} title @param {string | undefined} content */
 const text = (title, content) => h("section", {}, content && [h("h2", {}, title), h("pre", { className: "card" }, content)]);
 
+/** The text that each stream's box has. @type {Map<string, string>} */
+const shownOutput = new Map();
+
+/** Whether new `content` would move the text that is being read, or drop a selection. @param {string} stream @param {string} content */
+function isBeingRead(stream, content) {
+  const box = document.querySelector(`.output[data-key=${stream}]:not(.from-top)`);
+  const selection = getSelection();
+  const hasSelection = box && selection && !selection.isCollapsed && selection.containsNode(box, true);
+  // The box is laid out from its end, so that it follows that.
+  return box && (box.scrollTop < -2 || (hasSelection && !content.startsWith(shownOutput.get(stream) ?? "")));
+}
+
 /** Without an offset in the address, it follows the end. @param {string} title @param {string} stream @param {Output} output */
 function output(title, stream, { page, earlier }) {
   const dropped = page.skipped_bytes && empty(`${page.skipped_bytes} bytes were dropped here, at the profile's limit.`);
-  const box = h("div", { className: query.has(stream) ? "card output from-top" : "card output", tabIndex: 0 }, h("pre", {}, page.content.replace(/\r\n?/g, "\n")));
+  if (!isBeingRead(stream, page.content)) shownOutput.set(stream, page.content);
+  const content = shownOutput.get(stream) ?? "";
+  const box = keyed(stream, h("div", { className: query.has(stream) ? "card output from-top" : "card output", tabIndex: 0 }, h("pre", {}, content.replace(/\r\n?/g, "\n"))));
   const links = [
     earlier !== null && pageLink("Start", { [stream]: 0 }),
     earlier !== null && pageLink("Earlier", { [stream]: earlier }),
     page.truncated && query.has(stream) && pageLink("Later", { [stream]: page.next_offset }),
     query.has(stream) && pageLink("Follow the end", { [stream]: null }),
+    content !== page.content && faint("More has come. It shows when you scroll to the end, with nothing selected."),
   ];
   return h("section", {}, h("h2", {}, title), dropped, page.size ? box : empty("Nothing so far."), h("p", { className: "row" }, links));
 }

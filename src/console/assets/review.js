@@ -2,13 +2,15 @@
 
 import { act, live } from "./api.js";
 import { diffLines } from "./diff.js";
-import { badge, button, confirmed, empty, faint, h, keyed, oneLine, pageLink, query } from "./dom.js";
+import { badge, button, confirmed, empty, faint, h, keyed, oneLine, pageLink, query, section } from "./dom.js";
+import { followUpButton } from "./follow-up.js";
 
 /**
  * @typedef {{path: string, kind: string, runs_on_host: boolean, conflict?: boolean, patch: string, skipped_lines: number, more_lines: number}} FilePatch
  * @typedef {{
- *   review: string, fingerprint: string, is_snapshot: boolean, has_commits: boolean, applied: {changes: {path: string}[], more_changes?: number},
+ *   review: string, fingerprint: string, is_snapshot: boolean, has_commits: boolean, applied: {changes: {path: string, kind: string}[], more_changes?: number},
  *   command: string, projects: string[], branches: string[], total: number, page_size: number, files: FilePatch[], ignored_changes?: number, ignored_paths?: string[],
+ *   conversation?: import("./follow-up.js").Conversation | null,
  * }} Sheet
  * @typedef {{fingerprint: string, seen: string[], chosen: string[]}} Reading
  *   One version of a view, with the files of it that have been shown to their end, and those that are ticked.
@@ -55,14 +57,16 @@ export function reviewPage(job_id) {
     const stale = h("p", { className: "warning row", role: "alert" }, "The view has changed since you began to read it, so nothing can be applied.", button("Read it again", readAgain));
     return [
       h("p", { className: "row" }, h("span", { className: "grow" }, status(sheet)), h("a", { href: `/console/jobs/${job_id}` }, "Job and output")),
-      faint(h("code", { className: "line" }, oneLine(sheet.command)), h("span", { className: "line" }, `in ${sheet.projects.map(oneLine).join(" and ")}`)),
+      work(sheet),
       toolbar(sheet, reading, isSettled, run),
       h("div", {}, isStale && stale),
       h("div", {}, remarks(sheet).map(warning)),
       fileList(sheet.files),
-      h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file), sheet.review === "discarded"))),
+      h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file), placeOf(file.path, sheet)))),
       h("div", {}, !sheet.files.length && empty(sheet.review === "discarded" ? "The view is gone." : "There is no changed file here.")),
       pager(sheet),
+      section("Applied already", isOpen(sheet) ? appliedRows(sheet) : []),
+      followUpButton(sheet.review === "discarded" ? null : sheet.conversation),
     ];
   };
   return [live(`jobs/${job_id}/review?${query}`, draw)];
@@ -74,25 +78,48 @@ export const warning = (text) => h("p", { className: "warning" }, text);
 /** @param {Sheet} sheet */
 const isOpen = ({ review }) => review === "pending" || review === "undone";
 
+/** @param {string[]} branches */
+const branchOf = (branches) => branches.at(-1)?.replace("refs/heads/", "");
+
+/** Names the command and the projects. @param {Sheet} sheet */
+export const work = ({ command, projects }) =>
+  faint(h("code", { className: "line" }, oneLine(command)), h("span", { className: "line" }, `in ${projects.map(oneLine).join(" and ")}`));
+
+/** Where a listed change is now. @param {string} path @param {Sheet} sheet */
+function placeOf(path, sheet) {
+  const branch = branchOf(sheet.branches);
+  if (sheet.review === "discarded") return badge("kept", "good");
+  if (sheet.review !== "applied") return badge("not applied");
+  return branch && !sheet.applied.changes.some((it) => it.path === path) ? badge(`on ${branch}`, "good") : badge("in the workspace", "good");
+}
+
+/** While more is due, the diff has only that. @param {Sheet} sheet */
+function appliedRows({ applied: { changes, more_changes } }) {
+  const rows = changes.map(({ path, kind }) => h("li", { className: "row" }, h("code", { className: "grow" }, oneLine(path)), badge(kind), badge("in the workspace", "good")));
+  return more_changes ? [...rows, h("li", {}, `and ${more_changes} more`)] : rows;
+}
+
 /** A discarded view lists only what was applied of it. @param {Sheet} sheet */
 function status({ review, total, branches, applied }) {
-  const branch = branches.at(-1)?.replace("refs/heads/", "");
+  const branch = branchOf(branches);
   if (review === "applied" && branch && !applied.changes.length) return [badge("on a branch", "good"), ` ${total} changed on ${branch}. The workspace's files are as they were.`];
   if (review === "discarded" && total) return [badge("applied"), ` ${total} kept in the workspace. The rest of the view is gone.`];
-  return [badge(review, review === "pending" ? "warn" : ""), ` ${total} changed`];
+  const earlier = applied.changes.length + (applied.more_changes ?? 0);
+  const already = review === "pending" && earlier ? `, and ${earlier} applied already` : "";
+  return [badge(review, review === "pending" ? "warn" : ""), ` ${total} changed${already}`];
 }
 
 /** @param {Sheet} sheet */
 function appliedNames({ applied: { changes, more_changes } }) {
-  return changes.map(({ path }) => oneLine(path)).join(", ") + (more_changes ? ` and ${more_changes} more` : "");
+  const named = changes.slice(0, 20).map(({ path }) => oneLine(path));
+  const more = changes.length - named.length + (more_changes ?? 0);
+  return named.join(", ") + (more ? ` and ${more} more` : "");
 }
 
 /** @param {Sheet} sheet */
-function remarks(sheet) {
-  const { is_snapshot, has_commits, ignored_changes, ignored_paths } = sheet;
+function remarks({ is_snapshot, has_commits, ignored_changes, ignored_paths }) {
   return [
     is_snapshot && "This is a snapshot. A run is on the view, and may change it.",
-    isOpen(sheet) && appliedNames(sheet) && `Applied already: ${appliedNames(sheet)}`,
     has_commits && "The run has made commits, which can hold more than this diff. An apply only fetches them under refs/cordon/.",
     ignored_changes && `${ignored_changes} files that git ignores are neither shown nor applied: ${ignored_paths?.map(oneLine).join(", ")}`,
   ].flatMap((remark) => remark || []);
@@ -159,15 +186,15 @@ export function fileList(files) {
   return h("details", { hidden: files.length < 2 }, h("summary", {}, "Go to a file"), h("ul", { className: "list" }, files.map(entry)));
 }
 
-/** @param {FilePatch} file @param {HTMLElement} checkbox @param {boolean} isKept */
-export function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, isKept) {
+/** @param {FilePatch} file @param {HTMLElement} checkbox @param {HTMLElement | null} place */
+export function fileCard({ path, kind, runs_on_host, conflict, patch, skipped_lines, more_lines }, checkbox, place) {
   const lines = patch ? patch.replace(/\n$/, "").split("\n") : [];
   const name = h("label", { className: "choice grow" }, checkbox, h("code", {}, oneLine(path)));
   const next = query.has("file") ? skipped_lines + lines.length : 0;
   const card = h(
     "div",
     { className: "card" },
-    h("div", { className: "row pad" }, name, runs_on_host && badge("runs on the host", "bad"), conflict && badge("conflict", "warn"), badge(kind), isKept && badge("kept", "good")),
+    h("div", { className: "row pad" }, name, runs_on_host && badge("runs on the host", "bad"), conflict && badge("conflict", "warn"), badge(kind), place),
     h("pre", { className: "diff" }, diffLines(lines, !skipped_lines)),
     more_lines > 0 && h("div", { className: "pad" }, pageLink(`${more_lines} more lines`, { file: path, line: next })),
   );

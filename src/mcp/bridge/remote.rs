@@ -136,8 +136,8 @@ impl Remote {
                         origin.target.host.to_string(),
                         stream,
                         Arc::clone(&self.authorities),
-&[],
-),
+                        &[],
+                    ),
                 )
                 .await??,
                 request,

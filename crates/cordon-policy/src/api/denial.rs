@@ -36,4 +36,5 @@ pub enum DenialKind {
     Credential,
     Package,
     Container,
+    Host,
 }

@@ -1,25 +1,28 @@
 //! Reads a run's error output for failures that the sandbox has caused.
 //!
-//! It consults only the plan. So a denial says nothing of whether a path exists on the host.
+//! It goes by the plan. So a denial says nothing of whether a file exists on the host.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cordon_sandbox::plan::{Access, MountKind};
 
 use super::hints::Hints;
 use crate::api::{Denial, DenialKind};
+use crate::config::is_reserved;
 use crate::git::Repository;
+use crate::host;
 use crate::paths::without_dots;
 use crate::planner::context::PlanContext;
 use crate::planner::planned::Planned;
 
 const MAX_DENIALS: usize = 8;
-const ABSENT: [&str; 5] = [
+const ABSENT: [&str; 6] = [
     "does not exist",
-    "no such file or directory",
+    "no such file",
+    "can't cd to",
     "enoent",
     "directory nonexistent",
     ": not found",
@@ -64,6 +67,7 @@ impl DenialDetector {
                 denials.push(denial);
             }
         }
+        super::facilities::explain(errors, &mut denials);
         super::packages::explain(&self.context, errors, &mut denials);
         denials
     }
@@ -101,6 +105,15 @@ impl DenialDetector {
             hint += &format!("; the run must also start in {}", top.display());
         }
         Some(Denial::new(DenialKind::Read, folder.display(), hint))
+    }
+
+    /// Whether `path` goes up, and into a folder that the caller could list anyway.
+    fn names_neighbour(&self, path: &str) -> bool {
+        let ups = path.split('/').take_while(|part| *part == "..").count();
+        let start = PathBuf::from_iter(path.split('/').take(ups + 1));
+        let folder = without_dots(&self.context.workspace.cwd.join(start));
+        let is_callers = self.context.takes_flags || self.context.is_in_a_root(&folder);
+        ups > 0 && is_callers && host::is_folder(&folder)
     }
 
     fn hints(&self) -> Hints<'_> {
@@ -227,10 +240,10 @@ impl DenialDetector {
         let read_only = says(&READ_ONLY);
         let forbidden = says(&FORBIDDEN);
         // The command may have left its folder, so that a relative path means another than it seems
-        // to.
+        // to. One that names a neighbouring project hardly does.
         let path = (absent || read_only || forbidden)
             .then(|| last_path(line))?
-            .filter(|path| !absent || path.starts_with('/'))?;
+            .filter(|path| !absent || path.starts_with('/') || self.names_neighbour(path))?;
         let path = plan.follow(&workspace.cwd.join(path), |_| None);
 
         let (kind, hint) = match plan.covering(&path).map(|mount| &mount.kind) {
@@ -249,6 +262,10 @@ impl DenialDetector {
                 if absent && !plan.leads_on(&path) =>
             {
                 (DenialKind::Read, self.hints().for_absent(&path))
+            }
+            _ if absent && path.starts_with("/dev") && is_reserved(&path) => {
+                let hint = "is no device that a run has, and none can be granted";
+                (DenialKind::Host, hint.into())
             }
             _ => return None,
         };

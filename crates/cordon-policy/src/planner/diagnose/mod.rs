@@ -2,5 +2,6 @@
 
 pub mod denials;
 pub mod explain;
+mod facilities;
 pub mod hints;
 mod packages;

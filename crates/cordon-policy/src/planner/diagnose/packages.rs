@@ -1,4 +1,4 @@
-//! Knows the words with which sudo, the package managers and the container tools fail in a run.
+//! Knows the words with which sudo and the package managers fail in a run.
 
 use crate::api::{Denial, DenialKind};
 use crate::planner::context::PlanContext;
@@ -35,18 +35,6 @@ const COMPLAINTS: [(&str, &[&str]); 3] = [
     ),
 ];
 
-const WITHOUT_ENGINE: [&str; 9] = [
-    "Is the docker daemon running",
-    "failed to connect to the docker API",
-    "docker.sock",
-    "docker: command not found",
-    "docker: not found",
-    "Error while fetching server API version",
-    "Could not find a working container runtime",
-    "Could not find a valid Docker environment",
-    "cannot re-exec process",
-];
-
 /// The folders that they miss. To grant those would not help.
 const THEIR_FOLDERS: [&str; 6] = [
     "/var/lib/",
@@ -59,13 +47,6 @@ const THEIR_FOLDERS: [&str; 6] = [
 
 /// Puts the true denial in the place of those that such a failure has led to.
 pub fn explain(context: &PlanContext, errors: &str, denials: &mut Vec<Denial>) {
-    if WITHOUT_ENGINE.iter().any(|it| errors.contains(it)) {
-        let hint = "a run has no container engine, since that could get round its guards. Run the \
-                    program itself, as a service if later calls need it; `cordon pkg add` can supply it. Or the \
-                    operator can start the container on the host, and allow its port";
-        denials.retain(|it| !it.target.ends_with("docker.sock"));
-        denials.insert(0, Denial::new(DenialKind::Container, "docker", hint));
-    }
     let complaint = |(_, phrases): &&(&str, &[&str])| phrases.iter().any(|it| errors.contains(it));
     let Some((program, _)) = COMPLAINTS.iter().find(complaint) else {
         return;

@@ -152,7 +152,8 @@ impl TreeBuilder<'_> {
             Anchor::Home => home.join(&spec.rest),
             _ => Path::new("/").join(&spec.rest),
         };
-        let is_present = |spec: &&PathSpec| host::is_folder(&place(spec, &context.account().home.path));
+        let is_present =
+            |spec: &&PathSpec| host::is_folder(&place(spec, &context.account().home.path));
         let present = files.cache_if_present.iter().filter(is_present);
         let caches = files.cache.iter().chain(present).map(|spec| (spec, false));
         let mut specs: Vec<_> = folders.map(|spec| (spec, true)).chain(caches).collect();
