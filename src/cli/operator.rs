@@ -77,7 +77,7 @@ impl Operator {
         self.block_on(operator::call(
             self.broker(),
             Caller::operator(),
-            name,
+            &operator::action(name),
             &arguments,
             act,
         ))

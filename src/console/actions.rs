@@ -87,9 +87,13 @@ pub async fn act(State(broker): State<Arc<Broker>>, Json(mut arguments): Json<Va
             .and_then(|fields| fields.shift_remove("action"))
             .unwrap_or_default();
         let name = name.as_str().unwrap_or_default();
-        operator::call(&broker, Caller::console(), name, &arguments, |call| {
-            action.perform(call).boxed()
-        })
+        operator::call(
+            &broker,
+            Caller::console(),
+            &operator::action(name),
+            &arguments,
+            |call| action.perform(call).boxed(),
+        )
         .await
     })
     .await

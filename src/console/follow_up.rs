@@ -67,10 +67,16 @@ async fn steer(broker: &Arc<Broker>, id: JobId, text: String) -> Result<Run> {
         keys: Vec::new(),
         eof: false,
     };
-    operator::call(broker, Caller::console(), "job input", &arguments, |call| {
-        call.detail.job_id = Some(id);
-        async move { call.history()?.send(id, input, None, Duration::ZERO).await }.boxed()
-    })
+    operator::call(
+        broker,
+        Caller::console(),
+        &operator::action("job input"),
+        &arguments,
+        |call| {
+            call.detail.job_id = Some(id);
+            async move { call.history()?.send(id, input, None, Duration::ZERO).await }.boxed()
+        },
+    )
     .await
 }
 
@@ -85,7 +91,7 @@ async fn resume(broker: &Arc<Broker>, job: &JobRecord, text: String) -> Result<R
         detach: true,
         ..Prompt::default()
     };
-    operator::call_tool(broker, Caller::console(), &tool, &arguments, |call| {
+    operator::call(broker, Caller::console(), &tool, &arguments, |call| {
         prompt_agent(call, prompt).boxed()
     })
     .await

@@ -18,26 +18,14 @@ use crate::api::{AuditDetail, Code, Redacted, Result};
 use crate::broker::{Answer, Broker, Call, Caller, Client, ToolSpec};
 use crate::store::{NewAudit, Store};
 
-/// Takes the same path as a client's call. `name` is what the audit log calls it. The outcome is
-/// not redacted.
-pub async fn call<T, F>(
-    broker: &Arc<Broker>,
-    caller: Caller,
-    name: &str,
-    arguments: &Value,
-    act: F,
-) -> Result<T>
-where
-    T: Send + 'static,
-    F: for<'a> FnOnce(&'a mut Call) -> BoxFuture<'a, Result<T>>,
-{
+/// What is no tool of a client's. `name` is what the audit log calls it.
+pub fn action(name: &str) -> ToolSpec {
     // A server's `--access` limits its clients, and not its operator.
-    let spec = ToolSpec::new(name, AccessLevel::None, None);
-    call_tool(broker, caller, &spec, arguments, act).await
+    ToolSpec::new(name, AccessLevel::None, None)
 }
 
-/// The same with a tool's own settings. Whoever has asked for it has agreed to it.
-pub async fn call_tool<T, F>(
+/// Takes the same path as a client's call, but asks for no consent. The outcome is not redacted.
+pub async fn call<T, F>(
     broker: &Arc<Broker>,
     caller: Caller,
     spec: &ToolSpec,

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from harness import eventually
+from harness import BINARY, daemon, eventually
 from test_agents import equip
 from test_console import look, press, says, server  # noqa: F401
 from test_console_clicks import client  # noqa: F401
@@ -197,3 +197,16 @@ def test_links_and_sign_ins_expire_behind_a_reverse_proxy(machine, http, page): 
     pass_time(24 * 3600)
     expect(heading).to_have_text("Sign in")
     assert (machine.project / "new").exists() and job not in page.inner_text("main")
+
+
+def test_an_answered_request_is_found_by_its_job_and_an_interrupted_job_claims_no_time(machine, server, page):  # noqa: F811
+    script = "curl -s https://api.example.com; sleep 100"
+    with daemon(BINARY, "run", "--review", "sh", "-c", script, env=machine.env, cwd=machine.project) as run:
+        (request,) = eventually(lambda: json.loads(machine.cordon("request", "list", "--json"))["requests"])
+        machine.cordon("request", "deny", request["request_id"])
+        page.goto(f"{server.console}/audit?q=deny {request['job_id']}")
+        expect(page.get_by_role("listitem")).to_have_text([re.compile("request deny")])
+        run.kill()
+    page.goto(f"{server.console}/jobs/{request['job_id']}")
+    expect(page.locator("main .badge").first).to_have_text("interrupted")
+    expect(page.get_by_text("0.0 s")).to_have_count(0)

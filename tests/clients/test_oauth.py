@@ -39,6 +39,8 @@ class Site(Handler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
+        if not self.headers["User-Agent"]:
+            return self.reply(403, {})
         document = {"client_id": "https://client.example.com:8443/client.json", "client_name": "Published"}
         self.reply(200, document | {"redirect_uris": [CALLBACK, "http://127.0.0.1/cimd/callback"]})
 

@@ -6,6 +6,7 @@ use std::fmt;
 use bstr::{BStr, BString};
 use gix_config::File;
 use gix_config::file::Metadata;
+use gix_config::parse::{EventRef, Events};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
@@ -92,10 +93,10 @@ impl Entry {
     /// In the order of the file. `None` if git would refuse it.
     pub fn parse_all(text: &[u8]) -> Option<Vec<Self>> {
         let mut entries = Vec::new();
+        let mut have_signs = equals_signs(text)?.into_iter();
         for section in parse(text)?.sections() {
             let header = section.header();
             for (name, value) in section.body() {
-                let is_bare = value.is_empty() && section.value_implicit(&name) == Some(None);
                 let key = Key {
                     section: header.name().to_string().to_lowercase(),
                     subsection: header.subsection_name().map(|middle| middle.to_vec()),
@@ -103,7 +104,7 @@ impl Entry {
                 };
                 entries.push(Self {
                     key,
-                    value: (!is_bare).then(|| value.into()),
+                    value: have_signs.next()?.then(|| value.into()),
                 });
             }
         }
@@ -175,6 +176,31 @@ pub(super) fn rewrite(text: &[u8], changes: &[(&Key, Vec<Option<&[u8]>>)]) -> Op
     Some(file.to_bstring().into())
 }
 
+/// For each entry, whether it has a `=`. A section tells that only of the last with each name.
+fn equals_signs(text: &[u8]) -> Option<Vec<bool>> {
+    let mut signs = Vec::new();
+    for event in Events::from_bytes(text, None).ok()?.iter() {
+        match event {
+            EventRef::SectionValueName(_) => signs.push(false),
+            EventRef::KeyValueSeparator => *signs.last_mut()? = true,
+            _ => {}
+        }
+    }
+    Some(signs)
+}
+
 fn parse(text: &[u8]) -> Option<File> {
     File::from_bytes_no_includes(text, Metadata::api(), Default::default()).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_entry_of_a_repeated_key_is_bare_or_empty_by_itself() {
+        let entries = Entry::parse_all(b"[a]\nb\nb =\nB \nb = x\n").unwrap();
+        let values = Vec::from_iter(entries.iter().map(|it| it.value.as_deref()));
+        assert_eq!(values, [None, Some(&b""[..]), None, Some(b"x")]);
+    }
 }
