@@ -1,22 +1,26 @@
 //! A prompt for the agent whose work a page shows.
 
+use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use cordon_policy::config::AccessLevel;
+use cordon_policy::config::{AccessLevel, Settings};
 use futures_util::FutureExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::reply::Reply;
-use crate::api::{self, JobId, Result, Run, Span};
+use crate::api::{self, Code, Context, JobId, Result, Run, Span};
 use crate::broker::{Broker, Caller, ToolSpec};
 use crate::jobs::{History, Input, PAGE_JOBS};
 use crate::operator;
 use crate::store::{JobFilter, JobRecord, Visible};
 use crate::tools::{Prompt, prompt_agent};
+
+/// In a job's folder: the id of its follow-up.
+const NEXT: &str = "follow-up";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -24,20 +28,30 @@ pub struct FollowUp {
     prompt: String,
 }
 
-/// The agent's job that a prompt about the work of `job` would go to: the latest on its view.
+/// The agent's job that a prompt about the work of `job` would go to, as a page names it.
 pub fn conversation(history: &History, job: &JobRecord) -> Result<Option<Value>> {
-    let on_view = JobFilter {
-        view: job.view,
-        ..JobFilter::default()
-    };
-    let others = match job.view {
-        Some(_) => history
-            .store
-            .jobs(&Visible::default(), &on_view, 0, PAGE_JOBS)?,
-        None => Vec::new(),
-    };
-    let latest = others.iter().chain([job]).find(|it| it.run.agent.is_some());
+    let latest = latest(history, job)?;
     Ok(latest.map(|it| json!({ "job_id": it.id, "agent": it.run.sandbox.profile })))
+}
+
+/// The latest agent on its view. Without a view, the last of its follow-ups.
+fn latest(history: &History, job: &JobRecord) -> Result<Option<JobRecord>> {
+    let jobs = if job.view.is_some() {
+        let on_view = JobFilter {
+            view: job.view,
+            ..JobFilter::default()
+        };
+        history
+            .store
+            .jobs(&Visible::default(), &on_view, 0, PAGE_JOBS)?
+    } else {
+        let next = |job: &JobRecord| {
+            let id = fs::read_to_string(history.store.job_folder(job.id).join(NEXT)).ok()?;
+            history.record(id.parse().ok()?).ok()
+        };
+        Vec::from_iter(std::iter::successors(Some(history.record(job.id)?), next).last())
+    };
+    Ok(jobs.into_iter().find(|it| it.run.agent.is_some()))
 }
 
 /// Steers the agent of job `id` if that is running, or else resumes it. Answers with the job that
@@ -49,10 +63,13 @@ pub async fn send(
 ) -> Reply {
     Reply::to_the_end(async move {
         let job = History::whole(broker.store())
-            .read(move |history| history.record(id))
-            .await?;
+            .read(move |history| latest(history, &history.record(id)?))
+            .await?
+            .ok_or_else(|| {
+                Code::InvalidArgument.because(format_args!("{id} is no agent's work"))
+            })?;
         let run = match job.run.state {
-            api::State::Running => steer(&broker, id, prompt).await?,
+            api::State::Running => steer(&broker, job.id, prompt).await?,
             _ => resume(&broker, &job, prompt).await?,
         };
         Ok(json!({ "job_id": run.job_id }))
@@ -81,6 +98,15 @@ async fn steer(broker: &Arc<Broker>, id: JobId, text: String) -> Result<Run> {
 }
 
 async fn resume(broker: &Arc<Broker>, job: &JobRecord, text: String) -> Result<Run> {
+    let Settings { roots, account, .. } = &*broker.settings();
+    if roots.holding(&job.cwd, account).is_none() {
+        let error = format!("{} is outside this server's roots", job.cwd.display());
+        let fix = format!(
+            "run `cordon agent {} --resume {}` there",
+            job.run.sandbox.profile, job.id
+        );
+        return Err(Code::NotAllowed.because(error).fix(fix));
+    }
     let tool = ToolSpec::new(&job.tool, AccessLevel::Exec, Some(&job.run.sandbox.profile));
     let arguments = json!({ "prompt": text, "resume": job.id });
     let prompt = Prompt {
@@ -91,8 +117,15 @@ async fn resume(broker: &Arc<Broker>, job: &JobRecord, text: String) -> Result<R
         detach: true,
         ..Prompt::default()
     };
-    operator::call(broker, Caller::console(), &tool, &arguments, |call| {
+    let run = operator::call(broker, Caller::console(), &tool, &arguments, |call| {
         prompt_agent(call, prompt).boxed()
     })
-    .await
+    .await?;
+    if let Some(id) = run.job_id {
+        let note = broker.store().job_folder(job.id).join(NEXT);
+        tokio::fs::write(note, id.to_string())
+            .await
+            .cannot(format_args!("note that {id} has begun"))?;
+    }
+    Ok(run)
 }

@@ -82,9 +82,9 @@ pub fn has_ended(id: JobId) -> Error {
 pub fn takes_none(id: JobId, is_agent: bool) -> Error {
     if is_agent {
         let error = format!("the agent of {id} can't take a message while it works");
-        return Code::InvalidArgument
-            .because(error)
-            .fix("kill it with job_kill, and `resume` it with your message as the prompt");
+        return Code::InvalidArgument.because(error).fix(
+            "wait for the job or end it, and then `resume` it with your message as the prompt",
+        );
     }
     Code::InvalidArgument
         .because(format_args!("{id} takes no input"))

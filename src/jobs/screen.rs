@@ -119,21 +119,19 @@ impl Screen {
     }
 }
 
-/// What marks a menu's choice, each with its row: a background, or failing that a colour or a weight.
+/// What may mark a menu's choice, each with its row: a background, or else a colour or a weight.
 fn highlighted(screen: &vt100::Screen) -> Vec<(u16, String)> {
-    let by_background = unusual(screen, |cell| cell.bgcolor());
-    let by_letters = || {
-        unusual(screen, |cell| {
-            (cell.fgcolor(), cell.bold(), cell.underline())
-        })
-    };
-    match by_background.is_empty() {
-        // Many colours are a syntax's, and mark nothing.
-        true => Some(by_letters())
-            .filter(|it| it.len() <= MAX_HIGHLIGHTS)
-            .unwrap_or_default(),
-        false => by_background,
+    let mut marked = unusual(screen, |cell| cell.bgcolor());
+    let mut by_letters = unusual(screen, |cell| {
+        (cell.fgcolor(), cell.bold(), cell.dim(), cell.underline())
+    });
+    by_letters.retain(|(row, _)| marked.iter().all(|(other, _)| other != row));
+    // Many colours are a syntax's, and mark nothing.
+    if marked.len() + by_letters.len() <= MAX_HIGHLIGHTS {
+        marked.extend(by_letters);
     }
+    marked.sort_by_key(|(row, _)| *row);
+    marked
 }
 
 /// The texts whose `look` is not that of most text.
@@ -220,6 +218,8 @@ mod tests {
             let menu = format!("Open it\r\n\x1b[{style}mSave\x1b[m\r\nQuit");
             assert_eq!(marked(&menu), ["row 2: Save"], "{style}");
         }
+        let titled = "\x1b[7mTitle\x1b[m\r\n\x1b[2mOpen it\x1b[m\r\nSave";
+        assert_eq!(marked(titled), ["row 1: Title", "row 3: Save"]);
         assert!(marked(&"plain \x1b[31mif\x1b[m\r\n".repeat(30)).is_empty());
         assert_eq!(marked("one\r\ntw\x1b[?25h"), ["cursor: row 2, column 3"]);
     }

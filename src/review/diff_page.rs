@@ -31,6 +31,10 @@ pub struct Sheet {
     branches: BTreeSet<String>,
     /// What an undo would take back.
     applied: Changes,
+    /// Whether `files` are what an apply would still do. Otherwise they are what was applied.
+    is_due: bool,
+    /// The applied files that no longer are as the apply left them.
+    changed_since: Vec<String>,
     total: usize,
     files: Vec<FilePatch>,
 }
@@ -69,6 +73,13 @@ impl ViewSet {
             let mut places = view.split(&path).into_iter();
             change.conflict |= places.any(|(part, inner)| part.is_in_conflict(inner));
         }
+        let has_changed = |name: &String| {
+            let path = view.inner_path(name);
+            let mut places = view.split(&path).into_iter();
+            places.any(|(part, inner)| part.has_changed_since_apply(inner))
+        };
+        let names = sheet.applied.changes.iter().map(|it| it.path.clone());
+        sheet.changed_since = names.filter(has_changed).collect();
         Ok(sheet)
     }
 
@@ -124,6 +135,8 @@ impl ViewSet {
                 .flat_map(|it| it.manifest.branches.clone())
                 .collect(),
             applied,
+            is_due: self.parts.iter().any(|it| it.manifest.has_pending()),
+            changed_since: Vec::new(),
             total,
             files: files.cannot("make the diff")?,
         })

@@ -40,7 +40,7 @@ def test_a_review_names_its_work_numbers_its_lines_and_says_where_it_went(machin
     page.get_by_role("textbox").fill("fix")
     page.keyboard.press("Enter")
     expect(page.get_by_text("3 changed on fix. The workspace's files are as they were.")).to_be_visible()
-    expect(page.get_by_text("on fix", exact=True)).to_have_count(3)
+    expect(page.get_by_text("put on fix", exact=True)).to_have_count(3)
     page.goto(f"{client.console}/audit?q=apply+a,+b,+c")
     expect(page.get_by_role("listitem")).to_have_text([re.compile("job apply.*a, b, c")])
 
@@ -98,7 +98,8 @@ def test_a_sign_out_reaches_every_tab(machine, server, page, by_button):  # noqa
     assert page.request.get(f"{server.console}/api/jobs", headers={"Authorization": f"Bearer {secret}"}).status == 401
 
 
-def test_each_file_says_where_it_is_after_a_partial_apply(client, page):  # noqa: F811
+def test_each_file_says_where_it_is_after_a_partial_apply(machine, client, page):  # noqa: F811
+    machine.cordon("run", "sh", "-c", "git init -q; git commit -qm first --allow-empty")
     job = client.call("exec", script="echo 1 > one; echo 2 > two", cwd="project", review=True)["job_id"]
     client.call("job_apply", job_id=job, paths=["one"])
     page.goto(f"{client.console}/jobs/{job}/review")
@@ -108,13 +109,28 @@ def test_each_file_says_where_it_is_after_a_partial_apply(client, page):  # noqa
     client.call("job_apply", job_id=job)
     page.evaluate("sessionStorage.clear()")
     expect(places).to_have_text(["oneaddedin the workspace", "twoaddedin the workspace"])
+    (machine.project / "two").unlink()
+    expect(places).to_have_text(["oneaddedin the workspace", "twoaddedapplied, and changed since"])
+    (machine.project / "two").write_text("2\n")
     client.call("job_undo", job_id=job)
     page.evaluate("sessionStorage.clear()")
     expect(places).to_have_text(["oneaddednot applied", "twoaddednot applied"])
 
+    client.call("job_apply", job_id=job, paths=["one"])
+    client.call("job_apply", job_id=job, branch="rest")
+    page.evaluate("sessionStorage.clear()")
+    expect(places).to_have_text(["twoaddedput on rest", "oneaddedin the workspace"])
+    client.call("job_discard", job_id=job)
+    page.evaluate("sessionStorage.clear()")
+    expect(page.get_by_text("was put on rest")).to_be_visible()
+    for word, count in [("discarded", 1), ("pending", 0)]:
+        page.goto(f"{client.console}?q={word}+two")
+        expect(page.get_by_role("listitem") if count else page.get_by_text("No job matches")).to_have_count(1)
+
 
 def test_output_stays_put_while_it_is_scrolled_up_and_focus_stays_too(machine, client, page):  # noqa: F811
-    script = "seq 1000; until test -e go; do sleep 0.05; done; seq 1001 20000; echo oops >&2; exit 1"
+    script = "seq 1000; until test -e go; do sleep 0.05; done; seq 1001 20000; echo oops >&2"
+    script += "; until test -e on; do sleep 0.05; done; seq 20001 40000"
     job = client.call("exec", script=script, wait=0)["job_id"]
     page.goto(f"{client.console}/jobs/{job}")
     box = page.locator(".output").first
@@ -124,12 +140,15 @@ def test_output_stays_put_while_it_is_scrolled_up_and_focus_stays_too(machine, c
     view = "box => [box.textContent.slice(0, 9), box.getBoundingClientRect().top - box.firstChild.getBoundingClientRect().top]"
     before = box.evaluate(view)
     (machine.root / "go").touch()
-    expect(page.get_by_text("exited 1")).to_be_visible()
+    expect(page.get_by_text("oops", exact=True)).to_be_visible()
     expect(page.get_by_text("More has come")).to_be_visible()
     expect(box).to_be_focused()
     assert box.evaluate(view) == before
-    box.evaluate("box => box.scrollTo(0, 0)")
+    box.press("End")
     expect(box).to_contain_text("20000")
+    (machine.root / "on").touch()
+    expect(box).to_contain_text("40000")
+    expect(box).to_be_focused()
 
 
 @pytest.mark.parametrize(("review", "name"), [(True, "review"), (False, "changes")])
@@ -157,6 +176,14 @@ def test_selected_lines_go_to_the_agent_which_goes_on_with_its_work(machine, mod
         ]
         assert all(json.dumps(text)[1:-1] in json.dumps(model.requests) for text in [prompt, "first-prompt"])
         assert (machine.project / "seen").exists() != review
+        # From the first job's page too, the conversation goes on where it is now.
+        model.requests.clear()
+        page.goto(re.sub("j-.*", f"{job}/{name}", page.url))
+        press(page, "Follow up with claude")
+        page.keyboard.type("third-prompt")
+        page.get_by_role("dialog").get_by_role("button", name="Send").click()
+        expect(page.get_by_text("exited 0")).to_be_visible(timeout=60_000)
+        assert "Rhyme!" in json.dumps(model.requests)
         assert not review or "b/seen" in client.call("job_diff", job_id=job)["diff"]
 
 

@@ -25,8 +25,13 @@ def call(path, message=b""):
 """
 SERVER = """
 const [key, cert] = ["key", "pem"].map((it) => require("fs").readFileSync(`company/server.${it}`));
+let isFirst = true;
 require("http2").createSecureServer({ key, cert, allowHTTP1: true }, (request, reply) => {
   const isIn = request.headers.authorization === `Bearer ${process.argv[1]}`;
+  const early = /^\\/app\\/(\\d+)/.exec(request.url);
+  if (early) return reply.writeHead(Number(early[1])).end();
+  if (request.url === "/app/old" && request.stream) return request.stream.close(13 /* HTTP_1_1_REQUIRED */);
+  if (request.url === "/app/busy" && isFirst) return (isFirst = false), request.stream.close(7 /* REFUSED_STREAM */);
   request.resume().on("end", () => reply.end(`${request.httpVersion} ${isIn} ${request.headers.authorization}\\n`));
   if (request.url === "/app/last") request.stream.session.close();
 }).listen(443, "203.0.113.7");
@@ -106,3 +111,38 @@ def test_a_program_gets_the_version_that_the_server_would_have_given_it(machine,
     *lines, refusal = filter(None, done["stdout"].splitlines())
     assert lines == [f"{version} true Bearer {'*' * len(GIT_TOKEN)}" for version in ["2.0"] * 5 + ["1.1"]], done
     assert "another host" in refusal
+
+
+@pytest.fixture
+def node(machine, tls):  # noqa: F811
+    grant(machine, "hosts = ['api.example.com']")
+    with daemon(TOOLS / "node/bin/node", "-e", SERVER, GIT_TOKEN, cwd=machine.top):
+        eventually(lambda: answers("api.example.com", 443))
+        yield
+
+
+def test_an_early_answer_to_an_upload_arrives_and_a_reset_stream_is_tried_again(machine, node):
+    status = f"{CURL} -o /dev/null -w '%{{http_code}}/%{{http_version}} '"
+    script = f"""head -c 30000000 /dev/zero > /tmp/big
+        for code in {"413 307 " * 5}; do {status} --data-binary @/tmp/big {API}/app/$code; done
+        {status} {API}/app/busy; {status} {API}/app/old"""
+    done = run(machine, script)
+    assert done["stdout"] == "413/2 307/2 " * 5 + "200/2 200/1.1 ", done
+
+
+def test_a_host_keeps_its_certificate_so_that_a_browser_can_accept_it(machine, node):
+    show = "openssl s_client -connect api.example.com:443 < /dev/null 2> /dev/null | openssl x509 -noout -fingerprint"
+    first, second = run(machine, f"{show}; {show}")["stdout"].splitlines()
+    assert first == second
+
+
+def test_grpc_sees_that_its_server_is_down_as_it_would_outside(machine, tls):  # noqa: F811
+    grant(machine, "hosts = ['api.example.com']")
+    script = """
+try:
+    channel.unary_unary("/app/Size")(b"", wait_for_ready=True, timeout=1)
+except grpc.RpcError as error:
+    print(error.code().name)
+"""
+    done = python(machine, script)
+    assert done["stdout"] == "DEADLINE_EXCEEDED\n" and "refused" in str(done["notes"])

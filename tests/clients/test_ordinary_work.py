@@ -81,5 +81,17 @@ def test_what_real_programs_miss_has_a_true_hint(machine, script, target, hinted
         machine.cordon("run", "sh", "-c", hinted)
 
 
-def test_a_mistyped_relative_path_is_no_denial(machine):
-    assert "denials" not in json.loads(machine.run("run", "--json", "cat", "../no/such", "none").stdout)
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cat ../no/such none",
+        "mkdir lib sub; cd sub; cat ../lib/typo",
+        "cat /dev/fd/9",
+        "echo 'volumes: [/var/run/docker.sock]' >&2",
+        "echo 'Error: listen EACCES: permission denied ro/x.sock' >&2",
+    ],
+)
+def test_an_ordinary_failure_is_no_denial(machine, script):
+    machine.write("Work/lib/notes", "")
+    done = json.loads(machine.run("run", "--json", "sh", "-c", script).stdout)
+    assert done["stderr"] and "denials" not in done, done

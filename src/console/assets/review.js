@@ -10,7 +10,7 @@ import { followUpButton } from "./follow-up.js";
  * @typedef {{
  *   review: string, fingerprint: string, is_snapshot: boolean, has_commits: boolean, applied: {changes: {path: string, kind: string}[], more_changes?: number},
  *   command: string, projects: string[], branches: string[], total: number, page_size: number, files: FilePatch[], ignored_changes?: number, ignored_paths?: string[],
- *   conversation?: import("./follow-up.js").Conversation | null,
+ *   is_due: boolean, changed_since: string[], conversation?: import("./follow-up.js").Conversation | null,
  * }} Sheet
  * @typedef {{fingerprint: string, seen: string[], chosen: string[]}} Reading
  *   One version of a view, with the files of it that have been shown to their end, and those that are ticked.
@@ -65,7 +65,7 @@ export function reviewPage(job_id) {
       h("div", {}, sheet.files.map((file) => fileCard(file, checkbox(file), placeOf(file.path, sheet)))),
       h("div", {}, !sheet.files.length && empty(sheet.review === "discarded" ? "The view is gone." : "There is no changed file here.")),
       pager(sheet),
-      section("Applied already", isOpen(sheet) ? appliedRows(sheet) : []),
+      section("Applied already", sheet.is_due ? appliedRows(sheet) : []),
       followUpButton(sheet.review === "discarded" ? null : sheet.conversation),
     ];
   };
@@ -85,27 +85,32 @@ const branchOf = (branches) => branches.at(-1)?.replace("refs/heads/", "");
 export const work = ({ command, projects }) =>
   faint(h("code", { className: "line" }, oneLine(command)), h("span", { className: "line" }, `in ${projects.map(oneLine).join(" and ")}`));
 
+/** @param {string} path @param {Sheet} sheet */
+const appliedBadge = (path, sheet) => (sheet.changed_since.includes(path) ? badge("applied, and changed since", "warn") : badge(sheet.review === "discarded" ? "kept" : "in the workspace", "good"));
+
+/** Work that is still due counts as applied once it is on a branch. @param {Sheet} sheet */
+const isOnBranch = ({ review, is_due, branches }) => review === "applied" && is_due && branches.length > 0;
+
 /** Where a listed change is now. @param {string} path @param {Sheet} sheet */
 function placeOf(path, sheet) {
-  const branch = branchOf(sheet.branches);
-  if (sheet.review === "discarded") return badge("kept", "good");
-  if (sheet.review !== "applied") return badge("not applied");
-  return branch && !sheet.applied.changes.some((it) => it.path === path) ? badge(`on ${branch}`, "good") : badge("in the workspace", "good");
+  if (isOnBranch(sheet)) return badge(`put on ${branchOf(sheet.branches)}`, "good");
+  return sheet.is_due || isOpen(sheet) ? badge("not applied") : appliedBadge(path, sheet);
 }
 
 /** While more is due, the diff has only that. @param {Sheet} sheet */
-function appliedRows({ applied: { changes, more_changes } }) {
-  const rows = changes.map(({ path, kind }) => h("li", { className: "row" }, h("code", { className: "grow" }, oneLine(path)), badge(kind), badge("in the workspace", "good")));
+function appliedRows(sheet) {
+  const { changes, more_changes } = sheet.applied;
+  const rows = changes.map(({ path, kind }) => h("li", { className: "row" }, h("code", { className: "grow" }, oneLine(path)), badge(kind), appliedBadge(path, sheet)));
   return more_changes ? [...rows, h("li", {}, `and ${more_changes} more`)] : rows;
 }
 
 /** A discarded view lists only what was applied of it. @param {Sheet} sheet */
-function status({ review, total, branches, applied }) {
-  const branch = branchOf(branches);
-  if (review === "applied" && branch && !applied.changes.length) return [badge("on a branch", "good"), ` ${total} changed on ${branch}. The workspace's files are as they were.`];
+function status(sheet) {
+  const { review, total, branches, applied, is_due } = sheet;
+  const earlier = is_due && applied.changes.length + (applied.more_changes ?? 0);
+  const already = earlier ? `, and ${earlier} applied already` : "";
+  if (isOnBranch(sheet)) return [badge("on a branch", "good"), ` ${total} changed on ${branchOf(branches)}${already || ". The workspace's files are as they were."}`];
   if (review === "discarded" && total) return [badge("applied"), ` ${total} kept in the workspace. The rest of the view is gone.`];
-  const earlier = applied.changes.length + (applied.more_changes ?? 0);
-  const already = review === "pending" && earlier ? `, and ${earlier} applied already` : "";
   return [badge(review, review === "pending" ? "warn" : ""), ` ${total} changed${already}`];
 }
 
@@ -117,8 +122,11 @@ function appliedNames({ applied: { changes, more_changes } }) {
 }
 
 /** @param {Sheet} sheet */
-function remarks({ is_snapshot, has_commits, ignored_changes, ignored_paths }) {
+function remarks(sheet) {
+  const { is_snapshot, has_commits, ignored_changes, ignored_paths, branches } = sheet;
+  const earlier = (isOnBranch(sheet) ? branches.slice(0, -1) : branches).map((name) => branchOf([name]));
   return [
+    earlier.length > 0 && `Its work at the time was put on ${earlier.join(" and on ")}. No undo or discard takes a branch away.`,
     is_snapshot && "This is a snapshot. A run is on the view, and may change it.",
     has_commits && "The run has made commits, which can hold more than this diff. An apply only fetches them under refs/cordon/.",
     ignored_changes && `${ignored_changes} files that git ignores are neither shown nor applied: ${ignored_paths?.map(oneLine).join(", ")}`,

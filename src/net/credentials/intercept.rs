@@ -17,6 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_util::sync::CancellationToken;
 
 use super::mask::Mask;
 use super::onward::{HTTP_1, Onward};
@@ -67,12 +68,12 @@ pub async fn or_pass(client: TcpStream, target: Target, exits: Exits, sending: L
 pub async fn serve(client: impl Stream, target: Target, exits: Exits) {
     let gate = &exits.gate;
     let relay = exits.relay_for(&target);
-    let onward = Onward::new(target.clone(), Arc::clone(gate));
-    let tasks = onward.tasks.clone();
-    let _ends_tasks = tasks.0.drop_guard_ref();
-    let client = match accept(client, &onward, relay.is_none()).await {
+    let mut onward = Onward::new(target.clone(), Arc::clone(gate));
+    let end = CancellationToken::new();
+    let _ends = end.drop_guard_ref();
+    let client = match accept(client, &mut onward, relay.is_none().then_some(&end)).await {
         Ok(client) => client,
-        // It only wanted to see whether the port is open.
+        // It only wanted to see whether the port is open, or the server is down.
         Err(error) if error.kind() != io::ErrorKind::InvalidData => return,
         Err(error) => {
             let hint = format!(
@@ -85,32 +86,42 @@ pub async fn serve(client: impl Stream, target: Target, exits: Exits) {
     };
     if let Some(relay) = relay {
         relay.serve(client, gate).await;
-    } else if client.get_ref().1.alpn_protocol() == Some(HTTP_2) {
+    } else if let Some(outside) = onward.http2.clone() {
         let onward = Arc::new(onward);
         let answer = |request| {
             let onward = Arc::clone(&onward);
             async move { answer(request, &onward).await }
         };
-        tasks.serve(client, answer).await;
+        outside.serve(client, answer).await;
     } else {
         forward::serve_http(client, |request| answer(request, &onward)).await;
         onward.finish().await;
     }
 }
 
-/// The program gets the version of HTTP that it would have agreed on with the server.
+/// The program gets the version of HTTP that it would have agreed on with the server. Without
+/// `end_of_http2`, that is not offered.
 async fn accept<S: Stream>(
     client: S,
-    onward: &Onward,
-    may_use_http2: bool,
+    onward: &mut Onward,
+    end_of_http2: Option<&CancellationToken>,
 ) -> io::Result<TlsStream<S>> {
     let begun = LazyConfigAcceptor::new(Acceptor::default(), client).await?;
     let [offers_one, offers_two] = [HTTP_1, HTTP_2].map(|name| {
         let mut offered = begun.client_hello().alpn().into_iter().flatten();
         offered.any(|it| it == name)
     });
-    let is_two = may_use_http2 && offers_two && (!offers_one || onward.prefers_http2().await);
-    let protocol = if is_two { HTTP_2 } else { HTTP_1 };
+    if let Some(end) = end_of_http2.filter(|_| offers_two)
+        && let Err(error) = onward.offer_http2(end).await
+        // With HTTP/1.1, the first request tries again, and its answer says why.
+        && !offers_one
+    {
+        if let DialError::Unreachable(cause) = error {
+            onward.gate.note_unreachable(&onward.target, cause);
+        }
+        return Err(io::ErrorKind::ConnectionAborted.into());
+    }
+    let protocol = onward.http2.as_ref().map_or(HTTP_1, |_| HTTP_2);
     let config = Authority::of_process()
         .and_then(|authority| authority.server_for(onward.target.host.to_string(), protocol));
     begun

@@ -44,9 +44,9 @@ pub struct Usage {
 
 impl Usage {
     pub fn push(&mut self, bytes: &[u8]) {
-        let first = bytes.trim_ascii_start().first();
-        self.is_whole = self.is_whole.or(first.map(|byte| b"{[".contains(byte)));
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let first = piece.trim_ascii_start().first();
+            self.is_whole = self.is_whole.or(first.map(|byte| b"{[".contains(byte)));
             self.uncounted += piece.len() as u64;
             if self.held.len() < MAX_HELD_BYTES {
                 self.held.extend_from_slice(piece);
@@ -128,6 +128,7 @@ mod tests {
     fn every_format_is_read_streamed_or_whole() {
         for reply in [
             &format!("{START}data: {{\"usage\":{{\"output_tokens\":7}}}}\n\ndata: {{}}\n\n"),
+            "       \ndata: {\"usage\":{\"input_tokens\":30,\"output_tokens\":7}}\n",
             "\n{\n \"usage\": {\"input_tokens\": 30,\n \"output_tokens\": 7}\n}",
             "data:{\"response\":{\"usage\":null}}\n\ndata:{\"response\":{\"usage\":{\"input_tokens\":30,\
              \"input_tokens_details\":{\"cached_tokens\":20},\"output_tokens\":7,\"total_tokens\":37}}}",

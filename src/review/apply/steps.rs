@@ -98,6 +98,16 @@ impl View {
         })
     }
 
+    pub(in crate::review) fn has_changed_since_apply(&self, path: &Path) -> bool {
+        let last = self
+            .manifest
+            .records
+            .get(path)
+            .and_then(|it| it.applies.last());
+        let holds = |node| self.open_workspace().ok()?.holds(path, node).ok();
+        last.is_some_and(|last| holds(last.on_host()[1]) == Some(false))
+    }
+
     pub(super) fn open_workspace(&self) -> Result<Tree> {
         let opened = Tree::open(self.workspace());
         let opened = opened.cannot(format_args!("open {}", self.workspace().display()));

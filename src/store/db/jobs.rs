@@ -1,5 +1,6 @@
 //! Job records.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rusqlite::{OptionalExtension, Row, TransactionBehavior, params};
@@ -65,7 +66,7 @@ pub struct JobFilter {
     /// Only those that work in or beneath it.
     pub folder: Option<PathBuf>,
     pub profile: Option<String>,
-    /// Only those that have its words in their id, client, tool, folder, command or state.
+    /// Only those that have its words in their id, client, tool, folder, command, state or review.
     pub text: Option<String>,
     /// Only those that were started before this one.
     pub before: Option<JobId>,
@@ -264,8 +265,9 @@ impl Store {
             Some(_) if visible.roots.is_empty() => ("owner = ?1", "serial"),
             _ => ("true", "serial"),
         };
-        let shown = "format('j-%08x %s %s %s %s %s %s', jobs.id, client, tool, cwd, command, \
-                     replace(run ->> 'state', '_', ' '), coalesce(run ->> 'exit_code', run ->> 'signal'))";
+        let shown = "format('j-%08x %s %s %s %s %s %s %s', jobs.id, client, tool, cwd, command, \
+                     replace(run ->> 'state', '_', ' '), coalesce(run ->> 'exit_code', run ->> 'signal'), \
+                     ?6 ->> format('$.j-%08x', view))";
         let has_words = search::has_all(shown, "?3");
         // The state is only a first sieve, which spares most records from being parsed.
         let sql = format!(
@@ -276,12 +278,22 @@ impl Store {
              ORDER BY {order} DESC"
         );
         let state = filter.state.map(crate::api::text::name_of);
+        let reviews = || {
+            BTreeMap::from_iter(
+                self.views()
+                    .map(|view| (view.to_string(), self.review(view))),
+            )
+        };
         let values = params![
             visible.owner,
             filter.before,
             filter.text.as_deref().map(search::patterns),
             state,
-            filter.view
+            filter.view,
+            filter
+                .text
+                .as_ref()
+                .map(|_| serde_json::json!(reviews()).to_string())
         ];
         let is_wanted = |job: &JobRecord| visible.includes(job) && filter.includes(job);
         self.read(|db| {

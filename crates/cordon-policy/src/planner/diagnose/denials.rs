@@ -113,7 +113,12 @@ impl DenialDetector {
         let start = PathBuf::from_iter(path.split('/').take(ups + 1));
         let folder = without_dots(&self.context.workspace.cwd.join(start));
         let is_callers = self.context.takes_flags || self.context.is_in_a_root(&folder);
-        ups > 0 && is_callers && host::is_folder(&folder)
+        // The project's own folder of that name is the likelier one.
+        let has_own = |name| host::is_folder(&self.context.workspace.cwd.join(name));
+        ups > 0
+            && is_callers
+            && !folder.file_name().is_some_and(has_own)
+            && host::is_folder(&folder)
     }
 
     fn hints(&self) -> Hints<'_> {
@@ -263,7 +268,11 @@ impl DenialDetector {
             {
                 (DenialKind::Read, self.hints().for_absent(&path))
             }
-            _ if absent && path.starts_with("/dev") && is_reserved(&path) => {
+            _ if absent
+                && path.starts_with("/dev")
+                && is_reserved(&path)
+                && !path.starts_with("/dev/fd") =>
+            {
                 let hint = "is no device that a run has, and none can be granted";
                 (DenialKind::Host, hint.into())
             }

@@ -18,7 +18,8 @@ const FACILITIES: [Facility; 8] = [
         complaints: &[
             "Is the docker daemon running",
             "failed to connect to the docker API",
-            "docker.sock",
+            "docker.sock: connect",
+            "connect ENOENT /var/run/docker.sock",
             "docker: command not found",
             "docker: not found",
             "Error while fetching server API version",
@@ -59,7 +60,9 @@ const FACILITIES: [Facility; 8] = [
         kind: DenialKind::Syscall,
         name: "bind",
         complaints: &[
-            "listen EACCES",
+            "EACCES: permission denied 0.0.0.0:",
+            "EACCES: permission denied 127.0.0.1:",
+            "EACCES: permission denied ::",
             "bind: permission denied",
             ".bind(self.server_address)\nPermissionError",
         ],
@@ -107,6 +110,7 @@ const FACILITIES: [Facility; 8] = [
         kind: DenialKind::Host,
         name: "terminal",
         complaints: &[
+            "Can not control echo on the terminal",
             "/dev/tty: No such device or address",
             "/dev/tty: no such device or address",
             "No such device or address: '/dev/tty'",
