@@ -148,7 +148,14 @@ impl Entry {
 
 /// Gives each key these values in `text`, and leaves the rest of it as it is.
 pub(super) fn rewrite(text: &[u8], changes: &[(&Key, Vec<Option<&[u8]>>)]) -> Option<Vec<u8>> {
-    let mut file = parse(text)?;
+    // Or what is added would become part of the last line, which may be a comment.
+    let ending: &[u8] = match text {
+        [.., b'\\'] => b"\n\n",
+        [.., b'\\', b'\n'] | [.., b'\\', b'\r', b'\n'] => b"\n",
+        [] | [.., b'\n'] => b"",
+        _ => b"\n",
+    };
+    let mut file = parse(&[text, ending].concat())?;
     for (key, values) in changes {
         let middle = key.subsection.as_deref().map(BStr::new);
         let sections = file
@@ -179,7 +186,9 @@ pub(super) fn rewrite(text: &[u8], changes: &[(&Key, Vec<Option<&[u8]>>)]) -> Op
 /// For each entry, whether it has a `=`. A section tells that only of the last with each name.
 fn equals_signs(text: &[u8]) -> Option<Vec<bool>> {
     let mut signs = Vec::new();
-    for event in Events::from_bytes(text, None).ok()?.iter() {
+    let events = Events::from_bytes(text, None).ok()?;
+    // What stands before the first section is no entry.
+    for event in events.sections().flat_map(|section| section.body()) {
         match event {
             EventRef::SectionValueName(_) => signs.push(false),
             EventRef::KeyValueSeparator => *signs.last_mut()? = true,
@@ -198,8 +207,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_value_is_added_whatever_the_file_ends_in() {
+        for end in ["", "\n", " # note", "\\\n"] {
+            let text = format!("[a]\nb = 1{end}");
+            let key = Entry::parse_all(b"[a] c").unwrap().remove(0).key;
+            let new = rewrite(text.as_bytes(), &[(&key, vec![Some(b"2")])]).unwrap();
+            let entries = Entry::parse_all(&new).unwrap();
+            assert_eq!(
+                Vec::from_iter(entries.iter().map(Entry::text)),
+                [b"1", b"2"],
+                "{end}"
+            );
+        }
+    }
+
+    #[test]
     fn each_entry_of_a_repeated_key_is_bare_or_empty_by_itself() {
-        let entries = Entry::parse_all(b"[a]\nb\nb =\nB \nb = x\n").unwrap();
+        let entries = Entry::parse_all(b"stray\n[a]\nb\nb =\nB \nb = x\n").unwrap();
         let values = Vec::from_iter(entries.iter().map(|it| it.value.as_deref()));
         assert_eq!(values, [None, Some(&b""[..]), None, Some(b"x")]);
     }
