@@ -110,7 +110,7 @@ def test_a_discard_spares_what_is_ticked_or_applied(machine, client, page):
     for name in ["Discard all", "Apply all", "Merge all", "Put on a branch"]:
         expect(named(page, name)).to_be_disabled()
     press(page, "Apply 1 chosen")
-    expect(page.get_by_text("Applied already: a")).to_be_visible()
+    expect(page.locator("section li")).to_have_text(["aaddedin the workspace"])
     expect(named(page, "Undo the apply")).to_be_enabled()
     client.call("exec", script="rm a", resume=job)
     press(page, "Read it again")
