@@ -392,3 +392,14 @@ fn no_download_is_lost_while_runs_overlap_without_a_pause() {
         host.inside(check).succeeds_with("d first 100");
     }
 }
+
+#[test]
+fn what_an_install_leaves_in_its_tools_store_is_there_in_the_next_call() {
+    let host = Host::new();
+    let stores = "~/.cache/puppeteer ~/.cache/Cypress ~/.cache/pypoetry ~/.local/share/virtualenvs";
+    let each = |command: &str| format!("set -e; for store in {stores}; do {command}; done");
+    host.inside(&each("mkdir -p $store; touch $store/installed"))
+        .succeeds();
+    host.inside(&each("test -e $store/installed")).succeeds();
+    host.outside(&each("test ! -e $store")).succeeds();
+}
